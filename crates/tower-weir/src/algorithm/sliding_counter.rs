@@ -1,0 +1,51 @@
+use super::{Meter, Taken, muldiv};
+use crate::{charge::MAX_UNITS, quota::Quota};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct SlidingCounter {
+    start: u64,
+    current: u64,
+    previous: u64,
+}
+
+impl SlidingCounter {
+    /// The counts as seen from the window that holds `at`.
+    fn advanced(self, at: u64, period: u64) -> Self {
+        let start = at - at % period;
+        match (start - self.start) / period {
+            0 => self,
+            1 => Self { start, current: 0, previous: self.current },
+            _ => Self { start, current: 0, previous: 0 },
+        }
+    }
+}
+
+impl Meter for SlidingCounter {
+    fn used(&self, at: u64, period: u64) -> u64 {
+        let Self { start, current, previous } = self.advanced(at, period);
+        current + previous - muldiv(previous, at - start, period)
+    }
+
+    fn wait(&self, at: u64, period: u64, target: u64) -> u64 {
+        let Self { start, current, previous } = self.advanced(at, period);
+        let left = start + period - at;
+        match target.checked_sub(current) {
+            Some(room) => left - muldiv(room, period, previous),
+            None => left + period - muldiv(target, period, current),
+        }
+    }
+
+    fn take(&mut self, at: u64, quota: Quota, units: u64) -> Taken {
+        *self = self.advanced(at, quota.period_ms());
+        self.current = (self.current + units).min(MAX_UNITS);
+        Taken { mark: self.start, delay: 0 }
+    }
+
+    fn refund(&mut self, _at: u64, quota: Quota, units: u64, mark: u64) {
+        if mark == self.start {
+            self.current = self.current.saturating_sub(units);
+        } else if mark + quota.period_ms() == self.start {
+            self.previous = self.previous.saturating_sub(units);
+        }
+    }
+}

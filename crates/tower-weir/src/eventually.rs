@@ -1,0 +1,43 @@
+//! Results that are usually at hand, and sometimes need waiting for.
+
+use std::task::{Context, Waker};
+
+use futures_util::future::BoxFuture;
+use tokio::runtime::Handle;
+
+/// Lets the common case, which needs no waiting, skip the allocation of a future.
+pub(crate) enum Eventually<T> {
+    Now(T),
+    Later(BoxFuture<'static, T>),
+}
+
+impl<T: Send + 'static> Eventually<T> {
+    pub(crate) fn later(future: impl Future<Output = T> + Send + 'static) -> Self {
+        Self::Later(Box::pin(future))
+    }
+
+    pub(crate) async fn get(self) -> T {
+        match self {
+            Self::Now(value) => value,
+            Self::Later(future) => future.await,
+        }
+    }
+
+    pub(crate) fn map<U: Send + 'static>(self, f: impl FnOnce(T) -> U + Send + 'static) -> Eventually<U> {
+        match self {
+            Self::Now(value) => Eventually::Now(f(value)),
+            Self::Later(future) => Eventually::later(async move { f(future.await) }),
+        }
+    }
+}
+
+/// Runs `work` up to its first wait here, so that whatever it queues keeps its place in line, and
+/// leaves the rest to a task. Outside a runtime, the rest is dropped.
+pub(crate) fn detach(work: impl Future<Output = ()> + Send + 'static) {
+    let mut work = Box::pin(work);
+    if work.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending()
+        && let Ok(runtime) = Handle::try_current()
+    {
+        runtime.spawn(work);
+    }
+}

@@ -1,0 +1,115 @@
+//! Whose budget a request draws on.
+
+use std::{
+    fmt::{self, Write},
+    net::IpAddr,
+};
+
+use arrayvec::ArrayString;
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use ipnet::Ipv6Net;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, percent_encode};
+use sha2::{Digest, Sha256};
+
+/// Keys that would be longer are hashed. This is part of the state format.
+const LONGEST: usize = 60;
+/// One subscriber usually holds a whole /64.
+pub(crate) const IPV6_PREFIX: u8 = 64;
+
+/// Whose budget a request draws on.
+///
+/// Keys of different kinds never collide, whatever their text. `Display` shows the form that is
+/// stored in Redis, which is safe to log: secrets and long identities appear only as hashes.
+///
+/// ```
+/// # use tower_weir::Key;
+/// let ip = Key::ip([203, 0, 113, 7]);
+/// assert_ne!(ip, Key::id("203.0.113.7"));
+/// assert_eq!(Key::tuple([Key::id("alice"), ip]).to_string(), "(id:alice,ip:203.0.113.7)");
+/// ```
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Key(ArrayString<LONGEST>);
+
+impl Key {
+    /// A client address. An IPv6 address stands for its /64, and an IPv4-mapped one for the IPv4
+    /// address. For another prefix length, see [`ClientIp::key`](crate::ClientIp::key).
+    pub fn ip(address: impl Into<IpAddr>) -> Self {
+        Self::network(address.into(), IPV6_PREFIX)
+    }
+
+    /// A user, a tenant, or anything else whose name may be seen in Redis and in logs.
+    pub fn id(id: impl fmt::Display) -> Self {
+        Self::new(format_args!("id:{}", escape(&id.to_string())))
+    }
+
+    /// An API key, a token or a cookie. Only its hash is kept.
+    ///
+    /// The header, bearer, query and cookie extractors all make this kind of key.
+    pub fn secret(secret: impl AsRef<[u8]>) -> Self {
+        Self::new(format_args!("s:{}", digest(secret.as_ref())))
+    }
+
+    /// A route template, such as `/users/{id}`.
+    pub fn route(template: &str) -> Self {
+        Self::new(format_args!("route:{}", escape(template)))
+    }
+
+    /// The one key that everybody shares.
+    pub fn global() -> Self {
+        Self::new(format_args!("global"))
+    }
+
+    /// Several keys together, in order: each combination has its own budget.
+    pub fn tuple(keys: impl IntoIterator<Item = Key>) -> Self {
+        let keys: Vec<Key> = keys.into_iter().collect();
+        let parts: Vec<&str> = keys.iter().map(Key::as_str).collect();
+        Self::new(format_args!("({})", parts.join(",")))
+    }
+
+    pub(crate) fn network(address: IpAddr, ipv6_prefix: u8) -> Self {
+        match address.to_canonical() {
+            IpAddr::V4(address) => Self::new(format_args!("ip:{address}")),
+            IpAddr::V6(address) => {
+                let network = Ipv6Net::new(address, ipv6_prefix).unwrap_or_else(|_| address.into());
+                Self::new(format_args!("ip:{}", network.trunc()))
+            }
+        }
+    }
+
+    /// The stored form: never empty, and free of braces.
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    fn new(text: fmt::Arguments<'_>) -> Self {
+        let mut short = ArrayString::new();
+        match short.write_fmt(text) {
+            Ok(()) => Self(short),
+            Err(_) => Self::new(format_args!("h:{}", digest(text.to_string().as_bytes()))),
+        }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Key({self})")
+    }
+}
+
+/// `text` without anything that could pass for a separator or a hash tag.
+pub(crate) fn escape(text: &str) -> PercentEncode<'_> {
+    const UNSAFE: &AsciiSet =
+        &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'@').remove(b'/');
+    percent_encode(text.as_bytes(), UNSAFE)
+}
+
+/// The first 192 bits of SHA-256, as 32 characters.
+pub(crate) fn digest(bytes: &[u8]) -> String {
+    URL_SAFE_NO_PAD.encode(&Sha256::digest(bytes)[..24])
+}

@@ -1,0 +1,157 @@
+use std::{
+    sync::{Arc, Once},
+    time::Duration,
+};
+
+use super::{Limiter, engine::Engine, lease::Leases, policy::Policy, remote::Remote};
+use crate::{
+    clock::Clock,
+    error::ConfigError,
+    limit::FailurePolicy,
+    store::{
+        memory::MemoryStore,
+        redis::{RedisConfig, RedisStore, Settings},
+    },
+    words::quote,
+};
+
+/// The settings of a [`Limiter`]. Finish with [`redis`](Self::redis) or
+/// [`in_memory`](Self::in_memory).
+///
+/// ```
+/// # use std::time::Duration;
+/// # use tower_weir::{FailurePolicy, Limiter};
+/// let limiter = Limiter::builder()
+///     .prefix("shop")
+///     .timeout(Duration::from_millis(100))
+///     .on_failure(FailurePolicy::Local)
+///     .instances(4)
+///     .redis("redis://127.0.0.1:6379")?;
+/// # Ok::<(), tower_weir::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct LimiterBuilder {
+    prefix: String,
+    timeout: Duration,
+    on_failure: FailurePolicy,
+    instances: u32,
+    queue_capacity: usize,
+    max_memory: usize,
+    clock: Clock,
+}
+
+impl Default for LimiterBuilder {
+    fn default() -> Self {
+        Self {
+            prefix: "rl".to_owned(),
+            timeout: Duration::from_millis(250),
+            on_failure: FailurePolicy::Open,
+            instances: 1,
+            queue_capacity: 32_768,
+            max_memory: 64 << 20,
+            clock: Clock::default(),
+        }
+    }
+}
+
+impl LimiterBuilder {
+    /// What every Redis key starts with. The default is `rl`.
+    pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.prefix = prefix.into();
+        self
+    }
+
+    /// The longest that a request waits for Redis: in the queue, for a connection and for the reply
+    /// together. The default is 250 ms.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// The policy for limits that have none of their own. The default is open.
+    pub fn on_failure(mut self, policy: FailurePolicy) -> Self {
+        self.on_failure = policy;
+        self
+    }
+
+    /// How many instances share the quotas, which [`FailurePolicy::Local`] divides them by. The
+    /// default is 1.
+    pub fn instances(mut self, instances: u32) -> Self {
+        self.instances = instances;
+        self
+    }
+
+    /// How many requests may wait for one Redis server. More are
+    /// [overload](crate::StoreErrorKind::Overloaded). The default is 32,768.
+    pub fn queue_capacity(mut self, requests: usize) -> Self {
+        self.queue_capacity = requests;
+        self
+    }
+
+    /// The cap on counters kept in this process, in bytes. At the cap, the keys that were seen only
+    /// once are forgotten first. The default is 64 MiB, about 300,000 keys, and the least is 8 MiB.
+    pub fn max_memory(mut self, bytes: usize) -> Self {
+        self.max_memory = bytes;
+        self
+    }
+
+    /// The clock to count by: [`Clock::system`], or a [`ManualClock`](crate::ManualClock).
+    pub fn clock(mut self, clock: impl Into<Clock>) -> Self {
+        self.clock = clock.into();
+        self
+    }
+
+    /// A limiter that counts in this process.
+    pub fn in_memory(self) -> Limiter {
+        self.build(None)
+    }
+
+    /// A limiter that shares its counters through Redis.
+    ///
+    /// # Errors
+    ///
+    /// If a setting, a URL or a certificate is malformed. A Redis that is down is no error.
+    pub fn redis(self, redis: impl Into<RedisConfig>) -> Result<Limiter, ConfigError> {
+        self.check()?;
+        let settings = Settings {
+            prefix: self.prefix.clone(),
+            timeout: self.timeout,
+            queue_capacity: self.queue_capacity,
+            clock: self.clock.clone(),
+            eviction_warning: Once::new(),
+        };
+        let remote = Remote::new(RedisStore::new(&redis.into(), settings)?, self.clock.clone());
+        Ok(self.build(Some(Arc::new(remote))))
+    }
+
+    pub(crate) fn check(&self) -> Result<(), ConfigError> {
+        let problem = if !(Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&self.timeout) {
+            format!("a timeout of {:?} is out of range; use 1 ms to 1 hour", self.timeout)
+        } else if self.prefix.is_empty() || self.prefix.contains(['{', '}']) {
+            format!(
+                "invalid prefix {}: it must not be empty or hold braces; write \"rl\"",
+                quote(&self.prefix)
+            )
+        } else if self.instances == 0 {
+            "the number of instances is 0; use 1 or more".to_owned()
+        } else if self.queue_capacity == 0 {
+            "the queue capacity is 0; use 1 or more".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(ConfigError::new(problem))
+    }
+
+    fn build(self, remote: Option<Arc<Remote>>) -> Limiter {
+        let engine = Engine {
+            // Less could not hold a full sliding log in each shard.
+            memory: MemoryStore::new(self.max_memory.max(8 << 20), self.clock.clone()),
+            leases: remote.clone().map(|remote| Leases::new(remote, self.clock.clone())),
+            remote,
+            policy: Policy { default: self.on_failure, instances: self.instances.max(1).into() },
+            clock: self.clock,
+        };
+        Limiter { engine: Arc::new(engine) }
+    }
+}

@@ -1,0 +1,87 @@
+//! Redis as the limiter uses it: every change also reaches the table of recent denials.
+
+use std::sync::Arc;
+
+use smallvec::smallvec;
+use tokio::time::Instant;
+
+use super::recent::Recent;
+use crate::{
+    charge::Charge,
+    clock::Clock,
+    error::{StoreError, StoreErrorKind},
+    eventually::detach,
+    observe::{self, Throttle},
+    store::{
+        Answer, Operation,
+        redis::{Failure, RedisStore},
+    },
+};
+
+pub(super) struct Remote {
+    pub(super) store: RedisStore,
+    pub(super) recent: Recent,
+    overload_warning: Throttle,
+    bad_key_warning: Throttle,
+}
+
+impl Remote {
+    pub(super) fn new(store: RedisStore, clock: Clock) -> Self {
+        Self {
+            store,
+            recent: Recent::new(clock),
+            overload_warning: Throttle::new(),
+            bad_key_warning: Throttle::new(),
+        }
+    }
+
+    pub(super) async fn charge<'a>(
+        &self,
+        charges: impl Iterator<Item = &'a Charge> + Clone,
+        deadline: Instant,
+    ) -> Result<Answer, Failure> {
+        let asked = self.recent.asking(charges.clone());
+        let answer = self.store.run(Operation::Charge, charges.clone().cloned().collect(), deadline).await?;
+        self.recent.answered(asked, charges, &answer);
+        Ok(answer)
+    }
+
+    /// Runs an operation on one counter, outside any request's decision.
+    pub(super) async fn run_one(&self, operation: Operation, charge: &Charge) -> Result<Answer, StoreError> {
+        let changes = operation != Operation::Peek;
+        if changes {
+            self.recent.forget(charge);
+        }
+        let result = self.store.run(operation, smallvec![charge.clone()], self.store.deadline()).await;
+        // A redirected change can be overtaken by a denial.
+        if changes {
+            self.recent.forget(charge);
+        }
+        result.map_err(|failure| self.report(failure))
+    }
+
+    /// Queues a refund or a forced charge.
+    pub(super) fn correct(self: &Arc<Self>, operation: Operation, charge: Charge) {
+        let remote = self.clone();
+        detach(async move {
+            if let Err(error) = remote.run_one(operation, &charge).await {
+                tracing::debug!(limit = charge.limit.name(), key = %charge.key, %error, "a settlement was lost");
+            }
+        });
+    }
+
+    /// Counts a failure, and logs the kinds that the breaker does not.
+    pub(super) fn report(&self, failure: Failure) -> StoreError {
+        let error = failure.into_error();
+        observe::store_error(&error);
+        let due = match error.kind() {
+            StoreErrorKind::Overloaded => self.overload_warning.due(),
+            StoreErrorKind::BadKey => self.bad_key_warning.due(),
+            _ => None,
+        };
+        if let Some(requests) = due {
+            tracing::warn!(requests, kind = error.kind().label(), %error, "Redis could not decide some requests");
+        }
+        error
+    }
+}

@@ -1,0 +1,54 @@
+use std::{fmt, str::FromStr};
+
+use crate::{error::ConfigError, words};
+
+/// How a [`Quota`](crate::Quota) is counted. Parses from names such as `"token-bucket"`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// Never more than the limit in any one period, in under 1 KiB per key. Above a limit of 64,
+    /// units come back up to a 64th of the period late.
+    #[default]
+    SlidingWindow,
+    /// Never more than the limit in any one period, to the millisecond. For limits up to 10,000.
+    SlidingLog,
+    /// This window's count plus a fading share of the last one's. Can admit almost twice the
+    /// limit in one period.
+    SlidingCounter,
+    /// One count per window, aligned to the Unix epoch. Can admit twice the limit across an edge.
+    FixedWindow,
+    /// A burst at once, then a steady refill.
+    TokenBucket,
+    /// Admits as the token bucket does, and delays requests so that they leave evenly spaced.
+    LeakyBucket,
+}
+
+const NAMES: [(&str, Algorithm); 6] = [
+    ("sliding-window", Algorithm::SlidingWindow),
+    ("sliding-log", Algorithm::SlidingLog),
+    ("sliding-counter", Algorithm::SlidingCounter),
+    ("fixed-window", Algorithm::FixedWindow),
+    ("token-bucket", Algorithm::TokenBucket),
+    ("leaky-bucket", Algorithm::LeakyBucket),
+];
+
+impl Algorithm {
+    pub(crate) fn is_bucket(self) -> bool {
+        matches!(self, Self::TokenBucket | Self::LeakyBucket)
+    }
+}
+
+impl FromStr for Algorithm {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        words::choose("algorithm", text, &NAMES)
+    }
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let named = NAMES.iter().find(|(_, algorithm)| algorithm == self);
+        f.pad(named.map_or("", |(name, _)| name))
+    }
+}

@@ -1,0 +1,138 @@
+//! The script's calling convention, as `prelude.lua` states it, and the names of keys.
+
+use std::sync::LazyLock;
+
+use redis::{Cmd, Value};
+use smallvec::SmallVec;
+
+use crate::{
+    algorithm::Reading,
+    charge::Charge,
+    clock::Clock,
+    quota::{Algorithm, Quota},
+    store::Operation,
+};
+
+/// The version of the state format. A change to what is stored needs a new one, and a migration.
+const FORMAT: &str = "v1";
+const ROW_SIZE: usize = 40;
+
+static SHA: LazyLock<String> = LazyLock::new(|| redis::Script::new(weir_lua::SCRIPT).get_hash().to_owned());
+
+/// The algorithm's number in the script, and its tag in keys.
+fn codes(algorithm: Algorithm) -> (u8, &'static str) {
+    match algorithm {
+        Algorithm::SlidingWindow => (0, "sw"),
+        Algorithm::SlidingLog => (1, "sl"),
+        Algorithm::SlidingCounter => (2, "sc"),
+        Algorithm::FixedWindow => (3, "fw"),
+        Algorithm::TokenBucket => (4, "tb"),
+        Algorithm::LeakyBucket => (5, "lb"),
+    }
+}
+
+/// Appends `<prefix>:v1:{<key>}:<limit>:<algorithm><period>`.
+pub(super) fn write_key(out: &mut Vec<u8>, prefix: &str, charge: &Charge) {
+    let (quota, mut period) = (charge.quota(), itoa::Buffer::new());
+    let (tag, period) = (codes(quota.algorithm()).1, period.format(quota.period_ms()));
+    for part in
+        [prefix, ":", FORMAT, ":{", charge.key.as_str(), "}:", charge.limit.stored_name(), ":", tag, period]
+    {
+        out.extend_from_slice(part.as_bytes());
+    }
+}
+
+/// Starts a script call. With the `body`, it also caches the script on the node that it reaches.
+pub(super) fn command(body: bool, keys: usize, bytes: usize) -> Cmd {
+    let mut command = Cmd::with_capacity(keys + 6, bytes + 128);
+    let (name, script) = if body { ("EVAL", weir_lua::SCRIPT) } else { ("EVALSHA", SHA.as_str()) };
+    command.arg(name).arg(script).arg(keys);
+    command
+}
+
+pub(super) fn clock_record(clock: &Clock, manual_time: Option<u64>) -> Vec<u8> {
+    let now = manual_time.or_else(|| clock.supplied_ms());
+    // A manual clock says nothing about how long a test really takes.
+    let least_expiry = if manual_time.is_some() { 3_600_000.0 } else { 0.0 };
+    [now.map_or(-1.0, |now| now as f64), least_expiry].map(f64::to_le_bytes).concat()
+}
+
+pub(super) fn write_quota(out: &mut Vec<u8>, quota: Quota, block_ms: u64) {
+    out.push(codes(quota.algorithm()).0);
+    write_numbers(out, [quota.limit(), quota.period_ms(), quota.burst(), block_ms]);
+}
+
+/// One limit of one request. `key` and `quota` are positions, from 0.
+pub(super) struct Part {
+    pub(super) key: usize,
+    pub(super) quota: usize,
+    pub(super) cost: u64,
+}
+
+pub(super) fn write_part(out: &mut Vec<u8>, operation: Operation, part: &Part, last: bool, count: usize) {
+    let (code, mark) = match operation {
+        Operation::Charge => (0, 0),
+        Operation::Peek | Operation::Reset => (1, 0),
+        Operation::Force => (2, 0),
+        Operation::Refund { mark } => (3, mark),
+    };
+    out.extend([code, last.into()]);
+    for number in [part.key + 1, part.quota + 1, count] {
+        out.extend((number as u16).to_le_bytes());
+    }
+    write_numbers(out, [part.cost, mark]);
+}
+
+fn write_numbers<const N: usize>(out: &mut Vec<u8>, numbers: [u64; N]) {
+    for number in numbers {
+        out.extend((number as f64).to_le_bytes());
+    }
+}
+
+/// Consecutive equal requests that fared alike, with one reading for each of their limits.
+pub(super) enum Run {
+    /// The readings are those of the last of the requests.
+    Admitted(usize, SmallVec<[Reading; 1]>),
+    /// Holds for all the requests that are left.
+    Rest(SmallVec<[Reading; 1]>),
+    BadKey,
+}
+
+pub(super) struct Rows<'a> {
+    rows: std::slice::Iter<'a, [u8; ROW_SIZE]>,
+    /// What the script said about the last bad key.
+    pub(super) fault: &'a [u8],
+}
+
+impl<'a> Rows<'a> {
+    pub(super) fn new(reply: &'a Value) -> Option<Self> {
+        let (rows, fault) = match reply.as_sequence()? {
+            [Value::BulkString(rows)] => (rows, &[][..]),
+            [Value::BulkString(rows), Value::BulkString(fault)] => (rows, &fault[..]),
+            _ => return None,
+        };
+        Some(Self { rows: rows.as_chunks().0.iter(), fault })
+    }
+
+    pub(super) fn next_run(&mut self, parts: usize) -> Option<Run> {
+        let (mut readings, mut count) = (SmallVec::new(), 0.0);
+        for _ in 0..parts {
+            let (fields, _) = self.rows.next()?.as_chunks();
+            let [admitted, remaining, reset, third, fourth] =
+                std::array::from_fn(|i| f64::from_le_bytes(fields[i]));
+            // No honest value comes near the bound, which keeps later sums from overflowing.
+            let whole = |number: f64| (number as u64).min(1 << 53);
+            let reading = Reading { remaining: whole(remaining), reset: whole(reset), ..Reading::default() };
+            readings.push(match admitted {
+                ..0.0 => return Some(Run::BadKey),
+                1.0.. => Reading { delay: whole(third), mark: whole(fourth), ..reading },
+                _ => {
+                    let retry = if third < 0.0 { Reading::NEVER } else { whole(third) };
+                    Reading { retry, blocked: whole(fourth), ..reading }
+                }
+            });
+            count = admitted;
+        }
+        Some(if count >= 1.0 { Run::Admitted(count as usize, readings) } else { Run::Rest(readings) })
+    }
+}

@@ -1,0 +1,116 @@
+//! Follows the primary that Redis Sentinel names.
+//!
+//! A demoted primary keeps its connections and can take writes for some seconds more, so waiting for
+//! an error is not enough: every Sentinel is asked several times a second.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
+
+use futures_util::future::join_all;
+use redis::RedisConnectionInfo;
+
+use super::{
+    config::RedisConfig,
+    connection::Source,
+    discovery::{self, Discovered, POLL_INTERVAL},
+    endpoint::Endpoint,
+    failure::{Address, Failure},
+    job::Request,
+    node::Node,
+    settings::Settings,
+};
+use crate::{
+    error::{ConfigError, StoreError},
+    store::Answer,
+};
+
+pub(super) struct Sentinel {
+    master: String,
+    sentinels: Vec<Endpoint>,
+    /// The primary's credentials and certificates.
+    template: Endpoint,
+    settings: Arc<Settings>,
+    primary: Discovered<Primary>,
+}
+
+struct Primary {
+    address: Address,
+    /// Rises with each failover, which tells a Sentinel that lags from one that leads.
+    epoch: u64,
+    node: Arc<Node>,
+}
+
+impl Sentinel {
+    pub(super) fn new(
+        config: &RedisConfig,
+        master: &str,
+        urls: &[String],
+        settings: Arc<Settings>,
+    ) -> Result<Arc<Self>, ConfigError> {
+        let (first, sentinels) = discovery::endpoints("Sentinel", urls, |url| config.address(url))?;
+        let login =
+            RedisConnectionInfo::default().set_db(first.0.redis_settings().db()).set_skip_set_lib_name();
+        let without_database = |Endpoint(info): Endpoint| {
+            let login = info.redis_settings().clone().set_db(0);
+            Endpoint(info.set_redis_settings(login))
+        };
+        Ok(Arc::new(Self {
+            master: master.to_owned(),
+            sentinels: sentinels.into_iter().map(without_database).collect(),
+            primary: Discovered::new(format!("Sentinel {first}")),
+            template: config.logged_in(Endpoint(first.0.set_redis_settings(login)))?,
+            settings,
+        }))
+    }
+
+    pub(super) async fn run(self: &Arc<Self>, request: Request) -> Result<Answer, Failure> {
+        let watcher = || {
+            let follow =
+                |sentinel: &Endpoint| follow(Arc::downgrade(self), sentinel.clone(), self.master.clone());
+            let all = join_all(self.sentinels.iter().map(follow));
+            async { drop(all.await) }
+        };
+        self.primary.get(request.deadline, watcher).await?.node.run(request).await
+    }
+
+    fn heard(&self, address: Address, epoch: u64) -> Result<(), StoreError> {
+        let node = match self.primary.current() {
+            Some(known) if known.address == address && epoch > known.epoch => known.node.clone(),
+            // Epochs start again when the Sentinels are rebuilt, so a dead primary yields to any.
+            Some(known) if known.address == address || epoch <= known.epoch && !known.node.is_down() => {
+                return Ok(());
+            }
+            _ => {
+                let source = Source::own(&self.template.at(&address)).map_err(discovery::unusable)?;
+                tracing::info!(master = self.master, server = %source.name, "following the primary that Sentinel names");
+                Arc::new(Node::new(source, self.settings.clone(), None))
+            }
+        };
+        self.primary.set(Primary { address, epoch, node });
+        Ok(())
+    }
+}
+
+/// Listens to one Sentinel, so that a silent one holds up no other.
+async fn follow(owner: Weak<Sentinel>, sentinel: Endpoint, master: String) {
+    let mut question = redis::pipe();
+    // MASTER has the epoch, but keeps the old address until the whole failover has ended.
+    question.cmd("SENTINEL").arg("MASTER").arg(&master);
+    question.cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(&master);
+    let mut connection = None;
+    loop {
+        let answer = discovery::ask(&sentinel, &mut connection, &question).await;
+        let Some(owner) = owner.upgrade() else { return };
+        let heard = answer.and_then(|(fields, address): (HashMap<String, String>, Address)| {
+            let epoch = fields.get("config-epoch").and_then(|epoch| epoch.parse().ok());
+            owner.heard(address, epoch.unwrap_or(0))
+        });
+        if let Err(error) = heard {
+            owner.primary.failed(error);
+        }
+        drop(owner);
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}

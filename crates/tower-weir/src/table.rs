@@ -1,0 +1,134 @@
+//! The one kind of local table: sharded, capped in bytes, and self-cleaning.
+
+use parking_lot::{Mutex, MutexGuard};
+use quick_cache::{Weighter, unsync::Cache};
+
+use crate::charge::CounterId;
+
+pub(crate) const SHARDS: usize = 16;
+
+/// What a [`Table`] needs to know of its values.
+pub(crate) trait Entry {
+    /// Whether the entry can go without anybody noticing.
+    fn is_stale(&self, now: u64) -> bool;
+
+    fn heap_size(&self) -> usize {
+        0
+    }
+}
+
+/// When full, a table forgets the keys that were seen only once first, so a flood of one-time
+/// clients does not free a busy one.
+pub(crate) struct Table<V>([Mutex<Shard<V>>; SHARDS]);
+
+pub(crate) struct Shard<V> {
+    cache: Cache<CounterId, V, Bytes>,
+    inserts_until_sweep: usize,
+}
+
+#[derive(Clone)]
+struct Bytes;
+
+impl<V: Entry> Weighter<CounterId, V> for Bytes {
+    fn weight(&self, _: &CounterId, value: &V) -> u64 {
+        // The key, the links, the index, and the memory of evicted keys.
+        const OVERHEAD: usize = 96;
+        (OVERHEAD + size_of::<V>() + value.heap_size()) as u64
+    }
+}
+
+impl<V: Entry> Table<V> {
+    pub(crate) fn new(bytes: usize) -> Self {
+        Self(std::array::from_fn(|_| {
+            let cache = Cache::with_weighter((bytes / SHARDS) as u64, Bytes);
+            Mutex::new(Shard { cache, inserts_until_sweep: 0 })
+        }))
+    }
+
+    pub(crate) fn lock(&self, id: CounterId) -> MutexGuard<'_, Shard<V>> {
+        self.lock_shard(id.shard(SHARDS))
+    }
+
+    pub(crate) fn lock_shard(&self, index: usize) -> MutexGuard<'_, Shard<V>> {
+        self.0[index].lock()
+    }
+}
+
+impl<V: Entry> Shard<V> {
+    /// Reads an entry without counting that as a use of it.
+    pub(crate) fn peek(&self, id: CounterId) -> Option<&V> {
+        self.cache.peek(&id)
+    }
+
+    pub(crate) fn update<R>(&mut self, id: CounterId, change: impl FnOnce(&mut V) -> R) -> Option<R> {
+        let result = self.cache.get_mut(&id).map(|mut value| change(&mut value));
+        // An entry that grows in place evicts nothing by itself.
+        if self.cache.weight() > self.cache.capacity() {
+            self.cache.set_capacity(self.cache.capacity());
+        }
+        result
+    }
+
+    pub(crate) fn insert(&mut self, id: CounterId, value: V, now: u64) {
+        // Sweeping in step with inserts costs each a few looks, and needs no task.
+        if self.inserts_until_sweep == 0 {
+            self.cache.retain(|_, value| !value.is_stale(now));
+            self.inserts_until_sweep = 64 + self.cache.len() / 4;
+        }
+        self.inserts_until_sweep -= 1;
+        self.cache.insert(id, value);
+    }
+
+    pub(crate) fn remove(&mut self, id: CounterId) {
+        self.cache.remove(&id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Charge, Key, Limit, Quota};
+
+    /// When it goes stale, and the heap that it claims.
+    impl Entry for (u64, usize) {
+        fn is_stale(&self, now: u64) -> bool {
+            self.0 <= now
+        }
+
+        fn heap_size(&self) -> usize {
+            self.1
+        }
+    }
+
+    fn ids(count: usize) -> Vec<CounterId> {
+        let limit = Limit::new("test", Quota::per_day(1));
+        (0..count).map(|n| Charge::new(&limit, &Key::id(n)).counter).collect()
+    }
+
+    fn sum(table: &Table<(u64, usize)>, of: impl Fn(&Shard<(u64, usize)>) -> u64) -> u64 {
+        (0..SHARDS).map(|index| of(&table.lock_shard(index))).sum()
+    }
+
+    #[test]
+    fn stale_entries_go_long_before_the_cap() {
+        let table = Table::new(1 << 30);
+        for (now, id) in (0..).zip(ids(50_000)) {
+            table.lock(id).insert(id, (now + 10, 0), now);
+        }
+        assert!(sum(&table, |shard| shard.cache.len() as u64) < 2000);
+    }
+
+    #[test]
+    fn cap_holds_for_new_and_for_growing_entries() {
+        let table = Table::new(1 << 20);
+        let ids = ids(50_000);
+        for &id in &ids {
+            table.lock(id).insert(id, (u64::MAX, 0), 0);
+        }
+        assert!(sum(&table, |shard| shard.cache.weight()) <= 1 << 20);
+        for &id in &ids {
+            table.lock(id).update(id, |entry| entry.1 = 1000);
+        }
+        assert!(sum(&table, |shard| shard.cache.weight()) <= 1 << 20);
+    }
+}

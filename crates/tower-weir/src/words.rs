@@ -1,0 +1,43 @@
+//! Option words as people type them, and suggestions for the ones they mistype.
+
+use crate::error::ConfigError;
+
+/// Picks `text` from `options`, ignoring letter case and reading `_` as `-`.
+pub(crate) fn choose<T: Copy>(what: &str, text: &str, options: &[(&str, T)]) -> Result<T, ConfigError> {
+    let word = text.trim().to_ascii_lowercase().replace('_', "-");
+    match options.iter().find(|(name, _)| *name == word) {
+        Some(&(_, value)) => Ok(value),
+        None => Err(unknown(what, text, options.iter().map(|(name, _)| *name))),
+    }
+}
+
+/// The error for a word that is none of `known`.
+pub(crate) fn unknown<'a>(what: &str, text: &str, known: impl Iterator<Item = &'a str>) -> ConfigError {
+    const LISTED: usize = 20;
+    let known: Vec<&str> = known.collect();
+    // Edit distance is quadratic, and a long text is no typo.
+    let typed: String = text.chars().take(64).collect::<String>().to_lowercase();
+    let nearest = known
+        .iter()
+        .map(|name| (strsim::damerau_levenshtein(&typed, &name.to_lowercase()), name))
+        .filter(|(distance, name)| *distance <= name.len().div_ceil(3))
+        .min();
+    let fix = match nearest {
+        Some((_, name)) => format!("did you mean {}?", quote(name)),
+        None if known.is_empty() => "there are none".to_owned(),
+        None => {
+            let names: Vec<String> = known.iter().take(LISTED).map(|name| quote(name)).collect();
+            let more = if known.len() > LISTED { ", …" } else { "" };
+            format!("use one of {}{more}", names.join(", "))
+        }
+    };
+    ConfigError::new(format!("unknown {what} {}; {fix}", quote(text)))
+}
+
+/// `text` as a message shows it: in quotes, on one line, and of bounded length.
+pub(crate) fn quote(text: &str) -> String {
+    match text.char_indices().nth(120) {
+        Some((cut, _)) => format!("{:?}…", &text[..cut]),
+        None => format!("{text:?}"),
+    }
+}
