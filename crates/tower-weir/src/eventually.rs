@@ -2,7 +2,8 @@
 
 use std::task::{Context, Waker};
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join_all};
+use smallvec::SmallVec;
 use tokio::runtime::Handle;
 
 /// Lets the common case, which needs no waiting, skip the allocation of a future.
@@ -28,6 +29,30 @@ impl<T: Send + 'static> Eventually<T> {
             Self::Now(value) => Eventually::Now(f(value)),
             Self::Later(future) => Eventually::later(async move { f(future.await) }),
         }
+    }
+
+    pub(crate) fn and_then<U: Send + 'static>(
+        self,
+        f: impl FnOnce(T) -> Eventually<U> + Send + 'static,
+    ) -> Eventually<U> {
+        match self {
+            Self::Now(value) => f(value),
+            Self::Later(future) => Eventually::later(async move { f(future.await).get().await }),
+        }
+    }
+
+    /// All the results, in order. Those that need waiting for are awaited side by side.
+    pub(crate) fn all(mut items: impl Iterator<Item = Self>) -> Eventually<SmallVec<[T; 1]>> {
+        let mut values = SmallVec::new();
+        while let Some(item) = items.next() {
+            if let Self::Now(value) = item {
+                values.push(value);
+                continue;
+            }
+            let rest = join_all([item].into_iter().chain(items).map(Self::get));
+            return Eventually::later(async move { values.into_iter().chain(rest.await).collect() });
+        }
+        Eventually::Now(values)
     }
 }
 

@@ -1,28 +1,86 @@
-//! Rate limiting for tower, axum and tonic services, shared between instances through Redis.
+//! Rate limiting for tower, axum and tonic services, shared exactly between instances through Redis.
+//!
+//! ```no_run
+//! use std::net::SocketAddr;
+//!
+//! use axum::{Router, routing::get};
+//! use tower_weir::{Limiter, Quota, RateLimitLayer, Rule};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let limiter = Limiter::redis("redis://127.0.0.1:6379")?; // or Limiter::in_memory()
+//! let app = Router::new()
+//!     .route("/", get(|| async { "hello" }))
+//!     .layer(RateLimitLayer::new(limiter, Rule::new("api", Quota::per_minute(100)))); // per client IP
+//!
+//! let listener = tokio::net::TcpListener::bind("127.0.0.1:3000").await?;
+//! axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?;
+//! # Ok(()) }
+//! ```
+//!
+//! # The words
+//!
+//! | Type | Meaning |
+//! |---|---|
+//! | [`Quota`] | How much: a count per period, and an [`Algorithm`]. |
+//! | [`Limit`] | A named quota, with its [`FailurePolicy`]. The name selects the counter. |
+//! | [`Key`] | Whose budget: an address, a user, a secret, or a tuple of them. |
+//! | [`Limiter`] | A handle on Redis or on memory. It works without HTTP too. |
+//! | [`Allowed`], [`Denied`] | A decision, with a [`Usage`] for each limit. |
+//! | [`Rule`] | A limit for HTTP requests: [where the key is](KeyBy), the cost and the quota. |
+//! | [`Rules`] | A checked set of rules, with [routes](Route), exemptions and [trusted proxies](ClientIp). |
+//! | [`RateLimitLayer`] | The middleware, which applies a rule or rules through a limiter. |
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `axum` (default) | The peer from `ConnectInfo`, the route from `MatchedPath`, and `Denied` as a response. |
+//! | `tonic` | The peer from `TcpConnectInfo`, and `Denied` as a `Status`. |
+//! | `tls` | `rediss://`, through rustls. |
+//! | `cluster`, `sentinel` | Those kinds of [`RedisConfig`]. |
+//! | `metrics` | Counters and histograms, through the `metrics` crate. |
+//! | `toml` | The rules file, in the `config` module. |
+
+// Imports point down this list. Nothing below `extract` knows HTTP.
+#[cfg(feature = "toml")]
+pub mod config;
+
+mod layer;
+
+mod rules;
+
+mod extract;
+
+mod limiter;
+
+mod store;
 
 mod algorithm;
+mod observe;
+mod table;
+
 mod charge;
 mod clock;
 mod error;
 mod eventually;
 mod key;
 mod limit;
-mod limiter;
-mod observe;
 mod quota;
-mod store;
-mod table;
 mod words;
 
+/// The pool that [`RedisConfig::pool`] takes, and through it the matching `redis` crate.
 pub use deadpool_redis;
 
 pub use self::{
     charge::Charge,
     clock::{Clock, ManualClock},
     error::{ConfigError, StoreError, StoreErrorKind},
+    extract::{BoxError, ClientIp, KeyBy, KeyExtractor, PeerAddr},
     key::Key,
+    layer::{RateLimit, RateLimitLayer, ResponseBody, ResponseFuture},
     limit::{FailurePolicy, Limit},
     limiter::{Allowed, DecidedBy, Denied, Limiter, LimiterBuilder, Reservation, Usage},
     quota::{Algorithm, Quota},
+    rules::{HeaderStyle, MissingKey, Mode, Route, Rule, Rules, RulesBuilder},
     store::redis::RedisConfig,
 };

@@ -142,6 +142,11 @@ impl Limit {
         self.quota
     }
 
+    /// Whether the limit is [counted in each instance](Self::per_instance).
+    pub fn is_per_instance(&self) -> bool {
+        self.scope() == Scope::Instance
+    }
+
     fn checked(self) -> Result<Self, ConfigError> {
         match self.scope() {
             Scope::Leased if self.quota.algorithm() == Algorithm::LeakyBucket => {

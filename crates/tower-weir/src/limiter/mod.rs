@@ -156,24 +156,28 @@ impl Limiter {
         self.engine.run(Operation::Reset, Charge::new(limit, key)).await.map(drop)
     }
 
-    pub(crate) fn decide(&self, mut tally: Tally) -> Eventually<Result<Allowed, Denied>> {
+    /// The caller picks the error's type, which spares it a second boxed future.
+    pub(crate) fn decide<E: From<Denied> + Send + 'static>(
+        &self,
+        mut tally: Tally,
+    ) -> Eventually<Result<Allowed, E>> {
         let groups = self.engine.decide_locally(&mut tally.lines);
         let engine = self.engine.clone();
         if groups.is_empty() {
-            return Eventually::Now(tally.conclude(engine));
+            return Eventually::Now(tally.conclude(engine).map_err(E::from));
         }
         Eventually::later(async move {
             engine.decide_remotely(&mut tally.lines, groups).await;
-            tally.conclude(engine)
+            tally.conclude(engine).map_err(E::from)
         })
     }
 
     /// Has a shadow rule's `tally` decided on the side, once it is known.
-    pub(crate) fn shadow(&self, limit: &Limit, tally: Eventually<Tally>) -> Shadow {
-        let shadow = Shadow::new(limit.clone());
+    pub(crate) fn shadow(&self, limit: Limit, tally: Eventually<Tally>) -> Shadow {
+        let shadow = Shadow::new(limit);
         let (limiter, result) = (self.clone(), shadow.clone());
         detach(async move {
-            if let Ok(allowed) = limiter.decide(tally.get().await.in_shadow()).get().await {
+            if let Ok(allowed) = limiter.decide::<Denied>(tally.get().await.in_shadow()).get().await {
                 result.charged(allowed);
             }
         });

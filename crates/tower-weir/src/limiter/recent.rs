@@ -86,8 +86,8 @@ impl Recent {
         answer: &Answer,
     ) {
         if answer.admitted {
-            // Whatever was remembered before the question is out of date.
-            if asked.at < self.until.load(SeqCst) {
+            // What was remembered is out of date, if it is live or a manual clock can go back to it.
+            if asked.at < self.until.load(SeqCst) || self.clock.manual_ms().is_some() {
                 charges.for_each(|charge| self.table.lock(charge.counter).remove(charge.counter));
             }
             return;

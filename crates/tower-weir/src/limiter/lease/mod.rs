@@ -81,7 +81,9 @@ impl Leases {
     /// Drops the blocks without a refund, because the counter that paid for them is being reset.
     pub(super) fn forget(&self, charge: &Charge) {
         self.table.lock(charge.counter).update(charge.counter, |holding| {
-            holding.blocks.drain(..).for_each(|block| drop(block.close()));
+            for block in holding.blocks.drain(..) {
+                block.close();
+            }
         });
     }
 

@@ -112,8 +112,48 @@ impl RedisConfig {
         }
     }
 
+    /// Finds what making a store would, without making one.
+    #[cfg(feature = "toml")]
+    pub(crate) fn check(&self) -> Result<(), ConfigError> {
+        match &self.target {
+            Target::Url(url) => self.endpoint(url).map(drop),
+            Target::Pool(pool) => self.lend(pool).map(drop),
+            #[cfg(feature = "cluster")]
+            Target::Cluster(urls) => self.cluster_seeds(urls).map(drop),
+            #[cfg(feature = "sentinel")]
+            Target::Sentinel { urls, .. } => self.sentinels(urls).map(drop),
+        }
+    }
+
+    /// The model for the nodes that are discovered, and the nodes to start from.
+    #[cfg(feature = "cluster")]
+    pub(super) fn cluster_seeds(&self, urls: &[String]) -> Result<(Endpoint, Vec<Endpoint>), ConfigError> {
+        let seeds = urls.iter().map(|url| self.endpoint(url)).collect::<Result<Vec<_>, _>>()?;
+        if let Some(seed) = seeds.iter().find(|seed| seed.0.redis_settings().db() != 0) {
+            return Err(ConfigError::new(format!(
+                "a Cluster has only database 0; remove the number after {seed}"
+            )));
+        }
+        Ok((first(&seeds)?, seeds))
+    }
+
+    /// The model for the primary, and the Sentinels.
+    #[cfg(feature = "sentinel")]
+    pub(super) fn sentinels(&self, urls: &[String]) -> Result<(Endpoint, Vec<Endpoint>), ConfigError> {
+        let sentinels = urls.iter().map(|url| self.address(url)).collect::<Result<Vec<_>, _>>()?;
+        let Endpoint(model) = first(&sentinels)?;
+        let login =
+            redis::RedisConnectionInfo::default().set_db(model.redis_settings().db()).set_skip_set_lib_name();
+        let without_database = |Endpoint(info): Endpoint| {
+            let login = info.redis_settings().clone().set_db(0);
+            Endpoint(info.set_redis_settings(login))
+        };
+        let primary = self.logged_in(Endpoint(model.set_redis_settings(login)))?;
+        Ok((primary, sentinels.into_iter().map(without_database).collect()))
+    }
+
     /// `url` with these certificates, and with its own credentials.
-    pub(super) fn address(&self, url: &str) -> Result<Endpoint, ConfigError> {
+    fn address(&self, url: &str) -> Result<Endpoint, ConfigError> {
         let endpoint = Endpoint::parse(url)?;
         #[cfg(feature = "tls")]
         if self.has_certificates() {
@@ -127,7 +167,7 @@ impl RedisConfig {
         self.logged_in(self.address(url)?)
     }
 
-    pub(super) fn logged_in(&self, endpoint: Endpoint) -> Result<Endpoint, ConfigError> {
+    fn logged_in(&self, endpoint: Endpoint) -> Result<Endpoint, ConfigError> {
         endpoint.with_login(self.username.as_deref(), self.password.as_deref())
     }
 
@@ -146,6 +186,13 @@ impl RedisConfig {
         #[cfg(not(feature = "tls"))]
         false
     }
+}
+
+#[cfg(any(feature = "cluster", feature = "sentinel"))]
+fn first(endpoints: &[Endpoint]) -> Result<Endpoint, ConfigError> {
+    let none =
+        || ConfigError::new(r#"the list of URLs is empty; give at least one, such as "redis://host:6379""#);
+    endpoints.first().cloned().ok_or_else(none)
 }
 
 /// Shows nothing, as any field may hold a password.

@@ -111,19 +111,6 @@ pub(super) async fn ask<T: FromRedisValue>(
     }
 }
 
-/// Checks a list of URLs, and gives the first one's endpoint beside them all.
-pub(super) fn endpoints(
-    what: &str,
-    urls: &[String],
-    check: impl Fn(&str) -> Result<Endpoint, ConfigError>,
-) -> Result<(Endpoint, Vec<Endpoint>), ConfigError> {
-    let all = urls.iter().map(|url| check(url)).collect::<Result<Vec<_>, _>>()?;
-    let none = || {
-        ConfigError::new(format!("no {what} URL is given; list at least one, such as \"redis://host:6379\""))
-    };
-    Ok((all.first().ok_or_else(none)?.clone(), all))
-}
-
 pub(super) fn unusable(error: ConfigError) -> StoreError {
     StoreError::new(StoreErrorKind::Connection, error.to_string())
 }

@@ -9,7 +9,6 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use redis::RedisConnectionInfo;
 
 use super::{
     config::RedisConfig,
@@ -49,20 +48,9 @@ impl Sentinel {
         urls: &[String],
         settings: Arc<Settings>,
     ) -> Result<Arc<Self>, ConfigError> {
-        let (first, sentinels) = discovery::endpoints("Sentinel", urls, |url| config.address(url))?;
-        let login =
-            RedisConnectionInfo::default().set_db(first.0.redis_settings().db()).set_skip_set_lib_name();
-        let without_database = |Endpoint(info): Endpoint| {
-            let login = info.redis_settings().clone().set_db(0);
-            Endpoint(info.set_redis_settings(login))
-        };
-        Ok(Arc::new(Self {
-            master: master.to_owned(),
-            sentinels: sentinels.into_iter().map(without_database).collect(),
-            primary: Discovered::new(format!("Sentinel {first}")),
-            template: config.logged_in(Endpoint(first.0.set_redis_settings(login)))?,
-            settings,
-        }))
+        let (template, sentinels) = config.sentinels(urls)?;
+        let primary = Discovered::new(format!("Sentinel {template}"));
+        Ok(Arc::new(Self { master: master.to_owned(), sentinels, template, settings, primary }))
     }
 
     pub(super) async fn run(self: &Arc<Self>, request: Request) -> Result<Answer, Failure> {

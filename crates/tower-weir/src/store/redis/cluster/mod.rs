@@ -58,12 +58,7 @@ impl Cluster {
         urls: &[String],
         settings: Arc<Settings>,
     ) -> Result<Arc<Self>, ConfigError> {
-        let (template, seeds) = discovery::endpoints("Cluster", urls, |url| config.endpoint(url))?;
-        if let Some(seed) = seeds.iter().find(|seed| seed.0.redis_settings().db() != 0) {
-            return Err(ConfigError::new(format!(
-                "a Cluster has only database 0; remove the number after {seed}"
-            )));
-        }
+        let (template, seeds) = config.cluster_seeds(urls)?;
         let map = Discovered::new(format!("Cluster {template}"));
         Ok(Arc::new(Self { seeds, template, settings, map, nodes: Mutex::default(), doubt: Arc::default() }))
     }

@@ -1,0 +1,215 @@
+//! TOML values that know where they stand, so that every error can name its line.
+
+use std::{borrow::Cow, fmt::Display, str::FromStr};
+
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
+
+use super::{MAX_BYTES, expand::expand};
+use crate::{error::ConfigError, words};
+
+pub(super) const MAX_LIMITS: usize = 10_000;
+
+pub(super) struct Document<'a> {
+    name: &'a str,
+    text: Cow<'a, str>,
+}
+
+impl<'a> Document<'a> {
+    pub(super) fn new(bytes: &'a [u8], name: &'a str) -> Result<Self, ConfigError> {
+        if bytes.len() > MAX_BYTES {
+            return Err(ConfigError::new(format!("{name}: the file is over 16 MiB; is it the right one?")));
+        }
+        let document = Self { name, text: decode(bytes).map_err(|line| not_text(name, line))? };
+        // Counted again after parsing; this spares parsing a huge file.
+        let mut headers = document.text.lines().zip(1..).filter(|(line, _)| line.trim() == "[[limit]]");
+        match headers.nth(MAX_LIMITS) {
+            Some((_, line)) => Err(ConfigError::new(format!("{name}:{line}: {}", too_many_limits()))),
+            None => Ok(document),
+        }
+    }
+
+    /// The parser's own message quotes the line, which may hold a password.
+    pub(super) fn parse(&self) -> Result<Spanned<DeValue<'_>>, ConfigError> {
+        let table = DeTable::parse(&self.text).map_err(|error| {
+            let at = error.span().map_or(0, |span| span.start);
+            let line = self.text.lines().nth(self.line(at) - 1).unwrap_or_default();
+            let hint = if line.contains(['“', '”', '‘', '’']) { "; use straight quotes" } else { "" };
+            ConfigError::new(format!("{}: invalid TOML: {}{hint}", self.place(at), error.message()))
+        })?;
+        Ok(Spanned::new(table.span(), DeValue::Table(table.into_inner())))
+    }
+
+    pub(super) fn top(
+        &'a self,
+        tree: &'a Spanned<DeValue<'a>>,
+        keys: &[&str],
+    ) -> Result<Table<'a>, ConfigError> {
+        Field { document: self, key: "", value: tree }.table(keys)
+    }
+
+    fn line(&self, offset: usize) -> usize {
+        1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+    }
+
+    fn place(&self, offset: usize) -> String {
+        format!("{}:{}", self.name, self.line(offset))
+    }
+}
+
+pub(super) fn too_many_limits() -> String {
+    format!(
+        "there are over {MAX_LIMITS} limits; use `overrides` for single keys, and several `paths` in one limit"
+    )
+}
+
+/// UTF-8, or with a byte-order mark UTF-16, which Windows PowerShell writes. Fails with the line.
+fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, usize> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16(&units).map(Cow::Owned).map_err(|_| 1)
+    };
+    match bytes {
+        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => std::str::from_utf8(rest)
+            .map(Cow::Borrowed)
+            .map_err(|error| 1 + rest[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count()),
+    }
+}
+
+fn not_text(name: &str, line: usize) -> ConfigError {
+    ConfigError::new(format!("{name}:{line}: the text is not UTF-8; save the file as UTF-8"))
+}
+
+/// A table whose keys are all known.
+pub(super) struct Table<'a> {
+    pub(super) field: Field<'a>,
+    entries: &'a DeTable<'a>,
+}
+
+impl<'a> Table<'a> {
+    pub(super) fn get(&self, key: &'a str) -> Option<Field<'a>> {
+        self.entries.get(key).map(|value| Field { key, value, ..self.field })
+    }
+
+    /// Reads a key's value, if it is there.
+    pub(super) fn read<T>(
+        &self,
+        key: &'a str,
+        read: impl FnOnce(Field<'a>) -> Result<T, ConfigError>,
+    ) -> Result<Option<T>, ConfigError> {
+        self.get(key).map(read).transpose()
+    }
+
+    pub(super) fn require(&self, key: &'a str, example: &str) -> Result<Field<'a>, ConfigError> {
+        self.get(key).ok_or_else(|| self.field.error(format!("`{key}` is missing; add {key} = {example}")))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Field<'a> {
+    document: &'a Document<'a>,
+    key: &'a str,
+    value: &'a Spanned<DeValue<'a>>,
+}
+
+impl<'a> Field<'a> {
+    pub(super) fn place(self) -> String {
+        self.document.place(self.value.span().start)
+    }
+
+    pub(super) fn error(self, problem: impl Display) -> ConfigError {
+        ConfigError::new(format!("{}: {}: {problem}", self.place(), self.key))
+    }
+
+    /// Gives a `result` that came of this value its place.
+    pub(super) fn check<T>(self, result: Result<T, ConfigError>) -> Result<T, ConfigError> {
+        result.map_err(|error| self.error(error))
+    }
+
+    pub(super) fn raw_text(self) -> Result<&'a str, ConfigError> {
+        self.value.get_ref().as_str().ok_or_else(|| self.expected("text in quotes"))
+    }
+
+    pub(super) fn text(self) -> Result<String, ConfigError> {
+        self.check(expand(self.raw_text()?))
+    }
+
+    pub(super) fn with<T>(
+        self,
+        parse: impl FnOnce(&str) -> Result<T, ConfigError>,
+    ) -> Result<T, ConfigError> {
+        self.check(parse(&self.text()?))
+    }
+
+    pub(super) fn parsed<T: FromStr<Err = ConfigError>>(self) -> Result<T, ConfigError> {
+        self.with(str::parse)
+    }
+
+    /// A whole number. It may be in quotes, so that it can come from a variable.
+    pub(super) fn number<T: TryFrom<u64>>(self) -> Result<T, ConfigError> {
+        let number = match self.value.get_ref() {
+            DeValue::Integer(integer) => u64::from_str_radix(integer.as_str(), integer.radix()),
+            DeValue::String(_) => self.text()?.trim().replace('_', "").parse(),
+            _ => return Err(self.expected("a whole number")),
+        };
+        let number = number.map_err(|_| self.error("write a whole number from 0 up, such as 10"))?;
+        T::try_from(number).map_err(|_| self.error(format!("{number} is too large here")))
+    }
+
+    pub(super) fn flag(self) -> Result<bool, ConfigError> {
+        match self.value.get_ref() {
+            DeValue::Boolean(flag) => Ok(*flag),
+            DeValue::String(_) => {
+                self.with(|text| words::choose("value", text, &[("true", true), ("false", false)]))
+            }
+            _ => Err(self.expected("true or false")),
+        }
+    }
+
+    /// The items of a list. A lone value is a list of one.
+    pub(super) fn items(self) -> Vec<Self> {
+        match self.value.get_ref() {
+            DeValue::Array(items) => items.iter().map(|value| Self { value, ..self }).collect(),
+            _ => vec![self],
+        }
+    }
+
+    pub(super) fn list<T>(
+        self,
+        read: impl FnMut(Self) -> Result<T, ConfigError>,
+    ) -> Result<Vec<T>, ConfigError> {
+        self.items().into_iter().map(read).collect()
+    }
+
+    /// The entries of a table with keys of the user's choosing, which are expanded and never shown.
+    pub(super) fn entries(self) -> Result<Vec<(String, Self)>, ConfigError> {
+        let entries = self.value.get_ref().as_table().ok_or_else(|| self.expected("a table"))?;
+        let entry = |(key, value): (&Spanned<Cow<'_, str>>, _)| {
+            let field = Self { value, ..self };
+            Ok((field.check(expand(key.get_ref()))?, field))
+        };
+        entries.iter().map(entry).collect()
+    }
+
+    pub(super) fn table(self, keys: &[&str]) -> Result<Table<'a>, ConfigError> {
+        let entries = self.value.get_ref().as_table().ok_or_else(|| self.expected("a table"))?;
+        let unknown = entries.keys().filter(|key| !keys.contains(&key.get_ref().as_ref()));
+        if let Some(key) = unknown.min_by_key(|key| key.span().start) {
+            let (place, key) = (self.document.place(key.span().start), key.get_ref().as_ref());
+            return Err(ConfigError::new(if super::GATEWAY_KEYS.contains(&key) {
+                format!("{place}: `{key}` belongs at the top of the file; move it above the first [section]")
+            } else {
+                format!("{place}: {}", words::unknown("key", key, keys.iter().copied()))
+            }));
+        }
+        Ok(Table { field: self, entries })
+    }
+
+    fn expected(self, what: &str) -> ConfigError {
+        self.error(format!("expected {what}, found {}", self.value.get_ref().type_str()))
+    }
+}

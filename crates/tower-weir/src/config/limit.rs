@@ -1,0 +1,187 @@
+//! One `[[limit]]`.
+
+use std::collections::HashSet;
+
+use http::{Method, StatusCode};
+
+use super::{
+    document::{Field, Table},
+    parse_duration,
+    rules::header_name,
+};
+use crate::{
+    error::ConfigError,
+    extract::{ClientIp, KeyBy},
+    limit::Limit,
+    quota::{Algorithm, Quota},
+    rules::{Pattern, Route, Rule},
+    words::{self, quote},
+};
+
+pub(super) const KEYS: [&str; 17] = [
+    "name",
+    "rate",
+    "algorithm",
+    "burst",
+    "key",
+    "missing_key",
+    "overrides",
+    "cost",
+    "paths",
+    "methods",
+    "replaces",
+    "count_statuses",
+    "block_for",
+    "on_failure",
+    "mode",
+    "scope",
+    "lease",
+];
+
+pub(super) fn read(table: &Table<'_>, client_ip: &ClientIp) -> Result<(Route, Rule), ConfigError> {
+    let shape = Shape {
+        algorithm: table.read("algorithm", Field::parsed)?.unwrap_or_default(),
+        burst: table.read("burst", Field::number)?,
+    };
+    let rate = table.require("rate", r#""100/min""#)?;
+    let blamed = table.get("burst").or(table.get("algorithm")).unwrap_or(rate);
+    let quota = blamed.check(shape.apply(rate.parsed()?))?;
+
+    let mut rule = Rule::from(limit(table, quota)?);
+    rule = table.read("key", key)?.into_iter().fold(rule, Rule::key);
+    rule = table.read("missing_key", Field::parsed)?.into_iter().fold(rule, Rule::missing_key);
+    rule = table.read("mode", Field::parsed)?.into_iter().fold(rule, Rule::mode);
+    rule = table.read("cost", Field::number)?.into_iter().fold(rule, Rule::cost);
+    rule = table.read("count_statuses", statuses)?.into_iter().fold(rule, Rule::count_statuses);
+    if let Some(field) = table.get("overrides") {
+        rule = overrides(rule, field, shape, client_ip)?;
+    }
+    Ok((route(table)?, rule))
+}
+
+/// What a limit's overrides share with it.
+#[derive(Clone, Copy)]
+struct Shape {
+    algorithm: Algorithm,
+    burst: Option<u64>,
+}
+
+impl Shape {
+    fn apply(self, rate: Quota) -> Result<Quota, ConfigError> {
+        rate.shaped(self.algorithm, self.burst)
+    }
+}
+
+fn limit(table: &Table<'_>, quota: Quota) -> Result<Limit, ConfigError> {
+    let name = table.require("name", r#""api""#)?.with(|name| match name.trim() {
+        "" => Err(ConfigError::new(r#"the name is empty; write one such as "api""#)),
+        name => Ok(name.to_owned()),
+    })?;
+    let mut limit = Limit::new(name, quota);
+    limit = table.read("on_failure", Field::parsed)?.into_iter().fold(limit, Limit::on_failure);
+    if let Some(field) = table.get("block_for") {
+        limit = field.with(|text| limit.block_for(parse_duration(text)?))?;
+    }
+    let scopes = [("shared", false), ("instance", true)];
+    if table.read("scope", |field| field.with(|text| words::choose("scope", text, &scopes)))? == Some(true) {
+        limit = limit.per_instance();
+    }
+    match table.get("lease") {
+        Some(field) if field.flag()? => field.check(limit.leased()),
+        _ => Ok(limit),
+    }
+}
+
+fn route(table: &Table<'_>) -> Result<Route, ConfigError> {
+    let trimmed = |field: Field<'_>| field.with(|text| Ok(text.trim().to_owned()));
+    let pattern =
+        |field: Field<'_>| trimmed(field).and_then(|text| field.check(Pattern::parse(&text)).map(|_| text));
+    let mut route = table.read("paths", |field| field.list(pattern))?.map_or_else(Route::any, Route::paths);
+    route = table
+        .read("methods", |field| field.list(|item| item.with(method)))?
+        .into_iter()
+        .fold(route, Route::methods);
+    Ok(table.read("replaces", |field| field.list(trimmed))?.into_iter().fold(route, Route::replaces))
+}
+
+/// Any method will do, except what is one slip away from a common one.
+fn method(text: &str) -> Result<Method, ConfigError> {
+    const COMMON: [&str; 9] =
+        ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE"];
+    let name = text.trim().to_ascii_uppercase();
+    let slip = |common: &&str| name.len() < 16 && strsim::damerau_levenshtein(&name, common) == 1;
+    let is_word = name.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-')
+        && !["ANY", "ALL"].contains(&&*name);
+    match name.parse() {
+        Ok(method) if is_word && !COMMON.iter().any(slip) => Ok(method),
+        _ => Err(words::unknown("method", text, COMMON.into_iter())),
+    }
+}
+
+fn key(field: Field<'_>) -> Result<KeyBy, ConfigError> {
+    let mut parts = field.list(|item| item.with(key_part))?;
+    match parts.len() {
+        0 => Err(field.error(r#"the list is empty; write "ip", or "global" for one budget"#)),
+        1 => Ok(parts.remove(0)),
+        _ => Ok(KeyBy::tuple(parts)),
+    }
+}
+
+fn key_part(text: &str) -> Result<KeyBy, ConfigError> {
+    let (kind, name) = text.split_once(':').map_or((text, ""), |(kind, name)| (kind, name.trim()));
+    let kinds = ["ip", "global", "route", "bearer", "header", "query", "cookie"].map(|kind| (kind, kind));
+    Ok(match (words::choose("key", kind, &kinds)?, name) {
+        ("ip", "") => KeyBy::ip(),
+        ("global", "") => KeyBy::global(),
+        ("route", "") => KeyBy::route(),
+        ("bearer", "") => KeyBy::bearer(),
+        (kind, "") => return Err(ConfigError::new(format!("{kind} needs a name; write \"{kind}:NAME\""))),
+        ("header", name) => KeyBy::header(header_name(name)?),
+        ("query", name) => KeyBy::query(name),
+        ("cookie", name) => KeyBy::cookie(name),
+        (kind, _) => return Err(ConfigError::new(format!("{kind} takes no name; write {}", quote(kind)))),
+    })
+}
+
+fn statuses(field: Field<'_>) -> Result<Vec<StatusCode>, ConfigError> {
+    let status = |item: Field<'_>| {
+        let status = item.number().ok().and_then(|code| StatusCode::from_u16(code).ok());
+        status
+            .filter(|status| status.as_u16() < 600)
+            .ok_or_else(|| item.error("write statuses from 100 to 599, such as 401"))
+    };
+    let statuses = field.list(status)?;
+    if statuses.is_empty() {
+        return Err(
+            field.error("the list is empty, so nothing would count; leave it out to count every status")
+        );
+    }
+    Ok(statuses)
+}
+
+fn overrides(
+    mut rule: Rule,
+    field: Field<'_>,
+    shape: Shape,
+    client_ip: &ClientIp,
+) -> Result<Rule, ConfigError> {
+    let mut seen = HashSet::new();
+    for (text, rate) in field.entries()? {
+        let quota = rate.check(shape.apply(rate.parsed()?))?;
+        let values: Vec<&str> =
+            if rule.has_tuple_key() { text.split(',').map(str::trim).collect() } else { vec![text.trim()] };
+        if values.contains(&"") {
+            return Err(rate.error("a key is empty; is its variable?"));
+        }
+        // An address that could also be a header's value means the client at it, or
+        // anybody could claim the override by sending that text.
+        let keys = rate.check(rule.read_keys(&values, client_ip))?;
+        if let Some(key) = keys.into_iter().next_back() {
+            if !seen.insert(key.clone()) {
+                return Err(rate.error("two entries stand for the same key; remove one"));
+            }
+            rule = rule.quota_for(key, quota);
+        }
+    }
+    Ok(rule)
+}

@@ -1,0 +1,53 @@
+//! Reads forwarding headers from the right, where the trusted proxies wrote. Nothing that a client
+//! puts on the left can change how that part is read.
+
+use std::net::{IpAddr, SocketAddr};
+
+/// The hops of an `X-Forwarded-For` line, nearest first. `None` is one that cannot be read.
+pub(super) fn plain_hops(line: &[u8]) -> impl Iterator<Item = Option<IpAddr>> {
+    line.rsplit(|&byte| byte == b',').map(<[u8]>::trim_ascii).filter(|hop| !hop.is_empty()).map(address)
+}
+
+/// The hops of a `Forwarded` line (RFC 7239), nearest first.
+pub(super) fn forwarded_hops(line: &[u8]) -> impl Iterator<Item = Option<IpAddr>> {
+    rsplit_unquoted(line, b',').map(|element| {
+        let node = rsplit_unquoted(element, b';').find_map(|pair| {
+            let (name, value) = pair.split_at_checked(4)?;
+            name.eq_ignore_ascii_case(b"for=").then_some(value)
+        });
+        address(node?)
+    })
+}
+
+/// The parts of `text` that are not empty, last first, splitting only outside quoted strings.
+fn rsplit_unquoted(text: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
+    let mut rest = Some(text);
+    let parts = std::iter::from_fn(move || {
+        let (text, mut quoted) = (rest.take()?, false);
+        for (at, &byte) in text.iter().enumerate().rev() {
+            if byte == b'"' && text[..at].iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
+                quoted = !quoted;
+            } else if byte == separator && !quoted {
+                rest = Some(&text[..at]);
+                return Some(&text[at + 1..]);
+            }
+        }
+        Some(text)
+    });
+    parts.map(<[u8]>::trim_ascii).filter(|part| !part.is_empty())
+}
+
+/// An address, with or without quotes, brackets, a zone and a port.
+fn address(text: &[u8]) -> Option<IpAddr> {
+    let text = std::str::from_utf8(text).ok()?.trim_matches('"');
+    let parsed =
+        text.parse().or_else(|_| text.parse().map(|address: SocketAddr| address.ip())).ok().or_else(|| {
+            // The port may be obfuscated, as in `192.0.2.1:_abc`.
+            let host = match text.strip_prefix('[') {
+                Some(rest) => rest.split_once(']')?.0,
+                None => text.split_once(":_").map_or(text, |(host, _)| host),
+            };
+            host.split('%').next()?.parse().ok()
+        });
+    parsed.map(|address: IpAddr| address.to_canonical())
+}

@@ -1,0 +1,50 @@
+//! Keys that the client sends. Each is read as an application would read it, so that another
+//! spelling of the same secret has the same budget.
+
+use http::{
+    HeaderName,
+    header::{AUTHORIZATION, COOKIE},
+    request::Parts,
+};
+use percent_encoding::percent_decode;
+
+use super::key_by::Found;
+use crate::key::Key;
+
+pub(super) fn header(request: &Parts, name: &HeaderName) -> Found {
+    only(request.headers.get_all(name).iter().map(|value| value.as_bytes().trim_ascii()))
+}
+
+pub(super) fn bearer(request: &Parts) -> Found {
+    only(request.headers.get_all(AUTHORIZATION).iter().filter_map(|value| {
+        let (scheme, token) = value.as_bytes().trim_ascii().split_at_checked("bearer ".len())?;
+        scheme.trim_ascii_end().eq_ignore_ascii_case(b"bearer").then_some(token.trim_ascii())
+    }))
+}
+
+pub(super) fn query(request: &Parts, name: &str) -> Found {
+    let pairs = form_urlencoded::parse(request.uri.query().unwrap_or_default().as_bytes());
+    only(pairs.filter(|(key, _)| key == name).map(|(_, value)| value.into_owned()))
+}
+
+/// Browsers do send two cookies of one name, the more specific first, so that one counts.
+pub(super) fn cookie(request: &Parts, name: &str) -> Found {
+    let pairs =
+        request.headers.get_all(COOKIE).iter().flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
+    let values = pairs.filter_map(|pair| {
+        let value =
+            pair.trim_ascii().strip_prefix(name.as_bytes())?.trim_ascii().strip_prefix(b"=")?.trim_ascii();
+        let value = value.strip_prefix(b"\"").and_then(|value| value.strip_suffix(b"\"")).unwrap_or(value);
+        Some(percent_decode(value).collect::<Vec<u8>>())
+    });
+    only(values.take(1))
+}
+
+/// If the values differ, the application might believe one while we counted the other.
+fn only<T: AsRef<[u8]>>(mut values: impl Iterator<Item = T>) -> Found {
+    match values.next() {
+        Some(first) if values.any(|other| other.as_ref() != first.as_ref()) => Found::Conflict,
+        Some(first) if !first.as_ref().is_empty() => Found::Key(Key::secret(first)),
+        _ => Found::Missing,
+    }
+}

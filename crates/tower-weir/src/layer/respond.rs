@@ -1,0 +1,99 @@
+//! The last step: the inner service's response with our headers, or a rejection.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{
+    Response,
+    header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER},
+};
+
+use super::{
+    body::ResponseBody,
+    headers::{self, Report},
+    rejection::{self, Protocol},
+    service::Shared,
+};
+use crate::{
+    limiter::{Allowed, Denied},
+    rules::{Fault, Refunds, Styles},
+};
+
+pub(super) type OnDenied = Box<dyn Fn(&Denied) -> Response<Bytes> + Send + Sync>;
+
+pub(super) enum Refusal {
+    Denied(Denied),
+    Fault(Fault),
+}
+
+impl From<Denied> for Refusal {
+    fn from(denied: Denied) -> Self {
+        Self::Denied(denied)
+    }
+}
+
+/// Marks a response that a handler made from a [`Denied`], until a layer has rendered it.
+#[derive(Clone)]
+#[cfg_attr(not(feature = "axum"), allow(dead_code))]
+pub(super) struct Unrendered;
+
+pub(super) struct Responder {
+    pub(super) shared: Arc<Shared>,
+    pub(super) styles: Styles,
+    pub(super) protocol: Protocol,
+    pub(super) refunds: Refunds,
+}
+
+impl Responder {
+    pub(super) fn finish<B>(&self, response: Response<B>, allowed: &Allowed) -> Response<ResponseBody<B>> {
+        let mut response = response.map(ResponseBody::inner);
+        self.refunds.apply(allowed, response.status());
+        let denied = response.extensions().get::<Denied>().cloned();
+        if let Some(denied) = &denied
+            && response.extensions_mut().remove::<Unrendered>().is_some()
+        {
+            response = self.render_again(response, denied);
+        }
+        self.report(&mut response, Report { usages: allowed.usages(), denied: denied.as_ref() });
+        response
+    }
+
+    pub(super) fn refuse<B>(&self, refusal: &Refusal) -> Response<ResponseBody<B>> {
+        let denied = match refusal {
+            Refusal::Denied(denied) => denied,
+            Refusal::Fault(fault) => return rejection::fault(fault, &self.protocol).map(ResponseBody::own),
+        };
+        let mut response = match (&self.shared.on_denied, &self.protocol) {
+            (Some(custom), Protocol::Http) => custom(denied),
+            (_, protocol) => rejection::denial(denied, protocol),
+        };
+        headers::retry_after(response.headers_mut(), denied);
+        self.report(&mut response, Report { usages: denied.usages(), denied: Some(denied) });
+        // Enclosing layers, ours and others, can see what happened.
+        response.extensions_mut().insert(denied.clone());
+        response.map(ResponseBody::own)
+    }
+
+    /// Renders a handler's denial as our own, keeping what was added to it on the way here.
+    fn render_again<B>(
+        &self,
+        response: Response<ResponseBody<B>>,
+        denied: &Denied,
+    ) -> Response<ResponseBody<B>> {
+        let (mut old, _) = response.into_parts();
+        for name in
+            [CONTENT_TYPE, CONTENT_LENGTH, CONTENT_ENCODING, RETRY_AFTER].into_iter().chain(headers::DRAFT_6)
+        {
+            old.headers.remove(name);
+        }
+        let (new, body) = self.refuse(&Refusal::Denied(denied.clone())).into_parts();
+        old.status = new.status;
+        old.headers.extend(new.headers);
+        old.extensions.extend(new.extensions);
+        Response::from_parts(old, body)
+    }
+
+    fn report<'a, B>(&self, response: &mut Response<B>, report: Report<'a, impl headers::Usages<'a>>) {
+        report.write(response.headers_mut(), self.styles, || self.shared.limiter.now_ms());
+    }
+}

@@ -1,0 +1,95 @@
+//! axum's path syntax.
+
+use super::normal;
+use crate::{error::ConfigError, words::quote};
+
+/// Bounds the depth of the trie, and so of the recursion through it.
+const MAX_SEGMENTS: usize = 64;
+/// Stand for `{name}` and `{*name}` while a pattern is put in normal form. They are noncharacters.
+const ONE: char = '\u{FDD0}';
+const REST: char = '\u{FDD1}';
+
+pub(crate) struct Pattern {
+    pub(super) text: String,
+    pub(super) as_sent: Vec<Segment>,
+    pub(super) normal: Vec<Segment>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Segment {
+    Literal(String),
+    /// At least one character, between a prefix and a suffix.
+    One(String, String),
+    /// After a prefix, at least one character, and all that follows.
+    Rest(String),
+}
+
+impl Pattern {
+    pub(crate) fn parse(text: &str) -> Result<Self, ConfigError> {
+        let read = || {
+            let marked = mark(text)?;
+            let (as_sent, normal) = (segments(&marked)?, segments(&normal::form(&marked))?);
+            Ok(Self { text: text.to_owned(), as_sent, normal })
+        };
+        read().map_err(|problem: &str| {
+            ConfigError::new(format!("invalid path pattern {}: {problem}", quote(text)))
+        })
+    }
+}
+
+/// Replaces the parameters with marks, and doubled braces with single ones.
+fn mark(text: &str) -> Result<String, &'static str> {
+    if !text.starts_with('/') {
+        return Err(r#"it must start with a slash, as "/users/{id}" does"#);
+    }
+    if text.contains(['?', '#'])
+        || text.contains(char::is_whitespace)
+        || normal::decode(text).contains([ONE, REST])
+    {
+        return Err("it must be a path alone, with no query or space; write a space as %20");
+    }
+    let (mut marked, mut rest) = (String::new(), text);
+    while let Some(at) = rest.find(['{', '}']) {
+        let (before, from) = rest.split_at(at);
+        marked.push_str(before);
+        if from.starts_with("{{") || from.starts_with("}}") {
+            marked.push_str(&from[..1]);
+            rest = &from[2..];
+            continue;
+        }
+        let parameter = from.strip_prefix('{').and_then(|from| from.split_once('}'));
+        let named = |name: &str| !name.is_empty() && !name.contains(['/', '{', '*']);
+        let Some((name, after)) = parameter.filter(|(name, _)| named(name.strip_prefix('*').unwrap_or(name)))
+        else {
+            return Err("write a parameter as {name} or {*name}, and a literal brace twice");
+        };
+        marked.push(if name.starts_with('*') { REST } else { ONE });
+        rest = after;
+    }
+    marked.push_str(rest);
+    if marked.contains("/:") {
+        return Err("write a parameter as {id}, not :id");
+    }
+    if marked.contains('*') {
+        return Err(r#"`*` is no wildcard; write "/api/{*rest}" for all below /api/, or %2A for a star"#);
+    }
+    Ok(marked)
+}
+
+fn segments(marked: &str) -> Result<Vec<Segment>, &'static str> {
+    if marked.find(REST).is_some_and(|at| at + REST.len_utf8() < marked.len()) {
+        return Err("{*name} must come last");
+    }
+    let segment = |text: &str| match text.split_once([ONE, REST]) {
+        None => Ok(Segment::Literal(text.to_owned())),
+        Some((_, suffix)) if suffix.contains([ONE, REST]) => Err("a segment can have only one parameter"),
+        Some((prefix, _)) if text.ends_with(REST) => Ok(Segment::Rest(prefix.to_owned())),
+        Some((prefix, suffix)) => Ok(Segment::One(prefix.to_owned(), suffix.to_owned())),
+    };
+    let segments = marked.split('/').skip(1).map(segment).collect::<Result<Vec<_>, _>>()?;
+    if segments.len() > MAX_SEGMENTS {
+        Err("it has over 64 segments; end it with {*rest}")
+    } else {
+        Ok(segments)
+    }
+}

@@ -1,0 +1,60 @@
+use http::Method;
+
+/// Which requests a rule applies to, and which other rules it stands in for there. A path pattern
+/// converts into one.
+///
+/// Patterns use axum's syntax (`/users/{id}`, `/api/{*rest}`) and match the URI as the layer sees
+/// it, so inside a nested router the prefix is gone. A rule has one budget across all its paths.
+///
+/// ```
+/// # use http::Method;
+/// # use tower_weir::Route;
+/// let login = Route::paths(["/login"]).methods([Method::POST]).replaces(["default"]);
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Route {
+    pub(super) paths: Option<Vec<String>>,
+    pub(super) methods: Option<Vec<Method>>,
+    pub(super) replaces: Vec<String>,
+}
+
+impl Route {
+    /// Every request.
+    pub fn any() -> Self {
+        Self::default()
+    }
+
+    /// The requests whose path matches any of these patterns, as sent or in normal form: decoded, in
+    /// lower case, and without dot segments, `;parameters` and extra slashes.
+    pub fn paths(patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { paths: Some(patterns.into_iter().map(Into::into).collect()), ..Self::default() }
+    }
+
+    /// Only these methods. GET covers HEAD.
+    pub fn methods(mut self, methods: impl IntoIterator<Item = Method>) -> Self {
+        self.methods = Some(methods.into_iter().collect());
+        self
+    }
+
+    /// Leaves the rules with these names out, where this one is enforced and not skipped, and the
+    /// path matches both as sent and in normal form.
+    pub fn replaces(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.replaces = names.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Whether `method` is covered, and if so whether exactly: some servers ignore its case.
+    pub(super) fn covers(&self, method: &Method) -> Option<bool> {
+        let Some(methods) = &self.methods else { return Some(true) };
+        let head = methods.contains(&Method::GET).then_some("HEAD");
+        let names = methods.iter().map(Method::as_str).chain(head);
+        names.filter(|name| name.eq_ignore_ascii_case(method.as_str())).map(|name| name == method).max()
+    }
+}
+
+impl From<&str> for Route {
+    fn from(pattern: &str) -> Self {
+        Self::paths([pattern])
+    }
+}

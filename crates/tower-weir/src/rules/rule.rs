@@ -1,0 +1,280 @@
+use std::{collections::HashMap, str::FromStr, sync::Arc};
+
+use http::{StatusCode, request::Parts};
+
+use crate::{
+    charge::Charge,
+    error::{ConfigError, StoreError},
+    eventually::Eventually,
+    extract::{BoxError, Found, Incoming, KeyBy, Lookup},
+    key::Key,
+    limit::Limit,
+    quota::Quota,
+    words,
+};
+
+/// What a [`Rule`] does with a request that has no key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MissingKey {
+    /// Count it by the client's address.
+    #[default]
+    Ip,
+    /// Leave the rule out.
+    Skip,
+    /// Answer 400.
+    Reject,
+}
+
+impl FromStr for MissingKey {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        words::choose(
+            "missing_key",
+            text,
+            &[("ip", Self::Ip), ("skip", Self::Skip), ("reject", Self::Reject)],
+        )
+    }
+}
+
+/// Whether a [`Rule`] is in force.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Mode {
+    /// Deny what is over the limit.
+    #[default]
+    Enforce,
+    /// Count, log and measure, on the side. The request is never denied, delayed or told.
+    Shadow,
+    /// Do nothing.
+    Off,
+}
+
+impl FromStr for Mode {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        words::choose(
+            "mode",
+            text,
+            &[("enforce", Self::Enforce), ("shadow", Self::Shadow), ("off", Self::Off)],
+        )
+    }
+}
+
+type Predicate = dyn Fn(&Parts) -> bool + Send + Sync;
+type CostFn = dyn Fn(&Parts) -> u64 + Send + Sync;
+
+/// A [`Limit`] applied to HTTP requests: how to find the key, the cost and the quota.
+///
+/// ```
+/// # use tower_weir::{Key, KeyBy, Quota, Rule};
+/// #[derive(Clone)]
+/// struct Customer { id: u64, plan: Quota }
+///
+/// let rule = Rule::new("api", Quota::per_minute(60))
+///     .key(KeyBy::extension(|customer: &Customer| Key::id(customer.id)))
+///     .quota_fn(|request| request.extensions.get::<Customer>().map(|customer| customer.plan));
+/// ```
+///
+/// For a failure policy, a block or a lease, make the `Limit` first and use `Rule::from`.
+#[derive(Clone)]
+#[must_use]
+pub struct Rule {
+    pub(super) limit: Limit,
+    pub(super) key: KeyBy,
+    pub(super) missing_key: MissingKey,
+    pub(super) mode: Mode,
+    pub(super) cost: u64,
+    cost_fn: Option<Arc<CostFn>>,
+    quota_fn: Option<Lookup<Option<Quota>>>,
+    overrides: HashMap<Key, Quota>,
+    skip_if: Option<Arc<Predicate>>,
+    counted_statuses: Option<Vec<StatusCode>>,
+}
+
+/// What a rule makes of one request.
+pub(super) enum Resolved {
+    Skip,
+    /// With the error, if a lookup failed.
+    Charge(Charge, Option<StoreError>),
+    Fault(Fault),
+}
+
+/// Why a request cannot be counted at all.
+pub(crate) enum Fault {
+    MissingKey(String),
+    ConflictingKeys(String),
+    NoPeer,
+}
+
+impl Rule {
+    /// A rule that charges each client address one unit per request.
+    pub fn new(name: impl AsRef<str>, quota: Quota) -> Self {
+        Limit::new(name, quota).into()
+    }
+
+    /// Where to find the key.
+    pub fn key(mut self, key: impl Into<KeyBy>) -> Self {
+        self.key = key.into();
+        self
+    }
+
+    /// What to do with a request that has no key.
+    pub fn missing_key(mut self, missing_key: MissingKey) -> Self {
+        self.missing_key = missing_key;
+        self
+    }
+
+    /// Whether to enforce the rule.
+    pub fn mode(mut self, mode: Mode) -> Self {
+        self.mode = mode;
+        self
+    }
+
+    /// What each request costs. The default is 1.
+    pub fn cost(mut self, units: u64) -> Self {
+        (self.cost, self.cost_fn) = (units, None);
+        self
+    }
+
+    /// Computes each request's cost. If that is an estimate, the handler can
+    /// [settle](crate::Allowed::reservation) it.
+    pub fn cost_fn(mut self, cost: impl Fn(&Parts) -> u64 + Send + Sync + 'static) -> Self {
+        self.cost_fn = Some(Arc::new(cost));
+        self
+    }
+
+    /// Chooses each request's quota, algorithm and period included. `None` leaves the rule's own.
+    pub fn quota_fn(mut self, quota: impl Fn(&Parts) -> Option<Quota> + Send + Sync + 'static) -> Self {
+        self.quota_fn = Some(Lookup::plain(quota));
+        self
+    }
+
+    /// As [`quota_fn`](Self::quota_fn), with an async lookup. If that fails, the failure policy
+    /// applies, with the rule's own quota. The limiter's deadline does not cover it, so give it a
+    /// timeout of its own.
+    pub fn quota_async_fn<Fut, E>(mut self, quota: impl Fn(&Parts) -> Fut + Send + Sync + 'static) -> Self
+    where
+        Fut: Future<Output = Result<Option<Quota>, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        self.quota_fn = Some(Lookup::asynchronous(quota));
+        self
+    }
+
+    /// Gives one key a quota of its own, which wins over any other.
+    pub fn quota_for(mut self, key: Key, quota: Quota) -> Self {
+        self.overrides.insert(key, quota);
+        self
+    }
+
+    /// Leaves this rule out for the requests that `predicate` accepts.
+    pub fn skip_if(mut self, predicate: impl Fn(&Parts) -> bool + Send + Sync + 'static) -> Self {
+        self.skip_if = Some(Arc::new(predicate));
+        self
+    }
+
+    /// Counts only the requests that end in one of these statuses, such as failed logins.
+    ///
+    /// Every request is charged first and refunded on any other status, so those in flight count, and
+    /// parallel guesses cannot all pass.
+    pub fn count_statuses(mut self, statuses: impl IntoIterator<Item = StatusCode>) -> Self {
+        self.counted_statuses = Some(statuses.into_iter().collect());
+        self
+    }
+
+    pub(super) fn may_refund(&self) -> bool {
+        self.counted_statuses.is_some()
+    }
+
+    pub(super) fn refunds(&self, status: StatusCode) -> bool {
+        self.counted_statuses.as_ref().is_some_and(|counted| !counted.contains(&status))
+    }
+
+    /// The limit for `key`, whose request would otherwise have the `chosen` quota.
+    pub(super) fn limit_for(&self, key: &Key, chosen: Option<Quota>) -> Limit {
+        let quota = self.overrides.get(key).copied().or(chosen);
+        self.limit.with_quota(quota.unwrap_or(self.limit.quota()))
+    }
+
+    pub(super) fn resolve(
+        self: &Arc<Self>,
+        request: &Incoming<'_>,
+        pattern: Option<&str>,
+    ) -> Eventually<Resolved> {
+        if self.skip_if.as_ref().is_some_and(|skip| skip(request.parts)) {
+            return Eventually::Now(Resolved::Skip);
+        }
+        let cost = self.cost_fn.as_ref().map_or(self.cost, |cost| cost(request.parts));
+        let quota =
+            self.quota_fn.as_ref().map_or(Eventually::Now(Ok(None)), |quota| quota.call(request.parts));
+        match (self.key.find(request, pattern), quota) {
+            (Eventually::Now(found), Eventually::Now(quota)) => {
+                Eventually::Now(self.charge(found, || request.ip_key(), quota, cost))
+            }
+            (found, quota) => {
+                let (rule, ip_key) = (self.clone(), request.ip_key());
+                Eventually::later(async move {
+                    let (found, quota) = tokio::join!(found.get(), quota.get());
+                    rule.charge(found, || ip_key, quota, cost)
+                })
+            }
+        }
+    }
+
+    fn charge(
+        &self,
+        found: Found,
+        ip_key: impl FnOnce() -> Option<Key>,
+        quota: Result<Option<Quota>, StoreError>,
+        cost: u64,
+    ) -> Resolved {
+        let (key, key_error) = match (found, self.missing_key) {
+            (Found::Key(key), _) => (Some(key), None),
+            (Found::Missing, MissingKey::Ip) => (ip_key(), None),
+            (Found::Missing, MissingKey::Skip) => return Resolved::Skip,
+            (Found::Missing, MissingKey::Reject) => {
+                return Resolved::Fault(Fault::MissingKey(self.key.to_string()));
+            }
+            (Found::Conflict, _) => return Resolved::Fault(Fault::ConflictingKeys(self.key.to_string())),
+            (Found::NoPeer, _) => (None, None),
+            (Found::Failed(error), _) => (Some(ip_key().unwrap_or_else(Key::global)), Some(error)),
+        };
+        let Some(key) = key else { return Resolved::Fault(Fault::NoPeer) };
+        let (chosen, quota_error) = match quota {
+            Ok(chosen) => (chosen, None),
+            Err(error) => (None, Some(error).filter(|_| !self.overrides.contains_key(&key))),
+        };
+        Resolved::Charge(Charge::of(self.limit_for(&key, chosen), key).cost(cost), key_error.or(quota_error))
+    }
+}
+
+impl From<Limit> for Rule {
+    fn from(limit: Limit) -> Self {
+        Self {
+            limit,
+            key: KeyBy::ip(),
+            missing_key: MissingKey::Ip,
+            mode: Mode::Enforce,
+            cost: 1,
+            cost_fn: None,
+            quota_fn: None,
+            overrides: HashMap::new(),
+            skip_if: None,
+            counted_statuses: None,
+        }
+    }
+}
+
+impl std::fmt::Debug for Rule {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { limit, key, mode, .. } = self;
+        f.debug_struct("Rule")
+            .field("limit", limit)
+            .field("key", key)
+            .field("mode", mode)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,109 @@
+//! From a request to the charges that it must pay.
+
+use std::sync::Arc;
+
+use http::{StatusCode, request::Parts};
+use smallvec::SmallVec;
+
+use super::{
+    rule::{Fault, Mode, Resolved, Rule},
+    set::Set,
+};
+use crate::{
+    eventually::Eventually,
+    extract::Incoming,
+    limit::Limit,
+    limiter::{Allowed, Limiter, Tally},
+};
+
+/// The matched rules that count only some statuses.
+#[derive(Default)]
+pub(crate) struct Refunds(Vec<Arc<Rule>>);
+
+impl Refunds {
+    pub(crate) fn apply(&self, allowed: &Allowed, status: StatusCode) {
+        for rule in self.0.iter().filter(|rule| rule.refunds(status)) {
+            allowed.reservation(rule.limit.name()).refund();
+        }
+    }
+}
+
+/// An enforcing rule that matched.
+struct Enforced {
+    place: usize,
+    replaces: SmallVec<[usize; 2]>,
+    resolved: Resolved,
+}
+
+/// A shadow rule that matched. Nothing waits for its lookups.
+struct Shadowed {
+    place: usize,
+    limit: Limit,
+    limiter: Limiter,
+    resolved: Eventually<Resolved>,
+}
+
+/// Gives the enforced charges, and sets the shadow rules going on the side.
+pub(super) fn select(
+    set: &Set,
+    parts: &Parts,
+    limiter: &Limiter,
+) -> (Eventually<Result<Tally, Fault>>, Refunds) {
+    let request = Incoming::new(parts, &set.client_ip);
+    let outer = parts.extensions.get::<Allowed>().cloned();
+    let (mut shadowed, mut refunds) = (Vec::new(), Refunds::default());
+    let matches = if set.exemptions.cover(&request) {
+        SmallVec::new()
+    } else {
+        set.matches(&parts.method, parts.uri.path())
+    };
+
+    let enforced = Eventually::all(matches.iter().filter_map(|found| {
+        let (place, rule) = (found.place, &set.entries[found.place].rule);
+        if rule.may_refund() {
+            refunds.0.push(rule.clone());
+        }
+        let resolved = rule.resolve(&request, found.pattern);
+        if rule.mode == Mode::Shadow {
+            shadowed.push(Shadowed { place, limit: rule.limit.clone(), limiter: limiter.clone(), resolved });
+            return None;
+        }
+        let replaces = set.replaced_by(found).into();
+        Some(resolved.map(move |resolved| Enforced { place, replaces, resolved }))
+    }));
+    (enforced.map(|enforced| gather(enforced, shadowed, outer)), refunds)
+}
+
+fn gather(
+    enforced: SmallVec<[Enforced; 1]>,
+    shadowed: Vec<Shadowed>,
+    outer: Option<Allowed>,
+) -> Result<Tally, Fault> {
+    // A rule whose lookup failed may count nothing, so it must not take another's place.
+    let replacing = enforced.iter().filter(|rule| matches!(rule.resolved, Resolved::Charge(_, None)));
+    let replaced: SmallVec<[usize; 4]> = replacing.flat_map(|rule| rule.replaces.iter().copied()).collect();
+
+    let mut tally = Tally::default();
+    tally.outer = outer;
+    for rule in enforced.into_iter().filter(|rule| !replaced.contains(&rule.place)) {
+        enter(&mut tally, rule.resolved)?;
+    }
+    for rule in shadowed.into_iter().filter(|rule| !replaced.contains(&rule.place)) {
+        let alone = rule.resolved.map(|resolved| {
+            let mut tally = Tally::default();
+            let _ = enter(&mut tally, resolved);
+            tally
+        });
+        tally.shadows.push(rule.limiter.shadow(rule.limit, alone));
+    }
+    Ok(tally)
+}
+
+fn enter(tally: &mut Tally, resolved: Resolved) -> Result<(), Fault> {
+    match resolved {
+        Resolved::Skip => {}
+        Resolved::Charge(charge, error) => tally.push(charge, error),
+        Resolved::Fault(fault) => return Err(fault),
+    }
+    Ok(())
+}

@@ -1,0 +1,65 @@
+use std::str::FromStr;
+
+use crate::{error::ConfigError, words};
+
+/// Which headers tell clients about their quota. The examples are for `api` = 100/min.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum HeaderStyle {
+    /// `RateLimit-Limit: 100`, `RateLimit-Remaining: 50`, `RateLimit-Reset: 30` and
+    /// `RateLimit-Policy: 100;w=60`.
+    #[default]
+    Draft6,
+    /// `RateLimit: "api";r=50;t=30` and `RateLimit-Policy: "api";q=100;w=60`, as in drafts 8 to 11.
+    Draft8,
+    /// `RateLimit: "api";a=50;w=30`, with `;c=` if the cost is not 1, and the policy of `Draft8`.
+    Draft12,
+    /// `X-RateLimit-Limit`, `X-RateLimit-Remaining`, and `X-RateLimit-Reset` in epoch seconds.
+    XRateLimit,
+    /// Only `Retry-After`, which every style sends with a denial.
+    None,
+}
+
+impl FromStr for HeaderStyle {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        let names = [
+            ("draft-6", Self::Draft6),
+            ("draft-8", Self::Draft8),
+            ("draft-12", Self::Draft12),
+            ("x-ratelimit", Self::XRateLimit),
+            ("none", Self::None),
+        ];
+        words::choose("header style", text, &names)
+    }
+}
+
+/// Styles that can go on one response.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Styles {
+    pub(crate) draft: Option<HeaderStyle>,
+    pub(crate) x_ratelimit: bool,
+}
+
+impl Default for Styles {
+    fn default() -> Self {
+        Self { draft: Some(HeaderStyle::Draft6), x_ratelimit: false }
+    }
+}
+
+impl Styles {
+    pub(crate) fn new(styles: &[HeaderStyle]) -> Result<Self, ConfigError> {
+        let has = |style| styles.contains(&style);
+        let mut drafts =
+            [HeaderStyle::Draft6, HeaderStyle::Draft8, HeaderStyle::Draft12].into_iter().filter(|s| has(*s));
+        let chosen = Self { draft: drafts.next(), x_ratelimit: has(HeaderStyle::XRateLimit) };
+        if drafts.next().is_some() || has(HeaderStyle::None) && (chosen.draft.is_some() || chosen.x_ratelimit)
+        {
+            return Err(ConfigError::new(
+                "these header styles cannot go together; choose one draft, with or without x-ratelimit, or none alone",
+            ));
+        }
+        Ok(chosen)
+    }
+}
