@@ -1,0 +1,54 @@
+//! The admin listener: `/metrics` and `/healthz`.
+
+use std::{convert::Infallible, future::ready, net::SocketAddr, time::Duration};
+
+use bytes::Bytes;
+use http::{HeaderValue, Request, Response, StatusCode, header::CONTENT_TYPE};
+use http_body_util::Full;
+use hyper::{body::Incoming, service::service_fn};
+use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
+use tower_weir::BoxError;
+
+use crate::listener::{Lifetime, Listener};
+
+const SECONDS: [f64; 10] = [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25];
+const SIZES: [f64; 8] = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0];
+
+pub(crate) fn start(address: SocketAddr) -> Result<(), BoxError> {
+    let listener = Listener::bind(address)?;
+    let metrics = PrometheusBuilder::new()
+        .set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &SECONDS)?
+        .set_buckets_for_metric(Matcher::Suffix("_size".into()), &SIZES)?
+        .install_recorder()?;
+    tokio::spawn(keep_up(metrics.clone()));
+    tracing::info!(address = %listener.address, "serving /metrics and /healthz");
+    // It has a lifetime of its own, so that it still answers while the proxy drains.
+    listener.serve(&Lifetime::default(), move |_| {
+        let metrics = metrics.clone();
+        service_fn(move |request| ready(Ok::<_, Infallible>(answer(&request, &metrics))))
+    });
+    Ok(())
+}
+
+/// Histogram samples pile up until this runs, whether or not anybody scrapes.
+async fn keep_up(metrics: PrometheusHandle) {
+    loop {
+        tokio::time::sleep(Duration::from_secs(5)).await;
+        metrics.run_upkeep();
+    }
+}
+
+fn answer(request: &Request<Incoming>, metrics: &PrometheusHandle) -> Response<Full<Bytes>> {
+    let (status, text) = match request.uri().path() {
+        "/metrics" => (StatusCode::OK, metrics.render()),
+        // Restarting the gateway does not cure Redis, so this says nothing of it.
+        "/healthz" => (StatusCode::OK, "ok\n".to_owned()),
+        _ => (StatusCode::NOT_FOUND, "try /metrics or /healthz\n".to_owned()),
+    };
+    let mut response = Response::new(text.into());
+    *response.status_mut() = status;
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
+    response
+}

@@ -1,0 +1,87 @@
+//! The commands that answer a question and exit.
+
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use http::{Method, Uri};
+use tower_weir::{BoxError, Key, Limit, Limiter, StoreError, StoreErrorKind, config::Config};
+
+use crate::{cli::Counter, settings::Settings};
+
+pub(crate) fn check(file: &Path) -> Result<String, BoxError> {
+    let settings = Settings::load(file)?;
+    let store = if settings.config.uses_redis() { "in Redis" } else { "in memory" };
+    let note = if settings.upstream.is_some() { "" } else { "; `weir serve` would also need `upstream`" };
+    Ok(format!("{}: ok, counting {store}{note}\n", file.display()))
+}
+
+pub(crate) fn explain(file: &Path, method: &str, path: &str) -> Result<String, BoxError> {
+    let rules = Config::load(file)?.rules();
+    let method: Method = method
+        .to_ascii_uppercase()
+        .parse()
+        .map_err(|_| format!("invalid method {method:?}; write one such as GET"))?;
+    let target = path.parse::<Uri>().ok().filter(|target| target.path().starts_with('/'));
+    let target = target.ok_or_else(|| format!("invalid path {path:?}; write one such as /users/1"))?;
+    Ok(rules.explain(&method, target.path()))
+}
+
+pub(crate) async fn inspect(counter: &Counter) -> Result<String, BoxError> {
+    let (limiter, counters) = find(counter)?;
+    let mut report = String::new();
+    for (limit, key) in &counters {
+        let (usage, quota) = (patiently(|| limiter.peek(limit, key)).await?, limit.quota());
+        let standing = match usage.blocked_for() {
+            _ if quota.is_unlimited() => "not counted".to_owned(),
+            Some(block) => format!("0 of {} remaining, blocked for {block:?}", quota.burst()),
+            None => {
+                format!("{} of {} remaining, reset in {:?}", usage.remaining(), quota.burst(), usage.reset())
+            }
+        };
+        report += &format!("{} ({quota}) {key}: {standing}\n", limit.name());
+    }
+    Ok(report)
+}
+
+pub(crate) async fn reset(counter: &Counter) -> Result<String, BoxError> {
+    let (limiter, counters) = find(counter)?;
+    let mut report = String::new();
+    for (limit, key) in &counters {
+        patiently(|| limiter.reset(limit, key)).await?;
+        report += &format!("{} ({}) {key}: reset\n", limit.name(), limit.quota());
+    }
+    Ok(report)
+}
+
+fn find(counter: &Counter) -> Result<(Limiter, Vec<(Limit, Key)>), BoxError> {
+    let config = Config::load(&counter.file)?;
+    let values: Vec<&str> = counter.key.iter().map(String::as_str).collect();
+    let counters = config.rules().counters(&counter.limit, &values)?;
+    if !config.uses_redis() || counters.iter().any(|(limit, _)| limit.is_per_instance()) {
+        return Err(format!(
+            "limit {:?} is counted in each gateway's memory, which this command cannot reach; \
+             it needs a [store] and a shared scope",
+            counter.limit
+        )
+        .into());
+    }
+    Ok((config.limiter()?, counters))
+}
+
+/// The file's deadline is meant for a warm connection, and ours is new.
+async fn patiently<T, F: Future<Output = Result<T, StoreError>>>(
+    ask: impl Fn() -> F,
+) -> Result<T, StoreError> {
+    let start = Instant::now();
+    loop {
+        let result = ask().await;
+        let late =
+            |error: &StoreError| matches!(error.kind(), StoreErrorKind::Timeout | StoreErrorKind::Overloaded);
+        if !result.as_ref().is_err_and(late) || start.elapsed() > Duration::from_secs(5) {
+            return result;
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}

@@ -1,0 +1,137 @@
+//! Accepts connections, bounds slow and oversized requests, and drains.
+
+use std::{
+    net::SocketAddr,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use http::{Request, Response};
+use hyper::{
+    body::{Body, Incoming},
+    service::{Service, service_fn},
+};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::conn::auto::Builder,
+};
+use tokio::{
+    net::{TcpListener, TcpSocket, TcpStream},
+    time::sleep,
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tower_weir::BoxError;
+
+/// For the head of a connection's first request.
+const FIRST_HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+/// For each later head, from the end of the response before. Load balancers keep idle connections
+/// for 60 s, and see errors if we close first.
+const NEXT_HEAD_TIMEOUT: Duration = Duration::from_secs(75);
+const MAX_HEAD_BYTES: usize = 64 << 10;
+
+/// The connections and tunnels that a stop waits for.
+#[derive(Clone, Default)]
+pub(crate) struct Lifetime {
+    pub(crate) tasks: TaskTracker,
+    stopping: CancellationToken,
+}
+
+impl Lifetime {
+    pub(crate) async fn drain(&self) {
+        self.stopping.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+}
+
+pub(crate) struct Listener {
+    socket: TcpListener,
+    pub(crate) address: SocketAddr,
+}
+
+impl Listener {
+    pub(crate) fn bind(address: SocketAddr) -> Result<Self, String> {
+        let bind = || {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            socket.bind(address)?;
+            let socket = socket.listen(4096)?;
+            Ok(Self { address: socket.local_addr()?, socket })
+        };
+        bind().map_err(|error: std::io::Error| {
+            format!("cannot listen on {address}: {error}; choose another address")
+        })
+    }
+
+    /// Serves HTTP/1 and HTTP/2 in the background, with a service for each peer.
+    pub(crate) fn serve<S, B>(
+        self,
+        lifetime: &Lifetime,
+        service_for: impl Fn(SocketAddr) -> S + Send + 'static,
+    ) where
+        S: Service<Request<Incoming>, Response = Response<B>, Error: Into<BoxError>, Future: Send>
+            + Send
+            + 'static,
+        B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
+    {
+        let Lifetime { tasks, stopping } = lifetime.clone();
+        lifetime.tasks.spawn(async move {
+            while let Some(accepted) = stopping.run_until_cancelled(self.socket.accept()).await {
+                match accepted {
+                    Ok((stream, peer)) => drop(tasks.spawn(connection(stream, service_for(peer), stopping.child_token()))),
+                    Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
+                    Err(error) => {
+                        tracing::warn!(%error, "cannot accept a connection; is the limit on open files too low?");
+                        sleep(Duration::from_millis(250)).await;
+                    }
+                }
+            }
+        });
+    }
+}
+
+async fn connection<S, B>(stream: TcpStream, service: S, stopping: CancellationToken)
+where
+    S: Service<Request<Incoming>, Response = Response<B>, Error: Into<BoxError>, Future: Send + 'static>,
+    B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
+{
+    let _ = stream.set_nodelay(true);
+    let mut builder = Builder::new(TokioExecutor::new());
+    builder
+        .http1()
+        .timer(TokioTimer::new())
+        .header_read_timeout(NEXT_HEAD_TIMEOUT)
+        .max_buf_size(MAX_HEAD_BYTES);
+    // No ping can be answered in the middle of a head, so pings also cut off a slow one.
+    builder.http2().timer(TokioTimer::new()).keep_alive_interval(Duration::from_secs(30));
+    builder.http2().max_header_list_size(MAX_HEAD_BYTES as u32);
+
+    let started = Arc::new(AtomicBool::new(false));
+    let start = started.clone();
+    let service = service_fn(move |request| {
+        start.store(true, Relaxed);
+        service.call(request)
+    });
+    let silent = async {
+        sleep(FIRST_HEAD_TIMEOUT).await;
+        if started.load(Relaxed) {
+            std::future::pending::<()>().await;
+        }
+    };
+    let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    let result = tokio::select! {
+        result = &mut connection => result,
+        () = silent => return,
+        () = stopping.cancelled() => {
+            connection.as_mut().graceful_shutdown();
+            connection.await
+        }
+    };
+    if let Err(error) = result {
+        tracing::debug!(%error, "a connection ended badly");
+    }
+}

@@ -1,0 +1,61 @@
+//! The gateway's own error responses.
+
+use std::{
+    error::Error,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
+use http_body_util::Full;
+use hyper_util::client::legacy;
+use parking_lot::Mutex;
+
+pub(super) enum Failure {
+    /// The request does not name a path.
+    Target,
+    Unreachable(legacy::Error),
+    UnaskedUpgrade,
+    Silent,
+}
+
+impl From<legacy::Error> for Failure {
+    fn from(error: legacy::Error) -> Self {
+        Self::Unreachable(error)
+    }
+}
+
+impl Failure {
+    pub(super) fn into_response(self) -> Response<Full<Bytes>> {
+        let (status, detail) = match &self {
+            Self::Target => (StatusCode::BAD_REQUEST, "the request's target must be a path"),
+            Self::Unreachable(_) => (StatusCode::BAD_GATEWAY, "the upstream failed"),
+            Self::UnaskedUpgrade => (StatusCode::BAD_GATEWAY, "the upstream switched protocols unasked"),
+            Self::Silent => (StatusCode::GATEWAY_TIMEOUT, "the upstream did not answer in time"),
+        };
+        if status.is_server_error() {
+            self.report(status, detail);
+        }
+        let (title, code) = (status.canonical_reason().unwrap_or_default(), status.as_u16());
+        let json =
+            format!(r#"{{"type":"about:blank","title":"{title}","status":{code},"detail":"{detail}"}}"#);
+        let mut response = Response::new(json.into());
+        *response.status_mut() = status;
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
+        response
+    }
+
+    /// Logs at most a line a second, and nothing of the request, which may hold secrets.
+    fn report(&self, status: StatusCode, detail: &str) {
+        static LAST: Mutex<Option<Instant>> = Mutex::new(None);
+        metrics::counter!("weir_upstream_errors_total", "status" => status.as_u16().to_string()).increment(1);
+        let mut last = LAST.lock();
+        if last.is_none_or(|last| last.elapsed() >= Duration::from_secs(1)) {
+            *last = Some(Instant::now());
+            let first: Option<&dyn Error> =
+                if let Self::Unreachable(error) = self { Some(error) } else { None };
+            let cause = std::iter::successors(first, |&error| error.source()).last();
+            tracing::warn!(status = status.as_u16(), cause = cause.map(ToString::to_string), "{detail}");
+        }
+    }
+}
