@@ -18,7 +18,7 @@ pub(crate) struct Pattern {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Segment {
     Literal(String),
-    /// At least one character, between a prefix and a suffix.
+    /// Any text between a prefix and a suffix.
     One(String, String),
     /// After a prefix, at least one character, and all that follows.
     Rest(String),

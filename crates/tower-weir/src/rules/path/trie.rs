@@ -47,8 +47,10 @@ impl Trie {
         if let Some(next) = self.literals.get(segment) {
             next.find(after, found);
         }
+        // axum routes `/users//export` to `/users/{id}/export`: only the last segment must be filled.
+        let least = usize::from(after.is_empty());
         for (prefix, suffix, next) in &self.parameters {
-            if segment.len() > prefix.len() + suffix.len()
+            if segment.len() >= prefix.len() + least + suffix.len()
                 && segment.starts_with(prefix)
                 && segment.ends_with(suffix)
             {

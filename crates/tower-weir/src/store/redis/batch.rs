@@ -43,14 +43,19 @@ struct Entry {
 
 /// Sorts `jobs` into batches: usually one, and on Cluster one for each slot.
 pub(super) fn pack(jobs: Vec<Job>, prefix: &str) -> (Vec<Batch>, Vec<Reply>) {
-    let (mut batches, mut replies) = (Vec::new(), Vec::with_capacity(jobs.len()));
+    let (mut batches, mut replies) = (Vec::<Batch>::new(), Vec::with_capacity(jobs.len()));
     let (mut places, mut room) = (HashMap::new(), jobs.len());
     for Job { request, reply } in jobs {
+        // Nothing overtakes a reset, or a request from another time.
         let is_reset = request.operation == Operation::Reset;
+        if is_reset
+            || batches.last().is_some_and(|last| last.is_reset || last.manual_time != request.manual_time)
+        {
+            places.clear();
+        }
         let alone = request.charges.first().filter(|_| request.passage != Passage::Shared);
-        let together =
-            (request.slot, request.passage, request.manual_time, alone.map(|charge| charge.counter));
-        let place = if is_reset { batches.len() } else { *places.entry(together).or_insert(batches.len()) };
+        let together = (request.slot, request.passage, alone.map(|charge| charge.counter));
+        let place = *places.entry(together).or_insert(batches.len());
         if place == batches.len() {
             batches.push(Batch::new(&request, std::mem::replace(&mut room, 1)));
         }
