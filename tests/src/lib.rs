@@ -1,1 +1,72 @@
+//! Real servers on loopback, and helpers, for the tests and benchmarks.
+//!
+//! `WEIR_REDIS_SERVER` names the server program; the default is `redis-server` on the `PATH`.
 
+mod certificates;
+mod cluster;
+mod logs;
+mod process;
+mod relay;
+mod sentinel;
+mod server;
+pub mod web;
+
+use std::time::{Duration, Instant};
+
+use tower_weir::{Algorithm, Limiter, LimiterBuilder, Quota};
+
+pub use self::{
+    certificates::Certificates,
+    cluster::Cluster,
+    logs::Logs,
+    process::{Process, free_port, peak_memory},
+    relay::{Fault, Relay},
+    sentinel::Sentinels,
+    server::Redis,
+};
+
+pub const ALGORITHMS: [Algorithm; 6] = [
+    Algorithm::SlidingWindow,
+    Algorithm::SlidingLog,
+    Algorithm::SlidingCounter,
+    Algorithm::FixedWindow,
+    Algorithm::TokenBucket,
+    Algorithm::LeakyBucket,
+];
+
+/// Generous, so that only a real failure reaches it.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub const fn ms(ms: u64) -> Duration {
+    Duration::from_millis(ms)
+}
+
+/// A limiter whose deadline no stall of the machine will pass.
+pub fn patient() -> LimiterBuilder {
+    Limiter::builder().timeout(Duration::from_secs(30))
+}
+
+/// The buckets get their limit as their burst.
+pub fn quota(algorithm: Algorithm, limit: u64, period_ms: u64) -> Quota {
+    let rate = Quota::new(limit, ms(period_ms)).unwrap();
+    match algorithm {
+        Algorithm::LeakyBucket => rate.leaky_bucket(limit).unwrap(),
+        _ => rate.with_algorithm(algorithm).unwrap(),
+    }
+}
+
+pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let start = Instant::now();
+    while !condition().await {
+        assert!(start.elapsed() < PATIENCE, "timed out waiting until {what}");
+        tokio::time::sleep(ms(10)).await;
+    }
+}
+
+pub fn block_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "timed out waiting until {what}");
+        std::thread::sleep(ms(5));
+    }
+}

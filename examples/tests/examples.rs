@@ -1,0 +1,95 @@
+//! Runs each example as a process, against a real Redis.
+
+use std::process::Command;
+
+use weir_tests::{
+    Process, Redis,
+    web::{Site, admitted},
+};
+
+fn start(program: &str, redis: Option<&Redis>) -> (Process, Site) {
+    let mut command = Command::new(program);
+    command.env("PORT", "0").env_remove("REDIS_URL").envs(redis.map(|redis| ("REDIS_URL", redis.url())));
+    let mut process = Process::spawn(&mut command);
+    let site = Site::new(process.address_after("Try: "));
+    (process, site)
+}
+
+async fn statuses(site: &Site, count: usize, line: &str, header: &str, body: &'static str) -> Vec<u16> {
+    let mut statuses = Vec::new();
+    for _ in 0..count {
+        statuses.push(site.send(line, &[header], body).await.status);
+    }
+    statuses
+}
+
+#[tokio::test]
+async fn basic_counts_in_memory_by_default() {
+    let (_process, site) = start(env!("CARGO_BIN_EXE_basic"), None);
+    assert_eq!(admitted(&[site], 150).await, 100);
+}
+
+#[tokio::test]
+async fn two_processes_behind_one_redis_share_one_budget() {
+    let redis = Redis::start();
+    let [(_one, first), (_other, second)] =
+        [(); 2].map(|()| start(env!("CARGO_BIN_EXE_basic"), Some(&redis)));
+    assert_eq!(admitted(&[first, second], 400).await, 100);
+}
+
+#[tokio::test]
+async fn routes() {
+    let redis = Redis::start();
+    let (_process, site) = start(env!("CARGO_BIN_EXE_routes"), Some(&redis));
+    for (line, passes) in
+        [("/users/1", 5), ("/users/2", 0), ("/search", 2), ("/files/a", 25), ("/healthz", 25)]
+    {
+        let statuses = statuses(&site, 25, line, "accept: */*", "").await;
+        assert_eq!(statuses.iter().filter(|status| **status == 200).count(), passes, "{line}");
+    }
+}
+
+#[tokio::test]
+async fn plans() {
+    let redis = Redis::start();
+    let (_process, site) = start(env!("CARGO_BIN_EXE_plans"), Some(&redis));
+    for (key, last) in [("free-key", 429), ("pro-key", 200), ("internal-key", 200), ("made-up", 401)] {
+        assert_eq!(statuses(&site, 4, "/", &format!("x-api-key: {key}"), "").await[3], last, "{key}");
+    }
+}
+
+#[tokio::test]
+async fn llm() {
+    let redis = Redis::start();
+    let (_process, site) = start(env!("CARGO_BIN_EXE_llm"), Some(&redis));
+    for left in ["600", "597", "594"] {
+        let reply = site.send("POST /complete", &[], "one two three").await;
+        assert_eq!((reply.header("ratelimit-remaining"), &*reply.body), (left, "one\ntwo\nthree\n"));
+    }
+}
+
+#[tokio::test]
+async fn login() {
+    let redis = Redis::start();
+    let (_process, site) = start(env!("CARGO_BIN_EXE_login"), Some(&redis));
+    let attempts = async |count, form| {
+        statuses(&site, count, "POST /login", "content-type: application/x-www-form-urlencoded", form).await
+    };
+    assert_eq!(attempts(8, "account=alice&password=correct+horse").await, [204; 8]);
+    assert_eq!(attempts(6, "account=alice&password=guess").await, [401, 401, 401, 401, 401, 429]);
+    assert_eq!(attempts(1, "account=Alice&password=correct+horse").await, [429]);
+    assert_eq!(attempts(1, "account=bob&password=correct+horse").await, [204]);
+}
+
+#[tokio::test]
+async fn grpc() {
+    let redis = Redis::start();
+    let (_process, site) = start(env!("CARGO_BIN_EXE_grpc"), Some(&redis));
+    let site = Site::http2(site.address);
+    for status in ["", "", "", "8"] {
+        let reply = site
+            .send("POST /grpc.health.v1.Health/Check", &["content-type: application/grpc"], "\0\0\0\0\0")
+            .await;
+        assert_eq!(reply.header("grpc-status"), status);
+    }
+}

@@ -1,0 +1,94 @@
+use std::{
+    fs,
+    net::TcpListener,
+    process::{Child, Command, ExitStatus, Stdio},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+};
+
+use tempfile::NamedTempFile;
+
+use crate::block_until;
+
+/// A port that is free, with its Cluster bus port. It lies below the ports that the kernel hands
+/// out, so it stays free while a test restarts its server.
+pub fn free_port() -> u16 {
+    static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| fastrand::u32(..10_000).into());
+    let is_free = |port: u16| TcpListener::bind(("127.0.0.1", port)).is_ok();
+    let mut ports = (0..10_000).map(|_| 11_000 + (NEXT.fetch_add(1, Relaxed) % 10_000) as u16);
+    ports.find(|&port| is_free(port) && is_free(port + 10_000)).expect("no free port")
+}
+
+/// A child process that is killed on drop, with its output in a file.
+pub struct Process {
+    child: Child,
+    output: NamedTempFile,
+}
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Self {
+        let output = NamedTempFile::new().unwrap();
+        let file = || fs::OpenOptions::new().append(true).open(output.path()).unwrap();
+        let child = command.stdin(Stdio::null()).stdout(file()).stderr(file()).spawn();
+        Self {
+            child: child.unwrap_or_else(|error| panic!("cannot run {command:?}: {error}; use tests/run")),
+            output,
+        }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn output(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.output.path()).unwrap()).into_owned()
+    }
+
+    /// Waits for a line with `marker`, and gives the loopback address in it.
+    pub fn address_after(&mut self, marker: &str) -> std::net::SocketAddr {
+        let mut address = None;
+        block_until(marker, || {
+            assert!(self.exit_status().is_none(), "the process ended: {}", self.output());
+            let output = self.output();
+            let line =
+                output.split_inclusive('\n').find(|line| line.contains(marker) && line.ends_with('\n'));
+            address = line.and_then(|line| {
+                let rest = &line[line.find("127.0.0.1:")?..];
+                rest.split(|c: char| !c.is_ascii_digit() && !".:".contains(c)).next()?.parse().ok()
+            });
+            address.is_some()
+        });
+        address.unwrap()
+    }
+
+    pub fn signal(&self, name: &str) {
+        let kill = Command::new("sh").args(["-c", &format!("kill -{name} {}", self.id())]).status();
+        assert!(kill.unwrap().success());
+    }
+
+    pub fn exit_status(&mut self) -> Option<ExitStatus> {
+        self.child.try_wait().unwrap()
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// The most bytes that a process has had resident. Linux only.
+pub fn peak_memory(id: u32) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{id}/status")).unwrap();
+    let kib = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<u64>().ok());
+    kib.unwrap() * 1024
+}

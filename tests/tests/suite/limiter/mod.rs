@@ -1,0 +1,70 @@
+mod algorithms;
+mod batching;
+mod inputs;
+mod keys;
+mod leases;
+mod properties;
+mod recent_denials;
+mod reservations;
+mod runtimes;
+mod several_limits;
+mod state_format;
+mod vectors;
+
+use std::time::Duration;
+
+pub use inputs::says;
+pub use keys::odd_keys;
+
+use tower_weir::{Allowed, Charge, Denied, Key, Limit, Limiter, ManualClock, Usage};
+use weir_tests::ms;
+
+/// A midnight, so that every usual window starts here.
+pub const START: u64 = 1_790_035_200_000;
+pub const DAY: u64 = 86_400_000;
+
+pub fn clock() -> ManualClock {
+    ManualClock::new(ms(START))
+}
+
+pub fn key() -> Key {
+    Key::id("alice")
+}
+
+pub async fn charge(limiter: &Limiter, limit: &Limit, cost: u64) -> Result<Allowed, Denied> {
+    limiter.check_all([Charge::new(limit, &key()).cost(cost)]).await
+}
+
+pub async fn remaining(limiter: &Limiter, limit: &Limit) -> u64 {
+    limiter.peek(limit, &key()).await.unwrap().remaining()
+}
+
+/// How many of `count` requests at once are admitted.
+pub async fn burst(limiter: &Limiter, limit: &Limit, key: &Key, count: usize) -> usize {
+    let results = futures_util::future::join_all((0..count).map(|_| limiter.check(limit, key))).await;
+    results.iter().filter(|result| result.is_ok()).count()
+}
+
+/// All that a caller can see of a decision.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Seen {
+    pub allowed: bool,
+    pub delay: Duration,
+    /// Remaining, retry after, reset and block, for each limit.
+    pub limits: Vec<(u64, Option<Duration>, Duration, Option<Duration>)>,
+}
+
+impl Seen {
+    pub fn of(result: &Result<Allowed, Denied>) -> Self {
+        match result {
+            Ok(allowed) => Self::new(true, allowed.delay(), allowed.usages()),
+            Err(denied) => Self::new(false, ms(0), denied.usages()),
+        }
+    }
+
+    pub fn new<'a>(allowed: bool, delay: Duration, usages: impl Iterator<Item = &'a Usage>) -> Self {
+        let limits =
+            usages.map(|usage| (usage.remaining(), usage.retry_after(), usage.reset(), usage.blocked_for()));
+        Self { allowed, delay, limits: limits.collect() }
+    }
+}

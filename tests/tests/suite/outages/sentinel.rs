@@ -1,0 +1,57 @@
+use tower_weir::{Key, RedisConfig, StoreErrorKind};
+use weir_tests::{Sentinels, until};
+
+use super::{Traffic, hasty};
+
+#[tokio::test]
+async fn a_forced_failover_is_followed_while_the_old_primary_still_takes_writes() {
+    let group = Sentinels::start();
+    // Keeps the Sentinels from demoting it, so that no error ever tells of the failover.
+    group.primary.run("ACL SETUSER default -slaveof -replicaof");
+    let traffic = Traffic::running(&hasty(group.config())).await;
+    until("the failover starts", async || group.sentinels[1].try_get::<()>("SENTINEL FAILOVER main").is_ok())
+        .await;
+    until("the new primary gets the calls", async || {
+        group.replica.is_primary() && group.replica.script_calls() > 50
+    })
+    .await;
+    assert!(group.primary.is_primary());
+    traffic.recovers().await;
+}
+
+#[tokio::test]
+async fn a_primary_killed() {
+    let mut group = Sentinels::start();
+    let traffic = Traffic::running(&hasty(group.config())).await;
+    group.primary.process.kill();
+    traffic.fails_with(&[StoreErrorKind::Connection]).await;
+    traffic.recovers().await;
+    assert!(group.replica.is_primary());
+}
+
+#[tokio::test]
+async fn lost_sentinels_do_not_disturb_a_healthy_primary() {
+    let mut group = Sentinels::start();
+    group.sentinels[0].process.signal("STOP");
+    group.sentinels[1].process.kill();
+    let traffic = Traffic::running(&weir_tests::patient().redis(group.config()).unwrap()).await;
+    group.sentinels[2].process.kill();
+    traffic.is_served().await;
+    assert!(traffic.state.unanswered.lock().is_empty());
+    traffic.recovers().await;
+}
+
+#[tokio::test]
+async fn an_unknown_master_is_reported() {
+    let sentinel = Sentinels::watch(weir_tests::free_port(), weir_tests::free_port(), "");
+    let limiter = hasty(RedisConfig::sentinel("mian", [sentinel.url()]));
+    until("the cause is known", async || {
+        limiter
+            .peek(&super::limit(), &Key::global())
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("No such master")
+    })
+    .await;
+}
