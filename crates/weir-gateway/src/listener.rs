@@ -1,6 +1,8 @@
 //! Accepts connections, bounds slow and oversized requests, and drains.
 
 use std::{
+    convert::Infallible,
+    future::ready,
     net::SocketAddr,
     pin::pin,
     sync::{
@@ -10,7 +12,8 @@ use std::{
     time::Duration,
 };
 
-use http::{Request, Response};
+use futures_util::future::Either;
+use http::{Request, Response, StatusCode};
 use hyper::{
     body::{Body, Incoming},
     service::{Service, service_fn},
@@ -73,10 +76,10 @@ impl Listener {
         lifetime: &Lifetime,
         service_for: impl Fn(SocketAddr) -> S + Send + 'static,
     ) where
-        S: Service<Request<Incoming>, Response = Response<B>, Error: Into<BoxError>, Future: Send>
+        S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible, Future: Send>
             + Send
             + 'static,
-        B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
+        B: Body<Data: Send, Error: Into<BoxError>> + Default + Send + 'static,
     {
         let Lifetime { tasks, stopping } = lifetime.clone();
         lifetime.tasks.spawn(async move {
@@ -96,8 +99,8 @@ impl Listener {
 
 async fn connection<S, B>(stream: TcpStream, service: S, stopping: CancellationToken)
 where
-    S: Service<Request<Incoming>, Response = Response<B>, Error: Into<BoxError>, Future: Send + 'static>,
-    B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
+    S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible, Future: Send + 'static>,
+    B: Body<Data: Send, Error: Into<BoxError>> + Default + Send + 'static,
 {
     let _ = stream.set_nodelay(true);
     let mut builder = Builder::new(TokioExecutor::new());
@@ -114,7 +117,11 @@ where
     let start = started.clone();
     let service = service_fn(move |request| {
         start.store(true, Relaxed);
-        service.call(request)
+        if is_oversized(&request) {
+            Either::Left(ready(Ok(too_large())))
+        } else {
+            Either::Right(service.call(request))
+        }
     });
     let silent = async {
         sleep(FIRST_HEAD_TIMEOUT).await;
@@ -134,4 +141,17 @@ where
     if let Err(error) = result {
         tracing::debug!(%error, "a connection ended badly");
     }
+}
+
+/// hyper bounds its buffer, but passes a head that arrives whole in a read beyond that bound.
+fn is_oversized(request: &Request<Incoming>) -> bool {
+    let fields: usize =
+        request.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + 4).sum();
+    fields + request.uri().path_and_query().map_or(0, |target| target.as_str().len()) > MAX_HEAD_BYTES
+}
+
+fn too_large<B: Default>() -> Response<B> {
+    let mut response = Response::default();
+    *response.status_mut() = StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE;
+    response
 }
