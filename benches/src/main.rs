@@ -1,1 +1,57 @@
-fn main() {}
+//! Load benchmarks. Each starts its own servers on loopback, and prints Markdown.
+
+mod cluster;
+mod compare;
+mod contenders;
+mod gateway;
+mod leases;
+mod load;
+mod outage;
+#[cfg(feature = "peers")]
+mod peers;
+mod plot;
+mod scale;
+mod svg;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(name = "benches/run")]
+enum Benchmark {
+    /// Weir beside a baseline and its peers; also draws docs/throughput.svg
+    Compare,
+    /// The same with Redis 2 ms and 20 ms away
+    Distance,
+    /// Every algorithm, three limits, more keys, longer logs, more rules, and the limiter alone
+    Scale,
+    /// Redis memory per key
+    Size,
+    /// Latency while Redis is frozen, and how soon limiting resumes
+    Outage,
+    /// The process's memory in a 60 s outage with a million keys
+    OutageMemory,
+    /// How decisions spread over three shards
+    Cluster,
+    /// Leases, with Redis 20 ms away
+    Leases,
+    /// The gateway beside nginx
+    Gateway,
+    /// Draws docs/algorithms.svg
+    Plot,
+}
+
+#[tokio::main]
+async fn main() {
+    match Benchmark::parse() {
+        Benchmark::Compare => compare::near().await,
+        Benchmark::Distance => compare::far().await,
+        Benchmark::Scale => scale::speed().await,
+        Benchmark::Size => scale::size().await,
+        Benchmark::Outage => outage::timing().await,
+        Benchmark::OutageMemory => outage::memory().await,
+        Benchmark::Cluster => cluster::run().await,
+        Benchmark::Leases => leases::run().await,
+        Benchmark::Gateway => gateway::run(),
+        Benchmark::Plot => plot::algorithms().await,
+    }
+}

@@ -1,0 +1,129 @@
+//! The gateway beside nginx, under wrk. The upstream is another nginx that answers from memory.
+
+use std::{fs, net::TcpStream, path::Path, process::Command};
+
+use weir_tests::{Process, Redis, block_until, free_port};
+
+use crate::load::{ROUNDS, grouped, quantile, table};
+
+/// Asks nginx to stop, as killing it would leave its workers running.
+struct Nginx(Process, u16);
+
+impl Nginx {
+    fn start(folder: &Path, workers: &str, http: &str, location: &str) -> Self {
+        let port = free_port();
+        let dir = folder.join(port.to_string());
+        let paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+            .map(|kind| format!("{kind}_temp_path {kind};"))
+            .concat();
+        let config = format!(
+            "daemon off; pid pid; error_log stderr; worker_processes {workers}; events {{ worker_connections 4096; }}\n\
+             http {{ access_log off; keepalive_requests 1000000000; {paths} {http}\n\
+             server {{ listen 127.0.0.1:{port} reuseport; location / {{ {location} }} }} }}"
+        );
+        fs::create_dir(&dir).unwrap();
+        fs::write(dir.join("nginx.conf"), config).unwrap();
+        let process = Process::spawn(Command::new("nginx").arg("-p").arg(&dir).args([
+            "-c",
+            "nginx.conf",
+            "-e",
+            "stderr",
+        ]));
+        block_until("nginx listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+        Self(process, port)
+    }
+}
+
+impl Drop for Nginx {
+    fn drop(&mut self) {
+        self.0.signal("TERM");
+        block_until("nginx stops", || self.0.exit_status().is_some());
+    }
+}
+
+fn weir(folder: &Path, upstream: u16, rest: &str) -> (Process, u16) {
+    let (port, program) = (free_port(), std::env::current_exe().unwrap().with_file_name("weir"));
+    let file = folder.join(format!("{port}.toml"));
+    fs::write(
+        &file,
+        format!("listen = '127.0.0.1:{port}'\nupstream = 'http://127.0.0.1:{upstream}'\n{rest}"),
+    )
+    .unwrap();
+    let mut process = Process::spawn(Command::new(program).arg("serve").arg(file));
+    process.address_after("listening");
+    (process, port)
+}
+
+/// Requests a second, p50 and p99 in ms, and how many requests got a 2xx and how many did not.
+fn wrk(port: u16, seconds: u32) -> [f64; 5] {
+    let arguments =
+        ["-t1", "-c100", "--latency", &format!("-d{seconds}s"), &format!("http://127.0.0.1:{port}/")];
+    let report = String::from_utf8(Command::new("wrk").args(arguments).output().unwrap().stdout).unwrap();
+    assert!(!report.contains("Socket errors"), "{report}");
+    let after = |label: &str| report.lines().find_map(|line| Some(line.trim().strip_prefix(label)?.trim()));
+    let milliseconds = |label| {
+        let (number, unit) =
+            after(label).map(|time| time.split_at(time.find(char::is_alphabetic).unwrap())).unwrap();
+        number.parse::<f64>().unwrap()
+            * [("us", 1e-3), ("ms", 1.0), ("s", 1e3)].iter().find(|(name, _)| *name == unit).unwrap().1
+    };
+    let total: f64 =
+        report.lines().find_map(|line| line.split_once(" requests in")).unwrap().0.trim().parse().unwrap();
+    let refused = after("Non-2xx or 3xx responses:").map_or(0.0, |count| count.parse().unwrap());
+    [
+        after("Requests/sec:").unwrap().parse().unwrap(),
+        milliseconds("50%"),
+        milliseconds("99%"),
+        total - refused,
+        refused,
+    ]
+}
+
+pub fn run() {
+    let (folder, redis) = (tempfile::tempdir().unwrap(), Redis::start());
+    let upstream = Nginx::start(folder.path(), "1", "", "return 200 'hello';");
+    let nginx = Nginx::start(
+        folder.path(),
+        "auto",
+        &format!(
+            "limit_req_zone $binary_remote_addr zone=api:1m rate=1000000r/s;\n\
+             upstream app {{ server 127.0.0.1:{}; keepalive 128; keepalive_requests 1000000000; }}",
+            upstream.1
+        ),
+        "limit_req zone=api burst=1000000 nodelay; proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection '';\n\
+         proxy_set_header X-Forwarded-For $remote_addr; proxy_set_header X-Forwarded-Proto $scheme;\n\
+         proxy_set_header X-Forwarded-Host $host;",
+    );
+    let store = format!("[store]\nurl = '{}'\non_failure = 'closed'\n", redis.url());
+    let limit = |rate: &str| format!("[[limit]]\nname = '{rate}'\nrate = '{rate}'\n");
+    let start = |rest: String| weir(folder.path(), upstream.1, &rest);
+    let gateways =
+        [String::new(), limit("1000000000/min"), store.clone() + &limit("1000000000/min")].map(start);
+
+    let ports = [gateways[0].1, gateways[1].1, gateways[2].1, nginx.1];
+    let rounds: Vec<_> = (0..ROUNDS).map(|_| ports.map(|port| wrk(port, 3))).collect();
+    assert!(rounds.iter().flatten().all(|figures| figures[4] == 0.0), "some requests were refused");
+    let median = |proxy: usize, field: usize| {
+        quantile(&mut Vec::from_iter(rounds.iter().map(|round| round[proxy][field])), 0.5)
+    };
+    table(
+        "100 connections, one busy key",
+        "proxy | requests/s | p50 ms | p99 ms | of weir with no limit | of nginx",
+    );
+    for (n, name) in
+        ["weir, no limit", "weir, memory limit", "weir, Redis limit", "nginx, `limit_req`"].iter().enumerate()
+    {
+        let [own, other] = [0, 3].map(|reference| 100.0 * median(n, 0) / median(reference, 0));
+        println!(
+            "| {name} | {} | {:.2} | {:.2} | {own:.0}% | {other:.0}% |",
+            grouped(median(n, 0)),
+            median(n, 1),
+            median(n, 2)
+        );
+    }
+
+    let strict = start(store + &limit("50/s"));
+    let [.., admitted, refused] = wrk(strict.1, 10);
+    table("50/s on one key for 10 s", "admitted | denied");
+    println!("| {admitted} | {} |", grouped(refused));
+}

@@ -1,0 +1,79 @@
+//! The charts in docs/.
+
+use tower_weir::{Key, Limit, Limiter, ManualClock};
+use weir_tests::{ALGORITHMS, ms, quota};
+
+use crate::{
+    load::{Figures, grouped},
+    svg::{BLUE, GREY, Svg},
+};
+
+const BOLD: &str = r#"font-weight="bold""#;
+const RIGHT: &str = r#"text-anchor="end""#;
+
+pub fn throughput(contests: &[(&str, Vec<(&str, Figures)>)]) {
+    let most = contests
+        .iter()
+        .flat_map(|(_, results)| results)
+        .map(|(_, figures)| figures.per_second)
+        .fold(0.0, f64::max);
+    let (mut svg, mut y) = (Svg::default(), 0.0);
+    for (title, results) in contests {
+        y += 30.0;
+        svg.text(10.0, y, BOLD, &format!("{title}: decisions a second, 256 callers"));
+        for (name, figures) in results {
+            y += 21.0;
+            let width = 460.0 * figures.per_second / most;
+            svg.text(170.0, y, RIGHT, name);
+            svg.bar([180.0, y - 12.0, width, 16.0], if name.starts_with("Weir") { BLUE } else { GREY });
+            svg.text(186.0 + width, y, "", &grouped(figures.per_second));
+        }
+    }
+    svg.save("throughput.svg", 730.0, y + 16.0);
+}
+
+/// Requests in each second: a trickle, a burst across a window's edge, a pause, then twice the rate.
+fn offered(second: u64) -> u64 {
+    match second {
+        0..50 => u64::from(second.is_multiple_of(10)),
+        55..65 => 20,
+        130..270 => 2,
+        _ => 0,
+    }
+}
+
+pub async fn algorithms() {
+    const SECONDS: u64 = 330;
+    let x = |second: usize| 20.0 + 2.1 * second as f64;
+    let mut svg = Svg::default();
+    svg.text(20.0, 22.0, "", "60 a minute. Grey: requests sent in each second. Blue: requests passed on.");
+    for (row, algorithm) in (0..).zip(ALGORITHMS) {
+        let clock = ManualClock::default();
+        let (limiter, limit) = (
+            Limiter::builder().clock(clock.clone()).in_memory(),
+            Limit::new("plot", quota(algorithm, 60, 60_000)),
+        );
+        let mut passed = [0_u32; 2 * SECONDS as usize];
+        for (second, n) in (0..SECONDS).flat_map(|second| (0..offered(second)).map(move |n| (second, n))) {
+            clock.set(ms(second * 1000 + n * 1000 / offered(second)));
+            if let Ok(allowed) = limiter.check(&limit, &Key::global()).await {
+                passed[(clock.now() + allowed.delay()).as_secs() as usize] += 1;
+            }
+        }
+        let floor = 130.0 + 100.0 * f64::from(row);
+        let busiest = passed.windows(60).map(|minute| minute.iter().sum::<u32>()).max().unwrap_or(0);
+        svg.text(x(75), floor - 50.0, BOLD, &format!("{algorithm}: {busiest} in its busiest minute"));
+        svg.bar([x(0), floor, x(SECONDS as usize) - x(0), 1.0], GREY);
+        for (second, passed) in passed.into_iter().enumerate().take(SECONDS as usize) {
+            for (count, colour) in [(offered(second as u64) as f64, GREY), (passed.into(), BLUE)] {
+                if count > 0.0 {
+                    svg.bar([x(second), floor - 4.0 * count, 2.1, 4.0 * count], colour);
+                }
+            }
+        }
+    }
+    for minute in 0..=5 {
+        svg.text(x(60 * minute), 648.0, r#"text-anchor="middle""#, &format!("{minute} min"));
+    }
+    svg.save("algorithms.svg", 730.0, 660.0);
+}
