@@ -4,75 +4,68 @@
 local function bucket(leaky)
   local STATE = '<BI6I5I6I5I5'
   local MAX_DRAIN = 36525 * 86400000 -- 100 years
+  local at, limit, period, drain, fraction, rate, used
 
-  local function set(s, period, drain, fraction)
+  local function recount()
     if drain < 0 then
-      drain, fraction = 0, 0
-    elseif drain >= MAX_DRAIN then
-      drain, fraction = MAX_DRAIN, 0
+      drain, fraction, used = 0, 0, 0
+      return 0
     end
-    local whole, rest = muldiv(drain, s.rate, period)
+    if drain >= MAX_DRAIN then drain, fraction = MAX_DRAIN, 0 end
+    local whole, rest = muldiv(drain, rate, period)
     rest = rest + fraction + period - 1
-    s.drain, s.fraction, s.used = drain, fraction, whole + (rest - rest % period) / period
+    used = whole + (rest - rest % period) / period
+    return used
   end
 
-  local function load(raw, period)
-    local written, block, drain, fraction, rate = 0, 0, 0, 0, 1
-    if raw then
-      local magic, stop
-      magic, written, block, drain, fraction, rate, stop = read(STATE, raw)
-      assert(magic == MAGIC and stop > #raw and fraction < rate, FOREIGN)
+  local function open(raw, quota)
+    limit, period = quota.limit, quota.period
+    if not raw then
+      at, drain, fraction, rate, used = now, 0, 0, limit, 0
+      return now, 0, 0, false
     end
-    local at = now > written and now or written
-    local s = {
-      at = at, blocked = written + block, used = 0, changed = false,
-      drain = 0, fraction = 0, rate = rate,
-    }
+    local magic, written, block, stop
+    magic, written, block, drain, fraction, rate, stop = read(STATE, raw)
+    if magic ~= MAGIC or stop <= #raw or fraction >= rate then error(FOREIGN, 0) end
+    at = now > written and now or written
     drain = drain - (at - written)
-    if drain >= 0 then set(s, period, drain, fraction) end
-    return s
+    return at, written + block, recount(), true
   end
 
-  local function wait(s, period, target)
-    local drain, fraction = s.drain, 0
-    if target > 0 then
-      local stays
-      stays, fraction = muldiv(target, period, s.rate)
-      drain = drain - stays
-    end
-    return s.fraction > fraction and drain + 1 or drain
+  local function wait(target)
+    local stays, rest = muldiv(target, period, rate)
+    return fraction > rest and drain - stays + 1 or drain - stays
   end
 
-  local function take(s, quota, units)
-    local rate, drain, fraction = quota.limit, s.drain, s.fraction
-    if rate ~= s.rate then
-      local whole, rest = muldiv(drain, s.rate, rate)
+  local function take(units)
+    if rate ~= limit then
+      local whole, rest = muldiv(drain, rate, limit)
       rest = rest + fraction
-      fraction = rest % rate
-      drain, s.rate = whole + (rest - fraction) / rate, rate
+      fraction = rest % limit
+      drain, rate = whole + (rest - fraction) / limit, limit
     end
     local delay = leaky and (fraction > 0 and drain + 1 or drain) or 0
-    local whole, rest = muldiv(units, quota.period, rate)
-    drain, fraction = drain + whole, fraction + rest
-    if fraction >= rate then drain, fraction = drain + 1, fraction - rate end
-    set(s, quota.period, drain, fraction)
-    return s.at, delay
+    local whole, rest = muldiv(units, period, limit)
+    drain, fraction, used = drain + whole, fraction + rest, used + units
+    if fraction >= limit then drain, fraction = drain + 1, fraction - limit end
+    return drain < MAX_DRAIN and used or recount(), at, delay
   end
 
-  local function refund(s, quota, units, mark)
-    local whole, rest = muldiv(units, quota.period, s.rate)
-    whole = whole - math.max(s.at - mark, 0)
-    if leaky or whole < 0 then return end
-    local drain, fraction = s.drain - whole, s.fraction - rest
-    if fraction < 0 then drain, fraction = drain - 1, fraction + s.rate end
-    set(s, quota.period, drain, fraction)
+  local function refund(units, mark)
+    local whole, rest = muldiv(units, period, rate)
+    whole = whole - math.max(at - mark, 0)
+    -- Later requests are already spaced behind a leaky bucket's charge.
+    if leaky or whole < 0 then return used end
+    drain, fraction = drain - whole, fraction - rest
+    if fraction < 0 then drain, fraction = drain - 1, fraction + rate end
+    return recount()
   end
 
-  local function save(s, key, expiry, block)
-    call('SET', key, pack(STATE, MAGIC, s.at, block, s.drain, s.fraction, s.rate), 'PX', expiry)
+  local function dump(block)
+    return pack(STATE, MAGIC, at, block, drain, fraction, rate), expiry(at, drain, block)
   end
 
   -- The leaky bucket is stepwise, because every request has its own delay.
-  return { load = load, wait = wait, take = take, refund = refund, save = save, stepwise = leaky }
+  return { open = open, wait = wait, take = take, refund = refund, dump = dump, stepwise = leaky }
 end
 

@@ -1,9 +1,9 @@
--- Reads the batch, decides each request in turn, then writes what changed.
+-- Reads the batch, decides each request in turn, then writes the strings that changed.
 
 local CHARGE, FORCE, REFUND = 0, 2, 3 -- and 1, which only peeks
-local KEYS = KEYS
+local KEYS, batch = KEYS, ARGV[3]
 
-local function build(algorithm)
+local function new_meter(algorithm)
   if algorithm == 0 then return sliding_window() end
   if algorithm == 1 then return sliding_log() end
   if algorithm == 2 then return sliding_counter() end
@@ -11,115 +11,118 @@ local function build(algorithm)
   return bucket(algorithm == 5)
 end
 
+-- Meters are made on demand, as Redis runs this whole text for every call. All the counters of a
+-- request are open at once, so each place in it has its own.
 local quotas = {}
 do
-  local offset = 1
+  local meters, offset = {}, 1
   while offset < #ARGV[2] do
-    local algorithm, limit, period, capacity, block
-    algorithm, limit, period, capacity, block, offset = read(QUOTA, ARGV[2], offset)
-    local quota = build(algorithm)
-    quota.limit, quota.period, quota.capacity, quota.block = limit, period, capacity, block
-    quotas[#quotas + 1] = quota
+    local algorithm, place, limit, period, capacity, block
+    algorithm, place, limit, period, capacity, block, offset = read(QUOTA, ARGV[2], offset)
+    local meter = meters[place * 8 + algorithm] or new_meter(algorithm)
+    meters[place * 8 + algorithm] = meter
+    quotas[#quotas + 1] = { meter = meter, limit = limit, period = period, capacity = capacity, block = block }
   end
 end
 
-local raws = call('MGET', unpack(KEYS))
+-- Each key's string, and its expiry once that has changed.
+local raws, expires = call('MGET', unpack(KEYS)), {}
+local rows, row_count = {}, 0
 
 -- MGET reports a key of another type as missing. One EXISTS usually clears the whole batch.
 local all_missing
-local function is_missing(key)
+local function check_missing(key)
   if all_missing == nil then
-    local unseen = {}
+    local unseen, count = {}, 0
     for i = 1, #KEYS do
-      if not raws[i] then unseen[#unseen + 1] = KEYS[i] end
+      if not raws[i] then count, unseen[count + 1] = count + 1, KEYS[i] end
     end
     all_missing = call('EXISTS', unpack(unseen)) == 0
   end
-  return all_missing or call('EXISTS', key) == 0
+  if not all_missing and call('EXISTS', key) > 0 then error(FOREIGN, 0) end
 end
 
-local states = {}
-local function load(index, quota)
-  local raw, key = raws[index], KEYS[index]
-  if not raw and not quota.listed then assert(is_missing(key), FOREIGN) end
-  local s = quota.load(raw, quota.period, key)
-  states[index] = s
-  return s
-end
-
--- The parts of the request at hand. The tables are reused, to spare the garbage collector.
-local part_key, part_quota, part_cost = {}, {}, {}
-
--- Admits as many of `count` equal requests as every limit has room for, and denies the rest.
-local function charge(parts, count)
-  local fits, stepwise = count, false
-  for i = 1, parts do
-    local index, quota = part_key[i], part_quota[i]
-    fits = room(states[index] or load(index, quota), quota, part_cost[i], fits)
-    stepwise = stepwise or quota.stepwise
+-- The row for requests that are not admitted.
+local function report(quota, cost, at, blocked, used)
+  local capacity = quota.capacity
+  local block = blocked > at and blocked - now or 0
+  local function wait_for(units)
+    return math.max(block, used > capacity - units and at - now + quota.meter.wait(capacity - units) or 0)
   end
-  local run = (stepwise or fits == 0) and 1 or fits
-  for _ = 1, fits, run do
-    for i = 1, parts do admit(states[part_key[i]], part_quota[i], part_cost[i], run) end
+  local remaining = block > 0 and 0 or math.max(capacity - used, 0)
+  local reset = remaining < capacity and wait_for(remaining + 1) or 0
+  local retry = cost <= capacity and capacity > 0 and wait_for(cost) or -1
+  return pack(ROW, 0, remaining, reset, retry, block)
+end
+
+-- Decides the part at `offset` and those after it in its request. On the way down, `most` shrinks to
+-- the number of equal requests that every part has room for; on the way back they are charged.
+-- Gives that number, and the offset of the next request.
+local function decide(offset, most)
+  local operation, last, index, which, count, cost, mark, after = read(PART, batch, offset)
+  local quota, raw = quotas[which], raws[index]
+  local meter, capacity = quota.meter, quota.capacity
+  if not (raw or all_missing or meter.listed) then check_missing(KEYS[index]) end
+  local at, blocked, used, exists = meter.open(raw, quota, KEYS[index])
+
+  local available, fits, changed = capacity - used, most or count, false
+  if operation ~= CHARGE or available < cost or blocked > at or capacity == 0 then
+    fits = 0
+  elseif available < cost * fits then
+    fits = (available - available % cost) / cost
+  end
+  if last == 0 then fits, after = decide(after, fits) end
+
+  if fits > 0 then
+    local run, delay = meter.stepwise and 1 or fits, 0
+    changed = cost > 0
+    for _ = 1, fits, run do
+      if changed then used, mark, delay = meter.take(cost * run) end
+      row_count = row_count + 1
+      rows[row_count] = pack(ROW, run, capacity - used, used > 0 and at - now + meter.wait(used - 1) or 0, delay, mark)
+    end
   end
   if fits < count then
-    for i = 1, parts do deny(states[part_key[i]], part_quota[i], part_cost[i]) end
-  end
-end
-
-local function adjust(parts, operation, mark)
-  for i = 1, parts do
-    local index, quota, units = part_key[i], part_quota[i], part_cost[i]
-    local s = states[index] or load(index, quota)
     if operation == FORCE then
-      quota.take(s, quota, units)
-      s.changed = quota
-    elseif operation == REFUND and (s.changed or raws[index] or quota.listed and s.source) then
-      quota.refund(s, quota, units, mark)
-      s.changed = quota
+      used, changed = meter.take(cost), true
+    elseif operation == REFUND and exists then
+      used, changed = meter.refund(cost, mark), true
+    elseif operation == CHARGE and quota.block > 0 and blocked <= at and cost <= capacity and capacity > 0
+      and used + cost > capacity then
+      blocked, changed = at + quota.block, true
     end
-    peek(s, quota, units)
+    row_count = row_count + 1
+    rows[row_count] = report(quota, cost, at, blocked, used)
+  end
+  if changed then raws[index], expires[index] = meter.dump(blocked > at and blocked - at or 0) end
+  return fits, after
+end
+
+-- Where the request at hand starts, in the batch and in the rows.
+local start, first_row, fault = 1, 0, nil
+local function decide_all()
+  while start < #batch do
+    first_row = row_count + 1
+    local _, after = decide(start)
+    start = after
   end
 end
 
-local fault
-do
-  local batch, offset, parts, pcall = ARGV[3], 1, 0, pcall
-  while offset < #batch do
-    local operation, last, index, quota, count, cost, mark
-    operation, last, index, quota, count, cost, mark, offset = read(PART, batch, offset)
-    parts = parts + 1
-    part_key[parts], part_quota[parts], part_cost[parts] = index, quotas[quota], cost
-    if last == 1 then
-      local before, ok, problem = row_count
-      if operation == CHARGE then
-        ok, problem = pcall(charge, parts, count)
-      else
-        ok, problem = pcall(adjust, parts, operation, mark)
-      end
-      if not ok then
-        row_count, fault = before + 1, type(problem) == 'table' and problem.err or tostring(problem)
-        rows[row_count] = pack(ROW, -1, 0, 0, 0, 0)
-      end
-      parts = 0
-    end
-  end
+while true do
+  local ok, problem = pcall(decide_all)
+  if ok then break end
+  problem = type(problem) == 'table' and problem.err or tostring(problem)
+  if writing then return redis.error_reply(problem) end
+  -- One request's key is not ours: fail that request, and go on with the next.
+  row_count, rows[first_row], fault = first_row, pack(ROW, -1, 0, 0, 0, 0), problem
+  repeat
+    local _, last, _, _, _, _, _, after = read(PART, batch, start)
+    start = after
+  until last == 1
 end
 
-local expiries = {} -- formatting is slow, and most keys of a batch share an expiry
 for index = 1, #KEYS do
-  local s = states[index]
-  local quota = s and s.changed
-  if quota then
-    local expiry = idle_in(s, quota) + 1000
-    if expiry < least_expiry then expiry = least_expiry end
-    local text = expiries[expiry]
-    if not text then
-      text = format('%d', expiry)
-      expiries[expiry] = text
-    end
-    quota.save(s, KEYS[index], text, s.blocked > s.at and s.blocked - s.at or 0)
-  end
+  if expires[index] then call('SET', KEYS[index], raws[index], 'PX', expires[index]) end
 end
 
 return { table.concat(rows, '', 1, row_count), fault }

@@ -1,38 +1,41 @@
 -- fixed-window. Stored: the header, and the units admitted in the window of the last write.
--- Each algorithm is built on first use, because Redis runs this whole text for every call.
 local function fixed_window()
   local STATE = '<BI6I5I6'
+  local at, start, period, count
 
-  local function load(raw, period)
-    local written, block, count = 0, 0, 0
+  local function open(raw, quota)
+    local written, block = 0, 0
+    period, count = quota.period, 0
     if raw then
       local magic, stop
       magic, written, block, count, stop = read(STATE, raw)
-      assert(magic == MAGIC and stop > #raw, FOREIGN)
+      if magic ~= MAGIC or stop <= #raw then error(FOREIGN, 0) end
     end
-    local at = now > written and now or written
-    if at - at % period > written then count = 0 end
-    return { at = at, blocked = written + block, used = count, changed = false }
+    at = now > written and now or written
+    start = at - at % period
+    if start > written then count = 0 end
+    return at, written + block, count, raw
   end
 
-  local function wait(s, period)
-    return period - s.at % period
+  local function wait()
+    return start + period - at
   end
 
-  local function take(s, quota, units)
-    local used = s.used + units
-    s.used = used < MAX_USED and used or MAX_USED
-    return s.at - s.at % quota.period, 0
+  local function take(units)
+    count = count + units
+    if count > MAX_USED then count = MAX_USED end
+    return count, start, 0
   end
 
-  local function refund(s, quota, units, mark)
-    if mark == s.at - s.at % quota.period then s.used = math.max(s.used - units, 0) end
+  local function refund(units, mark)
+    if mark == start then count = math.max(count - units, 0) end
+    return count
   end
 
-  local function save(s, key, expiry, block)
-    call('SET', key, pack(STATE, MAGIC, s.at, block, s.used), 'PX', expiry)
+  local function dump(block)
+    return pack(STATE, MAGIC, at, block, count), expiry(at, count > 0 and start + period - at or 0, block)
   end
 
-  return { load = load, wait = wait, take = take, refund = refund, save = save }
+  return { open = open, wait = wait, take = take, refund = refund, dump = dump }
 end
 

@@ -11,6 +11,5 @@ pub const SCRIPT: &str = concat!(
     include_str!("log.lua"),
     include_str!("sliding_window.lua"),
     include_str!("sliding_log.lua"),
-    include_str!("counter.lua"),
     include_str!("driver.lua"),
 );

@@ -3,29 +3,32 @@
 -- A log is LOG_HEADER (the header, and the running total before the first entry) and entries:
 -- when each ends, modulo 2^40, and the running total through it, modulo 2^48. Totals make
 -- every question a binary search. No entry is empty.
---
--- Entries `first` to `last` are live. Those up to `kept` are still as stored, and
--- `stored(s, from, to)` gives a string and their offset in it. The others are in `tail`.
-local LOG_HEADER, ENTRY, ENTRY_SIZE = '<BI6I5I6', '<I5I6', 11
+local LOG_HEADER, LOG_HEADER_SIZE, ENTRY, ENTRY_SIZE = '<BI6I5I6', 18, '<I5I6', 11
 
-local function log(stored)
+-- `stored(from, to)` gives a string that holds those entries, and their offset in it. Above a limit
+-- of `slots`, admission times are rounded up so that a period has about so many.
+local function log(stored, slots)
+  local at, quota, origin, base, used, oldest, newest
+  -- Entries `first` to `last` are live. Those up to `kept` are still as stored, the rest in `tail`.
+  local first, kept, last, tail
+
   -- When entry `i` ends, and the units in the live entries up to it.
-  local function entry(s, i)
+  local function entry(i)
     local ends, total
-    if i > s.kept then
-      ends, total = read(ENTRY, s.tail, (i - s.kept - 1) * ENTRY_SIZE + 1)
+    if i > kept then
+      ends, total = read(ENTRY, tail, (i - kept - 1) * ENTRY_SIZE + 1)
     else
-      ends, total = read(ENTRY, stored(s, i, i))
+      ends, total = read(ENTRY, stored(i, i))
     end
-    return s.origin + (ends - s.origin) % 2 ^ 40, (total - s.base) % 2 ^ 48
+    return origin + (ends - origin) % 2 ^ 40, (total - base) % 2 ^ 48
   end
 
   -- The first live entry that reaches both bounds. Gallops, as it is usually near the front.
-  local function search(s, least_ends, least_total)
-    local low, high, stride = s.first, s.last + 1, 1
+  local function search(least_ends, least_total)
+    local low, high, stride = first, last + 1, 1
     while low < high do
       local probe = math.min(low + stride - 1, math.floor((low + high) / 2))
-      local ends, total = entry(s, probe)
+      local ends, total = entry(probe)
       if ends >= least_ends and total >= least_total then
         high = probe
       else
@@ -35,78 +38,80 @@ local function log(stored)
     return low
   end
 
-  local function open(source, count, written, block, base)
-    local at = now > written and now or written
-    local s = {
-      at = at, blocked = written + block, used = 0, changed = false,
-      source = source, origin = written, base = base,
-      first = 1, kept = count, last = count, tail = '', oldest = 0, newest = 0,
-    }
-    if count > 0 then s.newest, s.used = entry(s, count) end
-    if s.newest <= at then
-      s.first, s.used, s.origin = count + 1, 0, at
-      return s
+  -- `head` starts with the header and the first entry, and `foot` ends with the last entry.
+  local function open(head, its_quota, foot, count)
+    quota, first, kept, last, tail = its_quota, 1, count, count, ''
+    if not head then
+      at, origin, base, used, newest = now, now, 0, 0, 0
+      return now, 0, 0, false
     end
-    s.oldest = count > 1 and entry(s, 1) or s.newest
-    if s.oldest <= at then
-      local first = search(s, at + 1, 0)
-      local _, expired = entry(s, first - 1)
-      s.first, s.base, s.used = first, (base + expired) % 2 ^ 48, s.used - expired
-      s.oldest = entry(s, first)
+    local magic, written, block
+    magic, written, block, base, oldest = read(count > 0 and '<BI6I5I6I5' or LOG_HEADER, head)
+    if magic ~= MAGIC then error(FOREIGN, 0) end
+    at, origin, newest = now > written and now or written, written, 0
+    if count > 0 then
+      local ends, total = read(ENTRY, foot, #foot - ENTRY_SIZE + 1)
+      oldest, newest = written + (oldest - written) % 2 ^ 40, written + (ends - written) % 2 ^ 40
+      used = (total - base) % 2 ^ 48
     end
-    return s
+    if newest <= at then
+      first, used, origin = count + 1, 0, at
+    elseif oldest <= at then
+      first = search(at + 1, 0)
+      local _, expired = entry(first - 1)
+      base, used = (base + expired) % 2 ^ 48, used - expired
+      oldest = entry(first)
+    end
+    return at, written + block, used, true
   end
 
-  local function wait(s, _, target)
-    if target == 0 then return s.newest - s.at end
-    if target == s.used - 1 then return s.oldest - s.at end
-    return entry(s, search(s, 0, s.used - target)) - s.at
+  local function wait(target)
+    if target == used - 1 then return oldest - at end
+    return entry(search(0, used - target)) - at
   end
 
-  local function append(s, ends, units)
-    local used = s.used
+  local function take(units)
+    local period = quota.period
+    local ends = at + period
+    if quota.limit > slots then ends = ends + -at % ((period + -period % slots) / slots) end
     if units > MAX_USED - used then units = MAX_USED - used end
-    if units <= 0 then return s.newest end
-    if used == 0 or ends > s.newest then
-      s.last, s.newest = s.last + 1, ends
-      if used == 0 then s.oldest = ends end
-    elseif s.last > s.kept then
-      s.tail = sub(s.tail, 1, -ENTRY_SIZE - 1)
+    if used == 0 then
+      last, oldest, newest = last + 1, ends, ends
+    elseif ends > newest and units > 0 then
+      last, newest = last + 1, ends
+    elseif last > kept then
+      tail = sub(tail, 1, -ENTRY_SIZE - 1)
     else
-      s.kept = s.kept - 1
+      kept = kept - 1
     end
-    s.used = used + units
-    s.tail = s.tail .. pack(ENTRY, s.newest, s.base + used + units)
-    return s.newest
+    used = used + units
+    tail = tail .. pack(ENTRY, newest, base + used)
+    return used, newest, 0
   end
 
-  -- Lowers the totals from entry `from` on, and leaves that entry out if `emptied`.
-  local function rewrite(s, from, units, emptied)
-    if from <= s.kept then
-      local bytes, offset = stored(s, from, s.kept)
-      s.tail = sub(bytes, offset, offset + (s.kept - from + 1) * ENTRY_SIZE - 1) .. s.tail
-      s.kept = from - 1
-    end
-    local entries = { sub(s.tail, 1, (from - s.kept - 1) * ENTRY_SIZE) }
-    for i = emptied and from + 1 or from, s.last do
-      local ends, total = entry(s, i)
-      entries[#entries + 1] = pack(ENTRY, ends, s.base + total - units)
-    end
-    s.tail, s.last = table.concat(entries), emptied and s.last - 1 or s.last
-  end
-
-  local function refund(s, _, units, mark)
-    local i = search(s, mark, 0)
-    if i > s.last then return end
-    local ends, held = entry(s, i)
-    if ends ~= mark then return end
-    if i > s.first then held = held - select(2, entry(s, i - 1)) end
+  local function refund(units, mark)
+    local from = search(mark, 0)
+    if from > last or entry(from) ~= mark then return used end
+    local held = select(2, entry(from)) - (from > first and select(2, entry(from - 1)) or 0)
     units = math.min(units, held)
-    rewrite(s, i, units, units == held)
-    s.used = s.used - units
-    if s.used > 0 then s.oldest, s.newest = entry(s, s.first), entry(s, s.last) end
+
+    -- Every later total falls too. A refund comes straight after `open`, so the tail is empty.
+    local bytes, offset = stored(from, last)
+    local entries = {}
+    for i = units == held and 1 or 0, last - from do
+      local ends, total = read(ENTRY, bytes, offset + i * ENTRY_SIZE)
+      entries[#entries + 1] = pack(ENTRY, ends, (total - units) % 2 ^ 48)
+    end
+    kept, last, tail, used = from - 1, from - 1 + #entries, table.concat(entries), used - units
+    if used > 0 then oldest, newest = entry(first), entry(last) end
+    return used
   end
 
-  return open, wait, append, refund
+  -- The new header and expiry, which stored entries stay, and the entries that follow them.
+  local function changes(block)
+    return pack(LOG_HEADER, MAGIC, at, block, base), expiry(at, used > 0 and newest - at or 0, block), first, kept, tail
+  end
+
+  return open, wait, take, refund, changes
 end
 

@@ -1,25 +1,26 @@
--- Decides a batch of requests, in order, at one instant. Nothing is written until all are decided.
+-- Decides a batch of requests, in order, at one instant.
 --
 -- KEYS     every counter that the batch touches, once each
 -- ARGV[1]  CLOCK: the time in ms (negative: ask Redis), and the least expiry to set
--- ARGV[2]  QUOTA records: algorithm, limit, period, capacity, block time
+-- ARGV[2]  QUOTA records: algorithm, place in its request, limit, period, capacity, block time
 -- ARGV[3]  PART records, one per limit of a request: operation, 1 if this is the request's last
 --          part, index in KEYS, index of the quota, how many equal requests, cost, mark
 --
 -- Result   { ROW records, the last error if a request failed }
---          A request is answered by runs, each with one row per part:
+--          Each request has rows for its last part, then for the one before, and so on:
 --            admitted  n > 0, remaining, reset, delay, mark     as the last of n requests saw them
 --            the rest  0, remaining, reset, retry, block left   retry: 0 fits, -1 never can
---          or by a single row that starts with -1, if one of its keys is not ours.
+--          or a single row that starts with -1, if one of its keys is not ours.
 --
--- An algorithm is a table of these functions. Times are ms; `s` is one counter's state.
---   load(raw, period, key)         -> s, with `at`, `blocked` and `used` (rounded up)
---   wait(s, period, target)        -> how long until `used`, now above `target`, is down to it
---   take(s, quota, units)          -> the mark that a refund needs, and the delay
---   refund(s, quota, units, mark)
---   save(s, key, expiry, block left)
+-- An algorithm makes a meter: these functions, around the state of the counter that it opened
+-- last. That state is in upvalues, as a table for each key would double Redis's work. Times are ms.
+--   open(raw, quota, key) -> the counter's time, when its block ends, units used, whether it exists
+--   wait(target)          -> how long until the units used, now above `target`, are down to it
+--   take(units)           -> units used, the mark that a refund needs, the delay
+--   refund(units, mark)   -> units used
+--   dump(block left)      -> the string to store, if it is one, and its expiry
 
-local CLOCK, QUOTA, PART, ROW = '<dd', '<Bdddd', '<BBHHHdd', '<ddddd'
+local CLOCK, QUOTA, PART, ROW = '<dd', '<BBdddd', '<BBHHHdd', '<ddddd'
 
 -- Every stored state opens with MAGIC, the time of its last write, and the block left then.
 local MAGIC = 0xF7
@@ -29,13 +30,33 @@ local FOREIGN = 'the key holds something other than a limiter state'
 local MAX_USED = 1e14
 
 local call, pack, read = redis.call, struct.pack, struct.unpack
-local assert, format, sub = assert, string.format, string.sub
+local format, sub = string.format, string.sub
 
 local now, least_expiry = read(CLOCK, ARGV[1])
 if now < 0 then
   local time = call('TIME')
   local micros = time[2] + 0
   now = time[1] * 1000 + (micros - micros % 1000) / 1000
+end
+
+-- An error while this is set is the server's, such as a full memory, and not one key's.
+local writing = false
+
+-- Formatting is slow, so expiries are rounded until most keys of a batch share one.
+-- Formatting is slow, and most keys of a batch share an expiry.
+local expiries = {}
+
+-- Keeps a state for half a second to a second after it is idle and unblocked. `at` is ahead of
+-- `now` after the clock has stepped back.
+local function expiry(at, idle, block)
+  local time = at - now + (block > idle and block or idle) + 1000
+  time = time - time % 500
+  local text = expiries[time]
+  if not text then
+    text = format('%d', time < least_expiry and least_expiry or time)
+    expiries[time] = text
+  end
+  return text
 end
 
 -- Quotient and remainder of a * b / c, for operands below 2^47. Exact while the quotient is

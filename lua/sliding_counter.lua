@@ -2,60 +2,56 @@
 -- and in the one before it.
 local function sliding_counter()
   local STATE = '<BI6I5I6I6'
+  local at, start, period, current, previous
 
-  local function recount(s, period)
-    local share, rest = muldiv(s.previous, period - s.at % period, period)
-    s.used = s.current + (rest > 0 and share + 1 or share)
+  local function used()
+    if previous == 0 then return current end
+    return current + previous - muldiv(previous, at - start, period)
   end
 
-  local function load(raw, period)
-    local written, block, current, previous = 0, 0, 0, 0
+  local function open(raw, quota)
+    local written, block = 0, 0
+    period, current, previous = quota.period, 0, 0
     if raw then
       local magic, stop
       magic, written, block, current, previous, stop = read(STATE, raw)
-      assert(magic == MAGIC and stop > #raw, FOREIGN)
+      if magic ~= MAGIC or stop <= #raw then error(FOREIGN, 0) end
     end
-    local at = now > written and now or written
-    local start = at - at % period
+    at = now > written and now or written
+    start = at - at % period
     if start > written then
       current, previous = 0, start - period > written and 0 or current
     end
-    local s = {
-      at = at, blocked = written + block, used = 0, changed = false,
-      current = current, previous = previous,
-    }
-    recount(s, period)
-    return s
+    return at, written + block, used(), raw
   end
 
-  local function wait(s, period, target)
-    local left = period - s.at % period
-    if s.current <= target then return left - muldiv(target - s.current, period, s.previous) end
-    return left + period - muldiv(target, period, s.current)
+  local function wait(target)
+    local left = start + period - at
+    if current <= target then return left - muldiv(target - current, period, previous) end
+    return left + period - muldiv(target, period, current)
   end
 
-  local function take(s, quota, units)
-    local room = MAX_USED - s.current
-    if units > room then units = room end
-    s.current, s.used = s.current + units, s.used + units
-    return s.at - s.at % quota.period, 0
+  local function take(units)
+    current = current + units
+    if current > MAX_USED then current = MAX_USED end
+    return used(), start, 0
   end
 
-  local function refund(s, quota, units, mark)
-    local start = s.at - s.at % quota.period
+  local function refund(units, mark)
     if mark == start then
-      s.current = math.max(s.current - units, 0)
-    elseif mark == start - quota.period then
-      s.previous = math.max(s.previous - units, 0)
+      current = math.max(current - units, 0)
+    elseif mark == start - period then
+      previous = math.max(previous - units, 0)
     end
-    recount(s, quota.period)
+    return used()
   end
 
-  local function save(s, key, expiry, block)
-    call('SET', key, pack(STATE, MAGIC, s.at, block, s.current, s.previous), 'PX', expiry)
+  local function dump(block)
+    local idle = start + (current > 0 and 2 or 1) * period - at
+    return pack(STATE, MAGIC, at, block, current, previous), expiry(at, idle, block)
   end
 
   -- Stepwise, because the reset depends on the count.
-  return { load = load, wait = wait, take = take, refund = refund, save = save, stepwise = true }
+  return { open = open, wait = wait, take = take, refund = refund, dump = dump, stepwise = true }
 end
 

@@ -1,51 +1,49 @@
--- sliding-log: too long to rewrite for every decision, so it lives in a list.
--- Element 0 is the header, and every other element is one entry.
+-- sliding-log: too long to rewrite for every decision, so it lives in a list, which is changed in
+-- place. Element 0 is the header, and every other element is one entry.
 local function sliding_log()
   local PUSH_BYTES = 1000 * ENTRY_SIZE -- `unpack` fails at 8,000 values
+  local key, length
 
-  local open, wait, append, refund = log(function(s, from, to)
-    local bytes = table.concat(call('LRANGE', s.source, format('%d', from), format('%d', to)))
-    assert(#bytes == (to - from + 1) * ENTRY_SIZE, FOREIGN)
+  local function elements(from, to, size)
+    local bytes = table.concat(call('LRANGE', key, format('%d', from), format('%d', to)))
+    if #bytes ~= size then error(FOREIGN, 0) end
     return bytes, 1
-  end)
-
-  local function load(_, _, key)
-    local header = call('LINDEX', key, '0')
-    if not header then return open(false, 0, 0, 0, 0) end
-    local magic, written, block, base, stop = read(LOG_HEADER, header)
-    assert(magic == MAGIC and stop > #header, FOREIGN)
-    return open(key, call('LLEN', key) - 1, written, block, base)
   end
 
-  local function take(s, quota, units)
-    return append(s, s.at + quota.period, units), 0
-  end
+  local open_log, wait, take, refund, changes = log(function(from, to)
+    return elements(from, to, (to - from + 1) * ENTRY_SIZE)
+  end, math.huge)
 
-  local function push(key, bytes)
-    local entries = {}
-    for offset = 1, #bytes, ENTRY_SIZE do
-      entries[#entries + 1] = sub(bytes, offset, offset + ENTRY_SIZE - 1)
-    end
-    call('RPUSH', key, unpack(entries))
+  local function open(_, quota, its_key)
+    key, length = its_key, call('LLEN', its_key)
+    if length == 0 then return open_log(false, quota, false, 0) end
+    local head = elements(0, 1, LOG_HEADER_SIZE + (length > 1 and ENTRY_SIZE or 0))
+    return open_log(head, quota, length > 2 and elements(-1, -1, ENTRY_SIZE) or head, length - 1)
   end
 
   -- The header goes first: Redis checks its memory only at a script's first write, and LTRIM
   -- would pass that check.
-  local function save(s, key, expiry, block)
-    local header = pack(LOG_HEADER, MAGIC, s.at, block, s.base)
-    if s.source then
-      local start = format('%d', s.first - 1)
-      call('LSET', key, start, header)
-      call('LTRIM', key, start, format('%d', s.kept))
-    else
+  local function dump(block)
+    local header, expires, first, kept, tail = changes(block)
+    writing = true
+    if length == 0 then
       call('RPUSH', key, header)
+    else
+      local start = format('%d', first - 1)
+      call('LSET', key, start, header)
+      if first > 1 or kept < length - 1 then call('LTRIM', key, start, format('%d', kept)) end
     end
-    call('PEXPIRE', key, expiry)
-    for offset = 1, #s.tail, PUSH_BYTES do
-      push(key, sub(s.tail, offset, offset + PUSH_BYTES - 1))
+    call('PEXPIRE', key, expires)
+    for start = 1, #tail, PUSH_BYTES do
+      local entries = {}
+      for offset = start, math.min(start + PUSH_BYTES - 1, #tail), ENTRY_SIZE do
+        entries[#entries + 1] = sub(tail, offset, offset + ENTRY_SIZE - 1)
+      end
+      call('RPUSH', key, unpack(entries))
     end
+    writing = false
   end
 
-  return { load = load, wait = wait, take = take, refund = refund, save = save, listed = true }
+  return { open = open, wait = wait, take = take, refund = refund, dump = dump, listed = true }
 end
 

@@ -9,13 +9,12 @@ use smallvec::{SmallVec, smallvec};
 use super::{
     failure::{Failure, unreadable},
     job::{Job, Passage, Reply, Request},
-    script::{self, Part, Rows, Run},
+    script::{self, Part, Row, Rows, Terms},
     settings::Settings,
 };
 use crate::{
     charge::{Charge, CounterId},
     error::{StoreError, StoreErrorKind},
-    quota::Quota,
     store::{Answer, Operation},
 };
 
@@ -27,7 +26,7 @@ pub(super) struct Batch {
     /// The names of the keys, end to end.
     names: Vec<u8>,
     keys: Vec<Range<usize>>,
-    quotas: Vec<(Quota, u64)>,
+    quotas: Vec<Terms>,
     entries: Vec<Entry>,
     /// For each counter, its place in `keys` and the last entry that names it.
     counters: HashMap<CounterId, (usize, usize)>,
@@ -83,7 +82,12 @@ impl Batch {
         if let Some(twin) = self.twin(request) {
             return self.entries[twin].callers.push(caller);
         }
-        let parts = request.charges.iter().map(|charge| self.part(charge, prefix)).collect();
+        let parts = request
+            .charges
+            .iter()
+            .enumerate()
+            .map(|(place, charge)| self.part(charge, place, prefix))
+            .collect();
         self.entries.push(Entry { operation: request.operation, parts, callers: smallvec![caller] });
     }
 
@@ -91,19 +95,18 @@ impl Batch {
     fn twin(&self, request: &Request) -> Option<usize> {
         let &(_, place) = self.counters.get(&request.charges.first()?.counter)?;
         let entry = &self.entries[place];
-        let same = |(charge, part): (&Charge, &Part)| {
+        let same = |(n, (charge, part)): (usize, (&Charge, &Part))| {
             self.counters.get(&charge.counter) == Some(&(part.key, place))
-                && (charge.cost, (charge.quota(), charge.limit.block_ms()))
-                    == (part.cost, self.quotas[part.quota])
+                && (charge.cost, Terms::new(charge, n)) == (part.cost, self.quotas[part.quota])
         };
         let equal = entry.operation == request.operation
             && !request.is_correction()
             && entry.parts.len() == request.charges.len()
-            && request.charges.iter().zip(&entry.parts).all(same);
+            && request.charges.iter().zip(&entry.parts).enumerate().all(same);
         equal.then_some(place)
     }
 
-    fn part(&mut self, charge: &Charge, prefix: &str) -> Part {
+    fn part(&mut self, charge: &Charge, place: usize, prefix: &str) -> Part {
         let (key, latest) = self.counters.entry(charge.counter).or_insert_with(|| {
             let start = self.names.len();
             script::write_key(&mut self.names, prefix, charge);
@@ -111,7 +114,7 @@ impl Batch {
             (self.keys.len() - 1, 0)
         });
         *latest = self.entries.len();
-        let wanted = (charge.quota(), charge.limit.block_ms());
+        let wanted = Terms::new(charge, place);
         let quota = self.quotas.iter().position(|quota| *quota == wanted).unwrap_or_else(|| {
             self.quotas.push(wanted);
             self.quotas.len() - 1
@@ -125,9 +128,7 @@ impl Batch {
 
     pub(super) fn command(&self, settings: &Settings, with_body: bool) -> Cmd {
         let (mut quotas, mut parts) = (Vec::new(), Vec::with_capacity(self.entries.len() * 24));
-        for &(quota, block_ms) in &self.quotas {
-            script::write_quota(&mut quotas, quota, block_ms);
-        }
+        self.quotas.iter().for_each(|terms| terms.write(&mut quotas));
         for entry in &self.entries {
             for (n, part) in (1..).zip(&entry.parts) {
                 script::write_part(
@@ -165,8 +166,11 @@ impl Batch {
             return Ok(());
         }
         let mut rows = Rows::new(reply).ok_or_else(|| unreadable(server))?;
-        let delivered =
-            self.entries.iter().try_for_each(|entry| self.deliver_entry(entry, &mut rows, replies));
+        let mut answers = Vec::new();
+        let delivered = self
+            .entries
+            .iter()
+            .try_for_each(|entry| self.deliver_entry(entry, &mut rows, &mut answers, replies));
         delivered.ok_or_else(|| unreadable(server))
     }
 
@@ -179,27 +183,42 @@ impl Batch {
         self.entries.iter().flat_map(|entry| entry.callers.iter().copied())
     }
 
-    fn deliver_entry(&self, entry: &Entry, rows: &mut Rows<'_>, replies: &mut [Reply]) -> Option<()> {
-        let mut waiting = &entry.callers[..];
-        while !waiting.is_empty() {
-            let run = rows.next_run(entry.parts.len())?;
-            let count = if let Run::Admitted(count, _) = run { count } else { waiting.len() };
-            let (callers, rest) = waiting.split_at_checked(count)?;
-            for (later, &caller) in (0..count as u64).rev().zip(callers) {
-                replies[caller].send(match &run {
-                    Run::Admitted(_, readings) => {
-                        let mut readings = readings.clone();
-                        for (reading, part) in readings.iter_mut().zip(&entry.parts) {
-                            reading.remaining += later * part.cost;
-                        }
-                        Ok(Answer { admitted: true, readings })
+    /// `answers` is scratch space.
+    fn deliver_entry(
+        &self,
+        entry: &Entry,
+        rows: &mut Rows<'_>,
+        answers: &mut Vec<Answer>,
+        replies: &mut [Reply],
+    ) -> Option<()> {
+        answers.resize_with(entry.callers.len(), Answer::default);
+        for part in entry.parts.iter().rev() {
+            let mut waiting = &mut answers[..];
+            while !waiting.is_empty() {
+                let (admitted, count, mut reading) = match rows.next()? {
+                    Row::Admitted(count, reading) => (true, count, reading),
+                    Row::Rest(reading) => (false, waiting.len(), reading),
+                    Row::BadKey => {
+                        let failure = Failure::from(self.bad_key(entry, rows.fault));
+                        entry.callers.iter().for_each(|&caller| replies[caller].send(Err(failure.clone())));
+                        answers.clear();
+                        return Some(());
                     }
-                    Run::Rest(readings) => Ok(Answer { admitted: false, readings: readings.clone() }),
-                    Run::BadKey => Err(self.bad_key(entry, rows.fault).into()),
-                });
+                };
+                let run;
+                (run, waiting) = waiting.split_at_mut_checked(count)?;
+                for answer in run.iter_mut().rev() {
+                    answer.admitted = admitted;
+                    answer.readings.insert(0, reading);
+                    reading.remaining += if admitted { part.cost } else { 0 };
+                }
             }
-            waiting = rest;
         }
+        entry
+            .callers
+            .iter()
+            .zip(answers.drain(..))
+            .for_each(|(&caller, answer)| replies[caller].send(Ok(answer)));
         Some(())
     }
 

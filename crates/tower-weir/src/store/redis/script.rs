@@ -3,7 +3,6 @@
 use std::sync::LazyLock;
 
 use redis::{Cmd, Value};
-use smallvec::SmallVec;
 
 use crate::{
     algorithm::Reading,
@@ -57,9 +56,24 @@ pub(super) fn clock_record(clock: &Clock, manual_time: Option<u64>) -> Vec<u8> {
     [now.map_or(-1.0, |now| now as f64), least_expiry].map(f64::to_le_bytes).concat()
 }
 
-pub(super) fn write_quota(out: &mut Vec<u8>, quota: Quota, block_ms: u64) {
-    out.push(codes(quota.algorithm()).0);
-    write_numbers(out, [quota.limit(), quota.period_ms(), quota.burst(), block_ms]);
+/// A quota, for the parts that have one `place` in their requests.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Terms {
+    quota: Quota,
+    block_ms: u64,
+    place: usize,
+}
+
+impl Terms {
+    pub(super) fn new(charge: &Charge, place: usize) -> Self {
+        Self { quota: charge.quota(), block_ms: charge.limit.block_ms(), place }
+    }
+
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        let quota = self.quota;
+        out.extend([codes(quota.algorithm()).0, self.place as u8]);
+        write_numbers(out, [quota.limit(), quota.period_ms(), quota.burst(), self.block_ms]);
+    }
 }
 
 /// One limit of one request. `key` and `quota` are positions, from 0.
@@ -89,12 +103,12 @@ fn write_numbers<const N: usize>(out: &mut Vec<u8>, numbers: [u64; N]) {
     }
 }
 
-/// Consecutive equal requests that fared alike, with one reading for each of their limits.
-pub(super) enum Run {
-    /// The readings are those of the last of the requests.
-    Admitted(usize, SmallVec<[Reading; 1]>),
+/// How one limit fared for consecutive equal requests.
+pub(super) enum Row {
+    /// The reading is that of the last of so many requests.
+    Admitted(usize, Reading),
     /// Holds for all the requests that are left.
-    Rest(SmallVec<[Reading; 1]>),
+    Rest(Reading),
     BadKey,
 }
 
@@ -114,25 +128,23 @@ impl<'a> Rows<'a> {
         Some(Self { rows: rows.as_chunks().0.iter(), fault })
     }
 
-    pub(super) fn next_run(&mut self, parts: usize) -> Option<Run> {
-        let (mut readings, mut count) = (SmallVec::new(), 0.0);
-        for _ in 0..parts {
-            let (fields, _) = self.rows.next()?.as_chunks();
-            let [admitted, remaining, reset, third, fourth] =
-                std::array::from_fn(|i| f64::from_le_bytes(fields[i]));
-            // No honest value comes near the bound, which keeps later sums from overflowing.
-            let whole = |number: f64| (number as u64).min(1 << 53);
-            let reading = Reading { remaining: whole(remaining), reset: whole(reset), ..Reading::default() };
-            readings.push(match admitted {
-                ..0.0 => return Some(Run::BadKey),
-                1.0.. => Reading { delay: whole(third), mark: whole(fourth), ..reading },
-                _ => {
-                    let retry = if third < 0.0 { Reading::NEVER } else { whole(third) };
-                    Reading { retry, blocked: whole(fourth), ..reading }
-                }
-            });
-            count = admitted;
-        }
-        Some(if count >= 1.0 { Run::Admitted(count as usize, readings) } else { Run::Rest(readings) })
+    pub(super) fn next(&mut self) -> Option<Row> {
+        let (fields, _) = self.rows.next()?.as_chunks();
+        let [admitted, remaining, reset, third, fourth] =
+            std::array::from_fn(|i| f64::from_le_bytes(fields[i]));
+        // No honest value comes near the bound, which keeps later sums from overflowing.
+        let whole = |number: f64| (number as u64).min(1 << 53);
+        let reading = Reading { remaining: whole(remaining), reset: whole(reset), ..Reading::default() };
+        Some(match admitted {
+            ..0.0 => Row::BadKey,
+            1.0.. => Row::Admitted(
+                admitted as usize,
+                Reading { delay: whole(third), mark: whole(fourth), ..reading },
+            ),
+            _ => {
+                let retry = if third < 0.0 { Reading::NEVER } else { whole(third) };
+                Row::Rest(Reading { retry, blocked: whole(fourth), ..reading })
+            }
+        })
     }
 }
