@@ -68,7 +68,15 @@ impl Key {
 
     pub(crate) fn network(address: IpAddr, ipv6_prefix: u8) -> Self {
         match address.to_canonical() {
-            IpAddr::V4(address) => Self::new(format_args!("ip:{address}")),
+            // The usual key, and the formatter would take a twentieth of a request's time.
+            IpAddr::V4(address) => {
+                let mut text = ArrayString::new();
+                for (before, octet) in ["ip:", ".", ".", "."].into_iter().zip(address.octets()) {
+                    text.push_str(before);
+                    text.push_str(itoa::Buffer::new().format(octet));
+                }
+                Self(text)
+            }
             IpAddr::V6(address) => {
                 let network = Ipv6Net::new(address, ipv6_prefix).unwrap_or_else(|_| address.into());
                 Self::new(format_args!("ip:{}", network.trunc()))

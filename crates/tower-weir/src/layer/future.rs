@@ -15,6 +15,8 @@ use super::{
 };
 use crate::{eventually::Eventually, limiter::Allowed};
 
+type Verdict = Result<Allowed, Refusal>;
+
 pin_project! {
     /// The future of a [`RateLimit`](crate::RateLimit) service.
     pub struct ResponseFuture<S, B>
@@ -31,7 +33,8 @@ pin_project! {
     #[project = Projected]
     #[project_replace = Taken]
     enum State<S, B, F> {
-        Deciding { verdict: BoxFuture<'static, Result<Allowed, Refusal>>, inner: S, request: Request<B> },
+        // The request is boxed to keep this future small, as routers move it several times.
+        Deciding { verdict: BoxFuture<'static, Verdict>, delayed: bool, waiting: Box<(S, Request<B>)> },
         Calling { #[pin] response: F, allowed: Allowed },
         Refused { refusal: Refusal },
         Done,
@@ -58,23 +61,29 @@ impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
     pub(super) fn deciding(
         inner: S,
         request: Request<B>,
-        verdict: Eventually<Result<Allowed, Refusal>>,
+        verdict: Eventually<Verdict>,
         responder: Responder,
     ) -> Self {
         let state = match verdict {
             Eventually::Now(Err(refusal)) => State::Refused { refusal },
-            verdict => State::Deciding { verdict: Box::pin(delayed(verdict)), inner, request },
+            Eventually::Now(Ok(allowed)) => State::Deciding {
+                verdict: delay(allowed),
+                delayed: true,
+                waiting: Box::new((inner, request)),
+            },
+            Eventually::Later(verdict) => {
+                State::Deciding { verdict, delayed: false, waiting: Box::new((inner, request)) }
+            }
         };
         Self { state, responder }
     }
 }
 
-async fn delayed(verdict: Eventually<Result<Allowed, Refusal>>) -> Result<Allowed, Refusal> {
-    let allowed = verdict.get().await?;
-    if !allowed.delay().is_zero() {
+fn delay(allowed: Allowed) -> BoxFuture<'static, Verdict> {
+    Box::pin(async move {
         tokio::time::sleep(allowed.delay()).await;
-    }
-    Ok(allowed)
+        Ok(allowed)
+    })
 }
 
 impl<S, ReqBody, ResBody> Future for ResponseFuture<S, ReqBody>
@@ -87,17 +96,20 @@ where
         let mut this = self.project();
         loop {
             match this.state.as_mut().project() {
-                Projected::Deciding { verdict, .. } => {
-                    let verdict = ready!(verdict.as_mut().poll(cx));
-                    if let Taken::Deciding { mut inner, request, .. } =
-                        this.state.as_mut().project_replace(State::Done)
-                    {
-                        this.state.set(match verdict {
-                            Ok(allowed) => State::call(&mut inner, request, allowed),
-                            Err(refusal) => State::Refused { refusal },
-                        });
+                Projected::Deciding { verdict, delayed, .. } => match ready!(verdict.as_mut().poll(cx)) {
+                    Ok(allowed) if !*delayed && !allowed.delay().is_zero() => {
+                        (*verdict, *delayed) = (delay(allowed), true)
                     }
-                }
+                    Ok(allowed) => {
+                        if let Taken::Deciding { waiting, .. } =
+                            this.state.as_mut().project_replace(State::Done)
+                        {
+                            let (mut inner, request) = *waiting;
+                            this.state.set(State::call(&mut inner, request, allowed));
+                        }
+                    }
+                    Err(refusal) => this.state.set(State::Refused { refusal }),
+                },
                 Projected::Calling { response, allowed } => {
                     return response.poll(cx).map_ok(|response| this.responder.finish(response, allowed));
                 }

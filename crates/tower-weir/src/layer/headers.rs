@@ -3,7 +3,7 @@
 //! They merge with those that an inner layer or an upstream has set: lists grow, and single values
 //! describe the limit that denied, or else the one with the least remaining.
 
-use std::{fmt::Write, time::Duration};
+use std::{fmt::Write, sync::LazyLock, time::Duration};
 
 use http::{
     HeaderMap, HeaderName, HeaderValue,
@@ -85,7 +85,7 @@ impl<'a, U: Usages<'a>> Report<'a, U> {
         let Some(usage) = usage else { return };
         let values = [usage.limit().quota().limit(), usage.remaining(), show_reset(reset(usage))];
         for (name, value) in names.into_iter().zip(values) {
-            headers.insert(name, value.into());
+            headers.insert(name, number(value));
         }
     }
 
@@ -124,6 +124,16 @@ fn reset(usage: &Usage) -> Duration {
 
 fn seconds(time: Duration) -> u64 {
     time.as_secs() + u64::from(time.subsec_nanos() > 0)
+}
+
+/// Most values are small, and those need no allocation.
+fn number(value: u64) -> HeaderValue {
+    static SMALL: LazyLock<String> = LazyLock::new(|| (0..10_000).map(|n| format!("{n:04}")).collect());
+    if value >= 10_000 {
+        return value.into();
+    }
+    let (end, digits) = (4 * (value as usize + 1), value.max(1).ilog10() as usize + 1);
+    HeaderValue::from_static(&SMALL[end - digits..end])
 }
 
 fn numbers(item: &mut String, numbers: &[(&str, u64)]) {

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::{
     allowed::Allowed,
     denied::Denied,
@@ -17,7 +15,7 @@ use crate::{charge::Charge, error::StoreError, observe};
 #[derive(Default)]
 pub(crate) struct Tally {
     /// Each on a counter of its own.
-    pub(super) lines: SmallVec<[Line; 1]>,
+    pub(super) lines: Vec<Line>,
     is_shadow: bool,
     /// The admission of an enclosing layer, and this layer's shadow rules, for a handler to settle.
     pub(crate) outer: Option<Allowed>,
@@ -36,6 +34,8 @@ impl Tally {
             observe::store_error(&error);
             line.fail(error);
         }
+        // Most requests have one limit, and `push` would make room for four.
+        self.lines.reserve_exact(self.lines.is_empty().into());
         self.lines.push(line);
     }
 
