@@ -161,12 +161,27 @@ async fn call(mut subject: impl Subject, keys: Keys, start: Instant) -> (Vec<u32
     (latencies, admitted, sent)
 }
 
+/// Creates the keys, so that a round measures a steady state and not the growth of tables.
+async fn visit_every_key(subject: &impl Subject, work: Work) {
+    let Keys::Random(count @ 2..) = work.keys else { return };
+    let caller = |first| {
+        let mut subject = subject.clone();
+        tokio::spawn(async move {
+            for client in (first..count).step_by(1000) {
+                subject.admits(client).await;
+            }
+        })
+    };
+    join_all((0..1000).map(caller)).await.into_iter().for_each(Result::unwrap);
+}
+
 /// The medians for each subject. They take turns, so that the machine's moods fall on all alike.
 pub async fn in_turn<S: Subject>(subjects: &[S], work: Work, servers: &[Redis]) -> Vec<Figures> {
     let mut rounds = vec![Vec::new(); subjects.len()];
     for _ in 0..ROUNDS {
         for (subject, rounds) in subjects.iter().zip(&mut rounds) {
             servers.iter().for_each(|redis| redis.run("FLUSHALL"));
+            visit_every_key(subject, work).await;
             rounds.push(measure(subject.clone(), work, servers).await);
         }
     }

@@ -75,6 +75,7 @@ pub async fn speed() {
             rounds(subject, Work { keys: Keys::Random(keys), ..MANY_KEYS }, &redis).await
         );
     }
+    println!("| 100,000 keys, a script that only reads and writes them | {} |", floor(&redis).await);
     // One entry joins the log and one leaves it with each request, so it stays full.
     for (name, entries) in [("1,000", 1000), ("10,000", 10_000)] {
         let clock = ManualClock::default();
@@ -86,6 +87,34 @@ pub async fn speed() {
         );
     }
     rules().await;
+}
+
+/// What Redis itself takes, in batches of 64, with no arithmetic and no answers. Figures are per key.
+async fn floor(redis: &[Redis]) -> Figures {
+    const BATCH: f64 = 64.0;
+    #[derive(Clone)]
+    struct Floor(redis::aio::MultiplexedConnection);
+
+    impl Subject for Floor {
+        async fn admits(&mut self, _: u32) -> bool {
+            const SCRIPT: &str = "redis.call('TIME') redis.call('MGET', unpack(KEYS)) \
+                                  for i = 1, #KEYS do redis.call('SET', KEYS[i], ARGV[1], 'PX', '60000') end";
+            let key = |_| format!("rl:v1:{{ip:{}}}:api:tb60000", address(fastrand::u32(..100_000)));
+            let mut command = redis::cmd("EVAL");
+            command
+                .arg(SCRIPT)
+                .arg(BATCH as usize)
+                .arg(Vec::from_iter((0..BATCH as usize).map(key)))
+                .arg(&[0_u8; 28]);
+            command.exec_async(&mut self.0).await.is_ok()
+        }
+    }
+
+    redis[0].run("FLUSHALL");
+    let connection =
+        redis::Client::open(redis[0].url()).unwrap().get_multiplexed_async_connection().await.unwrap();
+    let each = rounds(Floor(connection), Work { callers: 4, ..MANY_KEYS }, redis).await;
+    Figures { per_second: each.per_second * BATCH, redis_us: each.redis_us / BATCH, ..each }
 }
 
 async fn rules() {
