@@ -45,6 +45,10 @@ async fn no_spelling_escapes_a_limit() {
         "/API/%75sers/a%2Fb/export",
         "/api/users/../export",
         "/api/users//export",
+        "/api/;x/../users/7/export",
+        "/api//../users/7/export",
+        "/api//;x/../users/7/export",
+        "/API\\users/a%2Fb/export",
         "http://host/api/users/7/export?x",
     ] {
         assert_eq!(call(&apps[0], path, &[]).await.status, 429, "{path}");
@@ -70,6 +74,7 @@ async fn no_spelling_borrows_an_exemption_or_a_replacement() {
         "/admin/../healthz",
         "/healthz;x",
         "/static/",
+        "/static/../search/;/../static/x",
         "/static/a%2fb/../../admin",
     ] {
         assert_eq!(call(&app, path, &[]).await.status, 429, "{path}");

@@ -39,19 +39,19 @@ impl Paths {
         if self.patterns.is_empty() {
             return SmallVec::new();
         }
-        // Each pattern that matched, with a bit for the reading.
-        let mut matches = SmallVec::<[(usize, u8); 8]>::new();
-        let mut readings = 0b011;
-        self.as_sent.find(path, &mut |id| matches.push((id, 0b010)));
-        self.normal.find(&normal::form(path), &mut |id| matches.push((id, 0b001)));
-        if let Some(routed) = normal::split_first(path) {
-            readings = 0b111;
-            self.normal.find(&routed, &mut |id| matches.push((id, 0b100)));
+        // Each pattern that matched, with a bit for the reading. The highest is the path as sent.
+        let mut matches = SmallVec::<[(usize, u16); 8]>::new();
+        let mut bit = 1;
+        for reading in normal::readings(path) {
+            self.normal.find(&reading, &mut |id| matches.push((id, bit)));
+            bit <<= 1;
         }
+        self.as_sent.find(path, &mut |id| matches.push((id, bit)));
+        let readings = bit * 2 - 1;
         // The normal form names the pattern, so that respelling a path does not change its key.
         matches.sort_unstable_by_key(|&(id, bit)| (self.patterns[id].0, bit, id));
         let by_owner = matches.chunk_by(|a, b| self.patterns[a.0].0 == self.patterns[b.0].0);
-        let hit = |matches: &[(usize, u8)]| {
+        let hit = |matches: &[(usize, u16)]| {
             let (owner, pattern) = &self.patterns[matches[0].0];
             let in_every_reading = matches.iter().fold(0, |bits, (_, bit)| bits | bit) == readings;
             Hit { owner: *owner, pattern, in_every_reading }

@@ -3,10 +3,17 @@
 use std::borrow::Cow;
 
 use percent_encoding::percent_decode_str;
+use smallvec::{SmallVec, smallvec};
 
 /// Percent-decoded, with `\` as `/`, in lower case, and without `;parameters`, dot segments, and
 /// repeated or trailing slashes.
-pub(super) fn form(path: &str) -> Cow<'_, str> {
+pub(super) fn form(path: &str) -> String {
+    join(&decode(path).split(['/', '\\']).map(str::to_owned).collect::<Vec<_>>(), Dots::LAST)
+}
+
+/// The normal form first, and then whatever else comes of taking its steps in another order, as
+/// servers do. There are 12 at most.
+pub(super) fn readings(path: &str) -> SmallVec<[Cow<'_, str>; 1]> {
     let plain =
         |byte: u8| byte.is_ascii() && !byte.is_ascii_uppercase() && !matches!(byte, b'%' | b'\\' | b';');
     let mut segments = path.split('/');
@@ -14,31 +21,64 @@ pub(super) fn form(path: &str) -> Cow<'_, str> {
         && segments.next() == Some("")
         && segments.all(|segment| !matches!(segment, "" | "." | ".."))
     {
-        return Cow::Borrowed(path);
+        return smallvec![Cow::Borrowed(path)];
     }
-    let decoded = decode(path);
-    Cow::Owned(join(decoded.split(['/', '\\']).map(Cow::Borrowed)))
-}
 
-/// The normal form for a router that splits a path before it decodes it, where that differs: there
-/// `/Users/a%2Fb` has two segments.
-pub(super) fn split_first(path: &str) -> Option<String> {
-    let differs = path.contains(['%', '\\']) && decode(&path.replace('/', "")).contains(['/', '\\']);
-    differs.then(|| join(path.split('/').map(|segment| Cow::Owned(decode(segment).replace('/', "%2f")))))
+    // For a router that splits before it decodes, `/users/a%2Fb` has two segments.
+    let split_first = |separators: &[char]| {
+        path.split(separators).map(|segment| decode(segment).replace('/', "%2f")).collect()
+    };
+    let mut splits: Vec<Vec<String>> = vec![decode(path).split(['/', '\\']).map(str::to_owned).collect()];
+    if path.contains(['%', '\\']) {
+        splits.extend([split_first(&['/', '\\']), split_first(&['/'])]);
+    }
+    let mut readings = SmallVec::new();
+    for segments in splits {
+        let climbs = segments.iter().any(|segment| segment.starts_with(".."));
+        for dots in &Dots::ALL[..if climbs { Dots::ALL.len() } else { 1 }] {
+            let reading = Cow::Owned(join(&segments, *dots));
+            if !readings.contains(&reading) {
+                readings.push(reading);
+            }
+        }
+    }
+    readings
 }
 
 pub(super) fn decode(text: &str) -> String {
     percent_decode_str(text).decode_utf8_lossy().chars().flat_map(char::to_lowercase).collect()
 }
 
-fn join<'a>(segments: impl Iterator<Item = Cow<'a, str>>) -> String {
-    let mut path = String::new();
+/// What is still there when `..` is resolved: `/a/;x/../b` can be `/b` or `/a/b`.
+#[derive(Clone, Copy)]
+struct Dots {
+    parameters: bool,
+    empty_segments: bool,
+}
+
+impl Dots {
+    const LAST: Self = Self { parameters: false, empty_segments: false };
+    const ALL: [Self; 4] = [
+        Self::LAST,
+        Self { parameters: false, empty_segments: true },
+        Self { parameters: true, empty_segments: false },
+        Self { parameters: true, empty_segments: true },
+    ];
+}
+
+fn join(segments: &[String], dots: Dots) -> String {
+    fn bare(segment: &str) -> &str {
+        segment.split(';').next().unwrap_or_default()
+    }
+    let mut kept = Vec::new();
     for segment in segments {
-        match segment.split(';').next().unwrap_or_default() {
-            "" | "." => {}
-            ".." => path.truncate(path.rfind('/').unwrap_or(0)),
-            segment => path.extend(["/", segment]),
+        match if dots.parameters { segment } else { bare(segment) } {
+            "" if !dots.empty_segments => {}
+            "." => {}
+            ".." => drop(kept.pop()),
+            segment => kept.push(bare(segment)),
         }
     }
-    if path.is_empty() { "/".to_owned() } else { path }
+    kept.retain(|segment| !segment.is_empty());
+    format!("/{}", kept.join("/"))
 }
