@@ -59,9 +59,12 @@ impl Key {
         Self::new(format_args!("global"))
     }
 
-    /// Several keys together, in order: each combination has its own budget.
+    /// Several keys together, in order: each combination has its own budget. One key alone is itself.
     pub fn tuple(keys: impl IntoIterator<Item = Key>) -> Self {
         let keys: Vec<Key> = keys.into_iter().collect();
+        if let [only] = &keys[..] {
+            return only.clone();
+        }
         let parts: Vec<&str> = keys.iter().map(Key::as_str).collect();
         Self::new(format_args!("({})", parts.join(",")))
     }

@@ -95,7 +95,7 @@ fn limit(table: &Table<'_>, quota: Quota) -> Result<Limit, ConfigError> {
 fn route(table: &Table<'_>) -> Result<Route, ConfigError> {
     let trimmed = |field: Field<'_>| field.with(|text| Ok(text.trim().to_owned()));
     let pattern =
-        |field: Field<'_>| trimmed(field).and_then(|text| field.check(Pattern::parse(&text)).map(|_| text));
+        |field: Field<'_>| field.with(|text| Pattern::parse(text.trim()).map(|_| text.trim().to_owned()));
     let mut route = table.read("paths", |field| field.list(pattern))?.map_or_else(Route::any, Route::paths);
     route = table
         .read("methods", |field| field.list(|item| item.with(method)))?
@@ -119,12 +119,11 @@ fn method(text: &str) -> Result<Method, ConfigError> {
 }
 
 fn key(field: Field<'_>) -> Result<KeyBy, ConfigError> {
-    let mut parts = field.list(|item| item.with(key_part))?;
-    match parts.len() {
-        0 => Err(field.error(r#"the list is empty; write "ip", or "global" for one budget"#)),
-        1 => Ok(parts.remove(0)),
-        _ => Ok(KeyBy::tuple(parts)),
+    let parts = field.list(|item| item.with(key_part))?;
+    if parts.is_empty() {
+        return Err(field.error(r#"the list is empty; write "ip", or "global" for one budget"#));
     }
+    Ok(KeyBy::tuple(parts))
 }
 
 fn key_part(text: &str) -> Result<KeyBy, ConfigError> {

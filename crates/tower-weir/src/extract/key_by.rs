@@ -32,7 +32,7 @@ pub trait KeyExtractor: Send + Sync + 'static {
 /// limits nothing unless it is authenticated before the layer, or a rule on the IP stands beside it.
 ///
 /// A request that gives a header, token or query parameter twice, with different values, is
-/// answered with 400.
+/// answered with 400. One that does so with a cookie is counted by its address.
 #[derive(Clone, Debug, Default)]
 pub struct KeyBy(Kind);
 
@@ -55,6 +55,8 @@ pub(crate) enum Found {
     Missing,
     /// The request gives two different values.
     Conflict,
+    /// The same, where that can be innocent. The client's address stands in.
+    Unclear,
     NoPeer,
     Failed(StoreError),
 }
@@ -111,7 +113,7 @@ impl KeyBy {
 
     /// Several keys together, as [`Key::tuple`]. It is missing if any part is.
     pub fn tuple(parts: impl IntoIterator<Item = KeyBy>) -> Self {
-        Self(Kind::Tuple(parts.into_iter().collect()))
+        <[_; 1]>::try_from(Vec::from_iter(parts)).map_or_else(|parts| Self(Kind::Tuple(parts)), |[only]| only)
     }
 
     /// A key that a closure finds.

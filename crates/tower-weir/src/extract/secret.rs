@@ -16,9 +16,14 @@ pub(super) fn header(request: &Parts, name: &HeaderName) -> Found {
 }
 
 pub(super) fn bearer(request: &Parts) -> Found {
-    only(request.headers.get_all(AUTHORIZATION).iter().filter_map(|value| {
-        let (scheme, token) = value.as_bytes().trim_ascii().split_at_checked("bearer ".len())?;
-        scheme.trim_ascii_end().eq_ignore_ascii_case(b"bearer").then_some(token.trim_ascii())
+    // A line of another scheme has no token, and so conflicts with one that has.
+    only(request.headers.get_all(AUTHORIZATION).iter().map(|value| {
+        match value.as_bytes().trim_ascii().split_at_checked("bearer ".len()) {
+            Some((scheme, token)) if scheme.trim_ascii_end().eq_ignore_ascii_case(b"bearer") => {
+                token.trim_ascii()
+            }
+            _ => &[],
+        }
     }))
 }
 
@@ -27,7 +32,6 @@ pub(super) fn query(request: &Parts, name: &str) -> Found {
     only(pairs.filter(|(key, _)| key == name).map(|(_, value)| value.into_owned()))
 }
 
-/// Browsers do send two cookies of one name, the more specific first, so that one counts.
 pub(super) fn cookie(request: &Parts, name: &str) -> Found {
     let pairs =
         request.headers.get_all(COOKIE).iter().flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
@@ -37,7 +41,11 @@ pub(super) fn cookie(request: &Parts, name: &str) -> Found {
         let value = value.strip_prefix(b"\"").and_then(|value| value.strip_suffix(b"\"")).unwrap_or(value);
         Some(percent_decode(value).collect::<Vec<u8>>())
     });
-    only(values.take(1))
+    // Honest browsers do send two cookies of one name, so that is no reason to refuse them.
+    match only(values) {
+        Found::Conflict => Found::Unclear,
+        found => found,
+    }
 }
 
 /// If the values differ, the application might believe one while we counted the other.

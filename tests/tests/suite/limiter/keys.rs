@@ -34,10 +34,14 @@ pub fn odd_keys() -> Vec<Key> {
     let mut keys: Vec<Key> =
         texts.flat_map(|text| [Key::id(text), Key::secret(text), Key::route(text)]).collect();
     let tuple = |parts: &[&str]| Key::tuple(parts.iter().map(Key::id));
-    keys.extend(
-        [&[][..], &[""], &["", ""], &["a"], &["a", "b"], &["b", "a"], &["a,id:b"], &[&long, "a"]].map(tuple),
-    );
-    keys.extend([Key::tuple([tuple(&["a"]), Key::id("b")]), Key::global(), Key::ip([203, 0, 113, 7])]);
+    keys.extend([&[][..], &["", ""], &["a", "b"], &["b", "a"], &["a,id:b"], &[&long, "a"]].map(tuple));
+    keys.extend([
+        Key::tuple([tuple(&["a", "b"]), Key::id("c")]),
+        tuple(&["a", "b", "c"]),
+        Key::global(),
+        Key::ip([203, 0, 113, 7]),
+    ]);
+    assert_eq!(tuple(&["a"]), Key::id("a"), "as in the rules file, where one key is a list of one");
     keys.push(Key::id(Key::id(&long)));
     keys
 }

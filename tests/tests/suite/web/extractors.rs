@@ -39,7 +39,7 @@ async fn code_can_name_the_key_that_the_layer_used() {
     let headers = [
         "x-api-key: one",
         "authorization: bEARER  two",
-        "cookie: xsession=no; session=\"fou%72\"; session=old",
+        "cookie: xsession=no; session=\"fou%72\"; other=old",
     ];
     for (n, (by, key)) in cases.into_iter().enumerate() {
         let limit = Limit::new(n.to_string(), Quota::per_minute(9));
@@ -83,6 +83,19 @@ async fn a_second_value_is_no_way_out_of_a_budget() {
     assert_eq!(call(&app, "/", &["x-api-key: made-up", "x-api-key: real"]).await.status, 400);
     assert_eq!(call(&app, "/?k=&k=real", &[]).await.status, 400);
     assert_eq!(statuses(&app, &["/", "/"], &["x-api-key: real", "x-api-key: real"]).await, [200, 429]);
+}
+
+#[tokio::test]
+async fn nor_is_a_second_cookie_or_scheme() {
+    let app = in_memory(rule("api", 1).key(KeyBy::cookie("id")).missing_key(MissingKey::Skip));
+    for (made_up, status) in [(1, 200), (2, 429)] {
+        assert_eq!(call(&app, "/", &[&format!("cookie: id={made_up}; id=real")]).await.status, status);
+    }
+    let app = in_memory(rule("api", 1).key(KeyBy::bearer()));
+    assert_eq!(
+        call(&app, "/", &["authorization: Basic guess", "authorization: Bearer made-up"]).await.status,
+        400
+    );
 }
 
 #[tokio::test]
