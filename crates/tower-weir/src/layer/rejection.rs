@@ -21,6 +21,19 @@ impl Protocol {
             _ => Self::Http,
         }
     }
+
+    /// gRPC sends its failures as 200, with a code that has a customary HTTP equivalent.
+    pub(super) fn status_of<B>(&self, response: &Response<B>) -> StatusCode {
+        const BY_CODE: [u16; 17] =
+            [200, 499, 500, 400, 504, 404, 409, 403, 429, 400, 409, 400, 501, 500, 503, 500, 401];
+        let equivalent = || {
+            let Self::Grpc(_) = self else { return None };
+            let code: usize = response.headers().get("grpc-status")?.to_str().ok()?.parse().ok()?;
+            StatusCode::from_u16(*BY_CODE.get(code)?).ok()
+        };
+        // The client chooses the content type, so that must not hide an ordinary status.
+        equivalent().filter(|_| response.status() == StatusCode::OK).unwrap_or(response.status())
+    }
 }
 
 impl Denied {

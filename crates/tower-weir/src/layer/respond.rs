@@ -47,7 +47,7 @@ pub(super) struct Responder {
 impl Responder {
     pub(super) fn finish<B>(&self, response: Response<B>, allowed: &Allowed) -> Response<ResponseBody<B>> {
         let mut response = response.map(ResponseBody::inner);
-        self.refunds.apply(allowed, response.status());
+        self.refunds.apply(allowed, self.protocol.status_of(&response));
         let denied = response.extensions().get::<Denied>().cloned();
         if let Some(denied) = &denied
             && response.extensions_mut().remove::<Unrendered>().is_some()

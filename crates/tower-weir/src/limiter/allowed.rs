@@ -1,4 +1,8 @@
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use super::{
     engine::Engine,
@@ -6,7 +10,7 @@ use super::{
     tally::Tally,
     usage::{DecidedBy, Usage},
 };
-use crate::error::StoreError;
+use crate::{error::StoreError, limit::Limit};
 
 /// An admission. Cheap to clone.
 ///
@@ -49,6 +53,18 @@ impl Allowed {
     /// outage, settling does nothing.
     pub fn reservation(&self, limit: &str) -> Reservation {
         Reservation::of_one(self.clone(), limit)
+    }
+
+    /// Settles the limit of this `name`, or all, but none of an enclosing layer's.
+    pub(crate) fn settle(&self, name: Option<&str>, cost: u64) {
+        let (tally, engine) = &*self.0;
+        let covers = |limit: &Limit| name.is_none_or(|name| name == limit.name());
+        for line in tally.lines.iter().filter(|line| covers(line.usage.limit())) {
+            if !line.settled.swap(true, Relaxed) {
+                engine.settle(line, cost);
+            }
+        }
+        tally.shadows.iter().filter(|shadow| covers(&shadow.limit)).for_each(|shadow| shadow.settle(cost));
     }
 
     pub(super) fn tally(&self) -> &Tally {

@@ -1,4 +1,4 @@
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
@@ -50,20 +50,8 @@ impl Reservation {
     /// This only queues the change, so it can be called from `Drop` or `poll_frame`. If Redis fails,
     /// the estimate stands.
     pub fn settle(&self, cost: u64) {
-        let covers = |limit: &Limit| self.limit.as_deref().is_none_or(|name| name == limit.name());
-        for allowed in std::iter::successors(Some(&self.allowed), |allowed| allowed.tally().outer.as_ref()) {
-            let (tally, engine) = &*allowed.0;
-            for line in tally.lines.iter().filter(|line| covers(line.usage.limit())) {
-                if !line.settled.swap(true, Relaxed) {
-                    engine.settle(line, cost);
-                }
-            }
-            tally
-                .shadows
-                .iter()
-                .filter(|shadow| covers(&shadow.limit))
-                .for_each(|shadow| shadow.settle(cost));
-        }
+        let layers = std::iter::successors(Some(&self.allowed), |allowed| allowed.tally().outer.as_ref());
+        layers.for_each(|allowed| allowed.settle(self.limit.as_deref(), cost));
     }
 
     /// Settles at a cost of 0.
@@ -75,7 +63,7 @@ impl Reservation {
 /// A shadow rule's charge. The request does not wait for it, so its settlement may come first.
 #[derive(Clone)]
 pub(crate) struct Shadow {
-    limit: Limit,
+    pub(super) limit: Limit,
     halves: Arc<Mutex<(Option<Allowed>, Option<u64>)>>,
 }
 
@@ -88,7 +76,7 @@ impl Shadow {
         self.join(Some(allowed), None);
     }
 
-    fn settle(&self, cost: u64) {
+    pub(super) fn settle(&self, cost: u64) {
         self.join(None, Some(cost));
     }
 
@@ -98,7 +86,7 @@ impl Shadow {
         if let Some(cost) = *cost
             && let Some(allowed) = allowed.take()
         {
-            Reservation::of_all(allowed).settle(cost);
+            allowed.settle(None, cost);
         }
     }
 }

@@ -31,16 +31,16 @@ impl Route {
         Self { paths: Some(patterns.into_iter().map(Into::into).collect()), ..Self::default() }
     }
 
-    /// Only these methods. GET covers HEAD.
+    /// Only these methods, and those of earlier calls. GET covers HEAD.
     pub fn methods(mut self, methods: impl IntoIterator<Item = Method>) -> Self {
-        self.methods = Some(methods.into_iter().collect());
+        self.methods.get_or_insert_default().extend(methods);
         self
     }
 
     /// Leaves the rules with these names out, where this one is enforced and not skipped, and the
     /// path matches both as sent and in normal form.
     pub fn replaces(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.replaces = names.into_iter().map(Into::into).collect();
+        self.replaces.extend(names.into_iter().map(Into::into));
         self
     }
 

@@ -91,7 +91,7 @@ pub struct Rule {
     quota_fn: Option<Lookup<Option<Quota>>>,
     overrides: HashMap<Key, Quota>,
     skip_if: Option<Arc<Predicate>>,
-    counted_statuses: Option<Vec<StatusCode>>,
+    counted_statuses: Vec<StatusCode>,
 }
 
 /// What a rule makes of one request.
@@ -180,17 +180,20 @@ impl Rule {
     ///
     /// Every request is charged first and refunded on any other status, so those in flight count, and
     /// parallel guesses cannot all pass.
+    ///
+    /// A gRPC call that fails before its first message has the usual HTTP equivalent of its code, such as
+    /// 401 for UNAUTHENTICATED. Any other has 200.
     pub fn count_statuses(mut self, statuses: impl IntoIterator<Item = StatusCode>) -> Self {
-        self.counted_statuses = Some(statuses.into_iter().collect());
+        self.counted_statuses.extend(statuses);
         self
     }
 
     pub(super) fn may_refund(&self) -> bool {
-        self.counted_statuses.is_some()
+        !self.counted_statuses.is_empty()
     }
 
     pub(super) fn refunds(&self, status: StatusCode) -> bool {
-        self.counted_statuses.as_ref().is_some_and(|counted| !counted.contains(&status))
+        !self.counted_statuses.contains(&status)
     }
 
     /// The limit for `key`, whose request would otherwise have the `chosen` quota.
@@ -233,7 +236,7 @@ impl Rule {
     ) -> Resolved {
         let (key, key_error) = match (found, self.missing_key) {
             (Found::Key(key), _) => (Some(key), None),
-            (Found::Missing, MissingKey::Ip) => (ip_key(), None),
+            (Found::Missing, MissingKey::Ip) | (Found::Unclear, _) => (ip_key(), None),
             (Found::Missing, MissingKey::Skip) => return Resolved::Skip,
             (Found::Missing, MissingKey::Reject) => {
                 return Resolved::Fault(Fault::MissingKey(self.key.to_string()));
@@ -263,7 +266,7 @@ impl From<Limit> for Rule {
             quota_fn: None,
             overrides: HashMap::new(),
             skip_if: None,
-            counted_statuses: None,
+            counted_statuses: Vec::new(),
         }
     }
 }

@@ -23,7 +23,7 @@ pub(crate) struct Refunds(Vec<Arc<Rule>>);
 impl Refunds {
     pub(crate) fn apply(&self, allowed: &Allowed, status: StatusCode) {
         for rule in self.0.iter().filter(|rule| rule.refunds(status)) {
-            allowed.reservation(rule.limit.name()).refund();
+            allowed.settle(Some(rule.limit.name()), 0);
         }
     }
 }

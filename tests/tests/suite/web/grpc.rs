@@ -58,6 +58,19 @@ async fn methods_have_their_own_limits_and_a_stream_counts_once() {
 }
 
 #[tokio::test]
+async fn statuses_are_counted_by_their_http_equivalent() {
+    let bench = Bench::new();
+    let (_reporter, mut client) =
+        start(bench.layer(rule("misses", 1).count_statuses([http::StatusCode::NOT_FOUND]))).await;
+    for (service, code) in
+        [("", Code::Ok), ("", Code::Ok), ("absent", Code::NotFound), ("", Code::ResourceExhausted)]
+    {
+        let result = client.check(HealthCheckRequest { service: service.to_owned() }).await;
+        assert_eq!(result.map_or_else(|status| status.code(), |_| Code::Ok), code);
+    }
+}
+
+#[tokio::test]
 async fn failing_closed_is_unavailable() {
     let layer =
         RateLimitLayer::new(without_redis(patient().on_failure(FailurePolicy::Closed)), rule("api", 1));

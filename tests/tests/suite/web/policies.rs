@@ -129,6 +129,13 @@ async fn only_failures_count_and_a_breach_blocks_on_every_instance() {
 }
 
 #[tokio::test]
+async fn a_refund_by_status_leaves_an_enclosing_layer_alone() {
+    let bench = Bench::new();
+    let app = bench.app(failed_logins().key(KeyBy::global())).layer(bench.layer(rule("login", 5)));
+    assert_eq!(budget(&app, "/", &[]).await, 5);
+}
+
+#[tokio::test]
 async fn parallel_guesses_cannot_all_pass() {
     let bench = Bench::new();
     let app = bench.app(failed_logins());
