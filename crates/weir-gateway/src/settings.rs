@@ -30,16 +30,17 @@ impl Settings {
     }
 
     pub(crate) fn read(config: Config) -> Result<Self, BoxError> {
-        let listen = config.setting("listen", address)?.map_or_else(|| address(DEFAULT_LISTEN), Ok)?;
-        let admin = config.setting("admin", |text| match address(text)? {
+        let listen =
+            config.gateway_setting("listen", address)?.map_or_else(|| address(DEFAULT_LISTEN), Ok)?;
+        let admin = config.gateway_setting("admin", |text| match address(text)? {
             admin if admin == listen && admin.port() != 0 => {
                 Err("it is the same as `listen`; choose another port".into())
             }
             admin => Ok::<_, String>(admin),
         })?;
-        let upstream = config.setting("upstream", |text| upstream(text, [Some(listen), admin]))?;
+        let upstream = config.gateway_setting("upstream", |text| upstream(text, [Some(listen), admin]))?;
         let upstream_timeout =
-            config.setting("upstream_timeout", parse_duration)?.unwrap_or(Duration::from_secs(60));
+            config.gateway_setting("upstream_timeout", parse_duration)?.unwrap_or(Duration::from_secs(60));
         Ok(Self { config, listen, upstream, upstream_timeout, admin })
     }
 

@@ -7,7 +7,10 @@ use toml::{
     de::{DeTable, DeValue},
 };
 
-use super::{MAX_BYTES, expand::expand};
+use super::{
+    MAX_BYTES,
+    expand::{self, expand},
+};
 use crate::{error::ConfigError, words};
 
 pub(super) const MAX_LIMITS: usize = 10_000;
@@ -142,7 +145,7 @@ impl<'a> Field<'a> {
         self,
         parse: impl FnOnce(&str) -> Result<T, ConfigError>,
     ) -> Result<T, ConfigError> {
-        self.check(parse(&self.text()?))
+        self.check(expand::parse(self.raw_text()?, parse))
     }
 
     pub(super) fn parsed<T: FromStr<Err = ConfigError>>(self) -> Result<T, ConfigError> {

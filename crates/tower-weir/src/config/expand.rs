@@ -1,6 +1,28 @@
 //! `${VAR}` in strings.
 
-use crate::error::ConfigError;
+use crate::{error::ConfigError, words::quote};
+
+/// Runs `parse` on the expanded text. A variable may be a secret, so where an error quotes the value,
+/// it gets the text as written instead.
+pub(super) fn parse<T>(
+    text: &str,
+    parse: impl FnOnce(&str) -> Result<T, ConfigError>,
+) -> Result<T, ConfigError> {
+    let value = expand(text)?;
+    parse(&value).map_err(|error| {
+        let message = error.to_string();
+        let quoted = message.split_once('"').and_then(|(before, rest)| {
+            let end = rest.replace(r"\\", "..").replace(r#"\""#, "..").find('"')?;
+            Some((before, &rest[..end], &rest[end + 1..]))
+        });
+        match quoted {
+            Some((before, inner, after)) if value != text && format!("{value:?}").contains(inner) => {
+                ConfigError::new(format!("{before}{}{after}", quote(text)))
+            }
+            _ => error,
+        }
+    })
+}
 
 /// Replaces each `${VAR}` with its value, once, and `$${` with `${`. The text may be a secret, so
 /// errors name only the variable.

@@ -93,13 +93,13 @@ impl Config {
         self.store == other.store
     }
 
-    /// One of the top-level keys, which are the gateway's, expanded and then read by `parse`. They are
-    /// not looked at until then, so an application can ignore them.
+    /// One of the gateway's keys (`listen`, `upstream`, `upstream_timeout` and `admin`), expanded and then
+    /// read by `parse`. They are not looked at until then, so an application can ignore them.
     ///
     /// # Errors
     ///
     /// If a variable is not set, or with the error from `parse`, and with the file and line.
-    pub fn setting<T, E: fmt::Display>(
+    pub fn gateway_setting<T, E: fmt::Display>(
         &self,
         key: &str,
         parse: impl FnOnce(&str) -> Result<T, E>,
@@ -107,8 +107,8 @@ impl Config {
         let Some((_, place, value)) = self.settings.iter().find(|(name, ..)| *name == key) else {
             return Ok(None);
         };
-        let parsed = expand::expand(value)
-            .and_then(|value| parse(&value).map_err(|e| ConfigError::new(e.to_string())));
+        let parsed =
+            expand::parse(value, |value| parse(value).map_err(|error| ConfigError::new(error.to_string())));
         parsed.map(Some).map_err(|error| ConfigError::new(format!("{place}: {key}: {error}")))
     }
 

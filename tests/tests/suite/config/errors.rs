@@ -69,6 +69,18 @@ fn a_mistake_in_another_section_does_too_and_shows_no_secret() {
 }
 
 #[test]
+fn the_value_of_a_variable_is_never_quoted() {
+    let variable = "${CARGO_PKG_NAME}";
+    for text in [
+        format!("key = '{variable}:x'"),
+        format!("overrides = {{ '::1' = '\"{variable}' }}"),
+        format!("paths = '{variable}'"),
+    ] {
+        assert!(!says(Config::parse(&format!("{LIMIT}{text}")), &[variable]).contains("weir-tests"));
+    }
+}
+
+#[test]
 fn files_that_are_missing_binary_or_huge_are_refused() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("weir.toml");
