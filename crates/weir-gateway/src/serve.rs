@@ -11,7 +11,7 @@ use tower_weir::{BoxError, PeerAddr, RateLimitLayer};
 use crate::{
     admin,
     listener::{Lifetime, Listener},
-    proxy::Proxy,
+    proxy::{Proxy, prepare_for_limiter},
     reload::Reloader,
     settings::Settings,
 };
@@ -52,6 +52,7 @@ impl Gateway {
             let limited = layer.layer(tower::service_fn(move |request| client.clone().forward(request)));
             service_fn(move |mut request: Request<Incoming>| {
                 request.extensions_mut().insert(PeerAddr::new(peer));
+                prepare_for_limiter(&mut request);
                 // The proxy is always ready.
                 limited.clone().call(request)
             })

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 pub(super) enum Failure {
     /// The request does not name a path.
     Target,
+    Body,
     Unreachable(legacy::Error),
     UnaskedUpgrade,
     Silent,
@@ -21,7 +22,9 @@ pub(super) enum Failure {
 
 impl From<legacy::Error> for Failure {
     fn from(error: legacy::Error) -> Self {
-        Self::Unreachable(error)
+        // hyper blames its user, which is us, for a body that the client broke off.
+        let cause = error.source().and_then(|cause| cause.downcast_ref::<hyper::Error>());
+        if cause.is_some_and(hyper::Error::is_user) { Self::Body } else { Self::Unreachable(error) }
     }
 }
 
@@ -29,6 +32,7 @@ impl Failure {
     pub(super) fn into_response(self) -> Response<Full<Bytes>> {
         let (status, detail) = match &self {
             Self::Target => (StatusCode::BAD_REQUEST, "the request's target must be a path"),
+            Self::Body => (StatusCode::BAD_REQUEST, "the request's body could not be read"),
             Self::Unreachable(_) => (StatusCode::BAD_GATEWAY, "the upstream failed"),
             Self::UnaskedUpgrade => (StatusCode::BAD_GATEWAY, "the upstream switched protocols unasked"),
             Self::Silent => (StatusCode::GATEWAY_TIMEOUT, "the upstream did not answer in time"),

@@ -34,6 +34,16 @@ pub(super) fn asks_for_websocket<B>(request: &Request<B>) -> bool {
         && has_token(headers, CONNECTION, "upgrade")
 }
 
+/// Makes the changes that the limiter must see too, or it would count a key that the upstream never gets.
+pub(crate) fn prepare_for_limiter<B>(request: &mut Request<B>) {
+    // A host in the target wins over the Host header, and is no more than a name to pass on.
+    let authority = request.uri().authority().and_then(|authority| authority.as_str().rsplit('@').next());
+    if let Some(host) = authority.and_then(|host| host.parse().ok()) {
+        request.headers_mut().insert(HOST, host);
+    }
+    remove_named_by_connection(request.headers_mut());
+}
+
 pub(super) fn prepare_request(request: &mut Parts, peer: &Peer, trusted: bool, websocket: bool) {
     let headers = &mut request.headers;
     let takes_trailers = has_token(headers, TE, "trailers");
@@ -43,11 +53,6 @@ pub(super) fn prepare_request(request: &mut Parts, peer: &Peer, trusted: bool, w
     }
     if request.version == Version::HTTP_2 {
         join(headers, COOKIE, "; ", None);
-    }
-    // A host in the target wins over the Host header, and is no more than a name to pass on.
-    let authority = request.uri.authority().and_then(|authority| authority.as_str().rsplit('@').next());
-    if let Some(host) = authority.and_then(|host| host.parse().ok()) {
-        headers.insert(HOST, host);
     }
 
     if !trusted {
@@ -63,9 +68,19 @@ pub(super) fn prepare_request(request: &mut Parts, peer: &Peer, trusted: bool, w
 }
 
 pub(super) fn prepare_response<B>(response: &mut Response<B>, websocket: bool) {
+    remove_named_by_connection(response.headers_mut());
     remove_hop_by_hop(response.headers_mut(), websocket);
     // An upstream that speaks HTTP/1.0 must not make our side close the connection.
     *response.version_mut() = Version::HTTP_11;
+}
+
+/// Spares those that are read before they go, or that frame the message.
+fn remove_named_by_connection(headers: &mut HeaderMap) {
+    let named = tokens(headers, CONNECTION).filter_map(|token| token.parse::<HeaderName>().ok());
+    let spared = [CONNECTION, CONTENT_LENGTH, HOST, TE, TRANSFER_ENCODING, UPGRADE];
+    for name in named.filter(|name| !spared.contains(name)).collect::<Vec<_>>() {
+        headers.remove(name);
+    }
 }
 
 fn remove_hop_by_hop(headers: &mut HeaderMap, websocket: bool) {
@@ -82,11 +97,6 @@ fn remove_hop_by_hop(headers: &mut HeaderMap, websocket: bool) {
     let mut names: Vec<HeaderName> = headers.keys().filter(fixed).cloned().collect();
     if names.contains(&TRANSFER_ENCODING) {
         names.push(CONTENT_LENGTH);
-    }
-    if names.contains(&CONNECTION) {
-        names.extend(
-            tokens(headers, CONNECTION).filter_map(|token| token.parse().ok()).filter(|name| name != HOST),
-        );
     }
     for name in names {
         headers.remove(name);

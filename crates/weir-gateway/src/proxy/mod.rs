@@ -15,6 +15,7 @@ use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use tower_weir::{BoxError, ClientIp};
 
+pub(crate) use self::headers::prepare_for_limiter;
 use self::{failure::Failure, headers::Peer, upload::Upload, upstream::Upstream};
 use crate::{listener::Lifetime, settings::Settings};
 

@@ -41,6 +41,10 @@ impl Upstream {
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(Duration::from_secs(4));
         let http1 = client.build(connector().enable_http1().wrap_connector(tcp.clone()));
+        // All calls share a connection, so clients that stop reading must not use up its window.
+        client
+            .http2_initial_connection_window_size(i32::MAX as u32)
+            .http2_initial_stream_window_size(256 << 10);
         let http2 = client.http2_only(true).build(connector().enable_http2().wrap_connector(tcp));
         Ok(Self { uri, http1, http2 })
     }

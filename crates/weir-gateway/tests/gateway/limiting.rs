@@ -27,6 +27,25 @@ async fn curl_waits_out_a_429() {
 }
 
 #[tokio::test]
+async fn the_key_that_is_counted_is_the_one_that_the_upstream_gets() {
+    let upstream = mirror().await.0;
+    let keyed = |key| {
+        Gateway::start(upstream, &format!("{}key = 'header:{key}'\nmissing_key = 'reject'", limit("1/day")))
+    };
+    assert_eq!(
+        keyed("x-api-key").site.send("/", &["x-api-key: made-up", "connection: x-api-key"], ()).await.status,
+        400
+    );
+    let by_host = keyed("host");
+    for (host, status) in [("one", "200"), ("two", "429")] {
+        let reply = by_host
+            .raw(&format!("GET http://real/ HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n"))
+            .await;
+        assert_eq!(&reply[9..12], status);
+    }
+}
+
+#[tokio::test]
 async fn the_demo_needs_no_file_and_no_redis() {
     let mut demo = Process::spawn(weir().args(["--listen", "127.0.0.1:0"]));
     assert_eq!(admitted(&[Site::new(demo.address_after("curl -i"))], 15).await, 10);

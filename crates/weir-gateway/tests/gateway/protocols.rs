@@ -117,3 +117,20 @@ async fn bodies_stream_both_ways_as_they_are_sent() {
         }
     }
 }
+
+#[tokio::test]
+async fn grpc_clients_that_stop_reading_hold_up_no_other() {
+    let chunk = bytes::Bytes::from(vec![0; 1 << 16]);
+    let endless =
+        async move || Body::from_stream(futures_util::stream::repeat(chunk).map(std::io::Result::Ok));
+    let gateway = Gateway::start(serve(Router::new().fallback(endless)).await, "");
+    let mut stalled = Vec::new();
+    for _ in 0..8 {
+        let response =
+            Site::http2(gateway.site.address).open("POST /", &["content-type: application/grpc"], ()).await;
+        let mut body = Body::new(response.into_body()).into_data_stream();
+        let read = body.by_ref().take(600).count();
+        assert_eq!(tokio::time::timeout(PATIENCE, read).await.unwrap(), 600);
+        stalled.push(body);
+    }
+}

@@ -113,6 +113,13 @@ async fn a_dead_upstream_is_502_and_a_silent_one_504() {
 }
 
 #[tokio::test]
+async fn a_malformed_upload_is_not_blamed_on_the_upstream() {
+    let gateway = Gateway::start(mirror().await.0, "");
+    let reply = gateway.raw("POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n").await;
+    assert!(reply.starts_with("HTTP/1.1 400") && !gateway.process.output().contains("upstream"), "{reply}");
+}
+
+#[tokio::test]
 async fn an_upload_that_outlasts_the_timeout_is_not_cut_off() {
     let gateway = Gateway::start(mirror().await.0, "upstream_timeout = '2s'");
     let drip = stream::iter(0..30).then(async |_| {
