@@ -70,3 +70,12 @@ pub fn block_until(what: &str, mut condition: impl FnMut() -> bool) {
         std::thread::sleep(ms(5));
     }
 }
+
+/// Compiles the examples in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/algorithms.md")]
+#[doc = include_str!("../../docs/keys.md")]
+#[doc = include_str!("../../docs/rules.md")]
+#[doc = include_str!("../../docs/tower-governor.md")]
+struct Manual;
