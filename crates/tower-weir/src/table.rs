@@ -6,6 +6,8 @@ use quick_cache::{Weighter, unsync::Cache};
 use crate::charge::CounterId;
 
 pub(crate) const SHARDS: usize = 16;
+/// The bytes of an entry's key, links and index, and of the memory of evicted keys.
+const OVERHEAD: usize = 96;
 
 /// What a [`Table`] needs to know of its values.
 pub(crate) trait Entry {
@@ -31,16 +33,16 @@ struct Bytes;
 
 impl<V: Entry> Weighter<CounterId, V> for Bytes {
     fn weight(&self, _: &CounterId, value: &V) -> u64 {
-        // The key, the links, the index, and the memory of evicted keys.
-        const OVERHEAD: usize = 96;
         (OVERHEAD + size_of::<V>() + value.heap_size()) as u64
     }
 }
 
 impl<V: Entry> Table<V> {
     pub(crate) fn new(bytes: usize) -> Self {
+        let bytes = bytes / SHARDS;
+        let entries = bytes / (OVERHEAD + size_of::<V>());
         Self(std::array::from_fn(|_| {
-            let cache = Cache::with_weighter((bytes / SHARDS) as u64, Bytes);
+            let cache = Cache::with_weighter(entries, bytes as u64, Bytes);
             Mutex::new(Shard { cache, inserts_until_sweep: 0 })
         }))
     }

@@ -26,6 +26,7 @@ pub struct RulesBuilder {
 }
 
 /// A mistake in how rules refer to each other, and the place of the rule that makes it.
+#[cfg_attr(not(feature = "toml"), allow(dead_code))]
 pub(crate) enum Mistake {
     Name(usize, ConfigError),
     Replaces(usize, ConfigError),
