@@ -16,6 +16,8 @@ pub enum Fault {
     Delay(Duration, Duration),
     /// Holds back only the first on each connection.
     SlowHandshake(Duration),
+    /// Takes this long over each kilobyte, as a server with a backlog does.
+    Trickle(Duration),
     /// Passes on half, and hangs up.
     Cut,
     /// Never sends anything again on the connection.
@@ -71,7 +73,12 @@ fn connect(mut client: TcpStream, port: u16, fault: &Mutex<Fault>) -> io::Result
 
     let (mut buffer, mut first, mut silenced) = (vec![0; 1 << 16], true, false);
     loop {
-        let read = server.read(&mut buffer)?;
+        let mut room = buffer.len();
+        if let Fault::Trickle(pause) = { *fault.lock() } {
+            thread::sleep(pause);
+            room = 1024;
+        }
+        let read = server.read(&mut buffer[..room])?;
         let fault = *fault.lock();
         let (delay, length) = match fault {
             Fault::Delay(delay, jitter) => (delay + jitter.mul_f64(fastrand::f64()), read),

@@ -1,5 +1,5 @@
 use futures_util::future::join_all;
-use tower_weir::{Allowed, DecidedBy, Limit, Limiter, Quota, StoreErrorKind};
+use tower_weir::{Allowed, DecidedBy, Key, Limit, Limiter, Quota, StoreErrorKind};
 use weir_tests::{Fault, Redis, Relay, ms, patient};
 
 use crate::limiter::{charge, key};
@@ -54,5 +54,22 @@ async fn a_stalled_process_does_not_open_the_gate() {
         });
         let error = allowed.unwrap().store_error().map(|error| error.kind());
         assert!(matches!(error, None | Some(StoreErrorKind::Overloaded)), "{error:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_backlog_in_redis_that_outlasts_the_deadline_does_not_open_the_gate() {
+    let redis = Redis::start();
+    let relay = Relay::start(redis.port, Fault::None);
+    let limiter = Limiter::builder().timeout(ms(2000)).redis(relay.url()).unwrap();
+    let limit = Limit::new("backlog", Quota::per_day(1));
+    super::is_exact(&limiter).await;
+    relay.set(Fault::Trickle(ms(25)));
+    let keys: Vec<Key> = (0..10_001).map(Key::id).collect();
+    for wave in keys.chunks(10_000) {
+        let results = join_all(wave.iter().map(|key| limiter.check(&limit, key))).await;
+        let admitted: Vec<Allowed> = results.into_iter().map(Result::unwrap).collect();
+        assert!(count(&admitted, DecidedBy::Local) > 0);
+        assert_eq!(count(&admitted, DecidedBy::FailurePolicy), 0);
     }
 }

@@ -13,7 +13,10 @@ use super::{
     job::{Job, Passage, Reply},
     settings::Settings,
 };
-use crate::{error::StoreError, observe};
+use crate::{
+    error::{StoreError, StoreErrorKind},
+    observe,
+};
 
 /// One server, as its calls see it.
 pub(super) struct Server {
@@ -40,7 +43,7 @@ pub(super) async fn call(server: &Server, link: &mut Link, jobs: Vec<Job>) -> Re
     let (batches, mut replies) = batch::pack(jobs, &server.settings.prefix);
     let mut exchange = pin!(exchange(server, &mut link.connection, &batches));
     // The call outlasts its requests if need be, so that it shows whether Redis is answering.
-    let end = sent + server.settings.timeout;
+    let mut end = sent + server.settings.timeout;
     let results = loop {
         let unanswered = replies.iter().filter(|reply| !reply.is_sent());
         let due = unanswered.map(|reply| reply.deadline).fold(end, Instant::min);
@@ -52,8 +55,11 @@ pub(super) async fn call(server: &Server, link: &mut Link, jobs: Vec<Job>) -> Re
                 for reply in replies.iter_mut().filter(|reply| reply.deadline <= now || end <= now) {
                     reply.send(Err(error.clone().into()));
                 }
-                if end <= now {
+                if end <= now && error.kind() != StoreErrorKind::Overloaded {
                     return Err(error);
+                } else if end <= now {
+                    // Redis is working through a backlog. Only late replies tell that from an outage.
+                    end = now + server.settings.timeout / 2;
                 }
             }
         }
