@@ -1,5 +1,5 @@
 use tower_weir::{Key, RedisConfig, StoreErrorKind};
-use weir_tests::{Sentinels, until};
+use weir_tests::{Redis, Sentinels, free_port, until};
 
 use super::{Traffic, hasty};
 
@@ -43,7 +43,7 @@ async fn lost_sentinels_do_not_disturb_a_healthy_primary() {
 
 #[tokio::test]
 async fn an_unknown_master_is_reported() {
-    let sentinel = Sentinels::watch(weir_tests::free_port(), weir_tests::free_port(), "");
+    let sentinel = Sentinels::watch(free_port(), free_port(), "");
     let limiter = hasty(RedisConfig::sentinel("mian", [sentinel.url()]));
     until("the cause is known", async || {
         limiter
@@ -54,4 +54,22 @@ async fn an_unknown_master_is_reported() {
             .contains("No such master")
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_forced_failover_is_followed_after_the_sentinels_are_rebuilt() {
+    let (primary, port) =
+        (Redis::with("user default on nopass ~* &* +@all -slaveof -replicaof"), free_port());
+    let replica = Redis::with(&format!("replicaof 127.0.0.1 {}", primary.port));
+    until("the replica is known", async || primary.number("connected_slaves") == 1.0).await;
+    let old = Sentinels::watch(port, primary.port, "sentinel current-epoch 5\nsentinel config-epoch main 5");
+    let traffic = Traffic::running(&hasty(RedisConfig::sentinel("main", [old.url()]))).await;
+    drop(old);
+    let new = Sentinels::watch(port, primary.port, "");
+    let is_asked = async || new.get::<String>("CLIENT LIST").contains("cmd=sentinel");
+    until("the new Sentinel is asked", is_asked).await;
+    until("the failover starts", async || new.try_get::<()>("SENTINEL FAILOVER main").is_ok()).await;
+    until("the new primary gets the calls", async || replica.is_primary() && replica.script_calls() > 50)
+        .await;
+    traffic.recovers().await;
 }

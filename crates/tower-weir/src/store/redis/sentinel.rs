@@ -63,10 +63,13 @@ impl Sentinel {
         self.primary.get(request.deadline, watcher).await?.node.run(request).await
     }
 
-    fn heard(&self, address: Address, epoch: u64) -> Result<(), StoreError> {
+    /// Epochs start again when the Sentinels are rebuilt. So the epoch falls with a Sentinel's own,
+    /// which was `before`, and a dead primary yields to any other.
+    fn heard(&self, address: Address, epoch: u64, before: u64) -> Result<(), StoreError> {
         let node = match self.primary.current() {
-            Some(known) if known.address == address && epoch > known.epoch => known.node.clone(),
-            // Epochs start again when the Sentinels are rebuilt, so a dead primary yields to any.
+            Some(known) if known.address == address && (epoch > known.epoch || epoch < before) => {
+                known.node.clone()
+            }
             Some(known) if known.address == address || epoch <= known.epoch && !known.node.is_down() => {
                 return Ok(());
             }
@@ -87,13 +90,13 @@ async fn follow(owner: Weak<Sentinel>, sentinel: Endpoint, master: String) {
     // MASTER has the epoch, but keeps the old address until the whole failover has ended.
     question.cmd("SENTINEL").arg("MASTER").arg(&master);
     question.cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(&master);
-    let mut connection = None;
+    let (mut connection, mut latest) = (None, 0);
     loop {
         let answer = discovery::ask(&sentinel, &mut connection, &question).await;
         let Some(owner) = owner.upgrade() else { return };
         let heard = answer.and_then(|(fields, address): (HashMap<String, String>, Address)| {
-            let epoch = fields.get("config-epoch").and_then(|epoch| epoch.parse().ok());
-            owner.heard(address, epoch.unwrap_or(0))
+            let epoch = fields.get("config-epoch").and_then(|epoch| epoch.parse().ok()).unwrap_or(0);
+            owner.heard(address, epoch, std::mem::replace(&mut latest, epoch))
         });
         if let Err(error) = heard {
             owner.primary.failed(error);
