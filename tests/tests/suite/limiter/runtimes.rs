@@ -31,6 +31,13 @@ fn without_a_runtime_memory_works_and_redis_follows_the_policy() {
 }
 
 #[test]
+fn a_runtime_without_timers_gets_an_error_that_names_them() {
+    let (redis, runtime) = (Redis::start(), Builder::new_current_thread().enable_io().build().unwrap());
+    let allowed = runtime.block_on(charge(&redis.limiter(), &limit(), 1)).unwrap();
+    assert!(allowed.store_error().unwrap().to_string().contains("time enabled"));
+}
+
+#[test]
 fn a_settlement_from_a_plain_thread_arrives() {
     let (redis, runtime) = (Redis::start(), runtime());
     let limiter = redis.limiter();

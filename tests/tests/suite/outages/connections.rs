@@ -1,7 +1,12 @@
 use std::process::Command;
 
-use tower_weir::{Charge, Limit, Limiter, Quota, RedisConfig, StoreErrorKind, deadpool_redis};
-use weir_tests::{ALGORITHMS, Certificates, Cluster, Redis, Sentinels, free_port, ms, patient, quota, until};
+use futures_util::future::join_all;
+use tower_weir::{
+    Charge, DecidedBy, Key, Limit, Limiter, Quota, RedisConfig, StoreErrorKind, deadpool_redis,
+};
+use weir_tests::{
+    ALGORITHMS, Certificates, Cluster, Fault, Redis, Relay, Sentinels, free_port, ms, patient, quota, until,
+};
 
 use super::{Traffic, hasty, is_exact};
 use crate::limiter::{DAY, clock, key, remaining};
@@ -47,6 +52,9 @@ async fn the_minimal_acl_is_enough_for_everything() {
     is_exact(&hasty(config.clone())).await;
     assert_eq!(redis.get::<Vec<redis::Value>>("ACL LOG"), []);
 
+    redis.run("ACL SETUSER weir -llen");
+    let log = Limit::new("log", quota(ALGORITHMS[1], 5, DAY));
+    assert!(limiter.peek(&log, &key()).await.unwrap_err().to_string().contains("check the user's ACL"));
     redis.run("ACL SETUSER weir -set");
     let refused = patient().redis(config).unwrap().check(&super::limit(), &key()).await.unwrap();
     assert_eq!(refused.store_error().unwrap().kind(), StoreErrorKind::Auth);
@@ -130,4 +138,43 @@ async fn the_applications_pool_is_borrowed_per_batch_and_survives_a_restart() {
     limiter.reserve(&limit, &key(), 8).await.unwrap().settle(2);
     assert_eq!(remaining(&limiter, &limit).await, 7);
     assert!(Limiter::redis(RedisConfig::pool(pool).password("ignored")).is_err());
+}
+
+#[tokio::test]
+async fn a_demotion_evicts_all_the_idle_connections_of_the_applications_pool() {
+    let redis = Redis::start();
+    let manager = deadpool_redis::Manager::new(redis.url()).unwrap();
+    let pool = deadpool_redis::Pool::builder(manager).max_size(16).build().unwrap();
+    drop(join_all((0..16).map(|_| pool.get())).await);
+    redis.run(&format!("REPLICAOF 127.0.0.1 {}", free_port()));
+    let limiter = patient().redis(pool.clone()).unwrap();
+    let allowed = limiter.check(&super::limit(), &key()).await.unwrap();
+    assert_eq!(allowed.store_error().unwrap().kind(), StoreErrorKind::ReadOnly);
+    until("the pool is empty", async || pool.status().size == 0).await;
+}
+
+#[tokio::test]
+async fn one_lost_connection_is_no_outage_however_many_calls_it_carried() {
+    let redis = Redis::start();
+    let relay = Relay::start(redis.port, Fault::None);
+    let (limiter, limit) = (patient().redis(relay.url()).unwrap(), super::limit());
+    is_exact(&limiter).await;
+    relay.set(Fault::Silence);
+    let (keys, before) = (Vec::from_iter((0..1000).map(Key::id)), redis.script_calls());
+    tokio::join!(join_all(keys.iter().map(|key| limiter.check(&limit, key))), async {
+        until("several calls are in flight", async || redis.script_calls() > before + 4).await;
+        relay.set(Fault::None);
+        redis.run("CLIENT KILL TYPE normal");
+    });
+    assert_eq!(limiter.check(&limit, &key()).await.unwrap().decided_by(), DecidedBy::Redis);
+}
+
+#[tokio::test]
+async fn a_server_that_quotes_the_password_is_not_quoted() {
+    let redis = Redis::with("rename-command AUTH \"\"\nrename-command HELLO \"\"");
+    for query in ["", "/?protocol=resp3"] {
+        let limiter = patient().redis(RedisConfig::url(redis.url() + query).password("hunter2")).unwrap();
+        let error = limiter.peek(&super::limit(), &key()).await.unwrap_err();
+        assert!(!format!("{error} {error:?}").contains("hunter2"), "{error}");
+    }
 }

@@ -7,14 +7,14 @@ use redis::{Cmd, Value};
 use smallvec::{SmallVec, smallvec};
 
 use super::{
-    failure::{Failure, unreadable},
+    failure::{Failure, bad_key, unreadable},
     job::{Job, Passage, Reply, Request},
     script::{self, Part, Row, Rows, Terms},
     settings::Settings,
 };
 use crate::{
     charge::{Charge, CounterId},
-    error::{StoreError, StoreErrorKind},
+    error::StoreError,
     store::{Answer, Operation},
 };
 
@@ -225,10 +225,6 @@ impl Batch {
     fn bad_key(&self, entry: &Entry, fault: &[u8]) -> StoreError {
         let name = |part: &Part| String::from_utf8_lossy(&self.names[self.keys[part.key].clone()]);
         let keys = entry.parts.iter().map(name).collect::<Vec<_>>().join(" or ");
-        let fault = String::from_utf8_lossy(fault);
-        StoreError::new(
-            StoreErrorKind::BadKey,
-            format!("cannot use the Redis key {keys} ({fault}); reset or delete it"),
-        )
+        bad_key(&keys, &String::from_utf8_lossy(fault))
     }
 }

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use deadpool_redis::{Connection, Manager, Pool, PoolError};
+use futures_util::FutureExt;
 use redis::aio::MultiplexedConnection;
 
 use super::{
@@ -46,6 +47,11 @@ impl Source {
         self.endpoint.is_none()
     }
 
+    /// A demoted primary passes the pool's health check, so its connections would be tried one by one.
+    pub(super) fn evict_idle(&self) {
+        self.pool.retain(|_, _| false);
+    }
+
     pub(super) async fn check_out(&self) -> Result<Link, StoreError> {
         self.endpoint.iter().for_each(Endpoint::prepare);
         match tokio::time::timeout(CONNECT_TIMEOUT, self.pool.get()).await {
@@ -80,7 +86,10 @@ impl Link {
     pub(super) async fn is_closed(&mut self) -> bool {
         // Let the client see what the socket has to say.
         tokio::task::yield_now().await;
-        self.connection.send_packed_command(redis::cmd("PING").set_no_response(true)).await.is_err()
+        let mut ping = redis::cmd("PING");
+        let queued = self.connection.send_packed_command(ping.set_no_response(true));
+        // It waits only if the client's queue is full, and then it would wait with no deadline.
+        queued.now_or_never().is_some_and(|queued| queued.is_err())
     }
 }
 

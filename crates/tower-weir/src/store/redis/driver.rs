@@ -14,6 +14,7 @@ use super::{
     breaker::Breaker,
     call::{Server, call},
     connection::{ATTEMPT_INTERVAL, Link, Source, check_eviction},
+    failure::abandoned,
     job::{Job, Request},
     queue::Queue,
     settings::Settings,
@@ -218,6 +219,8 @@ impl Driver<'_> {
                     StoreErrorKind::Connection | StoreErrorKind::ReadOnly | StoreErrorKind::Auth
                 ) {
                     self.link = None;
+                    // The other calls on a shared connection fail with it, and that is one failure.
+                    self.generation += u64::from(!self.shared.server.source.is_lent());
                 }
                 self.failure(&error);
             }
@@ -263,6 +266,9 @@ impl Driver<'_> {
     }
 
     fn failure(&mut self, error: &StoreError) {
+        if error.kind() == StoreErrorKind::ReadOnly {
+            self.shared.server.source.evict_idle();
+        }
         self.shared.breaker.failure(error);
         if self.shared.breaker.is_open() {
             self.link = None;
@@ -275,5 +281,12 @@ impl Driver<'_> {
         for mut job in jobs {
             job.reply.send(Err(error.clone().into()));
         }
+    }
+}
+
+/// If the task dies with its runtime, nobody is left to keep the deadlines.
+impl Drop for Driver<'_> {
+    fn drop(&mut self) {
+        self.fail_queued(&abandoned(), |_| true);
     }
 }

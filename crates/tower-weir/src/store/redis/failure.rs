@@ -4,6 +4,9 @@ use redis::{ErrorKind, RedisError};
 
 use crate::error::{StoreError, StoreErrorKind};
 
+/// Each version of Redis words it differently inside a script.
+const ACL_REFUSALS: [&str; 3] = ["NOPERM", "user executing the script", "ACL failure"];
+
 /// A host and a port.
 pub(super) type Address = (String, u16);
 
@@ -62,7 +65,9 @@ impl From<StoreError> for Failure {
 }
 
 pub(super) fn store_error(server: &str, error: &RedisError) -> StoreError {
-    let text = error.to_string();
+    let mut text = error.to_string();
+    // A server that does not know AUTH or HELLO quotes their arguments, password and all.
+    text.truncate(text.find(", with args beginning with").unwrap_or(text.len()));
     // Redis 6.2 reports what fails inside a script as a plain ERR, with the code in the text.
     let says = |codes: &[&str]| codes.iter().any(|code| error.code() == Some(code) || text.contains(code));
     let (kind, fix) = match error.kind() {
@@ -70,9 +75,7 @@ pub(super) fn store_error(server: &str, error: &RedisError) -> StoreError {
         kind if kind == ErrorKind::AuthenticationFailed || says(&["NOAUTH", "WRONGPASS"]) => {
             (StoreErrorKind::Auth, "; check the username and password")
         }
-        _ if says(&["NOPERM", "user executing the script", "ACL failure"]) => {
-            (StoreErrorKind::Auth, "; check the user's ACL")
-        }
+        _ if says(&ACL_REFUSALS) => (StoreErrorKind::Auth, "; check the user's ACL"),
         _ if says(&["READONLY"]) => (StoreErrorKind::ReadOnly, "; connect to the primary"),
         _ if says(&["OOM"]) => (StoreErrorKind::OutOfMemory, "; raise maxmemory"),
         _ => (StoreErrorKind::Server, ""),
@@ -90,6 +93,20 @@ pub(super) fn expired(server: &str, silent: bool) -> StoreError {
             format!("too many requests are waiting for Redis at {server}"),
         )
     }
+}
+
+/// The error for `keys`, of which the script could not use one.
+pub(super) fn bad_key(keys: &str, fault: &str) -> StoreError {
+    let refused = ACL_REFUSALS.iter().any(|refusal| fault.contains(refusal));
+    let fix = if refused { "check the user's ACL" } else { "reset or delete it" };
+    StoreError::new(StoreErrorKind::BadKey, format!("cannot use the Redis key {keys} ({fault}); {fix}"))
+}
+
+pub(super) fn abandoned() -> StoreError {
+    StoreError::new(
+        StoreErrorKind::Connection,
+        "the task that talks to Redis ended; its runtime must keep running, with I/O and time enabled",
+    )
 }
 
 pub(super) fn unreadable(server: &str) -> StoreError {

@@ -8,15 +8,11 @@ use super::{
     background::Background,
     connection::Source,
     driver::{self, Shared},
-    failure::{Failure, expired},
+    failure::{Failure, abandoned, expired},
     job::{Job, Request},
     settings::Settings,
 };
-use crate::{
-    error::{StoreError, StoreErrorKind},
-    key::Key,
-    store::Answer,
-};
+use crate::{key::Key, store::Answer};
 
 pub(super) struct Node {
     shared: Arc<Shared>,
@@ -50,9 +46,7 @@ impl Node {
             let patience = deadline + std::time::Duration::from_millis(25);
             Box::pin(tokio::time::timeout_at(patience, answer)).await.map_err(|_| expired(name, true))?
         };
-        answer.map_err(|_| {
-            StoreError::new(StoreErrorKind::Connection, "the runtime that talks to Redis shut down")
-        })?
+        answer.map_err(|_| abandoned())?
     }
 
     #[cfg(any(feature = "cluster", feature = "sentinel"))]
