@@ -22,8 +22,8 @@ pub struct Charge {
     pub(crate) counter: CounterId,
 }
 
-/// Stands for a key, a limit's name, an algorithm and a period in local tables: a 128-bit hash
-/// under a secret that is new in each process, so that nobody can aim at a collision.
+/// Stands for a key, a limit's name, an algorithm, a period and a store in local tables: a 128-bit
+/// hash under a secret that is new in each process, so that nobody can aim at a collision.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct CounterId(u64, u64);
 
@@ -64,7 +64,8 @@ impl CounterId {
         });
         let (quota, key) = (limit.quota(), key.as_str());
         let mut hasher = *HASHER;
-        hasher.write_u64(quota.period_ms() << 16 | (quota.algorithm() as u64) << 8 | key.len() as u64);
+        let kind = (quota.algorithm() as u64) << 1 | u64::from(limit.is_per_instance());
+        hasher.write_u64(quota.period_ms() << 16 | kind << 8 | key.len() as u64);
         hasher.write(key.as_bytes());
         hasher.write(limit.stored_name().as_bytes());
         let hash = hasher.finish128();

@@ -1,6 +1,9 @@
 //! Results that are usually at hand, and sometimes need waiting for.
 
-use std::task::{Context, Waker};
+use std::{
+    pin::Pin,
+    task::{Context, Poll, Waker, ready},
+};
 
 use futures_util::future::{BoxFuture, join_all};
 use smallvec::SmallVec;
@@ -64,5 +67,33 @@ pub(crate) fn detach(work: impl Future<Output = ()> + Send + 'static) {
         && let Ok(runtime) = Handle::try_current()
     {
         runtime.spawn(work);
+    }
+}
+
+/// A future that a task finishes, if it is dropped before its end.
+pub(crate) struct Unstoppable<T: Send + 'static>(Option<BoxFuture<'static, T>>);
+
+impl<T: Send> Unstoppable<T> {
+    pub(crate) fn new(work: impl Future<Output = T> + Send + 'static) -> Self {
+        Self(Some(Box::pin(work)))
+    }
+}
+
+impl<T: Send> Future for Unstoppable<T> {
+    type Output = T;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
+        let Some(work) = &mut self.0 else { return Poll::Pending };
+        let result = ready!(work.as_mut().poll(cx));
+        self.0 = None;
+        Poll::Ready(result)
+    }
+}
+
+impl<T: Send> Drop for Unstoppable<T> {
+    fn drop(&mut self) {
+        if let (Some(work), Ok(runtime)) = (self.0.take(), Handle::try_current()) {
+            runtime.spawn(work);
+        }
     }
 }

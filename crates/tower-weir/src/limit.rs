@@ -147,6 +147,23 @@ impl Limit {
         self.scope() == Scope::Instance
     }
 
+    /// One limit that stands for two on the same counter.
+    pub(crate) fn stricter(&self, other: &Self) -> Self {
+        let (mut kept, other) = if other.quota.burst() < self.quota.burst() {
+            (other.clone(), self)
+        } else {
+            (self.clone(), other)
+        };
+        if other.failure_policy() == Some(FailurePolicy::Closed) {
+            kept = kept.on_failure(FailurePolicy::Closed);
+        }
+        if other.block_ms() > kept.block_ms() {
+            let settings = Arc::make_mut(&mut kept.settings);
+            (settings.block_ms, settings.scope) = (other.block_ms(), other.scope());
+        }
+        kept
+    }
+
     fn checked(self) -> Result<Self, ConfigError> {
         match self.scope() {
             Scope::Leased if self.quota.algorithm() == Algorithm::LeakyBucket => {

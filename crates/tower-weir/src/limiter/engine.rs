@@ -1,7 +1,8 @@
 //! Has each limit of a request decided where it is counted, all or none.
 //!
 //! Limits that cannot share one atomic step are charged group by group, and given back if a later
-//! group denies: briefly stricter, never looser. A leaky bucket takes nothing back, so it goes last.
+//! group denies: briefly stricter, never looser. Buckets take back less than they were charged, so
+//! they go last.
 
 use std::sync::Arc;
 
@@ -70,12 +71,10 @@ impl Engine {
         let Some(remote) = &self.remote else { return };
         let deadline = remote.store.deadline();
         while !groups.is_empty() && !line::refused(lines) {
-            let (mut now, mut later): (Groups, Groups) =
-                groups.into_iter().partition(|group| !has_leaky(lines, group));
-            if now.is_empty() {
-                now.extend(later.pop());
-            }
-            charge_redis(remote, lines, &now, deadline, &mut later).await;
+            groups.sort_by(|a, b| loss(lines, a).total_cmp(&loss(lines, b)));
+            let together = groups.iter().take_while(|group| loss(lines, group) == 0.0).count().max(1);
+            let mut later = groups.drain(together..).collect();
+            charge_redis(remote, lines, &groups, deadline, &mut later).await;
             self.policy.apply(lines, &self.memory);
             groups = later;
         }
@@ -146,7 +145,7 @@ impl Engine {
     fn charge_memory(&self, lines: &mut [Line], group: &[usize], redis_follows: bool) {
         let (mut now, mut later) = (Group::from(group), Group::new());
         if redis_follows {
-            (later, now) = group.iter().copied().partition(|&place| has_leaky(lines, &[place]));
+            (later, now) = group.iter().copied().partition(|&place| loss(lines, &[place]).is_infinite());
         }
         if !later.is_empty()
             && !self
@@ -171,8 +170,16 @@ fn join_group(groups: &mut Groups, lines: &[Line], place: usize, remote: &Remote
     }
 }
 
-fn has_leaky(lines: &[Line], group: &[usize]) -> bool {
-    line::charges(lines, group).any(|charge| charge.quota().algorithm() == Algorithm::LeakyBucket)
+/// How much of a group's charge can no longer be given back after each millisecond.
+fn loss(lines: &[Line], group: &[usize]) -> f64 {
+    let loss = |charge: &Charge| match (charge.quota(), charge.quota().algorithm()) {
+        (_, Algorithm::LeakyBucket) => f64::INFINITY,
+        (quota, Algorithm::TokenBucket) => {
+            quota.limit() as f64 / quota.period_ms() as f64 / charge.cost.max(1) as f64
+        }
+        _ => 0.0,
+    };
+    line::charges(lines, group).map(loss).fold(0.0, f64::max)
 }
 
 /// Charges `groups` side by side. A group that Redis cannot take whole goes to `again`, in pieces.

@@ -31,7 +31,7 @@ pub(crate) use self::{reservation::Shadow, tally::Tally};
 use crate::{
     charge::Charge,
     error::{ConfigError, StoreError},
-    eventually::{Eventually, detach},
+    eventually::{Eventually, Unstoppable, detach},
     key::Key,
     limit::Limit,
     store::{Operation, redis::RedisConfig},
@@ -166,10 +166,13 @@ impl Limiter {
         if groups.is_empty() {
             return Eventually::Now(tally.conclude(engine).map_err(E::from));
         }
-        Eventually::later(async move {
+        let atomic = groups[0].len() == tally.lines.len();
+        let decision = async move {
             engine.decide_remotely(&mut tally.lines, groups).await;
             tally.conclude(engine).map_err(E::from)
-        })
+        };
+        // A client that hangs up between two steps must not leave half of its request charged.
+        if atomic { Eventually::later(decision) } else { Eventually::later(Unstoppable::new(decision)) }
     }
 
     /// Has a shadow rule's `tally` decided on the side, once it is known.

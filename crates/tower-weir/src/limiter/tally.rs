@@ -39,14 +39,13 @@ impl Tally {
         self.lines.push(line);
     }
 
-    /// Adds any charge. Two on one counter become one, under the smaller quota.
+    /// Adds any charge. Two on one counter become one, under the stricter terms of each.
     pub(super) fn merge(&mut self, charge: Charge) {
         match self.lines.iter_mut().find(|line| line.charge().counter == charge.counter) {
             Some(line) if !charge.quota().is_unlimited() => {
-                let (known, cost) = (line.charge(), line.charge().cost + charge.cost);
-                let stricter =
-                    if charge.quota().burst() < known.quota().burst() { charge } else { known.clone() };
-                line.usage.charge = stricter.cost(cost);
+                let known = line.charge();
+                let merged = Charge::of(known.limit.stricter(&charge.limit), charge.key);
+                line.usage.charge = merged.cost(known.cost + charge.cost);
             }
             _ => self.push(charge, None),
         }

@@ -1,8 +1,9 @@
-use futures_util::future::join_all;
-use tower_weir::{Charge, DecidedBy, Key, Limit, Quota};
-use weir_tests::{ALGORITHMS, Redis, ms, quota};
+use futures_util::{FutureExt, future::join_all};
+use tower_weir::{Algorithm, Charge, DecidedBy, FailurePolicy, Key, Limit, Quota};
+use weir_tests::{ALGORITHMS, Cluster, Redis, ms, patient, quota, until};
 
 use super::{DAY, clock, key, remaining};
+use crate::outages::without_redis;
 
 #[tokio::test]
 async fn a_denied_request_charges_no_other_limit() {
@@ -91,4 +92,45 @@ async fn a_per_instance_limit_denies_before_redis_is_asked() {
         );
     }
     assert!(redis.keys().iter().all(|key| key.contains("shared")));
+}
+
+#[tokio::test]
+async fn limits_of_one_name_each_keep_their_terms() {
+    let (redis, shared) = (Redis::start(), Limit::new("api", Quota::per_day(10)));
+    let (limiter, smaller) = (redis.limiter_at(&clock()), shared.with_quota(Quota::per_day(2)));
+    let local = smaller.clone().per_instance();
+    limiter.check_all([Charge::new(&shared, &key()), Charge::new(&local, &key())]).await.unwrap();
+    assert_eq!((remaining(&limiter, &shared).await, remaining(&limiter, &local).await), (9, 1));
+
+    let guarded = shared.on_failure(FailurePolicy::Closed).block_for(ms(5000)).unwrap();
+    let both = || [Charge::new(&guarded, &key()), Charge::new(&smaller, &key())];
+    let denied = limiter.check_all(both()).await.unwrap_err();
+    assert_eq!(denied.violated().next().unwrap().blocked_for(), Some(ms(5000)));
+    assert!(without_redis(patient()).check_all(both()).await.is_err());
+}
+
+#[tokio::test]
+async fn a_request_that_is_dropped_between_two_stores_is_still_all_or_none() {
+    let redis = Redis::start();
+    let limiter = redis.limiter();
+    let local = Limit::new("local", Quota::per_day(5)).per_instance();
+    let shared = Limit::new("shared", Quota::per_day(0));
+    let request = limiter.check_all([Charge::new(&local, &key()), Charge::new(&shared, &key())]);
+    assert!(request.now_or_never().is_none());
+    assert_eq!(remaining(&limiter, &local).await, 4);
+    until("the charge is given back", async || remaining(&limiter, &local).await == 5).await;
+}
+
+#[tokio::test]
+async fn a_flood_that_one_slot_denies_never_reaches_a_faster_bucket_in_another() {
+    let cluster = Cluster::start(false);
+    let limiter = patient().clock(clock()).redis(cluster.config()).unwrap();
+    let global = Limit::new("global", quota(Algorithm::TokenBucket, 5000, 1000));
+    for algorithm in [Algorithm::SlidingWindow, Algorithm::TokenBucket] {
+        let own = Limit::new("own", quota(algorithm, 1, 1000));
+        limiter.check(&own, &key()).await.unwrap();
+        let both = [Charge::new(&global, &Key::global()), Charge::new(&own, &key())];
+        assert!(limiter.check_all(both).await.is_err());
+    }
+    assert!(!cluster.nodes.iter().flat_map(Redis::keys).any(|key| key.contains("global")));
 }

@@ -59,12 +59,14 @@ impl Leases {
 
     /// Pays `charge` from a block if one covers it, and fetches the next block when that is due.
     pub(super) fn spend(&self, charge: &Charge) -> Option<(Reading, Arc<Block>)> {
-        let (quota, now) = (charge.quota(), self.clock.ticks_ms());
+        let quota = charge.quota();
         // A plan can bring a quota that the limit could not have been leased with.
         if quota.algorithm() == Algorithm::LeakyBucket || term(quota) < 4 {
             return None;
         }
         let mut shard = self.table.lock(charge.counter);
+        // Read under the lock, so that a holding never sees the time go back.
+        let now = self.clock.ticks_ms();
         let Some((spent, order)) = shard.update(charge.counter, |holding| holding.spend(charge, now)) else {
             shard.insert(charge.counter, Holding::new(quota, now), now);
             return None;
