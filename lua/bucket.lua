@@ -1,8 +1,6 @@
 -- token-bucket and leaky-bucket. The level is kept as the time it needs to drain:
 -- `drain` + `fraction` / `rate` ms, where `rate` is the limit at the last admission.
--- Stored: the header, drain, fraction, rate.
 local function bucket(leaky)
-  local STATE = '<BI6I5I6I5I5'
   local MAX_DRAIN = 36525 * 86400000 -- 100 years
   local at, limit, period, drain, fraction, rate, used
 
@@ -25,7 +23,7 @@ local function bucket(leaky)
       return now, 0, 0, false
     end
     local magic, written, block, stop
-    magic, written, block, drain, fraction, rate, stop = read(STATE, raw)
+    magic, written, block, drain, fraction, rate, stop = read(BUCKET, raw)
     if magic ~= MAGIC or stop <= #raw or fraction >= rate then error(FOREIGN, 0) end
     at = now > written and now or written
     drain = drain - (at - written)
@@ -62,7 +60,7 @@ local function bucket(leaky)
   end
 
   local function dump(block)
-    return pack(STATE, MAGIC, at, block, drain, fraction, rate), expiry(at, drain, block)
+    return pack(BUCKET, MAGIC, at, block, drain, fraction, rate), expiry(at, drain, block)
   end
 
   -- The leaky bucket is stepwise, because every request has its own delay.

@@ -1,6 +1,5 @@
--- fixed-window. Stored: the header, and the units admitted in the window of the last write.
+-- fixed-window.
 local function fixed_window()
-  local STATE = '<BI6I5I6'
   local at, start, period, count
 
   local function open(raw, quota)
@@ -8,7 +7,7 @@ local function fixed_window()
     period, count = quota.period, 0
     if raw then
       local magic, stop
-      magic, written, block, count, stop = read(STATE, raw)
+      magic, written, block, count, stop = read(WINDOW, raw)
       if magic ~= MAGIC or stop <= #raw then error(FOREIGN, 0) end
     end
     at = now > written and now or written
@@ -33,7 +32,7 @@ local function fixed_window()
   end
 
   local function dump(block)
-    return pack(STATE, MAGIC, at, block, count), expiry(at, count > 0 and start + period - at or 0, block)
+    return pack(WINDOW, MAGIC, at, block, count), expiry(at, count > 0 and start + period - at or 0, block)
   end
 
   return { open = open, wait = wait, take = take, refund = refund, dump = dump }

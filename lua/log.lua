@@ -1,10 +1,5 @@
--- The arithmetic of sliding-window and sliding-log.
+-- The arithmetic of sliding-window and sliding-log. Totals make every question a binary search.
 --
--- A log is LOG_HEADER (the header, and the running total before the first entry) and entries:
--- when each ends, modulo 2^40, and the running total through it, modulo 2^48. Totals make
--- every question a binary search. No entry is empty.
-local LOG_HEADER, LOG_HEADER_SIZE, ENTRY, ENTRY_SIZE = '<BI6I5I6', 18, '<I5I6', 11
-
 -- `stored(from, to)` gives a string that holds those entries, and their offset in it. Above a limit
 -- of `slots`, admission times are rounded up so that a period has about so many.
 local function log(stored, slots)
@@ -46,7 +41,7 @@ local function log(stored, slots)
       return now, 0, 0, false
     end
     local magic, written, block
-    magic, written, block, base, oldest = read(count > 0 and '<BI6I5I6I5' or LOG_HEADER, head)
+    magic, written, block, base, oldest = read(count > 0 and LOG_HEAD or LOG_HEADER, head)
     if magic ~= MAGIC then error(FOREIGN, 0) end
     at, origin, newest = now > written and now or written, written, 0
     if count > 0 then

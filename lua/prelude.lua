@@ -21,10 +21,24 @@
 --   dump(block left)      -> the string to store, if it is one, and its expiry
 
 local CLOCK, QUOTA, PART, ROW = '<dd', '<BBdddd', '<BBHHHdd', '<ddddd'
+local CHARGE, FORCE, REFUND = 0, 2, 3 -- and 1, which only peeks
 
 -- Every stored state opens with MAGIC, the time of its last write, and the block left then.
 local MAGIC = 0xF7
+-- Then: the units admitted in the window of that write, and in the one before it.
+local WINDOW, TWO_WINDOWS = '<BI6I5I6', '<BI6I5I6I6'
+-- Or: the time to drain, a further fraction of a ms over the rate, and the rate.
+local BUCKET, BUCKET_SIZE = '<BI6I5I6I5I5', 28
+-- Or: the running total before a log's first entry, and the entries: when each ends, modulo 2^40,
+-- and the running total through it, modulo 2^48. No entry is empty.
+local LOG_HEADER, LOG_HEADER_SIZE, ENTRY, ENTRY_SIZE = '<BI6I5I6', 18, '<I5I6', 11
+-- A log's header and when its first entry ends; its header, any entries, and its last entry.
+local LOG_HEAD, WHOLE_LOG = '<BI6I5I6I5', '<BI6I5I6c0I5I6'
+
 local FOREIGN = 'the key holds something other than a limiter state'
+
+-- Above this limit, sliding-window keeps one entry for each such part of the period.
+local SLOTS = 64
 
 -- Debt saturates here, which leaves room in six bytes and in `muldiv`.
 local MAX_USED = 1e14
@@ -43,7 +57,6 @@ end
 local writing = false
 
 -- Formatting is slow, so expiries are rounded until most keys of a batch share one.
--- Formatting is slow, and most keys of a batch share an expiry.
 local expiries = {}
 
 -- Keeps a state for half a second to a second after it is idle and unblocked. `at` is ahead of

@@ -1,7 +1,5 @@
--- sliding-counter. Stored: the header, and the units admitted in the window of the last write
--- and in the one before it.
+-- sliding-counter.
 local function sliding_counter()
-  local STATE = '<BI6I5I6I6'
   local at, start, period, current, previous
 
   local function used()
@@ -14,7 +12,7 @@ local function sliding_counter()
     period, current, previous = quota.period, 0, 0
     if raw then
       local magic, stop
-      magic, written, block, current, previous, stop = read(STATE, raw)
+      magic, written, block, current, previous, stop = read(TWO_WINDOWS, raw)
       if magic ~= MAGIC or stop <= #raw then error(FOREIGN, 0) end
     end
     at = now > written and now or written
@@ -48,7 +46,7 @@ local function sliding_counter()
 
   local function dump(block)
     local idle = start + (current > 0 and 2 or 1) * period - at
-    return pack(STATE, MAGIC, at, block, current, previous), expiry(at, idle, block)
+    return pack(TWO_WINDOWS, MAGIC, at, block, current, previous), expiry(at, idle, block)
   end
 
   -- Stepwise, because the reset depends on the count.
