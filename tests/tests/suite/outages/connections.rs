@@ -5,7 +5,8 @@ use tower_weir::{
     Charge, DecidedBy, Key, Limit, Limiter, Quota, RedisConfig, StoreErrorKind, deadpool_redis,
 };
 use weir_tests::{
-    ALGORITHMS, Certificates, Cluster, Fault, Redis, Relay, Sentinels, free_port, ms, patient, quota, until,
+    ALGORITHMS, Certificates, Cluster, Fault, Logs, Redis, Relay, Sentinels, free_port, ms, patient, quota,
+    until,
 };
 
 use super::{Traffic, hasty, is_exact};
@@ -155,7 +156,7 @@ async fn a_demotion_evicts_all_the_idle_connections_of_the_applications_pool() {
 
 #[tokio::test]
 async fn one_lost_connection_is_no_outage_however_many_calls_it_carried() {
-    let redis = Redis::start();
+    let (redis, logs) = (Redis::start(), Logs::capture());
     let relay = Relay::start(redis.port, Fault::None);
     let (limiter, limit) = (patient().redis(relay.url()).unwrap(), super::limit());
     is_exact(&limiter).await;
@@ -167,6 +168,7 @@ async fn one_lost_connection_is_no_outage_however_many_calls_it_carried() {
         redis.run("CLIENT KILL TYPE normal");
     });
     assert_eq!(limiter.check(&limit, &key()).await.unwrap().decided_by(), DecidedBy::Redis);
+    assert_eq!(logs.count("unavailable"), 0);
 }
 
 #[tokio::test]

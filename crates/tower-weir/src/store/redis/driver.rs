@@ -1,6 +1,6 @@
 //! The task behind a node: it connects, sends batches, and probes during an outage.
 
-use std::{sync::Arc, time::Duration};
+use std::{future::poll_fn, sync::Arc, task::Poll, time::Duration};
 
 use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use parking_lot::Mutex;
@@ -34,9 +34,11 @@ const IDLE: Duration = Duration::from_millis(5);
 const MAX_CALLS: usize = 64;
 /// Each call takes a connection from the application's pool.
 const MAX_LENT_CALLS: usize = 4;
-/// A partial batch goes once it is this fraction of the requests in flight. So the wait for company
-/// averages no more than that fraction of a round trip, however distant Redis is.
-const COMPANY: usize = 4;
+/// With a round trip this short, larger batches save more than waiting for them costs, so a partial
+/// batch goes once it is as large as all those in flight.
+const NEAR: Duration = Duration::from_millis(1);
+/// Otherwise it goes at this fraction of them, and waits on average that fraction of a round trip.
+const DISTANT_COMPANY: usize = 4;
 
 pub(super) struct Shared {
     pub(super) server: Server,
@@ -81,6 +83,7 @@ struct Finished {
     requests: usize,
     /// Which connection the call used.
     generation: u64,
+    sent: Instant,
     result: Result<(), StoreError>,
 }
 
@@ -92,8 +95,10 @@ struct Driver<'a> {
     generation: u64,
     attempts: FuturesUnordered<BoxFuture<'a, Result<Link, StoreError>>>,
     next_attempt: Instant,
-    calls: FuturesUnordered<BoxFuture<'a, Finished>>,
+    calls: Vec<BoxFuture<'a, Finished>>,
     in_flight: usize,
+    /// The shortest call on this connection.
+    fastest: Duration,
     /// When Redis began to owe us a connection or a reply, or last stopped to.
     since: Instant,
 }
@@ -106,8 +111,9 @@ pub(super) async fn drive(shared: Arc<Shared>) {
         generation: 0,
         attempts: FuturesUnordered::new(),
         next_attempt: now,
-        calls: FuturesUnordered::new(),
+        calls: Vec::new(),
         in_flight: 0,
+        fastest: NEAR,
         since: now,
     };
     while driver.step().await {}
@@ -134,7 +140,7 @@ impl Driver<'_> {
         let alarm = deadline.into_iter().chain(needs_link.then_some(self.next_attempt)).min();
         tokio::select! {
             biased;
-            Some(finished) = self.calls.next() => self.finish(finished),
+            finished = next_finished(&mut self.calls) => self.finish(finished),
             Some(result) = self.attempts.next() => self.connected(result),
             () = self.shared.wake.notified() => {}
             () = async { sleep_until(alarm.unwrap_or(self.since)).await }, if alarm.is_some() => {}
@@ -169,8 +175,7 @@ impl Driver<'_> {
         let (shared, lent) = (self.shared, self.shared.server.source.is_lent());
         loop {
             let mut queue = shared.queue.lock();
-            // Calls on different connections can overtake each other, so only full ones overlap.
-            queue.enough = if lent && self.in_flight > 0 { usize::MAX } else { self.in_flight / COMPANY };
+            queue.enough = self.company();
             if !queue.is_ready() || !self.has_room() {
                 return;
             }
@@ -184,18 +189,28 @@ impl Driver<'_> {
                 link.give_back();
                 continue;
             }
+            let (requests, generation, sent) = (jobs.len(), self.generation, Instant::now());
             if self.calls.is_empty() {
-                self.since = Instant::now();
+                self.since = sent;
             }
-            let (requests, generation) = (jobs.len(), self.generation);
             self.in_flight += requests;
             self.calls.push(Box::pin(async move {
                 let result = call(&shared.server, &mut link, jobs).await;
                 if result.is_ok() {
                     link.give_back();
                 }
-                Finished { requests, generation, result }
+                Finished { requests, generation, sent, result }
             }));
+        }
+    }
+
+    /// How many requests make a partial batch worth sending.
+    fn company(&self) -> usize {
+        match self.in_flight {
+            // Calls on different connections can overtake each other, so only full ones overlap.
+            1.. if self.shared.server.source.is_lent() => usize::MAX,
+            in_flight if self.fastest < NEAR => in_flight,
+            in_flight => in_flight / DISTANT_COMPANY,
         }
     }
 
@@ -209,7 +224,10 @@ impl Driver<'_> {
             self.since = Instant::now();
         }
         match finished.result {
-            Ok(()) => self.shared.breaker.success(),
+            Ok(()) => {
+                self.fastest = self.fastest.min(finished.sent.elapsed());
+                self.shared.breaker.success();
+            }
             // What befell an earlier connection says nothing about this one.
             Err(_) if finished.generation != self.generation => {}
             Err(error) => {
@@ -251,7 +269,7 @@ impl Driver<'_> {
                 }
                 self.attempts.clear();
                 self.generation = if source.is_lent() { 1 } else { self.generation + 1 };
-                self.next_attempt = now;
+                (self.next_attempt, self.fastest) = (now, NEAR);
                 if source.is_lent() && !shared.queue.lock().is_ready() {
                     return link.give_back();
                 }
@@ -282,6 +300,20 @@ impl Driver<'_> {
             job.reply.send(Err(error.clone().into()));
         }
     }
+}
+
+/// `FuturesUnordered` would wake its own task after each push, for which tokio rouses another thread.
+async fn next_finished(calls: &mut Vec<BoxFuture<'_, Finished>>) -> Finished {
+    poll_fn(|cx| {
+        for place in 0..calls.len() {
+            if let Poll::Ready(finished) = calls[place].as_mut().poll(cx) {
+                drop(calls.remove(place));
+                return Poll::Ready(finished);
+            }
+        }
+        Poll::Pending
+    })
+    .await
 }
 
 /// If the task dies with its runtime, nobody is left to keep the deadlines.
