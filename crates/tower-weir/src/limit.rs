@@ -1,10 +1,11 @@
 //! A named quota, and what happens around it.
 
-use std::{str::FromStr, sync::Arc, time::Duration};
+use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 
 use crate::{
     error::ConfigError,
     key,
+    observe::{Decisions, Outcome},
     quota::{self, Algorithm, Quota},
     words,
 };
@@ -53,19 +54,22 @@ pub(crate) enum Scope {
 ///     .block_for(Duration::from_secs(900))?;
 /// # Ok::<(), tower_weir::ConfigError>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Limit {
     settings: Arc<Settings>,
     quota: Quota,
 }
 
-#[derive(Clone, Debug)]
+/// Aligned away from its reference count, which every request on every core changes.
+#[derive(Clone)]
+#[repr(align(64))]
 struct Settings {
-    name: Arc<str>,
+    name: String,
     stored_name: String,
     on_failure: Option<FailurePolicy>,
     block_ms: u64,
     scope: Scope,
+    decisions: Decisions,
 }
 
 impl Limit {
@@ -76,8 +80,14 @@ impl Limit {
         if stored_name.len() > 64 {
             stored_name = format!("#{}", key::digest(name.as_bytes()));
         }
-        let settings =
-            Settings { name: name.into(), stored_name, on_failure: None, block_ms: 0, scope: Scope::Shared };
+        let settings = Settings {
+            name: name.into(),
+            stored_name,
+            on_failure: None,
+            block_ms: 0,
+            scope: Scope::Shared,
+            decisions: Decisions::default(),
+        };
         Self { settings: Arc::new(settings), quota }
     }
 
@@ -176,9 +186,8 @@ impl Limit {
         }
     }
 
-    #[cfg(feature = "metrics")]
-    pub(crate) fn shared_name(&self) -> Arc<str> {
-        self.settings.name.clone()
+    pub(crate) fn observe(&self, shadow: bool, outcome: Outcome) {
+        self.settings.decisions.count(self.name(), shadow, outcome);
     }
 
     /// The name as it stands in Redis keys.
@@ -196,6 +205,18 @@ impl Limit {
 
     pub(crate) fn scope(&self) -> Scope {
         self.settings.scope
+    }
+}
+
+impl fmt::Debug for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Limit")
+            .field("name", &self.name())
+            .field("quota", &self.quota)
+            .field("on_failure", &self.failure_policy())
+            .field("block_ms", &self.block_ms())
+            .field("scope", &self.scope())
+            .finish()
     }
 }
 

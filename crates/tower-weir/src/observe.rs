@@ -6,12 +6,51 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::{error::StoreError, limit::Limit};
+use crate::error::StoreError;
 
-pub(crate) fn decision(limit: &Limit, mode: &'static str, outcome: &'static str) {
+/// What became of one limit in one request.
+#[derive(Clone, Copy)]
+pub(crate) enum Outcome {
+    Allowed,
+    AllowedLocally,
+    Denied,
+    DeniedLocally,
+    FailedOpen,
+    FailedClosed,
+    NotCharged,
+}
+
+const OUTCOMES: [&str; 7] =
+    ["allowed", "allowed_locally", "denied", "denied_locally", "failed_open", "failed_closed", "not_charged"];
+
+impl Outcome {
+    pub(crate) fn label(self) -> &'static str {
+        OUTCOMES[self as usize]
+    }
+}
+
+/// Counts one limit's decisions. It keeps the metric keys, which are costly to make for each request.
+#[derive(Clone, Default)]
+pub(crate) struct Decisions {
     #[cfg(feature = "metrics")]
-    metrics::counter!("weir_decisions_total", "limit" => limit.shared_name(), "mode" => mode, "outcome" => outcome)
-        .increment(1);
+    keys: [[std::sync::OnceLock<Box<metrics::Key>>; OUTCOMES.len()]; 2],
+}
+
+impl Decisions {
+    pub(crate) fn count(&self, limit: &str, shadow: bool, outcome: Outcome) {
+        #[cfg(feature = "metrics")]
+        {
+            use metrics::{Key, Level, Metadata};
+            static METADATA: Metadata<'_> = Metadata::new(module_path!(), Level::INFO, Some(module_path!()));
+            let key = self.keys[usize::from(shadow)][outcome as usize].get_or_init(|| {
+                let mode = if shadow { "shadow" } else { "enforce" };
+                let labels = [("limit", limit), ("mode", mode), ("outcome", outcome.label())];
+                let labels = labels.map(|(name, value)| metrics::Label::new(name, value.to_owned()));
+                Box::new(Key::from_parts("weir_decisions_total", Vec::from(labels)))
+            });
+            metrics::with_recorder(|recorder| recorder.register_counter(key, &METADATA)).increment(1);
+        }
+    }
 }
 
 pub(crate) fn store_error(error: &StoreError) {

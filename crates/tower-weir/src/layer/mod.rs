@@ -70,7 +70,7 @@ impl RateLimitLayer {
         self,
         respond: impl Fn(&Denied) -> Response<B> + Send + Sync + 'static,
     ) -> Self {
-        let on_denied: OnDenied = Box::new(move |denied| respond(denied).map(Into::into));
+        let on_denied: OnDenied = Arc::new(move |denied| respond(denied).map(Into::into));
         let Shared { limiter, rules, .. } = &*self.shared;
         Self {
             shared: Arc::new(Shared {

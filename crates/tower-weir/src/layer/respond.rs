@@ -12,14 +12,14 @@ use super::{
     body::ResponseBody,
     headers::{self, Report},
     rejection::{self, Protocol},
-    service::Shared,
 };
 use crate::{
+    clock::Clock,
     limiter::{Allowed, Denied},
     rules::{Fault, Refunds, Styles},
 };
 
-pub(super) type OnDenied = Box<dyn Fn(&Denied) -> Response<Bytes> + Send + Sync>;
+pub(super) type OnDenied = Arc<dyn Fn(&Denied) -> Response<Bytes> + Send + Sync>;
 
 pub(super) enum Refusal {
     Denied(Denied),
@@ -38,7 +38,8 @@ impl From<Denied> for Refusal {
 pub(super) struct Unrendered;
 
 pub(super) struct Responder {
-    pub(super) shared: Arc<Shared>,
+    pub(super) on_denied: Option<OnDenied>,
+    pub(super) clock: Clock,
     pub(super) styles: Styles,
     pub(super) protocol: Protocol,
     pub(super) refunds: Refunds,
@@ -63,7 +64,7 @@ impl Responder {
             Refusal::Denied(denied) => denied,
             Refusal::Fault(fault) => return rejection::fault(fault, &self.protocol).map(ResponseBody::own),
         };
-        let mut response = match (&self.shared.on_denied, &self.protocol) {
+        let mut response = match (&self.on_denied, &self.protocol) {
             (Some(custom), Protocol::Http) => custom(denied),
             (_, protocol) => rejection::denial(denied, protocol),
         };
@@ -94,6 +95,6 @@ impl Responder {
     }
 
     fn report<'a, B>(&self, response: &mut Response<B>, report: Report<'a, impl headers::Usages<'a>>) {
-        report.write(response.headers_mut(), self.styles, || self.shared.limiter.now_ms());
+        report.write(response.headers_mut(), self.styles, || self.clock.now_ms());
     }
 }

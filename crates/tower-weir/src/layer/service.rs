@@ -20,6 +20,8 @@ use crate::{
     rules::Rules,
 };
 
+/// Aligned away from its reference count, which every request on every core changes.
+#[repr(align(64))]
 pub(super) struct Shared {
     pub(super) limiter: Limiter,
     pub(super) rules: Arc<ArcSwap<Rules>>,
@@ -50,7 +52,8 @@ where
         let (rules, limiter) = (self.shared.rules.load(), &self.shared.limiter);
         let (tally, refunds) = rules.select(&parts, limiter);
         let responder = Responder {
-            shared: self.shared.clone(),
+            on_denied: self.shared.on_denied.clone(),
+            clock: limiter.clock().clone(),
             styles: rules.styles(),
             protocol: Protocol::of(&parts),
             refunds,

@@ -32,6 +32,8 @@ const MAX_GROUP: usize = 128;
 
 pub(super) type Groups = SmallVec<[Group; 1]>;
 
+/// Aligned away from its reference count, which every request on every core changes.
+#[repr(align(64))]
 pub(super) struct Engine {
     pub(super) memory: MemoryStore,
     pub(super) remote: Option<Arc<Remote>>,

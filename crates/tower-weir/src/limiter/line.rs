@@ -8,7 +8,7 @@ use super::{
     lease::Block,
     usage::{DecidedBy, Usage},
 };
-use crate::{algorithm::Reading, charge::Charge, error::StoreError, store::Answer};
+use crate::{algorithm::Reading, charge::Charge, error::StoreError, observe::Outcome, store::Answer};
 
 /// The places of lines that one store decides together, atomically.
 pub(super) type Group = SmallVec<[usize; 4]>;
@@ -73,16 +73,15 @@ impl Line {
         matches!(self.stage, Stage::FailedClosed) || self.usage.is_violated()
     }
 
-    /// The `outcome` label in metrics and logs.
-    pub(super) fn outcome(&self) -> &'static str {
+    pub(super) fn outcome(&self) -> Outcome {
         match (&self.stage, self.refuses(), self.error.is_some()) {
-            (Stage::Paid(_), _, false) => "allowed",
-            (Stage::Paid(_), _, true) => "allowed_locally",
-            (Stage::Read, true, false) => "denied",
-            (Stage::Read, true, true) => "denied_locally",
-            (Stage::FailedOpen, ..) => "failed_open",
-            (Stage::FailedClosed, ..) => "failed_closed",
-            _ => "not_charged",
+            (Stage::Paid(_), _, false) => Outcome::Allowed,
+            (Stage::Paid(_), _, true) => Outcome::AllowedLocally,
+            (Stage::Read, true, false) => Outcome::Denied,
+            (Stage::Read, true, true) => Outcome::DeniedLocally,
+            (Stage::FailedOpen, ..) => Outcome::FailedOpen,
+            (Stage::FailedClosed, ..) => Outcome::FailedClosed,
+            _ => Outcome::NotCharged,
         }
     }
 }

@@ -30,6 +30,7 @@ pub use self::{
 pub(crate) use self::{reservation::Shadow, tally::Tally};
 use crate::{
     charge::Charge,
+    clock::Clock,
     error::{ConfigError, StoreError},
     eventually::{Eventually, Unstoppable, detach},
     key::Key,
@@ -187,9 +188,8 @@ impl Limiter {
         shadow
     }
 
-    /// Milliseconds since the epoch.
-    pub(crate) fn now_ms(&self) -> u64 {
-        self.engine.clock.now_ms()
+    pub(crate) fn clock(&self) -> &Clock {
+        &self.engine.clock
     }
 }
 

@@ -80,8 +80,8 @@ impl Tally {
 
     fn observe(&self, line: &Line) {
         let (usage, outcome) = (&line.usage, line.outcome());
-        observe::decision(usage.limit(), if self.is_shadow { "shadow" } else { "enforce" }, outcome);
-        let (limit, key) = (usage.limit().name(), usage.key());
+        usage.limit().observe(self.is_shadow, outcome);
+        let (limit, key, outcome) = (usage.limit().name(), usage.key(), outcome.label());
         match (line.refuses(), self.is_shadow) {
             (true, true) => {
                 tracing::info!(limit, %key, outcome, "a shadow limit would have denied the request")
