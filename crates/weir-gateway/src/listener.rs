@@ -24,10 +24,13 @@ use hyper_util::{
 };
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
+    runtime::Handle,
     time::sleep,
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tower_weir::BoxError;
+
+use crate::workers::Workers;
 
 /// For the head of a connection's first request.
 const FIRST_HEAD_TIMEOUT: Duration = Duration::from_secs(10);
@@ -54,6 +57,8 @@ impl Lifetime {
 pub(crate) struct Listener {
     socket: TcpListener,
     pub(crate) address: SocketAddr,
+    /// The runtimes that take connections in turn.
+    workers: Vec<Handle>,
 }
 
 impl Listener {
@@ -63,11 +68,15 @@ impl Listener {
             socket.set_reuseaddr(true)?;
             socket.bind(address)?;
             let socket = socket.listen(4096)?;
-            Ok(Self { address: socket.local_addr()?, socket })
+            Ok(Self { address: socket.local_addr()?, socket, workers: vec![Handle::current()] })
         };
         bind().map_err(|error: std::io::Error| {
             format!("cannot listen on {address}: {error}; choose another address")
         })
+    }
+
+    pub(crate) fn spread_over(self, workers: &Workers) -> Self {
+        Self { workers: workers.handles(), ..self }
     }
 
     /// Serves HTTP/1 and HTTP/2 in the background, with a service for each peer.
@@ -83,9 +92,12 @@ impl Listener {
     {
         let Lifetime { tasks, stopping } = lifetime.clone();
         lifetime.tasks.spawn(async move {
-            while let Some(accepted) = stopping.run_until_cancelled(self.socket.accept()).await {
-                match accepted {
-                    Ok((stream, peer)) => drop(tasks.spawn(connection(stream, service_for(peer), stopping.child_token()))),
+            for worker in self.workers.iter().cycle() {
+                let Some(accepted) = stopping.run_until_cancelled(self.socket.accept()).await else { return };
+                match accepted.and_then(|(stream, peer)| Ok((stream.into_std()?, peer))) {
+                    Ok((stream, peer)) => {
+                        tasks.spawn_on(connection(stream, service_for(peer), stopping.child_token()), worker);
+                    }
                     Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
                     Err(error) => {
                         tracing::warn!(%error, "cannot accept a connection; is the limit on open files too low?");
@@ -97,11 +109,13 @@ impl Listener {
     }
 }
 
-async fn connection<S, B>(stream: TcpStream, service: S, stopping: CancellationToken)
+async fn connection<S, B>(stream: std::net::TcpStream, service: S, stopping: CancellationToken)
 where
     S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible, Future: Send + 'static>,
     B: Body<Data: Send, Error: Into<BoxError>> + Default + Send + 'static,
 {
+    // From here on, this worker's reactor watches the socket.
+    let Ok(stream) = TcpStream::from_std(stream) else { return };
     let _ = stream.set_nodelay(true);
     let mut builder = Builder::new(TokioExecutor::new());
     builder

@@ -10,6 +10,7 @@ mod proxy;
 mod reload;
 mod serve;
 mod settings;
+mod workers;
 
 use std::{io::Write, process::ExitCode};
 
@@ -20,8 +21,8 @@ use self::cli::{Cli, Command};
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    let runtime = tokio::runtime::Runtime::new().map_err(BoxError::from);
-    let result = runtime.and_then(|runtime| {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    let result = runtime.map_err(BoxError::from).and_then(|runtime| {
         let result = runtime.block_on(run(cli));
         // A name lookup that hangs must not hold up the exit.
         runtime.shutdown_background();

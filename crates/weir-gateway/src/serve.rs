@@ -14,6 +14,7 @@ use crate::{
     proxy::{Proxy, prepare_for_limiter},
     reload::Reloader,
     settings::Settings,
+    workers::Workers,
 };
 
 pub(crate) async fn file(path: PathBuf, drain_timeout: Duration) -> Result<(), BoxError> {
@@ -32,6 +33,7 @@ pub(crate) struct Gateway {
     proxy: Arc<Proxy>,
     lifetime: Lifetime,
     stop_signals: [Signal; 2],
+    _workers: Workers,
 }
 
 impl Gateway {
@@ -39,12 +41,14 @@ impl Gateway {
         let stop_signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
         let lifetime = Lifetime::default();
         let proxy = Arc::new(Proxy::new(settings, lifetime.clone())?);
-        let listener = Listener::bind(settings.listen)?;
+        let workers = Workers::start()?;
+        let listener = Listener::bind(settings.listen)?.spread_over(&workers);
         if let Some(address) = settings.admin {
             admin::start(address)?;
         }
         let layer = RateLimitLayer::new(settings.config.limiter()?, settings.config.rules());
-        let gateway = Self { address: listener.address, layer, proxy, lifetime, stop_signals };
+        let gateway =
+            Self { address: listener.address, layer, proxy, lifetime, stop_signals, _workers: workers };
 
         let (layer, proxy) = (gateway.layer.clone(), gateway.proxy.clone());
         listener.serve(&gateway.lifetime, move |peer| {

@@ -14,25 +14,33 @@ use hyper_util::{
     rt::{TokioExecutor, TokioTimer},
 };
 use rustls::{ClientConfig, RootCertStore};
+use thread_local::ThreadLocal;
 use tower_weir::BoxError;
 
 use super::{failure::Failure, upload::Upload};
 
 pub(super) struct Upstream {
     pub(super) uri: Uri,
+    tls: ClientConfig,
+    /// Each worker has its own, so that a request never leaves its thread.
+    pools: ThreadLocal<Pools>,
+}
+
+struct Pools {
+    /// A deep copy, as each request clones it several times and clones share a reference count.
+    uri: Uri,
     http1: Client<HttpsConnector<HttpConnector>, Upload>,
     http2: Client<HttpsConnector<HttpConnector>, Upload>,
 }
 
-impl Upstream {
-    pub(super) fn new(uri: Uri) -> Result<Self, BoxError> {
+impl Pools {
+    fn new(Upstream { uri, tls, .. }: &Upstream) -> Self {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
         tcp.set_keepalive(Some(Duration::from_secs(30)));
         tcp.set_connect_timeout(Some(Duration::from_secs(10)));
 
-        let tls = tls_config(uri.scheme_str() == Some("https"))?;
         let connector = || HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_or_http();
         let mut client = Client::builder(TokioExecutor::new());
         // Servers such as Node's close after 5 s, and a request that meets that close is lost.
@@ -41,17 +49,25 @@ impl Upstream {
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(Duration::from_secs(4));
         let http1 = client.build(connector().enable_http1().wrap_connector(tcp.clone()));
-        // All calls share a connection, so clients that stop reading must not use up its window.
+        // Calls share a connection, so clients that stop reading must not use up its window.
         client
             .http2_initial_connection_window_size(i32::MAX as u32)
             .http2_initial_stream_window_size(256 << 10);
         let http2 = client.http2_only(true).build(connector().enable_http2().wrap_connector(tcp));
-        Ok(Self { uri, http1, http2 })
+        Self { uri: uri.to_string().parse().unwrap_or_else(|_| uri.clone()), http1, http2 }
+    }
+}
+
+impl Upstream {
+    pub(super) fn new(uri: Uri) -> Result<Self, BoxError> {
+        let tls = tls_config(uri.scheme_str() == Some("https"))?;
+        Ok(Self { uri, tls, pools: ThreadLocal::new() })
     }
 
     pub(super) fn send(&self, mut request: Request<Upload>) -> Result<ResponseFuture, Failure> {
+        let pools = self.pools.get_or(|| Pools::new(self));
         // Only the path and query come from the request, so it can never choose the server.
-        let mut target = self.uri.clone().into_parts();
+        let mut target = pools.uri.clone().into_parts();
         target.path_and_query = Some(request.uri().path_and_query().cloned().ok_or(Failure::Target)?);
         if target
             .path_and_query
@@ -66,14 +82,14 @@ impl Upstream {
         if is_grpc(&request) {
             // HTTP/2 forbids a Host that differs from the authority.
             request.headers_mut().remove(HOST);
-            return Ok(self.http2.request(request));
+            return Ok(pools.http2.request(request));
         }
         *request.version_mut() = Version::HTTP_11;
         // Otherwise hyper drops the body of a GET whose length it does not know.
         if !request.body().is_end_stream() && !request.headers().contains_key(CONTENT_LENGTH) {
             request.headers_mut().insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
-        Ok(self.http1.request(request))
+        Ok(pools.http1.request(request))
     }
 }
 
