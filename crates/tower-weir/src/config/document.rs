@@ -39,7 +39,13 @@ impl<'a> Document<'a> {
         let table = DeTable::parse(&self.text).map_err(|error| {
             let at = error.span().map_or(0, |span| span.start);
             let line = self.text.lines().nth(self.line(at) - 1).unwrap_or_default();
-            let hint = if line.contains(['“', '”', '‘', '’']) { "; use straight quotes" } else { "" };
+            let hint = if line.contains(['“', '”', '‘', '’']) {
+                "; use straight quotes"
+            } else if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
+                "; the line has a non-breaking or other unusual space, so retype its spaces"
+            } else {
+                ""
+            };
             ConfigError::new(format!("{}: invalid TOML: {}{hint}", self.place(at), error.message()))
         })?;
         Ok(Spanned::new(table.span(), DeValue::Table(table.into_inner())))

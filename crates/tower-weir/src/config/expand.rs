@@ -2,8 +2,8 @@
 
 use crate::{error::ConfigError, words::quote};
 
-/// Runs `parse` on the expanded text. A variable may be a secret, so where an error quotes the value,
-/// it gets the text as written instead.
+/// Runs `parse` on the expanded text. A variable may be a secret, so where its error quotes the value,
+/// that gets the text as written instead.
 pub(super) fn parse<T>(
     text: &str,
     parse: impl FnOnce(&str) -> Result<T, ConfigError>,

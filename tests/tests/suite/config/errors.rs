@@ -38,6 +38,7 @@ fn a_mistake_in_a_limit_gets_its_line_cause_and_fix() {
         ("[[limit]]\nname = 'b'\nrate = '5/month'", 6, "\"30d\""),
         ("[[limit]]\nname = 'b'\nrate = '1,000/min'", 6, "\"1000/min\""),
         ("[[limit]]\nname = 'b'\nrate = “1/s”", 6, "straight quotes"),
+        ("cost =\u{a0}5", 4, "non-breaking"),
         ("rate = '2/s'", 4, "duplicate key"),
     ];
     for (text, line, fix) in cases {
@@ -56,6 +57,7 @@ fn a_mistake_in_another_section_does_too_and_shows_no_secret() {
         ("[store]\nurl = 'redis://a'\ncluster = 'redis://b'", 1, "only one"),
         ("[store]\nurl = 'redis://a'\ninstances = 0", 3, "1 or more"),
         ("[store]\nurl = 'redis://a'\nca_file = 'absent.pem'", 3, "absent.pem"),
+        ("[store]\nsentinel = { master = '', urls = 'redis://a' }", 2, "the name is empty"),
         ("[store]\nsentinel = { urls = 'redis://a' }", 2, "`master` is missing"),
         ("[client_ip]\ntrusted_proxies = ['10/8']", 2, "\"10.0.0.0/8\""),
         ("[client_ip]\nipv6_prefix = 0", 2, "1 to 128"),
