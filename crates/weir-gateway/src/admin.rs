@@ -14,20 +14,22 @@ use crate::listener::{Lifetime, Listener};
 const SECONDS: [f64; 10] = [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25];
 const SIZES: [f64; 8] = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0];
 
-pub(crate) fn start(address: SocketAddr) -> Result<(), BoxError> {
+/// Gives the address that it is bound to.
+pub(crate) fn start(address: SocketAddr) -> Result<SocketAddr, BoxError> {
     let listener = Listener::bind(address)?;
+    let address = listener.address;
     let metrics = PrometheusBuilder::new()
         .set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &SECONDS)?
         .set_buckets_for_metric(Matcher::Suffix("_size".into()), &SIZES)?
         .install_recorder()?;
     tokio::spawn(keep_up(metrics.clone()));
-    tracing::info!(address = %listener.address, "serving /metrics and /healthz");
+    tracing::info!(%address, "serving /metrics and /healthz");
     // It has a lifetime of its own, so that it still answers while the proxy drains.
     listener.serve(&Lifetime::default(), move |_| {
         let metrics = metrics.clone();
         service_fn(move |request| ready(Ok::<_, Infallible>(answer(&request, &metrics))))
     });
-    Ok(())
+    Ok(address)
 }
 
 /// Histogram samples pile up until this runs, whether or not anybody scrapes.

@@ -1,6 +1,6 @@
 //! Applies the file again when it changes, and on SIGHUP.
 
-use std::{io, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tower_weir::{BoxError, RateLimitLayer};
@@ -26,7 +26,13 @@ impl Reloader {
         Ok(reloader)
     }
 
-    pub(crate) async fn run(mut self, running: Settings, layer: RateLimitLayer, proxy: Arc<Proxy>) {
+    pub(crate) async fn run(
+        mut self,
+        running: Settings,
+        admin: Option<SocketAddr>,
+        layer: RateLimitLayer,
+        proxy: Arc<Proxy>,
+    ) {
         loop {
             self.changed().await;
             self.applied = self.version();
@@ -36,7 +42,7 @@ impl Reloader {
                 if settings
                     .upstream
                     .as_ref()
-                    .zip(running.admin)
+                    .zip(admin)
                     .is_some_and(|(uri, admin)| crate::settings::reaches(uri, admin))
                 {
                     return Err("`upstream` leads to the running admin listener".into());

@@ -22,13 +22,14 @@ pub(crate) async fn file(path: PathBuf, drain_timeout: Duration) -> Result<(), B
     let reloader = Reloader::new(path.clone())?;
     let settings = Settings::load(&path)?;
     let gateway = Gateway::start(&settings)?;
-    tokio::spawn(reloader.run(settings, gateway.layer.clone(), gateway.proxy.clone()));
+    tokio::spawn(reloader.run(settings, gateway.admin, gateway.layer.clone(), gateway.proxy.clone()));
     gateway.run_until_stopped(drain_timeout).await;
     Ok(())
 }
 
 pub(crate) struct Gateway {
     pub(crate) address: SocketAddr,
+    admin: Option<SocketAddr>,
     layer: RateLimitLayer,
     proxy: Arc<Proxy>,
     lifetime: Lifetime,
@@ -43,12 +44,17 @@ impl Gateway {
         let proxy = Arc::new(Proxy::new(settings, lifetime.clone())?);
         let workers = Workers::start()?;
         let listener = Listener::bind(settings.listen)?.spread_over(&workers);
-        if let Some(address) = settings.admin {
-            admin::start(address)?;
-        }
+        let admin = settings.admin.map(admin::start).transpose()?;
         let layer = RateLimitLayer::new(settings.config.limiter()?, settings.config.rules());
-        let gateway =
-            Self { address: listener.address, layer, proxy, lifetime, stop_signals, _workers: workers };
+        let gateway = Self {
+            address: listener.address,
+            admin,
+            layer,
+            proxy,
+            lifetime,
+            stop_signals,
+            _workers: workers,
+        };
 
         let (layer, proxy) = (gateway.layer.clone(), gateway.proxy.clone());
         listener.serve(&gateway.lifetime, move |peer| {

@@ -4,7 +4,7 @@ use axum::Router;
 use tokio::{net::TcpStream, sync::Semaphore};
 use weir_tests::{
     until,
-    web::{admitted, serve},
+    web::{Site, admitted, serve},
 };
 
 use super::{Gateway, file, limit, mirror};
@@ -72,17 +72,42 @@ async fn a_bad_file_keeps_the_old_rules_and_a_restart_is_asked_for_by_name() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn reloads_under_load_drop_no_request_and_refill_nothing() {
-    let gateway = Gateway::start(mirror().await.0, &limit("1000/day"));
+    let upstreams = [mirror().await.0, mirror().await.0];
+    let gateway = Gateway::start(upstreams[0], &limit("1000/day"));
     let (sites, mut total) = ([gateway.site.clone()], 0);
     for round in 1..=8 {
         let reload = async {
             tokio::task::yield_now().await;
+            let before = gateway.process.output().matches("reloaded").count();
+            fs::write(gateway.path("spare"), file(upstreams[round % 2], &limit("1000/day"))).unwrap();
+            fs::rename(gateway.path("spare"), gateway.path("weir.toml")).unwrap();
             gateway.process.signal("HUP");
-            gateway.logs("reloaded", round).await;
+            gateway.logs("reloaded", before + 1).await;
         };
         total += tokio::join!(admitted(&sites, 200), reload).0;
     }
     assert_eq!(total, 1000);
+}
+
+#[tokio::test]
+async fn sighup_reloads_a_file_that_has_not_changed() {
+    let gateway = Gateway::start(mirror().await.0, "");
+    gateway.process.signal("HUP");
+    gateway.logs("reloaded", 1).await;
+}
+
+#[tokio::test]
+async fn failed_reloads_and_upstream_errors_are_measured() {
+    let dead = ([127, 0, 0, 1], weir_tests::free_port()).into();
+    let mut gateway = Gateway::start(dead, "admin = '127.0.0.1:0'");
+    let admin = Site::new(gateway.process.address_after("serving /metrics"));
+    fs::write(gateway.path("weir.toml"), file(admin.address, "")).unwrap();
+    gateway.logs("leads to the running admin listener", 1).await;
+    assert_eq!(gateway.site.get("/metrics").await.status, 502);
+    let metrics = admin.get("/metrics").await.body;
+    for line in [r#"weir_reloads_total{result="error"} 1"#, r#"weir_upstream_errors_total{status="502"} 1"#] {
+        assert!(metrics.contains(line), "{metrics}");
+    }
 }
 
 /// An upstream that gives a permit on `entered` and then waits for one on `release`.
@@ -127,4 +152,17 @@ async fn the_drain_has_a_limit() {
     });
     assert_eq!(reply, "");
     gateway.logs("cutting off", 1).await;
+}
+
+#[tokio::test]
+async fn a_second_signal_stops_at_once() {
+    let (upstream, gates) = held().await;
+    let gateway = Gateway::start(upstream, "");
+    tokio::join!(gateway.raw("GET / HTTP/1.1\r\nHost: a\r\n\r\n"), async {
+        drop(gates[0].acquire().await);
+        gateway.process.signal("INT");
+        gateway.logs("stopping", 1).await;
+        gateway.process.signal("INT");
+    });
+    gateway.logs("second signal", 1).await;
 }

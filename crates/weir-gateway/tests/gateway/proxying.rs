@@ -139,6 +139,8 @@ async fn slow_and_oversized_heads_are_cut_off() {
     let head = |bytes| {
         format!("GET / HTTP/1.1\r\nHost: a\r\nConnection: close\r\nX-Big: {}\r\n\r\n", "x".repeat(bytes))
     };
+    let many = format!("GET / HTTP/1.1\r\nHost: a\r\n{}\r\n", "X-One: 1\r\n".repeat(100));
+    assert!(gateway.raw(&many).await.starts_with("HTTP/1.1 431"));
     assert!(gateway.raw(&head(70_000)).await.starts_with("HTTP/1.1 431"));
     assert_eq!(
         Site::http2(gateway.site.address)
