@@ -69,6 +69,11 @@ impl StoreError {
 }
 
 impl StoreErrorKind {
+    /// Whether the server is in trouble, rather than this process or one key.
+    pub(crate) fn blames_server(self) -> bool {
+        !matches!(self, Self::Overloaded | Self::BadKey)
+    }
+
     /// The kind's label in metrics and logs.
     pub(crate) fn label(self) -> &'static str {
         match self {

@@ -56,7 +56,6 @@ mod limiter;
 mod store;
 
 mod algorithm;
-mod observe;
 mod table;
 
 mod charge;
@@ -65,6 +64,7 @@ mod error;
 mod eventually;
 mod key;
 mod limit;
+mod observe;
 mod quota;
 mod words;
 

@@ -1,6 +1,6 @@
 //! The algorithms as pure arithmetic, with the time as an argument.
 //!
-//! The files and functions mirror those in `weir-lua`, and the tests hold the two to equal results.
+//! Each meter mirrors the file of the same name in `weir-lua`, and the tests hold the two to equal results.
 
 mod bucket;
 mod counter;

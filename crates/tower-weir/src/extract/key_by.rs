@@ -62,7 +62,7 @@ pub(crate) enum Found {
 }
 
 impl KeyBy {
-    /// The [client's address](crate::ClientIp), as [`Key::ip`]. This is the default.
+    /// The [client's address](crate::ClientIp), as [`ClientIp::key`](crate::ClientIp::key). This is the default.
     pub fn ip() -> Self {
         Self(Kind::Ip)
     }
@@ -111,7 +111,8 @@ impl KeyBy {
         Self::from_fn(move |request| request.extensions.get().map(&key))
     }
 
-    /// Several keys together, as [`Key::tuple`]. It is missing if any part is.
+    /// Several keys together, as [`Key::tuple`]. It is missing if any part is. With no parts, everybody
+    /// shares one budget.
     pub fn tuple(parts: impl IntoIterator<Item = KeyBy>) -> Self {
         <[_; 1]>::try_from(Vec::from_iter(parts)).map_or_else(|parts| Self(Kind::Tuple(parts)), |[only]| only)
     }

@@ -10,6 +10,9 @@ use pin_project_lite::pin_project;
 pin_project! {
     /// The body of a [`RateLimit`](crate::RateLimit) response: the inner service's, untouched, or that
     /// of a rejection.
+    ///
+    /// It is a `Body` if the inner one's chunks can be made from `Bytes`, as those of axum, tonic and
+    /// hyper can.
     #[derive(Debug)]
     pub struct ResponseBody<B> {
         #[pin]

@@ -87,11 +87,6 @@ impl RateLimitLayer {
     pub fn set_rules(&self, rules: impl Into<Rules>) {
         self.shared.rules.store(Arc::new(rules.into()));
     }
-
-    /// The rules that are in force.
-    pub fn rules(&self) -> Rules {
-        Rules::clone(&self.shared.rules.load())
-    }
 }
 
 impl<S> Layer<S> for RateLimitLayer {

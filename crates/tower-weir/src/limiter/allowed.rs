@@ -15,7 +15,8 @@ use crate::{error::StoreError, limit::Limit};
 /// An admission. Cheap to clone.
 ///
 /// [`RateLimitLayer`](crate::RateLimitLayer) puts one in the extensions of every request that it
-/// lets through, so an axum handler can take an `Extension<Allowed>`.
+/// lets through, so an axum handler can take an `Extension<Allowed>`. Under stacked layers it describes
+/// the innermost, and only [`reservation`](Self::reservation) reaches the others.
 #[derive(Clone)]
 pub struct Allowed(pub(super) Arc<(Tally, Arc<Engine>)>);
 

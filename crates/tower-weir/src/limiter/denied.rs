@@ -8,7 +8,7 @@ use crate::error::StoreError;
 /// A refusal: the request is over a quota, or the store failed and the policy is closed.
 ///
 /// It converts into an axum response and a `tonic::Status`, so a handler can return it with `?`. An
-/// enclosing [`RateLimitLayer`](crate::RateLimitLayer) renders it as it does its own denials.
+/// enclosing [`RateLimitLayer`](crate::RateLimitLayer) renders an axum handler's as it does its own.
 #[derive(Clone, Debug)]
 pub struct Denied(Arc<Reason>);
 

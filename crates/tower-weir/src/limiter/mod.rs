@@ -127,6 +127,9 @@ impl Limiter {
 
     /// Reserves all the charges, or none.
     ///
+    /// The reservation settles every one at the same cost. For limits that count different things,
+    /// use [`check_all`](Self::check_all) and [`Allowed::reservation`].
+    ///
     /// # Errors
     ///
     /// As for [`check`](Self::check).

@@ -74,7 +74,8 @@ impl Rules {
     /// named `rule` and a key as a person would type it: an address or an API key, with one value for
     /// each part of a tuple.
     ///
-    /// An address gives two, if it could be either the key or the client that sent none.
+    /// An address gives two, if it could be either the key or the client that sent none. A
+    /// [`quota_fn`](Rule::quota_fn) is not consulted; apply a plan with [`Limit::with_quota`].
     ///
     /// # Errors
     ///

@@ -2,6 +2,7 @@ use std::{collections::HashMap, str::FromStr, sync::Arc};
 
 use http::{StatusCode, request::Parts};
 
+use super::exempt::Predicate;
 use crate::{
     charge::Charge,
     error::{ConfigError, StoreError},
@@ -63,7 +64,6 @@ impl FromStr for Mode {
     }
 }
 
-type Predicate = dyn Fn(&Parts) -> bool + Send + Sync;
 type CostFn = dyn Fn(&Parts) -> u64 + Send + Sync;
 
 /// A [`Limit`] applied to HTTP requests: how to find the key, the cost and the quota.
@@ -90,7 +90,7 @@ pub struct Rule {
     cost_fn: Option<Arc<CostFn>>,
     quota_fn: Option<Lookup<Option<Quota>>>,
     overrides: HashMap<Key, Quota>,
-    skip_if: Option<Arc<Predicate>>,
+    skip_if: Option<Predicate>,
     counted_statuses: Vec<StatusCode>,
 }
 
@@ -176,7 +176,8 @@ impl Rule {
         self
     }
 
-    /// Counts only the requests that end in one of these statuses, such as failed logins.
+    /// Counts only the requests that end in one of these statuses, such as failed logins. With none,
+    /// all count.
     ///
     /// Every request is charged first and refunded on any other status, so those in flight count, and
     /// parallel guesses cannot all pass.

@@ -127,6 +127,13 @@ impl Batch {
     }
 
     pub(super) fn command(&self, settings: &Settings, with_body: bool) -> Cmd {
+        let keys = self.keys.iter().map(|key| &self.names[key.clone()]);
+        if self.is_reset {
+            // A plain DEL also works when memory is full, and on a key that the script cannot read.
+            let mut command = redis::cmd("DEL");
+            command.arg(Vec::from_iter(keys));
+            return command;
+        }
         let (mut quotas, mut parts) = (Vec::new(), Vec::with_capacity(self.entries.len() * 24));
         self.quotas.iter().for_each(|terms| terms.write(&mut quotas));
         for entry in &self.entries {
@@ -140,17 +147,11 @@ impl Batch {
                 );
             }
         }
-        // A plain DEL also works when memory is full, and on a key that the script cannot read.
-        let mut command = match self.is_reset {
-            true => redis::cmd("DEL"),
-            false => script::command(with_body, self.keys.len(), self.names.len() + parts.len()),
-        };
-        for key in &self.keys {
-            command.arg(&self.names[key.clone()]);
+        let mut command = script::command(with_body, self.keys.len(), self.names.len() + parts.len());
+        for key in keys {
+            command.arg(key);
         }
-        if !self.is_reset {
-            command.arg(script::clock_record(&settings.clock, self.manual_time)).arg(quotas).arg(parts);
-        }
+        command.arg(script::clock_record(&settings.clock, self.manual_time)).arg(quotas).arg(parts);
         command
     }
 

@@ -8,7 +8,7 @@ use std::{
 use parking_lot::Mutex;
 
 use crate::{
-    error::{StoreError, StoreErrorKind},
+    error::StoreError,
     observe::{self, Throttle},
 };
 
@@ -61,7 +61,7 @@ impl Breaker {
 
     /// Counts a failure, unless load or one key is to blame.
     pub(super) fn failure(&self, error: &StoreError) {
-        if matches!(error.kind(), StoreErrorKind::Overloaded | StoreErrorKind::BadKey) {
+        if !error.kind().blames_server() {
             return;
         }
         let mut state = self.state.lock();

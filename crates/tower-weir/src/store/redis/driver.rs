@@ -49,13 +49,13 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub(super) fn new(source: Source, settings: Arc<Settings>, probe: Key) -> Self {
+    pub(super) fn new(source: Source, settings: Arc<Settings>) -> Self {
         Self {
             breaker: Breaker::new(source.name.clone()),
             server: Server { source, settings, last_reply: Mutex::new(Instant::now()) },
             queue: Mutex::default(),
             wake: Notify::new(),
-            probe: Mutex::new(probe),
+            probe: Mutex::new(Key::global()),
         }
     }
 

@@ -50,7 +50,7 @@ enum Topology {
 impl RedisStore {
     pub(crate) fn new(config: &RedisConfig, settings: Settings) -> Result<Self, ConfigError> {
         let settings = Arc::new(settings);
-        let single = |source| Topology::Single(Node::new(source, settings.clone(), None));
+        let single = |source| Topology::Single(Node::new(source, settings.clone()));
         let topology = match &config.target {
             Target::Url(url) => single(Source::own(&config.endpoint(url)?)?),
             Target::Pool(pool) => single(config.lend(pool)?),

@@ -12,7 +12,7 @@ use super::{
     job::{Job, Request},
     settings::Settings,
 };
-use crate::{key::Key, store::Answer};
+use crate::store::Answer;
 
 pub(super) struct Node {
     shared: Arc<Shared>,
@@ -20,10 +20,8 @@ pub(super) struct Node {
 }
 
 impl Node {
-    /// On Cluster, `probe` must be a key that this server owns.
-    pub(super) fn new(source: Source, settings: Arc<Settings>, probe: Option<Key>) -> Self {
-        let shared = Shared::new(source, settings, probe.unwrap_or_else(Key::global));
-        Self { shared: Arc::new(shared), driver: Background::default() }
+    pub(super) fn new(source: Source, settings: Arc<Settings>) -> Self {
+        Self { shared: Arc::new(Shared::new(source, settings)), driver: Background::default() }
     }
 
     pub(super) async fn run(&self, request: Request) -> Result<Answer, Failure> {
@@ -54,8 +52,9 @@ impl Node {
         self.shared.breaker.is_open()
     }
 
+    /// `key` must be in a slot that this server owns.
     #[cfg(feature = "cluster")]
-    pub(super) fn probe_with(&self, key: Key) {
+    pub(super) fn probe_with(&self, key: crate::key::Key) {
         *self.shared.probe.lock() = key;
     }
 }

@@ -76,7 +76,7 @@ impl Sentinel {
             _ => {
                 let source = Source::own(&self.template.at(&address)).map_err(discovery::unusable)?;
                 tracing::info!(master = self.master, server = %source.name, "following the primary that Sentinel names");
-                Arc::new(Node::new(source, self.settings.clone(), None))
+                Arc::new(Node::new(source, self.settings.clone()))
             }
         };
         self.primary.set(Primary { address, epoch, node });

@@ -89,7 +89,7 @@ impl Cluster {
                     (address, Passage::Shared)
                 }
                 Err(Failure::Error(error)) => {
-                    if !matches!(error.kind(), StoreErrorKind::Overloaded | StoreErrorKind::BadKey) {
+                    if error.kind().blames_server() {
                         self.doubt.notify_one();
                     }
                     break;
@@ -107,7 +107,7 @@ impl Cluster {
             return Ok(node.clone());
         }
         let source = Source::own(&self.template.at(address)).map_err(discovery::unusable)?;
-        let node = Arc::new(Node::new(source, self.settings.clone(), None));
+        let node = Arc::new(Node::new(source, self.settings.clone()));
         nodes.insert(address.clone(), node.clone());
         Ok(node)
     }
