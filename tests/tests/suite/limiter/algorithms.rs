@@ -57,9 +57,13 @@ async fn sustained_rates_are_right() {
         for rate in ["2/s", "1/10s", "3/day", "1500/s", "1000000/s", "5/365d"] {
             let rate: Quota = rate.parse().unwrap();
             let period = rate.period().as_millis() as u64;
-            for algorithm in [Algorithm::SlidingWindow, Algorithm::FixedWindow, Algorithm::TokenBucket] {
+            // The sliding counter falls short of the rate by design, and the log has a smaller range.
+            for algorithm in ALGORITHMS.into_iter().filter(|algorithm| match algorithm {
+                Algorithm::SlidingLog => rate.limit() <= 10_000,
+                other => *other != Algorithm::SlidingCounter,
+            }) {
                 let (limit, mut taken) =
-                    (Limit::new(rate.to_string(), rate.with_algorithm(algorithm).unwrap()), 0);
+                    (Limit::new(rate.to_string(), quota(algorithm, rate.limit(), period)), 0);
                 // A greedy client, 200 times in each of five periods.
                 for tick in 0..1000 {
                     clock.set(ms(START.next_multiple_of(period) + tick * period / 200));
@@ -67,7 +71,11 @@ async fn sustained_rates_are_right() {
                     charge(&limiter, &limit, units).await.unwrap();
                     taken += units;
                 }
-                let extra = if algorithm == Algorithm::TokenBucket { rate.limit() } else { 0 };
+                let extra = if matches!(algorithm, Algorithm::TokenBucket | Algorithm::LeakyBucket) {
+                    rate.limit()
+                } else {
+                    0
+                };
                 let (most, slack) = (5 * rate.limit() + extra, extra.div_ceil(100));
                 assert!((most - slack..=most).contains(&taken), "{rate} {algorithm}: {taken}");
             }
@@ -92,8 +100,11 @@ async fn extreme_limits_and_costs() {
         }
         let roomy = Limit::new("burst", Quota::per_second(0).token_bucket(50).unwrap());
         assert!(charge(&limiter, &roomy, 1).await.is_err());
-        let big = Limit::new("big", Quota::per_day(1_000_000));
-        assert_eq!(charge(&limiter, &big, 200_000).await.unwrap().remaining(), Some(800_000));
+        for algorithm in ALGORITHMS.into_iter().filter(|algorithm| *algorithm != Algorithm::SlidingLog) {
+            let (big, before) = (Limit::new("big", quota(algorithm, 1_000_000, 1000)), redis.script_calls());
+            assert_eq!(charge(&limiter, &big, 200_000).await.unwrap().remaining(), Some(800_000));
+            assert!(redis.script_calls() <= before + 1);
+        }
         let free = Limit::new("free", Quota::unlimited());
         assert_eq!(charge(&limiter, &free, u64::MAX).await.unwrap().remaining(), None);
     }

@@ -178,6 +178,34 @@ async fn in_an_outage_the_policy_follows_the_lease() {
     assert!(denied.store_error().is_some());
 }
 
+#[tokio::test]
+async fn in_an_outage_open_and_local_take_over_from_the_lease() {
+    for (policy, by) in
+        [(FailurePolicy::Open, DecidedBy::FailurePolicy), (FailurePolicy::Local, DecidedBy::Local)]
+    {
+        let (mut redis, clock) = (Redis::start(), clock());
+        let (limiter, limit) = (redis.limiter_at(&clock), leased(Quota::per_day(100_000)).on_failure(policy));
+        warm_up(&limiter, &limit).await;
+        redis.process.kill();
+        clock.advance(ms(1000));
+        assert_eq!(charge(&limiter, &limit, 1).await.unwrap().decided_by(), by);
+    }
+}
+
+#[tokio::test]
+async fn a_reset_drops_the_lease_and_a_leaky_plan_gets_none() {
+    let (redis, limit) = (Redis::start(), leased(Quota::per_day(100_000)));
+    let limiter = redis.limiter_at(&clock());
+    warm_up(&limiter, &limit).await;
+    limiter.reset(&limit, &key()).await.unwrap();
+    assert_eq!(charge(&limiter, &limit, 1).await.unwrap().decided_by(), DecidedBy::Redis);
+
+    let leaky = limit.with_quota(quota(Algorithm::LeakyBucket, 100_000, DAY));
+    for _ in 0..100 {
+        assert_eq!(charge(&limiter, &leaky, 1).await.unwrap().decided_by(), DecidedBy::Redis);
+    }
+}
+
 #[test]
 fn combinations_that_make_no_sense_are_refused() {
     let (limit, hour) = (Limit::new("a", Quota::per_day(9)), Duration::from_secs(3600));

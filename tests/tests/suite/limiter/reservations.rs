@@ -54,6 +54,22 @@ async fn a_late_refund_gives_the_new_window_nothing() {
 }
 
 #[tokio::test]
+async fn a_refund_in_the_very_next_window_takes_nothing_off_its_count() {
+    let (redis, clock) = (Redis::start(), clock());
+    for limiter in redis.both_stores(&clock) {
+        for algorithm in ALGORITHMS {
+            let limit = Limit::new("next", quota(algorithm, 10, 1000));
+            clock.set(ms(START));
+            let reservation = limiter.reserve(&limit, &key(), 10).await.unwrap();
+            clock.advance(ms(1500));
+            charge(&limiter, &limit, 4).await.unwrap();
+            reservation.refund();
+            assert_eq!(remaining(&limiter, &limit).await, 6, "{algorithm}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_token_bucket_returns_what_has_not_drained_and_a_leaky_one_nothing() {
     let (redis, clock) = (Redis::start(), clock());
     for limiter in redis.both_stores(&clock) {

@@ -144,13 +144,5 @@ async fn the_wrong_kind_of_server_says_so() {
         cluster.nodes[0].limiter().peek(&super::limit(), &cluster.keys_on(1, 1)[0]).await.unwrap_err();
     assert!(error.to_string().contains("RedisConfig::cluster"), "{error}");
     let limiter = hasty(tower_weir::RedisConfig::cluster([single.url()]));
-    until("the cause is known", async || {
-        limiter
-            .peek(&super::limit(), &Key::global())
-            .await
-            .unwrap_err()
-            .to_string()
-            .contains("cluster support disabled")
-    })
-    .await;
+    super::reports(&limiter, "cluster support disabled").await;
 }

@@ -24,8 +24,7 @@ fn tls_url(port: u16) -> String {
 fn minimal_acl(topology: &str) -> String {
     let manual = include_str!("../../../../docs/operations.md");
     let rules = manual.lines().filter_map(|line| line.strip_prefix("ACL SETUSER weir "));
-    let wanted = |rule: &&str| !rule.contains('#') || rule.ends_with(topology);
-    let rules: Vec<&str> = rules.filter(wanted).filter_map(|rule| rule.split('#').next()).collect();
+    let rules: Vec<&str> = rules.filter(|rule| topology == "Cluster" || !rule.contains("+asking")).collect();
     format!("user weir {}", rules.join(" "))
 }
 
@@ -59,6 +58,19 @@ async fn the_minimal_acl_is_enough_for_everything() {
     redis.run("ACL SETUSER weir -set");
     let refused = patient().redis(config).unwrap().check(&super::limit(), &key()).await.unwrap();
     assert_eq!(refused.store_error().unwrap().kind(), StoreErrorKind::Auth);
+}
+
+#[tokio::test]
+async fn another_database_and_the_applications_pool_each_need_one_more_command() {
+    let redis = Redis::with(&(minimal_acl("standalone") + " +select +unwatch"));
+    let url = format!("redis://weir:PASSWORD@127.0.0.1:{}/3", redis.port);
+    let pool = deadpool_redis::Pool::builder(deadpool_redis::Manager::new(url).unwrap()).build().unwrap();
+    let limiter = hasty(pool);
+    for _ in 0..2 {
+        is_exact(&limiter).await;
+    }
+    assert!(redis.info("db3").is_some());
+    assert!(!format!("{:?}", redis.get::<redis::Value>("ACL LOG")).contains("unwatch"));
 }
 
 #[tokio::test]

@@ -27,6 +27,12 @@ pub fn hasty(redis: impl Into<RedisConfig>) -> Limiter {
     Limiter::builder().timeout(ms(400)).redis(redis).unwrap()
 }
 
+/// Waits until an error names the `cause`, which a background task has to find first.
+async fn reports(limiter: &Limiter, cause: &str) {
+    let error = async || limiter.peek(&limit(), &Key::global()).await.unwrap_err().to_string();
+    until("the cause is known", async || error().await.contains(cause)).await;
+}
+
 fn limit() -> Limit {
     Limit::new("traffic", Quota::per_day(10))
 }

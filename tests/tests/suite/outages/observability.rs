@@ -1,5 +1,5 @@
 use metrics_exporter_prometheus::PrometheusBuilder;
-use tower_weir::{FailurePolicy, Limit, Quota, StoreErrorKind};
+use tower_weir::{Charge, FailurePolicy, Limit, Quota, StoreErrorKind};
 use weir_tests::{Logs, Redis, until};
 
 use super::{Traffic, hasty, is_exact};
@@ -78,4 +78,12 @@ async fn metrics_count_every_request_and_name_no_identity() {
     }
     assert!(text.contains("weir_redis_call_seconds_count") && text.contains("weir_redis_batch_size_count"));
     assert!(!text.contains("alice"));
+
+    redis.restart();
+    is_exact(&limiter).await;
+    let other = Limit::new("other", Quota::per_day(0));
+    assert!(limiter.check_all([&limit, &other].map(|limit| Charge::new(limit, &key()))).await.is_err());
+    let text = recorder.handle().render();
+    assert!(text.contains(&format!(r#"weir_breaker_open{{server="127.0.0.1:{}"}} 0"#, redis.port)), "{text}");
+    assert!(text.contains(r#"limit="api",mode="enforce",outcome="not_charged"} 1"#), "{text}");
 }

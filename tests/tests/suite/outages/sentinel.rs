@@ -1,4 +1,4 @@
-use tower_weir::{Key, RedisConfig, StoreErrorKind};
+use tower_weir::{RedisConfig, StoreErrorKind};
 use weir_tests::{Redis, Sentinels, free_port, until};
 
 use super::{Traffic, hasty};
@@ -45,15 +45,7 @@ async fn lost_sentinels_do_not_disturb_a_healthy_primary() {
 async fn an_unknown_master_is_reported() {
     let sentinel = Sentinels::watch(free_port(), free_port(), "");
     let limiter = hasty(RedisConfig::sentinel("mian", [sentinel.url()]));
-    until("the cause is known", async || {
-        limiter
-            .peek(&super::limit(), &Key::global())
-            .await
-            .unwrap_err()
-            .to_string()
-            .contains("No such master")
-    })
-    .await;
+    super::reports(&limiter, "No such master").await;
 }
 
 #[tokio::test]
