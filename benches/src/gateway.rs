@@ -4,7 +4,10 @@ use std::{fs, net::TcpStream, path::Path, process::Command};
 
 use weir_tests::{Process, Redis, block_until, free_port};
 
-use crate::load::{ROUNDS, grouped, quantile, table};
+use crate::load::{grouped, quantile, table};
+
+/// Many and short, as the machine's speed drifts within seconds.
+const ROUNDS: usize = 31;
 
 /// Asks nginx to stop, as killing it would leave its workers running.
 struct Nginx(Process, u16);
@@ -101,7 +104,7 @@ pub fn run() {
         [String::new(), limit("1000000000/min"), store.clone() + &limit("1000000000/min")].map(start);
 
     let ports = [gateways[0].1, gateways[1].1, gateways[2].1, nginx.1];
-    let rounds: Vec<_> = (0..ROUNDS).map(|_| ports.map(|port| wrk(port, 3))).collect();
+    let rounds: Vec<_> = (0..ROUNDS).map(|_| ports.map(|port| wrk(port, 1))).collect();
     assert!(rounds.iter().flatten().all(|figures| figures[4] == 0.0), "some requests were refused");
     let median = |proxy: usize, field: usize| {
         quantile(&mut Vec::from_iter(rounds.iter().map(|round| round[proxy][field])), 0.5)
@@ -113,7 +116,10 @@ pub fn run() {
     for (n, name) in
         ["weir, no limit", "weir, memory limit", "weir, Redis limit", "nginx, `limit_req`"].iter().enumerate()
     {
-        let [own, other] = [0, 3].map(|reference| 100.0 * median(n, 0) / median(reference, 0));
+        let [own, other] = [0, 3].map(|reference| {
+            let ratios = rounds.iter().map(|round| round[n][0] / round[reference][0]);
+            100.0 * quantile(&mut Vec::from_iter(ratios), 0.5)
+        });
         println!(
             "| {name} | {} | {:.2} | {:.2} | {own:.0}% | {other:.0}% |",
             grouped(median(n, 0)),
