@@ -46,12 +46,13 @@ fn a_settlement_from_a_plain_thread_arrives() {
 }
 
 #[test]
-fn a_runtime_that_stands_still_hangs_no_request_on_another() {
+fn a_runtime_that_stands_still_neither_hangs_nor_waves_through_a_request_on_another() {
     let (redis, idle) = (Redis::start(), runtime());
     let limiter = Limiter::builder().timeout(ms(100)).redis(redis.url()).unwrap();
     idle.block_on(charge(&limiter, &limit(), 1)).unwrap();
     let allowed = runtime().block_on(charge(&limiter, &limit(), 1)).unwrap();
-    assert_eq!(allowed.store_error().unwrap().kind(), StoreErrorKind::Timeout);
+    assert_eq!(allowed.store_error().unwrap().kind(), StoreErrorKind::Overloaded);
+    assert_eq!(allowed.decided_by(), DecidedBy::Local, "a stall must not open the gate");
 }
 
 #[tokio::test]

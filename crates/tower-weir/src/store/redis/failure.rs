@@ -102,6 +102,11 @@ pub(super) fn bad_key(keys: &str, fault: &str) -> StoreError {
     StoreError::new(StoreErrorKind::BadKey, format!("cannot use the Redis key {keys} ({fault}); {fix}"))
 }
 
+/// The driver missed a deadline. That says nothing about Redis, so it must not open the gate.
+pub(super) fn stalled() -> StoreError {
+    StoreError::new(StoreErrorKind::Overloaded, "the runtime that talks to Redis is too busy, or not running")
+}
+
 pub(super) fn abandoned() -> StoreError {
     StoreError::new(
         StoreErrorKind::Connection,

@@ -8,7 +8,7 @@ use super::{
     background::Background,
     connection::Source,
     driver::{self, Shared},
-    failure::{Failure, abandoned, expired},
+    failure::{Failure, abandoned, expired, stalled},
     job::{Job, Request},
     settings::Settings,
 };
@@ -37,12 +37,12 @@ impl Node {
         }
 
         // The driver keeps the deadline, which spares each request a timer. But another runtime
-        // may not be running at all.
+        // may be stalled, or not running at all.
         let answer = if driven_here || Handle::try_current().is_err() {
             answer.await
         } else {
             let patience = deadline + std::time::Duration::from_millis(25);
-            Box::pin(tokio::time::timeout_at(patience, answer)).await.map_err(|_| expired(name, true))?
+            Box::pin(tokio::time::timeout_at(patience, answer)).await.map_err(|_| stalled())?
         };
         answer.map_err(|_| abandoned())?
     }
