@@ -16,6 +16,7 @@ use super::{
     connection::{ATTEMPT_INTERVAL, Link, Source, check_eviction},
     failure::abandoned,
     job::{Job, Request},
+    pace::Pace,
     queue::Queue,
     settings::Settings,
 };
@@ -34,11 +35,6 @@ const IDLE: Duration = Duration::from_millis(5);
 const MAX_CALLS: usize = 64;
 /// Each call takes a connection from the application's pool.
 const MAX_LENT_CALLS: usize = 4;
-/// With a round trip this short, larger batches save more than waiting for them costs, so a partial
-/// batch goes once it is as large as all those in flight.
-const NEAR: Duration = Duration::from_millis(1);
-/// Otherwise it goes at this fraction of them, and waits on average that fraction of a round trip.
-const DISTANT_COMPANY: usize = 4;
 
 pub(super) struct Shared {
     pub(super) server: Server,
@@ -97,8 +93,7 @@ struct Driver<'a> {
     next_attempt: Instant,
     calls: Vec<BoxFuture<'a, Finished>>,
     in_flight: usize,
-    /// The shortest call on this connection.
-    fastest: Duration,
+    pace: Pace,
     /// When Redis began to owe us a connection or a reply, or last stopped to.
     since: Instant,
 }
@@ -113,7 +108,7 @@ pub(super) async fn drive(shared: Arc<Shared>) {
         next_attempt: now,
         calls: Vec::new(),
         in_flight: 0,
-        fastest: NEAR,
+        pace: Pace::default(),
         since: now,
     };
     while driver.step().await {}
@@ -209,8 +204,7 @@ impl Driver<'_> {
         match self.in_flight {
             // Calls on different connections can overtake each other, so only full ones overlap.
             1.. if self.shared.server.source.is_lent() => usize::MAX,
-            in_flight if self.fastest < NEAR => in_flight,
-            in_flight => in_flight / DISTANT_COMPANY,
+            in_flight => self.pace.company(in_flight),
         }
     }
 
@@ -225,7 +219,7 @@ impl Driver<'_> {
         }
         match finished.result {
             Ok(()) => {
-                self.fastest = self.fastest.min(finished.sent.elapsed());
+                self.pace.record(finished.sent.elapsed());
                 self.shared.breaker.success();
             }
             // What befell an earlier connection says nothing about this one.
@@ -269,7 +263,7 @@ impl Driver<'_> {
                 }
                 self.attempts.clear();
                 self.generation = if source.is_lent() { 1 } else { self.generation + 1 };
-                (self.next_attempt, self.fastest) = (now, NEAR);
+                (self.next_attempt, self.pace) = (now, Pace::default());
                 if source.is_lent() && !shared.queue.lock().is_ready() {
                     return link.give_back();
                 }

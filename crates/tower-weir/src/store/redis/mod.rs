@@ -18,6 +18,7 @@ mod endpoint;
 mod failure;
 mod job;
 mod node;
+mod pace;
 mod queue;
 mod script;
 #[cfg(feature = "sentinel")]
