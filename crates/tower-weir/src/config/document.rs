@@ -113,6 +113,14 @@ impl<'a> Table<'a> {
         self.get(key).map(read).transpose()
     }
 
+    /// A required name, without the spaces around it. `example` is in quotes.
+    pub(super) fn name(&self, key: &'a str, example: &str) -> Result<String, ConfigError> {
+        self.require(key, example)?.with(|name| match name.trim() {
+            "" => Err(ConfigError::new(format!("the name is empty; write one such as {example}"))),
+            name => Ok(name.to_owned()),
+        })
+    }
+
     pub(super) fn require(&self, key: &'a str, example: &str) -> Result<Field<'a>, ConfigError> {
         self.get(key).ok_or_else(|| self.field.error(format!("`{key}` is missing; add {key} = {example}")))
     }

@@ -73,11 +73,7 @@ impl Shape {
 }
 
 fn limit(table: &Table<'_>, quota: Quota) -> Result<Limit, ConfigError> {
-    let name = table.require("name", r#""api""#)?.with(|name| match name.trim() {
-        "" => Err(ConfigError::new(r#"the name is empty; write one such as "api""#)),
-        name => Ok(name.to_owned()),
-    })?;
-    let mut limit = Limit::new(name, quota);
+    let mut limit = Limit::new(table.name("name", r#""api""#)?, quota);
     limit = table.read("on_failure", Field::parsed)?.into_iter().fold(limit, Limit::on_failure);
     if let Some(field) = table.get("block_for") {
         limit = field.with(|text| limit.block_for(parse_duration(text)?))?;

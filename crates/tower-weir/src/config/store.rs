@@ -165,10 +165,7 @@ fn target<'a>(table: &Table<'a>) -> Result<Option<(Target, Field<'a>)>, ConfigEr
         (None, Some(urls), None) => (Target::Cluster(urls.list(Field::text)?), urls),
         (None, None, Some(field)) => {
             let sentinel = field.table(&["master", "urls"])?;
-            let master = sentinel.require("master", r#""main""#)?.with(|name| match name.trim() {
-                "" => Err(ConfigError::new(r#"the name is empty; write one such as "main""#)),
-                name => Ok(name.to_owned()),
-            })?;
+            let master = sentinel.name("master", r#""main""#)?;
             let urls = sentinel.require("urls", r#"["redis://host:26379"]"#)?.list(Field::text)?;
             (Target::Sentinel(master, urls), field)
         }
