@@ -55,9 +55,10 @@ pub(super) async fn call(server: &Server, link: &mut Link, jobs: Vec<Job>) -> Re
                 for reply in replies.iter_mut().filter(|reply| reply.deadline <= now || end <= now) {
                     reply.send(Err(error.clone().into()));
                 }
-                if end <= now && error.kind() != StoreErrorKind::Overloaded {
-                    return Err(error);
-                } else if end <= now {
+                if end <= now {
+                    if error.kind() != StoreErrorKind::Overloaded {
+                        return Err(error);
+                    }
                     // Redis is working through a backlog. Only late replies tell that from an outage.
                     end = now + server.settings.timeout / 2;
                 }
