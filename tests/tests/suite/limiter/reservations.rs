@@ -41,30 +41,17 @@ async fn the_first_settlement_wins_and_an_excess_is_a_debt() {
 async fn a_late_refund_gives_the_new_window_nothing() {
     let (redis, clock) = (Redis::start(), clock());
     for limiter in redis.both_stores(&clock) {
-        for algorithm in ALGORITHMS {
-            let limit = Limit::new("late", quota(algorithm, 10, 1000));
-            clock.set(ms(START));
-            let reservation = limiter.reserve(&limit, &key(), 10).await.unwrap();
-            clock.advance(ms(2000));
-            charge(&limiter, &limit, 10).await.unwrap();
-            reservation.refund();
-            assert_eq!(remaining(&limiter, &limit).await, 0, "{algorithm}");
-        }
-    }
-}
-
-#[tokio::test]
-async fn a_refund_in_the_very_next_window_takes_nothing_off_its_count() {
-    let (redis, clock) = (Redis::start(), clock());
-    for limiter in redis.both_stores(&clock) {
-        for algorithm in ALGORITHMS {
-            let limit = Limit::new("next", quota(algorithm, 10, 1000));
-            clock.set(ms(START));
-            let reservation = limiter.reserve(&limit, &key(), 10).await.unwrap();
-            clock.advance(ms(1500));
-            charge(&limiter, &limit, 4).await.unwrap();
-            reservation.refund();
-            assert_eq!(remaining(&limiter, &limit).await, 6, "{algorithm}");
+        // Two windows on, and in the very next one.
+        for (name, later, cost, left) in [("late", 2000, 10, 0), ("next", 1500, 4, 6)] {
+            for algorithm in ALGORITHMS {
+                let limit = Limit::new(name, quota(algorithm, 10, 1000));
+                clock.set(ms(START));
+                let reservation = limiter.reserve(&limit, &key(), 10).await.unwrap();
+                clock.advance(ms(later));
+                charge(&limiter, &limit, cost).await.unwrap();
+                reservation.refund();
+                assert_eq!(remaining(&limiter, &limit).await, left, "{name}, {algorithm}");
+            }
         }
     }
 }
