@@ -34,6 +34,13 @@ conda_install() {
   bin=$(conda_folder "$1") && PATH=$PATH:$bin
 }
 
+# Installs one version of a crate's program in a folder of its own, and prints the folder's bin/.
+cargo_folder() {
+  local folder=$tools/$1-$2
+  [ -x "$folder/bin/$1" ] || cargo install -q --locked --debug --root "$folder" --version "$2" "$1" >&2 || return 1
+  echo "$folder/bin"
+}
+
 cargo_install() { cargo install --locked "$1"; }
 
 # need PROGRAM MANAGER=PACKAGE…: tries each package manager in turn.

@@ -3,4 +3,5 @@
 mod config;
 mod limiter;
 mod outages;
+mod released;
 mod web;

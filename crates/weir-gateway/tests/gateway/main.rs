@@ -7,6 +7,7 @@ mod lifecycle;
 mod limiting;
 mod protocols;
 mod proxying;
+mod released;
 
 use std::{
     fs,
