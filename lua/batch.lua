@@ -7,10 +7,10 @@ local quotas = {}
 do
   local offset = 1
   while offset < #ARGV[2] do
-    local algorithm, place, limit, period, capacity, block
-    algorithm, place, limit, period, capacity, block, offset = read(QUOTA, ARGV[2], offset)
+    local algorithm, position, limit, period, capacity, block
+    algorithm, position, limit, period, capacity, block, offset = read(QUOTA, ARGV[2], offset)
     quotas[#quotas + 1] = {
-      algorithm = algorithm, place = place, limit = limit, period = period, capacity = capacity, block = block,
+      algorithm = algorithm, position = position, limit = limit, period = period, capacity = capacity, block = block,
     }
   end
 end

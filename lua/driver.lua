@@ -1,14 +1,27 @@
 -- Decides the requests that are left, each in turn.
 
--- Made on demand, as Redis runs this whole text for every call.
-local meters = {}
+-- Each algorithm's meter, by the algorithm's number.
+local NEW_METER = {
+  [0] = sliding_window,
+  [1] = sliding_log,
+  [2] = sliding_counter,
+  [3] = fixed_window,
+  [4] = function() return bucket(false) end,
+  [5] = function() return bucket(true) end,
+}
 
-local function new_meter(algorithm)
-  if algorithm == 0 then return sliding_window() end
-  if algorithm == 1 then return sliding_log() end
-  if algorithm == 2 then return sliding_counter() end
-  if algorithm == 3 then return fixed_window() end
-  return bucket(algorithm == 5)
+-- A request has all its counters open at once, so each position in it has meters of its own. They
+-- are made on demand, because Redis runs this whole text for every call.
+local meters = {}
+local function meter_for(quota)
+  local at_position = meters[quota.position] or {}
+  local meter = at_position[quota.algorithm]
+  if not meter then
+    local new = NEW_METER[quota.algorithm] or error('the script has no algorithm ' .. quota.algorithm, 0)
+    meter = new()
+    meters[quota.position], at_position[quota.algorithm] = at_position, meter
+  end
+  return meter
 end
 
 -- The row for requests that are not admitted.
@@ -29,10 +42,7 @@ end
 local function decide(offset, most)
   local operation, last, index, which, count, cost, mark, after = read(PART, batch, offset)
   local quota, raw = quotas[which], raws[index]
-  -- All the counters of a request are open at once, so each place in it has its own meters.
-  local seat = quota.place * 8 + quota.algorithm
-  local meter, capacity = meters[seat] or new_meter(quota.algorithm), quota.capacity
-  meters[seat] = meter
+  local meter, capacity = meter_for(quota), quota.capacity
   if not (raw or meter.listed or is_free(KEYS[index])) then error(FOREIGN, 0) end
   local at, blocked, used, exists = meter.open(raw, quota, KEYS[index])
 

@@ -2,7 +2,7 @@
 --
 -- KEYS     every counter that the batch touches, once each
 -- ARGV[1]  CLOCK: the time in ms (negative: ask Redis), and the least expiry to set
--- ARGV[2]  QUOTA records: algorithm, place in its request, limit, period, capacity, block time
+-- ARGV[2]  QUOTA records: algorithm, position in its request, limit, period, capacity, block time
 -- ARGV[3]  PART records, one per limit of a request: operation, 1 if this is the request's last
 --          part, index in KEYS, index of the quota, how many equal requests, cost, mark
 --

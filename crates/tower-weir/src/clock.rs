@@ -14,7 +14,7 @@ const LATEST_MS: u64 = 1 << 47;
 /// The clock that a [`Limiter`](crate::Limiter) counts by.
 ///
 /// The default is the store's own: `TIME` in Redis, so that the instances' clocks do not matter,
-/// and the system's in memory.
+/// and the system's in memory. There, only fixed windows follow the system clock when it is stepped.
 #[derive(Clone, Debug, Default)]
 pub struct Clock(Source);
 
@@ -24,6 +24,11 @@ enum Source {
     Store,
     System,
     Manual(ManualClock),
+    #[cfg(test)]
+    Apart {
+        wall: ManualClock,
+        steady: ManualClock,
+    },
 }
 
 impl Clock {
@@ -34,31 +39,55 @@ impl Clock {
         Self(Source::System)
     }
 
-    /// Milliseconds since the epoch, as this process sees them.
-    pub(crate) fn now_ms(&self) -> u64 {
-        self.manual_ms().unwrap_or_else(|| {
-            let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-            to_ms(since_epoch)
-        })
+    /// Milliseconds since the epoch by the wall clock, which can step either way.
+    pub(crate) fn wall_ms(&self) -> u64 {
+        match &self.0 {
+            Source::Store | Source::System => system_ms(),
+            Source::Manual(clock) => clock.0.load(Relaxed),
+            #[cfg(test)]
+            Source::Apart { wall, .. } => wall.0.load(Relaxed),
+        }
+    }
+
+    /// Milliseconds since the epoch by a clock that never steps. It was set by the wall clock once.
+    pub(crate) fn steady_ms(&self) -> u64 {
+        static START: LazyLock<(u64, Instant)> = LazyLock::new(|| (system_ms(), Instant::now()));
+        match &self.0 {
+            Source::Store | Source::System => START.0 + to_ms(START.1.elapsed()),
+            Source::Manual(clock) => clock.0.load(Relaxed),
+            #[cfg(test)]
+            Source::Apart { steady, .. } => steady.0.load(Relaxed),
+        }
+    }
+
+    pub(crate) fn now(&self) -> Now {
+        Now { wall: self.wall_ms(), steady: self.steady_ms() }
     }
 
     /// The time to give Redis, or `None` if it reads its own.
     pub(crate) fn supplied_ms(&self) -> Option<u64> {
-        (!matches!(self.0, Source::Store)).then(|| self.now_ms())
+        (!matches!(self.0, Source::Store)).then(|| self.wall_ms())
     }
 
     pub(crate) fn manual_ms(&self) -> Option<u64> {
         match &self.0 {
             Source::Manual(clock) => Some(clock.0.load(Relaxed)),
-            Source::Store | Source::System => None,
+            _ => None,
         }
     }
 
-    /// Milliseconds from an arbitrary start, for ageing what is kept locally.
-    pub(crate) fn ticks_ms(&self) -> u64 {
-        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-        self.manual_ms().unwrap_or_else(|| to_ms(START.elapsed()))
+    /// A clock whose wall time can be stepped while its steady time goes on.
+    #[cfg(test)]
+    pub(crate) fn apart(wall: &ManualClock, steady: &ManualClock) -> Self {
+        Self(Source::Apart { wall: wall.clone(), steady: steady.clone() })
     }
+}
+
+/// Both of a [`Clock`]'s times, in milliseconds since the epoch.
+#[derive(Clone, Copy)]
+pub(crate) struct Now {
+    pub(crate) wall: u64,
+    pub(crate) steady: u64,
 }
 
 /// A clock that moves only when told to, for tests. It works with both stores, and clones share
@@ -108,6 +137,10 @@ impl From<ManualClock> for Clock {
     fn from(clock: ManualClock) -> Self {
         Self(Source::Manual(clock))
     }
+}
+
+fn system_ms() -> u64 {
+    to_ms(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
 }
 
 fn to_ms(time: Duration) -> u64 {

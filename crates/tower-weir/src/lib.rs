@@ -62,6 +62,7 @@ mod charge;
 mod clock;
 mod error;
 mod eventually;
+mod identity;
 mod key;
 mod limit;
 mod observe;

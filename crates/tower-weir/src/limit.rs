@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 
 use crate::{
     error::ConfigError,
-    key,
+    identity::Series,
     observe::{Decisions, Outcome},
     quota::{self, Algorithm, Quota},
     words,
@@ -56,51 +56,51 @@ pub(crate) enum Scope {
 /// ```
 #[derive(Clone)]
 pub struct Limit {
-    settings: Arc<Settings>,
-    quota: Quota,
+    terms: Arc<Terms>,
 }
 
-/// Aligned away from its reference count, which every request on every core changes.
 #[derive(Clone)]
-#[repr(align(64))]
-struct Settings {
-    name: String,
-    stored_name: String,
+struct Terms {
+    /// Shared with the limits that are derived from this one.
+    decisions: Arc<Decisions>,
+    quota: Quota,
+    series: Series,
     on_failure: Option<FailurePolicy>,
     block_ms: u64,
     scope: Scope,
-    decisions: Decisions,
 }
 
 impl Limit {
     /// A limit that is shared between instances and follows the limiter's failure policy.
     pub fn new(name: impl AsRef<str>, quota: Quota) -> Self {
         let name = name.as_ref();
-        let mut stored_name = key::escape(name).to_string();
-        if stored_name.len() > 64 {
-            stored_name = format!("#{}", key::digest(name.as_bytes()));
-        }
-        let settings = Settings {
-            name: name.into(),
-            stored_name,
+        let terms = Terms {
+            decisions: Arc::new(Decisions::new(name)),
+            quota,
+            series: Series::new(name, quota),
             on_failure: None,
             block_ms: 0,
             scope: Scope::Shared,
-            decisions: Decisions::default(),
         };
-        Self { settings: Arc::new(settings), quota }
+        Self { terms: Arc::new(terms) }
     }
 
     /// The same limit with another quota, such as that of one customer's plan.
     #[must_use]
     pub fn with_quota(&self, quota: Quota) -> Self {
-        Self { settings: self.settings.clone(), quota }
+        let mut limit = self.clone();
+        if quota != self.quota() {
+            let terms = Arc::make_mut(&mut limit.terms);
+            terms.quota = quota;
+            terms.series = terms.series.with_quota(quota);
+        }
+        limit
     }
 
     /// Overrides the limiter's failure policy.
     #[must_use]
     pub fn on_failure(mut self, policy: FailurePolicy) -> Self {
-        Arc::make_mut(&mut self.settings).on_failure = Some(policy);
+        Arc::make_mut(&mut self.terms).on_failure = Some(policy);
         self
     }
 
@@ -112,7 +112,7 @@ impl Limit {
     ///
     /// If `time` is not from 1 ms to 366 days, or the limit is [leased](Self::leased).
     pub fn block_for(mut self, time: Duration) -> Result<Self, ConfigError> {
-        Arc::make_mut(&mut self.settings).block_ms = quota::whole_ms("block", time)?;
+        Arc::make_mut(&mut self.terms).block_ms = quota::whole_ms("block", time)?;
         self.checked()
     }
 
@@ -120,7 +120,7 @@ impl Limit {
     /// This replaces [`leased`](Self::leased).
     #[must_use]
     pub fn per_instance(mut self) -> Self {
-        Arc::make_mut(&mut self.settings).scope = Scope::Instance;
+        Arc::make_mut(&mut self.terms).scope = Scope::Instance;
         self
     }
 
@@ -138,18 +138,18 @@ impl Limit {
         if self.scope() == Scope::Instance {
             return Err(no_lease("a per-instance limit", "it never asks Redis"));
         }
-        Arc::make_mut(&mut self.settings).scope = Scope::Leased;
+        Arc::make_mut(&mut self.terms).scope = Scope::Leased;
         self.checked()
     }
 
     /// The name.
     pub fn name(&self) -> &str {
-        &self.settings.name
+        self.terms.decisions.limit()
     }
 
     /// The quota.
     pub fn quota(&self) -> Quota {
-        self.quota
+        self.terms.quota
     }
 
     /// Whether the limit is [counted in each instance](Self::per_instance).
@@ -157,26 +157,24 @@ impl Limit {
         self.scope() == Scope::Instance
     }
 
-    /// One limit that stands for two on the same counter.
+    /// One limit that stands for two on the same counter, with the stricter of each of their terms.
     pub(crate) fn stricter(&self, other: &Self) -> Self {
-        let (mut kept, other) = if other.quota.burst() < self.quota.burst() {
-            (other.clone(), self)
-        } else {
-            (self.clone(), other)
-        };
+        let mut merged = self.with_quota(self.quota().stricter(other.quota()));
         if other.failure_policy() == Some(FailurePolicy::Closed) {
-            kept = kept.on_failure(FailurePolicy::Closed);
+            merged = merged.on_failure(FailurePolicy::Closed);
         }
-        if other.block_ms() > kept.block_ms() {
-            let settings = Arc::make_mut(&mut kept.settings);
-            (settings.block_ms, settings.scope) = (other.block_ms(), other.scope());
+        if other.block_ms() > merged.block_ms() {
+            let terms = Arc::make_mut(&mut merged.terms);
+            terms.block_ms = other.block_ms();
+            // A limit that blocks cannot be leased.
+            terms.scope = other.scope();
         }
-        kept
+        merged
     }
 
     fn checked(self) -> Result<Self, ConfigError> {
         match self.scope() {
-            Scope::Leased if self.quota.algorithm() == Algorithm::LeakyBucket => {
+            Scope::Leased if self.quota().algorithm() == Algorithm::LeakyBucket => {
                 Err(no_lease("leaky-bucket", "spacing requests evenly needs Redis to see each one"))
             }
             Scope::Leased if self.block_ms() > 0 => {
@@ -187,24 +185,23 @@ impl Limit {
     }
 
     pub(crate) fn observe(&self, shadow: bool, outcome: Outcome) {
-        self.settings.decisions.count(self.name(), shadow, outcome);
+        self.terms.decisions.count(shadow, outcome);
     }
 
-    /// The name as it stands in Redis keys.
-    pub(crate) fn stored_name(&self) -> &str {
-        &self.settings.stored_name
+    pub(crate) fn series(&self) -> &Series {
+        &self.terms.series
     }
 
     pub(crate) fn failure_policy(&self) -> Option<FailurePolicy> {
-        self.settings.on_failure
+        self.terms.on_failure
     }
 
     pub(crate) fn block_ms(&self) -> u64 {
-        self.settings.block_ms
+        self.terms.block_ms
     }
 
     pub(crate) fn scope(&self) -> Scope {
-        self.settings.scope
+        self.terms.scope
     }
 }
 
@@ -212,7 +209,7 @@ impl fmt::Debug for Limit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Limit")
             .field("name", &self.name())
-            .field("quota", &self.quota)
+            .field("quota", &self.quota())
             .field("on_failure", &self.failure_policy())
             .field("block_ms", &self.block_ms())
             .field("scope", &self.scope())

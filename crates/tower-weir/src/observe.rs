@@ -30,21 +30,34 @@ impl Outcome {
 }
 
 /// Counts one limit's decisions. It keeps the metric keys, which are costly to make for each request.
-#[derive(Clone, Default)]
 pub(crate) struct Decisions {
+    limit: String,
     #[cfg(feature = "metrics")]
     keys: [[std::sync::OnceLock<Box<metrics::Key>>; OUTCOMES.len()]; 2],
 }
 
 impl Decisions {
-    pub(crate) fn count(&self, limit: &str, shadow: bool, outcome: Outcome) {
+    pub(crate) fn new(limit: &str) -> Self {
+        Self {
+            limit: limit.to_owned(),
+            #[cfg(feature = "metrics")]
+            keys: Default::default(),
+        }
+    }
+
+    /// The limit's name.
+    pub(crate) fn limit(&self) -> &str {
+        &self.limit
+    }
+
+    pub(crate) fn count(&self, shadow: bool, outcome: Outcome) {
         #[cfg(feature = "metrics")]
         {
             use metrics::{Key, Level, Metadata};
             static METADATA: Metadata<'_> = Metadata::new(module_path!(), Level::INFO, Some(module_path!()));
             let key = self.keys[usize::from(shadow)][outcome as usize].get_or_init(|| {
                 let mode = if shadow { "shadow" } else { "enforce" };
-                let labels = [("limit", limit), ("mode", mode), ("outcome", outcome.label())];
+                let labels = [("limit", self.limit()), ("mode", mode), ("outcome", outcome.label())];
                 let labels = labels.map(|(name, value)| metrics::Label::new(name, value.to_owned()));
                 Box::new(Key::from_parts("weir_decisions_total", Vec::from(labels)))
             });

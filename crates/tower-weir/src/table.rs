@@ -3,16 +3,19 @@
 use parking_lot::{Mutex, MutexGuard};
 use quick_cache::{Weighter, unsync::Cache};
 
-use crate::charge::CounterId;
+use crate::{
+    clock::{Clock, Now},
+    identity::CounterId,
+};
 
 pub(crate) const SHARDS: usize = 16;
 /// The bytes of an entry's key, links and index, and of the memory of evicted keys.
 const OVERHEAD: usize = 96;
 
 /// What a [`Table`] needs to know of its values.
-pub(crate) trait Entry {
+pub(crate) trait Expiring {
     /// Whether the entry can go without anybody noticing.
-    fn is_stale(&self, now: u64) -> bool;
+    fn is_stale(&self, now: Now) -> bool;
 
     fn heap_size(&self) -> usize {
         0
@@ -26,24 +29,25 @@ pub(crate) struct Table<V>([Mutex<Shard<V>>; SHARDS]);
 pub(crate) struct Shard<V> {
     cache: Cache<CounterId, V, Bytes>,
     inserts_until_sweep: usize,
+    clock: Clock,
 }
 
 #[derive(Clone)]
 struct Bytes;
 
-impl<V: Entry> Weighter<CounterId, V> for Bytes {
+impl<V: Expiring> Weighter<CounterId, V> for Bytes {
     fn weight(&self, _: &CounterId, value: &V) -> u64 {
         (OVERHEAD + size_of::<V>() + value.heap_size()) as u64
     }
 }
 
-impl<V: Entry> Table<V> {
-    pub(crate) fn new(bytes: usize) -> Self {
+impl<V: Expiring> Table<V> {
+    pub(crate) fn new(bytes: usize, clock: &Clock) -> Self {
         let bytes = bytes / SHARDS;
         let entries = bytes / (OVERHEAD + size_of::<V>());
         Self(std::array::from_fn(|_| {
             let cache = Cache::with_weighter(entries, bytes as u64, Bytes);
-            Mutex::new(Shard { cache, inserts_until_sweep: 0 })
+            Mutex::new(Shard { cache, inserts_until_sweep: 0, clock: clock.clone() })
         }))
     }
 
@@ -56,7 +60,7 @@ impl<V: Entry> Table<V> {
     }
 }
 
-impl<V: Entry> Shard<V> {
+impl<V: Expiring> Shard<V> {
     /// Reads an entry without counting that as a use of it.
     pub(crate) fn peek(&self, id: CounterId) -> Option<&V> {
         self.cache.peek(&id)
@@ -71,9 +75,11 @@ impl<V: Entry> Shard<V> {
         result
     }
 
-    pub(crate) fn insert(&mut self, id: CounterId, value: V, now: u64) {
-        // Sweeping in step with inserts costs each a few looks, and needs no task.
+    pub(crate) fn insert(&mut self, id: CounterId, value: V) {
+        // Stale entries are swept out after a quarter as many inserts as there are entries. That needs no
+        // task, and costs each insert about four looks at an entry.
         if self.inserts_until_sweep == 0 {
+            let now = self.clock.now();
             self.cache.retain(|_, value| !value.is_stale(now));
             self.inserts_until_sweep = 64 + self.cache.len() / 4;
         }
@@ -89,12 +95,12 @@ impl<V: Entry> Shard<V> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Charge, Key, Limit, Quota};
+    use crate::{Charge, Key, Limit, ManualClock, Quota};
 
     /// When it goes stale, and the heap that it claims.
-    impl Entry for (u64, usize) {
-        fn is_stale(&self, now: u64) -> bool {
-            self.0 <= now
+    impl Expiring for (u64, usize) {
+        fn is_stale(&self, now: Now) -> bool {
+            self.0 <= now.steady
         }
 
         fn heap_size(&self) -> usize {
@@ -113,19 +119,21 @@ mod tests {
 
     #[test]
     fn stale_entries_go_long_before_the_cap() {
-        let table = Table::new(1 << 30);
+        let clock = ManualClock::default();
+        let table = Table::new(1 << 30, &clock.clone().into());
         for (now, id) in (0..).zip(ids(50_000)) {
-            table.lock(id).insert(id, (now + 10, 0), now);
+            clock.set(std::time::Duration::from_millis(now));
+            table.lock(id).insert(id, (now + 10, 0));
         }
         assert!(sum(&table, |shard| shard.cache.len() as u64) < 2000);
     }
 
     #[test]
     fn cap_holds_for_new_and_for_growing_entries() {
-        let table = Table::new(1 << 20);
+        let table = Table::new(1 << 20, &Clock::default());
         let ids = ids(50_000);
         for &id in &ids {
-            table.lock(id).insert(id, (u64::MAX, 0), 0);
+            table.lock(id).insert(id, (u64::MAX, 0));
         }
         assert!(sum(&table, |shard| shard.cache.weight()) <= 1 << 20);
         for &id in &ids {

@@ -95,6 +95,6 @@ impl Responder {
     }
 
     fn report<'a, B>(&self, response: &mut Response<B>, report: Report<'a, impl headers::Usages<'a>>) {
-        report.write(response.headers_mut(), self.styles, || self.clock.now_ms());
+        report.write(response.headers_mut(), self.styles, || self.clock.wall_ms());
     }
 }

@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use crate::{
     algorithm::Reading,
     charge::Charge,
-    clock::Clock,
+    clock::{Clock, Now},
     store::Answer,
-    table::{Entry, Table},
+    table::{Expiring, Table},
 };
 
 /// How long a reset or a refund on another instance can go unseen.
@@ -38,9 +38,15 @@ struct Denial {
     renew: u64,
 }
 
-impl Entry for Denial {
-    fn is_stale(&self, now: u64) -> bool {
-        !(self.heard..self.until).contains(&now)
+impl Expiring for Denial {
+    fn is_stale(&self, now: Now) -> bool {
+        !self.holds_at(now.steady)
+    }
+}
+
+impl Denial {
+    fn holds_at(&self, now: u64) -> bool {
+        (self.heard..self.until).contains(&now)
     }
 }
 
@@ -54,7 +60,7 @@ pub(super) struct Asked {
 impl Recent {
     pub(super) fn new(clock: Clock) -> Self {
         let versions = std::array::from_fn(|_| AtomicU64::new(0));
-        Self { table: Table::new(BYTES), until: AtomicU64::new(0), versions, clock }
+        Self { table: Table::new(BYTES, &clock), until: AtomicU64::new(0), versions, clock }
     }
 
     pub(super) fn recall<'a>(&self, charges: impl Iterator<Item = &'a Charge>) -> Option<Answer> {
@@ -62,7 +68,7 @@ impl Recent {
         let mut renew = false;
         let recall = |charge: &Charge| {
             self.table.lock(charge.counter).update(charge.counter, |denial| {
-                if denial.is_stale(now) || !denial.charge.equals(charge) {
+                if !denial.holds_at(now) || !denial.charge.equals(charge) {
                     return None;
                 }
                 if now >= denial.renew {
@@ -76,7 +82,7 @@ impl Recent {
     }
 
     pub(super) fn asking<'a>(&self, charges: impl Iterator<Item = &'a Charge>) -> Asked {
-        Asked { at: self.clock.ticks_ms(), version: self.version(charges) }
+        Asked { at: self.clock.steady_ms(), version: self.version(charges) }
     }
 
     pub(super) fn answered<'a>(
@@ -93,7 +99,7 @@ impl Recent {
             return;
         }
         // A manual clock stood at the time of asking when Redis read it.
-        let heard = if self.clock.manual_ms().is_some() { asked.at } else { self.clock.ticks_ms() };
+        let heard = if self.clock.manual_ms().is_some() { asked.at } else { self.clock.steady_ms() };
         for (charge, &reading) in charges.clone().zip(&answer.readings) {
             let changes = [reading.reset, reading.blocked].into_iter().filter(|&wait| wait > 0);
             let until = asked.at + changes.fold(LONGEST_MS, u64::min);
@@ -101,7 +107,7 @@ impl Recent {
             self.until.fetch_max(until, SeqCst);
             let mut shard = self.table.lock(charge.counter);
             if self.version(charges.clone()) == asked.version {
-                shard.insert(charge.counter, denial, heard);
+                shard.insert(charge.counter, denial);
             }
         }
     }
@@ -118,6 +124,6 @@ impl Recent {
     /// The time, if any entry may be live.
     fn live_at(&self) -> Option<u64> {
         let until = self.until.load(SeqCst);
-        (until > 0).then(|| self.clock.ticks_ms()).filter(|&now| now < until)
+        (until > 0).then(|| self.clock.steady_ms()).filter(|&now| now < until)
     }
 }

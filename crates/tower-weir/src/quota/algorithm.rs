@@ -33,6 +33,18 @@ const NAMES: [(&str, Algorithm); 6] = [
 ];
 
 impl Algorithm {
+    /// How the names of keys write the algorithm. This is part of the state format.
+    pub(super) fn tag(self) -> &'static str {
+        match self {
+            Self::SlidingWindow => "sw",
+            Self::SlidingLog => "sl",
+            Self::SlidingCounter => "sc",
+            Self::FixedWindow => "fw",
+            Self::TokenBucket => "tb",
+            Self::LeakyBucket => "lb",
+        }
+    }
+
     pub(crate) fn is_bucket(self) -> bool {
         matches!(self, Self::TokenBucket | Self::LeakyBucket)
     }

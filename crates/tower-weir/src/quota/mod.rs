@@ -5,6 +5,8 @@ pub(crate) mod parse;
 
 use std::{fmt, str::FromStr, time::Duration};
 
+use arrayvec::ArrayString;
+
 pub use self::algorithm::Algorithm;
 use crate::error::ConfigError;
 
@@ -167,9 +169,23 @@ impl Quota {
         self.period_ms
     }
 
+    /// Quotas with equal tags can take over each other's counts. The tag ends the name of a key in
+    /// Redis, so it is part of the state format.
+    pub(crate) fn tag(&self) -> ArrayString<20> {
+        let mut tag = ArrayString::new();
+        tag.push_str(self.algorithm.tag());
+        tag.push_str(itoa::Buffer::new().format(self.period_ms));
+        tag
+    }
+
     /// Whether a request of this cost is admitted by an idle key.
     pub(crate) const fn could_fit(&self, cost: u64) -> bool {
         cost <= self.burst && self.burst > 0
+    }
+
+    /// The lower rate and the lower burst of two quotas that have the same tag.
+    pub(crate) fn stricter(self, other: Self) -> Self {
+        Self { limit: self.limit.min(other.limit), burst: self.burst.min(other.burst), ..self }
     }
 
     /// One instance's part of the quota, rounded up.

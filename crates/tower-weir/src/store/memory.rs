@@ -3,26 +3,35 @@
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
-use super::{Answer, Operation};
+use super::operation::{Answer, Operation};
 use crate::{
     algorithm::{Counter, Reading},
     charge::Charge,
-    clock::Clock,
-    table::{Entry, SHARDS, Shard, Table},
+    clock::{Clock, Now},
+    quota::{Algorithm, Quota},
+    table::{Expiring, SHARDS, Shard, Table},
 };
 
 pub(crate) struct MemoryStore {
-    table: Table<Slot>,
+    table: Table<Stored>,
     clock: Clock,
 }
 
-struct Slot {
+struct Stored {
     counter: Counter,
     period: u64,
+    by_wall_clock: bool,
 }
 
-impl Entry for Slot {
-    fn is_stale(&self, now: u64) -> bool {
+/// A fixed window ends at a time of day. The other algorithms only measure how much time has passed, so
+/// they count by the steady clock, and a step of the system's neither refills nor freezes them.
+fn follows_wall_clock(quota: Quota) -> bool {
+    quota.algorithm() == Algorithm::FixedWindow
+}
+
+impl Expiring for Stored {
+    fn is_stale(&self, now: Now) -> bool {
+        let now = if self.by_wall_clock { now.wall } else { now.steady };
         // The spare second covers a small step back of the clock, as the expiry does in Redis.
         self.counter.is_idle(now.saturating_sub(1000), self.period)
     }
@@ -34,25 +43,28 @@ impl Entry for Slot {
 
 impl MemoryStore {
     pub(crate) fn new(bytes: usize, clock: Clock) -> Self {
-        Self { table: Table::new(bytes), clock }
+        Self { table: Table::new(bytes, &clock), clock }
     }
 
+    /// Runs `operation` on all the charges, atomically.
     pub(crate) fn run<'a>(
         &self,
         operation: Operation,
         charges: impl Iterator<Item = &'a Charge> + Clone,
     ) -> Answer {
         let mut locked = Locked::new(&self.table, charges.clone());
-        let now = self.clock.now_ms();
+        let now = self.clock.now();
+        let time = |charge: &Charge| if follows_wall_clock(charge.quota()) { now.wall } else { now.steady };
         let admitted =
-            operation == Operation::Charge && charges.clone().all(|charge| locked.fits(charge, now));
-        let readings = charges.map(|charge| apply(locked.shard(charge), operation, admitted, charge, now));
+            operation == Operation::Charge && charges.clone().all(|charge| locked.fits(charge, time(charge)));
+        let readings =
+            charges.map(|charge| apply(locked.shard(charge), operation, admitted, charge, time(charge)));
         Answer { admitted, readings: readings.collect() }
     }
 }
 
 fn apply(
-    shard: &mut Shard<Slot>,
+    shard: &mut Shard<Stored>,
     operation: Operation,
     admitted: bool,
     charge: &Charge,
@@ -63,7 +75,7 @@ fn apply(
         shard.remove(id);
     }
     let takes = admitted || operation == Operation::Force;
-    let step = |counter: &mut Counter| match operation {
+    let change = |counter: &mut Counter| match operation {
         _ if takes => counter.admit(now, quota, cost),
         Operation::Charge => counter.deny(now, quota, cost, charge.limit.block_ms()),
         Operation::Refund { mark } => {
@@ -72,38 +84,82 @@ fn apply(
         }
         _ => counter.peek(now, quota, cost),
     };
-    shard.update(id, |slot| step(&mut slot.counter)).unwrap_or_else(|| {
-        let mut counter = Counter::new(quota.algorithm());
-        let reading = step(&mut counter);
-        if takes && cost > 0 {
-            shard.insert(id, Slot { counter, period: quota.period_ms() }, now);
-        }
-        reading
-    })
+    if let Some(reading) = shard.update(id, |stored| change(&mut stored.counter)) {
+        return reading;
+    }
+    let mut counter = Counter::new(quota.algorithm());
+    let reading = change(&mut counter);
+    if takes && cost > 0 {
+        shard.insert(
+            id,
+            Stored { counter, period: quota.period_ms(), by_wall_clock: follows_wall_clock(quota) },
+        );
+    }
+    reading
 }
 
 /// The shards that one request touches, locked in order so that requests cannot deadlock.
 struct Locked<'a> {
     /// One bit for each shard.
     wanted: u32,
-    guards: SmallVec<[MutexGuard<'a, Shard<Slot>>; 4]>,
+    guards: SmallVec<[MutexGuard<'a, Shard<Stored>>; 4]>,
 }
 
 impl<'a> Locked<'a> {
-    fn new<'c>(table: &'a Table<Slot>, charges: impl Iterator<Item = &'c Charge>) -> Self {
+    fn new<'c>(table: &'a Table<Stored>, charges: impl Iterator<Item = &'c Charge>) -> Self {
         let wanted = charges.fold(0, |bits, charge| bits | 1 << charge.counter.shard(SHARDS));
         let indices = (0..SHARDS).filter(|index| wanted & 1 << index != 0);
         Self { wanted, guards: indices.map(|index| table.lock_shard(index)).collect() }
     }
 
-    fn shard(&mut self, charge: &Charge) -> &mut Shard<Slot> {
+    fn shard(&mut self, charge: &Charge) -> &mut Shard<Stored> {
         let before = self.wanted & ((1 << charge.counter.shard(SHARDS)) - 1);
         &mut self.guards[before.count_ones() as usize]
     }
 
     fn fits(&mut self, charge: &Charge, now: u64) -> bool {
         let (quota, cost) = (charge.quota(), charge.cost);
-        let slot = self.shard(charge).peek(charge.counter);
-        slot.map_or(quota.could_fit(cost), |slot| slot.counter.fits(now, quota, cost))
+        match self.shard(charge).peek(charge.counter) {
+            Some(stored) => stored.counter.fits(now, quota, cost),
+            None => quota.could_fit(cost),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{Key, Limit, ManualClock};
+
+    const DAY: Duration = Duration::from_secs(86_400);
+
+    #[test]
+    fn a_step_of_the_system_clock_neither_refills_nor_freezes_logs_and_buckets() {
+        for algorithm in [Algorithm::SlidingWindow, Algorithm::SlidingLog, Algorithm::TokenBucket] {
+            let (wall, steady) = (ManualClock::new(DAY), ManualClock::new(DAY));
+            let store = MemoryStore::new(8 << 20, Clock::apart(&wall, &steady));
+            let limit = Limit::new("api", Quota::per_minute(1).with_algorithm(algorithm).unwrap());
+            let admits =
+                || store.run(Operation::Charge, [Charge::new(&limit, &Key::global())].iter()).admitted;
+            assert!(admits());
+            wall.set(2 * DAY);
+            assert!(!admits(), "{algorithm} was refilled");
+            wall.set(DAY / 2);
+            steady.advance(Duration::from_secs(60));
+            assert!(admits(), "{algorithm} is frozen");
+        }
+    }
+
+    #[test]
+    fn a_fixed_window_keeps_to_the_wall_clock() {
+        let (wall, steady) = (ManualClock::new(DAY), ManualClock::new(DAY));
+        let store = MemoryStore::new(8 << 20, Clock::apart(&wall, &steady));
+        let limit = Limit::new("api", Quota::per_day(1).with_algorithm(Algorithm::FixedWindow).unwrap());
+        let admits = || store.run(Operation::Charge, [Charge::new(&limit, &Key::global())].iter()).admitted;
+        assert!(admits() && !admits());
+        wall.set(2 * DAY);
+        assert!(admits());
     }
 }

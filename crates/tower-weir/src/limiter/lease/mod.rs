@@ -13,10 +13,10 @@ use super::remote::Remote;
 use crate::{
     algorithm::Reading,
     charge::Charge,
-    clock::Clock,
+    clock::{Clock, Now},
     quota::{Algorithm, Quota},
     store::Operation,
-    table::{Entry, Table},
+    table::{Expiring, Table},
 };
 
 /// A block is at most this fraction of what Redis has left, so instances share the end of a quota.
@@ -41,9 +41,9 @@ struct Holding {
     next_fetch: u64,
 }
 
-impl Entry for Holding {
-    fn is_stale(&self, now: u64) -> bool {
-        self.demand.is_over(now) && self.blocks.iter().all(|block| block.ends <= now)
+impl Expiring for Holding {
+    fn is_stale(&self, now: Now) -> bool {
+        self.demand.is_over(now.steady) && self.blocks.iter().all(|block| block.ends <= now.steady)
     }
 }
 
@@ -54,7 +54,7 @@ fn term(quota: Quota) -> u64 {
 
 impl Leases {
     pub(super) fn new(remote: Arc<Remote>, clock: Clock) -> Self {
-        Self { table: Arc::new(Table::new(BYTES)), remote, clock }
+        Self { table: Arc::new(Table::new(BYTES, &clock)), remote, clock }
     }
 
     /// Pays `charge` from a block if one covers it, and fetches the next block when that is due.
@@ -66,9 +66,9 @@ impl Leases {
         }
         let mut shard = self.table.lock(charge.counter);
         // Read under the lock, so that a holding never sees the time go back.
-        let now = self.clock.ticks_ms();
+        let now = self.clock.steady_ms();
         let Some((spent, order)) = shard.update(charge.counter, |holding| holding.spend(charge, now)) else {
-            shard.insert(charge.counter, Holding::new(quota, now), now);
+            shard.insert(charge.counter, Holding::new(quota, now));
             return None;
         };
         drop(shard);
@@ -92,7 +92,7 @@ impl Leases {
     /// Fetches one block, holds it for its term, and gives back what is left.
     async fn hold(self, charge: Charge, order: Order) {
         let block = self.fetch(&charge, order).await;
-        let (now, term) = (self.clock.ticks_ms(), term(charge.quota()));
+        let (now, term) = (self.clock.steady_ms(), term(charge.quota()));
         self.table.lock(charge.counter).update(charge.counter, |holding| {
             let usable = block.clone().filter(|block| block.ends > now && holding.quota == charge.quota());
             holding.next_fetch = if usable.is_some() { now } else { now + term / 4 };
@@ -116,7 +116,7 @@ impl Leases {
             return None;
         }
         // The term counts from before the charge, however long the answer takes.
-        let asked = self.clock.ticks_ms();
+        let asked = self.clock.steady_ms();
         let answer = self.remote.run_one(Operation::Charge, &charge.clone().cost(units)).await.ok()?;
         let reading = *answer.readings.first().filter(|_| answer.admitted)?;
         let mut term = term(charge.quota());

@@ -13,8 +13,9 @@ use super::{
     settings::Settings,
 };
 use crate::{
-    charge::{Charge, CounterId},
+    charge::Charge,
     error::StoreError,
+    identity::CounterId,
     store::{Answer, Operation},
 };
 
@@ -109,7 +110,7 @@ impl Batch {
     fn part(&mut self, charge: &Charge, place: usize, prefix: &str) -> Part {
         let (key, latest) = self.counters.entry(charge.counter).or_insert_with(|| {
             let start = self.names.len();
-            script::write_key(&mut self.names, prefix, charge);
+            charge.limit.series().write_redis_key(&mut self.names, prefix, &charge.key);
             self.keys.push(start..self.names.len());
             (self.keys.len() - 1, 0)
         });

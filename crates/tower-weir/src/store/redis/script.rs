@@ -1,4 +1,4 @@
-//! The script's calling convention, as `prelude.lua` states it, and the names of keys.
+//! The script's calling convention, as `prelude.lua` states it.
 
 use std::sync::LazyLock;
 
@@ -12,32 +12,19 @@ use crate::{
     store::Operation,
 };
 
-/// The version of the state format. A change to what is stored needs a new one, and a migration.
-const FORMAT: &str = "v1";
 const ROW_SIZE: usize = 40;
 
 static SHA: LazyLock<String> = LazyLock::new(|| redis::Script::new(weir_lua::SCRIPT).get_hash().to_owned());
 
-/// The algorithm's number in the script, and its tag in keys.
-fn codes(algorithm: Algorithm) -> (u8, &'static str) {
+/// The algorithm's number in the script.
+fn number(algorithm: Algorithm) -> u8 {
     match algorithm {
-        Algorithm::SlidingWindow => (0, "sw"),
-        Algorithm::SlidingLog => (1, "sl"),
-        Algorithm::SlidingCounter => (2, "sc"),
-        Algorithm::FixedWindow => (3, "fw"),
-        Algorithm::TokenBucket => (4, "tb"),
-        Algorithm::LeakyBucket => (5, "lb"),
-    }
-}
-
-/// Appends `<prefix>:v1:{<key>}:<limit>:<algorithm><period>`.
-pub(super) fn write_key(out: &mut Vec<u8>, prefix: &str, charge: &Charge) {
-    let (quota, mut period) = (charge.quota(), itoa::Buffer::new());
-    let (tag, period) = (codes(quota.algorithm()).1, period.format(quota.period_ms()));
-    for part in
-        [prefix, ":", FORMAT, ":{", charge.key.as_str(), "}:", charge.limit.stored_name(), ":", tag, period]
-    {
-        out.extend_from_slice(part.as_bytes());
+        Algorithm::SlidingWindow => 0,
+        Algorithm::SlidingLog => 1,
+        Algorithm::SlidingCounter => 2,
+        Algorithm::FixedWindow => 3,
+        Algorithm::TokenBucket => 4,
+        Algorithm::LeakyBucket => 5,
     }
 }
 
@@ -71,7 +58,7 @@ impl Terms {
 
     pub(super) fn write(&self, out: &mut Vec<u8>) {
         let quota = self.quota;
-        out.extend([codes(quota.algorithm()).0, self.place as u8]);
+        out.extend([number(quota.algorithm()), self.place as u8]);
         write_numbers(out, [quota.limit(), quota.period_ms(), quota.burst(), self.block_ms]);
     }
 }

@@ -1,0 +1,29 @@
+//! What a store can be asked, and how it answers.
+
+use smallvec::SmallVec;
+
+use crate::{algorithm::Reading, charge::Charge};
+
+/// The charges of one request, on distinct counters.
+pub(crate) type Charges = SmallVec<[Charge; 1]>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Operation {
+    /// Admit if every charge fits, and otherwise take nothing.
+    Charge,
+    Peek,
+    /// Take the cost whether or not it fits.
+    Force,
+    /// Return the cost to where an admission with this mark put it.
+    Refund {
+        mark: u64,
+    },
+    Reset,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Answer {
+    pub(crate) admitted: bool,
+    /// One for each charge, after [`Operation::Charge`] and [`Operation::Peek`].
+    pub(crate) readings: SmallVec<[Reading; 1]>,
+}
