@@ -1,7 +1,4 @@
-use std::{
-    sync::{Arc, Once},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use super::{Limiter, engine::Engine, lease::Leases, policy::Policy, remote::Remote};
 use crate::{
@@ -10,7 +7,7 @@ use crate::{
     limit::FailurePolicy,
     store::{
         memory::MemoryStore,
-        redis::{RedisConfig, RedisStore, Settings},
+        redis::{Options, RedisConfig, RedisStore},
     },
     words::quote,
 };
@@ -114,14 +111,8 @@ impl LimiterBuilder {
     /// If a setting, a URL or a certificate is malformed. A Redis that is down is no error.
     pub fn redis(self, redis: impl Into<RedisConfig>) -> Result<Limiter, ConfigError> {
         self.check()?;
-        let settings = Settings {
-            prefix: self.prefix.clone(),
-            timeout: self.timeout,
-            queue_capacity: self.queue_capacity,
-            clock: self.clock.clone(),
-            eviction_warning: Once::new(),
-        };
-        let remote = Remote::new(RedisStore::new(&redis.into(), settings)?, self.clock.clone());
+        let options = Options::new(&self.prefix, self.timeout, self.queue_capacity, self.clock.clone());
+        let remote = Remote::new(RedisStore::new(&redis.into(), options)?, self.clock.clone());
         Ok(self.build(Some(Arc::new(remote))))
     }
 

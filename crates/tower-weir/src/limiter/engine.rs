@@ -165,7 +165,7 @@ impl Engine {
 }
 
 fn join_group(groups: &mut Groups, lines: &[Line], place: usize, remote: &Remote) {
-    let slot = |place: usize| remote.store.slot(&lines[place].charge().key);
+    let slot = |place: usize| remote.store.is_sharded().then_some(&lines[place].charge().key);
     match groups.iter_mut().rfind(|group| group.len() < MAX_GROUP && slot(group[0]) == slot(place)) {
         Some(group) => group.push(place),
         None => groups.push(smallvec![place]),

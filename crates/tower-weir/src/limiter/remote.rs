@@ -14,7 +14,7 @@ use crate::{
     observe::{self, Throttle},
     store::{
         Answer, Operation,
-        redis::{Failure, RedisStore},
+        redis::{Caller, Failure, RedisStore},
     },
 };
 
@@ -41,7 +41,10 @@ impl Remote {
         deadline: Instant,
     ) -> Result<Answer, Failure> {
         let asked = self.recent.asking(charges.clone());
-        let answer = self.store.run(Operation::Charge, charges.clone().cloned().collect(), deadline).await?;
+        let answer = self
+            .store
+            .run(Operation::Charge, charges.clone().cloned().collect(), deadline, Caller::Request)
+            .await?;
         self.recent.answered(asked, charges, &answer);
         Ok(answer)
     }
@@ -52,7 +55,10 @@ impl Remote {
         if changes {
             self.recent.forget(charge);
         }
-        let result = self.store.run(operation, smallvec![charge.clone()], self.store.deadline()).await;
+        let result = self
+            .store
+            .run(operation, smallvec![charge.clone()], self.store.deadline(), Caller::Background)
+            .await;
         // A redirected change can be overtaken by a denial.
         if changes {
             self.recent.forget(charge);

@@ -55,6 +55,18 @@ fn a_runtime_that_stands_still_neither_hangs_nor_waves_through_a_request_on_anot
     assert_eq!(allowed.decided_by(), DecidedBy::Local, "a stall must not open the gate");
 }
 
+#[test]
+fn the_driver_moves_from_an_idle_runtime_to_a_live_one() {
+    let (redis, idle, live) = (Redis::start(), runtime(), runtime());
+    let limiter = Limiter::builder().timeout(ms(400)).redis(redis.url()).unwrap();
+    let plenty = Limit::new("plenty", Quota::per_day(1000));
+    for runtime in [&idle, &live, &idle] {
+        let decided_by = || runtime.block_on(charge(&limiter, &plenty, 1)).unwrap().decided_by();
+        let decisions = Vec::from_iter((0..10).map(|_| decided_by()));
+        assert!(decisions.contains(&DecidedBy::Redis), "{decisions:?}");
+    }
+}
+
 #[tokio::test]
 async fn tasks_and_connections_end_with_the_last_handle() {
     let redis = Redis::start();

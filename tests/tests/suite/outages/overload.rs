@@ -1,4 +1,6 @@
-use futures_util::future::join_all;
+use std::pin::pin;
+
+use futures_util::{future::join_all, poll};
 use tower_weir::{Allowed, DecidedBy, Key, Limit, Limiter, Quota, StoreErrorKind};
 use weir_tests::{Fault, Redis, Relay, ms, patient};
 
@@ -30,7 +32,7 @@ async fn what_overflows_a_tiny_queue_is_limited_locally() {
     let limiter = patient().queue_capacity(4).instances(2).redis(redis.url()).unwrap();
     let admitted = stampede(&limiter, 100).await;
     assert_eq!((count(&admitted, DecidedBy::Local), count(&admitted, DecidedBy::FailurePolicy)), (50, 0));
-    assert!(count(&admitted, DecidedBy::Redis) <= 100);
+    assert!((4..=100).contains(&count(&admitted, DecidedBy::Redis)));
     let other = Limit::new("other", Quota::per_day(1));
     assert_eq!(
         charge(&limiter, &other, 1).await.unwrap().decided_by(),
@@ -42,17 +44,18 @@ async fn what_overflows_a_tiny_queue_is_limited_locally() {
 #[tokio::test]
 async fn a_stalled_process_does_not_open_the_gate() {
     let redis = Redis::start();
-    let relay = Relay::start(redis.port, Fault::Delay(ms(20), ms(0)));
+    let relay = Relay::start(redis.port, Fault::Delay(ms(100), ms(0)));
     let (limiter, limit) = (super::hasty(relay.url()), Limit::new("stall", Quota::per_day(100)));
     super::is_exact(&limiter).await;
     for turns in [0, 1, 2, 3, 0, 1, 2, 3] {
-        let (allowed, ()) = tokio::join!(biased; charge(&limiter, &limit, 1), async {
-            for _ in 0..turns {
-                tokio::task::yield_now().await;
-            }
-            std::thread::sleep(ms(700));
-        });
-        let error = allowed.unwrap().store_error().map(|error| error.kind());
+        let mut request = pin!(charge(&limiter, &limit, 1));
+        assert!(poll!(&mut request).is_pending());
+        for _ in 0..turns {
+            tokio::task::yield_now().await;
+        }
+        assert!(poll!(&mut request).is_pending(), "the stall must hit a request that waits");
+        std::thread::sleep(ms(700));
+        let error = request.await.unwrap().store_error().map(|error| error.kind());
         assert!(matches!(error, None | Some(StoreErrorKind::Overloaded)), "{error:?}");
     }
 }

@@ -38,6 +38,31 @@ async fn frozen_and_resumed() {
     traffic.recovers().await;
 }
 
+/// With time paused, the runtime's clock jumps from timer to timer, so this asserts no speed.
+#[tokio::test]
+async fn a_request_waits_for_one_deadline_and_no_longer() {
+    for connected in [true, false] {
+        let redis = Redis::start();
+        // Selecting a database makes the handshake wait for an answer too.
+        let limiter = hasty(redis.url() + "/1");
+        if connected {
+            super::is_exact(&limiter).await;
+        }
+        redis.process.signal("STOP");
+        tokio::time::pause();
+        let request = async |start_after| {
+            tokio::time::sleep(ms(start_after)).await;
+            let start = tokio::time::Instant::now();
+            let allowed = charge(&limiter, &super::limit(), 1).await.unwrap();
+            assert_eq!(allowed.store_error().unwrap().kind(), Timeout);
+            start.elapsed()
+        };
+        let waits = join_all([0, 1, 130, 399].map(request)).await;
+        assert!(waits[0] >= ms(400) && waits.iter().all(|wait| *wait <= ms(402)), "{waits:?}");
+        tokio::time::resume();
+    }
+}
+
 #[tokio::test]
 async fn down_at_start_up() {
     let port = free_port();

@@ -1,4 +1,4 @@
-//! A task that starts when there is a runtime, and again if that runtime goes away.
+//! A task that runs on the runtime of whoever needs it first, and starts again if that runtime ends.
 
 use parking_lot::Mutex;
 use tokio::{
@@ -11,26 +11,54 @@ use crate::error::{StoreError, StoreErrorKind};
 #[derive(Default)]
 pub(super) struct Background(Mutex<Option<(JoinHandle<()>, runtime::Id)>>);
 
+/// Where the task runs, as one caller sees it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Host {
+    /// On the caller's own runtime, so it runs whenever the caller does.
+    CallersRuntime,
+    /// On another runtime, which may stand still.
+    OtherRuntime,
+    /// The caller is outside any runtime, so it can neither time the task nor take it over.
+    Unknown,
+}
+
 impl Background {
-    /// Starts `task` unless it is running, and says whether it runs on the caller's runtime.
-    pub(super) fn ensure<F>(&self, task: impl FnOnce() -> F) -> Result<bool, StoreError>
+    /// Starts `task` unless it is running.
+    pub(super) fn ensure<F>(&self, task: impl FnOnce() -> F) -> Result<Host, StoreError>
     where
         F: Future<Output = ()> + Send + 'static,
     {
         let here = Handle::try_current();
         let mut running = self.0.lock();
         match (&*running, here) {
-            (Some((task, host)), here) if !task.is_finished() => {
-                Ok(here.is_ok_and(|here| here.id() == *host))
-            }
+            (Some((task, host)), here) if !task.is_finished() => Ok(match here {
+                Ok(here) if here.id() == *host => Host::CallersRuntime,
+                Ok(_) => Host::OtherRuntime,
+                Err(_) => Host::Unknown,
+            }),
             (_, Ok(here)) => {
                 *running = Some((here.spawn(task()), here.id()));
-                Ok(true)
+                Ok(Host::CallersRuntime)
             }
             (_, Err(_)) => Err(StoreError::new(
                 StoreErrorKind::Connection,
                 "the Redis store needs a tokio runtime; call the limiter from within one",
             )),
+        }
+    }
+
+    /// Replaces the task with a new one on the caller's runtime, unless it is there already.
+    pub(super) fn take_over<F>(&self, task: impl FnOnce() -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let Ok(here) = Handle::try_current() else { return };
+        let mut running = self.0.lock();
+        if running.as_ref().is_some_and(|(_, host)| *host == here.id()) {
+            return;
+        }
+        if let Some((stalled, _)) = running.replace((here.spawn(task()), here.id())) {
+            stalled.abort();
         }
     }
 

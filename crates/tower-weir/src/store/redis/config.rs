@@ -4,7 +4,9 @@ use std::fmt;
 
 use deadpool_redis::Pool;
 
-use super::{connection::Source, endpoint::Endpoint};
+#[cfg(any(feature = "cluster", feature = "sentinel"))]
+use super::discovery::Seeds;
+use super::{connector::Connector, endpoint::Endpoint};
 use crate::error::ConfigError;
 
 /// Where Redis is, and how to log in. A URL or a [`deadpool_redis::Pool`] converts into one.
@@ -17,7 +19,7 @@ use crate::error::ConfigError;
 /// ```
 #[derive(Clone)]
 pub struct RedisConfig {
-    pub(super) target: Target,
+    pub(super) location: Location,
     username: Option<String>,
     password: Option<String>,
     #[cfg(feature = "tls")]
@@ -25,7 +27,7 @@ pub struct RedisConfig {
 }
 
 #[derive(Clone)]
-pub(super) enum Target {
+pub(super) enum Location {
     Url(String),
     Pool(Pool),
     #[cfg(feature = "cluster")]
@@ -41,21 +43,21 @@ impl RedisConfig {
     /// One server: `redis://user:password@host:6379/0`, `unix:///run/redis.sock`, or with the `tls`
     /// feature `rediss://host:6380`.
     pub fn url(url: impl Into<String>) -> Self {
-        Self::new(Target::Url(url.into()))
+        Self::new(Location::Url(url.into()))
     }
 
     /// The application's own pool, which holds its own credentials.
     ///
     /// A connection is checked out for each batch, which costs a round trip more than a URL does.
     pub fn pool(pool: Pool) -> Self {
-        Self::new(Target::Pool(pool))
+        Self::new(Location::Pool(pool))
     }
 
     /// A Redis Cluster, found through any of these nodes. The first URL's credentials and scheme
     /// are used for the nodes that are discovered.
     #[cfg(feature = "cluster")]
     pub fn cluster(urls: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self::new(Target::Cluster(urls.into_iter().map(Into::into).collect()))
+        Self::new(Location::Cluster(urls.into_iter().map(Into::into).collect()))
     }
 
     /// The primary that these Sentinels know as `master`.
@@ -65,7 +67,7 @@ impl RedisConfig {
     /// apply to the primary.
     #[cfg(feature = "sentinel")]
     pub fn sentinel(master: impl Into<String>, urls: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self::new(Target::Sentinel {
+        Self::new(Location::Sentinel {
             master: master.into(),
             urls: urls.into_iter().map(Into::into).collect(),
         })
@@ -102,9 +104,9 @@ impl RedisConfig {
         self
     }
 
-    fn new(target: Target) -> Self {
+    fn new(location: Location) -> Self {
         Self {
-            target,
+            location,
             username: None,
             password: None,
             #[cfg(feature = "tls")]
@@ -115,31 +117,31 @@ impl RedisConfig {
     /// Finds what making a store would, without making one.
     #[cfg(feature = "toml")]
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
-        match &self.target {
-            Target::Url(url) => self.endpoint(url).map(drop),
-            Target::Pool(pool) => self.lend(pool).map(drop),
+        match &self.location {
+            Location::Url(url) => self.endpoint(url).map(drop),
+            Location::Pool(pool) => self.lend(pool).map(drop),
             #[cfg(feature = "cluster")]
-            Target::Cluster(urls) => self.cluster_seeds(urls).map(drop),
+            Location::Cluster(urls) => self.cluster_seeds(urls).map(drop),
             #[cfg(feature = "sentinel")]
-            Target::Sentinel { urls, .. } => self.sentinels(urls).map(drop),
+            Location::Sentinel { urls, .. } => self.sentinels(urls).map(drop),
         }
     }
 
-    /// The model for the nodes that are discovered, and the nodes to start from.
+    /// The first seed is the model for the nodes that are discovered.
     #[cfg(feature = "cluster")]
-    pub(super) fn cluster_seeds(&self, urls: &[String]) -> Result<(Endpoint, Vec<Endpoint>), ConfigError> {
+    pub(super) fn cluster_seeds(&self, urls: &[String]) -> Result<Seeds, ConfigError> {
         let seeds = urls.iter().map(|url| self.endpoint(url)).collect::<Result<Vec<_>, _>>()?;
         if let Some(seed) = seeds.iter().find(|seed| seed.0.redis_settings().db() != 0) {
             return Err(ConfigError::new(format!(
                 "a Cluster has only database 0; remove the number after {seed}"
             )));
         }
-        Ok((first(&seeds)?, seeds))
+        Ok(Seeds { template: first(&seeds)?, endpoints: seeds })
     }
 
-    /// The model for the primary, and the Sentinels.
+    /// The seeds are the Sentinels, and the template has the credentials for the primary.
     #[cfg(feature = "sentinel")]
-    pub(super) fn sentinels(&self, urls: &[String]) -> Result<(Endpoint, Vec<Endpoint>), ConfigError> {
+    pub(super) fn sentinels(&self, urls: &[String]) -> Result<Seeds, ConfigError> {
         let sentinels = urls.iter().map(|url| self.address(url)).collect::<Result<Vec<_>, _>>()?;
         let Endpoint(model) = first(&sentinels)?;
         let login =
@@ -149,7 +151,7 @@ impl RedisConfig {
             Endpoint(info.set_redis_settings(login))
         };
         let primary = self.logged_in(Endpoint(model.set_redis_settings(login)))?;
-        Ok((primary, sentinels.into_iter().map(without_database).collect()))
+        Ok(Seeds { template: primary, endpoints: sentinels.into_iter().map(without_database).collect() })
     }
 
     /// `url` with these certificates, and with its own credentials.
@@ -171,13 +173,13 @@ impl RedisConfig {
         endpoint.with_login(self.username.as_deref(), self.password.as_deref())
     }
 
-    pub(super) fn lend(&self, pool: &Pool) -> Result<Source, ConfigError> {
+    pub(super) fn lend(&self, pool: &Pool) -> Result<Connector, ConfigError> {
         if self.username.is_some() || self.password.is_some() || self.has_certificates() {
             return Err(ConfigError::new(
                 "a pool makes its own connections; give it the credentials and certificates, or use a URL",
             ));
         }
-        Ok(Source::lent(pool.clone()))
+        Ok(Connector::Lent(pool.clone()))
     }
 
     fn has_certificates(&self) -> bool {

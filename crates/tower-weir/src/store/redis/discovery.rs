@@ -10,21 +10,31 @@ use tokio::{
 };
 
 use super::{
-    background::Background,
+    background::{Background, Host},
     breaker::Breaker,
-    connection::CONNECT_TIMEOUT,
-    endpoint::Endpoint,
-    failure::{expired, store_error},
+    driver::Silence,
+    endpoint::{CONNECT_TIMEOUT, Endpoint},
+    failure::{Failure, store_error, timed_out},
+    options::Options,
 };
-use crate::error::{ConfigError, StoreError, StoreErrorKind};
+use crate::error::StoreError;
 
 /// How often the topology is read while it may be changing.
 pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
+/// Where discovery starts.
+pub(super) struct Seeds {
+    /// The servers to ask.
+    pub(super) endpoints: Vec<Endpoint>,
+    /// The credentials and certificates for the servers that they name.
+    pub(super) template: Endpoint,
+}
+
 pub(super) struct Discovered<T> {
+    name: String,
     current: watch::Sender<Option<Arc<T>>>,
-    last_error: Mutex<StoreError>,
-    /// Spares requests the wait, if nothing has ever been found.
+    last_error: Mutex<Option<StoreError>>,
+    /// Spares requests the wait, while nothing has ever been found.
     breaker: Breaker,
     watcher: Background,
 }
@@ -32,9 +42,10 @@ pub(super) struct Discovered<T> {
 impl<T> Discovered<T> {
     pub(super) fn new(name: String) -> Self {
         Self {
+            breaker: Breaker::new(name.clone()),
+            name,
             current: watch::Sender::new(None),
-            last_error: Mutex::new(expired(&name, true)),
-            breaker: Breaker::new(name),
+            last_error: Mutex::new(None),
             watcher: Background::default(),
         }
     }
@@ -43,26 +54,48 @@ impl<T> Discovered<T> {
     pub(super) async fn get<F>(
         &self,
         deadline: Instant,
-        watcher: impl FnOnce() -> F,
-    ) -> Result<Arc<T>, StoreError>
+        options: &Options,
+        watcher: impl Fn() -> F,
+    ) -> Result<Arc<T>, Failure>
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let watching = self.watcher.ensure(watcher);
+        let host = self.watcher.ensure(&watcher);
         if let Some(current) = self.current() {
             return Ok(current);
         }
-        watching?;
-        self.breaker.admit()?;
-        if tokio::runtime::Handle::try_current().is_ok() {
-            let mut changes = self.current.subscribe();
-            let _ = timeout_at(deadline, changes.wait_for(Option::is_some)).await;
+        if host.map_err(Failure::NotRun)? == Host::OtherRuntime {
+            // That runtime may stand still, and nothing that it has done so far is lost.
+            self.watcher.take_over(watcher);
         }
-        self.current().ok_or_else(|| {
-            let error = self.last_error.lock().clone();
+        self.breaker.admit().map_err(Failure::NotRun)?;
+        self.first_map(deadline, options).await.map_err(|error| {
             self.breaker.failure(&error);
-            error
+            Failure::NotRun(error)
         })
+    }
+
+    async fn first_map(&self, deadline: Instant, options: &Options) -> Result<Arc<T>, StoreError> {
+        let mut silence = Silence::new(options.timeout, Instant::now());
+        let mut changes = self.current.subscribe();
+        while Instant::now() < deadline && tokio::runtime::Handle::try_current().is_ok() {
+            let _ = timeout_at(silence.next_look().min(deadline), changes.changed()).await;
+            if let Some(current) = self.current() {
+                return Ok(current);
+            }
+            silence.look(Instant::now());
+        }
+        Err(self.last_error.lock().clone().unwrap_or_else(|| silence.blame(&self.name)))
+    }
+
+    /// Moves the watcher to the caller's runtime if a driver had to move, as they usually share one.
+    pub(super) fn follow_driver<A, F>(&self, result: &Result<A, Failure>, watcher: impl FnOnce() -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        if let Err(Failure::DriverStalled) = result {
+            self.watcher.take_over(watcher);
+        }
     }
 
     pub(super) fn current(&self) -> Option<Arc<T>> {
@@ -76,7 +109,7 @@ impl<T> Discovered<T> {
 
     pub(super) fn failed(&self, error: StoreError) {
         tracing::debug!(%error, "could not read the Redis topology");
-        *self.last_error.lock() = error;
+        *self.last_error.lock() = Some(error);
     }
 }
 
@@ -92,25 +125,13 @@ pub(super) async fn ask<T: FromRedisValue>(
     held: &mut Option<MultiplexedConnection>,
     question: &Pipeline,
 ) -> Result<T, StoreError> {
-    let exchange = async {
-        let mut connection = match held.take() {
-            Some(connection) => connection,
-            None => {
-                endpoint.prepare();
-                let client = redis::Client::open(endpoint.0.clone())?;
-                client.get_multiplexed_async_connection_with_config(&Endpoint::client_config()).await?
-            }
-        };
-        let answer = question.query_async(&mut connection).await?;
-        *held = Some(connection);
-        Ok(answer)
+    let mut connection = match held.take() {
+        Some(connection) => connection,
+        None => endpoint.connect().await?,
     };
-    match timeout(CONNECT_TIMEOUT, exchange).await {
-        Ok(result) => result.map_err(|error| store_error(&endpoint.to_string(), &error)),
-        Err(_) => Err(expired(&endpoint.to_string(), true)),
-    }
-}
-
-pub(super) fn unusable(error: ConfigError) -> StoreError {
-    StoreError::new(StoreErrorKind::Connection, error.to_string())
+    let name = endpoint.to_string();
+    let answer = timeout(CONNECT_TIMEOUT, question.query_async(&mut connection)).await;
+    let answer = answer.map_err(|_| timed_out(&name))?.map_err(|error| store_error(&name, &error))?;
+    *held = Some(connection);
+    Ok(answer)
 }

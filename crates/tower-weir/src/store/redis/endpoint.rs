@@ -4,10 +4,18 @@ use std::{fmt, time::Duration};
 
 use redis::{
     AsyncConnectionConfig, ConnectionAddr, ConnectionInfo, IntoConnectionInfo,
+    aio::MultiplexedConnection,
     io::tcp::{TcpSettings, socket2::TcpKeepalive},
 };
 
-use crate::{error::ConfigError, words::quote};
+use super::failure::{store_error, timed_out};
+use crate::{
+    error::{ConfigError, StoreError},
+    words::quote,
+};
+
+/// Far longer than a request's deadline, so that a slow handshake still gets done.
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub(super) struct Endpoint(pub(super) ConnectionInfo);
@@ -94,14 +102,22 @@ impl Endpoint {
         Self(self.0.clone().set_addr(address))
     }
 
-    /// The client's own timeouts would cut off a slow handshake or a long deadline.
-    pub(super) fn client_config() -> AsyncConnectionConfig {
-        AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None)
+    pub(super) async fn connect(&self) -> Result<MultiplexedConnection, StoreError> {
+        self.choose_crypto_provider();
+        // The client's own timeouts would cut off a slow handshake or a long deadline.
+        let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let connect = async {
+            redis::Client::open(self.0.clone())?.get_multiplexed_async_connection_with_config(&config).await
+        };
+        match tokio::time::timeout(CONNECT_TIMEOUT, connect).await {
+            Ok(result) => result.map_err(|error| store_error(&self.to_string(), &error)),
+            Err(_) => Err(timed_out(&self.to_string())),
+        }
     }
 
     /// Picks a crypto provider if the application has not, because rustls panics when it finds none
     /// or two. Called just before connecting, to leave the application time to choose.
-    pub(super) fn prepare(&self) {
+    fn choose_crypto_provider(&self) {
         #[cfg(feature = "tls")]
         if matches!(self.0.addr(), ConnectionAddr::TcpTls { .. })
             && rustls::crypto::CryptoProvider::get_default().is_none()

@@ -1,31 +1,49 @@
-//! What Redis's errors mean for a request.
+//! What Redis's errors mean for a job. A new kind of error is told apart in [`store_error`].
 
 use redis::{ErrorKind, RedisError};
 
 use crate::error::{StoreError, StoreErrorKind};
 
-/// Each version of Redis words it differently inside a script.
+/// Each version of Redis words an ACL's refusal differently inside a script.
 const ACL_REFUSALS: [&str; 3] = ["NOPERM", "user executing the script", "ACL failure"];
+/// Redis gives these before a script has written anything.
+const BEFORE_ANY_WRITE: [&str; 10] = [
+    "BUSY",
+    "CLUSTERDOWN",
+    "LOADING",
+    "MASTERDOWN",
+    "MISCONF",
+    "NOAUTH",
+    "NOREPLICAS",
+    "OOM",
+    "READONLY",
+    "TRYAGAIN",
+];
 
 /// A host and a port.
 pub(super) type Address = (String, u16);
 
-/// Why a request got no answer. After any but `Error`, it certainly did not run.
+/// Why a job got no answer.
 #[derive(Clone, Debug)]
 #[cfg_attr(not(feature = "cluster"), allow(dead_code))]
 pub(crate) enum Failure {
-    Error(StoreError),
-    /// The slot has another owner.
-    Moved(Address),
-    /// The key has moved ahead of its slot.
-    Ask(Address),
-    /// The slot is being moved, and takes only one key at a time until that ends.
+    /// The job certainly changed nothing, so it is safe to send again.
+    NotRun(StoreError),
+    /// Redis may have run the job, so it must never be sent again.
+    MayHaveRun(StoreError),
+    /// The driver's runtime did not run until after the deadline. The job may have run.
+    DriverStalled,
+    /// The job did not run, because its charges cannot share a script. Send them one by one.
     Split,
+    /// The job did not run, because its Cluster slot has another owner.
+    Moved(Address),
+    /// The job did not run, because its key has moved to another node ahead of its slot.
+    Ask(Address),
 }
 
 impl Failure {
-    /// Reads the error from a command that named `keys` keys.
-    pub(super) fn of(server: &str, error: &RedisError, keys: usize) -> Self {
+    /// Reads Redis's refusal of a command that named `keys` keys.
+    pub(super) fn from_reply(server: &str, error: &RedisError, keys: usize) -> Self {
         let address = error.redirect_node().and_then(|(node, _)| {
             let (host, port) = node.rsplit_once(':')?;
             Some((host.trim_matches(['[', ']']).to_owned(), port.parse().ok()?))
@@ -35,81 +53,95 @@ impl Failure {
             // Redis 6.2 answers ASK if any key is missing, though others may still be here.
             (Some("ASK" | "TRYAGAIN"), _) if keys > 1 => Self::Split,
             (Some("ASK"), Some(address)) => Self::Ask(address),
-            _ => Self::Error(store_error(server, error)),
+            _ if mentions(error, &BEFORE_ANY_WRITE) => Self::NotRun(store_error(server, error)),
+            _ => Self::MayHaveRun(store_error(server, error)),
         }
     }
 
+    /// Turns a redirection into an error, for a store that is not set up to follow it.
     pub(super) fn outside_cluster(self) -> Self {
         match self {
-            Self::Error(_) => self,
-            _ => Self::Error(StoreError::new(
+            Self::Moved(_) | Self::Ask(_) => Self::NotRun(StoreError::new(
                 StoreErrorKind::Server,
                 "this Redis is part of a Cluster; use `RedisConfig::cluster`, or `cluster = [...]` in [store]",
             )),
+            other => other,
         }
     }
 
-    /// For callers that do not follow redirections any further.
+    pub(crate) fn may_have_run(&self) -> bool {
+        matches!(self, Self::MayHaveRun(_) | Self::DriverStalled)
+    }
+
+    /// The error to report, once no redirection is followed any further.
     pub(crate) fn into_error(self) -> StoreError {
         match self {
-            Self::Error(error) => error,
-            _ => StoreError::new(StoreErrorKind::Server, "the Cluster's nodes keep redirecting the request"),
+            Self::NotRun(error) | Self::MayHaveRun(error) => error,
+            // This says nothing about Redis, so it must not open the gate.
+            Self::DriverStalled => StoreError::new(
+                StoreErrorKind::Overloaded,
+                "the runtime that talked to Redis is too busy, or not running",
+            ),
+            Self::Split | Self::Moved(_) | Self::Ask(_) => {
+                StoreError::new(StoreErrorKind::Server, "the Cluster's nodes keep redirecting the request")
+            }
         }
     }
 }
 
-impl From<StoreError> for Failure {
-    fn from(error: StoreError) -> Self {
-        Self::Error(error)
-    }
-}
-
+/// Gives an error of the client or the server its kind, and adds the likely fix.
 pub(super) fn store_error(server: &str, error: &RedisError) -> StoreError {
-    let mut text = error.to_string();
-    // A server that does not know AUTH or HELLO quotes their arguments, password and all.
-    text.truncate(text.find(", with args beginning with").unwrap_or(text.len()));
-    // Redis 6.2 reports what fails inside a script as a plain ERR, with the code in the text.
-    let says = |codes: &[&str]| codes.iter().any(|code| error.code() == Some(code) || text.contains(code));
     let (kind, fix) = match error.kind() {
         ErrorKind::Io | ErrorKind::Parse => (StoreErrorKind::Connection, ""),
-        kind if kind == ErrorKind::AuthenticationFailed || says(&["NOAUTH", "WRONGPASS"]) => {
+        kind if kind == ErrorKind::AuthenticationFailed || mentions(error, &["NOAUTH", "WRONGPASS"]) => {
             (StoreErrorKind::Auth, "; check the username and password")
         }
-        _ if says(&ACL_REFUSALS) => (StoreErrorKind::Auth, "; check the user's ACL"),
-        _ if says(&["READONLY"]) => (StoreErrorKind::ReadOnly, "; connect to the primary"),
-        _ if says(&["OOM"]) => (StoreErrorKind::OutOfMemory, "; raise maxmemory"),
+        _ if mentions(error, &ACL_REFUSALS) => (StoreErrorKind::Auth, "; check the user's ACL"),
+        _ if mentions(error, &["READONLY"]) => (StoreErrorKind::ReadOnly, "; connect to the primary"),
+        _ if mentions(error, &["OOM"]) => (StoreErrorKind::OutOfMemory, "; raise maxmemory"),
         _ => (StoreErrorKind::Server, ""),
     };
-    StoreError::new(kind, format!("Redis at {server}: {text}{fix}"))
+    StoreError::new(kind, format!("Redis at {server}: {}{fix}", text(error)))
 }
 
-/// The error for a request whose deadline has passed. If Redis is not `silent`, the cause is load.
-pub(super) fn expired(server: &str, silent: bool) -> StoreError {
-    if silent {
-        StoreError::new(StoreErrorKind::Timeout, format!("Redis at {server} did not answer in time"))
-    } else {
-        StoreError::new(
-            StoreErrorKind::Overloaded,
-            format!("too many requests are waiting for Redis at {server}"),
-        )
+/// Redis 6.2 reports what fails inside a script as a plain ERR, with the real code in the text.
+fn mentions(error: &RedisError, codes: &[&str]) -> bool {
+    let text = text(error);
+    codes.iter().any(|code| error.code() == Some(code) || text.contains(code))
+}
+
+/// A server that does not know AUTH or HELLO quotes their arguments, so this cuts those off.
+fn text(error: &RedisError) -> String {
+    let mut text = error.to_string();
+    if let Some(arguments) = text.find(", with args beginning with") {
+        text.truncate(arguments);
     }
+    text
 }
 
-/// The error for `keys`, of which the script could not use one.
-pub(super) fn bad_key(keys: &str, fault: &str) -> StoreError {
-    let refused = ACL_REFUSALS.iter().any(|refusal| fault.contains(refusal));
-    let fix = if refused { "check the user's ACL" } else { "reset or delete it" };
-    StoreError::new(StoreErrorKind::BadKey, format!("cannot use the Redis key {keys} ({fault}); {fix}"))
+pub(super) fn timed_out(server: &str) -> StoreError {
+    StoreError::new(StoreErrorKind::Timeout, format!("Redis at {server} did not answer in time"))
 }
 
-/// The driver missed a deadline. That says nothing about Redis, so it must not open the gate.
-pub(super) fn stalled() -> StoreError {
-    StoreError::new(StoreErrorKind::Overloaded, "the runtime that talks to Redis is too busy, or not running")
-}
-
-pub(super) fn abandoned() -> StoreError {
+/// For a job that ran out of time or room although Redis was not silent.
+pub(super) fn overloaded(server: &str) -> StoreError {
     StoreError::new(
-        StoreErrorKind::Connection,
+        StoreErrorKind::Overloaded,
+        format!("too many requests are waiting for Redis at {server}, or this process is short of CPU"),
+    )
+}
+
+/// For a job that named `keys`, of which the script could not use one.
+pub(super) fn bad_key(keys: &str, problem: &str) -> StoreError {
+    let refused = ACL_REFUSALS.iter().any(|refusal| problem.contains(refusal));
+    let fix = if refused { "check the user's ACL" } else { "reset or delete it" };
+    StoreError::new(StoreErrorKind::BadKey, format!("cannot use the Redis key {keys} ({problem}); {fix}"))
+}
+
+/// Redis is not to blame for this, so it counts as load and does not open the gate.
+pub(super) fn driver_ended() -> StoreError {
+    StoreError::new(
+        StoreErrorKind::Overloaded,
         "the task that talks to Redis ended; its runtime must keep running, with I/O and time enabled",
     )
 }

@@ -1,80 +1,102 @@
-//! A request on its way to Redis.
+//! An operation on its way to Redis.
 
 use tokio::{sync::oneshot, time::Instant};
 
-use super::{failure::Failure, settings::Settings};
-use crate::store::{Answer, Charges, Operation};
+use super::failure::Failure;
+use crate::{
+    clock::Clock,
+    store::{Answer, Charges, Operation},
+};
+
+/// Who waits for a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Caller {
+    /// A request, which takes a place in the queue.
+    Request,
+    /// Work that the outbox has already bounded. It never takes a request's place.
+    Background,
+}
 
 #[derive(Clone)]
-pub(super) struct Request {
+pub(super) struct Job {
     pub(super) operation: Operation,
     pub(super) charges: Charges,
     pub(super) deadline: Instant,
-    /// A manual clock's time when the request was made, so that tests do not race the queue.
+    pub(super) caller: Caller,
+    /// A manual clock's time when the job was made, so that tests do not race the queue.
     pub(super) manual_time: Option<u64>,
-    pub(super) slot: u16,
-    pub(super) passage: Passage,
+    pub(super) sharing: Sharing,
 }
 
-/// How a request travels. The last two are for a Cluster slot that is being moved.
+/// Which other jobs may go in the same script. The last two are for a Cluster slot that is being moved.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[cfg_attr(not(feature = "cluster"), allow(dead_code))]
-pub(super) enum Passage {
-    Shared,
-    /// In a script with no other key.
+pub(super) enum Sharing {
+    Any,
+    /// Only those on the same counter.
     Alone,
-    /// Alone, and after `ASKING`.
+    /// The same, and the script follows an `ASKING` command.
     Asking,
 }
 
-impl Request {
+impl Job {
     pub(super) fn new(
         operation: Operation,
         charges: Charges,
         deadline: Instant,
-        settings: &Settings,
+        caller: Caller,
+        clock: &Clock,
     ) -> Self {
-        let manual_time = settings.clock.manual_ms();
-        Self { operation, charges, deadline, manual_time, slot: 0, passage: Passage::Shared }
+        Self { operation, charges, deadline, caller, manual_time: clock.manual_ms(), sharing: Sharing::Any }
     }
 
     /// Whether this corrects an earlier charge, and so matters even if nobody waits for it.
-    pub(super) fn is_correction(&self) -> bool {
+    pub(super) fn is_settlement(&self) -> bool {
         matches!(self.operation, Operation::Force | Operation::Refund { .. })
     }
 }
 
-pub(super) struct Job {
-    pub(super) request: Request,
-    pub(super) reply: Reply,
-}
+pub(super) type Reply = oneshot::Receiver<Result<Answer, Failure>>;
 
-/// Where a request's result goes, until it has gone there.
-pub(super) struct Reply {
-    pub(super) deadline: Instant,
+/// A job in the driver's hands, with the way back to its caller.
+pub(super) struct Queued {
+    pub(super) job: Job,
+    /// `None` once the caller has its result.
     sender: Option<oneshot::Sender<Result<Answer, Failure>>>,
+    postponed: bool,
 }
 
-impl Job {
-    pub(super) fn new(request: Request) -> (Self, oneshot::Receiver<Result<Answer, Failure>>) {
-        let (sender, receiver) = oneshot::channel();
-        let reply = Reply { deadline: request.deadline, sender: Some(sender) };
-        (Self { request, reply }, receiver)
+impl Queued {
+    pub(super) fn new(job: Job) -> (Self, Reply) {
+        let (sender, reply) = oneshot::channel();
+        (Self { job, sender: Some(sender), postponed: false }, reply)
     }
 
-    pub(super) fn is_abandoned(&self) -> bool {
-        !self.request.is_correction() && self.reply.sender.as_ref().is_none_or(oneshot::Sender::is_closed)
-    }
-}
-
-impl Reply {
-    pub(super) fn send(&mut self, result: Result<Answer, Failure>) {
+    /// Gives the caller its result, unless it already has one.
+    pub(super) fn reply(&mut self, result: Result<Answer, Failure>) {
         if let Some(sender) = self.sender.take() {
             let _ = sender.send(result);
         }
     }
 
-    pub(super) fn is_sent(&self) -> bool {
+    pub(super) fn is_answered(&self) -> bool {
         self.sender.is_none()
+    }
+
+    /// Whether there is no reason left to send the job.
+    pub(super) fn is_abandoned(&self) -> bool {
+        match &self.sender {
+            Some(sender) => sender.is_closed() && !self.job.is_settlement(),
+            None => true,
+        }
+    }
+
+    /// Gives back the time for which this process stood still. It does so only once, so that a
+    /// process that is always short of CPU still ends its requests.
+    pub(super) fn postpone(&mut self, stall: std::time::Duration) {
+        if !self.postponed {
+            self.job.deadline += stall;
+            self.postponed = true;
+        }
     }
 }

@@ -28,7 +28,7 @@ fn number(algorithm: Algorithm) -> u8 {
     }
 }
 
-/// Starts a script call. With the `body`, it also caches the script on the node that it reaches.
+/// Starts a script call, with room for so many `keys` and `bytes` of arguments.
 pub(super) fn command(body: bool, keys: usize, bytes: usize) -> Cmd {
     let mut command = Cmd::with_capacity(keys + 6, bytes + 128);
     let (name, script) = if body { ("EVAL", weir_lua::SCRIPT) } else { ("EVALSHA", SHA.as_str()) };
@@ -43,45 +43,48 @@ pub(super) fn clock_record(clock: &Clock, manual_time: Option<u64>) -> Vec<u8> {
     [now.map_or(-1.0, |now| now as f64), least_expiry].map(f64::to_le_bytes).concat()
 }
 
-/// A quota, for the parts that have one `place` in their requests.
+/// A quota, for the charges that have one `position` in their requests.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Terms {
+pub(super) struct QuotaRecord {
     quota: Quota,
     block_ms: u64,
-    place: usize,
+    position: usize,
 }
 
-impl Terms {
-    pub(super) fn new(charge: &Charge, place: usize) -> Self {
-        Self { quota: charge.quota(), block_ms: charge.limit.block_ms(), place }
+impl QuotaRecord {
+    pub(super) fn new(charge: &Charge, position: usize) -> Self {
+        Self { quota: charge.quota(), block_ms: charge.limit.block_ms(), position }
     }
 
     pub(super) fn write(&self, out: &mut Vec<u8>) {
         let quota = self.quota;
-        out.extend([number(quota.algorithm()), self.place as u8]);
+        out.extend([number(quota.algorithm()), self.position as u8]);
         write_numbers(out, [quota.limit(), quota.period_ms(), quota.burst(), self.block_ms]);
     }
 }
 
-/// One limit of one request. `key` and `quota` are positions, from 0.
-pub(super) struct Part {
+/// One charge of a request. `key` and `quota` are indices in its batch, from 0.
+pub(super) struct ChargeRecord {
     pub(super) key: usize,
     pub(super) quota: usize,
     pub(super) cost: u64,
 }
 
-pub(super) fn write_part(out: &mut Vec<u8>, operation: Operation, part: &Part, last: bool, count: usize) {
-    let (code, mark) = match operation {
-        Operation::Charge => (0, 0),
-        Operation::Peek | Operation::Reset => (1, 0),
-        Operation::Force => (2, 0),
-        Operation::Refund { mark } => (3, mark),
-    };
-    out.extend([code, last.into()]);
-    for number in [part.key + 1, part.quota + 1, count] {
-        out.extend((number as u16).to_le_bytes());
+impl ChargeRecord {
+    /// `is_last` ends the request, and `requests` says how many equal ones it stands for.
+    pub(super) fn write(&self, out: &mut Vec<u8>, operation: Operation, is_last: bool, requests: usize) {
+        let (code, mark) = match operation {
+            Operation::Charge => (0, 0),
+            Operation::Peek | Operation::Reset => (1, 0),
+            Operation::Force => (2, 0),
+            Operation::Refund { mark } => (3, mark),
+        };
+        out.extend([code, is_last.into()]);
+        for number in [self.key + 1, self.quota + 1, requests] {
+            out.extend((number as u16).to_le_bytes());
+        }
+        write_numbers(out, [self.cost, mark]);
     }
-    write_numbers(out, [part.cost, mark]);
 }
 
 fn write_numbers<const N: usize>(out: &mut Vec<u8>, numbers: [u64; N]) {
@@ -102,24 +105,24 @@ pub(super) enum Row {
 pub(super) struct Rows<'a> {
     rows: std::slice::Iter<'a, [u8; ROW_SIZE]>,
     /// What the script said about the last bad key.
-    pub(super) fault: &'a [u8],
+    pub(super) problem: &'a [u8],
 }
 
 impl<'a> Rows<'a> {
     pub(super) fn new(reply: &'a Value) -> Option<Self> {
-        let (rows, fault) = match reply.as_sequence()? {
+        let (rows, problem) = match reply.as_sequence()? {
             [Value::BulkString(rows)] => (rows, &[][..]),
-            [Value::BulkString(rows), Value::BulkString(fault)] => (rows, &fault[..]),
+            [Value::BulkString(rows), Value::BulkString(problem)] => (rows, &problem[..]),
             _ => return None,
         };
-        Some(Self { rows: rows.as_chunks().0.iter(), fault })
+        Some(Self { rows: rows.as_chunks().0.iter(), problem })
     }
 
     pub(super) fn next(&mut self) -> Option<Row> {
         let (fields, _) = self.rows.next()?.as_chunks();
         let [admitted, remaining, reset, third, fourth] =
             std::array::from_fn(|i| f64::from_le_bytes(fields[i]));
-        // No honest value comes near the bound, which keeps later sums from overflowing.
+        // The script never gives a number near this bound. It keeps later sums from overflowing on a damaged reply.
         let whole = |number: f64| (number as u64).min(1 << 53);
         let reading = Reading { remaining: whole(remaining), reset: whole(reset), ..Reading::default() };
         Some(match admitted {

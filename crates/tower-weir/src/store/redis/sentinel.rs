@@ -11,26 +11,20 @@ use std::{
 use futures_util::future::join_all;
 
 use super::{
-    config::RedisConfig,
-    connection::Source,
-    discovery::{self, Discovered, POLL_INTERVAL},
+    connector::Connector,
+    discovery::{self, Discovered, POLL_INTERVAL, Seeds},
     endpoint::Endpoint,
     failure::{Address, Failure},
-    job::Request,
-    node::Node,
-    settings::Settings,
+    job::Job,
+    options::Options,
+    server::Server,
 };
-use crate::{
-    error::{ConfigError, StoreError},
-    store::Answer,
-};
+use crate::store::Answer;
 
 pub(super) struct Sentinel {
     master: String,
-    sentinels: Vec<Endpoint>,
-    /// The primary's credentials and certificates.
-    template: Endpoint,
-    settings: Arc<Settings>,
+    seeds: Seeds,
+    options: Arc<Options>,
     primary: Discovered<Primary>,
 }
 
@@ -38,49 +32,49 @@ struct Primary {
     address: Address,
     /// Rises with each failover, which tells a Sentinel that lags from one that leads.
     epoch: u64,
-    node: Arc<Node>,
+    server: Arc<Server>,
 }
 
 impl Sentinel {
-    pub(super) fn new(
-        config: &RedisConfig,
-        master: &str,
-        urls: &[String],
-        settings: Arc<Settings>,
-    ) -> Result<Arc<Self>, ConfigError> {
-        let (template, sentinels) = config.sentinels(urls)?;
-        let primary = Discovered::new(format!("Sentinel {template}"));
-        Ok(Arc::new(Self { master: master.to_owned(), sentinels, template, settings, primary }))
+    pub(super) fn new(master: &str, seeds: Seeds, options: Arc<Options>) -> Arc<Self> {
+        let primary = Discovered::new(format!("Sentinel {}", seeds.template));
+        Arc::new(Self { master: master.to_owned(), seeds, options, primary })
     }
 
-    pub(super) async fn run(self: &Arc<Self>, request: Request) -> Result<Answer, Failure> {
-        let watcher = || {
-            let follow =
-                |sentinel: &Endpoint| follow(Arc::downgrade(self), sentinel.clone(), self.master.clone());
-            let all = join_all(self.sentinels.iter().map(follow));
-            async { drop(all.await) }
-        };
-        self.primary.get(request.deadline, watcher).await?.node.run(request).await
+    pub(super) async fn run(self: &Arc<Self>, job: Job) -> Result<Answer, Failure> {
+        let primary = self.primary.get(job.deadline, &self.options, || self.watcher()).await?;
+        let result = primary.server.run(job).await;
+        self.primary.follow_driver(&result, || self.watcher());
+        result
     }
 
-    /// Epochs start again when the Sentinels are rebuilt. So the epoch falls with a Sentinel's own,
-    /// which was `before`, and a dead primary yields to any other.
-    fn heard(&self, address: Address, epoch: u64, before: u64) -> Result<(), StoreError> {
-        let node = match self.primary.current() {
-            Some(known) if known.address == address && (epoch > known.epoch || epoch < before) => {
-                known.node.clone()
+    fn watcher(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {
+        let follow =
+            |sentinel: &Endpoint| follow(Arc::downgrade(self), sentinel.clone(), self.master.clone());
+        let all = join_all(self.seeds.endpoints.iter().map(follow));
+        async { drop(all.await) }
+    }
+
+    /// Takes in what one Sentinel says. The last time, that Sentinel gave `previous_epoch`.
+    ///
+    /// The highest epoch wins, with two exceptions for Sentinels that were rebuilt and count from zero
+    /// again: our epoch falls when a Sentinel's own does, and a dead primary yields to any other.
+    fn heard(&self, address: Address, epoch: u64, previous_epoch: u64) {
+        let server = match self.primary.current() {
+            Some(known) if known.address == address => {
+                if (previous_epoch..=known.epoch).contains(&epoch) {
+                    return;
+                }
+                known.server.clone()
             }
-            Some(known) if known.address == address || epoch <= known.epoch && !known.node.is_down() => {
-                return Ok(());
-            }
+            Some(known) if epoch <= known.epoch && !known.server.shared.breaker.is_open() => return,
             _ => {
-                let source = Source::own(&self.template.at(&address)).map_err(discovery::unusable)?;
-                tracing::info!(master = self.master, server = %source.name, "following the primary that Sentinel names");
-                Arc::new(Node::new(source, self.settings.clone()))
+                let connector = Connector::Own(self.seeds.template.at(&address).into());
+                tracing::info!(master = self.master, server = %connector, "following the primary that Sentinel names");
+                Arc::new(Server::new(connector, self.options.clone()))
             }
         };
-        self.primary.set(Primary { address, epoch, node });
-        Ok(())
+        self.primary.set(Primary { address, epoch, server });
     }
 }
 
@@ -90,16 +84,18 @@ async fn follow(owner: Weak<Sentinel>, sentinel: Endpoint, master: String) {
     // MASTER has the epoch, but keeps the old address until the whole failover has ended.
     question.cmd("SENTINEL").arg("MASTER").arg(&master);
     question.cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(&master);
-    let (mut connection, mut latest) = (None, 0);
+    let (mut connection, mut previous_epoch) = (None, 0);
     loop {
-        let answer = discovery::ask(&sentinel, &mut connection, &question).await;
+        let answer: Result<(HashMap<String, String>, Address), _> =
+            discovery::ask(&sentinel, &mut connection, &question).await;
         let Some(owner) = owner.upgrade() else { return };
-        let heard = answer.and_then(|(fields, address): (HashMap<String, String>, Address)| {
-            let epoch = fields.get("config-epoch").and_then(|epoch| epoch.parse().ok()).unwrap_or(0);
-            owner.heard(address, epoch, std::mem::replace(&mut latest, epoch))
-        });
-        if let Err(error) = heard {
-            owner.primary.failed(error);
+        match answer {
+            Ok((fields, address)) => {
+                let epoch = fields.get("config-epoch").and_then(|epoch| epoch.parse().ok()).unwrap_or(0);
+                owner.heard(address, epoch, previous_epoch);
+                previous_epoch = epoch;
+            }
+            Err(error) => owner.primary.failed(error),
         }
         drop(owner);
         tokio::time::sleep(POLL_INTERVAL).await;

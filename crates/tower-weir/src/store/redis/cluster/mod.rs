@@ -1,7 +1,7 @@
-//! Routes requests in a Redis Cluster.
+//! Routes jobs in a Redis Cluster.
 //!
 //! The redis crate's Cluster client resends after a dropped connection, which can charge twice, and
-//! pauses every shard while it refreshes. So each primary is an ordinary [`Node`] here, with its own
+//! pauses every shard while it refreshes. So each primary is an ordinary [`Server`] here, with its own
 //! queue and breaker, and only redirections are followed.
 
 mod slots;
@@ -20,19 +20,17 @@ use tokio::{
 };
 
 use self::slots::Shard;
-pub(super) use self::slots::slot;
 use super::{
-    config::RedisConfig,
-    connection::Source,
-    discovery::{self, Discovered, POLL_INTERVAL},
+    connector::Connector,
+    discovery::{Discovered, POLL_INTERVAL, Seeds},
     endpoint::Endpoint,
     failure::{Address, Failure},
-    job::{Passage, Request},
-    node::Node,
-    settings::Settings,
+    job::{Job, Sharing},
+    options::Options,
+    server::Server,
 };
 use crate::{
-    error::{ConfigError, StoreError, StoreErrorKind},
+    error::{StoreError, StoreErrorKind},
     store::Answer,
 };
 
@@ -41,132 +39,132 @@ const MAX_REDIRECTIONS: usize = 8;
 const QUIET_INTERVAL: Duration = Duration::from_secs(30);
 
 pub(super) struct Cluster {
-    seeds: Vec<Endpoint>,
-    /// The credentials and certificates for discovered nodes.
-    template: Endpoint,
-    settings: Arc<Settings>,
+    seeds: Seeds,
+    options: Arc<Options>,
     /// In order of slot.
-    map: Discovered<Vec<(Shard, Arc<Node>)>>,
-    nodes: Mutex<HashMap<Address, Arc<Node>>>,
-    /// Rung when the map may be out of date.
-    doubt: Arc<Notify>,
+    map: Discovered<Vec<(Shard, Arc<Server>)>>,
+    servers: Mutex<HashMap<Address, Arc<Server>>>,
+    /// Asks the watcher to read the map again, because it may be out of date.
+    refresh: Arc<Notify>,
 }
 
 impl Cluster {
-    pub(super) fn new(
-        config: &RedisConfig,
-        urls: &[String],
-        settings: Arc<Settings>,
-    ) -> Result<Arc<Self>, ConfigError> {
-        let (template, seeds) = config.cluster_seeds(urls)?;
-        let map = Discovered::new(format!("Cluster {template}"));
-        Ok(Arc::new(Self { seeds, template, settings, map, nodes: Mutex::default(), doubt: Arc::default() }))
+    pub(super) fn new(seeds: Seeds, options: Arc<Options>) -> Arc<Self> {
+        options.set_sharded();
+        let map = Discovered::new(format!("Cluster {}", seeds.template));
+        Arc::new(Self { seeds, options, map, servers: Mutex::default(), refresh: Arc::default() })
     }
 
-    pub(super) async fn run(self: &Arc<Self>, mut request: Request) -> Result<Answer, Failure> {
-        request.slot = request.charges.first().map_or(0, |charge| slot(&charge.key));
-        let map = self.map.get(request.deadline, || watch(Arc::downgrade(self), self.doubt.clone())).await?;
-        let owner = map.get(map.partition_point(|(shard, _)| *shard.slots.end() < request.slot));
-        let Some((shard, node)) = owner.filter(|(shard, _)| shard.slots.contains(&request.slot)) else {
-            self.doubt.notify_one();
-            let problem = format!("no node of the Cluster serves slot {}", request.slot);
-            return Err(StoreError::new(StoreErrorKind::Server, problem).into());
+    pub(super) async fn run(self: &Arc<Self>, mut job: Job) -> Result<Answer, Failure> {
+        let slot = job.charges.first().map_or(0, |charge| slots::slot(&charge.key));
+        let map = self.map.get(job.deadline, &self.options, || self.watcher()).await?;
+        let owner = map.get(map.partition_point(|(shard, _)| *shard.slots.end() < slot));
+        let Some((shard, server)) = owner.filter(|(shard, _)| shard.slots.contains(&slot)) else {
+            self.refresh.notify_one();
+            let problem = format!("no node of the Cluster serves slot {slot}");
+            return Err(Failure::NotRun(StoreError::new(StoreErrorKind::Server, problem)));
         };
 
-        let (mut node, mut result) = (node.clone(), Err(Failure::Split));
+        let mut result = server.run(job.clone()).await;
         for _ in 0..MAX_REDIRECTIONS {
-            result = node.run(request.clone()).await;
-            let (address, passage) = match &result {
-                Ok(_) => break,
-                Err(Failure::Split) if request.charges.len() > 1 => break,
-                Err(Failure::Split) => {
-                    request.passage = Passage::Alone;
-                    continue;
-                }
-                Err(Failure::Ask(address)) => (address, Passage::Asking),
-                Err(Failure::Moved(address)) => {
-                    self.doubt.notify_one();
-                    (address, Passage::Shared)
-                }
-                Err(Failure::Error(error)) => {
-                    if error.kind().blames_server() {
-                        self.doubt.notify_one();
-                    }
-                    break;
-                }
+            if suggests_a_new_map(&result) {
+                self.refresh.notify_one();
+            }
+            let address;
+            (address, job.sharing) = match result {
+                Err(Failure::Ask(address)) => (address, Sharing::Asking),
+                Err(Failure::Moved(address)) => (address, Sharing::Any),
+                _ => break,
             };
-            node = self.node(&slots::resolve(address.clone(), &shard.primary.0))?;
-            request.passage = passage;
+            result = self.server(&slots::resolve(address, &shard.primary.0)).run(job.clone()).await;
         }
+        self.map.follow_driver(&result, || self.watcher());
         result
     }
 
-    fn node(&self, address: &Address) -> Result<Arc<Node>, StoreError> {
-        let mut nodes = self.nodes.lock();
-        if let Some(node) = nodes.get(address) {
-            return Ok(node.clone());
-        }
-        let source = Source::own(&self.template.at(address)).map_err(discovery::unusable)?;
-        let node = Arc::new(Node::new(source, self.settings.clone()));
-        nodes.insert(address.clone(), node.clone());
-        Ok(node)
+    fn watcher(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {
+        watch(Arc::downgrade(self), self.refresh.clone())
     }
 
-    /// Whom to ask for the map: the nodes that seem well first, starting further on each `turn` so
-    /// that one with a stale view is not believed for long.
-    fn informants(&self, turn: usize) -> Vec<Endpoint> {
+    fn server(&self, address: &Address) -> Arc<Server> {
+        let new = || {
+            Arc::new(Server::new(
+                Connector::Own(self.seeds.template.at(address).into()),
+                self.options.clone(),
+            ))
+        };
+        self.servers.lock().entry(address.clone()).or_insert_with(new).clone()
+    }
+
+    /// The nodes to ask for the map: those that seem well, and then the seeds. Each `round` starts
+    /// with another, so that one with a stale view is not believed for long.
+    fn nodes_to_ask(&self, round: usize) -> Vec<Endpoint> {
         let map = self.map.current().unwrap_or_default();
-        let well = map.iter().filter(|(_, node)| !node.is_down()).map(|(shard, _)| &shard.primary);
-        let mut addresses: Vec<_> = well.chain(map.iter().flat_map(|(shard, _)| &shard.replicas)).collect();
+        let well = map.iter().filter(|(_, server)| !server.shared.breaker.is_open());
+        let replicas = map.iter().flat_map(|(shard, _)| &shard.replicas);
+        let mut addresses: Vec<_> = well.map(|(shard, _)| &shard.primary).chain(replicas).collect();
         addresses.sort();
         addresses.dedup();
-        let start = turn % addresses.len().max(1);
+        let start = round % addresses.len().max(1);
         addresses.rotate_left(start);
-        addresses
-            .into_iter()
-            .map(|address| self.template.at(address))
-            .chain(self.seeds.iter().cloned())
-            .collect()
+        let known = addresses.into_iter().map(|address| self.seeds.template.at(address));
+        known.chain(self.seeds.endpoints.iter().cloned()).collect()
     }
 
-    fn adopt(&self, shards: Vec<Shard>) -> Result<(), StoreError> {
-        self.nodes.lock().retain(|address, _| shards.iter().any(|shard| shard.primary == *address));
-        let mut map = Vec::new();
-        for shard in shards {
-            map.push((self.node(&shard.primary).map(|node| (shard, node)))?);
+    fn adopt(&self, mut shards: Vec<Shard>) {
+        self.servers.lock().retain(|address, _| shards.iter().any(|shard| shard.primary == *address));
+        // A primary can have several ranges of slots. A key for its probes is found soonest in the widest.
+        shards.sort_by_key(|shard| shard.slots.len());
+        let widest: HashMap<&Address, &Shard> = shards.iter().map(|shard| (&shard.primary, shard)).collect();
+        for (address, shard) in widest {
+            *self.server(address).shared.probe_key.lock() = shard.some_key();
         }
-        // Widest last, as a key is found soonest in it.
-        let mut widest = HashMap::new();
-        map.sort_by_key(|(shard, _)| shard.slots.len());
-        widest.extend(map.iter().map(|(shard, node)| (&shard.primary, (shard, node))));
-        widest.into_values().for_each(|(shard, node)| node.probe_with(shard.some_key()));
-        map.sort_by_key(|(shard, _)| *shard.slots.start());
-        self.map.set(map);
-        Ok(())
+
+        shards.sort_by_key(|shard| *shard.slots.start());
+        let with_server = |shard: Shard| {
+            let server = self.server(&shard.primary);
+            (shard, server)
+        };
+        self.map.set(shards.into_iter().map(with_server).collect());
+    }
+
+    fn has_a_primary_down(&self) -> bool {
+        self.servers.lock().values().any(|server| server.shared.breaker.is_open())
     }
 }
 
-async fn watch(owner: Weak<Cluster>, doubt: Arc<Notify>) {
-    for turn in 0.. {
-        let Some(informants) = owner.upgrade().map(|cluster| cluster.informants(turn)) else { return };
-        let shards = first_answer(informants, &owner).await;
+fn suggests_a_new_map(result: &Result<Answer, Failure>) -> bool {
+    match result {
+        Err(Failure::Moved(_)) => true,
+        Err(Failure::NotRun(error) | Failure::MayHaveRun(error)) => error.kind().blames_server(),
+        _ => false,
+    }
+}
+
+/// Reads the map often while something is wrong, and otherwise when asked to `refresh`.
+async fn watch(owner: Weak<Cluster>, refresh: Arc<Notify>) {
+    for round in 0.. {
+        let Some(nodes) = owner.upgrade().map(|cluster| cluster.nodes_to_ask(round)) else { return };
+        let shards = first_answer(nodes, &owner).await;
         let Some(cluster) = owner.upgrade() else { return };
-        let adopted = shards
-            .is_some_and(|shards| cluster.adopt(shards).map_err(|error| cluster.map.failed(error)).is_ok());
-        let settled = adopted && !cluster.nodes.lock().values().any(|node| node.is_down());
+        let was_read = shards.is_some();
+        if let Some(shards) = shards {
+            cluster.adopt(shards);
+        }
+        let is_well = was_read && !cluster.has_a_primary_down();
         drop(cluster);
         sleep(POLL_INTERVAL).await;
-        if settled {
-            let _ = timeout(QUIET_INTERVAL, doubt.notified()).await;
+        if is_well {
+            let _ = timeout(QUIET_INTERVAL, refresh.notified()).await;
         }
     }
 }
 
-/// Asks one informant after another, without waiting long for any.
-async fn first_answer(informants: Vec<Endpoint>, owner: &Weak<Cluster>) -> Option<Vec<Shard>> {
-    let (mut informants, mut asked) = (informants.into_iter(), FuturesUnordered::new());
+/// Asks one node after another, without waiting long for any.
+async fn first_answer(nodes: Vec<Endpoint>, owner: &Weak<Cluster>) -> Option<Vec<Shard>> {
+    let (mut nodes, mut asked) = (nodes.into_iter(), FuturesUnordered::new());
     loop {
-        asked.extend(informants.next().map(slots::read));
+        asked.extend(nodes.next().map(slots::read));
         match timeout(POLL_INTERVAL, asked.next()).await {
             Ok(answer) => match answer? {
                 Ok(shards) => return Some(shards),

@@ -17,7 +17,7 @@ use crate::{
 const SLOTS: u16 = 16384;
 
 /// The key is the hash tag of all its counters.
-pub(in crate::store::redis) fn slot(key: &Key) -> u16 {
+pub(super) fn slot(key: &Key) -> u16 {
     crc16::State::<crc16::XMODEM>::calculate(key.as_str().as_bytes()) % SLOTS
 }
 
@@ -39,21 +39,21 @@ pub(super) fn resolve((host, port): Address, asked: &str) -> Address {
     (if host.is_empty() { asked.to_owned() } else { host }, port)
 }
 
-pub(super) async fn read(informant: Endpoint) -> Result<Vec<Shard>, StoreError> {
+pub(super) async fn read(node: Endpoint) -> Result<Vec<Shard>, StoreError> {
     let (ranges,): (Vec<Value>,) =
-        discovery::ask(&informant, &mut None, redis::pipe().cmd("CLUSTER").arg("SLOTS")).await?;
+        discovery::ask(&node, &mut None, redis::pipe().cmd("CLUSTER").arg("SLOTS")).await?;
     if ranges.is_empty() {
         return Err(StoreError::new(
             StoreErrorKind::Server,
-            format!("Redis at {informant} knows of no Cluster slots"),
+            format!("Redis at {node} knows of no Cluster slots"),
         ));
     }
-    let asked = match informant.0.addr() {
+    let asked = match node.0.addr() {
         ConnectionAddr::Tcp(host, _) | ConnectionAddr::TcpTls { host, .. } => host.as_str(),
         _ => "localhost",
     };
     let shards = ranges.iter().map(|range| shard(range, asked)).collect::<Option<_>>();
-    shards.ok_or_else(|| unreadable(&informant.to_string()))
+    shards.ok_or_else(|| unreadable(&node.to_string()))
 }
 
 fn shard(range: &Value, asked: &str) -> Option<Shard> {

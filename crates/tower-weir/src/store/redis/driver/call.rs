@@ -1,0 +1,161 @@
+//! One round trip: the jobs that go in one write, and what becomes of each.
+
+use std::time::Duration;
+
+use foldhash::{HashMap, HashMapExt};
+use redis::{Pipeline, RedisError, Value};
+use tokio::time::Instant;
+
+use crate::{
+    error::StoreError,
+    store::redis::{
+        batch::Batch,
+        failure::{Failure, unreadable},
+        job::{Job, Queued, Sharing},
+        options::Options,
+    },
+};
+
+pub(super) struct Call {
+    pub(super) sent: Instant,
+    pub(super) jobs: Vec<Queued>,
+    /// Usually one. On a sharded server there is one for each key.
+    pub(super) batches: Vec<Batch>,
+    first_deadline: Option<Instant>,
+}
+
+/// What the replies to a call leave for the driver to do.
+#[derive(Default)]
+pub(super) struct Delivered {
+    /// Jobs that did not run, and may succeed if they are sent again.
+    pub(super) again: Vec<Queued>,
+    pub(super) script_is_missing: bool,
+    /// Set if no batch was served. One shard's error is not the server's.
+    pub(super) error: Option<StoreError>,
+}
+
+impl Call {
+    pub(super) fn new(jobs: Vec<Queued>, options: &Options, now: Instant) -> Self {
+        let mut call = Self { sent: now, batches: pack(&jobs, options), jobs, first_deadline: None };
+        call.find_first_deadline();
+        call
+    }
+
+    /// The commands to write. `with_body` sends the script itself with the first that runs it.
+    pub(super) fn commands(&self, options: &Options, with_body: &mut bool) -> Pipeline {
+        let mut pipeline = Pipeline::with_capacity(self.batches.len());
+        for batch in &self.batches {
+            if batch.sharing == Sharing::Asking {
+                pipeline.cmd("ASKING");
+            }
+            let with_body = batch.runs_script() && std::mem::take(with_body);
+            pipeline.add_command(batch.command(&options.clock, with_body));
+        }
+        pipeline
+    }
+
+    pub(super) fn first_deadline(&self) -> Option<Instant> {
+        self.first_deadline
+    }
+
+    pub(super) fn postpone(&mut self, stall: Duration) {
+        for queued in &mut self.jobs {
+            queued.postpone(stall);
+        }
+        self.find_first_deadline();
+    }
+
+    /// Fails the jobs whose deadline has passed. The call stays, to show whether Redis is answering.
+    pub(super) fn expire(&mut self, now: Instant, error: &StoreError) {
+        for queued in &mut self.jobs {
+            if deadline_in_flight(queued).is_some_and(|deadline| deadline <= now) {
+                queued.reply(Err(Failure::MayHaveRun(error.clone())));
+            }
+        }
+        self.find_first_deadline();
+    }
+
+    /// Fails every job, because no reply will come.
+    pub(super) fn abandon(self, error: &StoreError) {
+        for mut queued in self.jobs {
+            queued.reply(Err(Failure::MayHaveRun(error.clone())));
+        }
+    }
+
+    /// Answers the jobs from Redis's replies, of which there is one for each command.
+    pub(super) fn deliver(mut self, replies: Vec<Value>, server: &str) -> Delivered {
+        let (mut delivered, mut any_served) = (Delivered::default(), false);
+        let mut replies = replies.into_iter();
+        for batch in &self.batches {
+            if batch.sharing == Sharing::Asking {
+                replies.next();
+            }
+            let failure = match replies.next() {
+                Some(Value::ServerError(error)) if error.code() == "NOSCRIPT" => {
+                    delivered.script_is_missing = true;
+                    continue;
+                }
+                Some(Value::ServerError(error)) => {
+                    Failure::from_reply(server, &RedisError::from(error), batch.key_count())
+                }
+                Some(reply) if batch.deliver(&reply, &mut self.jobs).is_some() => {
+                    any_served = true;
+                    continue;
+                }
+                _ => Failure::MayHaveRun(unreadable(server)),
+            };
+            for index in batch.jobs() {
+                let queued = &mut self.jobs[index];
+                match failure {
+                    // Only the other jobs in its script were in its way.
+                    Failure::Split if queued.job.charges.len() == 1 => queued.job.sharing = Sharing::Alone,
+                    _ => queued.reply(Err(failure.clone())),
+                }
+            }
+            if let Failure::NotRun(error) | Failure::MayHaveRun(error) = failure {
+                delivered.error = Some(error);
+            }
+        }
+        if any_served {
+            delivered.error = None;
+        }
+        self.jobs.retain(|queued| !queued.is_answered());
+        Delivered { again: self.jobs, ..delivered }
+    }
+
+    fn find_first_deadline(&mut self) {
+        self.first_deadline = self.jobs.iter().filter_map(deadline_in_flight).min();
+    }
+}
+
+/// A settlement has no deadline once it is sent. It cannot be sent again, so even a late reply helps.
+fn deadline_in_flight(queued: &Queued) -> Option<Instant> {
+    (!queued.is_answered() && !queued.job.is_settlement()).then_some(queued.job.deadline)
+}
+
+/// Sorts `jobs` into as few batches as the server allows.
+fn pack(jobs: &[Queued], options: &Options) -> Vec<Batch> {
+    let mut batches: Vec<Batch> = Vec::new();
+    let mut open_batches = HashMap::new();
+    let sharded = options.is_sharded();
+    for (index, Queued { job, .. }) in jobs.iter().enumerate() {
+        if batches.last().is_some_and(|last| last.must_precede(job)) {
+            open_batches.clear();
+        }
+        let batch = *open_batches.entry(batch_label(job, sharded)).or_insert(batches.len());
+        if batch == batches.len() {
+            let expected_jobs = if batches.is_empty() && !sharded { jobs.len() } else { 1 };
+            batches.push(Batch::new(job, expected_jobs));
+        }
+        batches[batch].add(job, index, &options.prefix);
+    }
+    batches
+}
+
+/// Jobs with equal labels can share a script.
+fn batch_label(job: &Job, sharded: bool) -> impl std::hash::Hash + Eq {
+    let first = job.charges.first();
+    let key = first.filter(|_| sharded).map(|charge| &charge.key);
+    let counter = first.filter(|_| job.sharing != Sharing::Any).map(|charge| charge.counter);
+    (job.sharing, key, counter)
+}

@@ -1,0 +1,70 @@
+//! What a driver shares with its callers. It outlives the driver, which can be replaced.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::queue::Queue;
+use crate::{
+    error::StoreError,
+    key::Key,
+    store::redis::{breaker::Breaker, failure::overloaded, job::Queued, options::Options},
+};
+
+pub(in crate::store::redis) struct Shared {
+    pub(in crate::store::redis) name: String,
+    pub(in crate::store::redis) breaker: Breaker,
+    /// A key that this server holds, for probes to write under.
+    pub(in crate::store::redis) probe_key: Mutex<Key>,
+    pub(super) options: Arc<Options>,
+    pub(super) queue: Mutex<Queue>,
+}
+
+impl Shared {
+    pub(in crate::store::redis) fn new(name: String, options: Arc<Options>) -> Self {
+        Self {
+            breaker: Breaker::new(name.clone()),
+            name,
+            probe_key: Mutex::new(Key::global()),
+            options,
+            queue: Mutex::default(),
+        }
+    }
+
+    /// Queues a job, unless the server is down or the queue is full.
+    pub(in crate::store::redis) fn submit(
+        &self,
+        queued: Queued,
+        now: impl FnOnce() -> Instant,
+    ) -> Result<(), StoreError> {
+        self.breaker.admit()?;
+        let mut queue = self.queue.lock();
+        if !queue.has_room_for(&queued.job, self.options.queue_capacity) {
+            return Err(overloaded(&self.name));
+        }
+        let driver = queue.push(queued, now);
+        drop(queue);
+        if let Some(driver) = driver {
+            driver.wake();
+        }
+        Ok(())
+    }
+
+    /// Wakes the driver, and gives how many turns it has taken. That rises if its runtime is running.
+    pub(in crate::store::redis) fn poke_driver(&self) -> u64 {
+        let mut queue = self.queue.lock();
+        let (driver, turns) = (queue.driver.take(), queue.turns);
+        drop(queue);
+        if let Some(driver) = driver {
+            driver.wake();
+        }
+        turns
+    }
+
+    /// Lets the driver end, once it has answered the jobs that it has.
+    pub(in crate::store::redis) fn close(&self) {
+        self.queue.lock().closed = true;
+        self.poke_driver();
+    }
+}

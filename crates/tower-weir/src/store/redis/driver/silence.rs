@@ -1,0 +1,67 @@
+//! Tells a silent Redis from a process that was not running.
+//!
+//! A deadline that has passed proves nothing about Redis: the reply may have been waiting in the socket
+//! while this process was paused or short of CPU. So whoever waits looks at the clock many times within
+//! one deadline. Time between two punctual looks is silence that we witnessed. When a look comes late,
+//! the delay is our own stall.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::{
+    error::StoreError,
+    store::redis::failure::{overloaded, timed_out},
+};
+
+const LOOKS_PER_DEADLINE: u32 = 16;
+/// tokio's timers round up to this.
+const TIMER_STEP: Duration = Duration::from_millis(1);
+
+pub(in crate::store::redis) struct Silence {
+    timeout: Duration,
+    last_look: Instant,
+    witnessed: Duration,
+}
+
+impl Silence {
+    pub(in crate::store::redis) fn new(timeout: Duration, now: Instant) -> Self {
+        Self { timeout, last_look: now, witnessed: Duration::ZERO }
+    }
+
+    /// Counts the time since the last look as silence, except for a stall, whose length it gives.
+    pub(in crate::store::redis) fn look(&mut self, now: Instant) -> Duration {
+        let gap = now.saturating_duration_since(self.last_look);
+        let is_late = gap > 2 * (self.interval() + TIMER_STEP);
+        // A late look still counts for one interval. Otherwise a process that is always short of CPU
+        // would never notice a real outage.
+        let running = if is_late { self.interval() } else { gap };
+        self.witnessed += running;
+        self.last_look = now;
+        gap - running
+    }
+
+    /// Redis has answered or owes us nothing, so the silence starts again from zero.
+    pub(super) fn restart(&mut self, at: Instant) {
+        *self = Self::new(self.timeout, at);
+    }
+
+    pub(in crate::store::redis) fn next_look(&self) -> Instant {
+        self.last_look + self.interval()
+    }
+
+    /// For how many whole deadlines Redis has been silent.
+    pub(super) fn deadlines(&self) -> u128 {
+        self.witnessed.as_nanos() / self.timeout.as_nanos()
+    }
+
+    /// The error for a job whose deadline has passed. Redis is to blame only if it was silent for half
+    /// of a deadline. Otherwise the time went to a queue or a stall, and that must not open the gate.
+    pub(in crate::store::redis) fn blame(&self, server: &str) -> StoreError {
+        if self.witnessed >= self.timeout / 2 { timed_out(server) } else { overloaded(server) }
+    }
+
+    fn interval(&self) -> Duration {
+        (self.timeout / LOOKS_PER_DEADLINE).max(TIMER_STEP)
+    }
+}

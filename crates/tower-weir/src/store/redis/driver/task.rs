@@ -1,0 +1,163 @@
+//! Carries out the state machine's actions, and tells it what comes of them.
+
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use futures_util::{
+    StreamExt,
+    future::{BoxFuture, MaybeDone, maybe_done},
+    stream::FuturesUnordered,
+};
+use redis::{Pipeline, RedisResult, Value};
+use tokio::time::{Instant, Sleep, sleep_until};
+
+use super::{
+    shared::Shared,
+    state::{Action, State},
+};
+use crate::{
+    error::StoreError,
+    store::redis::{
+        connector::{Connection, Connector},
+        eviction,
+        failure::store_error,
+        probe,
+    },
+};
+
+struct Task {
+    state: State,
+    shared: Arc<Shared>,
+    connector: Arc<Connector>,
+    connection: Option<Connection>,
+    has_connected: bool,
+    attempts: FuturesUnordered<BoxFuture<'static, Result<Connection, StoreError>>>,
+    /// Oldest first. `FuturesOrdered` would wake this task after each push, for which tokio rouses
+    /// another thread.
+    calls: VecDeque<MaybeDone<BoxFuture<'static, RedisResult<Vec<Value>>>>>,
+}
+
+/// A new driver, which replaces any earlier one as soon as this is called.
+pub(in crate::store::redis) fn run(
+    shared: Arc<Shared>,
+    connector: Arc<Connector>,
+) -> impl Future<Output = ()> {
+    let state = State::new(shared.clone(), Instant::now());
+    let (attempts, calls) = (FuturesUnordered::new(), VecDeque::new());
+    Task { state, shared, connector, connection: None, has_connected: false, attempts, calls }.run()
+}
+
+impl Task {
+    async fn run(mut self) {
+        let mut timer = pin!(sleep_until(Instant::now()));
+        loop {
+            match poll_fn(|cx| self.poll_action(cx, timer.as_mut())).await {
+                Action::Connect => self.connect(),
+                Action::CheckConnection => {
+                    if let Some(connection) = &mut self.connection
+                        && connection.is_closed().await
+                    {
+                        self.state.found_closed();
+                    }
+                }
+                Action::Send(commands) => self.send(commands),
+                Action::GiveBack => {
+                    if let Some(connection) = self.connection.take() {
+                        connection.give_back();
+                    }
+                }
+                Action::Disconnect => {
+                    self.calls.clear();
+                    self.connection = None;
+                }
+                Action::EvictIdle => self.connector.evict_idle(),
+                Action::Stop => return,
+            }
+        }
+    }
+
+    fn poll_action(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<Action> {
+        loop {
+            {
+                let mut queue = self.shared.queue.lock();
+                queue.turns += 1;
+                if !queue.driver.as_ref().is_some_and(|known| known.will_wake(cx.waker())) {
+                    queue.driver = Some(cx.waker().clone());
+                }
+            }
+            // Replies come first, so that no job expires while its answer is at hand.
+            self.poll_calls(cx);
+            self.poll_attempts(cx);
+            if let Some(action) = self.state.next_action(Instant::now()) {
+                return Poll::Ready(action);
+            }
+            let Some(wake_at) = self.state.wake_at() else { return Poll::Pending };
+            if timer.deadline() != wake_at {
+                timer.as_mut().reset(wake_at);
+            }
+            std::task::ready!(timer.as_mut().poll(cx));
+        }
+    }
+
+    fn poll_calls(&mut self, cx: &mut Context<'_>) {
+        for call in &mut self.calls {
+            let _ = Pin::new(call).poll(cx);
+        }
+        while let Some(replies) = self.calls.front_mut().and_then(|call| Pin::new(call).take_output()) {
+            self.calls.pop_front();
+            if replies.is_err() {
+                self.calls.clear();
+            }
+            let replies = replies.map_err(|error| store_error(&self.shared.name, &error));
+            self.state.replied(replies, Instant::now());
+        }
+    }
+
+    fn poll_attempts(&mut self, cx: &mut Context<'_>) {
+        while !self.attempts.is_empty()
+            && let Poll::Ready(Some(result)) = self.attempts.poll_next_unpin(cx)
+        {
+            match result {
+                Ok(connection) => self.adopt(connection),
+                Err(error) => self.state.connect_failed(&error, Instant::now()),
+            }
+        }
+    }
+
+    fn connect(&mut self) {
+        if self.connector.is_exhausted() {
+            self.state.pool_is_exhausted();
+        }
+        let (shared, connector) = (self.shared.clone(), self.connector.clone());
+        self.attempts.push(Box::pin(async move {
+            let mut connection = connector.connect().await?;
+            if shared.breaker.is_open() {
+                let key = shared.probe_key.lock().clone();
+                probe::write(&mut connection.client, key, &shared.name, &shared.options).await?;
+            }
+            Ok(connection)
+        }));
+    }
+
+    fn adopt(&mut self, connection: Connection) {
+        if !std::mem::replace(&mut self.has_connected, true) {
+            let Shared { name, options, .. } = &*self.shared;
+            tokio::spawn(eviction::check(connection.client.clone(), name.clone(), options.clone()));
+        }
+        self.attempts.clear();
+        self.state.connected(connection.is_borrowed(), Instant::now());
+        self.connection = Some(connection);
+    }
+
+    fn send(&mut self, commands: Pipeline) {
+        let Some(connection) = &self.connection else { return };
+        let mut client = connection.client.clone();
+        let call = async move { client.send_packed_commands(&commands, 0, commands.len()).await };
+        self.calls.push_back(maybe_done(Box::pin(call)));
+    }
+}

@@ -1,0 +1,36 @@
+//! A write that shows whether a server can count. A replica and a full Redis still answer reads.
+
+use redis::aio::MultiplexedConnection;
+use smallvec::smallvec;
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    batch::Batch,
+    failure::{store_error, timed_out},
+    job::{Caller, Job},
+    options::Options,
+};
+use crate::{charge::Charge, error::StoreError, key::Key, limit::Limit, quota::Quota, store::Operation};
+
+/// A charge that is always admitted, on a counter that expires within two seconds.
+pub(super) fn job(key: Key, options: &Options) -> Job {
+    let charge = Charge::of(Limit::new("weir-probe", Quota::per_second(u32::MAX)), key);
+    let deadline = Instant::now() + options.timeout;
+    Job::new(Operation::Charge, smallvec![charge], deadline, Caller::Background, &options.clock)
+}
+
+/// Writes over a connection that is not in use yet.
+pub(super) async fn write(
+    client: &mut MultiplexedConnection,
+    key: Key,
+    server: &str,
+    options: &Options,
+) -> Result<(), StoreError> {
+    let job = job(key, options);
+    let mut batch = Batch::new(&job, 1);
+    batch.add(&job, 0, &options.prefix);
+    match timeout_at(job.deadline, batch.command(&options.clock, true).exec_async(client)).await {
+        Ok(result) => result.map_err(|error| store_error(server, &error)),
+        Err(_) => Err(timed_out(server)),
+    }
+}

@@ -1,0 +1,76 @@
+//! The handle on one Redis server.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    background::{Background, Host},
+    connector::Connector,
+    driver::{self, Shared},
+    failure::{Failure, driver_ended},
+    job::{Job, Queued, Reply},
+    options::Options,
+};
+use crate::store::Answer;
+
+/// How long a driver on another runtime has to show that it is running, once a deadline has passed.
+const SIGN_OF_LIFE: Duration = Duration::from_millis(25);
+
+pub(super) struct Server {
+    pub(super) shared: Arc<Shared>,
+    connector: Arc<Connector>,
+    driver: Background,
+}
+
+impl Server {
+    pub(super) fn new(connector: Connector, options: Arc<Options>) -> Self {
+        let shared = Arc::new(Shared::new(connector.to_string(), options));
+        Self { shared, connector: Arc::new(connector), driver: Background::default() }
+    }
+
+    pub(super) async fn run(&self, job: Job) -> Result<Answer, Failure> {
+        let host = self.driver.ensure(|| self.new_driver()).map_err(Failure::NotRun)?;
+        let deadline = job.deadline;
+        let (queued, reply) = Queued::new(job);
+        self.shared.submit(queued, Instant::now).map_err(Failure::NotRun)?;
+        match host {
+            Host::OtherRuntime => Box::pin(self.wait_on_other_runtime(reply, deadline)).await,
+            // The driver keeps the deadline, which spares each request a timer.
+            Host::CallersRuntime | Host::Unknown => received(reply).await,
+        }
+    }
+
+    /// Leaves the deadline to the driver for as long as that shows signs of life. If its runtime stands
+    /// still, the driver moves to this one, so that only the requests until then are affected.
+    async fn wait_on_other_runtime(&self, reply: Reply, deadline: Instant) -> Result<Answer, Failure> {
+        let mut reply = std::pin::pin!(received(reply));
+        if let Ok(result) = timeout_at(deadline, &mut reply).await {
+            return result;
+        }
+        loop {
+            let turns = self.shared.poke_driver();
+            if let Ok(result) = timeout_at(Instant::now() + SIGN_OF_LIFE, &mut reply).await {
+                return result;
+            }
+            if self.shared.poke_driver() == turns {
+                self.driver.take_over(|| self.new_driver());
+                return Err(Failure::DriverStalled);
+            }
+        }
+    }
+
+    fn new_driver(&self) -> impl Future<Output = ()> + use<> {
+        driver::run(self.shared.clone(), self.connector.clone())
+    }
+}
+
+async fn received(reply: Reply) -> Result<Answer, Failure> {
+    reply.await.unwrap_or_else(|_| Err(Failure::MayHaveRun(driver_ended())))
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.shared.close();
+    }
+}
