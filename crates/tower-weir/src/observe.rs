@@ -18,10 +18,20 @@ pub(crate) enum Outcome {
     FailedOpen,
     FailedClosed,
     NotCharged,
+    /// A shadow limit was not asked, because too much background work was waiting.
+    Dropped,
 }
 
-const OUTCOMES: [&str; 7] =
-    ["allowed", "allowed_locally", "denied", "denied_locally", "failed_open", "failed_closed", "not_charged"];
+const OUTCOMES: [&str; 8] = [
+    "allowed",
+    "allowed_locally",
+    "denied",
+    "denied_locally",
+    "failed_open",
+    "failed_closed",
+    "not_charged",
+    "dropped",
+];
 
 impl Outcome {
     pub(crate) fn label(self) -> &'static str {

@@ -1,6 +1,6 @@
 use std::{sync::Arc, time::Duration};
 
-use super::{Limiter, engine::Engine, lease::Leases, policy::Policy, remote::Remote};
+use super::{Limiter, engine::Engine, lease::Leases, outbox::Outbox, policy::Policy, remote::Remote};
 use crate::{
     clock::Clock,
     error::ConfigError,
@@ -135,10 +135,12 @@ impl LimiterBuilder {
     }
 
     fn build(self, remote: Option<Arc<Remote>>) -> Limiter {
+        let outbox = Arc::new(Outbox::new());
         let engine = Engine {
             // Less could not hold a full sliding log in each shard.
             memory: MemoryStore::new(self.max_memory.max(8 << 20), self.clock.clone()),
-            leases: remote.clone().map(|remote| Leases::new(remote, self.clock.clone())),
+            leases: remote.clone().map(|remote| Leases::new(remote, outbox.clone())),
+            outbox,
             remote,
             policy: Policy { default: self.on_failure, instances: self.instances.max(1).into() },
             clock: self.clock,

@@ -13,8 +13,10 @@ use tokio::time::Instant;
 use super::{
     lease::Leases,
     line::{self, Account, Group, Line, Stage},
+    outbox::Outbox,
     policy::Policy,
     remote::Remote,
+    settlement,
     usage::{DecidedBy, Usage},
 };
 use crate::{
@@ -24,7 +26,11 @@ use crate::{
     error::StoreError,
     limit::Scope,
     quota::Algorithm,
-    store::{Operation, memory::MemoryStore, redis::Failure},
+    store::{
+        Operation,
+        memory::MemoryStore,
+        redis::{Caller, Failure},
+    },
 };
 
 /// More limits than this in one script would hold Redis up.
@@ -38,6 +44,7 @@ pub(super) struct Engine {
     pub(super) memory: MemoryStore,
     pub(super) remote: Option<Arc<Remote>>,
     pub(super) leases: Option<Leases>,
+    pub(super) outbox: Arc<Outbox>,
     pub(super) policy: Policy,
     pub(super) clock: Clock,
 }
@@ -69,14 +76,14 @@ impl Engine {
         if line::refused(lines) { Groups::new() } else { groups }
     }
 
-    pub(super) async fn decide_remotely(&self, lines: &mut [Line], mut groups: Groups) {
+    pub(super) async fn decide_remotely(&self, lines: &mut [Line], mut groups: Groups, caller: Caller) {
         let Some(remote) = &self.remote else { return };
         let deadline = remote.store.deadline();
         while !groups.is_empty() && !line::refused(lines) {
             groups.sort_by(|a, b| loss(lines, a).total_cmp(&loss(lines, b)));
             let together = groups.iter().take_while(|group| loss(lines, group) == 0.0).count().max(1);
             let mut later = groups.drain(together..).collect();
-            charge_redis(remote, lines, &groups, deadline, &mut later).await;
+            charge_redis(remote, lines, &groups, deadline, caller, &mut later).await;
             self.policy.apply(lines, &self.memory);
             groups = later;
         }
@@ -109,7 +116,9 @@ impl Engine {
         };
         let difference = line.charge().clone().cost(cost.abs_diff(paid));
         match (account, &self.remote) {
-            (Account::Redis | Account::Lease(_), Some(remote)) => remote.correct(operation, difference),
+            (Account::Redis | Account::Lease(_), Some(remote)) => {
+                settlement::send(remote, &self.outbox, operation, difference)
+            }
             _ => drop(self.memory.run(operation, [&difference].into_iter())),
         }
     }
@@ -126,9 +135,10 @@ impl Engine {
             None => (local, DecidedBy::Local),
             Some(remote) => {
                 if let (Operation::Reset, Some(leases)) = (operation, &self.leases) {
-                    leases.forget(&charge);
+                    leases.cancel(&charge);
                 }
-                (remote.run_one(operation, &charge).await?, DecidedBy::Redis)
+                let result = remote.run(operation, &charge, Caller::Request).await;
+                (result.map_err(|failure| remote.report(failure))?, DecidedBy::Redis)
             }
         };
         Ok(Usage { charge, reading: answer.readings.first().copied().unwrap_or_default(), decided_by })
@@ -190,13 +200,16 @@ async fn charge_redis(
     lines: &mut [Line],
     groups: &[Group],
     deadline: Instant,
+    caller: Caller,
     again: &mut Groups,
 ) {
     let results: SmallVec<[_; 1]> = match groups {
-        [only] => smallvec![remote.charge(line::charges(lines, only), deadline).await],
-        _ => join_all(groups.iter().map(|group| remote.charge(line::charges(lines, group), deadline)))
-            .await
-            .into(),
+        [only] => smallvec![remote.charge(line::charges(lines, only), deadline, caller).await],
+        _ => {
+            join_all(groups.iter().map(|group| remote.charge(line::charges(lines, group), deadline, caller)))
+                .await
+                .into()
+        }
     };
     for (group, result) in groups.iter().zip(results) {
         match result {

@@ -5,7 +5,7 @@ use std::sync::{Arc, atomic::AtomicBool};
 use smallvec::SmallVec;
 
 use super::{
-    lease::Block,
+    lease::Lease,
     usage::{DecidedBy, Usage},
 };
 use crate::{algorithm::Reading, charge::Charge, error::StoreError, observe::Outcome, store::Answer};
@@ -37,7 +37,7 @@ pub(super) enum Stage {
 pub(super) enum Account {
     Memory,
     Redis,
-    Lease(Arc<Block>),
+    Lease(Arc<Lease>),
 }
 
 impl Line {

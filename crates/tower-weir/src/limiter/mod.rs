@@ -10,10 +10,12 @@ mod denied;
 mod engine;
 mod lease;
 mod line;
+mod outbox;
 mod policy;
 mod recent;
 mod remote;
 mod reservation;
+mod settlement;
 mod tally;
 mod usage;
 
@@ -32,10 +34,13 @@ use crate::{
     charge::Charge,
     clock::Clock,
     error::{ConfigError, StoreError},
-    eventually::{Eventually, Unstoppable, detach},
+    eventually::Eventually,
     key::Key,
     limit::Limit,
-    store::{Operation, redis::RedisConfig},
+    store::{
+        Operation,
+        redis::{Caller, RedisConfig},
+    },
 };
 
 /// A cheap, cloneable handle on a store of counters.
@@ -160,6 +165,17 @@ impl Limiter {
         self.engine.run(Operation::Reset, Charge::new(limit, key)).await.map(drop)
     }
 
+    /// Waits until what is owed to Redis has reached it, or the deadline has passed. Call it before the
+    /// process exits.
+    ///
+    /// That is the settlements and refunds that are still on their way, the charges of shadow rules, and
+    /// the unspent part of every lease.
+    pub async fn flush(&self) {
+        if let Some(remote) = &self.engine.remote {
+            self.engine.outbox.flush(remote.store.timeout()).await;
+        }
+    }
+
     /// The caller picks the error's type, which spares it a second boxed future.
     pub(crate) fn decide<E: From<Denied> + Send + 'static>(
         &self,
@@ -172,22 +188,33 @@ impl Limiter {
         }
         let atomic = groups[0].len() == tally.lines.len();
         let decision = async move {
-            engine.decide_remotely(&mut tally.lines, groups).await;
+            let caller = if tally.is_shadow { Caller::Background } else { Caller::Request };
+            engine.decide_remotely(&mut tally.lines, groups, caller).await;
             tally.conclude(engine).map_err(E::from)
         };
         // A client that hangs up between two steps must not leave half of its request charged.
-        if atomic { Eventually::later(decision) } else { Eventually::later(Unstoppable::new(decision)) }
+        if atomic {
+            return Eventually::later(decision);
+        }
+        let outbox = self.engine.outbox.clone();
+        Eventually::later(async move { outbox.finish_if_dropped(decision).await })
     }
 
     /// Has a shadow rule's `tally` decided on the side, once it is known.
     pub(crate) fn shadow(&self, limit: Limit, tally: Eventually<Tally>) -> Shadow {
         let shadow = Shadow::new(limit);
+        let Some(ticket) = self.engine.outbox.admit(outbox::Priority::Optional) else {
+            shadow.limit.observe(true, crate::observe::Outcome::Dropped);
+            return shadow;
+        };
         let (limiter, result) = (self.clone(), shadow.clone());
-        detach(async move {
+        let work = async move {
             if let Ok(allowed) = limiter.decide::<Denied>(tally.get().await.in_shadow()).get().await {
                 result.charged(allowed);
             }
-        });
+            drop(ticket);
+        };
+        outbox::start(work, || None);
         shadow
     }
 

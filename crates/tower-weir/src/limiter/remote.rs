@@ -1,7 +1,5 @@
 //! Redis as the limiter uses it: every change also reaches the table of recent denials.
 
-use std::sync::Arc;
-
 use smallvec::smallvec;
 use tokio::time::Instant;
 
@@ -10,7 +8,6 @@ use crate::{
     charge::Charge,
     clock::Clock,
     error::{StoreError, StoreErrorKind},
-    eventually::detach,
     observe::{self, Throttle},
     store::{
         Answer, Operation,
@@ -21,6 +18,7 @@ use crate::{
 pub(super) struct Remote {
     pub(super) store: RedisStore,
     pub(super) recent: Recent,
+    pub(super) clock: Clock,
     overload_warning: Throttle,
     bad_key_warning: Throttle,
 }
@@ -29,51 +27,45 @@ impl Remote {
     pub(super) fn new(store: RedisStore, clock: Clock) -> Self {
         Self {
             store,
-            recent: Recent::new(clock),
+            recent: Recent::new(clock.clone()),
+            clock,
             overload_warning: Throttle::new(),
             bad_key_warning: Throttle::new(),
         }
     }
 
+    /// Makes the charges of one script, all or none.
     pub(super) async fn charge<'a>(
         &self,
         charges: impl Iterator<Item = &'a Charge> + Clone,
         deadline: Instant,
+        caller: Caller,
     ) -> Result<Answer, Failure> {
         let asked = self.recent.asking(charges.clone());
-        let answer = self
-            .store
-            .run(Operation::Charge, charges.clone().cloned().collect(), deadline, Caller::Request)
-            .await?;
+        let answer =
+            self.store.run(Operation::Charge, charges.clone().cloned().collect(), deadline, caller).await?;
         self.recent.answered(asked, charges, &answer);
         Ok(answer)
     }
 
     /// Runs an operation on one counter, outside any request's decision.
-    pub(super) async fn run_one(&self, operation: Operation, charge: &Charge) -> Result<Answer, StoreError> {
+    pub(super) async fn run(
+        &self,
+        operation: Operation,
+        charge: &Charge,
+        caller: Caller,
+    ) -> Result<Answer, Failure> {
         let changes = operation != Operation::Peek;
         if changes {
             self.recent.forget(charge);
         }
-        let result = self
-            .store
-            .run(operation, smallvec![charge.clone()], self.store.deadline(), Caller::Background)
-            .await;
-        // A redirected change can be overtaken by a denial.
+        let result =
+            self.store.run(operation, smallvec![charge.clone()], self.store.deadline(), caller).await;
+        // If the change was redirected, a denial may have overtaken it and been remembered meanwhile.
         if changes {
             self.recent.forget(charge);
         }
-        result.map_err(|failure| self.report(failure))
-    }
-
-    /// Queues a refund or a forced charge.
-    pub(super) fn correct(self: &Arc<Self>, operation: Operation, charge: Charge) {
-        let remote = self.clone();
-        detach(async move {
-            if let Err(error) = remote.run_one(operation, &charge).await {
-                tracing::debug!(limit = charge.limit.name(), key = %charge.key, %error, "a settlement was lost");
-            }
-        });
+        result
     }
 
     /// Counts a failure, and logs the kinds that the breaker does not.

@@ -16,7 +16,7 @@ use crate::{charge::Charge, error::StoreError, observe};
 pub(crate) struct Tally {
     /// Each on a counter of its own.
     pub(super) lines: Vec<Line>,
-    is_shadow: bool,
+    pub(super) is_shadow: bool,
     /// The admission of an enclosing layer, and this layer's shadow rules, for a handler to settle.
     pub(crate) outer: Option<Allowed>,
     pub(crate) shadows: Vec<Shadow>,

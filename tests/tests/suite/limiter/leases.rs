@@ -3,10 +3,10 @@ use std::time::Duration;
 use fastrand::Rng;
 use tokio::runtime::{Builder, Runtime};
 use tower_weir::{Algorithm, Charge, DecidedBy, FailurePolicy, Key, Limit, Limiter, ManualClock, Quota};
-use weir_tests::{ALGORITHMS, Redis, ms, quota, until};
+use weir_tests::{ALGORITHMS, Fault, Redis, Relay, ms, patient, quota, until};
 
 use super::{
-    DAY, START, charge, clock,
+    DAY, START, burst, charge, clock,
     inputs::says,
     key,
     properties::{bound, busiest},
@@ -176,6 +176,7 @@ async fn in_an_outage_the_policy_follows_the_lease() {
         assert!(spent <= held, "admitted on credit");
     };
     assert!(denied.store_error().is_some());
+    assert!(held > 0 && spent == held, "{spent} of {held} were spent");
 }
 
 #[tokio::test]
@@ -204,6 +205,24 @@ async fn a_reset_drops_the_lease_and_a_leaky_plan_gets_none() {
     for _ in 0..100 {
         assert_eq!(charge(&limiter, &leaky, 1).await.unwrap().decided_by(), DecidedBy::Redis);
     }
+}
+
+#[tokio::test]
+async fn a_lease_that_was_on_its_way_during_a_reset_is_not_spent() {
+    let (redis, limit) = (Redis::start(), leased(Quota::per_day(100_000)));
+    let relay = Relay::start(redis.port, Fault::None);
+    let limiter = patient().clock(clock()).redis(relay.url()).unwrap();
+    let witness = redis.limiter_at(&clock());
+    charge(&limiter, &limit, 1).await.unwrap();
+
+    // The burst orders a lease. Its reply is still in the relay when the reset is made.
+    relay.set(Fault::Delay(ms(300), ms(0)));
+    assert_eq!(burst(&limiter, &limit, &key(), 20).await, 20);
+    until("the lease is paid for", async || remaining(&witness, &limit).await < 100_000 - 21).await;
+    limiter.reset(&limit, &key()).await.unwrap();
+
+    let allowed = charge(&limiter, &limit, 1).await.unwrap();
+    assert_eq!((allowed.decided_by(), allowed.remaining()), (DecidedBy::Redis, Some(99_999)));
 }
 
 #[test]

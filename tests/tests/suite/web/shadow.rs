@@ -1,9 +1,13 @@
 use axum::{Extension, Router, routing::get};
+use futures_util::FutureExt;
 use metrics_exporter_prometheus::PrometheusBuilder;
-use tower_weir::{Allowed, FailurePolicy, Key, KeyBy, Limit, MissingKey, Mode, Quota, Rule, Rules};
-use weir_tests::{Logs, PATIENCE, until, web::call};
+use tower_weir::{
+    Allowed, DecidedBy, FailurePolicy, Key, KeyBy, Limit, MissingKey, Mode, Quota, RateLimitLayer, Rule,
+    Rules,
+};
+use weir_tests::{Logs, PATIENCE, Redis, patient, until, web::call};
 
-use super::{Bench, budget, rule};
+use super::{Bench, budget, echo, rule};
 
 fn client() -> Key {
     Key::ip([203, 0, 113, 7])
@@ -69,4 +73,22 @@ async fn a_shadow_rule_is_settled_like_any_other() {
     call(&app, "/", &[]).await;
     until("it is settled", async || bench.limiter.peek(&tokens, &client()).await.unwrap().remaining() == 993)
         .await;
+}
+
+#[tokio::test]
+async fn a_flood_under_a_shadow_rule_is_dropped_and_leaves_room_for_enforced_requests() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _guard = metrics::set_default_local_recorder(&recorder);
+    let redis = Redis::start();
+    let limiter = patient().queue_capacity(100).redis(redis.url()).unwrap();
+    let app = echo().layer(RateLimitLayer::new(limiter.clone(), rule("trial", 1).mode(Mode::Shadow)));
+
+    // Nothing yields to the runtime, so all that is queued stays queued.
+    for _ in 0..5000 {
+        assert_eq!(call(&app, "/", &[]).now_or_never().unwrap().status, 200);
+    }
+    let enforced = limiter.check(&Limit::new("real", Quota::per_day(1)), &client()).await.unwrap();
+    assert_eq!(enforced.decided_by(), DecidedBy::Redis);
+    let metrics = recorder.handle().render();
+    assert!(metrics.contains(r#"{limit="trial",mode="shadow",outcome="dropped"} 904"#), "{metrics}");
 }

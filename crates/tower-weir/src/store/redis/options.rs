@@ -6,6 +6,9 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+
 use crate::clock::Clock;
 
 /// What all the servers of one store share.
@@ -15,13 +18,22 @@ pub(crate) struct Options {
     pub(super) queue_capacity: usize,
     pub(super) clock: Clock,
     pub(super) eviction_warning: Once,
+    /// The runtime that a driver last started on.
+    pub(super) runtime: Mutex<Option<Handle>>,
     sharded: AtomicBool,
 }
 
 impl Options {
     pub(crate) fn new(prefix: &str, timeout: Duration, queue_capacity: usize, clock: Clock) -> Self {
-        let (eviction_warning, sharded) = (Once::new(), AtomicBool::new(false));
-        Self { prefix: prefix.to_owned(), timeout, queue_capacity, clock, eviction_warning, sharded }
+        Self {
+            prefix: prefix.to_owned(),
+            timeout,
+            queue_capacity,
+            clock,
+            eviction_warning: Once::new(),
+            runtime: Mutex::new(None),
+            sharded: AtomicBool::new(false),
+        }
     }
 
     /// Whether different keys may be on different shards, and so cannot share a script.

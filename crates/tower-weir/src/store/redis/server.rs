@@ -9,7 +9,7 @@ use super::{
     connector::Connector,
     driver::{self, Shared},
     failure::{Failure, driver_ended},
-    job::{Job, Queued, Reply},
+    job::{Caller, Job, Queued, Reply},
     options::Options,
 };
 use crate::store::Answer;
@@ -31,9 +31,13 @@ impl Server {
 
     pub(super) async fn run(&self, job: Job) -> Result<Answer, Failure> {
         let host = self.driver.ensure(|| self.new_driver()).map_err(Failure::NotRun)?;
-        let deadline = job.deadline;
+        let (deadline, caller) = (job.deadline, job.caller);
         let (queued, reply) = Queued::new(job);
         self.shared.submit(queued, Instant::now).map_err(Failure::NotRun)?;
+        if host == Host::OtherRuntime && caller == Caller::Background {
+            // The first poll may be in a destructor, on a runtime that is ending and has no timers left.
+            tokio::task::yield_now().await;
+        }
         match host {
             Host::OtherRuntime => Box::pin(self.wait_on_other_runtime(reply, deadline)).await,
             // The driver keeps the deadline, which spares each request a timer.

@@ -1,8 +1,8 @@
 //! Sends each job to the server that holds its keys.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use tokio::time::Instant;
+use tokio::{runtime::Handle, time::Instant};
 
 #[cfg(feature = "cluster")]
 use super::cluster::Cluster;
@@ -53,9 +53,18 @@ impl RedisStore {
         Ok(Self { topology, options })
     }
 
+    pub(crate) fn timeout(&self) -> Duration {
+        self.options.timeout
+    }
+
     /// The deadline of a request that starts now.
     pub(crate) fn deadline(&self) -> Instant {
         Instant::now() + self.options.timeout
+    }
+
+    /// A runtime for work that starts on a plain thread.
+    pub(crate) fn runtime(&self) -> Option<Handle> {
+        self.options.runtime.lock().clone()
     }
 
     /// Whether charges can share a script only if they have the same key.

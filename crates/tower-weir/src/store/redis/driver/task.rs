@@ -14,7 +14,10 @@ use futures_util::{
     stream::FuturesUnordered,
 };
 use redis::{Pipeline, RedisResult, Value};
-use tokio::time::{Instant, Sleep, sleep_until};
+use tokio::{
+    runtime::Handle,
+    time::{Instant, Sleep, sleep_until},
+};
 
 use super::{
     shared::Shared,
@@ -54,6 +57,7 @@ pub(in crate::store::redis) fn run(
 
 impl Task {
     async fn run(mut self) {
+        *self.shared.options.runtime.lock() = Handle::try_current().ok();
         let mut timer = pin!(sleep_until(Instant::now()));
         loop {
             match poll_fn(|cx| self.poll_action(cx, timer.as_mut())).await {

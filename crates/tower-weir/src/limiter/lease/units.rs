@@ -1,17 +1,19 @@
+//! One lease: the units that Redis granted in one charge.
+
 use parking_lot::Mutex;
 
 use crate::algorithm::Reading;
 
-/// Units that Redis granted in one charge.
-pub(in crate::limiter) struct Block {
-    /// `None` once the rest has gone back to Redis.
+pub(in crate::limiter) struct Lease {
+    /// `None` once the lease has ended.
     left: Mutex<Option<u64>>,
+    /// The counter as Redis reported it after granting the lease.
     pub(super) reading: Reading,
     pub(super) starts: u64,
     pub(super) ends: u64,
 }
 
-impl Block {
+impl Lease {
     pub(super) fn new(units: u64, reading: Reading, starts: u64, ends: u64) -> Self {
         Self { left: Mutex::new(Some(units)), reading, starts, ends }
     }
@@ -24,22 +26,26 @@ impl Block {
         self.left.lock().unwrap_or(0)
     }
 
+    /// Spends `units` if the lease has so many.
     pub(super) fn take(&self, units: u64) -> bool {
-        self.change(|left| left.checked_sub(units))
+        match &mut *self.left.lock() {
+            Some(left) if *left >= units => {
+                *left -= units;
+                true
+            }
+            _ => false,
+        }
     }
 
-    /// Takes back spent units, unless the block has closed.
+    /// Takes back spent units, unless the lease has ended.
     pub(in crate::limiter) fn put_back(&self, units: u64) -> bool {
-        self.change(|left| Some(left + units))
+        let Some(left) = &mut *self.left.lock() else { return false };
+        *left += units;
+        true
     }
 
-    /// Ends the block, and gives the units that were not spent.
+    /// Ends the lease, and gives the units that were not spent.
     pub(super) fn close(&self) -> u64 {
         self.left.lock().take().unwrap_or(0)
-    }
-
-    fn change(&self, to: impl FnOnce(u64) -> Option<u64>) -> bool {
-        let mut left = self.left.lock();
-        left.and_then(to).map(|new| *left = Some(new)).is_some()
     }
 }
