@@ -1,6 +1,8 @@
 //! One limit's part in a request.
 
-use crate::{identity::CounterId, key::Key, limit::Limit, quota::Quota};
+use smallvec::SmallVec;
+
+use crate::{error::StoreError, identity::CounterId, key::Key, limit::Limit, quota::Quota};
 
 /// Costs and debts saturate here, far above any limit and within what Lua counts exactly.
 pub(crate) const MAX_UNITS: u64 = 100_000_000_000_000;
@@ -13,7 +15,12 @@ pub struct Charge {
     pub(crate) key: Key,
     pub(crate) cost: u64,
     pub(crate) counter: CounterId,
+    /// Set if a rule could not look up the key or the quota. The failure policy then decides.
+    pub(crate) lookup_error: Option<StoreError>,
 }
+
+/// The charges of one request, each on a counter of its own.
+pub(crate) type Charges = SmallVec<[Charge; 1]>;
 
 impl Charge {
     /// A charge of one unit.
@@ -30,7 +37,13 @@ impl Charge {
     }
 
     pub(crate) fn of(limit: Limit, key: Key) -> Self {
-        Self { counter: limit.series().counter_id(&key, limit.is_per_instance()), limit, key, cost: 1 }
+        Self {
+            counter: limit.series().counter_id(&key, limit.is_per_instance()),
+            limit,
+            key,
+            cost: 1,
+            lookup_error: None,
+        }
     }
 
     pub(crate) fn quota(&self) -> Quota {
@@ -42,4 +55,19 @@ impl Charge {
         (self.counter, self.cost, self.quota(), self.limit.block_ms())
             == (other.counter, other.cost, other.quota(), other.limit.block_ms())
     }
+}
+
+/// Makes one charge of those that are on the same counter, under the stricter terms of each.
+pub(crate) fn merge(charges: impl IntoIterator<Item = Charge>) -> Charges {
+    let mut merged = Charges::new();
+    for charge in charges.into_iter().filter(|charge| !charge.quota().is_unlimited()) {
+        match merged.iter_mut().find(|known| known.counter == charge.counter) {
+            Some(known) => {
+                known.limit = known.limit.stricter(&charge.limit);
+                known.cost = (known.cost + charge.cost).min(MAX_UNITS);
+            }
+            None => merged.push(charge),
+        }
+    }
+    merged
 }

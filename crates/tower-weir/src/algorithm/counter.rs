@@ -1,5 +1,7 @@
 //! What all algorithms share: blocks, waits, and a clock that may step back.
 
+use std::time::Duration;
+
 use super::{
     Meter, Taken, bucket::Bucket, fixed_window::FixedWindow, log::Log, sliding_counter::SlidingCounter,
 };
@@ -23,6 +25,10 @@ impl Reading {
 
     pub(crate) fn fits(&self) -> bool {
         self.retry == 0
+    }
+
+    pub(crate) fn retry_after(&self) -> Option<Duration> {
+        (self.retry != Self::NEVER).then(|| Duration::from_millis(self.retry))
     }
 
     /// The same reading `age` later, if nothing has changed.

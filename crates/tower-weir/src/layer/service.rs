@@ -88,10 +88,17 @@ where
 
 fn decide(
     limiter: &Limiter,
-    tally: Result<crate::limiter::Tally, crate::rules::Fault>,
+    tally: Result<(crate::charge::Charges, crate::limiter::Related), crate::rules::Fault>,
 ) -> Eventually<Result<Allowed, Refusal>> {
     match tally {
-        Ok(tally) => limiter.decide(tally),
+        Ok((charges, related)) => {
+            let decision = limiter.begin(charges);
+            let allowed = |receipt| Allowed::new(receipt, related);
+            if decision.needs_redis() {
+                return Eventually::later(async { Ok(allowed(decision.finish().await?)) });
+            }
+            Eventually::Now(decision.conclude().map(allowed).map_err(Refusal::from))
+        }
         Err(fault) => Eventually::Now(Err(Refusal::Fault(fault))),
     }
 }

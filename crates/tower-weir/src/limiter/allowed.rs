@@ -1,16 +1,11 @@
-use std::{
-    fmt,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{fmt, sync::Arc, time::Duration};
 
 use super::{
-    engine::Engine,
-    reservation::Reservation,
-    tally::Tally,
+    receipt::Receipt,
+    shadow::Shadow,
     usage::{DecidedBy, Usage},
 };
-use crate::{error::StoreError, limit::Limit};
+use crate::error::StoreError;
 
 /// An admission. Cheap to clone.
 ///
@@ -18,12 +13,29 @@ use crate::{error::StoreError, limit::Limit};
 /// lets through, so an axum handler can take an `Extension<Allowed>`. Under stacked layers it describes
 /// the innermost, and only [`reservation`](Self::reservation) reaches the others.
 #[derive(Clone)]
-pub struct Allowed(pub(super) Arc<(Tally, Arc<Engine>)>);
+pub struct Allowed(Arc<Admission>);
+
+struct Admission {
+    receipt: Receipt,
+    related: Related,
+}
+
+/// The charges beside a request's own that its handler can settle too.
+#[derive(Default)]
+pub(crate) struct Related {
+    pub(crate) shadows: Vec<Shadow>,
+    /// The admission of an enclosing layer.
+    pub(crate) outer: Option<Allowed>,
+}
 
 impl Allowed {
+    pub(crate) fn new(receipt: Receipt, related: Related) -> Self {
+        Self(Arc::new(Admission { receipt, related }))
+    }
+
     /// The limits that counted the request. Unlimited ones, and those that failed open, are left out.
     pub fn usages(&self) -> impl Iterator<Item = &Usage> + Clone {
-        self.tally().usages()
+        self.0.receipt.usages()
     }
 
     /// The least that any limit has left, or `None` if none counted the request.
@@ -38,38 +50,27 @@ impl Allowed {
 
     /// The least exact of the things that decided the request's limits.
     pub fn decided_by(&self) -> DecidedBy {
-        let all = self.tally().lines.iter().map(|line| line.usage.decided_by);
-        all.max_by_key(|by| *by as u8).unwrap_or(DecidedBy::Local)
+        self.0.receipt.decided_by()
     }
 
     /// The failure that made a limit fall back on its policy, if one did.
     pub fn store_error(&self) -> Option<&StoreError> {
-        self.tally().lines.iter().find_map(|line| line.error.as_ref())
-    }
-
-    /// What the limit named `limit` charged, to be settled once the real cost is known. It also
-    /// finds shadow rules, and the limits of enclosing layers.
-    ///
-    /// If no such limit charged the request, because it was exempt, unlimited or let through by an
-    /// outage, settling does nothing.
-    pub fn reservation(&self, limit: &str) -> Reservation {
-        Reservation::of_one(self.clone(), limit)
+        self.0.receipt.error.as_ref()
     }
 
     /// Settles the limit of this `name`, or all, but none of an enclosing layer's.
     pub(crate) fn settle(&self, name: Option<&str>, cost: u64) {
-        let (tally, engine) = &*self.0;
-        let covers = |limit: &Limit| name.is_none_or(|name| name == limit.name());
-        for line in tally.lines.iter().filter(|line| covers(line.usage.limit())) {
-            if !line.settled.swap(true, Relaxed) {
-                engine.settle(line, cost);
+        self.0.receipt.settle(name, cost);
+        for shadow in &self.0.related.shadows {
+            if name.is_none_or(|name| name == shadow.limit.name()) {
+                shadow.settle(cost);
             }
         }
-        tally.shadows.iter().filter(|shadow| covers(&shadow.limit)).for_each(|shadow| shadow.settle(cost));
     }
 
-    pub(super) fn tally(&self) -> &Tally {
-        &self.0.0
+    /// This admission, and then those of the enclosing layers.
+    pub(super) fn layers(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |allowed| allowed.0.related.outer.as_ref())
     }
 }
 

@@ -1,6 +1,6 @@
 use std::{sync::Arc, time::Duration};
 
-use super::{Limiter, engine::Engine, lease::Leases, outbox::Outbox, policy::Policy, remote::Remote};
+use super::{engine::Engine, handle::Limiter, lease::Leases, outbox::Outbox, policy::Policy, remote::Remote};
 use crate::{
     clock::Clock,
     error::ConfigError,
@@ -36,6 +36,27 @@ pub struct LimiterBuilder {
     queue_capacity: usize,
     max_memory: usize,
     clock: Clock,
+}
+
+impl Limiter {
+    /// A limiter that shares its counters through Redis, with the default settings.
+    ///
+    /// # Errors
+    ///
+    /// If a URL or a certificate is malformed. A Redis that is down is no error.
+    pub fn redis(redis: impl Into<RedisConfig>) -> Result<Self, ConfigError> {
+        Self::builder().redis(redis)
+    }
+
+    /// A limiter that counts in this process, with the default settings.
+    pub fn in_memory() -> Self {
+        Self::builder().in_memory()
+    }
+
+    /// Starts a limiter with other settings than the defaults.
+    pub fn builder() -> LimiterBuilder {
+        LimiterBuilder::default()
+    }
 }
 
 impl Default for LimiterBuilder {

@@ -22,15 +22,16 @@ const BYTES: usize = 4 << 20;
 const VERSIONS: usize = 256;
 
 pub(super) struct Recent {
-    table: Table<Denial>,
-    /// When the last entry ends. After that, requests skip the table.
+    table: Table<Remembered>,
+    /// When the last entry ends.
     until: AtomicU64,
-    /// Counts the changes to the counters that hash here, to spot an answer that one has outdated.
+    /// Each counts this instance's refunds and resets of the counters that hash to it. If it has risen
+    /// while Redis was being asked, the answer may be out of date and is not remembered.
     versions: [AtomicU64; VERSIONS],
     clock: Clock,
 }
 
-struct Denial {
+struct Remembered {
     charge: Charge,
     reading: Reading,
     heard: u64,
@@ -38,19 +39,19 @@ struct Denial {
     renew: u64,
 }
 
-impl Expiring for Denial {
+impl Expiring for Remembered {
     fn is_stale(&self, now: Now) -> bool {
         !self.holds_at(now.steady)
     }
 }
 
-impl Denial {
+impl Remembered {
     fn holds_at(&self, now: u64) -> bool {
         (self.heard..self.until).contains(&now)
     }
 }
 
-/// The state of things when Redis was asked.
+/// When Redis was asked, and the sum of the versions of the counters then.
 #[derive(Clone, Copy)]
 pub(super) struct Asked {
     at: u64,
@@ -63,18 +64,24 @@ impl Recent {
         Self { table: Table::new(BYTES, &clock), until: AtomicU64::new(0), versions, clock }
     }
 
+    /// Whether any entry may be live. Usually none is, and then requests skip the table.
+    pub(super) fn may_know_any(&self) -> bool {
+        let until = self.until.load(SeqCst);
+        until > 0 && self.clock.steady_ms() < until
+    }
+
     pub(super) fn recall<'a>(&self, charges: impl Iterator<Item = &'a Charge>) -> Option<Answer> {
-        let now = self.live_at()?;
+        let now = self.clock.steady_ms();
         let mut renew = false;
         let recall = |charge: &Charge| {
-            self.table.lock(charge.counter).update(charge.counter, |denial| {
-                if !denial.holds_at(now) || !denial.charge.equals(charge) {
+            self.table.lock(charge.counter).update(charge.counter, |entry| {
+                if !entry.holds_at(now) || !entry.charge.equals(charge) {
                     return None;
                 }
-                if now >= denial.renew {
-                    (renew, denial.renew) = (true, u64::MAX);
+                if now >= entry.renew {
+                    (renew, entry.renew) = (true, u64::MAX);
                 }
-                Some(denial.reading.aged(now - denial.heard))
+                Some(entry.reading.aged(now - entry.heard))
             })?
         };
         let answer = Answer { admitted: false, readings: charges.map(recall).collect::<Option<_>>()? };
@@ -92,22 +99,24 @@ impl Recent {
         answer: &Answer,
     ) {
         if answer.admitted {
-            // What was remembered is out of date, if it is live or a manual clock can go back to it.
+            // An admission outdates what was remembered. Entries that have ended can stay, unless a
+            // manual clock could be set back into their time.
             if asked.at < self.until.load(SeqCst) || self.clock.manual_ms().is_some() {
                 charges.for_each(|charge| self.table.lock(charge.counter).remove(charge.counter));
             }
             return;
         }
-        // A manual clock stood at the time of asking when Redis read it.
+        // Under a manual clock Redis decided at the time of asking, whatever the clock says by now.
         let heard = if self.clock.manual_ms().is_some() { asked.at } else { self.clock.steady_ms() };
         for (charge, &reading) in charges.clone().zip(&answer.readings) {
             let changes = [reading.reset, reading.blocked].into_iter().filter(|&wait| wait > 0);
             let until = asked.at + changes.fold(LONGEST_MS, u64::min);
-            let denial = Denial { charge: charge.clone(), reading, heard, until, renew: asked.at + RENEW_MS };
+            let entry =
+                Remembered { charge: charge.clone(), reading, heard, until, renew: asked.at + RENEW_MS };
             self.until.fetch_max(until, SeqCst);
             let mut shard = self.table.lock(charge.counter);
             if self.version(charges.clone()) == asked.version {
-                shard.insert(charge.counter, denial);
+                shard.insert(charge.counter, entry);
             }
         }
     }
@@ -119,11 +128,5 @@ impl Recent {
 
     fn version<'a>(&self, charges: impl Iterator<Item = &'a Charge>) -> u64 {
         charges.map(|charge| self.versions[charge.counter.shard(VERSIONS)].load(SeqCst)).sum()
-    }
-
-    /// The time, if any entry may be live.
-    fn live_at(&self) -> Option<u64> {
-        let until = self.until.load(SeqCst);
-        (until > 0).then(|| self.clock.steady_ms()).filter(|&now| now < until)
     }
 }

@@ -1,9 +1,6 @@
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::allowed::Allowed;
-use crate::limit::Limit;
 
 /// A charge whose real cost is not known yet. Cheap to clone.
 ///
@@ -27,13 +24,20 @@ pub struct Reservation {
     limit: Option<Arc<str>>,
 }
 
+impl Allowed {
+    /// What the limit named `limit` charged, to be settled once the real cost is known. It also
+    /// finds shadow rules, and the limits of enclosing layers.
+    ///
+    /// If no such limit charged the request, because it was exempt, unlimited or let through by an
+    /// outage, settling does nothing.
+    pub fn reservation(&self, limit: &str) -> Reservation {
+        Reservation { allowed: self.clone(), limit: Some(limit.into()) }
+    }
+}
+
 impl Reservation {
     pub(super) fn of_all(allowed: Allowed) -> Self {
         Self { allowed, limit: None }
-    }
-
-    pub(super) fn of_one(allowed: Allowed, limit: &str) -> Self {
-        Self { allowed, limit: Some(limit.into()) }
     }
 
     /// The admission. Its [`reservation`](Allowed::reservation) settles one limit of several.
@@ -50,43 +54,13 @@ impl Reservation {
     /// This only queues the change, so it can be called from `Drop` or `poll_frame`. If Redis fails,
     /// the estimate stands.
     pub fn settle(&self, cost: u64) {
-        let layers = std::iter::successors(Some(&self.allowed), |allowed| allowed.tally().outer.as_ref());
-        layers.for_each(|allowed| allowed.settle(self.limit.as_deref(), cost));
+        for layer in self.allowed.layers() {
+            layer.settle(self.limit.as_deref(), cost);
+        }
     }
 
     /// Settles at a cost of 0.
     pub fn refund(&self) {
         self.settle(0);
-    }
-}
-
-/// A shadow rule's charge. The request does not wait for it, so its settlement may come first.
-#[derive(Clone)]
-pub(crate) struct Shadow {
-    pub(super) limit: Limit,
-    halves: Arc<Mutex<(Option<Allowed>, Option<u64>)>>,
-}
-
-impl Shadow {
-    pub(super) fn new(limit: Limit) -> Self {
-        Self { limit, halves: Arc::default() }
-    }
-
-    pub(super) fn charged(&self, allowed: Allowed) {
-        self.join(Some(allowed), None);
-    }
-
-    pub(super) fn settle(&self, cost: u64) {
-        self.join(None, Some(cost));
-    }
-
-    fn join(&self, new_allowed: Option<Allowed>, new_cost: Option<u64>) {
-        let (allowed, cost) = &mut *self.halves.lock();
-        (*allowed, *cost) = (allowed.take().or(new_allowed), cost.or(new_cost));
-        if let Some(cost) = *cost
-            && let Some(allowed) = allowed.take()
-        {
-            allowed.settle(None, cost);
-        }
     }
 }

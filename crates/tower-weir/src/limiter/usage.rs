@@ -53,7 +53,7 @@ impl Usage {
     /// The shortest wait after which this limit has room for the request: zero if it had, and
     /// `None` if it never can.
     pub fn retry_after(&self) -> Option<Duration> {
-        (self.reading.retry != Reading::NEVER).then(|| Duration::from_millis(self.reading.retry))
+        self.reading.retry_after()
     }
 
     /// How long the key stays [blocked](Limit::block_for), if it is.

@@ -29,7 +29,7 @@ use crate::{
     extract::ClientIp,
     key::Key,
     limit::Limit,
-    limiter::{Limiter, Tally},
+    limiter::{Limiter, Related},
 };
 
 /// A checked set of [`Rule`]s, with their routes and exemptions. Cheap to clone.
@@ -88,7 +88,7 @@ impl Rules {
         &self,
         request: &Parts,
         limiter: &Limiter,
-    ) -> (Eventually<Result<Tally, Fault>>, Refunds) {
+    ) -> (Eventually<Result<(crate::charge::Charges, Related), Fault>>, Refunds) {
         select::select(&self.0, request, limiter)
     }
 

@@ -10,10 +10,11 @@ use super::{
     set::Set,
 };
 use crate::{
+    charge::{Charge, Charges},
     eventually::Eventually,
     extract::Incoming,
     limit::Limit,
-    limiter::{Allowed, Limiter, Tally},
+    limiter::{Allowed, Limiter, Related},
 };
 
 /// The matched rules that count only some statuses.
@@ -48,7 +49,7 @@ pub(super) fn select(
     set: &Set,
     parts: &Parts,
     limiter: &Limiter,
-) -> (Eventually<Result<Tally, Fault>>, Refunds) {
+) -> (Eventually<Result<(Charges, Related), Fault>>, Refunds) {
     let request = Incoming::new(parts, &set.client_ip);
     let outer = parts.extensions.get::<Allowed>().cloned();
     let (mut shadowed, mut refunds) = (Vec::new(), Refunds::default());
@@ -78,32 +79,26 @@ fn gather(
     enforced: SmallVec<[Enforced; 1]>,
     shadowed: Vec<Shadowed>,
     outer: Option<Allowed>,
-) -> Result<Tally, Fault> {
+) -> Result<(Charges, Related), Fault> {
     // A rule whose lookup failed may count nothing, so it must not take another's place.
     let replacing = enforced.iter().filter(|rule| matches!(rule.resolved, Resolved::Charge(_, None)));
     let replaced: SmallVec<[usize; 4]> = replacing.flat_map(|rule| rule.replaces.iter().copied()).collect();
 
-    let mut tally = Tally::default();
-    tally.outer = outer;
+    let (mut charges, mut related) = (Charges::new(), Related { shadows: Vec::new(), outer });
     for rule in enforced.into_iter().filter(|rule| !replaced.contains(&rule.place)) {
-        enter(&mut tally, rule.resolved)?;
+        charges.extend(charge(rule.resolved)?);
     }
     for rule in shadowed.into_iter().filter(|rule| !replaced.contains(&rule.place)) {
-        let alone = rule.resolved.map(|resolved| {
-            let mut tally = Tally::default();
-            let _ = enter(&mut tally, resolved);
-            tally
-        });
-        tally.shadows.push(rule.limiter.shadow(rule.limit, alone));
+        let alone = async { charge(rule.resolved.get().await).ok().flatten() };
+        related.shadows.push(rule.limiter.shadow(rule.limit, alone));
     }
-    Ok(tally)
+    Ok((charges, related))
 }
 
-fn enter(tally: &mut Tally, resolved: Resolved) -> Result<(), Fault> {
+fn charge(resolved: Resolved) -> Result<Option<Charge>, Fault> {
     match resolved {
-        Resolved::Skip => {}
-        Resolved::Charge(charge, error) => tally.push(charge, error),
-        Resolved::Fault(fault) => return Err(fault),
+        Resolved::Skip => Ok(None),
+        Resolved::Charge(charge, lookup_error) => Ok(Some(Charge { lookup_error, ..charge })),
+        Resolved::Fault(fault) => Err(fault),
     }
-    Ok(())
 }

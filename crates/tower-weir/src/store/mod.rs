@@ -4,4 +4,4 @@ pub(crate) mod memory;
 mod operation;
 pub(crate) mod redis;
 
-pub(crate) use self::operation::{Answer, Charges, Operation};
+pub(crate) use self::operation::{Answer, Operation};

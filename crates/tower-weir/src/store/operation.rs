@@ -2,10 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::{algorithm::Reading, charge::Charge};
-
-/// The charges of one request, on distinct counters.
-pub(crate) type Charges = SmallVec<[Charge; 1]>;
+use crate::algorithm::Reading;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Operation {

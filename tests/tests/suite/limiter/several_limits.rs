@@ -134,3 +134,31 @@ async fn a_flood_that_one_slot_denies_never_reaches_a_faster_bucket_in_another()
     }
     assert!(!cluster.nodes.iter().flat_map(Redis::keys).any(|key| key.contains("global")));
 }
+
+#[tokio::test]
+async fn of_two_rates_on_one_counter_the_slower_applies_in_either_order() {
+    let redis = Redis::start();
+    for limiter in redis.both_stores(&clock()) {
+        for rates in [[100, 10], [10, 100]] {
+            let name = format!("{rates:?}");
+            let limits =
+                rates.map(|rate| Limit::new(&name, Quota::per_minute(rate).token_bucket(2).unwrap()));
+            let both = || limiter.check_all(limits.iter().map(|limit| Charge::new(limit, &key())));
+            both().await.unwrap();
+            assert_eq!(both().await.unwrap_err().retry_after(), Some(ms(12_000)), "{name}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn remaining_does_not_rise_for_a_leaky_charge_that_cannot_be_given_back() {
+    let cluster = Cluster::start(false);
+    let limiter = patient().clock(clock()).redis(cluster.config()).unwrap();
+    let limit = Limit::new("leaky", quota(Algorithm::LeakyBucket, 5, DAY));
+    let full = Key::global();
+    limiter.check_all([Charge::new(&limit, &full).cost(5)]).await.unwrap();
+
+    let denied =
+        limiter.check_all([Charge::new(&limit, &key()), Charge::new(&limit, &full)]).await.unwrap_err();
+    assert_eq!((denied.usages().next().unwrap().remaining(), remaining(&limiter, &limit).await), (4, 4));
+}

@@ -107,6 +107,28 @@ async fn a_slot_migrated_under_load_keeps_its_count() {
 }
 
 #[tokio::test]
+async fn a_request_that_is_dropped_while_its_slot_is_moved_is_still_all_or_none() {
+    let cluster = Cluster::start(false);
+    let (from, to, key) = (&cluster.nodes[0], &cluster.nodes[1], cluster.keys_on(0, 1).remove(0));
+    let (slot, id) = (cluster.slot(&key), |node: &Redis| node.get::<String>("CLUSTER MYID"));
+    let limiter = patient().clock(clock()).redis(cluster.config()).unwrap();
+    let (roomy, shut) = (Limit::new("roomy", Quota::per_day(10)), Limit::new("shut", Quota::per_day(0)));
+    limiter.check(&roomy, &key).await.unwrap();
+    to.run(&format!("CLUSTER SETSLOT {slot} IMPORTING {}", id(from)));
+    from.run(&format!("CLUSTER SETSLOT {slot} MIGRATING {}", id(to)));
+
+    // The two keys must now go one by one. The second goes to a frozen node, so the request waits there.
+    to.process.signal("STOP");
+    let left = async || limiter.peek(&roomy, &key).await.unwrap().remaining();
+    tokio::select! {
+        _ = limiter.check_all([Charge::new(&roomy, &key), Charge::new(&shut, &key)]) => panic!("it did not wait"),
+        () = until("the first limit is charged", async || left().await == 8) => {}
+    }
+    to.process.signal("CONT");
+    until("the charge is given back", async || left().await == 9).await;
+}
+
+#[tokio::test]
 async fn limits_across_slots_are_all_or_none() {
     let cluster = Cluster::start(false);
     let limiter = patient().clock(clock()).redis(cluster.config()).unwrap();

@@ -4,8 +4,9 @@ use tokio::{sync::oneshot, time::Instant};
 
 use super::failure::Failure;
 use crate::{
+    charge::Charges,
     clock::Clock,
-    store::{Answer, Charges, Operation},
+    store::{Answer, Operation},
 };
 
 /// Who waits for a job.

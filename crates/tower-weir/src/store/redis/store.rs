@@ -17,8 +17,9 @@ use super::{
     server::Server,
 };
 use crate::{
+    charge::Charges,
     error::ConfigError,
-    store::{Answer, Charges, Operation},
+    store::{Answer, Operation},
 };
 
 pub(crate) struct RedisStore {

@@ -1,0 +1,231 @@
+//! Decides one request's charges, all or none.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use smallvec::SmallVec;
+use tokio::time::Instant;
+
+use super::{
+    denied::Denied,
+    engine::Engine,
+    pending::{self, Account, Group, Pending, State, Turn},
+    receipt::Receipt,
+    step::{self, Groups, Step, next_step},
+};
+use crate::{
+    algorithm::Reading,
+    charge::{Charge, Charges},
+    limit::Scope,
+    observe,
+    quota::Algorithm,
+    store::{
+        Answer, Operation,
+        redis::{Caller, Failure},
+    },
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Enforce,
+    /// The result is only logged and measured, and no request waits for it.
+    Shadow,
+}
+
+pub(crate) struct Decision {
+    engine: Arc<Engine>,
+    pending: SmallVec<[Pending; 1]>,
+    purpose: Purpose,
+    /// The groups that go to Redis next. It is empty once the request is decided.
+    for_redis: Groups,
+}
+
+impl Decision {
+    /// Starts on charges that each have a counter of their own, and goes as far as it can without waiting.
+    pub(super) fn begin(engine: Arc<Engine>, charges: Charges, purpose: Purpose) -> Self {
+        let counted = charges
+            .into_iter()
+            .filter(|charge| !charge.quota().is_unlimited() || charge.lookup_error.is_some());
+        let pending = counted.map(|charge| first_state(&engine, charge)).collect();
+        let mut decision = Self { engine, pending, purpose, for_redis: Groups::new() };
+        decision.recall_denials();
+        decision.take_local_steps();
+        decision
+    }
+
+    pub(crate) fn needs_redis(&self) -> bool {
+        !self.for_redis.is_empty()
+    }
+
+    /// Asks Redis, if that is needed, and gives the result.
+    pub(crate) async fn finish(mut self) -> Result<Receipt, Denied> {
+        let Some(remote) = self.engine.remote.as_deref().filter(|_| self.needs_redis()) else {
+            return self.conclude();
+        };
+        let deadline = remote.store.deadline();
+        // One script is all or none by itself, so the caller may drop the request while it waits for that.
+        if self.for_redis[0].len() == self.pending.len() {
+            self.take_redis_step(deadline).await;
+            if !self.needs_redis() {
+                return self.conclude();
+            }
+        }
+        // A client that hangs up between two steps must not leave half of its request charged.
+        let outbox = self.engine.outbox.clone();
+        let rest = async move {
+            while self.needs_redis() {
+                self.take_redis_step(deadline).await;
+            }
+            self.conclude()
+        };
+        outbox.finish_if_dropped(rest).await
+    }
+
+    /// The result of a decision that does not [need Redis](Self::needs_redis).
+    pub(crate) fn conclude(mut self) -> Result<Receipt, Denied> {
+        let is_denied = self.pending.iter().any(Pending::denies);
+        if is_denied {
+            self.give_back();
+        }
+        for pending in &self.pending {
+            self.observe(pending);
+        }
+        if !is_denied {
+            return Ok(Receipt::new(self.engine, self.pending));
+        }
+        // A quota that is known to be exceeded says more than an outage does.
+        let mut denying = self.pending.iter().filter(|pending| pending.denies());
+        if denying.clone().all(|pending| matches!(pending.state, State::FailedClosed))
+            && let Some(error) = denying.find_map(|pending| pending.error.clone())
+        {
+            return Err(Denied::unavailable(error));
+        }
+        Err(Denied::over_quota(self.pending.into_iter().filter_map(Pending::into_usage).collect()))
+    }
+
+    /// Answers from what Redis has just said to the same charges, if it denied them.
+    fn recall_denials(&mut self) {
+        let Some(remote) = self.engine.remote.as_deref().filter(|remote| remote.recent.may_know_any()) else {
+            return;
+        };
+        for group in step::redis_groups(&self.pending, remote.store.is_sharded()) {
+            if let Some(answer) = remote.recent.recall(pending::charges(&self.pending, &group)) {
+                pending::record(&mut self.pending, &group, &answer, &Account::Redis);
+            }
+        }
+    }
+
+    /// Takes every step until the next one is for Redis.
+    fn take_local_steps(&mut self) {
+        let sharded = self.engine.remote.as_ref().is_some_and(|remote| remote.store.is_sharded());
+        self.for_redis = loop {
+            match next_step(&self.pending, sharded) {
+                Some(Step::Test(group)) => {
+                    let fits = self.in_memory(Operation::Peek, &group).readings.iter().all(Reading::fits);
+                    // One that does not fit is charged at once, to get its denial and start its block.
+                    self.set_turn(&group, if fits { Turn::MemoryLast } else { Turn::Memory });
+                }
+                Some(Step::ChargeMemory(group)) => {
+                    let answer = self.in_memory(Operation::Charge, &group);
+                    pending::record(&mut self.pending, &group, &answer, &Account::Memory);
+                }
+                Some(Step::ChargeRedis(groups)) => break groups,
+                None => break Groups::new(),
+            }
+        };
+    }
+
+    async fn take_redis_step(&mut self, deadline: Instant) {
+        let groups = std::mem::take(&mut self.for_redis);
+        if let [only] = &groups[..] {
+            let result = self.in_redis(only, deadline).await;
+            self.record_redis(only, result);
+        } else {
+            let results = join_all(groups.iter().map(|group| self.in_redis(group, deadline))).await;
+            for (group, result) in groups.iter().zip(results) {
+                self.record_redis(group, result);
+            }
+        }
+        self.take_local_steps();
+    }
+
+    fn in_memory(&self, operation: Operation, group: &Group) -> Answer {
+        self.engine.memory.run(operation, pending::charges(&self.pending, group))
+    }
+
+    async fn in_redis(&self, group: &Group, deadline: Instant) -> Result<Answer, Failure> {
+        let Some(remote) = &self.engine.remote else { return Ok(self.in_memory(Operation::Charge, group)) };
+        let caller = if self.purpose == Purpose::Shadow { Caller::Background } else { Caller::Request };
+        remote.charge(pending::charges(&self.pending, group), deadline, caller).await
+    }
+
+    fn record_redis(&mut self, group: &Group, result: Result<Answer, Failure>) {
+        match result {
+            Ok(answer) => pending::record(&mut self.pending, group, &answer, &Account::Redis),
+            Err(Failure::Split) if group.len() > 1 => self.set_turn(group, Turn::RedisAlone),
+            Err(failure) => {
+                let error = failure.into_error();
+                observe::store_error(&error);
+                for &index in group {
+                    self.engine.policy.apply(&mut self.pending[index], error.clone());
+                }
+            }
+        }
+    }
+
+    fn set_turn(&mut self, group: &Group, turn: Turn) {
+        for &index in group {
+            self.pending[index].state = State::Waiting(turn);
+        }
+    }
+
+    /// Undoes the charges that were made before another one denied the request.
+    fn give_back(&mut self) {
+        for Pending { charge, state, .. } in &mut self.pending {
+            let State::Paid(reading, account) = state else { continue };
+            self.engine.settle(charge, reading, account, 0);
+            if charge.quota().algorithm() != Algorithm::LeakyBucket {
+                reading.remaining += charge.cost;
+            }
+            *state = State::Read(*reading, account.decided_by());
+        }
+    }
+
+    fn observe(&self, pending: &Pending) {
+        let (is_shadow, outcome) = (self.purpose == Purpose::Shadow, pending.outcome());
+        pending.charge.limit.observe(is_shadow, outcome);
+        let reading = match &pending.state {
+            State::Read(reading, _) | State::Paid(reading, _) => *reading,
+            _ => Reading::default(),
+        };
+        let (limit, key, outcome) = (pending.charge.limit.name(), &pending.charge.key, outcome.label());
+        if !pending.denies() {
+            tracing::trace!(limit, %key, outcome, remaining = reading.remaining, "limit checked");
+        } else if is_shadow {
+            tracing::info!(limit, %key, outcome, "a shadow limit would have denied the request");
+        } else {
+            tracing::debug!(limit, %key, outcome, retry_after = ?reading.retry_after(), "request denied");
+        }
+    }
+}
+
+/// Where a charge stands before any store is asked.
+fn first_state(engine: &Engine, mut charge: Charge) -> Pending {
+    if let Some(error) = charge.lookup_error.take() {
+        observe::store_error(&error);
+        let mut pending = Pending { charge, state: State::FailedOpen, error: None };
+        engine.policy.apply(&mut pending, error);
+        return pending;
+    }
+    let state = if engine.remote_for(&charge).is_none() {
+        let is_leaky = charge.quota().algorithm() == Algorithm::LeakyBucket;
+        State::Waiting(if is_leaky { Turn::MemoryTest } else { Turn::Memory })
+    } else if let (Some(leases), Scope::Leased) = (&engine.leases, charge.limit.scope())
+        && let Some((reading, lease)) = leases.spend(&charge)
+    {
+        State::Paid(reading, Account::Lease(lease))
+    } else {
+        State::Waiting(Turn::Redis)
+    };
+    Pending { charge, state, error: None }
+}

@@ -1,0 +1,157 @@
+use std::{fmt, sync::Arc};
+
+use super::{
+    allowed::{Allowed, Related},
+    decision::{Decision, Purpose},
+    denied::Denied,
+    engine::Engine,
+    reservation::Reservation,
+    shadow::Shadow,
+    usage::Usage,
+};
+use crate::{
+    charge::{self, Charge, Charges},
+    clock::Clock,
+    error::StoreError,
+    key::Key,
+    limit::Limit,
+};
+
+/// A cheap, cloneable handle on a store of counters.
+///
+/// Making one needs no runtime and waits for no connection. With Redis, it must be used inside a
+/// tokio runtime that has I/O and time enabled.
+///
+/// ```
+/// # use tower_weir::{Key, Limit, Limiter, Quota};
+/// # #[tokio::main] async fn main() -> Result<(), tower_weir::Denied> {
+/// let limiter = Limiter::in_memory();
+/// let mail = Limit::new("mail", Quota::per_hour(20));
+///
+/// let allowed = limiter.check(&mail, &Key::id("alice")).await?;
+/// assert_eq!(allowed.remaining(), Some(19));
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Limiter {
+    pub(super) engine: Arc<Engine>,
+}
+
+impl Limiter {
+    /// Charges `key` one unit under `limit`.
+    ///
+    /// Under a leaky bucket, wait for [`Allowed::delay`] before doing the work.
+    ///
+    /// # Errors
+    ///
+    /// If the key is over its quota, or the store failed and the policy is closed. A denied request
+    /// is charged nothing.
+    pub async fn check(&self, limit: &Limit, key: &Key) -> Result<Allowed, Denied> {
+        self.check_all([Charge::new(limit, key)]).await
+    }
+
+    /// Makes all the charges, or none. Charges on the same counter add up.
+    ///
+    /// ```
+    /// # use tower_weir::{Charge, Key, Limit, Limiter, Quota};
+    /// # #[tokio::main] async fn main() -> Result<(), tower_weir::Denied> {
+    /// # let limiter = Limiter::in_memory();
+    /// let calls = Limit::new("calls", Quota::per_second(10));
+    /// let rows = Limit::new("rows", Quota::per_day(1_000_000));
+    /// let (user, tenant) = (Key::id("alice"), Key::id("acme"));
+    ///
+    /// limiter.check_all([Charge::new(&calls, &user), Charge::new(&rows, &tenant).cost(500)]).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`check`](Self::check).
+    pub fn check_all<I: IntoIterator<Item = Charge>>(
+        &self,
+        charges: I,
+    ) -> impl Future<Output = Result<Allowed, Denied>> + Send + use<'_, I> {
+        let charges = charge::merge(charges);
+        async move { Ok(Allowed::new(self.begin(charges).finish().await?, Related::default())) }
+    }
+
+    /// Charges an `estimate` now, to be [settled](Reservation::settle) when the real cost is known.
+    ///
+    /// # Errors
+    ///
+    /// As for [`check`](Self::check).
+    pub async fn reserve(&self, limit: &Limit, key: &Key, estimate: u64) -> Result<Reservation, Denied> {
+        self.reserve_all([Charge::new(limit, key).cost(estimate)]).await
+    }
+
+    /// Reserves all the charges, or none.
+    ///
+    /// The reservation settles every one at the same cost. For limits that count different things,
+    /// use [`check_all`](Self::check_all) and [`Allowed::reservation`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`check`](Self::check).
+    pub fn reserve_all<I: IntoIterator<Item = Charge>>(
+        &self,
+        charges: I,
+    ) -> impl Future<Output = Result<Reservation, Denied>> + Send + use<'_, I> {
+        let check = self.check_all(charges);
+        async move { check.await.map(Reservation::of_all) }
+    }
+
+    /// How `key` stands under `limit`. Charges nothing, and always asks the store.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails. No failure policy applies.
+    pub async fn peek(&self, limit: &Limit, key: &Key) -> Result<Usage, StoreError> {
+        self.engine.peek(Charge::new(limit, key)).await
+    }
+
+    /// Forgets what `key` has used under `limit`, and lifts its block. Other instances that have
+    /// just denied the key follow within 100 ms.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails. No failure policy applies.
+    pub async fn reset(&self, limit: &Limit, key: &Key) -> Result<(), StoreError> {
+        self.engine.reset(&Charge::new(limit, key)).await
+    }
+
+    /// Waits until what is owed to Redis has reached it, or the deadline has passed. Call it before the
+    /// process exits.
+    ///
+    /// That is the settlements and refunds that are still on their way, the charges of shadow rules, and
+    /// the unspent part of every lease.
+    pub async fn flush(&self) {
+        if let Some(remote) = &self.engine.remote {
+            self.engine.outbox.flush(remote.store.timeout()).await;
+        }
+    }
+
+    /// Starts to decide charges that each have a counter of their own.
+    pub(crate) fn begin(&self, charges: Charges) -> Decision {
+        Decision::begin(self.engine.clone(), charges, Purpose::Enforce)
+    }
+
+    /// Has a shadow rule's `charge` decided on the side, once it is known.
+    pub(crate) fn shadow(
+        &self,
+        limit: Limit,
+        charge: impl Future<Output = Option<Charge>> + Send + 'static,
+    ) -> Shadow {
+        Shadow::start(&self.engine, limit, charge)
+    }
+
+    pub(crate) fn clock(&self) -> &Clock {
+        &self.engine.clock
+    }
+}
+
+impl fmt::Debug for Limiter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let store = if self.engine.remote.is_some() { "redis" } else { "memory" };
+        f.debug_struct("Limiter").field("store", &store).finish_non_exhaustive()
+    }
+}

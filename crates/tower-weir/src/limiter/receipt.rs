@@ -1,0 +1,69 @@
+//! What an admitted request has paid, and where.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use smallvec::SmallVec;
+
+use super::{
+    engine::Engine,
+    pending::{Account, Pending, State},
+    usage::{DecidedBy, Usage},
+};
+use crate::error::StoreError;
+
+pub(crate) struct Receipt {
+    engine: Arc<Engine>,
+    payments: SmallVec<[Payment; 1]>,
+    any_failed_open: bool,
+    /// The first failure that sent a charge to its policy.
+    pub(super) error: Option<StoreError>,
+}
+
+struct Payment {
+    usage: Usage,
+    account: Account,
+    is_settled: AtomicBool,
+}
+
+impl Receipt {
+    /// Each charge of an admitted request was either paid, or let through by the open policy.
+    pub(super) fn new(engine: Arc<Engine>, charges: impl IntoIterator<Item = Pending>) -> Self {
+        let mut receipt = Self { engine, payments: SmallVec::new(), any_failed_open: false, error: None };
+        for Pending { charge, state, error } in charges {
+            if receipt.error.is_none() {
+                receipt.error = error;
+            }
+            let State::Paid(reading, account) = state else {
+                receipt.any_failed_open = true;
+                continue;
+            };
+            let usage = Usage { charge, reading, decided_by: account.decided_by() };
+            receipt.payments.push(Payment { usage, account, is_settled: AtomicBool::new(false) });
+        }
+        receipt
+    }
+
+    pub(super) fn usages(&self) -> impl Iterator<Item = &Usage> + Clone {
+        self.payments.iter().map(|payment| &payment.usage)
+    }
+
+    /// The least exact of the things that decided the charges.
+    pub(super) fn decided_by(&self) -> DecidedBy {
+        if self.any_failed_open {
+            return DecidedBy::FailurePolicy;
+        }
+        self.usages().map(Usage::decided_by).max_by_key(|by| *by as u8).unwrap_or(DecidedBy::Local)
+    }
+
+    /// Settles the limit of this `name`, or all. Each payment is settled only once.
+    pub(super) fn settle(&self, name: Option<&str>, cost: u64) {
+        for Payment { usage, account, is_settled } in &self.payments {
+            if name.is_none_or(|name| name == usage.limit().name()) && !is_settled.swap(true, Relaxed) {
+                self.engine.settle(&usage.charge, &usage.reading, account, cost);
+            }
+        }
+    }
+}
