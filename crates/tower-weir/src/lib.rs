@@ -61,7 +61,6 @@ mod table;
 mod charge;
 mod clock;
 mod error;
-mod eventually;
 mod identity;
 mod key;
 mod limit;

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     error::ConfigError,
     extract::{ClientIp, parse_networks},
-    rules::{Mistake, Rules, RulesBuilder},
+    rules::{LinkError, Rules, RulesBuilder},
     words::quote,
 };
 
@@ -34,12 +34,8 @@ pub(super) fn read(top: &Table<'_>) -> Result<Rules, ConfigError> {
         let (route, rule) = limit::read(table, &client_ip)?;
         builder = table.field.check(builder.route(route, rule).checked())?;
     }
-    builder.link().map_err(|mistake| {
-        let (table, key, error) = match mistake {
-            Mistake::Name(place, error) => (&tables[place], "name", error),
-            Mistake::Replaces(place, error) => (&tables[place], "replaces", error),
-        };
-        table.get(key).unwrap_or(table.field).error(error)
+    builder.link().map_err(|LinkError { rule, setting, error }| {
+        tables[rule].get(setting).unwrap_or(tables[rule].field).error(error)
     })
 }
 

@@ -1,9 +1,15 @@
-use std::fmt;
+use std::{fmt, sync::Arc};
 
+use futures_util::future::BoxFuture;
 use http::{HeaderName, request::Parts};
 
-use super::{BoxError, Incoming, Lookup, secret};
-use crate::{error::StoreError, eventually::Eventually, key::Key};
+use super::{
+    found::Found,
+    incoming::Incoming,
+    lookup::{BoxError, Lookup, LookupResult},
+    secret,
+};
+use crate::key::Key;
 
 /// Finds a request's key. Implement it for an extractor that you want to name and reuse; for one
 /// that is used once, [`KeyBy::from_fn`] is shorter.
@@ -33,10 +39,10 @@ pub trait KeyExtractor: Send + Sync + 'static {
 ///
 /// A request that gives a header, token or query parameter twice, with different values, is
 /// answered with 400. One that does so with a cookie is counted by its address.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct KeyBy(Kind);
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 enum Kind {
     #[default]
     Ip,
@@ -47,19 +53,11 @@ enum Kind {
     Query(String),
     Cookie(String),
     Tuple(Vec<KeyBy>),
-    Custom(Lookup<Option<Key>>),
+    Closure(Arc<KeyFn>),
+    Lookup(Lookup<Key>),
 }
 
-pub(crate) enum Found {
-    Key(Key),
-    Missing,
-    /// The request gives two different values.
-    Conflict,
-    /// The same, where that can be innocent. The client's address stands in.
-    Unclear,
-    NoPeer,
-    Failed(StoreError),
-}
+type KeyFn = dyn Fn(&Parts) -> Option<Key> + Send + Sync;
 
 impl KeyBy {
     /// The [client's address](crate::ClientIp), as [`ClientIp::key`](crate::ClientIp::key). This is the default.
@@ -114,12 +112,13 @@ impl KeyBy {
     /// Several keys together, as [`Key::tuple`]. It is missing if any part is. With no parts, everybody
     /// shares one budget.
     pub fn tuple(parts: impl IntoIterator<Item = KeyBy>) -> Self {
-        <[_; 1]>::try_from(Vec::from_iter(parts)).map_or_else(|parts| Self(Kind::Tuple(parts)), |[only]| only)
+        let mut parts = Vec::from_iter(parts);
+        if parts.len() == 1 { parts.remove(0) } else { Self(Kind::Tuple(parts)) }
     }
 
     /// A key that a closure finds.
     pub fn from_fn(key: impl Fn(&Parts) -> Option<Key> + Send + Sync + 'static) -> Self {
-        Self(Kind::Custom(Lookup::plain(key)))
+        Self(Kind::Closure(Arc::new(key)))
     }
 
     /// A key that an async closure looks up. If it fails, the rule's failure policy applies. The
@@ -138,13 +137,35 @@ impl KeyBy {
         Fut: Future<Output = Result<Option<Key>, E>> + Send + 'static,
         E: Into<BoxError>,
     {
-        Self(Kind::Custom(Lookup::asynchronous(key)))
+        Self(Kind::Lookup(Lookup::new(key)))
+    }
+
+    pub(crate) fn has_lookups(&self) -> bool {
+        match &self.0 {
+            Kind::Lookup(_) => true,
+            Kind::Tuple(all) => all.iter().any(Self::has_lookups),
+            _ => false,
+        }
+    }
+
+    /// Starts the async lookups, in the order in which [`find`](Self::find) takes their results.
+    pub(crate) fn start_lookups(&self, parts: &Parts) -> Vec<BoxFuture<'static, LookupResult<Key>>> {
+        match &self.0 {
+            Kind::Lookup(lookup) => vec![lookup.start(parts)],
+            Kind::Tuple(all) => all.iter().flat_map(|part| part.start_lookups(parts)).collect(),
+            _ => Vec::new(),
+        }
     }
 
     /// `pattern` is the rule's path pattern that matched.
-    pub(crate) fn find(&self, request: &Incoming<'_>, pattern: Option<&str>) -> Eventually<Found> {
+    pub(crate) fn find(
+        &self,
+        request: &Incoming<'_>,
+        pattern: Option<&str>,
+        looked_up: &mut std::vec::IntoIter<LookupResult<Key>>,
+    ) -> Found {
         let parts = request.parts;
-        Eventually::Now(match &self.0 {
+        match &self.0 {
             Kind::Ip => request.ip_key().map_or(Found::NoPeer, Found::Key),
             Kind::Global => Found::Key(Key::global()),
             Kind::Route => pattern.or_else(|| matched_path(parts)).map(Key::route).into(),
@@ -152,13 +173,16 @@ impl KeyBy {
             Kind::Bearer => secret::bearer(parts),
             Kind::Query(name) => secret::query(parts, name),
             Kind::Cookie(name) => secret::cookie(parts, name),
-            Kind::Custom(lookup) => {
-                return lookup.call(parts).map(|key| key.map_or_else(Found::Failed, Found::from));
-            }
+            Kind::Closure(key) => key(parts).into(),
+            Kind::Lookup(_) => match looked_up.next() {
+                Some(Ok(key)) => key.into(),
+                Some(Err(error)) => Found::LookupFailed(error),
+                None => Found::Missing,
+            },
             Kind::Tuple(all) => {
-                return Eventually::all(all.iter().map(|by| by.find(request, pattern))).map(tuple);
+                Found::tuple(all.iter().map(|part| part.find(request, pattern, looked_up)).collect())
             }
-        })
+        }
     }
 
     /// The key for values as a person would type them, one for each part that needs one.
@@ -172,7 +196,7 @@ impl KeyBy {
             Kind::Global => Key::global(),
             Kind::Route => Key::route(values.next()?),
             Kind::Header(_) | Kind::Bearer | Kind::Query(_) | Kind::Cookie(_) => Key::secret(values.next()?),
-            Kind::Custom(_) => return None,
+            Kind::Closure(_) | Kind::Lookup(_) => return None,
             Kind::Tuple(all) => {
                 Key::tuple(all.iter().map(|by| by.read(values, ip_key)).collect::<Option<Vec<_>>>()?)
             }
@@ -193,31 +217,13 @@ impl KeyBy {
     }
 }
 
-fn tuple(parts: smallvec::SmallVec<[Found; 1]>) -> Found {
-    let (mut keys, mut missing) = (Vec::new(), false);
-    for part in parts {
-        match part {
-            Found::Key(key) => keys.push(key),
-            Found::Missing => missing = true,
-            fault => return fault,
-        }
-    }
-    if missing { Found::Missing } else { Found::Key(Key::tuple(keys)) }
-}
-
-/// Never the raw path, or every URL would have a budget of its own.
+/// The template that axum routed by. The raw path would not do, as every URL would get a budget of its own.
 #[cfg_attr(not(feature = "axum"), allow(unused_variables))]
 fn matched_path(parts: &Parts) -> Option<&str> {
     #[cfg(feature = "axum")]
     return parts.extensions.get().map(axum::extract::MatchedPath::as_str);
     #[cfg(not(feature = "axum"))]
     None
-}
-
-impl From<Option<Key>> for Found {
-    fn from(key: Option<Key>) -> Self {
-        key.map_or(Self::Missing, Self::Key)
-    }
 }
 
 impl<T: KeyExtractor> From<T> for KeyBy {
@@ -244,10 +250,16 @@ impl fmt::Display for KeyBy {
             Kind::Bearer => f.write_str("bearer"),
             Kind::Query(name) => write!(f, "query:{name}"),
             Kind::Cookie(name) => write!(f, "cookie:{name}"),
-            Kind::Custom(_) => f.write_str("custom"),
+            Kind::Closure(_) | Kind::Lookup(_) => f.write_str("custom"),
             Kind::Tuple(all) => {
                 write!(f, "[{}]", all.iter().map(Self::to_string).collect::<Vec<_>>().join(", "))
             }
         }
+    }
+}
+
+impl fmt::Debug for KeyBy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "KeyBy({self})")
     }
 }

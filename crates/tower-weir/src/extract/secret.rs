@@ -8,7 +8,7 @@ use http::{
 };
 use percent_encoding::percent_decode;
 
-use super::key_by::Found;
+use super::found::Found;
 use crate::key::Key;
 
 pub(super) fn header(request: &Parts, name: &HeaderName) -> Found {
@@ -48,7 +48,7 @@ pub(super) fn cookie(request: &Parts, name: &str) -> Found {
     }
 }
 
-/// If the values differ, the application might believe one while we counted the other.
+/// The one value among `values`. If they differ, the application might believe one while we counted another.
 fn only<T: AsRef<[u8]>>(mut values: impl Iterator<Item = T>) -> Found {
     match values.next() {
         Some(first) if values.any(|other| other.as_ref() != first.as_ref()) => Found::Conflict,

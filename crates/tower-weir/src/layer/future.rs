@@ -4,18 +4,15 @@ use std::{
     task::{Context, Poll, ready},
 };
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::{Request, Response};
+use http::{Request, Response, request::Parts};
 use pin_project_lite::pin_project;
+use tokio::time::{Sleep, sleep};
 use tower_service::Service;
 
-use super::{
-    body::ResponseBody,
-    respond::{Refusal, Responder},
-};
-use crate::{eventually::Eventually, limiter::Allowed};
-
-type Verdict = Result<Allowed, Refusal>;
+use super::{admit::Verdict, body::ResponseBody, respond::Responder};
+use crate::limiter::Allowed;
 
 pin_project! {
     /// The future of a [`RateLimit`](crate::RateLimit) service.
@@ -32,58 +29,44 @@ pin_project! {
 pin_project! {
     #[project = Projected]
     #[project_replace = Taken]
-    enum State<S, B, F> {
-        // The request is boxed to keep this future small, as routers move it several times.
-        Deciding { verdict: BoxFuture<'static, Verdict>, delayed: bool, waiting: Box<(S, Request<B>)> },
+    pub(super) enum State<S, B, F> {
+        // `inner` is ready. The future's bounds do not say that it can be cloned, so it brings the function.
+        Deciding { verdict: BoxFuture<'static, (Parts, Verdict)>, inner: S, clone_inner: fn(&S) -> S, body: B },
+        // A leaky bucket holds the request back. `inner` is not ready, so it holds no permit meanwhile.
+        Delayed { delay: Option<Pin<Box<Sleep>>>, inner: S, request: Box<Request<B>>, allowed: Allowed },
         Calling { #[pin] response: F, allowed: Allowed },
-        Refused { refusal: Refusal },
+        Rejected { response: Response<Bytes> },
         Done,
     }
 }
 
 impl<S: Service<Request<B>>, B> State<S, B, S::Future> {
-    fn call(inner: &mut S, mut request: Request<B>, allowed: Allowed) -> Self {
+    pub(super) fn decided(
+        mut inner: S,
+        clone_inner: fn(&S) -> S,
+        request: Request<B>,
+        verdict: Verdict,
+        responder: &Responder,
+    ) -> Self {
+        match verdict {
+            Ok(allowed) if allowed.delay().is_zero() => Self::calling(&mut inner, request, allowed),
+            Ok(allowed) => {
+                Self::Delayed { delay: None, inner: clone_inner(&inner), request: Box::new(request), allowed }
+            }
+            Err(rejection) => Self::Rejected { response: responder.reject(&rejection) },
+        }
+    }
+
+    pub(super) fn calling(inner: &mut S, mut request: Request<B>, allowed: Allowed) -> Self {
         request.extensions_mut().insert(allowed.clone());
         Self::Calling { response: inner.call(request), allowed }
     }
 }
 
 impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
-    pub(super) fn admitted(
-        inner: &mut S,
-        request: Request<B>,
-        allowed: Allowed,
-        responder: Responder,
-    ) -> Self {
-        Self { state: State::call(inner, request, allowed), responder }
-    }
-
-    pub(super) fn deciding(
-        inner: S,
-        request: Request<B>,
-        verdict: Eventually<Verdict>,
-        responder: Responder,
-    ) -> Self {
-        let state = match verdict {
-            Eventually::Now(Err(refusal)) => State::Refused { refusal },
-            Eventually::Now(Ok(allowed)) => State::Deciding {
-                verdict: delay(allowed),
-                delayed: true,
-                waiting: Box::new((inner, request)),
-            },
-            Eventually::Later(verdict) => {
-                State::Deciding { verdict, delayed: false, waiting: Box::new((inner, request)) }
-            }
-        };
+    pub(super) fn new(state: State<S, B, S::Future>, responder: Responder) -> Self {
         Self { state, responder }
     }
-}
-
-fn delay(allowed: Allowed) -> BoxFuture<'static, Verdict> {
-    Box::pin(async move {
-        tokio::time::sleep(allowed.delay()).await;
-        Ok(allowed)
-    })
 }
 
 impl<S, ReqBody, ResBody> Future for ResponseFuture<S, ReqBody>
@@ -96,25 +79,32 @@ where
         let mut this = self.project();
         loop {
             match this.state.as_mut().project() {
-                Projected::Deciding { verdict, delayed, .. } => match ready!(verdict.as_mut().poll(cx)) {
-                    Ok(allowed) if !*delayed && !allowed.delay().is_zero() => {
-                        (*verdict, *delayed) = (delay(allowed), true)
+                Projected::Deciding { verdict, .. } => {
+                    let (head, verdict) = ready!(verdict.as_mut().poll(cx));
+                    if let Taken::Deciding { inner, clone_inner, body, .. } =
+                        this.state.as_mut().project_replace(State::Done)
+                    {
+                        let request = Request::from_parts(head, body);
+                        this.state.set(State::decided(inner, clone_inner, request, verdict, this.responder));
                     }
-                    Ok(allowed) => {
-                        if let Taken::Deciding { waiting, .. } =
-                            this.state.as_mut().project_replace(State::Done)
-                        {
-                            let (mut inner, request) = *waiting;
-                            this.state.set(State::call(&mut inner, request, allowed));
-                        }
+                }
+                Projected::Delayed { delay, inner, allowed, .. } => {
+                    let delay = delay.get_or_insert_with(|| Box::pin(sleep(allowed.delay())));
+                    ready!(delay.as_mut().poll(cx));
+                    ready!(inner.poll_ready(cx))?;
+                    if let Taken::Delayed { mut inner, request, allowed, .. } =
+                        this.state.as_mut().project_replace(State::Done)
+                    {
+                        this.state.set(State::calling(&mut inner, *request, allowed));
                     }
-                    Err(refusal) => this.state.set(State::Refused { refusal }),
-                },
+                }
                 Projected::Calling { response, allowed } => {
                     return response.poll(cx).map_ok(|response| this.responder.finish(response, allowed));
                 }
-                Projected::Refused { refusal } => return Poll::Ready(Ok(this.responder.refuse(refusal))),
-                // Only if the inner service panicked and the future is polled again.
+                Projected::Rejected { response } => {
+                    return Poll::Ready(Ok(std::mem::take(response).map(ResponseBody::own)));
+                }
+                // This is reached only if the inner service panicked and the future is polled again.
                 Projected::Done => return Poll::Pending,
             }
         }

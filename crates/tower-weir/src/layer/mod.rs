@@ -1,104 +1,18 @@
 //! The tower middleware.
 //!
-//! The `service` has a request decided. Its `future` waits for that, then for any delay, then for
-//! the inner service, and has `respond` finish the response with `headers` or make a `rejection`.
+//! The `service` has the rules select a request's charges, and `admit` has the limiter decide them. The
+//! `future` waits for that, then for any delay, then for the inner service. `respond` then finishes the
+//! response with its `headers`, or renders a `rejection`.
 
+mod admit;
 mod body;
-mod convert;
+mod denied;
 mod future;
+mod grpc;
+mod handle;
 mod headers;
 mod rejection;
 mod respond;
 mod service;
 
-use std::{fmt, sync::Arc};
-
-use arc_swap::ArcSwap;
-use bytes::Bytes;
-use http::Response;
-use tower_layer::Layer;
-
-pub use self::{body::ResponseBody, future::ResponseFuture, service::RateLimit};
-use self::{respond::OnDenied, service::Shared};
-use crate::{
-    limiter::{Denied, Limiter},
-    rules::Rules,
-};
-
-/// Limits the requests to any HTTP service.
-///
-/// A denial is a 429 with `Retry-After` and a problem document, or for gRPC the status
-/// RESOURCE_EXHAUSTED. A request that is let through carries an [`Allowed`](crate::Allowed) in its
-/// extensions, and its response gets the [quota headers](crate::HeaderStyle).
-///
-/// Clones share one set of rules, and budgets live in the [`Limiter`], so the layer can be cloned per
-/// route, connection or request.
-///
-/// ```
-/// # use axum::{Router, routing::get};
-/// # use tower_weir::{Limiter, Quota, RateLimitLayer, Rule};
-/// let layer = RateLimitLayer::new(Limiter::in_memory(), Rule::new("api", Quota::per_minute(100)));
-/// let app: Router = Router::new().route("/", get(|| async { "hello" })).layer(layer);
-/// ```
-#[derive(Clone)]
-pub struct RateLimitLayer {
-    shared: Arc<Shared>,
-}
-
-impl RateLimitLayer {
-    /// A layer that applies a [`Rule`](crate::Rule) or [`Rules`].
-    pub fn new(limiter: Limiter, rules: impl Into<Rules>) -> Self {
-        let rules = Arc::new(ArcSwap::from_pointee(rules.into()));
-        Self { shared: Arc::new(Shared { limiter, rules, on_denied: None }) }
-    }
-
-    /// Replaces the response to a denial, also one that a handler returns. `Retry-After` and the quota
-    /// headers are added to it. gRPC requests keep their status.
-    ///
-    /// ```
-    /// # use http::{Response, StatusCode};
-    /// # use tower_weir::{Limiter, Quota, RateLimitLayer, Rule};
-    /// # let layer = RateLimitLayer::new(Limiter::in_memory(), Rule::new("api", Quota::per_minute(100)));
-    /// let layer = layer.on_denied(|denied| {
-    ///     let mut response = Response::new("Slow down.");
-    ///     *response.status_mut() = denied.status();
-    ///     response
-    /// });
-    /// ```
-    #[must_use]
-    pub fn on_denied<B: Into<Bytes>>(
-        self,
-        respond: impl Fn(&Denied) -> Response<B> + Send + Sync + 'static,
-    ) -> Self {
-        let on_denied: OnDenied = Arc::new(move |denied| respond(denied).map(Into::into));
-        let Shared { limiter, rules, .. } = &*self.shared;
-        Self {
-            shared: Arc::new(Shared {
-                limiter: limiter.clone(),
-                rules: rules.clone(),
-                on_denied: Some(on_denied),
-            }),
-        }
-    }
-
-    /// Swaps the rules of this layer, its clones and their services, while they serve. Requests in
-    /// flight finish under the old rules, and limits that keep their name, algorithm and period keep
-    /// their counts.
-    pub fn set_rules(&self, rules: impl Into<Rules>) {
-        self.shared.rules.store(Arc::new(rules.into()));
-    }
-}
-
-impl<S> Layer<S> for RateLimitLayer {
-    type Service = RateLimit<S>;
-
-    fn layer(&self, inner: S) -> RateLimit<S> {
-        RateLimit { inner, shared: self.shared.clone() }
-    }
-}
-
-impl fmt::Debug for RateLimitLayer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RateLimitLayer").field("limiter", &self.shared.limiter).finish_non_exhaustive()
-    }
-}
+pub use self::{body::ResponseBody, future::ResponseFuture, handle::RateLimitLayer, service::RateLimit};

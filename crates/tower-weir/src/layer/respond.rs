@@ -10,27 +10,17 @@ use http::{
 
 use super::{
     body::ResponseBody,
+    grpc::Protocol,
     headers::{self, Report},
-    rejection::{self, Protocol},
+    rejection::{self, Rejection},
 };
 use crate::{
     clock::Clock,
     limiter::{Allowed, Denied},
-    rules::{Fault, Refunds, Styles},
+    rules::{Counting, Styles},
 };
 
 pub(super) type OnDenied = Arc<dyn Fn(&Denied) -> Response<Bytes> + Send + Sync>;
-
-pub(super) enum Refusal {
-    Denied(Denied),
-    Fault(Fault),
-}
-
-impl From<Denied> for Refusal {
-    fn from(denied: Denied) -> Self {
-        Self::Denied(denied)
-    }
-}
 
 /// Marks a response that a handler made from a [`Denied`], until a layer has rendered it.
 #[derive(Clone)]
@@ -42,13 +32,18 @@ pub(super) struct Responder {
     pub(super) clock: Clock,
     pub(super) styles: Styles,
     pub(super) protocol: Protocol,
-    pub(super) refunds: Refunds,
+    /// The request's limits that count only some statuses.
+    pub(super) counting: Vec<Counting>,
 }
 
 impl Responder {
     pub(super) fn finish<B>(&self, response: Response<B>, allowed: &Allowed) -> Response<ResponseBody<B>> {
         let mut response = response.map(ResponseBody::inner);
-        self.refunds.apply(allowed, self.protocol.status_of(&response));
+        for counting in &self.counting {
+            if !counting.counts(self.protocol.status_of(&response)) {
+                allowed.settle(Some(counting.limit.name()), 0);
+            }
+        }
         let denied = response.extensions().get::<Denied>().cloned();
         if let Some(denied) = &denied
             && response.extensions_mut().remove::<Unrendered>().is_some()
@@ -59,20 +54,20 @@ impl Responder {
         response
     }
 
-    pub(super) fn refuse<B>(&self, refusal: &Refusal) -> Response<ResponseBody<B>> {
-        let denied = match refusal {
-            Refusal::Denied(denied) => denied,
-            Refusal::Fault(fault) => return rejection::fault(fault, &self.protocol).map(ResponseBody::own),
+    pub(super) fn reject(&self, rejection: &Rejection) -> Response<Bytes> {
+        let denied = match rejection {
+            Rejection::Denied(denied) => denied,
+            Rejection::Key(error) => return rejection::for_key_error(error, &self.protocol),
         };
         let mut response = match (&self.on_denied, &self.protocol) {
             (Some(custom), Protocol::Http) => custom(denied),
-            (_, protocol) => rejection::denial(denied, protocol),
+            (_, protocol) => rejection::for_denied(denied, protocol),
         };
         headers::retry_after(response.headers_mut(), denied);
         self.report(&mut response, Report { usages: denied.usages(), denied: Some(denied) });
         // Enclosing layers, ours and others, can see what happened.
         response.extensions_mut().insert(denied.clone());
-        response.map(ResponseBody::own)
+        response
     }
 
     /// Renders a handler's denial as our own, keeping what was added to it on the way here.
@@ -87,7 +82,7 @@ impl Responder {
         {
             old.headers.remove(name);
         }
-        let (new, body) = self.refuse(&Refusal::Denied(denied.clone())).into_parts();
+        let (new, body) = self.reject(&Rejection::Denied(denied.clone())).map(ResponseBody::own).into_parts();
         old.status = new.status;
         old.headers.extend(new.headers);
         old.extensions.extend(new.extensions);

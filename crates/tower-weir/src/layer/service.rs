@@ -9,19 +9,14 @@ use http::{Request, Response};
 use tower_service::Service;
 
 use super::{
+    admit::{Admission, admit},
     body::ResponseBody,
-    future::ResponseFuture,
-    rejection::Protocol,
-    respond::{OnDenied, Refusal, Responder},
+    future::{ResponseFuture, State},
+    grpc::Protocol,
+    respond::{OnDenied, Responder},
 };
-use crate::{
-    eventually::Eventually,
-    limiter::{Allowed, Limiter},
-    rules::Rules,
-};
+use crate::{limiter::Limiter, rules::Rules};
 
-/// Aligned away from its reference count, which every request on every core changes.
-#[repr(align(64))]
 pub(super) struct Shared {
     pub(super) limiter: Limiter,
     pub(super) rules: Arc<ArcSwap<Rules>>,
@@ -48,58 +43,40 @@ where
     }
 
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
-        let (parts, body) = request.into_parts();
+        let (head, body) = request.into_parts();
         let (rules, limiter) = (self.shared.rules.load(), &self.shared.limiter);
-        let (tally, refunds) = rules.select(&parts, limiter);
+        let matches = rules.matching(&head);
         let responder = Responder {
             on_denied: self.shared.on_denied.clone(),
             clock: limiter.clock().clone(),
             styles: rules.styles(),
-            protocol: Protocol::of(&parts),
-            refunds,
+            protocol: Protocol::of(&head),
+            counting: rules.counting(&matches),
         };
-        let verdict = match tally {
-            Eventually::Now(tally) => decide(limiter, tally),
-            later => {
-                let limiter = limiter.clone();
-                later.and_then(move |tally| decide(&limiter, tally))
+        let state = match admit(limiter, &rules, matches, head) {
+            Admission::Decided(head, Ok(allowed)) if allowed.delay().is_zero() => {
+                State::calling(&mut self.inner, Request::from_parts(head, body), allowed)
+            }
+            Admission::Decided(head, verdict) => State::decided(
+                self.take_ready(),
+                S::clone,
+                Request::from_parts(head, body),
+                verdict,
+                &responder,
+            ),
+            Admission::Waiting(verdict) => {
+                State::Deciding { verdict, inner: self.take_ready(), clone_inner: S::clone, body }
             }
         };
-
-        let request = Request::from_parts(parts, body);
-        match verdict {
-            Eventually::Now(Ok(allowed)) if allowed.delay().is_zero() => {
-                ResponseFuture::admitted(&mut self.inner, request, allowed, responder)
-            }
-            verdict => {
-                // The service that was polled goes with the request, and on a denial is dropped with
-                // whatever it has reserved.
-                let fresh = self.inner.clone();
-                ResponseFuture::deciding(
-                    std::mem::replace(&mut self.inner, fresh),
-                    request,
-                    verdict,
-                    responder,
-                )
-            }
-        }
+        ResponseFuture::new(state, responder)
     }
 }
 
-fn decide(
-    limiter: &Limiter,
-    tally: Result<(crate::charge::Charges, crate::limiter::Related), crate::rules::Fault>,
-) -> Eventually<Result<Allowed, Refusal>> {
-    match tally {
-        Ok((charges, related)) => {
-            let decision = limiter.begin(charges);
-            let allowed = |receipt| Allowed::new(receipt, related);
-            if decision.needs_redis() {
-                return Eventually::later(async { Ok(allowed(decision.finish().await?)) });
-            }
-            Eventually::Now(decision.conclude().map(allowed).map_err(Refusal::from))
-        }
-        Err(fault) => Eventually::Now(Err(Refusal::Fault(fault))),
+impl<S: Clone> RateLimit<S> {
+    /// The service that was polled goes with the request, along with whatever it has reserved.
+    fn take_ready(&mut self) -> S {
+        let fresh = self.inner.clone();
+        std::mem::replace(&mut self.inner, fresh)
     }
 }
 

@@ -23,7 +23,6 @@ mod shadow;
 mod step;
 mod usage;
 
-pub(crate) use self::allowed::Related;
 pub use self::{
     allowed::Allowed,
     builder::LimiterBuilder,
@@ -32,3 +31,4 @@ pub use self::{
     reservation::Reservation,
     usage::{DecidedBy, Usage},
 };
+pub(crate) use self::{allowed::Related, decision::Decision};

@@ -3,11 +3,11 @@ use std::{collections::HashMap, sync::Arc};
 use http::request::Parts;
 
 use super::{
-    Rules,
-    path::Pattern,
+    handle::Rules,
+    path::{Paths, Pattern},
     route::Route,
     rule::Rule,
-    set::{Entry, Set},
+    set::{Routed, RuleSet},
     style::{HeaderStyle, Styles},
 };
 use crate::{
@@ -20,16 +20,26 @@ use crate::{
 #[derive(Debug, Default)]
 #[must_use]
 pub struct RulesBuilder {
-    set: Set,
+    set: RuleSet,
     /// The first mistake.
     error: Option<ConfigError>,
 }
 
-/// A mistake in how rules refer to each other, and the place of the rule that makes it.
+/// A mistake in how rules refer to each other.
 #[cfg_attr(not(feature = "toml"), allow(dead_code))]
-pub(crate) enum Mistake {
-    Name(usize, ConfigError),
-    Replaces(usize, ConfigError),
+pub(crate) struct LinkError {
+    /// The index of the rule that makes it.
+    pub(crate) rule: usize,
+    /// The setting that is wrong, as the rules file names it.
+    pub(crate) setting: &'static str,
+    pub(crate) error: ConfigError,
+}
+
+impl Rules {
+    /// Starts an empty set.
+    pub fn builder() -> RulesBuilder {
+        RulesBuilder::default()
+    }
 }
 
 impl RulesBuilder {
@@ -49,10 +59,10 @@ impl RulesBuilder {
                 )));
             }
             match &route.paths {
-                Some(paths) => add_paths(&mut set.paths, set.entries.len(), paths)?,
-                None => set.everywhere.push(set.entries.len()),
+                Some(paths) => add_paths(&mut set.paths, set.rules.len(), paths)?,
+                None => set.everywhere.push(set.rules.len()),
             }
-            set.entries.push(Entry { rule: Arc::new(rule), route, replaces: Vec::new() });
+            set.rules.push(Routed { rule, route, replaces: Vec::new() });
             Ok(())
         })
     }
@@ -65,7 +75,10 @@ impl RulesBuilder {
 
     /// Exempts the clients in these networks, written as `"192.0.2.0/24"` or as single addresses.
     pub fn exempt_ips(self, networks: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        self.attempt(|set| parse_networks(networks).map(|networks| set.exemptions.networks.extend(networks)))
+        self.attempt(|set| {
+            set.exemptions.networks.extend(parse_networks(networks)?);
+            Ok(())
+        })
     }
 
     /// Exempts CORS preflights. Anybody can send one, so they must be cheap to answer.
@@ -88,7 +101,10 @@ impl RulesBuilder {
 
     /// Which headers to send: one draft, with or without `XRateLimit`. The default is `Draft6`.
     pub fn headers(self, styles: impl IntoIterator<Item = HeaderStyle>) -> Self {
-        self.attempt(|set| Styles::new(&Vec::from_iter(styles)).map(|styles| set.styles = styles))
+        self.attempt(|set| {
+            set.styles = Styles::new(&Vec::from_iter(styles))?;
+            Ok(())
+        })
     }
 
     /// Checks the rules.
@@ -98,7 +114,7 @@ impl RulesBuilder {
     /// For a malformed pattern or network, header styles that clash, a name that is used twice, and
     /// replacements that name no rule or go in a circle.
     pub fn build(self) -> Result<Rules, ConfigError> {
-        self.checked()?.link().map_err(|(Mistake::Name(_, error) | Mistake::Replaces(_, error))| error)
+        self.checked()?.link().map_err(|wrong| wrong.error)
     }
 
     /// Reports the mistake that has been made so far, if any.
@@ -106,20 +122,23 @@ impl RulesBuilder {
         self.error.take().map_or(Ok(self), Err)
     }
 
-    pub(crate) fn link(self) -> Result<Rules, Mistake> {
+    /// Resolves the names by which rules replace each other.
+    pub(crate) fn link(self) -> Result<Rules, LinkError> {
         let mut set = self.set;
-        let replaces = resolve_names(&set.entries)?;
-        if let Some(place) = in_a_circle(&replaces) {
-            let name = quote(set.entries[place].rule.limit.name());
+        let replaces = resolve_names(&set.rules)?;
+        if let Some(rule) = in_a_circle(&replaces) {
+            let name = quote(set.rules[rule].rule.limit.name());
             let problem =
                 format!("limit {name} replaces itself, directly or through others; remove one `replaces`");
-            return Err(Mistake::Replaces(place, ConfigError::new(problem)));
+            return Err(LinkError { rule, setting: "replaces", error: ConfigError::new(problem) });
         }
-        set.entries.iter_mut().zip(replaces).for_each(|(entry, replaces)| entry.replaces = replaces);
+        for (routed, replaces) in set.rules.iter_mut().zip(replaces) {
+            routed.replaces = replaces;
+        }
         Ok(Rules(Arc::new(set)))
     }
 
-    fn attempt(mut self, change: impl FnOnce(&mut Set) -> Result<(), ConfigError>) -> Self {
+    fn attempt(mut self, change: impl FnOnce(&mut RuleSet) -> Result<(), ConfigError>) -> Self {
         if self.error.is_none() {
             self.error = change(&mut self.set).err();
         }
@@ -127,7 +146,7 @@ impl RulesBuilder {
     }
 }
 
-/// One rule on its own can be wrong in no way.
+/// A single rule needs no checking, so this cannot fail.
 impl From<Rule> for Rules {
     fn from(rule: Rule) -> Self {
         Self(Arc::new(RulesBuilder::default().rule(rule).set))
@@ -135,57 +154,62 @@ impl From<Rule> for Rules {
 }
 
 fn add_paths(
-    paths: &mut super::path::Paths,
+    paths: &mut Paths,
     owner: usize,
     patterns: impl IntoIterator<Item = impl AsRef<str>>,
 ) -> Result<(), ConfigError> {
-    patterns
-        .into_iter()
-        .try_for_each(|text| Pattern::parse(text.as_ref()).map(|pattern| paths.add(owner, &pattern)))
+    for text in patterns {
+        paths.add(owner, &Pattern::parse(text.as_ref())?);
+    }
+    Ok(())
 }
 
-/// For each entry, the places of those that it replaces.
-fn resolve_names(entries: &[Entry]) -> Result<Vec<Vec<usize>>, Mistake> {
-    let names = || entries.iter().map(|entry| entry.rule.limit.name());
-    let mut places = HashMap::new();
-    for (place, name) in names().enumerate() {
-        if places.insert(name, place).is_some() {
+/// For each rule, the indices of those that it replaces.
+fn resolve_names(rules: &[Routed]) -> Result<Vec<Vec<usize>>, LinkError> {
+    let names = || rules.iter().map(|routed| routed.rule.limit.name());
+    let mut indices = HashMap::new();
+    for (rule, name) in names().enumerate() {
+        if indices.insert(name, rule).is_some() {
             let problem =
                 format!("two limits are named {}; rename one, as the name selects the counter", quote(name));
-            return Err(Mistake::Name(place, ConfigError::new(problem)));
+            return Err(LinkError { rule, setting: "name", error: ConfigError::new(problem) });
         }
     }
-    let resolve = |(place, entry): (usize, &Entry)| {
-        let unknown =
-            |name: &str| Mistake::Replaces(place, words::unknown("limit to replace", name, names()));
-        entry
-            .route
-            .replaces
-            .iter()
-            .map(|name| places.get(&**name).copied().ok_or_else(|| unknown(name)))
-            .collect()
-    };
-    entries.iter().enumerate().map(resolve).collect()
+    let mut replaces = vec![Vec::new(); rules.len()];
+    for (rule, routed) in rules.iter().enumerate() {
+        for name in &routed.route.replaces {
+            let Some(&replaced) = indices.get(name.as_str()) else {
+                let error = words::unknown("limit to replace", name, names());
+                return Err(LinkError { rule, setting: "replaces", error });
+            };
+            replaces[rule].push(replaced);
+        }
+    }
+    Ok(replaces)
 }
 
-/// A place that leads back to itself. Walks with its own stack, as a chain can be long.
+/// A node whose `edges` lead back to itself. The search keeps its own stack, as a chain can be long.
 fn in_a_circle(edges: &[Vec<usize>]) -> Option<usize> {
     let (mut seen, mut on_path) = (vec![false; edges.len()], vec![false; edges.len()]);
     for start in 0..edges.len() {
-        let mut path = Vec::new();
-        let mut next = Some(start);
-        loop {
-            match next {
-                Some(place) if on_path[place] => return Some(place),
-                Some(place) if !seen[place] => {
-                    (seen[place], on_path[place]) = (true, true);
-                    path.push((place, edges[place].iter()));
+        if seen[start] {
+            continue;
+        }
+        (seen[start], on_path[start]) = (true, true);
+        let mut path = vec![(start, edges[start].iter())];
+        while let Some((node, unexplored)) = path.last_mut() {
+            match unexplored.next() {
+                Some(&next) if on_path[next] => return Some(next),
+                Some(&next) if seen[next] => {}
+                Some(&next) => {
+                    (seen[next], on_path[next]) = (true, true);
+                    path.push((next, edges[next].iter()));
                 }
-                Some(_) => {}
-                None => path.pop().into_iter().for_each(|(place, _)| on_path[place] = false),
+                None => {
+                    on_path[*node] = false;
+                    path.pop();
+                }
             }
-            let Some((_, unexplored)) = path.last_mut() else { break };
-            next = unexplored.next().copied();
         }
     }
     None

@@ -35,7 +35,7 @@ impl Exemptions {
     }
 
     pub(super) fn pattern_for(&self, path: &str) -> Option<&str> {
-        self.paths.find(path).iter().find(|hit| hit.in_every_reading).map(|hit| hit.pattern)
+        self.paths.find(path).iter().find(|hit| hit.in_every_reading).map(|hit| self.paths.text(hit.pattern))
     }
 }
 

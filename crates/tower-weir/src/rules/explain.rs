@@ -1,36 +1,30 @@
-//! Answers for the people who operate a set of rules.
-
-use std::net::IpAddr;
+//! Says which rules apply to a request, for the people who operate them.
 
 use http::Method;
 
 use super::{
+    route::Coverage,
     rule::{MissingKey, Mode, Rule},
-    set::{Match, Set},
+    set::{Match, RuleSet},
 };
-use crate::{
-    error::ConfigError,
-    key::Key,
-    limit::{Limit, Scope},
-    words::{self, quote},
-};
+use crate::{limit::Scope, words::quote};
 
-pub(super) fn explain(set: &Set, method: &Method, path: &str) -> String {
+pub(super) fn explain(set: &RuleSet, method: &Method, path: &str) -> String {
     if let Some(pattern) = set.exemptions.pattern_for(path) {
         return format!("exempt: the path matches {pattern}, so no limit applies\n");
     }
     let matches = set.matches(method, path);
     let mut lines = Vec::new();
-    for (place, entry) in set.entries.iter().enumerate() {
-        let verdict = match matches.iter().find(|found| found.place == place) {
+    for (index, routed) in set.rules.iter().enumerate() {
+        let verdict = match matches.iter().find(|found| found.index == index) {
             Some(found) => matched(set, found, &matches),
-            None if entry.rule.mode == Mode::Off => "does not apply: it is off".to_owned(),
-            None if entry.route.covers(method).is_none() => {
+            None if routed.rule.mode == Mode::Off => "does not apply: it is off".to_owned(),
+            None if routed.route.covers(method) == Coverage::None => {
                 "does not apply: it is for other methods".to_owned()
             }
             None => "does not apply: it is for other paths".to_owned(),
         };
-        lines.push(format!("{}: {verdict}\n", entry.rule.limit.name().escape_debug()));
+        lines.push(format!("{}: {verdict}\n", routed.rule.limit.name().escape_debug()));
     }
     if matches.is_empty() {
         lines.push("no limit applies\n".to_owned());
@@ -42,11 +36,11 @@ pub(super) fn explain(set: &Set, method: &Method, path: &str) -> String {
     lines.concat()
 }
 
-fn matched(set: &Set, found: &Match<'_>, matches: &[Match<'_>]) -> String {
-    let rule = |found: &Match<'_>| &*set.entries[found.place].rule;
+fn matched(set: &RuleSet, found: &Match, matches: &[Match]) -> String {
+    let rule = set.rule(found);
     let skippable = |rule: &Rule| rule.missing_key == MissingKey::Skip && rule.key.can_be_missing();
-    let replacers = matches.iter().filter(|other| set.replaced_by(other).contains(&found.place));
-    let applies = match replacers.map(rule).min_by_key(|rule| skippable(rule)) {
+    let replacers = matches.iter().filter(|other| set.replaced_by(other).contains(&found.index));
+    let applies = match replacers.map(|other| set.rule(other)).min_by_key(|other| skippable(other)) {
         Some(other) if !skippable(other) => {
             return format!("does not apply: {} replaces it", quote(other.limit.name()));
         }
@@ -55,65 +49,31 @@ fn matched(set: &Set, found: &Match<'_>, matches: &[Match<'_>]) -> String {
             other.key,
             quote(other.limit.name())
         ),
-        None if skippable(rule(found)) => format!("applies if the request has {}", rule(found).key),
+        None if skippable(rule) => format!("applies if the request has {}", rule.key),
         None => "applies".to_owned(),
     };
-    let why = match found.pattern {
-        Some(pattern) if found.beyond_doubt => format!("the path matches {pattern}"),
+    let why = match set.pattern(found) {
+        Some(pattern) if found.coverage == Coverage::EveryReading => format!("the path matches {pattern}"),
         Some(pattern) => format!("one reading of the request matches {pattern}"),
         None => "it covers every path".to_owned(),
     };
-    format!("{applies}: {why} ({})", summary(rule(found)))
+    format!("{applies}: {why} ({})", summary(rule))
 }
 
 fn summary(rule: &Rule) -> String {
     let quota = rule.limit.quota();
     let mut facts = vec![format!("{quota} per {}", rule.key), quota.algorithm().to_string()];
-    facts.extend(quota.algorithm().is_bucket().then(|| format!("burst {}", quota.burst())));
-    facts.extend((rule.cost != 1).then(|| format!("cost {}", rule.cost)));
-    facts.extend((rule.limit.scope() == Scope::Instance).then(|| "per instance".to_owned()));
-    facts.extend((rule.mode == Mode::Shadow).then(|| "in shadow".to_owned()));
+    if quota.algorithm().is_bucket() {
+        facts.push(format!("burst {}", quota.burst()));
+    }
+    if rule.cost != 1 {
+        facts.push(format!("cost {}", rule.cost));
+    }
+    if rule.limit.scope() == Scope::Instance {
+        facts.push("per instance".to_owned());
+    }
+    if rule.mode == Mode::Shadow {
+        facts.push("in shadow".to_owned());
+    }
     facts.join(", ")
-}
-
-pub(super) fn counters(set: &Set, name: &str, values: &[&str]) -> Result<Vec<(Limit, Key)>, ConfigError> {
-    let rules = || set.entries.iter().map(|entry| &entry.rule);
-    let Some(rule) = rules().find(|rule| rule.limit.name() == name) else {
-        return Err(words::unknown("limit", name, rules().map(|rule| rule.limit.name())));
-    };
-    let keys = rule.read_keys(values, &set.client_ip)?;
-    Ok(keys.into_iter().map(|key| (rule.limit_for(&key, None), key)).collect())
-}
-
-impl Rule {
-    #[cfg(feature = "toml")]
-    pub(crate) fn has_tuple_key(&self) -> bool {
-        self.key.is_tuple()
-    }
-
-    /// The keys that plain `values` can stand for: the rule's own, and the address it falls back on.
-    pub(crate) fn read_keys(
-        &self,
-        values: &[&str],
-        client_ip: &crate::extract::ClientIp,
-    ) -> Result<Vec<Key>, ConfigError> {
-        let ip_key = |text: &str| text.trim().parse::<IpAddr>().ok().map(|address| client_ip.key(address));
-        let mut rest = values.iter().copied();
-        let own = self.key.read(&mut rest, &ip_key).filter(|_| rest.next().is_none());
-        let fallback = match values {
-            [only] if self.missing_key == MissingKey::Ip && self.key.can_be_missing() => ip_key(only),
-            _ => None,
-        };
-        let keys: Vec<Key> = own.into_iter().chain(fallback).collect();
-        if keys.is_empty() {
-            // The values may be secrets, so they are not quoted.
-            return Err(ConfigError::new(format!(
-                "limit {} is keyed by {}; give one plain value for each part, in order: an address such as \
-                 203.0.113.7 for ip, the template for route, and nothing for global",
-                quote(self.limit.name()),
-                self.key
-            )));
-        }
-        Ok(keys)
-    }
 }

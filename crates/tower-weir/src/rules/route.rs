@@ -44,13 +44,27 @@ impl Route {
         self
     }
 
-    /// Whether `method` is covered, and if so whether exactly: some servers ignore its case.
-    pub(super) fn covers(&self, method: &Method) -> Option<bool> {
-        let Some(methods) = &self.methods else { return Some(true) };
+    pub(super) fn covers(&self, method: &Method) -> Coverage {
+        let Some(methods) = &self.methods else { return Coverage::EveryReading };
         let head = methods.contains(&Method::GET).then_some("HEAD");
-        let names = methods.iter().map(Method::as_str).chain(head);
-        names.filter(|name| name.eq_ignore_ascii_case(method.as_str())).map(|name| name == method).max()
+        let mut names = methods.iter().map(Method::as_str).chain(head);
+        if names.clone().any(|name| name == method) {
+            Coverage::EveryReading
+        } else if names.any(|name| name.eq_ignore_ascii_case(method.as_str())) {
+            // Some servers ignore the method's letter case.
+            Coverage::SomeReading
+        } else {
+            Coverage::None
+        }
     }
+}
+
+/// Servers disagree on what a request means, so a route can match in some readings of it and not others.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Coverage {
+    None,
+    SomeReading,
+    EveryReading,
 }
 
 impl From<&str> for Route {

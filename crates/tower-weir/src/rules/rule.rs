@@ -1,17 +1,15 @@
-use std::{collections::HashMap, str::FromStr, sync::Arc};
+use std::{collections::HashMap, net::IpAddr, str::FromStr, sync::Arc};
 
 use http::{StatusCode, request::Parts};
 
-use super::exempt::Predicate;
+use super::{exempt::Predicate, statuses::Counting};
 use crate::{
-    charge::Charge,
-    error::{ConfigError, StoreError},
-    eventually::Eventually,
-    extract::{BoxError, Found, Incoming, KeyBy, Lookup},
+    error::ConfigError,
+    extract::{BoxError, ClientIp, KeyBy, Lookup},
     key::Key,
     limit::Limit,
     quota::Quota,
-    words,
+    words::{self, quote},
 };
 
 /// What a [`Rule`] does with a request that has no key.
@@ -65,6 +63,15 @@ impl FromStr for Mode {
 }
 
 type CostFn = dyn Fn(&Parts) -> u64 + Send + Sync;
+type QuotaFn = dyn Fn(&Parts) -> Option<Quota> + Send + Sync;
+
+/// Where a request's quota comes from, unless its key has an override.
+#[derive(Clone)]
+pub(super) enum QuotaSource {
+    Own,
+    Closure(Arc<QuotaFn>),
+    Lookup(Lookup<Quota>),
+}
 
 /// A [`Limit`] applied to HTTP requests: how to find the key, the cost and the quota.
 ///
@@ -87,26 +94,11 @@ pub struct Rule {
     pub(super) missing_key: MissingKey,
     pub(super) mode: Mode,
     pub(super) cost: u64,
-    cost_fn: Option<Arc<CostFn>>,
-    quota_fn: Option<Lookup<Option<Quota>>>,
-    overrides: HashMap<Key, Quota>,
+    pub(super) cost_fn: Option<Arc<CostFn>>,
+    pub(super) quota_source: QuotaSource,
+    pub(super) overrides: HashMap<Key, Quota>,
     skip_if: Option<Predicate>,
-    counted_statuses: Vec<StatusCode>,
-}
-
-/// What a rule makes of one request.
-pub(super) enum Resolved {
-    Skip,
-    /// With the error, if a lookup failed.
-    Charge(Charge, Option<StoreError>),
-    Fault(Fault),
-}
-
-/// Why a request cannot be counted at all.
-pub(crate) enum Fault {
-    MissingKey(String),
-    ConflictingKeys(String),
-    NoPeer,
+    counted_statuses: Arc<[StatusCode]>,
 }
 
 impl Rule {
@@ -148,7 +140,7 @@ impl Rule {
 
     /// Chooses each request's quota, algorithm and period included. `None` leaves the rule's own.
     pub fn quota_fn(mut self, quota: impl Fn(&Parts) -> Option<Quota> + Send + Sync + 'static) -> Self {
-        self.quota_fn = Some(Lookup::plain(quota));
+        self.quota_source = QuotaSource::Closure(Arc::new(quota));
         self
     }
 
@@ -160,7 +152,7 @@ impl Rule {
         Fut: Future<Output = Result<Option<Quota>, E>> + Send + 'static,
         E: Into<BoxError>,
     {
-        self.quota_fn = Some(Lookup::asynchronous(quota));
+        self.quota_source = QuotaSource::Lookup(Lookup::new(quota));
         self
     }
 
@@ -185,16 +177,18 @@ impl Rule {
     /// A gRPC call that fails before its first message has the usual HTTP equivalent of its code, such as
     /// 401 for UNAUTHENTICATED. Any other has 200.
     pub fn count_statuses(mut self, statuses: impl IntoIterator<Item = StatusCode>) -> Self {
-        self.counted_statuses.extend(statuses);
+        self.counted_statuses = self.counted_statuses.iter().copied().chain(statuses).collect();
         self
     }
 
-    pub(super) fn may_refund(&self) -> bool {
-        !self.counted_statuses.is_empty()
+    pub(super) fn skips(&self, request: &Parts) -> bool {
+        self.skip_if.as_ref().is_some_and(|skip| skip(request))
     }
 
-    pub(super) fn refunds(&self, status: StatusCode) -> bool {
-        !self.counted_statuses.contains(&status)
+    /// The statuses that the rule counts, unless it counts all.
+    pub(super) fn counting(&self) -> Option<Counting> {
+        let statuses = &self.counted_statuses;
+        (!statuses.is_empty()).then(|| Counting { limit: self.limit.clone(), statuses: statuses.clone() })
     }
 
     /// The limit for `key`, whose request would otherwise have the `chosen` quota.
@@ -203,55 +197,31 @@ impl Rule {
         self.limit.with_quota(quota.unwrap_or(self.limit.quota()))
     }
 
-    pub(super) fn resolve(
-        self: &Arc<Self>,
-        request: &Incoming<'_>,
-        pattern: Option<&str>,
-    ) -> Eventually<Resolved> {
-        if self.skip_if.as_ref().is_some_and(|skip| skip(request.parts)) {
-            return Eventually::Now(Resolved::Skip);
-        }
-        let cost = self.cost_fn.as_ref().map_or(self.cost, |cost| cost(request.parts));
-        let quota =
-            self.quota_fn.as_ref().map_or(Eventually::Now(Ok(None)), |quota| quota.call(request.parts));
-        match (self.key.find(request, pattern), quota) {
-            (Eventually::Now(found), Eventually::Now(quota)) => {
-                Eventually::Now(self.charge(found, || request.ip_key(), quota, cost))
-            }
-            (found, quota) => {
-                let (rule, ip_key) = (self.clone(), request.ip_key());
-                Eventually::later(async move {
-                    let (found, quota) = tokio::join!(found.get(), quota.get());
-                    rule.charge(found, || ip_key, quota, cost)
-                })
-            }
-        }
+    #[cfg(feature = "toml")]
+    pub(crate) fn has_tuple_key(&self) -> bool {
+        self.key.is_tuple()
     }
 
-    fn charge(
-        &self,
-        found: Found,
-        ip_key: impl FnOnce() -> Option<Key>,
-        quota: Result<Option<Quota>, StoreError>,
-        cost: u64,
-    ) -> Resolved {
-        let (key, key_error) = match (found, self.missing_key) {
-            (Found::Key(key), _) => (Some(key), None),
-            (Found::Missing, MissingKey::Ip) | (Found::Unclear, _) => (ip_key(), None),
-            (Found::Missing, MissingKey::Skip) => return Resolved::Skip,
-            (Found::Missing, MissingKey::Reject) => {
-                return Resolved::Fault(Fault::MissingKey(self.key.to_string()));
-            }
-            (Found::Conflict, _) => return Resolved::Fault(Fault::ConflictingKeys(self.key.to_string())),
-            (Found::NoPeer, _) => (None, None),
-            (Found::Failed(error), _) => (Some(ip_key().unwrap_or_else(Key::global)), Some(error)),
+    /// The keys that plain `values` can stand for: the rule's own, and the address it falls back on.
+    pub(crate) fn read_keys(&self, values: &[&str], client_ip: &ClientIp) -> Result<Vec<Key>, ConfigError> {
+        let ip_key = |text: &str| text.trim().parse::<IpAddr>().ok().map(|address| client_ip.key(address));
+        let mut rest = values.iter().copied();
+        let own = self.key.read(&mut rest, &ip_key).filter(|_| rest.next().is_none());
+        let fallback = match values {
+            [only] if self.missing_key == MissingKey::Ip && self.key.can_be_missing() => ip_key(only),
+            _ => None,
         };
-        let Some(key) = key else { return Resolved::Fault(Fault::NoPeer) };
-        let (chosen, quota_error) = match quota {
-            Ok(chosen) => (chosen, None),
-            Err(error) => (None, Some(error).filter(|_| !self.overrides.contains_key(&key))),
-        };
-        Resolved::Charge(Charge::of(self.limit_for(&key, chosen), key).cost(cost), key_error.or(quota_error))
+        let keys: Vec<Key> = own.into_iter().chain(fallback).collect();
+        if keys.is_empty() {
+            // The values may be secrets, so they are not quoted.
+            return Err(ConfigError::new(format!(
+                "limit {} is keyed by {}; give one plain value for each part, in order: an address such as \
+                 203.0.113.7 for ip, the template for route, and nothing for global",
+                quote(self.limit.name()),
+                self.key
+            )));
+        }
+        Ok(keys)
     }
 }
 
@@ -264,10 +234,10 @@ impl From<Limit> for Rule {
             mode: Mode::Enforce,
             cost: 1,
             cost_fn: None,
-            quota_fn: None,
+            quota_source: QuotaSource::Own,
             overrides: HashMap::new(),
             skip_if: None,
-            counted_statuses: Vec::new(),
+            counted_statuses: Arc::default(),
         }
     }
 }

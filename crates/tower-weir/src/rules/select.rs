@@ -1,104 +1,108 @@
 //! From a request to the charges that it must pay.
 
-use std::sync::Arc;
+use std::{future::ready, sync::Arc};
 
-use http::{StatusCode, request::Parts};
+use futures_util::future::{BoxFuture, OptionFuture, join_all};
+use http::request::Parts;
 use smallvec::SmallVec;
 
 use super::{
-    rule::{Fault, Mode, Resolved, Rule},
-    set::Set,
+    resolve::{self, KeyError, LookedUp, resolve},
+    rule::Mode,
+    set::{Match, Matches, RuleSet},
 };
 use crate::{
     charge::{Charge, Charges},
-    eventually::Eventually,
     extract::Incoming,
     limit::Limit,
-    limiter::{Allowed, Limiter, Related},
 };
 
-/// The matched rules that count only some statuses.
 #[derive(Default)]
-pub(crate) struct Refunds(Vec<Arc<Rule>>);
+pub(crate) struct Selection {
+    /// These are enforced, all or none.
+    pub(crate) charges: Charges,
+    /// Each shadow rule's limit, and its charge. The request does not wait for a shadow rule's lookups.
+    pub(crate) shadows: Vec<(Limit, BoxFuture<'static, Option<Charge>>)>,
+}
 
-impl Refunds {
-    pub(crate) fn apply(&self, allowed: &Allowed, status: StatusCode) {
-        for rule in self.0.iter().filter(|rule| rule.refunds(status)) {
-            allowed.settle(Some(rule.limit.name()), 0);
-        }
+pub(super) fn matching(set: &RuleSet, parts: &Parts) -> Matches {
+    if set.exemptions.cover(&Incoming::new(parts, &set.client_ip)) {
+        return Matches::new();
     }
+    let mut matches = set.matches(&parts.method, parts.uri.path());
+    matches.retain(|found| !set.rule(found).skips(parts));
+    matches
 }
 
-/// An enforcing rule that matched.
-struct Enforced {
-    place: usize,
-    replaces: SmallVec<[usize; 2]>,
-    resolved: Resolved,
-}
-
-/// A shadow rule that matched. Nothing waits for its lookups.
-struct Shadowed {
-    place: usize,
-    limit: Limit,
-    limiter: Limiter,
-    resolved: Eventually<Resolved>,
-}
-
-/// Gives the enforced charges, and sets the shadow rules going on the side.
-pub(super) fn select(
-    set: &Set,
+/// Gives one result for each of the `matches`, or nothing if no enforced rule has a lookup.
+pub(super) fn start_lookups(
+    set: &RuleSet,
     parts: &Parts,
-    limiter: &Limiter,
-) -> (Eventually<Result<(Charges, Related), Fault>>, Refunds) {
+    matches: &Matches,
+) -> Option<impl Future<Output = Vec<LookedUp>> + use<>> {
+    let is_awaited =
+        |found: &Match| set.rule(found).mode == Mode::Enforce && resolve::has_lookups(set.rule(found));
+    if !matches.iter().any(is_awaited) {
+        return None;
+    }
+    let start = |found: &Match| is_awaited(found).then(|| resolve::start_lookups(set.rule(found), parts));
+    let all = join_all(matches.iter().map(start).map(OptionFuture::from));
+    Some(async { all.await.into_iter().map(Option::unwrap_or_default).collect() })
+}
+
+pub(super) fn select(
+    set: &Arc<RuleSet>,
+    parts: &Parts,
+    matches: &Matches,
+    looked_up: Vec<LookedUp>,
+) -> Result<Selection, KeyError> {
     let request = Incoming::new(parts, &set.client_ip);
-    let outer = parts.extensions.get::<Allowed>().cloned();
-    let (mut shadowed, mut refunds) = (Vec::new(), Refunds::default());
-    let matches = if set.exemptions.cover(&request) {
-        SmallVec::new()
-    } else {
-        set.matches(&parts.method, parts.uri.path())
-    };
+    let mut looked_up = looked_up.into_iter();
+    let mut enforced = SmallVec::<[_; 1]>::new();
+    let mut replaced = SmallVec::<[usize; 4]>::new();
+    for found in matches {
+        let (rule, looked_up) = (set.rule(found), looked_up.next().unwrap_or_default());
+        if rule.mode != Mode::Enforce {
+            continue;
+        }
+        let charge = resolve(rule, &request, set.pattern(found), looked_up);
+        // A rule whose lookup failed may count nothing, so it must not take another's place.
+        if matches!(charge, Ok(Some(Charge { lookup_error: None, .. }))) {
+            replaced.extend_from_slice(set.replaced_by(found));
+        }
+        enforced.push((found.index, charge));
+    }
 
-    let enforced = Eventually::all(matches.iter().filter_map(|found| {
-        let (place, rule) = (found.place, &set.entries[found.place].rule);
-        if rule.may_refund() {
-            refunds.0.push(rule.clone());
+    let mut selection = Selection::default();
+    for (index, charge) in enforced {
+        if !replaced.contains(&index) {
+            selection.charges.extend(charge?);
         }
-        let resolved = rule.resolve(&request, found.pattern);
-        if rule.mode == Mode::Shadow {
-            shadowed.push(Shadowed { place, limit: rule.limit.clone(), limiter: limiter.clone(), resolved });
-            return None;
+    }
+    for found in matches {
+        if set.rule(found).mode == Mode::Shadow && !replaced.contains(&found.index) {
+            selection.shadows.push((set.rule(found).limit.clone(), shadow_charge(set, &request, *found)));
         }
-        let replaces = set.replaced_by(found).into();
-        Some(resolved.map(move |resolved| Enforced { place, replaces, resolved }))
-    }));
-    (enforced.map(|enforced| gather(enforced, shadowed, outer)), refunds)
+    }
+    Ok(selection)
 }
 
-fn gather(
-    enforced: SmallVec<[Enforced; 1]>,
-    shadowed: Vec<Shadowed>,
-    outer: Option<Allowed>,
-) -> Result<(Charges, Related), Fault> {
-    // A rule whose lookup failed may count nothing, so it must not take another's place.
-    let replacing = enforced.iter().filter(|rule| matches!(rule.resolved, Resolved::Charge(_, None)));
-    let replaced: SmallVec<[usize; 4]> = replacing.flat_map(|rule| rule.replaces.iter().copied()).collect();
-
-    let (mut charges, mut related) = (Charges::new(), Related { shadows: Vec::new(), outer });
-    for rule in enforced.into_iter().filter(|rule| !replaced.contains(&rule.place)) {
-        charges.extend(charge(rule.resolved)?);
+/// A shadow rule never rejects a request, so one that has no key is simply not counted.
+fn shadow_charge(
+    set: &Arc<RuleSet>,
+    request: &Incoming<'_>,
+    found: Match,
+) -> BoxFuture<'static, Option<Charge>> {
+    let rule = set.rule(&found);
+    if !resolve::has_lookups(rule) {
+        return Box::pin(ready(
+            resolve(rule, request, set.pattern(&found), LookedUp::default()).ok().flatten(),
+        ));
     }
-    for rule in shadowed.into_iter().filter(|rule| !replaced.contains(&rule.place)) {
-        let alone = async { charge(rule.resolved.get().await).ok().flatten() };
-        related.shadows.push(rule.limiter.shadow(rule.limit, alone));
-    }
-    Ok((charges, related))
-}
-
-fn charge(resolved: Resolved) -> Result<Option<Charge>, Fault> {
-    match resolved {
-        Resolved::Skip => Ok(None),
-        Resolved::Charge(charge, lookup_error) => Ok(Some(Charge { lookup_error, ..charge })),
-        Resolved::Fault(fault) => Err(fault),
-    }
+    let (set, parts) = (set.clone(), request.parts.clone());
+    Box::pin(async move {
+        let rule = set.rule(&found);
+        let looked_up = resolve::start_lookups(rule, &parts).await;
+        resolve(rule, &Incoming::new(&parts, &set.client_ip), set.pattern(&found), looked_up).ok().flatten()
+    })
 }

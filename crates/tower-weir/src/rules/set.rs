@@ -1,23 +1,21 @@
 //! A checked set of rules, and which of them a request matches.
 
-use std::sync::Arc;
-
 use http::Method;
 use smallvec::SmallVec;
 
 use super::{
     exempt::Exemptions,
-    path::Paths,
-    route::Route,
+    path::{Paths, PatternId},
+    route::{Coverage, Route},
     rule::{Mode, Rule},
     style::Styles,
 };
-use crate::extract::ClientIp;
+use crate::{error::ConfigError, extract::ClientIp, key::Key, limit::Limit, words};
 
 #[derive(Debug, Default)]
-pub(super) struct Set {
-    pub(super) entries: Vec<Entry>,
-    /// The places of the entries that have no paths.
+pub(super) struct RuleSet {
+    pub(super) rules: Vec<Routed>,
+    /// The indices of the rules that have no paths.
     pub(super) everywhere: Vec<usize>,
     pub(super) paths: Paths,
     pub(super) exemptions: Exemptions,
@@ -26,39 +24,70 @@ pub(super) struct Set {
 }
 
 #[derive(Debug)]
-pub(super) struct Entry {
-    pub(super) rule: Arc<Rule>,
+pub(super) struct Routed {
+    pub(super) rule: Rule,
     pub(super) route: Route,
-    /// Places in the set.
+    /// The indices of the rules that this one replaces.
     pub(super) replaces: Vec<usize>,
 }
 
-pub(super) struct Match<'a> {
-    pub(super) place: usize,
-    pub(super) pattern: Option<&'a str>,
-    /// Whether every reading of the path and method matches, as a replacement needs.
-    pub(super) beyond_doubt: bool,
+/// A rule whose route matches a request.
+#[derive(Clone, Copy)]
+pub(crate) struct Match {
+    pub(super) index: usize,
+    pattern: Option<PatternId>,
+    pub(super) coverage: Coverage,
 }
 
-impl Set {
-    /// The entries whose route matches, in the order they were added.
-    pub(super) fn matches(&self, method: &Method, path: &str) -> SmallVec<[Match<'_>; 4]> {
-        let everywhere = self.everywhere.iter().map(|&place| (place, None, true));
-        let by_path =
-            self.paths.find(path).into_iter().map(|hit| (hit.owner, Some(hit.pattern), hit.in_every_reading));
-        let matched = everywhere.chain(by_path).filter_map(|(place, pattern, in_every_reading)| {
-            let entry = &self.entries[place];
-            let exactly = entry.route.covers(method).filter(|_| entry.rule.mode != Mode::Off)?;
-            Some(Match { place, pattern, beyond_doubt: exactly && in_every_reading })
-        });
-        let mut matches: SmallVec<[_; 4]> = matched.collect();
-        matches.sort_unstable_by_key(|found| found.place);
+pub(crate) type Matches = SmallVec<[Match; 2]>;
+
+impl RuleSet {
+    /// The rules whose route matches, in the order that they were added.
+    pub(super) fn matches(&self, method: &Method, path: &str) -> Matches {
+        let mut matches = Matches::new();
+        let mut add = |index: usize, pattern: Option<PatternId>, of_path: Coverage| {
+            let Routed { rule, route, .. } = &self.rules[index];
+            let coverage = route.covers(method).min(of_path);
+            if coverage != Coverage::None && rule.mode != Mode::Off {
+                matches.push(Match { index, pattern, coverage });
+            }
+        };
+        for &index in &self.everywhere {
+            add(index, None, Coverage::EveryReading);
+        }
+        for hit in self.paths.find(path) {
+            let coverage = if hit.in_every_reading { Coverage::EveryReading } else { Coverage::SomeReading };
+            add(hit.owner, Some(hit.pattern), coverage);
+        }
+        matches.sort_unstable_by_key(|found| found.index);
         matches
     }
 
-    /// The places that `found` leaves out, unless it is skipped.
-    pub(super) fn replaced_by(&self, found: &Match<'_>) -> &[usize] {
-        let entry = &self.entries[found.place];
-        if found.beyond_doubt && entry.rule.mode == Mode::Enforce { &entry.replaces } else { &[] }
+    pub(super) fn rule(&self, found: &Match) -> &Rule {
+        &self.rules[found.index].rule
+    }
+
+    /// The path pattern that matched, if the rule has any.
+    pub(super) fn pattern(&self, found: &Match) -> Option<&str> {
+        found.pattern.map(|pattern| self.paths.text(pattern))
+    }
+
+    /// The indices of the rules that `found` leaves out, unless it is skipped. If the upstream might read
+    /// the request as another route's, that route's limit must stay.
+    pub(super) fn replaced_by(&self, found: &Match) -> &[usize] {
+        let Routed { rule, replaces, .. } = &self.rules[found.index];
+        if found.coverage == Coverage::EveryReading && rule.mode == Mode::Enforce { replaces } else { &[] }
+    }
+
+    pub(super) fn named(&self, name: &str) -> Result<&Rule, ConfigError> {
+        let rules = || self.rules.iter().map(|routed| &routed.rule);
+        let unknown = || words::unknown("limit", name, rules().map(|rule| rule.limit.name()));
+        rules().find(|rule| rule.limit.name() == name).ok_or_else(unknown)
+    }
+
+    pub(super) fn counters(&self, name: &str, values: &[&str]) -> Result<Vec<(Limit, Key)>, ConfigError> {
+        let rule = self.named(name)?;
+        let keys = rule.read_keys(values, &self.client_ip)?;
+        Ok(keys.into_iter().map(|key| (rule.limit_for(&key, None), key)).collect())
     }
 }

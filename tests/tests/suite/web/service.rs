@@ -182,3 +182,19 @@ async fn no_request_causes_a_panic() {
     }
     assert!(seen.is_superset(&[200, 429].into()) && seen.is_subset(&[200, 400, 429].into()), "{seen:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_sleeps_in_a_leaky_bucket_holds_no_permit() {
+    let rule = Rule::new("queue", Quota::per_hour(1).leaky_bucket(5).unwrap()).key(KeyBy::query("client"));
+    let inner = service_fn(async |_: Request<Body>| Ok::<_, Infallible>(Response::new(String::new())));
+    let layer = RateLimitLayer::new(Limiter::in_memory(), rule);
+    let service = ServiceBuilder::new().layer(layer).concurrency_limit(1).service(inner);
+
+    let start = tokio::time::Instant::now();
+    let minutes_until_served = async |line| {
+        assert_eq!(service.clone().oneshot(request(line, &[])).await.unwrap().status(), 200);
+        start.elapsed().as_secs().div_ceil(60)
+    };
+    let lines = ["/?client=greedy", "/?client=greedy", "/?client=other"];
+    assert_eq!(join_all(lines.map(minutes_until_served)).await, [0, 60, 0]);
+}

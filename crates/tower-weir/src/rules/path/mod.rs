@@ -17,45 +17,65 @@ use self::trie::Trie;
 pub(super) struct Paths {
     as_sent: Trie,
     normal: Trie,
-    /// Each pattern's owner and text. An owner's patterns are added together.
-    patterns: Vec<(usize, String)>,
+    /// An owner's patterns are added together.
+    patterns: Vec<Owned>,
 }
 
-pub(super) struct Hit<'a> {
+#[derive(Debug)]
+struct Owned {
+    owner: usize,
+    text: String,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct PatternId(usize);
+
+pub(super) struct Hit {
     pub(super) owner: usize,
-    pub(super) pattern: &'a str,
+    pub(super) pattern: PatternId,
     pub(super) in_every_reading: bool,
+}
+
+/// A pattern that matches one reading of a path. The fields are in the order to sort by.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Sighting {
+    owner: usize,
+    reading: usize,
+    pattern: usize,
 }
 
 impl Paths {
     pub(super) fn add(&mut self, owner: usize, pattern: &Pattern) {
         self.as_sent.insert(&pattern.as_sent, self.patterns.len());
         self.normal.insert(&pattern.normal, self.patterns.len());
-        self.patterns.push((owner, pattern.text.clone()));
+        self.patterns.push(Owned { owner, text: pattern.text.clone() });
+    }
+
+    pub(super) fn text(&self, pattern: PatternId) -> &str {
+        &self.patterns[pattern.0].text
     }
 
     /// One hit for each owner that `path` matches, in the order of the owners.
-    pub(super) fn find(&self, path: &str) -> SmallVec<[Hit<'_>; 4]> {
+    pub(super) fn find(&self, path: &str) -> SmallVec<[Hit; 4]> {
         if self.patterns.is_empty() {
             return SmallVec::new();
         }
-        // Each pattern that matched, with a bit for the reading. The highest is the path as sent.
-        let mut matches = SmallVec::<[(usize, u16); 8]>::new();
-        let mut bit = 1;
-        for reading in normal::readings(path) {
-            self.normal.find(&reading, &mut |id| matches.push((id, bit)));
-            bit <<= 1;
+        let normal = normal::readings(path);
+        let readings = normal.iter().map(|reading| (&self.normal, &**reading)).chain([(&self.as_sent, path)]);
+        let mut sightings = SmallVec::<[Sighting; 8]>::new();
+        for (reading, (trie, path)) in readings.enumerate() {
+            trie.find(path, &mut |pattern| {
+                sightings.push(Sighting { owner: self.patterns[pattern].owner, reading, pattern });
+            });
         }
-        self.as_sent.find(path, &mut |id| matches.push((id, bit)));
-        let readings = bit * 2 - 1;
-        // The normal form names the pattern, so that respelling a path does not change its key.
-        matches.sort_unstable_by_key(|&(id, bit)| (self.patterns[id].0, bit, id));
-        let by_owner = matches.chunk_by(|a, b| self.patterns[a.0].0 == self.patterns[b.0].0);
-        let hit = |matches: &[(usize, u16)]| {
-            let (owner, pattern) = &self.patterns[matches[0].0];
-            let in_every_reading = matches.iter().fold(0, |bits, (_, bit)| bits | bit) == readings;
-            Hit { owner: *owner, pattern, in_every_reading }
+        sightings.sort_unstable();
+        let hit = |sightings: &[Sighting]| Hit {
+            owner: sightings[0].owner,
+            // The normal form is the first reading. It names the pattern, so that spelling a path in
+            // another way does not change its key.
+            pattern: PatternId(sightings[0].pattern),
+            in_every_reading: sightings.chunk_by(|a, b| a.reading == b.reading).count() == normal.len() + 1,
         };
-        by_owner.map(hit).collect()
+        sightings.chunk_by(|a, b| a.owner == b.owner).map(hit).collect()
     }
 }

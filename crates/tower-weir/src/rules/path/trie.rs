@@ -7,12 +7,19 @@ use super::pattern::Segment;
 #[derive(Debug, Default)]
 pub(super) struct Trie {
     literals: HashMap<String, Trie>,
-    /// By prefix and suffix.
-    parameters: Vec<(String, String, Trie)>,
+    parameters: Vec<Parameter>,
     /// The patterns that take the rest of the path after a prefix.
     rests: Vec<(String, usize)>,
     /// The patterns that end here.
     ends: Vec<usize>,
+}
+
+/// A segment that has any text between a prefix and a suffix.
+#[derive(Debug)]
+struct Parameter {
+    prefix: String,
+    suffix: String,
+    next: Trie,
 }
 
 impl Trie {
@@ -22,12 +29,16 @@ impl Trie {
             Segment::Literal(text) => self.literals.entry(text.clone()).or_default().insert(after, id),
             Segment::Rest(prefix) => self.rests.push((prefix.clone(), id)),
             Segment::One(prefix, suffix) => {
-                let known = self.parameters.iter().position(|(p, s, _)| p == prefix && s == suffix);
-                let place = known.unwrap_or_else(|| {
-                    self.parameters.push((prefix.clone(), suffix.clone(), Self::default()));
+                let known = self
+                    .parameters
+                    .iter()
+                    .position(|known| (&known.prefix, &known.suffix) == (prefix, suffix));
+                let index = known.unwrap_or_else(|| {
+                    let next = Self::default();
+                    self.parameters.push(Parameter { prefix: prefix.clone(), suffix: suffix.clone(), next });
                     self.parameters.len() - 1
                 });
-                self.parameters[place].2.insert(after, id);
+                self.parameters[index].next.insert(after, id);
             }
         }
     }
@@ -49,7 +60,7 @@ impl Trie {
         }
         // axum routes `/users//export` to `/users/{id}/export`: only the last segment must be filled.
         let least = usize::from(after.is_empty());
-        for (prefix, suffix, next) in &self.parameters {
+        for Parameter { prefix, suffix, next } in &self.parameters {
             if segment.len() >= prefix.len() + least + suffix.len()
                 && segment.starts_with(prefix)
                 && segment.ends_with(suffix)

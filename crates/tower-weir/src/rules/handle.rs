@@ -1,0 +1,94 @@
+use std::sync::Arc;
+
+use http::{Method, request::Parts};
+
+use super::{
+    explain,
+    resolve::{KeyError, LookedUp},
+    select::{self, Selection},
+    set::{Matches, RuleSet},
+    statuses::Counting,
+    style::Styles,
+};
+use crate::{error::ConfigError, extract::ClientIp, key::Key, limit::Limit};
+
+/// A checked set of [`Rule`](crate::Rule)s, with their routes and exemptions. Cheap to clone.
+///
+/// Every rule that matches a request applies, and they are charged all or none.
+///
+/// ```
+/// # use http::Method;
+/// # use tower_weir::{Quota, Route, Rule, Rules};
+/// let rules = Rules::builder()
+///     .rule(Rule::new("default", Quota::per_minute(100)))
+///     .route("/search", Rule::new("search", Quota::per_second(2)))
+///     .route(
+///         Route::paths(["/files/{*path}"]).methods([Method::GET]).replaces(["default"]),
+///         Rule::new("files", Quota::per_minute(1000)),
+///     )
+///     .exempt_paths(["/healthz"])
+///     .build()?;
+/// # Ok::<(), tower_weir::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Rules(pub(super) Arc<RuleSet>);
+
+impl Rules {
+    /// How these rules find the client's address.
+    pub fn client_ip(&self) -> &ClientIp {
+        &self.0.client_ip
+    }
+
+    /// Says, a line for each rule, whether it applies to such a request and why. The text is for
+    /// people and may change. Closures are not consulted.
+    pub fn explain(&self, method: &Method, path: &str) -> String {
+        explain::explain(&self.0, method, path)
+    }
+
+    /// The limit and key to [`peek`](crate::Limiter::peek) at or [`reset`](crate::Limiter::reset), for the rule
+    /// named `rule` and a key as a person would type it: an address or an API key, with one value for
+    /// each part of a tuple.
+    ///
+    /// An address gives two, if it could be either the key or the client that sent none. A
+    /// [`quota_fn`](crate::Rule::quota_fn) is not consulted; apply a plan with [`Limit::with_quota`].
+    ///
+    /// # Errors
+    ///
+    /// If there is no such rule, or the values do not fit its key. They never fit a closure's.
+    pub fn counters(&self, rule: &str, values: &[&str]) -> Result<Vec<(Limit, Key)>, ConfigError> {
+        self.0.counters(rule, values)
+    }
+
+    /// The rules that see this request.
+    pub(crate) fn matching(&self, request: &Parts) -> Matches {
+        select::matching(&self.0, request)
+    }
+
+    /// Starts the async lookups that the request must wait for, if it has any.
+    pub(crate) fn start_lookups(
+        &self,
+        request: &Parts,
+        matches: &Matches,
+    ) -> Option<impl Future<Output = Vec<LookedUp>> + use<>> {
+        select::start_lookups(&self.0, request, matches)
+    }
+
+    /// What the request must pay. `looked_up` is empty if it had no lookups.
+    pub(crate) fn select(
+        &self,
+        request: &Parts,
+        matches: &Matches,
+        looked_up: Vec<LookedUp>,
+    ) -> Result<Selection, KeyError> {
+        select::select(&self.0, request, matches, looked_up)
+    }
+
+    /// Those of the matched limits that count only some statuses.
+    pub(crate) fn counting(&self, matches: &Matches) -> Vec<Counting> {
+        matches.iter().filter_map(|found| self.0.rule(found).counting()).collect()
+    }
+
+    pub(crate) fn styles(&self) -> Styles {
+        self.0.styles
+    }
+}

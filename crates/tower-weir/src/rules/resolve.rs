@@ -1,0 +1,78 @@
+//! Turns one rule and one request into a charge.
+
+use futures_util::future::{OptionFuture, join_all};
+use http::request::Parts;
+
+use super::rule::{MissingKey, QuotaSource, Rule};
+use crate::{
+    charge::Charge,
+    extract::{Found, Incoming, LookupResult},
+    key::Key,
+    quota::Quota,
+};
+
+/// Why a request cannot be counted at all. The text says where the key should have been.
+pub(crate) enum KeyError {
+    Missing(String),
+    Conflicting(String),
+    NoPeer,
+}
+
+/// The results of one rule's async lookups.
+#[derive(Default)]
+pub(crate) struct LookedUp {
+    keys: Vec<LookupResult<Key>>,
+    quota: Option<LookupResult<Quota>>,
+}
+
+pub(super) fn has_lookups(rule: &Rule) -> bool {
+    rule.key.has_lookups() || matches!(rule.quota_source, QuotaSource::Lookup(_))
+}
+
+/// Starts all of a rule's lookups, to run side by side.
+pub(super) fn start_lookups(rule: &Rule, request: &Parts) -> impl Future<Output = LookedUp> + use<> {
+    let keys = join_all(rule.key.start_lookups(request));
+    let quota = OptionFuture::from(match &rule.quota_source {
+        QuotaSource::Lookup(lookup) => Some(lookup.start(request)),
+        QuotaSource::Own | QuotaSource::Closure(_) => None,
+    });
+    async {
+        let (keys, quota) = tokio::join!(keys, quota);
+        LookedUp { keys, quota }
+    }
+}
+
+/// The rule's charge, or `None` if it skips a request that has no key. `pattern` is the path that matched.
+pub(super) fn resolve(
+    rule: &Rule,
+    request: &Incoming<'_>,
+    pattern: Option<&str>,
+    looked_up: LookedUp,
+) -> Result<Option<Charge>, KeyError> {
+    let mut lookup_error = None;
+    let key = match (rule.key.find(request, pattern, &mut looked_up.keys.into_iter()), rule.missing_key) {
+        (Found::Key(key), _) => key,
+        (Found::Missing, MissingKey::Ip) | (Found::Unclear, _) => request.ip_key().ok_or(KeyError::NoPeer)?,
+        (Found::Missing, MissingKey::Skip) => return Ok(None),
+        (Found::Missing, MissingKey::Reject) => return Err(KeyError::Missing(rule.key.to_string())),
+        (Found::Conflict, _) => return Err(KeyError::Conflicting(rule.key.to_string())),
+        (Found::NoPeer, _) => return Err(KeyError::NoPeer),
+        (Found::LookupFailed(error), _) => {
+            lookup_error = Some(error);
+            // The local failure policy still needs something to count by.
+            request.ip_key().unwrap_or_else(Key::global)
+        }
+    };
+    let chosen = match (&rule.quota_source, looked_up.quota) {
+        (QuotaSource::Closure(quota), _) => quota(request.parts),
+        (_, Some(Ok(quota))) => quota,
+        (_, Some(Err(error))) if !rule.overrides.contains_key(&key) => {
+            lookup_error.get_or_insert(error);
+            None
+        }
+        _ => None,
+    };
+    let cost = rule.cost_fn.as_ref().map_or(rule.cost, |cost| cost(request.parts));
+    let charge = Charge::of(rule.limit_for(&key, chosen), key).cost(cost);
+    Ok(Some(Charge { lookup_error, ..charge }))
+}
