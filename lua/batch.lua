@@ -32,10 +32,10 @@ local function is_free(key)
   return all_free or call('EXISTS', key) == 0
 end
 
-local function finish(fault)
+local function finish(last_problem)
   for index = 1, #KEYS do
     if lifetimes[index] then call('SET', KEYS[index], raws[index], 'PX', lifetimes[index]) end
   end
-  return { table.concat(rows, '', 1, row_count), fault }
+  return { table.concat(rows, '', 1, row_count), last_problem }
 end
 

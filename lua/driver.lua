@@ -80,7 +80,7 @@ local function decide(offset, most)
 end
 
 -- Where the rows of the request at hand start.
-local first_row, fault = 0, nil
+local first_row, last_problem = 0, nil
 local function decide_all()
   while cursor < #batch do
     first_row = row_count + 1
@@ -94,11 +94,11 @@ while true do
   problem = type(problem) == 'table' and problem.err or tostring(problem)
   if writing then return redis.error_reply(problem) end
   -- One request's key is not ours: fail that request, and go on with the next.
-  row_count, rows[first_row], fault = first_row, pack(ROW, -1, 0, 0, 0, 0), problem
+  row_count, rows[first_row], last_problem = first_row, pack(ROW, -1, 0, 0, 0, 0), problem
   repeat
     local _, last, _, _, _, _, _, after = read(PART, batch, cursor)
     cursor = after
   until last == 1
 end
 
-return finish(fault)
+return finish(last_problem)

@@ -1,8 +1,8 @@
 -- The arithmetic of sliding-window and sliding-log. Totals make every question a binary search.
 --
 -- `stored(from, to)` gives a string that holds those entries, and their offset in it. Above a limit
--- of `slots`, admission times are rounded up so that a period has about so many.
-local function log(stored, slots)
+-- of `steps`, admission times are rounded up so that a period has about so many.
+local function log(stored, steps)
   local at, quota, origin, base, used, oldest, newest
   -- Entries `first` to `last` are live. Those up to `kept` are still as stored, the rest in `tail`.
   local first, kept, last, tail
@@ -68,7 +68,7 @@ local function log(stored, slots)
   local function take(units)
     local period = quota.period
     local ends = at + period
-    if quota.limit > slots then ends = ends + -at % ((period + -period % slots) / slots) end
+    if quota.limit > steps then ends = ends + -at % ((period + -period % steps) / steps) end
     if units > MAX_USED - used then units = MAX_USED - used end
     if used == 0 then
       last, oldest, newest = last + 1, ends, ends

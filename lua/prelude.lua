@@ -37,8 +37,8 @@ local LOG_HEAD, WHOLE_LOG = '<BI6I5I6I5', '<BI6I5I6c0I5I6'
 
 local FOREIGN = 'the key holds something other than a limiter state'
 
--- Above this limit, sliding-window keeps one entry for each such part of the period.
-local SLOTS = 64
+-- Above a limit of this many, sliding-window rounds times up to this many steps in a period.
+local STEPS = 64
 
 -- Debt saturates here, which leaves room in six bytes and in `muldiv`.
 local MAX_USED = 1e14

@@ -6,7 +6,7 @@
 local function admit_to_window(raw, quota, units)
   local limit, period = quota.limit, quota.period
   local ends = now + period
-  if limit > SLOTS then ends = ends + -now % ((period + -period % SLOTS) / SLOTS) end
+  if limit > STEPS then ends = ends + -now % ((period + -period % STEPS) / STEPS) end
   local base, total, oldest, kept = 0, 0, ends, ''
   if raw then
     local from, to = LOG_HEADER_SIZE + 1, #raw

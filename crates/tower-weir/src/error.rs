@@ -6,11 +6,41 @@ use std::{error::Error, fmt, sync::Arc};
 #[derive(Clone, PartialEq, Eq)]
 pub struct ConfigError {
     message: String,
+    /// The user's own value, as the message quotes it.
+    quoted: Option<String>,
 }
 
 impl ConfigError {
     pub(crate) fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into() }
+        Self { message: message.into(), quoted: None }
+    }
+
+    /// An error whose message quotes the user's `value`.
+    pub(crate) fn quoting(value: &str, message: impl FnOnce(&str) -> String) -> Self {
+        let quoted = quote(value);
+        Self { message: message(&quoted), quoted: Some(quoted) }
+    }
+
+    /// The usual form: `invalid <what> "<value>": <problem>`.
+    pub(crate) fn invalid(what: &str, value: &str, problem: impl fmt::Display) -> Self {
+        Self::quoting(value, |value| format!("invalid {what} {value}: {problem}"))
+    }
+
+    /// The same error with `text` quoted in place of the value, which may be a secret.
+    #[cfg(feature = "toml")]
+    pub(crate) fn showing(self, text: &str) -> Self {
+        match &self.quoted {
+            Some(quoted) => Self::quoting(text, |text| self.message.replacen(quoted, text, 1)),
+            None => self,
+        }
+    }
+}
+
+/// `text` as a message shows it: in quotes, on one line, and of bounded length.
+pub(crate) fn quote(text: &str) -> String {
+    match text.char_indices().nth(120) {
+        Some((cut, _)) => format!("{:?}…", &text[..cut]),
+        None => format!("{text:?}"),
     }
 }
 
@@ -31,7 +61,13 @@ impl Error for ConfigError {}
 
 /// Why a limit could not be checked.
 #[derive(Clone, Debug)]
-pub struct StoreError(Arc<(StoreErrorKind, String)>);
+pub struct StoreError(Arc<Details>);
+
+#[derive(Debug)]
+struct Details {
+    kind: StoreErrorKind,
+    message: String,
+}
 
 /// The kinds of [`StoreError`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,12 +95,12 @@ pub enum StoreErrorKind {
 
 impl StoreError {
     pub(crate) fn new(kind: StoreErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new((kind, message.into())))
+        Self(Arc::new(Details { kind, message: message.into() }))
     }
 
     /// What kind of failure this is.
     pub fn kind(&self) -> StoreErrorKind {
-        self.0.0
+        self.0.kind
     }
 }
 
@@ -92,7 +128,7 @@ impl StoreErrorKind {
 
 impl fmt::Display for StoreError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.1)
+        f.write_str(&self.0.message)
     }
 }
 

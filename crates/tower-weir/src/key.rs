@@ -71,7 +71,7 @@ impl Key {
 
     pub(crate) fn network(address: IpAddr, ipv6_prefix: u8) -> Self {
         match address.to_canonical() {
-            // The usual key, and the formatter would take a twentieth of a request's time.
+            // This is the usual key, so it skips the formatter, which would take a twentieth of a request's time.
             IpAddr::V4(address) => {
                 let mut text = ArrayString::new();
                 for (before, octet) in ["ip:", ".", ".", "."].into_iter().zip(address.octets()) {

@@ -124,7 +124,7 @@ impl Limit {
         self
     }
 
-    /// Lets a busy key pay Redis for a block of units in advance and spend it locally, so that its
+    /// Lets a busy key pay Redis for many units in advance and spend them locally, so that its
     /// requests do not wait for Redis.
     ///
     /// No more is admitted than Redis granted, but an admission can come up to a second after its

@@ -96,21 +96,27 @@ pub(crate) fn breaker(server: &str, open: bool) {
 
 /// Lets one log line through every 30 seconds.
 #[derive(Debug, Default)]
-pub(crate) struct Throttle(Mutex<(Option<Instant>, u64)>);
+pub(crate) struct Throttle(Mutex<Throttled>);
+
+#[derive(Debug, Default)]
+struct Throttled {
+    last_line: Option<Instant>,
+    events: u64,
+}
 
 impl Throttle {
     pub(crate) const fn new() -> Self {
-        Self(Mutex::new((None, 0)))
+        Self(Mutex::new(Throttled { last_line: None, events: 0 }))
     }
 
     /// Counts an event. If a line is due, gives the number of events since the last one.
     pub(crate) fn due(&self) -> Option<u64> {
-        let (last, events) = &mut *self.0.lock();
-        *events += 1;
-        if last.is_some_and(|last| last.elapsed() < Duration::from_secs(30)) {
+        let mut state = self.0.lock();
+        state.events += 1;
+        if state.last_line.is_some_and(|last| last.elapsed() < Duration::from_secs(30)) {
             return None;
         }
-        *last = Some(Instant::now());
-        Some(std::mem::take(events))
+        state.last_line = Some(Instant::now());
+        Some(std::mem::take(&mut state.events))
     }
 }

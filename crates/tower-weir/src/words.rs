@@ -1,6 +1,6 @@
 //! Option words as people type them, and suggestions for the ones they mistype.
 
-use crate::error::ConfigError;
+use crate::error::{ConfigError, quote};
 
 /// Picks `text` from `options`, ignoring letter case and reading `_` as `-`.
 pub(crate) fn choose<T: Copy>(what: &str, text: &str, options: &[(&str, T)]) -> Result<T, ConfigError> {
@@ -15,7 +15,7 @@ pub(crate) fn choose<T: Copy>(what: &str, text: &str, options: &[(&str, T)]) -> 
 pub(crate) fn unknown<'a>(what: &str, text: &str, known: impl Iterator<Item = &'a str>) -> ConfigError {
     const LISTED: usize = 20;
     let known: Vec<&str> = known.collect();
-    // Edit distance is quadratic, and a long text is no typo.
+    // Edit distance takes quadratic time, so only the start of a long text is compared.
     let typed: String = text.chars().take(64).collect::<String>().to_lowercase();
     let nearest = known
         .iter()
@@ -31,13 +31,5 @@ pub(crate) fn unknown<'a>(what: &str, text: &str, known: impl Iterator<Item = &'
             format!("use one of {}{more}", names.join(", "))
         }
     };
-    ConfigError::new(format!("unknown {what} {}; {fix}", quote(text)))
-}
-
-/// `text` as a message shows it: in quotes, on one line, and of bounded length.
-pub(crate) fn quote(text: &str) -> String {
-    match text.char_indices().nth(120) {
-        Some((cut, _)) => format!("{:?}…", &text[..cut]),
-        None => format!("{text:?}"),
-    }
+    ConfigError::quoting(text, |text| format!("unknown {what} {text}; {fix}"))
 }

@@ -70,7 +70,7 @@ fn find(counter: &Counter) -> Result<(Limiter, Vec<(Limit, Key)>), BoxError> {
     Ok((config.limiter()?, counters))
 }
 
-/// The file's deadline is meant for a warm connection, and ours is new.
+/// Tries again for a while after a timeout, as the file's deadline leaves no time for a slow first connection.
 async fn patiently<T, F: Future<Output = Result<T, StoreError>>>(
     ask: impl Fn() -> F,
 ) -> Result<T, StoreError> {

@@ -12,7 +12,7 @@ pub(crate) enum Format {
 
 pub(crate) fn start(format: Format) {
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
-    // Reporting that standard error is closed would panic on standard error.
+    // If standard error is closed, the subscriber would report that with `eprintln!`, which then panics.
     let log =
         tracing_subscriber::fmt().with_env_filter(filter).with_writer(stderr).log_internal_errors(false);
     match format {

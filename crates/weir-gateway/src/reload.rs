@@ -65,7 +65,8 @@ impl Reloader {
         }
     }
 
-    /// Waits for a signal, or for a new version to hold still: half a file can be valid too.
+    /// Waits for a signal, or until a new version has stayed the same for two looks. A file that is half
+    /// written could otherwise load, with half of its limits.
     async fn changed(&mut self) {
         let mut seen = self.applied;
         while tokio::time::timeout(POLL_INTERVAL, self.hangup.recv()).await.is_err() {

@@ -46,12 +46,12 @@ impl Settings {
 
     /// The settings that differ from `running` and cannot change while it runs.
     pub(crate) fn need_restart(&self, running: &Self) -> impl Iterator<Item = &'static str> {
-        let same = [
-            self.listen == running.listen,
-            self.admin == running.admin,
-            self.config.same_store(&running.config),
+        let settings = [
+            ("listen", self.listen != running.listen),
+            ("admin", self.admin != running.admin),
+            ("[store]", !self.config.same_store(&running.config)),
         ];
-        ["listen", "admin", "[store]"].into_iter().zip(same).filter(|(_, same)| !same).map(|(name, _)| name)
+        settings.into_iter().filter(|(_, has_changed)| *has_changed).map(|(name, _)| name)
     }
 }
 

@@ -22,8 +22,10 @@ fn released_types_and_futures_can_cross_threads() {
     is_send(limiter.reserve_all([Charge::new(&limit, &key)]));
     is_send(limiter.peek(&limit, &key));
     is_send(limiter.reset(&limit, &key));
-    let mut service =
-        tower::Layer::layer(&RateLimitLayer::new(limiter, Rule::from(limit)), axum::Router::new());
+    let mut service = tower::Layer::layer(
+        &RateLimitLayer::new(limiter, Rule::from(limit).key(key.clone())),
+        axum::Router::new(),
+    );
     is_send(tower::Service::call(&mut service, http::Request::new(String::new())));
 }
 

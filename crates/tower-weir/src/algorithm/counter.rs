@@ -3,7 +3,11 @@
 use std::time::Duration;
 
 use super::{
-    Meter, Taken, bucket::Bucket, fixed_window::FixedWindow, log::Log, sliding_counter::SlidingCounter,
+    bucket::Bucket,
+    fixed_window::FixedWindow,
+    log::Log,
+    meter::{Meter, Taken},
+    sliding_counter::SlidingCounter,
 };
 use crate::quota::{Algorithm, Quota};
 

@@ -1,4 +1,4 @@
-use super::{Meter, Taken};
+use super::meter::{Meter, Taken};
 use crate::{charge::MAX_UNITS, quota::Quota};
 
 #[derive(Debug, Default)]

@@ -1,13 +1,14 @@
 use std::collections::VecDeque;
 
-use super::{Meter, Taken};
+use super::meter::{Meter, Taken};
 use crate::{
     charge::MAX_UNITS,
     quota::{Algorithm, Quota},
 };
 
-/// Above this limit, `sliding-window` keeps one entry per this part of the period.
-const SLOTS: u64 = 64;
+/// Above a limit of this many, `sliding-window` rounds times up to this many steps in a period. That
+/// bounds the number of entries.
+const STEPS: u64 = 64;
 
 /// `sliding-window` and `sliding-log`. Running totals make every question a binary search.
 #[derive(Debug, Default)]
@@ -62,8 +63,8 @@ impl Meter for Log {
         self.base = self.total_before(expired);
         self.entries.drain(..expired);
 
-        let rounds = quota.algorithm() == Algorithm::SlidingWindow && quota.limit() > SLOTS;
-        let ends = period + if rounds { at.next_multiple_of(period.div_ceil(SLOTS)) } else { at };
+        let rounds = quota.algorithm() == Algorithm::SlidingWindow && quota.limit() > STEPS;
+        let ends = period + if rounds { at.next_multiple_of(period.div_ceil(STEPS)) } else { at };
         let units = units.min(MAX_UNITS - self.used(at, period));
         let total = self.total().wrapping_add(units);
         match self.entries.back_mut() {

@@ -1,4 +1,4 @@
-use super::{Meter, Taken, muldiv};
+use super::meter::{Meter, Taken, muldiv};
 use crate::{charge::MAX_UNITS, quota::Quota};
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -1,19 +1,40 @@
 //! TOML values that know where they stand, so that every error can name its line.
 
-use std::{borrow::Cow, fmt::Display, str::FromStr};
+use std::{
+    borrow::Cow,
+    fmt::Display,
+    fs::File,
+    io::{self, Read},
+    path::Path,
+    str::FromStr,
+};
 
+use http::HeaderName;
 use toml::{
     Spanned,
     de::{DeTable, DeValue},
 };
 
-use super::{
-    MAX_BYTES,
-    expand::{self, expand},
-};
+use super::expand::{self, expand};
 use crate::{error::ConfigError, words};
 
+const MAX_BYTES: usize = 16 << 20;
 pub(super) const MAX_LIMITS: usize = 10_000;
+/// These stand at the top of the file, above every section.
+pub(super) const GATEWAY_KEYS: [&str; 4] = ["listen", "upstream", "upstream_timeout", "admin"];
+
+/// Reads at most one byte more than a file may have, so that an endless file ends too.
+pub(super) fn read_file(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+pub(super) fn header_name(text: &str) -> Result<HeaderName, ConfigError> {
+    text.trim()
+        .parse()
+        .map_err(|_| ConfigError::invalid("header name", text, r#"write one such as "x-api-key""#))
+}
 
 pub(super) struct Document<'a> {
     name: &'a str,
@@ -25,8 +46,15 @@ impl<'a> Document<'a> {
         if bytes.len() > MAX_BYTES {
             return Err(ConfigError::new(format!("{name}: the file is over 16 MiB; is it the right one?")));
         }
-        let document = Self { name, text: decode(bytes).map_err(|line| not_text(name, line))? };
-        // Counted again after parsing; this spares parsing a huge file.
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+        let document = Self { name, text };
+        if is_malformed {
+            let location = document.location(document.text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0));
+            return Err(ConfigError::new(format!(
+                "{location}: the text is not UTF-8; save the file as UTF-8"
+            )));
+        }
+        // The limits are counted again after parsing. This first count refuses a huge file quickly.
         let mut headers = document.text.lines().zip(1..).filter(|(line, _)| line.trim() == "[[limit]]");
         match headers.nth(MAX_LIMITS) {
             Some((_, line)) => Err(ConfigError::new(format!("{name}:{line}: {}", too_many_limits()))),
@@ -34,7 +62,7 @@ impl<'a> Document<'a> {
         }
     }
 
-    /// The parser's own message quotes the line, which may hold a password.
+    /// An error is put in our own words, as the parser's quotes the line, which may hold a password.
     pub(super) fn parse(&self) -> Result<Spanned<DeValue<'_>>, ConfigError> {
         let table = DeTable::parse(&self.text).map_err(|error| {
             let at = error.span().map_or(0, |span| span.start);
@@ -46,7 +74,7 @@ impl<'a> Document<'a> {
             } else {
                 ""
             };
-            ConfigError::new(format!("{}: invalid TOML: {}{hint}", self.place(at), error.message()))
+            ConfigError::new(format!("{}: invalid TOML: {}{hint}", self.location(at), error.message()))
         })?;
         Ok(Spanned::new(table.span(), DeValue::Table(table.into_inner())))
     }
@@ -63,7 +91,7 @@ impl<'a> Document<'a> {
         1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
     }
 
-    fn place(&self, offset: usize) -> String {
+    fn location(&self, offset: usize) -> String {
         format!("{}:{}", self.name, self.line(offset))
     }
 }
@@ -72,25 +100,6 @@ pub(super) fn too_many_limits() -> String {
     format!(
         "there are over {MAX_LIMITS} limits; use `overrides` for single keys, and several `paths` in one limit"
     )
-}
-
-/// UTF-8, or with a byte-order mark UTF-16, which Windows PowerShell writes. Fails with the line.
-fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, usize> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map(Cow::Owned).map_err(|_| 1)
-    };
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => std::str::from_utf8(rest)
-            .map(Cow::Borrowed)
-            .map_err(|error| 1 + rest[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count()),
-    }
-}
-
-fn not_text(name: &str, line: usize) -> ConfigError {
-    ConfigError::new(format!("{name}:{line}: the text is not UTF-8; save the file as UTF-8"))
 }
 
 /// A table whose keys are all known.
@@ -134,15 +143,15 @@ pub(super) struct Field<'a> {
 }
 
 impl<'a> Field<'a> {
-    pub(super) fn place(self) -> String {
-        self.document.place(self.value.span().start)
+    pub(super) fn location(self) -> String {
+        self.document.location(self.value.span().start)
     }
 
     pub(super) fn error(self, problem: impl Display) -> ConfigError {
-        ConfigError::new(format!("{}: {}: {problem}", self.place(), self.key))
+        ConfigError::new(format!("{}: {}: {problem}", self.location(), self.key))
     }
 
-    /// Gives a `result` that came of this value its place.
+    /// Adds this value's file, line and key to the error in `result`.
     pub(super) fn check<T>(self, result: Result<T, ConfigError>) -> Result<T, ConfigError> {
         result.map_err(|error| self.error(error))
     }
@@ -216,11 +225,13 @@ impl<'a> Field<'a> {
         let entries = self.value.get_ref().as_table().ok_or_else(|| self.expected("a table"))?;
         let unknown = entries.keys().filter(|key| !keys.contains(&key.get_ref().as_ref()));
         if let Some(key) = unknown.min_by_key(|key| key.span().start) {
-            let (place, key) = (self.document.place(key.span().start), key.get_ref().as_ref());
-            return Err(ConfigError::new(if super::GATEWAY_KEYS.contains(&key) {
-                format!("{place}: `{key}` belongs at the top of the file; move it above the first [section]")
+            let (location, key) = (self.document.location(key.span().start), key.get_ref().as_ref());
+            return Err(ConfigError::new(if GATEWAY_KEYS.contains(&key) {
+                format!(
+                    "{location}: `{key}` belongs at the top of the file; move it above the first [section]"
+                )
             } else {
-                format!("{place}: {}", words::unknown("key", key, keys.iter().copied()))
+                format!("{location}: {}", words::unknown("key", key, keys.iter().copied()))
             }));
         }
         Ok(Table { field: self, entries })

@@ -1,27 +1,15 @@
 //! `${VAR}` in strings.
 
-use crate::{error::ConfigError, words::quote};
+use crate::error::ConfigError;
 
-/// Runs `parse` on the expanded text. A variable may be a secret, so where its error quotes the value,
-/// that gets the text as written instead.
+/// Runs `parse` on the expanded text. A variable may be a secret, so an error shows the text as it was
+/// written, and not the value.
 pub(super) fn parse<T>(
     text: &str,
     parse: impl FnOnce(&str) -> Result<T, ConfigError>,
 ) -> Result<T, ConfigError> {
     let value = expand(text)?;
-    parse(&value).map_err(|error| {
-        let message = error.to_string();
-        let quoted = message.split_once('"').and_then(|(before, rest)| {
-            let end = rest.replace(r"\\", "..").replace(r#"\""#, "..").find('"')?;
-            Some((before, &rest[..end], &rest[end + 1..]))
-        });
-        match quoted {
-            Some((before, inner, after)) if value != text && format!("{value:?}").contains(inner) => {
-                ConfigError::new(format!("{before}{}{after}", quote(text)))
-            }
-            _ => error,
-        }
-    })
+    parse(&value).map_err(|error| if value == text { error } else { error.showing(text) })
 }
 
 /// Replaces each `${VAR}` with its value, once, and `$${` with `${`. The text may be a secret, so

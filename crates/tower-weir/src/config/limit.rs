@@ -4,18 +4,14 @@ use std::collections::HashSet;
 
 use http::{Method, StatusCode};
 
-use super::{
-    document::{Field, Table},
-    parse_duration,
-    rules::header_name,
-};
+use super::document::{Field, Table, header_name};
 use crate::{
-    error::ConfigError,
+    error::{ConfigError, quote},
     extract::{ClientIp, KeyBy},
-    limit::Limit,
-    quota::{Algorithm, Quota},
+    limit::{Limit, Scope},
+    quota::{self, Algorithm, Quota},
     rules::{Pattern, Route, Rule},
-    words::{self, quote},
+    words,
 };
 
 pub(super) const KEYS: [&str; 17] = [
@@ -48,11 +44,21 @@ pub(super) fn read(table: &Table<'_>, client_ip: &ClientIp) -> Result<(Route, Ru
     let quota = blamed.check(shape.apply(rate.parsed()?))?;
 
     let mut rule = Rule::from(limit(table, quota)?);
-    rule = table.read("key", key)?.into_iter().fold(rule, Rule::key);
-    rule = table.read("missing_key", Field::parsed)?.into_iter().fold(rule, Rule::missing_key);
-    rule = table.read("mode", Field::parsed)?.into_iter().fold(rule, Rule::mode);
-    rule = table.read("cost", Field::number)?.into_iter().fold(rule, Rule::cost);
-    rule = table.read("count_statuses", statuses)?.into_iter().fold(rule, Rule::count_statuses);
+    if let Some(key) = table.read("key", key)? {
+        rule = rule.key(key);
+    }
+    if let Some(missing_key) = table.read("missing_key", Field::parsed)? {
+        rule = rule.missing_key(missing_key);
+    }
+    if let Some(mode) = table.read("mode", Field::parsed)? {
+        rule = rule.mode(mode);
+    }
+    if let Some(cost) = table.read("cost", Field::number)? {
+        rule = rule.cost(cost);
+    }
+    if let Some(statuses) = table.read("count_statuses", statuses)? {
+        rule = rule.count_statuses(statuses);
+    }
     if let Some(field) = table.get("overrides") {
         rule = overrides(rule, field, shape, client_ip)?;
     }
@@ -74,12 +80,16 @@ impl Shape {
 
 fn limit(table: &Table<'_>, quota: Quota) -> Result<Limit, ConfigError> {
     let mut limit = Limit::new(table.name("name", r#""api""#)?, quota);
-    limit = table.read("on_failure", Field::parsed)?.into_iter().fold(limit, Limit::on_failure);
-    if let Some(field) = table.get("block_for") {
-        limit = field.with(|text| limit.block_for(parse_duration(text)?))?;
+    if let Some(policy) = table.read("on_failure", Field::parsed)? {
+        limit = limit.on_failure(policy);
     }
-    let scopes = [("shared", false), ("instance", true)];
-    if table.read("scope", |field| field.with(|text| words::choose("scope", text, &scopes)))? == Some(true) {
+    if let Some(field) = table.get("block_for") {
+        limit = field.with(|text| limit.block_for(quota::duration(text)?))?;
+    }
+    let scopes = [("shared", Scope::Shared), ("instance", Scope::Instance)];
+    if table.read("scope", |field| field.with(|text| words::choose("scope", text, &scopes)))?
+        == Some(Scope::Instance)
+    {
         limit = limit.per_instance();
     }
     match table.get("lease") {
@@ -93,11 +103,13 @@ fn route(table: &Table<'_>) -> Result<Route, ConfigError> {
     let pattern =
         |field: Field<'_>| field.with(|text| Pattern::parse(text.trim()).map(|_| text.trim().to_owned()));
     let mut route = table.read("paths", |field| field.list(pattern))?.map_or_else(Route::any, Route::paths);
-    route = table
-        .read("methods", |field| field.list(|item| item.with(method)))?
-        .into_iter()
-        .fold(route, Route::methods);
-    Ok(table.read("replaces", |field| field.list(trimmed))?.into_iter().fold(route, Route::replaces))
+    if let Some(methods) = table.read("methods", |field| field.list(|item| item.with(method)))? {
+        route = route.methods(methods);
+    }
+    if let Some(names) = table.read("replaces", |field| field.list(trimmed))? {
+        route = route.replaces(names);
+    }
+    Ok(route)
 }
 
 /// Any method will do, except what is one slip away from a common one.
@@ -168,8 +180,8 @@ fn overrides(
         if values.contains(&"") {
             return Err(rate.error("a key is empty; is its variable?"));
         }
-        // An address that could also be a header's value means the client at it, or
-        // anybody could claim the override by sending that text.
+        // An address can be read as a header's value or as the client at it. The second is taken, as
+        // otherwise anybody could claim the override by sending that text.
         let keys = rate.check(rule.read_keys(&values, client_ip))?;
         if let Some(key) = keys.into_iter().next_back() {
             if !seen.insert(key.clone()) {

@@ -1,16 +1,13 @@
 //! The sections that make up [`Rules`].
 
-use http::HeaderName;
-
 use super::{
-    document::{Field, MAX_LIMITS, Table, too_many_limits},
+    document::{Field, MAX_LIMITS, Table, header_name, too_many_limits},
     limit,
 };
 use crate::{
     error::ConfigError,
     extract::{ClientIp, parse_networks},
     rules::{LinkError, Rules, RulesBuilder},
-    words::quote,
 };
 
 pub(super) fn read(top: &Table<'_>) -> Result<Rules, ConfigError> {
@@ -61,15 +58,8 @@ fn exempt(mut builder: RulesBuilder, field: Field<'_>) -> Result<RulesBuilder, C
     for network in table.get("ips").map(Field::items).unwrap_or_default() {
         builder = network.with(|text| builder.exempt_ips([text]).checked())?;
     }
-    Ok(if table.read("preflights", Field::flag)? == Some(true) {
-        builder.exempt_preflights()
-    } else {
-        builder
-    })
-}
-
-pub(super) fn header_name(text: &str) -> Result<HeaderName, ConfigError> {
-    let invalid =
-        |_| ConfigError::new(format!("invalid header name {}; write one such as \"x-api-key\"", quote(text)));
-    text.trim().parse().map_err(invalid)
+    if table.read("preflights", Field::flag)? == Some(true) {
+        builder = builder.exempt_preflights();
+    }
+    Ok(builder)
 }

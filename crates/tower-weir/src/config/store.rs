@@ -2,15 +2,13 @@
 
 use std::{path::Path, time::Duration};
 
-use super::{
-    document::{Field, Table},
-    parse_duration,
-};
+use super::document::{Field, Table, read_file};
 use crate::{
     clock::Clock,
     error::ConfigError,
     limit::FailurePolicy,
     limiter::{Limiter, LimiterBuilder},
+    quota,
     store::redis::RedisConfig,
     words,
 };
@@ -34,7 +32,7 @@ const KEYS: [&str; 13] = [
 /// Plain values, so that two files can be compared.
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct Store {
-    target: Option<Target>,
+    servers: Option<Servers>,
     username: Option<String>,
     password: Option<String>,
     ca: Option<Vec<u8>>,
@@ -47,7 +45,7 @@ pub(super) struct Store {
 }
 
 #[derive(Clone, PartialEq)]
-enum Target {
+enum Servers {
     Url(String),
     Cluster(Vec<String>),
     Sentinel(String, Vec<String>),
@@ -58,27 +56,26 @@ impl Store {
         let Some(table) = top.read("store", |field| field.table(&KEYS))? else { return Ok(Self::default()) };
         let file = |field: Field<'_>| {
             let path = folder.join(field.text()?);
-            super::read(&path)
-                .map_err(|error| field.error(format!("cannot read {}: {error}", path.display())))
+            read_file(&path).map_err(|error| field.error(format!("cannot read {}: {error}", path.display())))
         };
         let client = match (table.read("cert_file", file)?, table.read("key_file", file)?) {
             (Some(chain), Some(key)) => Some((chain, key)),
             (None, None) => None,
             _ => return Err(table.field.error("give both cert_file and key_file, or neither")),
         };
-        let (target, target_field) = target(&table)?.unzip();
+        let (servers, servers_field) = servers(&table)?.unzip();
         let clock = |field: Field<'_>| {
             field.with(|text| words::choose("clock", text, &[("redis", false), ("system", true)]))
         };
         let store = Self {
-            target,
+            servers,
             username: table.read("username", Field::text)?,
             password: table.read("password", Field::text)?,
             ca: table.read("ca_file", file)?,
             client,
             prefix: table.read("prefix", |field| checked(field, field.text()?, LimiterBuilder::prefix))?,
             timeout: table.read("timeout", |field| {
-                checked(field, field.with(parse_duration)?, LimiterBuilder::timeout)
+                checked(field, field.with(quota::duration)?, LimiterBuilder::timeout)
             })?,
             on_failure: table.read("on_failure", Field::parsed)?,
             instances: table
@@ -86,26 +83,35 @@ impl Store {
             system_clock: table.read("clock", clock)?.unwrap_or(false),
         };
         // Counting in memory by accident would multiply every quota by the number of instances.
-        let Some(target_field) = target_field else {
+        let Some(servers_field) = servers_field else {
             return Err(table
                 .field
                 .error("no Redis is named; add `url`, or remove [store] to count in memory"));
         };
-        target_field
-            .check(store.redis().and_then(|redis| redis.as_ref().map_or(Ok(()), RedisConfig::check)))?;
+        if let Some(redis) = servers_field.check(store.redis())? {
+            servers_field.check(redis.check())?;
+        }
         Ok(store)
     }
 
     pub(super) fn uses_redis(&self) -> bool {
-        self.target.is_some()
+        self.servers.is_some()
     }
 
     pub(super) fn limiter(&self) -> Result<Limiter, ConfigError> {
         let mut builder = Limiter::builder();
-        builder = self.prefix.iter().fold(builder, LimiterBuilder::prefix);
-        builder = self.timeout.into_iter().fold(builder, LimiterBuilder::timeout);
-        builder = self.on_failure.into_iter().fold(builder, LimiterBuilder::on_failure);
-        builder = self.instances.into_iter().fold(builder, LimiterBuilder::instances);
+        if let Some(prefix) = &self.prefix {
+            builder = builder.prefix(prefix);
+        }
+        if let Some(timeout) = self.timeout {
+            builder = builder.timeout(timeout);
+        }
+        if let Some(policy) = self.on_failure {
+            builder = builder.on_failure(policy);
+        }
+        if let Some(instances) = self.instances {
+            builder = builder.instances(instances);
+        }
         if self.system_clock {
             builder = builder.clock(Clock::system());
         }
@@ -116,25 +122,31 @@ impl Store {
     }
 
     fn redis(&self) -> Result<Option<RedisConfig>, ConfigError> {
-        let mut redis = match &self.target {
+        let mut redis = match &self.servers {
             None => return Ok(None),
-            Some(Target::Url(url)) => RedisConfig::url(url),
+            Some(Servers::Url(url)) => RedisConfig::url(url),
             #[cfg(feature = "cluster")]
-            Some(Target::Cluster(urls)) => RedisConfig::cluster(urls),
+            Some(Servers::Cluster(urls)) => RedisConfig::cluster(urls),
             #[cfg(not(feature = "cluster"))]
-            Some(Target::Cluster(_)) => return Err(needs("cluster")),
+            Some(Servers::Cluster(_)) => return Err(needs("cluster")),
             #[cfg(feature = "sentinel")]
-            Some(Target::Sentinel(master, urls)) => RedisConfig::sentinel(master, urls),
+            Some(Servers::Sentinel(master, urls)) => RedisConfig::sentinel(master, urls),
             #[cfg(not(feature = "sentinel"))]
-            Some(Target::Sentinel(..)) => return Err(needs("sentinel")),
+            Some(Servers::Sentinel(..)) => return Err(needs("sentinel")),
         };
-        redis = self.username.iter().fold(redis, RedisConfig::username);
-        redis = self.password.iter().fold(redis, RedisConfig::password);
+        if let Some(username) = &self.username {
+            redis = redis.username(username);
+        }
+        if let Some(password) = &self.password {
+            redis = redis.password(password);
+        }
         #[cfg(feature = "tls")]
-        {
-            redis = self.ca.iter().cloned().fold(redis, RedisConfig::ca_pem);
-            redis =
-                self.client.iter().cloned().fold(redis, |redis, (chain, key)| redis.client_pem(chain, key));
+        if let Some(ca) = &self.ca {
+            redis = redis.ca_pem(ca.clone());
+        }
+        #[cfg(feature = "tls")]
+        if let Some((chain, key)) = &self.client {
+            redis = redis.client_pem(chain.clone(), key.clone());
         }
         #[cfg(not(feature = "tls"))]
         if self.ca.is_some() || self.client.is_some() {
@@ -158,16 +170,16 @@ fn checked<T: Clone>(
     field.check(set(Limiter::builder(), value.clone()).check()).map(|()| value)
 }
 
-fn target<'a>(table: &Table<'a>) -> Result<Option<(Target, Field<'a>)>, ConfigError> {
+fn servers<'a>(table: &Table<'a>) -> Result<Option<(Servers, Field<'a>)>, ConfigError> {
     Ok(Some(match (table.get("url"), table.get("cluster"), table.get("sentinel")) {
         (None, None, None) => return Ok(None),
-        (Some(url), None, None) => (Target::Url(url.text()?), url),
-        (None, Some(urls), None) => (Target::Cluster(urls.list(Field::text)?), urls),
+        (Some(url), None, None) => (Servers::Url(url.text()?), url),
+        (None, Some(urls), None) => (Servers::Cluster(urls.list(Field::text)?), urls),
         (None, None, Some(field)) => {
             let sentinel = field.table(&["master", "urls"])?;
             let master = sentinel.name("master", r#""main""#)?;
             let urls = sentinel.require("urls", r#"["redis://host:26379"]"#)?.list(Field::text)?;
-            (Target::Sentinel(master, urls), field)
+            (Servers::Sentinel(master, urls), field)
         }
         _ => return Err(table.field.error("give only one of url, cluster and sentinel")),
     }))

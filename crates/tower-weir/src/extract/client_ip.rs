@@ -10,7 +10,6 @@ use super::{forwarded, peer::peer};
 use crate::{
     error::ConfigError,
     key::{IPV6_PREFIX, Key},
-    words::quote,
 };
 
 /// How to find the client's address. The default trusts no proxy, and takes the peer's address.
@@ -135,13 +134,9 @@ pub(crate) fn parse_networks(
 }
 
 fn parse_network(text: &str) -> Result<IpNet, ConfigError> {
-    let network =
-        text.trim().parse().or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from)).map_err(|_| {
-            ConfigError::new(format!(
-                "invalid network {}; write an address or a CIDR, such as \"10.0.0.0/8\" or \"2001:db8::/32\"",
-                quote(text)
-            ))
-        })?;
+    const FIX: &str = r#"write an address or a CIDR, such as "10.0.0.0/8" or "2001:db8::/32""#;
+    let network = text.trim().parse().or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from));
+    let network = network.map_err(|_| ConfigError::invalid("network", text, FIX))?;
     // Addresses are unmapped before they are compared, so networks must be too.
     Ok(match (network.addr().to_canonical(), network) {
         (IpAddr::V4(address), IpNet::V6(mapped)) if mapped.prefix_len() >= 96 => {

@@ -3,13 +3,12 @@ use std::{sync::Arc, time::Duration};
 use super::{engine::Engine, handle::Limiter, lease::Leases, outbox::Outbox, policy::Policy, remote::Remote};
 use crate::{
     clock::Clock,
-    error::ConfigError,
+    error::{ConfigError, quote},
     limit::FailurePolicy,
     store::{
         memory::MemoryStore,
         redis::{Options, RedisConfig, RedisStore},
     },
-    words::quote,
 };
 
 /// The settings of a [`Limiter`]. Finish with [`redis`](Self::redis) or
@@ -158,7 +157,7 @@ impl LimiterBuilder {
     fn build(self, remote: Option<Arc<Remote>>) -> Limiter {
         let outbox = Arc::new(Outbox::new());
         let engine = Engine {
-            // Less could not hold a full sliding log in each shard.
+            // With less than 8 MiB, a shard of the table could not hold one full sliding log.
             memory: MemoryStore::new(self.max_memory.max(8 << 20), self.clock.clone()),
             leases: remote.clone().map(|remote| Leases::new(remote, outbox.clone())),
             outbox,

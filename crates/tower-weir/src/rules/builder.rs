@@ -11,9 +11,9 @@ use super::{
     style::{HeaderStyle, Styles},
 };
 use crate::{
-    error::ConfigError,
+    error::{ConfigError, quote},
     extract::{ClientIp, parse_networks},
-    words::{self, quote},
+    words,
 };
 
 /// Gathers [`Rules`]. Mistakes are reported by [`build`](Self::build).

@@ -7,7 +7,7 @@ use super::{
     rule::{MissingKey, Mode, Rule},
     set::{Match, RuleSet},
 };
-use crate::{limit::Scope, words::quote};
+use crate::{error::quote, limit::Scope};
 
 pub(super) fn explain(set: &RuleSet, method: &Method, path: &str) -> String {
     if let Some(pattern) = set.exemptions.pattern_for(path) {

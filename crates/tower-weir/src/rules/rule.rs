@@ -4,12 +4,12 @@ use http::{StatusCode, request::Parts};
 
 use super::{exempt::Predicate, statuses::Counting};
 use crate::{
-    error::ConfigError,
+    error::{ConfigError, quote},
     extract::{BoxError, ClientIp, KeyBy, Lookup},
     key::Key,
     limit::Limit,
     quota::Quota,
-    words::{self, quote},
+    words,
 };
 
 /// What a [`Rule`] does with a request that has no key.

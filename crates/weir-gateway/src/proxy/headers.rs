@@ -74,7 +74,8 @@ pub(super) fn prepare_response<B>(response: &mut Response<B>, websocket: bool) {
     *response.version_mut() = Version::HTTP_11;
 }
 
-/// Spares those that are read before they go, or that frame the message.
+/// Removes the headers that `Connection` names. Those that frame the message, or that we still have to read,
+/// stay for now.
 fn remove_named_by_connection(headers: &mut HeaderMap) {
     let named = tokens(headers, CONNECTION).filter_map(|token| token.parse::<HeaderName>().ok());
     let spared = [CONNECTION, CONTENT_LENGTH, HOST, TE, TRANSFER_ENCODING, UPGRADE];

@@ -1,6 +1,6 @@
 //! Forwards an admitted request to the upstream, and its response back.
 
-mod failure;
+mod error;
 mod headers;
 mod tunnel;
 mod upload;
@@ -16,24 +16,24 @@ use hyper::body::Incoming;
 use tower_weir::{BoxError, ClientIp};
 
 pub(crate) use self::headers::prepare_for_limiter;
-use self::{failure::Failure, headers::Peer, upload::Upload, upstream::Upstream};
+use self::{error::ProxyError, headers::Peer, upload::Upload, upstream::Upstream};
 use crate::{listener::Lifetime, settings::Settings};
 
 type Body = Either<Incoming, Full<Bytes>>;
 
 pub(crate) struct Proxy {
-    target: ArcSwap<Target>,
+    destination: ArcSwap<Destination>,
     lifetime: Lifetime,
 }
 
 /// What a reload can change.
-struct Target {
+struct Destination {
     upstream: Arc<Upstream>,
     timeout: Duration,
     client_ip: ClientIp,
 }
 
-impl Target {
+impl Destination {
     /// Keeps the `current` upstream, with its connections, if that has not changed.
     fn new(settings: &Settings, current: Option<&Arc<Upstream>>) -> Result<Self, BoxError> {
         let uri = settings
@@ -54,11 +54,12 @@ impl Target {
 
 impl Proxy {
     pub(crate) fn new(settings: &Settings, lifetime: Lifetime) -> Result<Self, BoxError> {
-        Ok(Self { target: ArcSwap::from_pointee(Target::new(settings, None)?), lifetime })
+        Ok(Self { destination: ArcSwap::from_pointee(Destination::new(settings, None)?), lifetime })
     }
 
     pub(crate) fn update(&self, settings: &Settings) -> Result<(), BoxError> {
-        self.target.store(Arc::new(Target::new(settings, Some(&self.target.load().upstream))?));
+        self.destination
+            .store(Arc::new(Destination::new(settings, Some(&self.destination.load().upstream))?));
         Ok(())
     }
 
@@ -80,27 +81,27 @@ impl Client {
     ) -> Result<Response<Body>, Infallible> {
         Ok(match self.try_forward(request).await {
             Ok(response) => response.map(Either::Left),
-            Err(failure) => failure.into_response().map(Either::Right),
+            Err(error) => error.into_response().map(Either::Right),
         })
     }
 
-    async fn try_forward(&self, mut request: Request<Incoming>) -> Result<Response<Incoming>, Failure> {
+    async fn try_forward(&self, mut request: Request<Incoming>) -> Result<Response<Incoming>, ProxyError> {
         if request.method() == Method::CONNECT {
-            return Err(Failure::Target);
+            return Err(ProxyError::Target);
         }
-        let target = self.proxy.target.load_full();
+        let destination = self.proxy.destination.load_full();
         let downstream = headers::asks_for_websocket(&request).then(|| hyper::upgrade::on(&mut request));
         let (mut parts, body) = request.into_parts();
         let (body, progress) = Upload::watch(body);
-        let trusted = target.client_ip.trusts(self.peer.address);
+        let trusted = destination.client_ip.trusts(self.peer.address);
         headers::prepare_request(&mut parts, &self.peer, trusted, downstream.is_some());
 
-        let response = target.upstream.send(Request::from_parts(parts, body))?;
+        let response = destination.upstream.send(Request::from_parts(parts, body))?;
         let mut response =
-            progress.unless_stalled(target.timeout, response).await.ok_or(Failure::Silent)??;
+            progress.unless_stalled(destination.timeout, response).await.ok_or(ProxyError::Silent)??;
         let switching = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         if switching {
-            let downstream = downstream.ok_or(Failure::UnaskedUpgrade)?;
+            let downstream = downstream.ok_or(ProxyError::UnaskedUpgrade)?;
             self.proxy.lifetime.tasks.spawn(tunnel::run(downstream, hyper::upgrade::on(&mut response)));
         }
         headers::prepare_response(&mut response, switching);

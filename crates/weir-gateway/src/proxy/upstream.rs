@@ -17,7 +17,7 @@ use rustls::{ClientConfig, RootCertStore};
 use thread_local::ThreadLocal;
 use tower_weir::BoxError;
 
-use super::{failure::Failure, upload::Upload};
+use super::{error::ProxyError, upload::Upload};
 
 pub(super) struct Upstream {
     pub(super) uri: Uri,
@@ -27,7 +27,8 @@ pub(super) struct Upstream {
 }
 
 struct Pools {
-    /// A deep copy, as each request clones it several times and clones share a reference count.
+    /// This worker's own copy. Each request clones it several times, and clones of one copy would make the
+    /// cores contend for its reference count.
     uri: Uri,
     http1: Client<HttpsConnector<HttpConnector>, Upload>,
     http2: Client<HttpsConnector<HttpConnector>, Upload>,
@@ -64,20 +65,20 @@ impl Upstream {
         Ok(Self { uri, tls, pools: ThreadLocal::new() })
     }
 
-    pub(super) fn send(&self, mut request: Request<Upload>) -> Result<ResponseFuture, Failure> {
+    pub(super) fn send(&self, mut request: Request<Upload>) -> Result<ResponseFuture, ProxyError> {
         let pools = self.pools.get_or(|| Pools::new(self));
         // Only the path and query come from the request, so it can never choose the server.
         let mut target = pools.uri.clone().into_parts();
-        target.path_and_query = Some(request.uri().path_and_query().cloned().ok_or(Failure::Target)?);
+        target.path_and_query = Some(request.uri().path_and_query().cloned().ok_or(ProxyError::Target)?);
         if target
             .path_and_query
             .as_ref()
             .map(PathAndQuery::path)
             .is_some_and(|path| !path.starts_with('/') && path != "*")
         {
-            return Err(Failure::Target);
+            return Err(ProxyError::Target);
         }
-        *request.uri_mut() = Uri::from_parts(target).map_err(|_| Failure::Target)?;
+        *request.uri_mut() = Uri::from_parts(target).map_err(|_| ProxyError::Target)?;
 
         if is_grpc(&request) {
             // HTTP/2 forbids a Host that differs from the authority.

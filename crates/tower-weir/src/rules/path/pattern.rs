@@ -1,7 +1,7 @@
 //! axum's path syntax.
 
 use super::normal;
-use crate::{error::ConfigError, words::quote};
+use crate::error::ConfigError;
 
 /// Bounds the depth of the trie, and so of the recursion through it.
 const MAX_SEGMENTS: usize = 64;
@@ -31,9 +31,7 @@ impl Pattern {
             let (as_sent, normal) = (segments(&marked)?, segments(&normal::form(&marked))?);
             Ok(Self { text: text.to_owned(), as_sent, normal })
         };
-        read().map_err(|problem: &str| {
-            ConfigError::new(format!("invalid path pattern {}: {problem}", quote(text)))
-        })
+        read().map_err(|problem: &str| ConfigError::invalid("path pattern", text, problem))
     }
 }
 

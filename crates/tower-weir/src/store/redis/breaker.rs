@@ -70,6 +70,7 @@ impl Breaker {
             outage.error = error.clone();
         } else if state.failures >= FAILURES_TO_OPEN {
             let summary = Throttle::new();
+            // The line below is the first, so the next is not due for a while.
             summary.due();
             state.outage = Some(Outage { since: Instant::now(), error: error.clone(), skipped: 0, summary });
             self.set_open(true);
@@ -105,7 +106,7 @@ impl Breaker {
     }
 }
 
-/// A failed primary that has been replaced must not stay open in the metrics.
+/// When a failed primary is replaced, its server is dropped. Its gauge must not say for ever that it is down.
 impl Drop for Breaker {
     fn drop(&mut self) {
         self.end_outage("the unavailable Redis is no longer used");

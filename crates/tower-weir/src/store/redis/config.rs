@@ -114,7 +114,7 @@ impl RedisConfig {
         }
     }
 
-    /// Finds what making a store would, without making one.
+    /// Gives the error that making a store would, without making one.
     #[cfg(feature = "toml")]
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
         match &self.location {

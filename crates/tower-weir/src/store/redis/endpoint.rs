@@ -9,10 +9,7 @@ use redis::{
 };
 
 use super::failure::{store_error, timed_out};
-use crate::{
-    error::{ConfigError, StoreError},
-    words::quote,
-};
+use crate::error::{ConfigError, StoreError};
 
 /// Far longer than a request's deadline, so that a slow handshake still gets done.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -24,11 +21,9 @@ impl Endpoint {
     pub(super) fn parse(url: &str) -> Result<Self, ConfigError> {
         let url = url.trim();
         let invalid = |problem: &str| {
-            ConfigError::new(format!(
-                "invalid Redis URL {}: {problem}; write \"redis://user:password@host:6379/0\", \"rediss://host:6380\" \
-                 or \"unix:///run/redis.sock\", with any / ? # @ in the password percent-encoded",
-                quote(&redacted(url))
-            ))
+            let fix = "write \"redis://user:password@host:6379/0\", \"rediss://host:6380\" or \
+                       \"unix:///run/redis.sock\", with any / ? # @ in the password percent-encoded";
+            ConfigError::invalid("Redis URL", &redacted(url), format!("{problem}; {fix}"))
         };
         if !cfg!(feature = "tls") && url.to_ascii_lowercase().starts_with("rediss:") {
             return Err(invalid("TLS needs tower-weir's `tls` feature"));

@@ -10,8 +10,9 @@ use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
 use http_body_util::Full;
 use hyper_util::client::legacy;
 use parking_lot::Mutex;
+use serde_json::json;
 
-pub(super) enum Failure {
+pub(super) enum ProxyError {
     /// The request does not name a path.
     Target,
     Body,
@@ -20,7 +21,7 @@ pub(super) enum Failure {
     Silent,
 }
 
-impl From<legacy::Error> for Failure {
+impl From<legacy::Error> for ProxyError {
     fn from(error: legacy::Error) -> Self {
         // hyper blames its user, which is us, for a body that the client broke off.
         let cause = error.source().and_then(|cause| cause.downcast_ref::<hyper::Error>());
@@ -28,7 +29,7 @@ impl From<legacy::Error> for Failure {
     }
 }
 
-impl Failure {
+impl ProxyError {
     pub(super) fn into_response(self) -> Response<Full<Bytes>> {
         let (status, detail) = match &self {
             Self::Target => (StatusCode::BAD_REQUEST, "the request's target must be a path"),
@@ -40,10 +41,10 @@ impl Failure {
         if status.is_server_error() {
             self.report(status, detail);
         }
-        let (title, code) = (status.canonical_reason().unwrap_or_default(), status.as_u16());
+        let title = status.canonical_reason();
         let json =
-            format!(r#"{{"type":"about:blank","title":"{title}","status":{code},"detail":"{detail}"}}"#);
-        let mut response = Response::new(json.into());
+            json!({ "type": "about:blank", "title": title, "status": status.as_u16(), "detail": detail });
+        let mut response = Response::new(json.to_string().into());
         *response.status_mut() = status;
         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
         response

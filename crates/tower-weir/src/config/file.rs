@@ -1,0 +1,125 @@
+use std::{fmt, path::Path};
+
+use super::{
+    document::{Document, GATEWAY_KEYS, read_file},
+    expand, rules,
+    store::Store,
+};
+use crate::{
+    error::{ConfigError, quote},
+    limiter::Limiter,
+    rules::Rules,
+};
+
+const SECTIONS: [&str; 5] = ["store", "client_ip", "response", "exempt", "limit"];
+
+/// A rules file that has been read and checked.
+#[derive(Clone)]
+pub struct Config {
+    rules: Rules,
+    store: Store,
+    gateway_settings: Vec<GatewaySetting>,
+}
+
+/// One of the gateway's keys, which is not read until the gateway asks for it.
+#[derive(Clone)]
+struct GatewaySetting {
+    key: &'static str,
+    /// The file and the line.
+    location: String,
+    unexpanded: String,
+}
+
+impl Config {
+    /// Reads a file, and expands `${VAR}` from the environment. Certificate paths are relative to the
+    /// file.
+    ///
+    /// # Errors
+    ///
+    /// With the file, the line, the cause and the likely fix. A file may have up to 16 MiB and 10,000
+    /// limits.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
+        let path = path.as_ref();
+        let name = path.display().to_string();
+        let bytes = read_file(path)
+            .map_err(|error| ConfigError::new(format!("{name}: cannot read the file: {error}")))?;
+        Self::from_bytes(&bytes, &name, path.parent().unwrap_or(Path::new("")))
+    }
+
+    /// Reads the text of a file, as [`load`](Self::load) does.
+    ///
+    /// # Errors
+    ///
+    /// As for `load`.
+    pub fn parse(text: &str) -> Result<Self, ConfigError> {
+        Self::from_bytes(text.as_bytes(), "<rules>", Path::new(""))
+    }
+
+    /// The rules, for [`RateLimitLayer::new`](crate::RateLimitLayer::new) or
+    /// [`set_rules`](crate::RateLimitLayer::set_rules).
+    pub fn rules(&self) -> Rules {
+        self.rules.clone()
+    }
+
+    /// A new limiter on the file's `[store]`. Keep it across reloads, as counts in memory live in it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Limiter::redis`], though loading has checked the same things.
+    pub fn limiter(&self) -> Result<Limiter, ConfigError> {
+        self.store.limiter()
+    }
+
+    /// Whether the file names a Redis.
+    pub fn uses_redis(&self) -> bool {
+        self.store.uses_redis()
+    }
+
+    /// Whether the two files have the same `[store]`. If not, swapping the rules is not enough.
+    pub fn same_store(&self, other: &Self) -> bool {
+        self.store == other.store
+    }
+
+    /// One of the gateway's keys (`listen`, `upstream`, `upstream_timeout` and `admin`), expanded and then
+    /// read by `parse`. They are not looked at until then, so an application can ignore them.
+    ///
+    /// # Errors
+    ///
+    /// If a variable is not set, or with the error from `parse`, and with the file and line.
+    pub fn gateway_setting<T, E: fmt::Display>(
+        &self,
+        key: &str,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<Option<T>, ConfigError> {
+        let Some(setting) = self.gateway_settings.iter().find(|setting| setting.key == key) else {
+            return Ok(None);
+        };
+        let parsed = expand::parse(&setting.unexpanded, |value| {
+            // The message is not ours, and may quote the value with or without the spaces around it.
+            let explain = |error: E| error.to_string().replace(&quote(value), &quote(value.trim()));
+            parse(value).map_err(|error| ConfigError::quoting(value.trim(), |_| explain(error)))
+        });
+        parsed.map(Some).map_err(|error| ConfigError::new(format!("{}: {key}: {error}", setting.location)))
+    }
+
+    fn from_bytes(bytes: &[u8], name: &str, folder: &Path) -> Result<Self, ConfigError> {
+        let document = Document::new(bytes, name)?;
+        let tree = document.parse()?;
+        let top = document.top(&tree, &[&GATEWAY_KEYS[..], &SECTIONS].concat())?;
+        let mut gateway_settings = Vec::new();
+        for key in GATEWAY_KEYS {
+            if let Some(field) = top.get(key) {
+                let unexpanded = field.raw_text()?.to_owned();
+                gateway_settings.push(GatewaySetting { key, location: field.location(), unexpanded });
+            }
+        }
+        Ok(Self { store: Store::read(&top, folder)?, rules: rules::read(&top)?, gateway_settings })
+    }
+}
+
+/// Leaves out the store and the settings, which can hold passwords.
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config").field("rules", &self.rules).finish_non_exhaustive()
+    }
+}
