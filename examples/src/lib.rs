@@ -3,7 +3,10 @@
 use std::{env, net::SocketAddr};
 
 use axum::Router;
-use tokio::net::TcpListener;
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+};
 use tower_weir::{BoxError, ConfigError, Limiter};
 
 /// Counts in Redis if `REDIS_URL` is set, and otherwise in memory. Also starts the log.
@@ -22,7 +25,23 @@ pub async fn listen(try_this: &str) -> Result<TcpListener, BoxError> {
     Ok(listener)
 }
 
-/// Serves `app` with the peer's address, which limits by IP need.
-pub async fn serve(app: Router, try_this: &str) -> Result<(), BoxError> {
-    Ok(axum::serve(listen(try_this).await?, app.into_make_service_with_connect_info::<SocketAddr>()).await?)
+/// Serves `app` with the peer's address, which limits by IP need, until it is told to stop.
+pub async fn serve(app: Router, limiter: &Limiter, try_this: &str) -> Result<(), BoxError> {
+    let stopped = stopped()?;
+    let app = app.into_make_service_with_connect_info::<SocketAddr>();
+    axum::serve(listen(try_this).await?, app).with_graceful_shutdown(stopped).await?;
+    // The last requests' settlements and refunds may still be on their way to Redis.
+    limiter.flush().await;
+    Ok(())
+}
+
+/// Ends at Ctrl-C or SIGTERM.
+pub fn stopped() -> std::io::Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    Ok(async move {
+        tokio::select! {
+            _ = tokio::signal::ctrl_c() => {}
+            _ = terminate.recv() => {}
+        }
+    })
 }

@@ -13,12 +13,16 @@ pub struct Certificates {
 
 impl Certificates {
     pub fn generate() -> Self {
+        Self::for_names(&["localhost", "127.0.0.1"])
+    }
+
+    pub fn for_names(names: &[&str]) -> Self {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         authority.distinguished_name.push(DnType::CommonName, "Weir test CA");
         let issuer = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
         let key = KeyPair::generate().unwrap();
-        let leaf = CertificateParams::new(["localhost".to_owned(), "127.0.0.1".to_owned()]).unwrap();
+        let leaf = CertificateParams::new(Vec::from_iter(names.iter().map(|name| name.to_string()))).unwrap();
         let made = Self {
             ca: issuer.pem(),
             certificate: leaf.signed_by(&key, &issuer).unwrap().pem(),

@@ -48,6 +48,15 @@ impl Cluster {
         Self { nodes }
     }
 
+    /// One node that has every slot. Like ElastiCache Serverless, it is one endpoint that keeps slot rules.
+    pub fn of_one_node(config: &str) -> Redis {
+        let node = Redis::with(&format!("cluster-enabled yes\n{config}"));
+        let slots = Vec::from_iter((0..16384).map(|slot| slot.to_string()));
+        node.run(&format!("CLUSTER ADDSLOTS {}", slots.join(" ")));
+        block_until("the node is up", || node.get::<String>("CLUSTER INFO").contains("cluster_state:ok"));
+        node
+    }
+
     pub fn config(&self) -> RedisConfig {
         RedisConfig::cluster(self.nodes[..3].iter().map(Redis::url))
     }

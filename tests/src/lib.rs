@@ -9,6 +9,7 @@ mod process;
 mod relay;
 mod sentinel;
 mod server;
+mod twemproxy;
 pub mod web;
 
 use std::time::{Duration, Instant};
@@ -23,6 +24,7 @@ pub use self::{
     relay::{Fault, Relay},
     sentinel::Sentinels,
     server::Redis,
+    twemproxy::Twemproxy,
 };
 
 pub const ALGORITHMS: [Algorithm; 6] = [
@@ -76,6 +78,7 @@ pub fn block_until(what: &str, mut condition: impl FnMut() -> bool) {
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/algorithms.md")]
 #[doc = include_str!("../../docs/keys.md")]
+#[doc = include_str!("../../docs/operations.md")]
 #[doc = include_str!("../../docs/rules.md")]
 #[doc = include_str!("../../docs/tower-governor.md")]
 struct Manual;

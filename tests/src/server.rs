@@ -114,6 +114,11 @@ impl Redis {
         self.get("KEYS *")
     }
 
+    /// Whether the server knows this setting, which tells its version apart.
+    pub fn has_setting(&self, name: &str) -> bool {
+        !self.get::<Vec<String>>(&format!("CONFIG GET {name}")).is_empty()
+    }
+
     pub fn is_primary(&self) -> bool {
         self.info("role").is_some_and(|role| role == "master")
     }

@@ -87,7 +87,8 @@ pub enum StoreErrorKind {
     Server,
     /// The key holds something that Weir did not write. Other keys are unaffected.
     BadKey,
-    /// Redis is answering, but this instance has more requests than it can send in time.
+    /// Redis is answering, but this instance has more requests than it can send in time, is short of
+    /// CPU, or waits for a pool that the application has exhausted.
     Overloaded,
     /// An async lookup of the key or the quota failed.
     Lookup,
@@ -105,9 +106,21 @@ impl StoreError {
 }
 
 impl StoreErrorKind {
+    pub(crate) const ALL: [Self; 9] = [
+        Self::Connection,
+        Self::Timeout,
+        Self::Auth,
+        Self::ReadOnly,
+        Self::OutOfMemory,
+        Self::Server,
+        Self::BadKey,
+        Self::Overloaded,
+        Self::Lookup,
+    ];
+
     /// Whether the server is in trouble, rather than this process or one key.
     pub(crate) fn blames_server(self) -> bool {
-        !matches!(self, Self::Overloaded | Self::BadKey)
+        !matches!(self, Self::Overloaded | Self::BadKey | Self::Lookup)
     }
 
     /// The kind's label in metrics and logs.

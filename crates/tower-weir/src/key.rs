@@ -2,7 +2,7 @@
 
 use std::{
     fmt::{self, Write},
-    net::IpAddr,
+    net::{IpAddr, Ipv4Addr},
 };
 
 use arrayvec::ArrayString;
@@ -31,8 +31,8 @@ pub(crate) const IPV6_PREFIX: u8 = 64;
 pub struct Key(ArrayString<LONGEST>);
 
 impl Key {
-    /// A client address. An IPv6 address stands for its /64, and an IPv4-mapped one for the IPv4
-    /// address. For another prefix length, see [`ClientIp::key`](crate::ClientIp::key).
+    /// A client address. An IPv6 address stands for its /64, and one that carries an IPv4
+    /// address, mapped or through NAT64 or Teredo, for that. For another prefix length, see [`ClientIp::key`](crate::ClientIp::key).
     pub fn ip(address: impl Into<IpAddr>) -> Self {
         Self::network(address.into(), IPV6_PREFIX)
     }
@@ -70,7 +70,7 @@ impl Key {
     }
 
     pub(crate) fn network(address: IpAddr, ipv6_prefix: u8) -> Self {
-        match address.to_canonical() {
+        match embedded_ipv4(address).map_or(address, IpAddr::V4) {
             // This is the usual key, so it skips the formatter, which would take a twentieth of a request's time.
             IpAddr::V4(address) => {
                 let mut text = ArrayString::new();
@@ -81,6 +81,9 @@ impl Key {
                 Self(text)
             }
             IpAddr::V6(address) => {
+                // A local NAT64 prefix hides each IPv4 client in an address of its own, at a place that we cannot know.
+                let is_local_nat64 = address.segments()[..3] == [0x64, 0xff9b, 1];
+                let ipv6_prefix = if is_local_nat64 { 128 } else { ipv6_prefix };
                 let network = Ipv6Net::new(address, ipv6_prefix).unwrap_or_else(|_| address.into());
                 Self::new(format_args!("ip:{}", network.trunc()))
             }
@@ -110,6 +113,18 @@ impl fmt::Display for Key {
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Key({self})")
+    }
+}
+
+/// The IPv4 client that an IPv6 address stands for: mapped, behind NAT64's well-known prefix, or in a
+/// Teredo tunnel. Such clients share one /64 that says nothing about them.
+pub(crate) fn embedded_ipv4(address: IpAddr) -> Option<Ipv4Addr> {
+    let IpAddr::V6(address) = address else { return None };
+    let last_bits = address.to_bits() as u32;
+    match address.segments() {
+        [0, 0, 0, 0, 0, 0xffff, ..] | [0x64, 0xff9b, 0, 0, 0, 0, ..] => Some(last_bits.into()),
+        [0x2001, 0, ..] => Some((!last_bits).into()),
+        _ => None,
     }
 }
 

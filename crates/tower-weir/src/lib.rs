@@ -65,6 +65,7 @@ mod identity;
 mod key;
 mod limit;
 mod observe;
+mod problems;
 mod quota;
 mod words;
 
@@ -79,8 +80,9 @@ pub use self::{
     key::Key,
     layer::{RateLimit, RateLimitLayer, ResponseBody, ResponseFuture},
     limit::{FailurePolicy, Limit},
-    limiter::{Allowed, DecidedBy, Denied, Limiter, LimiterBuilder, Reservation, Usage},
+    limiter::{Allowed, DecidedBy, Denied, Health, Limiter, LimiterBuilder, Reservation, Usage},
+    problems::Problem,
     quota::{Algorithm, Quota},
     rules::{HeaderStyle, MissingKey, Mode, Route, Rule, Rules, RulesBuilder},
-    store::redis::RedisConfig,
+    store::redis::{Credentials, RedisConfig, ServerHealth, ServerState},
 };

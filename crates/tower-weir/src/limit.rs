@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 use crate::{
     error::ConfigError,
     identity::Series,
-    observe::{Decisions, Outcome},
+    observe::Decisions,
     quota::{self, Algorithm, Quota},
     words,
 };
@@ -184,8 +184,8 @@ impl Limit {
         }
     }
 
-    pub(crate) fn observe(&self, shadow: bool, outcome: Outcome) {
-        self.terms.decisions.count(shadow, outcome);
+    pub(crate) fn decisions(&self) -> &Decisions {
+        &self.terms.decisions
     }
 
     pub(crate) fn series(&self) -> &Series {

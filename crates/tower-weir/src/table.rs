@@ -1,11 +1,14 @@
 //! The one kind of local table: sharded, capped in bytes, and self-cleaning.
 
+use std::sync::Arc;
+
 use parking_lot::{Mutex, MutexGuard};
-use quick_cache::{Weighter, unsync::Cache};
+use quick_cache::{DefaultHashBuilder, Lifecycle, Weighter, unsync::Cache};
 
 use crate::{
     clock::{Clock, Now},
     identity::CounterId,
+    problems::{Problems, Reason},
 };
 
 pub(crate) const SHARDS: usize = 16;
@@ -27,7 +30,7 @@ pub(crate) trait Expiring {
 pub(crate) struct Table<V>([Mutex<Shard<V>>; SHARDS]);
 
 pub(crate) struct Shard<V> {
-    cache: Cache<CounterId, V, Bytes>,
+    cache: Cache<CounterId, V, Bytes, DefaultHashBuilder, Evictions>,
     inserts_until_sweep: usize,
     clock: Clock,
 }
@@ -41,12 +44,41 @@ impl<V: Expiring> Weighter<CounterId, V> for Bytes {
     }
 }
 
+/// Reports the entries that are evicted while they still matter.
+#[derive(Clone)]
+struct Evictions {
+    clock: Clock,
+    problems: Option<Arc<Problems>>,
+}
+
+impl<V: Expiring> Lifecycle<CounterId, V> for Evictions {
+    type RequestState = ();
+
+    fn on_evict(&self, (): &mut (), _: CounterId, value: V) {
+        if let Some(problems) = &self.problems
+            && !value.is_stale(self.clock.now())
+        {
+            problems.uncounted(
+                Reason::Evicted,
+                "the table is full; raise `LimiterBuilder::max_memory`, or count in Redis",
+            );
+        }
+    }
+}
+
 impl<V: Expiring> Table<V> {
+    /// A table whose entries only save work, so that evicting one is no loss.
     pub(crate) fn new(bytes: usize, clock: &Clock) -> Self {
+        Self::reporting_evictions(bytes, clock, None)
+    }
+
+    pub(crate) fn reporting_evictions(bytes: usize, clock: &Clock, problems: Option<Arc<Problems>>) -> Self {
         let bytes = bytes / SHARDS;
         let entries = bytes / (OVERHEAD + size_of::<V>());
+        let evictions = Evictions { clock: clock.clone(), problems };
         Self(std::array::from_fn(|_| {
-            let cache = Cache::with_weighter(entries, bytes as u64, Bytes);
+            let cache =
+                Cache::with(entries, bytes as u64, Bytes, DefaultHashBuilder::default(), evictions.clone());
             Mutex::new(Shard { cache, inserts_until_sweep: 0, clock: clock.clone() })
         }))
     }

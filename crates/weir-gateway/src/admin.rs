@@ -6,6 +6,7 @@ use bytes::Bytes;
 use http::{HeaderValue, Request, Response, StatusCode, header::CONTENT_TYPE};
 use http_body_util::Full;
 use hyper::{body::Incoming, service::service_fn};
+use metrics::{counter, describe_counter};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use tower_weir::BoxError;
 
@@ -22,6 +23,7 @@ pub(crate) fn start(address: SocketAddr) -> Result<SocketAddr, BoxError> {
         .set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &SECONDS)?
         .set_buckets_for_metric(Matcher::Suffix("_size".into()), &SIZES)?
         .install_recorder()?;
+    start_at_zero();
     tokio::spawn(keep_up(metrics.clone()));
     tracing::info!(%address, "serving /metrics and /healthz");
     // It has a lifetime of its own, so that it still answers while the proxy drains.
@@ -30,6 +32,18 @@ pub(crate) fn start(address: SocketAddr) -> Result<SocketAddr, BoxError> {
         service_fn(move |request| ready(Ok::<_, Infallible>(answer(&request, &metrics))))
     });
     Ok(address)
+}
+
+/// An alert on a counter's increase misses a series that starts at 1. The library does the same for its own.
+fn start_at_zero() {
+    describe_counter!("weir_reloads_total", "Reloads of the rules file.");
+    describe_counter!("weir_upstream_errors_total", "Requests that the upstream failed.");
+    for result in ["ok", "error"] {
+        counter!("weir_reloads_total", "result" => result).increment(0);
+    }
+    for status in ["502", "504"] {
+        counter!("weir_upstream_errors_total", "status" => status).increment(0);
+    }
 }
 
 /// Histogram samples pile up until this runs, whether or not anybody scrapes.

@@ -34,10 +34,13 @@ pub(crate) enum Command {
         #[arg(long, value_name = "TIME", default_value = "25s", value_parser = parse_duration)]
         drain_timeout: Duration,
     },
-    /// Check FILE without connecting to anything; exit 1 with the line and the cause if it is wrong
+    /// Check FILE; exit 1 with the line and the cause if it is wrong
     Check {
         /// The rules file
         file: PathBuf,
+        /// Also try the real script on the store, and exit 1 if limits would not be enforced
+        #[arg(long)]
+        connect: bool,
     },
     /// Say which limits apply to a request, and why
     Explain {

@@ -1,6 +1,7 @@
 //! The commands that answer a question and exit.
 
 use std::{
+    io::Write,
     path::Path,
     time::{Duration, Instant},
 };
@@ -10,11 +11,21 @@ use tower_weir::{BoxError, Key, Limit, Limiter, StoreError, StoreErrorKind, conf
 
 use crate::{cli::Counter, settings::Settings};
 
-pub(crate) fn check(file: &Path) -> Result<String, BoxError> {
-    let settings = Settings::load(file)?;
-    let store = if settings.config.uses_redis() { "in Redis" } else { "in memory" };
-    let note = if settings.upstream.is_some() { "" } else { "; `weir serve` would also need `upstream`" };
-    Ok(format!("{}: ok, counting {store}{note}\n", file.display()))
+pub(crate) async fn check(file: &Path, connect: bool) -> Result<String, BoxError> {
+    let Settings { config, upstream, .. } = Settings::load(file)?;
+    let warnings = config.warnings().map(|warning| format!("warning: {warning}\n"));
+    let mut report: String = warnings.chain(config.notes().map(|note| format!("note: {note}\n"))).collect();
+    if connect {
+        let examined = config.examine_store().await?;
+        report += &examined.to_string();
+        if let Some(error) = examined.error() {
+            let _ = std::io::stdout().write_all(report.as_bytes());
+            return Err(format!("limits would not be enforced: {error}").into());
+        }
+    }
+    let store = if config.uses_redis() { "in Redis" } else { "in memory" };
+    let note = if upstream.is_some() { "" } else { "; `weir serve` would also need `upstream`" };
+    Ok(format!("{report}{}: ok, counting {store}{note}\n", file.display()))
 }
 
 pub(crate) fn explain(file: &Path, method: &str, path: &str) -> Result<String, BoxError> {

@@ -52,7 +52,7 @@ async fn run(cli: Cli) -> Result<String, BoxError> {
             logging::start(log_format);
             serve::file(file, drain_timeout).await.map(|()| String::new())
         }
-        Some(Command::Check { file }) => commands::check(&file),
+        Some(Command::Check { file, connect }) => commands::check(&file, connect).await,
         Some(Command::Explain { file, method, path }) => commands::explain(&file, &method, &path),
         Some(Command::Inspect(counter)) => commands::inspect(&counter).await,
         Some(Command::Reset(counter)) => commands::reset(&counter).await,

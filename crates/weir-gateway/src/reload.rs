@@ -3,7 +3,7 @@
 use std::{io, net::SocketAddr, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tower_weir::{BoxError, RateLimitLayer};
+use tower_weir::{BoxError, Limiter, RateLimitLayer};
 
 use crate::{proxy::Proxy, settings::Settings};
 
@@ -30,6 +30,7 @@ impl Reloader {
         mut self,
         running: Settings,
         admin: Option<SocketAddr>,
+        limiter: Limiter,
         layer: RateLimitLayer,
         proxy: Arc<Proxy>,
     ) {
@@ -49,6 +50,7 @@ impl Reloader {
                 }
                 proxy.update(&settings)?;
                 layer.set_rules(settings.config.rules());
+                settings.config.renew_credentials(&limiter);
                 Ok::<_, BoxError>(settings)
             });
             metrics::counter!("weir_reloads_total", "result" => if result.is_ok() { "ok" } else { "error" })

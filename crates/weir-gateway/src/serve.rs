@@ -6,7 +6,7 @@ use http::Request;
 use hyper::{body::Incoming, service::service_fn};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tower::{Layer, Service};
-use tower_weir::{BoxError, PeerAddr, RateLimitLayer};
+use tower_weir::{BoxError, Limiter, PeerAddr, RateLimitLayer};
 
 use crate::{
     admin,
@@ -22,7 +22,13 @@ pub(crate) async fn file(path: PathBuf, drain_timeout: Duration) -> Result<(), B
     let reloader = Reloader::new(path.clone())?;
     let settings = Settings::load(&path)?;
     let gateway = Gateway::start(&settings)?;
-    tokio::spawn(reloader.run(settings, gateway.admin, gateway.layer.clone(), gateway.proxy.clone()));
+    tokio::spawn(reloader.run(
+        settings,
+        gateway.admin,
+        gateway.limiter.clone(),
+        gateway.layer.clone(),
+        gateway.proxy.clone(),
+    ));
     gateway.run_until_stopped(drain_timeout).await;
     Ok(())
 }
@@ -30,6 +36,7 @@ pub(crate) async fn file(path: PathBuf, drain_timeout: Duration) -> Result<(), B
 pub(crate) struct Gateway {
     pub(crate) address: SocketAddr,
     admin: Option<SocketAddr>,
+    limiter: Limiter,
     layer: RateLimitLayer,
     proxy: Arc<Proxy>,
     lifetime: Lifetime,
@@ -45,10 +52,12 @@ impl Gateway {
         let workers = Workers::start()?;
         let listener = Listener::bind(settings.listen)?.spread_over(&workers);
         let admin = settings.admin.map(admin::start).transpose()?;
-        let layer = RateLimitLayer::new(settings.config.limiter()?, settings.config.rules());
+        let limiter = settings.config.limiter()?;
+        let layer = RateLimitLayer::new(limiter.clone(), settings.config.rules());
         let gateway = Self {
             address: listener.address,
             admin,
+            limiter,
             layer,
             proxy,
             lifetime,
@@ -77,9 +86,16 @@ impl Gateway {
         let mut stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
         stop().await;
         tracing::info!(timeout = ?drain_timeout, "stopping; finishing the requests in flight");
+        let finish = async {
+            let is_drained = tokio::time::timeout(drain_timeout, self.lifetime.drain()).await.is_ok();
+            self.limiter.flush().await;
+            is_drained
+        };
         tokio::select! {
-            () = self.lifetime.drain() => tracing::info!("stopped"),
-            () = tokio::time::sleep(drain_timeout) => tracing::warn!("stopped, cutting off the requests that were left"),
+            is_drained = finish => match is_drained {
+                true => tracing::info!("stopped"),
+                false => tracing::warn!("stopped, cutting off the requests that were left"),
+            },
             () = stop() => tracing::warn!("stopped at once on a second signal"),
         }
     }

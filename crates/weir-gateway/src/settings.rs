@@ -49,7 +49,7 @@ impl Settings {
         let settings = [
             ("listen", self.listen != running.listen),
             ("admin", self.admin != running.admin),
-            ("[store]", !self.config.same_store(&running.config)),
+            ("[store]", self.config.needs_new_limiter(&running.config)),
         ];
         settings.into_iter().filter(|(_, has_changed)| *has_changed).map(|(name, _)| name)
     }

@@ -8,6 +8,6 @@ async fn main() -> Result<(), BoxError> {
     let limiter = weir_examples::limiter()?;
     let app = Router::new()
         .route("/", get(|| async { "hello\n" }))
-        .layer(RateLimitLayer::new(limiter, Rule::new("api", Quota::per_minute(100))));
-    weir_examples::serve(app, "curl -i http://ADDRESS/").await
+        .layer(RateLimitLayer::new(limiter.clone(), Rule::new("api", Quota::per_minute(100))));
+    weir_examples::serve(app, &limiter, "curl -i http://ADDRESS/").await
 }

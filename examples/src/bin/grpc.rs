@@ -9,6 +9,7 @@ const TRY_THIS: &str = "head -c 5 /dev/zero | curl -i --http2-prior-knowledge -H
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
+    let limiter = weir_examples::limiter()?;
     let rules = Rules::builder()
         .rule(Rule::new("all", Quota::per_second(100)))
         .route("/grpc.health.v1.Health/Check", Rule::new("check", Quota::per_minute(3)))
@@ -16,9 +17,13 @@ async fn main() -> Result<(), BoxError> {
     let (_reporter, health) = tonic_health::server::health_reporter();
 
     Server::builder()
-        .layer(RateLimitLayer::new(weir_examples::limiter()?, rules))
+        .layer(RateLimitLayer::new(limiter.clone(), rules))
         .add_service(health)
-        .serve_with_incoming(TcpIncoming::from(weir_examples::listen(TRY_THIS).await?))
+        .serve_with_incoming_shutdown(
+            TcpIncoming::from(weir_examples::listen(TRY_THIS).await?),
+            weir_examples::stopped()?,
+        )
         .await?;
+    limiter.flush().await;
     Ok(())
 }

@@ -26,12 +26,12 @@ async fn complete(Extension(allowed): Extension<Allowed>, prompt: String) -> Bod
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
+    let limiter = weir_examples::limiter()?;
     let rules = Rules::builder()
         .rule(Rule::new("requests", Quota::per_minute(1000)))
         .rule(Rule::new("tokens", Quota::per_hour(1000)).cost(MAX_TOKENS as u64))
         .build()?;
-    let app = Router::new()
-        .route("/complete", post(complete))
-        .layer(RateLimitLayer::new(weir_examples::limiter()?, rules));
-    weir_examples::serve(app, "curl -i -d 'one two three' http://ADDRESS/complete").await
+    let app =
+        Router::new().route("/complete", post(complete)).layer(RateLimitLayer::new(limiter.clone(), rules));
+    weir_examples::serve(app, &limiter, "curl -i -d 'one two three' http://ADDRESS/complete").await
 }

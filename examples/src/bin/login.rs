@@ -46,6 +46,7 @@ async fn main() -> Result<(), BoxError> {
     let app = Router::new()
         .route("/login", post(login))
         .layer(RateLimitLayer::new(limiter.clone(), failures))
-        .with_state((limiter, attempts));
-    weir_examples::serve(app, "curl -i -d 'account=alice&password=guess' http://ADDRESS/login").await
+        .with_state((limiter.clone(), attempts));
+    weir_examples::serve(app, &limiter, "curl -i -d 'account=alice&password=guess' http://ADDRESS/login")
+        .await
 }

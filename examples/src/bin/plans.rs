@@ -40,6 +40,6 @@ async fn main() -> Result<(), BoxError> {
         .route("/", get(|| async { "hello\n" }))
         .layer(RateLimitLayer::new(limiter.clone(), by_plan))
         .layer(middleware::from_fn(authenticate))
-        .layer(RateLimitLayer::new(limiter, Rule::new("per-ip", Quota::per_minute(6000))));
-    weir_examples::serve(app, "curl -i -H 'x-api-key: free-key' http://ADDRESS/").await
+        .layer(RateLimitLayer::new(limiter.clone(), Rule::new("per-ip", Quota::per_minute(6000))));
+    weir_examples::serve(app, &limiter, "curl -i -H 'x-api-key: free-key' http://ADDRESS/").await
 }

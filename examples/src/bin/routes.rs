@@ -24,6 +24,6 @@ async fn main() -> Result<(), BoxError> {
         .route("/files/{*path}", get(|| async { "a file\n" }))
         .route("/search", get(|| async { "results\n" }).layer(search))
         .route("/healthz", get(|| async { "ok\n" }))
-        .layer(RateLimitLayer::new(limiter, rules));
-    weir_examples::serve(app, "curl -i http://ADDRESS/users/1").await
+        .layer(RateLimitLayer::new(limiter.clone(), rules));
+    weir_examples::serve(app, &limiter, "curl -i http://ADDRESS/users/1").await
 }

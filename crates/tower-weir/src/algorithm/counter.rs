@@ -89,12 +89,19 @@ impl Counter {
         Reading { retry, blocked: self.blocked(now), ..self.report(now, quota) }
     }
 
-    /// Answers a request that some limit denied, and starts a block if it was this one.
-    pub(crate) fn deny(&mut self, now: u64, quota: Quota, cost: u64, block: u64) -> Reading {
-        if block > 0 && quota.could_fit(cost) && self.blocked(now) == 0 && !self.fits(now, quota, cost) {
+    /// For a request that was denied: starts a `block` if this counter is why, and says whether it did.
+    pub(crate) fn start_block(&mut self, now: u64, quota: Quota, cost: u64, block: u64) -> bool {
+        let starts =
+            block > 0 && quota.could_fit(cost) && self.blocked(now) == 0 && !self.fits(now, quota, cost);
+        if starts {
             self.blocked_until = self.write_at(now) + block;
         }
-        self.peek(now, quota, cost)
+        starts
+    }
+
+    /// A counter with this one's block and no usage.
+    pub(crate) fn block_alone(&self, algorithm: Algorithm) -> Self {
+        Self { written: self.written, blocked_until: self.blocked_until, ..Self::new(algorithm) }
     }
 
     pub(crate) fn refund(&mut self, now: u64, quota: Quota, units: u64, mark: u64) {

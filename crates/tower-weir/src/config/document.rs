@@ -2,6 +2,7 @@
 
 use std::{
     borrow::Cow,
+    cell::OnceCell,
     fmt::Display,
     fs::File,
     io::{self, Read},
@@ -10,13 +11,14 @@ use std::{
 };
 
 use http::HeaderName;
+use ipnet::IpNet;
 use toml::{
     Spanned,
     de::{DeTable, DeValue},
 };
 
 use super::expand::{self, expand};
-use crate::{error::ConfigError, words};
+use crate::{error::ConfigError, extract::parse_networks, words};
 
 const MAX_BYTES: usize = 16 << 20;
 pub(super) const MAX_LIMITS: usize = 10_000;
@@ -39,6 +41,8 @@ pub(super) fn header_name(text: &str) -> Result<HeaderName, ConfigError> {
 pub(super) struct Document<'a> {
     name: &'a str,
     text: Cow<'a, str>,
+    /// Found once, as a large file can have thousands of warnings.
+    line_ends: OnceCell<Vec<usize>>,
 }
 
 impl<'a> Document<'a> {
@@ -47,7 +51,7 @@ impl<'a> Document<'a> {
             return Err(ConfigError::new(format!("{name}: the file is over 16 MiB; is it the right one?")));
         }
         let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
-        let document = Self { name, text };
+        let document = Self { name, text, line_ends: OnceCell::new() };
         if is_malformed {
             let location = document.location(document.text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0));
             return Err(ConfigError::new(format!(
@@ -67,7 +71,9 @@ impl<'a> Document<'a> {
         let table = DeTable::parse(&self.text).map_err(|error| {
             let at = error.span().map_or(0, |span| span.start);
             let line = self.text.lines().nth(self.line(at) - 1).unwrap_or_default();
-            let hint = if line.contains(['“', '”', '‘', '’']) {
+            let hint = if ["```", "~~~"].iter().any(|fence| line.trim_start().starts_with(fence)) {
+                "; the line is a Markdown fence, so remove it and the one that goes with it"
+            } else if line.contains(['“', '”', '‘', '’']) {
                 "; use straight quotes"
             } else if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
                 "; the line has a non-breaking or other unusual space, so retype its spaces"
@@ -88,7 +94,9 @@ impl<'a> Document<'a> {
     }
 
     fn line(&self, offset: usize) -> usize {
-        1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+        let line_ends =
+            self.line_ends.get_or_init(|| self.text.match_indices('\n').map(|(at, _)| at).collect());
+        1 + line_ends.partition_point(|&end| end < offset)
     }
 
     fn location(&self, offset: usize) -> String {
@@ -109,6 +117,11 @@ pub(super) struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
+    /// The file and line of a key, or of the table if that lacks it.
+    pub(super) fn location_of(&self, key: &'a str) -> String {
+        self.get(key).unwrap_or(self.field).location()
+    }
+
     pub(super) fn get(&self, key: &'a str) -> Option<Field<'a>> {
         self.entries.get(key).map(|value| Field { key, value, ..self.field })
     }
@@ -211,6 +224,28 @@ impl<'a> Field<'a> {
         self.items().into_iter().map(read).collect()
     }
 
+    /// A list of networks. One text may hold several, as a variable cannot be a list.
+    pub(super) fn networks(self) -> Result<Vec<IpNet>, ConfigError> {
+        let separators = |c: char| c == ',' || c.is_whitespace();
+        let read = |text: &str| parse_networks(text.split(separators).filter(|network| !network.is_empty()));
+        Ok(self.list(|item| item.with(read))?.concat())
+    }
+
+    /// A list of URLs. One text may hold several, with commas between them.
+    pub(super) fn urls(self) -> Result<Vec<String>, ConfigError> {
+        let mut urls: Vec<String> = Vec::new();
+        for text in self.list(Self::text)? {
+            for (index, part) in text.split(',').enumerate() {
+                match urls.last_mut() {
+                    // This comma is inside a password.
+                    Some(url) if index > 0 && !part.contains("://") => url.extend([",", part]),
+                    _ => urls.push(part.to_owned()),
+                }
+            }
+        }
+        Ok(urls)
+    }
+
     /// The entries of a table with keys of the user's choosing, which are expanded and never shown.
     pub(super) fn entries(self) -> Result<Vec<(String, Self)>, ConfigError> {
         let entries = self.value.get_ref().as_table().ok_or_else(|| self.expected("a table"))?;
@@ -219,6 +254,11 @@ impl<'a> Field<'a> {
             Ok((field.check(expand(key.get_ref()))?, field))
         };
         entries.iter().map(entry).collect()
+    }
+
+    /// The value of `key`, if this is a table that has it.
+    pub(super) fn entry(self, key: &'a str) -> Option<Self> {
+        Some(Self { key, value: self.value.get_ref().as_table()?.get(key)?, ..self })
     }
 
     pub(super) fn table(self, keys: &[&str]) -> Result<Table<'a>, ConfigError> {

@@ -1,5 +1,7 @@
 //! `${VAR}` in strings.
 
+use std::env::VarError;
+
 use crate::error::ConfigError;
 
 /// Runs `parse` on the expanded text. A variable may be a secret, so an error shows the text as it was
@@ -12,8 +14,8 @@ pub(super) fn parse<T>(
     parse(&value).map_err(|error| if value == text { error } else { error.showing(text) })
 }
 
-/// Replaces each `${VAR}` with its value, once, and `$${` with `${`. The text may be a secret, so
-/// errors name only the variable.
+/// Replaces each `${VAR}` with its value, once, and `$${` with `${`. `${VAR:-text}` gives the text if the
+/// variable is unset or empty. Any of it may be a secret, so errors name only the variable.
 pub(super) fn expand(text: &str) -> Result<String, ConfigError> {
     let (mut expanded, mut rest) = (String::new(), text);
     while let Some((before, after)) = rest.split_once("${") {
@@ -22,19 +24,36 @@ pub(super) fn expand(text: &str) -> Result<String, ConfigError> {
             rest = after;
             continue;
         }
-        let is_name =
-            |name: &str| !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_');
-        let (name, after) = after.split_once('}').filter(|(name, _)| is_name(name)).ok_or_else(|| {
-            ConfigError::new(
-                "malformed variable; write ${NAME}, with letters, digits and _, or $${ for a literal ${",
-            )
-        })?;
-        let value = std::env::var(name).map_err(|error| {
-            let problem = if error == std::env::VarError::NotPresent { "is not set" } else { "is not UTF-8" };
-            ConfigError::new(format!("the variable {name} {problem}; export it, or write the value here"))
-        })?;
+        let (inside, after) = after.split_once('}').ok_or_else(malformed)?;
+        let value = variable(inside)?;
         expanded.extend([before, &value]);
         rest = after;
     }
     Ok(expanded + rest)
+}
+
+/// The value of what stands between `${` and `}`.
+fn variable(inside: &str) -> Result<String, ConfigError> {
+    let (name, default) = match inside.split_once(":-") {
+        Some((name, default)) => (name, Some(default)),
+        None => (inside, None),
+    };
+    let is_name = !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    if !is_name || inside.contains("${") {
+        return Err(malformed());
+    }
+    let problem = match (std::env::var(name), default) {
+        (Ok(value), Some(default)) if value.is_empty() => return Ok(default.to_owned()),
+        (Ok(value), _) => return Ok(value),
+        (Err(VarError::NotPresent), Some(default)) => return Ok(default.to_owned()),
+        (Err(VarError::NotPresent), None) => "is not set",
+        (Err(VarError::NotUnicode(_)), _) => "is not UTF-8",
+    };
+    Err(ConfigError::new(format!("the variable {name} {problem}; export it, or write the value here")))
+}
+
+fn malformed() -> ConfigError {
+    ConfigError::new(
+        "malformed variable; write ${NAME} or ${NAME:-default}, with letters, digits and _, or $${ for a literal ${",
+    )
 }

@@ -2,7 +2,9 @@ use std::{fmt, path::Path};
 
 use super::{
     document::{Document, GATEWAY_KEYS, read_file},
-    expand, rules,
+    examine::{self, StoreReport},
+    expand,
+    rules::{self, Remark},
     store::Store,
 };
 use crate::{
@@ -18,6 +20,7 @@ const SECTIONS: [&str; 5] = ["store", "client_ip", "response", "exempt", "limit"
 pub struct Config {
     rules: Rules,
     store: Store,
+    remarks: Vec<Remark>,
     gateway_settings: Vec<GatewaySetting>,
 }
 
@@ -80,6 +83,40 @@ impl Config {
         self.store == other.store
     }
 
+    /// Gives a running `limiter` this file's credentials and certificates, for its next connection. Call it
+    /// when you reload. A server that the file no longer names keeps its old ones.
+    pub fn renew_credentials(&self, limiter: &Limiter) {
+        if let (Ok(Some(redis)), Some(store)) = (self.store.redis(), limiter.redis_store()) {
+            store.renew_logins(&redis);
+        }
+    }
+
+    /// Whether `[store]` differs from that of the `running` file in more than
+    /// [`renew_credentials`](Self::renew_credentials) can change.
+    pub fn needs_new_limiter(&self, running: &Self) -> bool {
+        !self.store.is_same_but_for_logins(&running.store)
+    }
+
+    /// What was accepted and is probably a mistake, each with its file and line. The layer and the
+    /// limiter log the same when they are made.
+    pub fn warnings(&self) -> impl Iterator<Item = &str> {
+        self.remarks.iter().filter(|remark| remark.is_warning).map(|remark| remark.text.as_str())
+    }
+
+    /// What is often meant in another way, and may well be right.
+    pub fn notes(&self) -> impl Iterator<Item = &str> {
+        self.remarks.iter().filter(|remark| !remark.is_warning).map(|remark| remark.text.as_str())
+    }
+
+    /// Connects to the file's `[store]`, and tries the real script there on counters of its own.
+    ///
+    /// # Errors
+    ///
+    /// As for [`limiter`](Self::limiter). Whatever is wrong with Redis is in the report.
+    pub async fn examine_store(&self) -> Result<StoreReport, ConfigError> {
+        Ok(examine::examine(&self.limiter()?, &self.rules, self.store.uses_system_clock()).await)
+    }
+
     /// One of the gateway's keys (`listen`, `upstream`, `upstream_timeout` and `admin`), expanded and then
     /// read by `parse`. They are not looked at until then, so an application can ignore them.
     ///
@@ -113,7 +150,11 @@ impl Config {
                 gateway_settings.push(GatewaySetting { key, location: field.location(), unexpanded });
             }
         }
-        Ok(Self { store: Store::read(&top, folder)?, rules: rules::read(&top)?, gateway_settings })
+        let mut store_warnings = Vec::new();
+        let store = Store::read(&top, folder, &mut store_warnings)?;
+        let (rules, mut remarks) = rules::read(&top)?;
+        remarks.extend(store_warnings.into_iter().map(|text| Remark { is_warning: true, text }));
+        Ok(Self { rules, store, remarks, gateway_settings })
     }
 }
 

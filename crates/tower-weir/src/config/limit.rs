@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use http::{Method, StatusCode};
+use ipnet::IpNet;
 
 use super::document::{Field, Table, header_name};
 use crate::{
@@ -63,6 +64,31 @@ pub(super) fn read(table: &Table<'_>, client_ip: &ClientIp) -> Result<(Route, Ru
         rule = overrides(rule, field, shape, client_ip)?;
     }
     Ok((route(table)?, rule))
+}
+
+/// Warnings about text that was accepted and may have been meant otherwise, each with its key.
+pub(super) fn doubts(table: &Table<'_>, rule: &Rule) -> Vec<(&'static str, String)> {
+    let overrides = table.get("overrides").and_then(|field| field.entries().ok()).unwrap_or_default();
+    let own_times = ["rate", "block_for"].into_iter().filter_map(|key| Some((key, table.get(key)?)));
+    let mut doubts = Vec::new();
+    for (key, field) in own_times.chain(overrides.iter().map(|(_, rate)| ("overrides", *rate))) {
+        let text = field.text().unwrap_or_default();
+        if text.trim_end().strip_suffix('M').is_some_and(|before| !before.ends_with(char::is_alphabetic)) {
+            doubts.push((
+                key,
+                r#"`M` is read as minutes, not months; write "min" for minutes, or "30d" for a month"#,
+            ));
+        }
+    }
+    if overrides.iter().any(|(key, _)| key.trim().parse::<IpNet>().is_ok()) {
+        let text = "an override looks like a network, but is taken for the text of a key; an override is for one key or \
+                    one address, so list the addresses, or exempt the network in [exempt] ips";
+        doubts.push(("overrides", text));
+    }
+    doubts
+        .into_iter()
+        .map(|(key, text)| (key, format!("limit {}: {text}", quote(rule.limit().name()))))
+        .collect()
 }
 
 /// What a limit's overrides share with it.

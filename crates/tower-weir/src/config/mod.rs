@@ -19,11 +19,12 @@
 //! `docs/rules.md` in the repository lists every key.
 
 mod document;
+mod examine;
 mod expand;
 mod file;
 mod limit;
 mod rules;
 mod store;
 
-pub use self::file::Config;
+pub use self::{examine::StoreReport, file::Config};
 pub use crate::quota::duration as parse_duration;

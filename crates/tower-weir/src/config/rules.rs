@@ -6,11 +6,18 @@ use super::{
 };
 use crate::{
     error::ConfigError,
-    extract::{ClientIp, parse_networks},
-    rules::{LinkError, Rules, RulesBuilder},
+    extract::ClientIp,
+    rules::{Advice, LinkError, Rules, RulesBuilder, Subject},
 };
 
-pub(super) fn read(top: &Table<'_>) -> Result<Rules, ConfigError> {
+/// A piece of advice, with its file and line.
+#[derive(Clone)]
+pub(super) struct Remark {
+    pub(super) is_warning: bool,
+    pub(super) text: String,
+}
+
+pub(super) fn read(top: &Table<'_>) -> Result<(Rules, Vec<Remark>), ConfigError> {
     let client_ip = top.read("client_ip", client_ip)?.unwrap_or_default();
     let mut builder = Rules::builder().client_ip(client_ip.clone());
     if let Some(response) = top.read("response", |field| field.table(&["headers"]))?
@@ -27,20 +34,35 @@ pub(super) fn read(top: &Table<'_>) -> Result<Rules, ConfigError> {
         return Err(excess.error(too_many_limits()));
     }
     let tables = limits.into_iter().map(|field| field.table(&limit::KEYS)).collect::<Result<Vec<_>, _>>()?;
-    for table in &tables {
+    for (index, table) in tables.iter().enumerate() {
         let (route, rule) = limit::read(table, &client_ip)?;
+        for (key, text) in limit::doubts(table, &rule) {
+            builder.advise(Advice::warning(Subject::Limit { index, key }, text));
+        }
         builder = table.field.check(builder.route(route, rule).checked())?;
     }
-    builder.link().map_err(|LinkError { rule, setting, error }| {
+    let rules = builder.link().map_err(|LinkError { rule, setting, error }| {
         tables[rule].get(setting).unwrap_or(tables[rule].field).error(error)
-    })
+    })?;
+
+    let remark = |Advice { is_warning, subject, text }| {
+        let location = match subject {
+            Subject::Everything => top.field.location(),
+            Subject::Limit { index, key } => tables[index].location_of(key),
+            Subject::Section { name, key } => {
+                top.get(name).and_then(|section| section.entry(key)).unwrap_or(top.field).location()
+            }
+        };
+        Remark { is_warning, text: format!("{location}: {text}") }
+    };
+    let remarks = rules.advice().into_iter().map(remark).collect();
+    Ok((rules, remarks))
 }
 
 fn client_ip(field: Field<'_>) -> Result<ClientIp, ConfigError> {
     let table = field.table(&["trusted_proxies", "header", "ipv6_prefix"])?;
-    let proxies =
-        table.read("trusted_proxies", |field| field.list(|item| item.with(|text| parse_networks([text]))))?;
-    let mut client_ip = ClientIp::trusting(proxies.unwrap_or_default().concat());
+    let mut client_ip =
+        ClientIp::trusting(table.read("trusted_proxies", Field::networks)?.unwrap_or_default());
     if let Some(header) = table.read("header", |field| field.with(header_name))? {
         client_ip = client_ip.header(header);
     }
@@ -55,8 +77,8 @@ fn exempt(mut builder: RulesBuilder, field: Field<'_>) -> Result<RulesBuilder, C
     for path in table.get("paths").map(Field::items).unwrap_or_default() {
         builder = path.with(|text| builder.exempt_paths([text.trim()]).checked())?;
     }
-    for network in table.get("ips").map(Field::items).unwrap_or_default() {
-        builder = network.with(|text| builder.exempt_ips([text]).checked())?;
+    if let Some(networks) = table.read("ips", Field::networks)? {
+        builder = builder.exempt_ips(networks.iter().map(ToString::to_string));
     }
     if table.read("preflights", Field::flag)? == Some(true) {
         builder = builder.exempt_preflights();

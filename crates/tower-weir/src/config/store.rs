@@ -1,6 +1,9 @@
 //! The `[store]` section.
 
-use std::{path::Path, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use super::document::{Field, Table, read_file};
 use crate::{
@@ -13,12 +16,14 @@ use crate::{
     words,
 };
 
-const KEYS: [&str; 13] = [
+const KEYS: [&str; 15] = [
     "url",
     "cluster",
     "sentinel",
     "username",
     "password",
+    "password_file",
+    "sharded",
     "ca_file",
     "cert_file",
     "key_file",
@@ -35,6 +40,8 @@ pub(super) struct Store {
     servers: Option<Servers>,
     username: Option<String>,
     password: Option<String>,
+    password_file: Option<PathBuf>,
+    sharded: bool,
     ca: Option<Vec<u8>>,
     client: Option<(Vec<u8>, Vec<u8>)>,
     prefix: Option<String>,
@@ -52,7 +59,12 @@ enum Servers {
 }
 
 impl Store {
-    pub(super) fn read(top: &Table<'_>, folder: &Path) -> Result<Self, ConfigError> {
+    /// Adds what is doubtful in the section to `warnings`.
+    pub(super) fn read(
+        top: &Table<'_>,
+        folder: &Path,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, ConfigError> {
         let Some(table) = top.read("store", |field| field.table(&KEYS))? else { return Ok(Self::default()) };
         let file = |field: Field<'_>| {
             let path = folder.join(field.text()?);
@@ -63,6 +75,11 @@ impl Store {
             (None, None) => None,
             _ => return Err(table.field.error("give both cert_file and key_file, or neither")),
         };
+        if table.get("password").is_some() && table.get("password_file").is_some() {
+            return Err(table.field.error("give only one of password and password_file"));
+        }
+        // It is read again at each connect. Reading it now finds a wrong path at once.
+        table.read("password_file", file)?;
         let (servers, servers_field) = servers(&table)?.unzip();
         let clock = |field: Field<'_>| {
             field.with(|text| words::choose("clock", text, &[("redis", false), ("system", true)]))
@@ -71,6 +88,8 @@ impl Store {
             servers,
             username: table.read("username", Field::text)?,
             password: table.read("password", Field::text)?,
+            password_file: table.read("password_file", Field::text)?.map(|path| folder.join(path)),
+            sharded: table.read("sharded", Field::flag)?.unwrap_or(false),
             ca: table.read("ca_file", file)?,
             client,
             prefix: table.read("prefix", |field| checked(field, field.text()?, LimiterBuilder::prefix))?,
@@ -89,7 +108,9 @@ impl Store {
                 .error("no Redis is named; add `url`, or remove [store] to count in memory"));
         };
         if let Some(redis) = servers_field.check(store.redis())? {
-            servers_field.check(redis.check())?;
+            for warning in servers_field.check(redis.check())? {
+                warnings.push(format!("{}: {warning}", servers_field.location()));
+            }
         }
         Ok(store)
     }
@@ -121,7 +142,35 @@ impl Store {
         }
     }
 
-    fn redis(&self) -> Result<Option<RedisConfig>, ConfigError> {
+    /// Whether the two differ in nothing but their credentials and certificates.
+    pub(super) fn is_same_but_for_logins(&self, other: &Self) -> bool {
+        let rest = |store: &Self| {
+            let master = match &store.servers {
+                Some(Servers::Sentinel(master, _)) => Some(master.clone()),
+                _ => None,
+            };
+            (
+                master,
+                store.sharded,
+                store.prefix.clone(),
+                store.timeout,
+                store.on_failure,
+                store.instances,
+                store.system_clock,
+            )
+        };
+        let same_servers = match (self.redis(), other.redis()) {
+            (Ok(Some(ours)), Ok(Some(theirs))) => ours.has_same_servers(&theirs),
+            _ => self.servers == other.servers,
+        };
+        same_servers && rest(self) == rest(other)
+    }
+
+    pub(super) fn uses_system_clock(&self) -> bool {
+        self.system_clock
+    }
+
+    pub(super) fn redis(&self) -> Result<Option<RedisConfig>, ConfigError> {
         let mut redis = match &self.servers {
             None => return Ok(None),
             Some(Servers::Url(url)) => RedisConfig::url(url),
@@ -139,6 +188,12 @@ impl Store {
         }
         if let Some(password) = &self.password {
             redis = redis.password(password);
+        }
+        if let Some(path) = &self.password_file {
+            redis = redis.password_file(path);
+        }
+        if self.sharded {
+            redis = redis.sharded();
         }
         #[cfg(feature = "tls")]
         if let Some(ca) = &self.ca {
@@ -174,11 +229,11 @@ fn servers<'a>(table: &Table<'a>) -> Result<Option<(Servers, Field<'a>)>, Config
     Ok(Some(match (table.get("url"), table.get("cluster"), table.get("sentinel")) {
         (None, None, None) => return Ok(None),
         (Some(url), None, None) => (Servers::Url(url.text()?), url),
-        (None, Some(urls), None) => (Servers::Cluster(urls.list(Field::text)?), urls),
+        (None, Some(urls), None) => (Servers::Cluster(urls.urls()?), urls),
         (None, None, Some(field)) => {
             let sentinel = field.table(&["master", "urls"])?;
             let master = sentinel.name("master", r#""main""#)?;
-            let urls = sentinel.require("urls", r#"["redis://host:26379"]"#)?.list(Field::text)?;
+            let urls = sentinel.require("urls", r#"["redis://host:26379"]"#)?.urls()?;
             (Servers::Sentinel(master, urls), field)
         }
         _ => return Err(table.field.error("give only one of url, cluster and sentinel")),

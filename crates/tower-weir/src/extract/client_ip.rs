@@ -1,12 +1,9 @@
-use std::{
-    net::IpAddr,
-    sync::{Arc, Once},
-};
+use std::{net::IpAddr, sync::Arc};
 
-use http::{HeaderName, header::FORWARDED, request::Parts};
+use http::{HeaderName, request::Parts};
 use ipnet::{IpNet, Ipv4Net};
 
-use super::{forwarded, peer::peer};
+use super::{forwarded, peer::peer, proxy_watch::ProxyWatch};
 use crate::{
     error::ConfigError,
     key::{IPV6_PREFIX, Key},
@@ -30,7 +27,15 @@ pub struct ClientIp {
     trusted: Arc<[IpNet]>,
     header: HeaderName,
     ipv6_prefix: u8,
-    untrusted_warning: Arc<Once>,
+    watch: Arc<ProxyWatch>,
+}
+
+/// Whom a request is counted as.
+#[derive(Clone, Copy)]
+pub(crate) struct Client {
+    pub(crate) address: IpAddr,
+    /// The request was forwarded for a client that cannot be read, so this is only a proxy's address.
+    pub(crate) is_stand_in: bool,
 }
 
 impl Default for ClientIp {
@@ -54,7 +59,7 @@ impl ClientIp {
             trusted: proxies.into(),
             header: HeaderName::from_static("x-forwarded-for"),
             ipv6_prefix: IPV6_PREFIX,
-            untrusted_warning: Arc::new(Once::new()),
+            watch: Arc::new(ProxyWatch::new()),
         }
     }
 
@@ -89,24 +94,7 @@ impl ClientIp {
 
     /// The client's address, or `None` if the server has not said who the [peer](crate::PeerAddr) is.
     pub fn address(&self, request: &Parts) -> Option<IpAddr> {
-        let peer = peer(&request.extensions)?;
-        if !self.trusts(peer) {
-            if !self.untrusted_warning.is_completed() && request.headers.contains_key(&self.header) {
-                self.untrusted_warning.call_once(|| {
-                    tracing::warn!(
-                        %peer,
-                        header = %self.header,
-                        "ignoring a forwarding header from an untrusted peer; if it is your proxy, add it to the trusted proxies"
-                    );
-                });
-            }
-            return Some(peer);
-        }
-        let lines = request.headers.get_all(&self.header).iter().rev().map(|line| line.as_bytes());
-        Some(match self.header == FORWARDED {
-            true => self.walk(peer, lines.flat_map(forwarded::forwarded_hops)),
-            false => self.walk(peer, lines.flat_map(forwarded::plain_hops)),
-        })
+        self.client(request).map(|client| client.address)
     }
 
     /// The key that the layer uses for a client at `address`.
@@ -114,16 +102,46 @@ impl ClientIp {
         Key::network(address, self.ipv6_prefix)
     }
 
-    /// Stops at an unreadable hop, as nobody trusted vouches for what lies beyond it.
-    fn walk(&self, peer: IpAddr, hops: impl Iterator<Item = Option<IpAddr>>) -> IpAddr {
-        let mut nearest = peer;
-        for hop in hops.map_while(|hop| hop) {
-            nearest = hop;
-            if !self.trusts(hop) {
+    pub(crate) fn trusted(&self) -> &[IpNet] {
+        &self.trusted
+    }
+
+    pub(crate) fn client(&self, request: &Parts) -> Option<Client> {
+        let (peer, headers) = (peer(&request.extensions)?, &request.headers);
+        if !self.trusts(peer) {
+            self.watch.untrusted_peer(peer, &self.header, headers);
+            return Some(Client { address: peer, is_stand_in: false });
+        }
+        if headers.contains_key(&self.header) {
+            return Some(forwarded::with_hops(headers, &self.header, |hops| self.walk(peer, hops)));
+        }
+        let other = forwarded::KNOWN_HEADERS.into_iter().find(|name| headers.contains_key(*name));
+        match other {
+            Some(other) => self.watch.other_header(peer, &self.header, other),
+            None => self.watch.no_header(peer, &self.header),
+        }
+        // With no forwarding header at all, the request is the proxy's own, as a health check is.
+        Some(Client { address: peer, is_stand_in: other.is_some() })
+    }
+
+    /// Goes past the trusted hops. It stops at an unreadable one, as nobody trusted vouches for what lies beyond.
+    fn walk(&self, peer: IpAddr, hops: &mut dyn Iterator<Item = Option<IpAddr>>) -> Client {
+        let mut client = Client { address: peer, is_stand_in: true };
+        while let Some(hop) = hops.next() {
+            let Some(address) = hop else {
+                client.is_stand_in = true;
+                break;
+            };
+            client = Client { address, is_stand_in: false };
+            if !self.trusts(address) {
+                self.watch.chain(address, || hops.next().flatten());
                 break;
             }
         }
-        nearest
+        if client.is_stand_in {
+            self.watch.unreadable(peer, &self.header);
+        }
+        client
     }
 }
 

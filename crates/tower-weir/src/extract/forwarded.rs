@@ -3,13 +3,48 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-/// The hops of an `X-Forwarded-For` line, nearest first. `None` is one that cannot be read.
-pub(super) fn plain_hops(line: &[u8]) -> impl Iterator<Item = Option<IpAddr>> {
+use http::{HeaderMap, HeaderName};
+
+/// The headers in which proxies usually name the client.
+pub(crate) const KNOWN_HEADERS: [&str; 9] = [
+    "x-forwarded-for",
+    "forwarded",
+    "x-real-ip",
+    "cf-connecting-ip",
+    "cloudfront-viewer-address",
+    "fastly-client-ip",
+    "fly-client-ip",
+    "true-client-ip",
+    "x-envoy-external-address",
+];
+
+/// Calls `read` with the hops in the header `name`, nearest first. `None` is one that cannot be read.
+pub(super) fn with_hops<T>(
+    headers: &HeaderMap,
+    name: &HeaderName,
+    read: impl FnOnce(&mut dyn Iterator<Item = Option<IpAddr>>) -> T,
+) -> T {
+    let lines = headers.get_all(name).iter().rev().map(|line| line.as_bytes());
+    match name.as_str() {
+        "forwarded" => read(&mut lines.flat_map(forwarded_hops)),
+        "cloudfront-viewer-address" => read(&mut lines.map(cloudfront_address)),
+        _ => read(&mut lines.flat_map(plain_hops)),
+    }
+}
+
+/// CloudFront always adds the port, and puts no brackets around an IPv6 address.
+fn cloudfront_address(line: &[u8]) -> Option<IpAddr> {
+    let without_port = &line[..line.iter().rposition(|&byte| byte == b':')?];
+    address(without_port.trim_ascii())
+}
+
+/// The hops of an `X-Forwarded-For` line, nearest first.
+fn plain_hops(line: &[u8]) -> impl Iterator<Item = Option<IpAddr>> {
     line.rsplit(|&byte| byte == b',').map(<[u8]>::trim_ascii).filter(|hop| !hop.is_empty()).map(address)
 }
 
 /// The hops of a `Forwarded` line (RFC 7239), nearest first.
-pub(super) fn forwarded_hops(line: &[u8]) -> impl Iterator<Item = Option<IpAddr>> {
+fn forwarded_hops(line: &[u8]) -> impl Iterator<Item = Option<IpAddr>> {
     rsplit_unquoted(line, b',').map(|element| {
         let node = rsplit_unquoted(element, b';').find_map(|pair| {
             let (name, value) = pair.split_at_checked(4)?;

@@ -76,7 +76,7 @@ impl KeyBy {
         Self(Kind::Route)
     }
 
-    /// A header's value, as [`Key::secret`].
+    /// A header's value, as [`Key::secret`]. In `Authorization`, the scheme gets its usual spelling.
     pub fn header(name: HeaderName) -> Self {
         Self(Kind::Header(name))
     }
@@ -195,7 +195,8 @@ impl KeyBy {
             Kind::Ip => ip_key(values.next()?)?,
             Kind::Global => Key::global(),
             Kind::Route => Key::route(values.next()?),
-            Kind::Header(_) | Kind::Bearer | Kind::Query(_) | Kind::Cookie(_) => Key::secret(values.next()?),
+            Kind::Header(name) => Key::secret(secret::header_value(name, values.next()?.as_bytes())),
+            Kind::Bearer | Kind::Query(_) | Kind::Cookie(_) => Key::secret(values.next()?),
             Kind::Closure(_) | Kind::Lookup(_) => return None,
             Kind::Tuple(all) => {
                 Key::tuple(all.iter().map(|by| by.read(values, ip_key)).collect::<Option<Vec<_>>>()?)
@@ -206,6 +207,15 @@ impl KeyBy {
     #[cfg(feature = "toml")]
     pub(crate) fn is_tuple(&self) -> bool {
         matches!(self.0, Kind::Tuple(_))
+    }
+
+    /// The headers that the key is read from.
+    pub(crate) fn headers(&self) -> Vec<&HeaderName> {
+        match &self.0 {
+            Kind::Header(name) => vec![name],
+            Kind::Tuple(all) => all.iter().flat_map(Self::headers).collect(),
+            _ => Vec::new(),
+        }
     }
 
     pub(crate) fn can_be_missing(&self) -> bool {

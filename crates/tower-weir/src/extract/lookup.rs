@@ -18,7 +18,10 @@ pub(crate) type LookupResult<T> = Result<Option<T>, StoreError>;
 type Start<T> = dyn Fn(&Parts) -> BoxFuture<'static, LookupResult<T>> + Send + Sync;
 
 #[derive(Clone)]
-pub(crate) struct Lookup<T>(Arc<Start<T>>);
+pub(crate) struct Lookup<T> {
+    start: Arc<Start<T>>,
+    pub(crate) warning: Arc<Throttle>,
+}
 
 impl<T: 'static> Lookup<T> {
     pub(crate) fn new<Fut, E>(start: impl Fn(&Parts) -> Fut + Send + Sync + 'static) -> Self
@@ -26,22 +29,18 @@ impl<T: 'static> Lookup<T> {
         Fut: Future<Output = Result<Option<T>, E>> + Send + 'static,
         E: Into<BoxError>,
     {
-        Self(Arc::new(move |parts| {
+        let start = move |parts: &Parts| -> BoxFuture<'static, LookupResult<T>> {
             let future = start(parts);
             Box::pin(async move { future.await.map_err(|error| failed(&error.into())) })
-        }))
+        };
+        Self { start: Arc::new(start), warning: Arc::default() }
     }
 
     pub(crate) fn start(&self, parts: &Parts) -> BoxFuture<'static, LookupResult<T>> {
-        (self.0)(parts)
+        (self.start)(parts)
     }
 }
 
 fn failed(error: &BoxError) -> StoreError {
-    static WARNING: Throttle = Throttle::new();
-    let error = error.to_string();
-    if let Some(requests) = WARNING.due() {
-        tracing::warn!(requests, error, "a rule's lookup failed; its failure policy applies");
-    }
     StoreError::new(StoreErrorKind::Lookup, format!("a lookup failed: {error}"))
 }

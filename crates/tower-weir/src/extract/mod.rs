@@ -9,6 +9,7 @@ mod incoming;
 mod key_by;
 mod lookup;
 mod peer;
+mod proxy_watch;
 mod secret;
 
 pub use self::{
@@ -19,6 +20,7 @@ pub use self::{
 };
 pub(crate) use self::{
     client_ip::parse_networks,
+    forwarded::KNOWN_HEADERS,
     found::Found,
     incoming::Incoming,
     lookup::{Lookup, LookupResult},

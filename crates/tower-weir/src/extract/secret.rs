@@ -1,9 +1,11 @@
 //! Keys that the client sends. Each is read as an application would read it, so that another
 //! spelling of the same secret has the same budget.
 
+use std::borrow::Cow;
+
 use http::{
     HeaderName,
-    header::{AUTHORIZATION, COOKIE},
+    header::{AUTHORIZATION, COOKIE, PROXY_AUTHORIZATION},
     request::Parts,
 };
 use percent_encoding::percent_decode;
@@ -12,7 +14,36 @@ use super::found::Found;
 use crate::key::Key;
 
 pub(super) fn header(request: &Parts, name: &HeaderName) -> Found {
-    only(request.headers.get_all(name).iter().map(|value| value.as_bytes().trim_ascii()))
+    only(request.headers.get_all(name).iter().map(|value| header_value(name, value.as_bytes())))
+}
+
+/// A header's value, with an authentication scheme in its usual spelling and one space after it.
+pub(super) fn header_value<'a>(name: &HeaderName, value: &'a [u8]) -> Cow<'a, [u8]> {
+    const SCHEMES: [&str; 14] = [
+        "Bearer",
+        "Basic",
+        "Token",
+        "Digest",
+        "ApiKey",
+        "Api-Key",
+        "Key",
+        "JWT",
+        "DPoP",
+        "OAuth",
+        "Negotiate",
+        "NTLM",
+        "SSWS",
+        "Bot",
+    ];
+    let value = value.trim_ascii();
+    if (name == AUTHORIZATION || name == PROXY_AUTHORIZATION)
+        && let Some(space) = value.iter().position(u8::is_ascii_whitespace)
+    {
+        let (scheme, credentials) = value.split_at(space);
+        let usual = SCHEMES.into_iter().map(str::as_bytes).find(|usual| usual.eq_ignore_ascii_case(scheme));
+        return [usual.unwrap_or(scheme), credentials.trim_ascii()].join(&b' ').into();
+    }
+    value.into()
 }
 
 pub(super) fn bearer(request: &Parts) -> Found {

@@ -6,6 +6,7 @@ use http::request::Parts;
 use super::rejection::Rejection;
 use crate::{
     limiter::{Allowed, Decision, Limiter, Related},
+    problems::Reason,
     rules::{Matches, Rules, Selection},
 };
 
@@ -18,6 +19,9 @@ pub(super) enum Admission {
 }
 
 pub(super) fn admit(limiter: &Limiter, rules: &Rules, matches: Matches, head: Parts) -> Admission {
+    if rules.is_empty() {
+        limiter.problems().uncounted(Reason::NoLimits, "the layer has no rules; add a limit");
+    }
     if let Some(lookups) = rules.start_lookups(&head, &matches) {
         let (limiter, rules) = (limiter.clone(), rules.clone());
         return Admission::Waiting(Box::pin(async move {

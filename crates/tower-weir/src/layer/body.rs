@@ -1,11 +1,14 @@
 use std::{
+    panic::AssertUnwindSafe,
     pin::Pin,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
+
+use super::{grpc, refunds::Refunds};
 
 pin_project! {
     /// The body of a [`RateLimit`](crate::RateLimit) response: the inner service's, untouched, or that
@@ -18,16 +21,22 @@ pin_project! {
         #[pin]
         inner: Option<B>,
         own: Bytes,
+        // These wait for a gRPC status. A panic cannot leave them half changed, so the body stays unwind safe.
+        at_trailers: Option<Box<AssertUnwindSafe<Refunds>>>,
     }
 }
 
 impl<B> ResponseBody<B> {
     pub(super) fn inner(body: B) -> Self {
-        Self { inner: Some(body), own: Bytes::new() }
+        Self { inner: Some(body), own: Bytes::new(), at_trailers: None }
     }
 
     pub(super) fn own(bytes: Bytes) -> Self {
-        Self { inner: None, own: bytes }
+        Self { inner: None, own: bytes, at_trailers: None }
+    }
+
+    pub(super) fn refund_at_trailers(&mut self, refunds: Refunds) {
+        self.at_trailers = Some(Box::new(AssertUnwindSafe(refunds)));
     }
 }
 
@@ -47,11 +56,17 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
         let this = self.project();
-        match this.inner.as_pin_mut() {
-            Some(inner) => inner.poll_frame(cx),
-            None if this.own.is_empty() => Poll::Ready(None),
-            None => Poll::Ready(Some(Ok(Frame::data(std::mem::take(this.own).into())))),
+        let Some(inner) = this.inner.as_pin_mut() else {
+            let own = std::mem::take(this.own);
+            return Poll::Ready((!own.is_empty()).then(|| Ok(Frame::data(own.into()))));
+        };
+        let frame = ready!(inner.poll_frame(cx));
+        if let (Some(refunds), Some(Ok(frame))) = (&this.at_trailers, &frame)
+            && let Some(status) = frame.trailers_ref().and_then(grpc::http_status)
+        {
+            refunds.apply(status);
         }
+        Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {

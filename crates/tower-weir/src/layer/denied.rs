@@ -21,8 +21,9 @@ impl axum::response::IntoResponse for Denied {
 
         let mut response = rejection::for_denied(&self, &super::grpc::Protocol::Http);
         headers::retry_after(response.headers_mut(), &self);
-        let report = headers::Report { usages: self.usages(), denied: Some(&self) };
-        report.write(response.headers_mut(), crate::rules::Styles::default(), || 0);
+        let report =
+            headers::Report { usages: self.usages(), denied: Some(&self), clock: &Default::default() };
+        headers::write(&report, response.headers_mut(), crate::rules::Styles::default());
         response.extensions_mut().insert(self.clone());
         response.extensions_mut().insert(Unrendered);
         response.map(Into::into)
@@ -34,7 +35,7 @@ impl axum::response::IntoResponse for Denied {
 impl From<Denied> for tonic::Status {
     fn from(denied: Denied) -> Self {
         let mut status = Self::new(super::grpc::code(&denied).into(), denied.to_string());
-        status.metadata_mut().insert(super::grpc::PUSHBACK, super::grpc::pushback_ms(&denied).into());
+        status.metadata_mut().insert(super::grpc::PUSHBACK, super::grpc::pushback_ms(&denied, None).into());
         status
     }
 }

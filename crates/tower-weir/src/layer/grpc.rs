@@ -1,7 +1,9 @@
 //! What is different for a gRPC call.
 
+use std::time::Duration;
+
 use bytes::Bytes;
-use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE, request::Parts};
+use http::{HeaderMap, HeaderValue, Method, Response, StatusCode, header::CONTENT_TYPE, request::Parts};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use crate::limiter::Denied;
@@ -12,41 +14,86 @@ const RESOURCE_EXHAUSTED: i32 = 8;
 pub(super) const INTERNAL: i32 = 13;
 const UNAVAILABLE: i32 = 14;
 
+/// A client obeys a pushback however long it is, so beyond this it is told not to retry.
+const LONGEST_PUSHBACK: Duration = Duration::from_secs(120);
+
 pub(super) enum Protocol {
     Http,
-    /// With the request's content type, which also tells gRPC-Web apart.
-    Grpc(HeaderValue),
+    Grpc(Call),
+}
+
+pub(super) struct Call {
+    /// The request's, which also tells gRPC-Web apart.
+    pub(super) content_type: HeaderValue,
+    pub(super) timeout: Option<Duration>,
 }
 
 impl Protocol {
+    /// A gRPC rejection is an HTTP 200, which a cache could keep if the request were a GET.
     pub(super) fn of(request: &Parts) -> Self {
+        if request.method != Method::POST {
+            return Self::Http;
+        }
+        let kinds = ["application/grpc", "application/grpc-web", "application/grpc-web-text"];
         match request.headers.get(CONTENT_TYPE) {
-            Some(kind) if kind.as_bytes().starts_with(b"application/grpc") => Self::Grpc(kind.clone()),
+            Some(content_type) if kinds.iter().any(|kind| is_kind(content_type, kind)) => {
+                Self::Grpc(Call { content_type: content_type.clone(), timeout: timeout(&request.headers) })
+            }
             _ => Self::Http,
         }
     }
 
-    /// gRPC sends its failures as 200, with a code that has a customary HTTP equivalent.
-    pub(super) fn status_of<B>(&self, response: &Response<B>) -> StatusCode {
-        const BY_CODE: [u16; 17] =
-            [200, 499, 500, 400, 504, 404, 409, 403, 429, 400, 409, 400, 501, 500, 503, 500, 401];
-        let equivalent = || {
-            let Self::Grpc(_) = self else { return None };
-            let code: usize = response.headers().get("grpc-status")?.to_str().ok()?.parse().ok()?;
-            StatusCode::from_u16(*BY_CODE.get(code)?).ok()
-        };
+    /// The status to count a response by, or `None` if that is still to come in its trailers.
+    pub(super) fn status_of<B>(&self, response: &Response<B>) -> Option<StatusCode> {
         // The client chooses the content type, so that must not hide an ordinary status.
-        equivalent().filter(|_| response.status() == StatusCode::OK).unwrap_or(response.status())
+        if matches!(self, Self::Http) || response.status() != StatusCode::OK {
+            return Some(response.status());
+        }
+        let headers = response.headers();
+        // gRPC-Web has its trailers inside the body, where we do not look.
+        let has_trailers = headers.get(CONTENT_TYPE).is_some_and(|kind| is_kind(kind, "application/grpc"));
+        http_status(headers).or((!has_trailers).then_some(StatusCode::OK))
     }
+}
+
+/// Whether the content type is `kind`, with or without a suffix such as `+proto`.
+fn is_kind(content_type: &HeaderValue, kind: &str) -> bool {
+    let rest = content_type.as_bytes().strip_prefix(kind.as_bytes());
+    matches!(rest, Some([] | [b'+' | b';', ..]))
+}
+
+fn timeout(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get("grpc-timeout")?.to_str().ok()?;
+    let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
+    let unit = match unit {
+        "H" => Duration::from_secs(3600),
+        "M" => Duration::from_secs(60),
+        "S" => Duration::from_secs(1),
+        "m" => Duration::from_millis(1),
+        "u" => Duration::from_micros(1),
+        "n" => Duration::from_nanos(1),
+        _ => return None,
+    };
+    unit.checked_mul(count.parse().ok()?)
+}
+
+/// The customary HTTP equivalent of the `grpc-status` in headers or trailers.
+pub(super) fn http_status(headers: &HeaderMap) -> Option<StatusCode> {
+    const BY_CODE: [u16; 17] =
+        [200, 499, 500, 400, 504, 404, 409, 403, 429, 400, 409, 400, 501, 500, 503, 500, 401];
+    let code: usize = headers.get("grpc-status")?.to_str().ok()?.parse().ok()?;
+    // A client reads a code that it does not know as UNKNOWN.
+    StatusCode::from_u16(*BY_CODE.get(code).unwrap_or(&500)).ok()
 }
 
 pub(super) fn code(denied: &Denied) -> i32 {
     if denied.store_error().is_none() { RESOURCE_EXHAUSTED } else { UNAVAILABLE }
 }
 
-/// A negative pushback tells a gRPC client not to retry.
-pub(super) fn pushback_ms(denied: &Denied) -> i64 {
-    denied.retry_after().map_or(-1, |wait| wait.as_millis() as i64)
+/// A negative pushback tells a gRPC client not to retry. It would otherwise hang until its `timeout`.
+pub(super) fn pushback_ms(denied: &Denied, timeout: Option<Duration>) -> i64 {
+    let longest = timeout.map_or(LONGEST_PUSHBACK, |timeout| timeout.min(LONGEST_PUSHBACK));
+    denied.retry_after().filter(|wait| *wait <= longest).map_or(-1, |wait| wait.as_millis() as i64)
 }
 
 /// A trailers-only response. A gRPC client would read a plain 429 as UNAVAILABLE.

@@ -37,7 +37,9 @@ pub struct RateLimitLayer {
 impl RateLimitLayer {
     /// A layer that applies a [`Rule`](crate::Rule) or [`Rules`].
     pub fn new(limiter: Limiter, rules: impl Into<Rules>) -> Self {
-        let rules = Arc::new(ArcSwap::from_pointee(rules.into()));
+        let rules: Rules = rules.into();
+        rules.announce();
+        let rules = Arc::new(ArcSwap::from_pointee(rules));
         Self { shared: Arc::new(Shared { limiter, rules, on_denied: None }) }
     }
 
@@ -74,7 +76,9 @@ impl RateLimitLayer {
     /// flight finish under the old rules, and limits that keep their name, algorithm and period keep
     /// their counts.
     pub fn set_rules(&self, rules: impl Into<Rules>) {
-        self.shared.rules.store(Arc::new(rules.into()));
+        let rules: Rules = rules.into();
+        rules.announce();
+        self.shared.rules.store(Arc::new(rules));
     }
 }
 

@@ -11,6 +11,7 @@ mod future;
 mod grpc;
 mod handle;
 mod headers;
+mod refunds;
 mod rejection;
 mod respond;
 mod service;

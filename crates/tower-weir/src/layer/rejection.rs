@@ -13,9 +13,9 @@ pub(super) enum Rejection {
 }
 
 pub(super) fn for_denied(denied: &Denied, protocol: &Protocol) -> Response<Bytes> {
-    if let Protocol::Grpc(content_type) = protocol {
-        let mut response = grpc::response(content_type, grpc::code(denied), &denied.to_string());
-        response.headers_mut().insert(grpc::PUSHBACK, grpc::pushback_ms(denied).into());
+    if let Protocol::Grpc(call) = protocol {
+        let mut response = grpc::response(&call.content_type, grpc::code(denied), &denied.to_string());
+        response.headers_mut().insert(grpc::PUSHBACK, grpc::pushback_ms(denied, call.timeout).into());
         return response;
     }
     if denied.store_error().is_some() {
@@ -52,7 +52,7 @@ pub(super) fn for_key_error(error: &KeyError, protocol: &Protocol) -> Response<B
     };
     match protocol {
         Protocol::Http => plain_problem(status, &detail),
-        Protocol::Grpc(content_type) => grpc::response(content_type, code, &detail),
+        Protocol::Grpc(call) => grpc::response(&call.content_type, code, &detail),
     }
 }
 

@@ -12,12 +12,13 @@ use super::{
     body::ResponseBody,
     grpc::Protocol,
     headers::{self, Report},
+    refunds::Refunds,
     rejection::{self, Rejection},
 };
 use crate::{
     clock::Clock,
     limiter::{Allowed, Denied},
-    rules::{Counting, Styles},
+    rules::{Counting, HeaderStyle, Styles},
 };
 
 pub(super) type OnDenied = Arc<dyn Fn(&Denied) -> Response<Bytes> + Send + Sync>;
@@ -37,11 +38,17 @@ pub(super) struct Responder {
 }
 
 impl Responder {
-    pub(super) fn finish<B>(&self, response: Response<B>, allowed: &Allowed) -> Response<ResponseBody<B>> {
+    pub(super) fn finish<B>(
+        &mut self,
+        response: Response<B>,
+        allowed: &Allowed,
+    ) -> Response<ResponseBody<B>> {
         let mut response = response.map(ResponseBody::inner);
-        for counting in &self.counting {
-            if !counting.counts(self.protocol.status_of(&response)) {
-                allowed.settle(Some(counting.limit.name()), 0);
+        if !self.counting.is_empty() {
+            let refunds = Refunds { allowed: allowed.clone(), counting: std::mem::take(&mut self.counting) };
+            match self.protocol.status_of(&response) {
+                Some(status) => refunds.apply(status),
+                None => response.body_mut().refund_at_trailers(refunds),
             }
         }
         let denied = response.extensions().get::<Denied>().cloned();
@@ -50,7 +57,7 @@ impl Responder {
         {
             response = self.render_again(response, denied);
         }
-        self.report(&mut response, Report { usages: allowed.usages(), denied: denied.as_ref() });
+        self.report(&mut response, allowed.usages(), denied.as_ref());
         response
     }
 
@@ -64,7 +71,7 @@ impl Responder {
             (_, protocol) => rejection::for_denied(denied, protocol),
         };
         headers::retry_after(response.headers_mut(), denied);
-        self.report(&mut response, Report { usages: denied.usages(), denied: Some(denied) });
+        self.report(&mut response, denied.usages(), Some(denied));
         // Enclosing layers, ours and others, can see what happened.
         response.extensions_mut().insert(denied.clone());
         response
@@ -89,7 +96,17 @@ impl Responder {
         Response::from_parts(old, body)
     }
 
-    fn report<'a, B>(&self, response: &mut Response<B>, report: Report<'a, impl headers::Usages<'a>>) {
-        report.write(response.headers_mut(), self.styles, || self.clock.wall_ms());
+    fn report<'a, B>(
+        &'a self,
+        response: &mut Response<B>,
+        usages: impl headers::Usages<'a>,
+        denied: Option<&'a Denied>,
+    ) {
+        let mut styles = self.styles;
+        // In draft 12, a client must not take a redirect's quota for that of its target.
+        if response.status().is_redirection() && styles.draft == Some(HeaderStyle::Draft12) {
+            styles.draft = None;
+        }
+        headers::write(&Report { usages, denied, clock: &self.clock }, response.headers_mut(), styles);
     }
 }

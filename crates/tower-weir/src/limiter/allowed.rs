@@ -68,6 +68,10 @@ impl Allowed {
         }
     }
 
+    pub(super) fn receipt(&self) -> &Receipt {
+        &self.0.receipt
+    }
+
     /// This admission, and then those of the enclosing layers.
     pub(super) fn layers(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |allowed| allowed.0.related.outer.as_ref())

@@ -1,10 +1,13 @@
 use std::{sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
+
 use super::{engine::Engine, handle::Limiter, lease::Leases, outbox::Outbox, policy::Policy, remote::Remote};
 use crate::{
     clock::Clock,
     error::{ConfigError, quote},
     limit::FailurePolicy,
+    problems::Problems,
     store::{
         memory::MemoryStore,
         redis::{Options, RedisConfig, RedisStore},
@@ -107,7 +110,7 @@ impl LimiterBuilder {
     }
 
     /// The cap on counters kept in this process, in bytes. At the cap, the keys that were seen only
-    /// once are forgotten first. The default is 64 MiB, about 300,000 keys, and the least is 8 MiB.
+    /// once are forgotten first, and blocks last. The default is 64 MiB, about 300,000 keys, and the least is 8 MiB.
     pub fn max_memory(mut self, bytes: usize) -> Self {
         self.max_memory = bytes;
         self
@@ -132,8 +135,8 @@ impl LimiterBuilder {
     pub fn redis(self, redis: impl Into<RedisConfig>) -> Result<Limiter, ConfigError> {
         self.check()?;
         let options = Options::new(&self.prefix, self.timeout, self.queue_capacity, self.clock.clone());
-        let remote = Remote::new(RedisStore::new(&redis.into(), options)?, self.clock.clone());
-        Ok(self.build(Some(Arc::new(remote))))
+        let store = RedisStore::new(&redis.into(), options)?;
+        Ok(self.build(Some(store)))
     }
 
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
@@ -154,13 +157,17 @@ impl LimiterBuilder {
         Err(ConfigError::new(problem))
     }
 
-    fn build(self, remote: Option<Arc<Remote>>) -> Limiter {
+    fn build(self, store: Option<RedisStore>) -> Limiter {
+        let problems = Arc::new(Problems::new());
+        let remote = store.map(|store| Arc::new(Remote::new(store, self.clock.clone(), problems.clone())));
         let outbox = Arc::new(Outbox::new());
         let engine = Engine {
             // With less than 8 MiB, a shard of the table could not hold one full sliding log.
-            memory: MemoryStore::new(self.max_memory.max(8 << 20), self.clock.clone()),
+            memory: MemoryStore::new(self.max_memory.max(8 << 20), self.clock.clone(), &problems),
             leases: remote.clone().map(|remote| Leases::new(remote, outbox.clone())),
             outbox,
+            problems,
+            last_ping: Mutex::new(None),
             remote,
             policy: Policy { default: self.on_failure, instances: self.instances.max(1).into() },
             clock: self.clock,

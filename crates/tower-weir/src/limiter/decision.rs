@@ -11,7 +11,9 @@ use super::{
     engine::Engine,
     pending::{self, Account, Group, Pending, State, Turn},
     receipt::Receipt,
+    recent::Need,
     step::{self, Groups, Step, next_step},
+    usage::DecidedBy,
 };
 use crate::{
     algorithm::Reading,
@@ -89,6 +91,9 @@ impl Decision {
         }
         for pending in &self.pending {
             self.observe(pending);
+            if let (Some(error), false, Purpose::Enforce) = (&pending.error, is_denied, self.purpose) {
+                observe::uncounted(error.kind().label());
+            }
         }
         if !is_denied {
             return Ok(Receipt::new(self.engine, self.pending));
@@ -109,8 +114,16 @@ impl Decision {
             return;
         };
         for group in step::redis_groups(&self.pending, remote.store.is_sharded()) {
-            if let Some(answer) = remote.recent.recall(pending::charges(&self.pending, &group)) {
-                pending::record(&mut self.pending, &group, &answer, &Account::Redis);
+            // Redis alone would answer a request that is one script, so its answer must be known whole.
+            // Any other request would first be charged elsewhere, so one known denial has to be enough.
+            let need = if group.len() == self.pending.len() { Need::All } else { Need::Any };
+            let Some(readings) = remote.recent.recall(pending::charges(&self.pending, &group), need) else {
+                continue;
+            };
+            for (&index, reading) in group.iter().zip(readings) {
+                if let Some(reading) = reading {
+                    self.pending[index].state = State::Read(reading, DecidedBy::Redis);
+                }
             }
         }
     }
@@ -165,7 +178,7 @@ impl Decision {
             Err(Failure::Split) if group.len() > 1 => self.set_turn(group, Turn::RedisAlone),
             Err(failure) => {
                 let error = failure.into_error();
-                observe::store_error(&error);
+                self.engine.problems.store_error(&error);
                 for &index in group {
                     self.engine.policy.apply(&mut self.pending[index], error.clone());
                 }
@@ -193,7 +206,7 @@ impl Decision {
 
     fn observe(&self, pending: &Pending) {
         let (is_shadow, outcome) = (self.purpose == Purpose::Shadow, pending.outcome());
-        pending.charge.limit.observe(is_shadow, outcome);
+        pending.charge.limit.decisions().count(is_shadow, outcome);
         let reading = match &pending.state {
             State::Read(reading, _) | State::Paid(reading, _) => *reading,
             _ => Reading::default(),
@@ -212,7 +225,7 @@ impl Decision {
 /// Where a charge stands before any store is asked.
 fn first_state(engine: &Engine, mut charge: Charge) -> Pending {
     if let Some(error) = charge.lookup_error.take() {
-        observe::store_error(&error);
+        engine.problems.store_error(&error);
         let mut pending = Pending { charge, state: State::FailedOpen, error: None };
         engine.policy.apply(&mut pending, error);
         return pending;

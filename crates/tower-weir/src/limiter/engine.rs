@@ -1,6 +1,8 @@
 //! The stores behind a limiter, and what is done to one counter outside a decision.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
+
+use parking_lot::Mutex;
 
 use super::{
     lease::Leases,
@@ -8,7 +10,7 @@ use super::{
     pending::Account,
     policy::Policy,
     remote::Remote,
-    settlement,
+    settlement::{self, Settling},
     usage::{DecidedBy, Usage},
 };
 use crate::{
@@ -16,6 +18,7 @@ use crate::{
     charge::{Charge, MAX_UNITS},
     clock::Clock,
     error::StoreError,
+    problems::Problems,
     store::{Operation, memory::MemoryStore, redis::Caller},
 };
 
@@ -26,6 +29,9 @@ pub(super) struct Engine {
     pub(super) outbox: Arc<Outbox>,
     pub(super) policy: Policy,
     pub(super) clock: Clock,
+    pub(super) problems: Arc<Problems>,
+    /// When a ping last succeeded.
+    pub(super) last_ping: Mutex<Option<Instant>>,
 }
 
 impl Engine {
@@ -35,10 +41,10 @@ impl Engine {
     }
 
     /// Corrects a charge that was `paid` to its real `cost`, without waiting.
-    pub(super) fn settle(&self, paid: &Charge, reading: &Reading, account: &Account, cost: u64) {
+    pub(super) fn settle(&self, paid: &Charge, reading: &Reading, account: &Account, cost: u64) -> Settling {
         let cost = cost.min(MAX_UNITS);
         if cost == paid.cost {
-            return;
+            return Settling::Unneeded;
         }
         let difference = cost.abs_diff(paid.cost);
         let operation =
@@ -46,15 +52,32 @@ impl Engine {
         if let (Account::Lease(lease), Operation::Refund { .. }) = (account, operation)
             && lease.put_back(difference)
         {
-            return;
+            return Settling::Unneeded;
         }
         let correction = paid.clone().cost(difference);
         match (account, &self.remote) {
             (Account::Redis | Account::Lease(_), Some(remote)) => {
-                settlement::send(remote, &self.outbox, operation, correction);
+                settlement::send(remote, &self.outbox, operation, correction)
             }
-            _ => drop(self.memory.run(operation, [&correction].into_iter())),
+            _ => Settling::Done(self.memory.run(operation, [&correction].into_iter()).first()),
         }
+    }
+
+    /// How a counter stands once `settling` is done.
+    pub(super) async fn settled(
+        &self,
+        charge: Charge,
+        account: &Account,
+        settling: Settling,
+    ) -> Result<Usage, StoreError> {
+        let reading = match (settling, account, &self.remote) {
+            (Settling::Done(reading), ..) => reading,
+            (Settling::Sent(first_try), _, Some(remote)) => first_try.wait(remote.store.timeout()).await?,
+            (_, Account::Memory, _) => self.memory.run(Operation::Peek, [&charge].into_iter()).first(),
+            _ => self.peek(charge.clone()).await?.reading,
+        };
+        // The cost has been paid, so there is nothing to retry.
+        Ok(Usage { charge, reading: Reading { retry: 0, ..reading }, decided_by: account.decided_by() })
     }
 
     pub(super) async fn peek(&self, charge: Charge) -> Result<Usage, StoreError> {
@@ -69,7 +92,7 @@ impl Engine {
             }
             None => (self.memory.run(Operation::Peek, [&charge].into_iter()), DecidedBy::Local),
         };
-        Ok(Usage { charge, reading: answer.readings.first().copied().unwrap_or_default(), decided_by })
+        Ok(Usage { charge, reading: answer.first(), decided_by })
     }
 
     pub(super) async fn reset(&self, charge: &Charge) -> Result<(), StoreError> {

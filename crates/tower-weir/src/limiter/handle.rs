@@ -5,6 +5,7 @@ use super::{
     decision::{Decision, Purpose},
     denied::Denied,
     engine::Engine,
+    health::Health,
     reservation::Reservation,
     shadow::Shadow,
     usage::Usage,
@@ -15,6 +16,7 @@ use crate::{
     error::StoreError,
     key::Key,
     limit::Limit,
+    problems::Problems,
 };
 
 /// A cheap, cloneable handle on a store of counters.
@@ -44,8 +46,8 @@ impl Limiter {
     ///
     /// # Errors
     ///
-    /// If the key is over its quota, or the store failed and the policy is closed. A denied request
-    /// is charged nothing.
+    /// If the key is over its quota, or the store failed and the policy is closed. A request that
+    /// is over its quota is charged nothing. One that timed out may have been charged, once.
     pub async fn check(&self, limit: &Limit, key: &Key) -> Result<Allowed, Denied> {
         self.check_all([Charge::new(limit, key)]).await
     }
@@ -119,14 +121,34 @@ impl Limiter {
         self.engine.reset(&Charge::new(limit, key)).await
     }
 
+    /// Whether limits are being enforced, by what this instance has seen. It does no I/O.
+    pub fn health(&self) -> Health {
+        Health::of(&self.engine)
+    }
+
+    /// Makes a write on every Redis primary, as a readiness probe needs. A [`peek`](Self::peek) would
+    /// not do, because a replica and a full Redis still answer reads. In memory it always succeeds.
+    ///
+    /// # Errors
+    ///
+    /// If a primary did not take the write within the deadline.
+    pub async fn ping(&self) -> Result<(), StoreError> {
+        let Some(remote) = &self.engine.remote else { return Ok(()) };
+        remote.store.ping().await.map_err(|failure| remote.report(failure))?;
+        *self.engine.last_ping.lock() = Some(std::time::Instant::now());
+        Ok(())
+    }
+
     /// Waits until what is owed to Redis has reached it, or the deadline has passed. Call it before the
     /// process exits.
     ///
     /// That is the settlements and refunds that are still on their way, the charges of shadow rules, and
     /// the unspent part of every lease.
     pub async fn flush(&self) {
-        if let Some(remote) = &self.engine.remote {
-            self.engine.outbox.flush(remote.store.timeout()).await;
+        let Some(remote) = &self.engine.remote else { return };
+        self.engine.outbox.flush(remote.store.timeout()).await;
+        if let owed @ 1.. = self.engine.outbox.owed() {
+            tracing::warn!(owed, "not everything that is owed to Redis has reached it");
         }
     }
 
@@ -142,6 +164,15 @@ impl Limiter {
         charge: impl Future<Output = Option<Charge>> + Send + 'static,
     ) -> Shadow {
         Shadow::start(&self.engine, limit, charge)
+    }
+
+    pub(crate) fn problems(&self) -> &Problems {
+        &self.engine.problems
+    }
+
+    #[cfg(feature = "toml")]
+    pub(crate) fn redis_store(&self) -> Option<&crate::store::redis::RedisStore> {
+        self.engine.remote.as_ref().map(|remote| &remote.store)
     }
 
     pub(crate) fn clock(&self) -> &Clock {

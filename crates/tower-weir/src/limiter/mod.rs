@@ -10,6 +10,7 @@ mod decision;
 mod denied;
 mod engine;
 mod handle;
+mod health;
 mod lease;
 mod outbox;
 mod pending;
@@ -28,6 +29,7 @@ pub use self::{
     builder::LimiterBuilder,
     denied::Denied,
     handle::Limiter,
+    health::Health,
     reservation::Reservation,
     usage::{DecidedBy, Usage},
 };

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::{
     engine::Engine,
     pending::{Account, Pending, State},
+    settlement::Settling,
     usage::{DecidedBy, Usage},
 };
 use crate::error::StoreError;
@@ -58,12 +59,36 @@ impl Receipt {
         self.usages().map(Usage::decided_by).max_by_key(|by| *by as u8).unwrap_or(DecidedBy::Local)
     }
 
-    /// Settles the limit of this `name`, or all. Each payment is settled only once.
+    /// Settles the limit of this `name`, or all.
     pub(super) fn settle(&self, name: Option<&str>, cost: u64) {
-        for Payment { usage, account, is_settled } in &self.payments {
-            if name.is_none_or(|name| name == usage.limit().name()) && !is_settled.swap(true, Relaxed) {
-                self.engine.settle(&usage.charge, &usage.reading, account, cost);
-            }
+        for payment in self.named(name) {
+            self.settle_once(payment, cost);
         }
+    }
+
+    /// Settles as [`settle`](Self::settle) does, at once. Each future gives how one counter then stands.
+    pub(super) fn settle_and_watch<'a>(
+        &'a self,
+        name: Option<&'a str>,
+        cost: u64,
+    ) -> Vec<impl Future<Output = Result<Usage, StoreError>> + use<'a>> {
+        let watch = |payment: &'a Payment| {
+            let settling = self.settle_once(payment, cost);
+            self.engine.settled(payment.usage.charge.clone().cost(cost), &payment.account, settling)
+        };
+        self.named(name).map(watch).collect()
+    }
+
+    fn named(&self, name: Option<&str>) -> impl Iterator<Item = &Payment> {
+        self.payments
+            .iter()
+            .filter(move |payment| name.is_none_or(|name| name == payment.usage.limit().name()))
+    }
+
+    fn settle_once(&self, Payment { usage, account, is_settled }: &Payment, cost: u64) -> Settling {
+        if is_settled.swap(true, Relaxed) {
+            return Settling::Unneeded;
+        }
+        self.engine.settle(&usage.charge, &usage.reading, account, cost)
     }
 }

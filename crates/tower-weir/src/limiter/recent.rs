@@ -1,9 +1,8 @@
 //! Denials that Redis has just given, so that a flood is answered here.
-//!
-//! A request is answered only if all its limits are remembered, so the answer is the one that Redis
-//! would give, with the same waits.
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use smallvec::SmallVec;
 
 use crate::{
     algorithm::Reading,
@@ -51,6 +50,13 @@ impl Remembered {
     }
 }
 
+/// How many of a request's charges must be remembered for it to be denied here.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Need {
+    All,
+    Any,
+}
+
 /// When Redis was asked, and the sum of the versions of the counters then.
 #[derive(Clone, Copy)]
 pub(super) struct Asked {
@@ -70,22 +76,30 @@ impl Recent {
         until > 0 && self.clock.steady_ms() < until
     }
 
-    pub(super) fn recall<'a>(&self, charges: impl Iterator<Item = &'a Charge>) -> Option<Answer> {
+    /// What is remembered of each charge, if that denies the request.
+    pub(super) fn recall<'a>(
+        &self,
+        charges: impl Iterator<Item = &'a Charge>,
+        need: Need,
+    ) -> Option<SmallVec<[Option<Reading>; 1]>> {
         let now = self.clock.steady_ms();
-        let mut renew = false;
+        let mut must_renew = false;
         let recall = |charge: &Charge| {
             self.table.lock(charge.counter).update(charge.counter, |entry| {
                 if !entry.holds_at(now) || !entry.charge.equals(charge) {
                     return None;
                 }
                 if now >= entry.renew {
-                    (renew, entry.renew) = (true, u64::MAX);
+                    must_renew = true;
+                    entry.renew = u64::MAX;
                 }
                 Some(entry.reading.aged(now - entry.heard))
             })?
         };
-        let answer = Answer { admitted: false, readings: charges.map(recall).collect::<Option<_>>()? };
-        (!renew && !answer.readings.iter().all(Reading::fits)).then_some(answer)
+        let readings: SmallVec<_> = charges.map(recall).collect();
+        let is_enough = need == Need::Any || readings.iter().all(Option::is_some);
+        let denies = readings.iter().flatten().any(|reading: &Reading| !reading.fits());
+        (is_enough && denies && !must_renew).then_some(readings)
     }
 
     pub(super) fn asking<'a>(&self, charges: impl Iterator<Item = &'a Charge>) -> Asked {

@@ -1,14 +1,15 @@
 //! Redis as the limiter uses it: every change also reaches the table of recent denials.
 
-use smallvec::smallvec;
+use std::sync::Arc;
+
 use tokio::time::Instant;
 
 use super::recent::Recent;
 use crate::{
     charge::Charge,
     clock::Clock,
-    error::{StoreError, StoreErrorKind},
-    observe::{self, Throttle},
+    error::StoreError,
+    problems::Problems,
     store::{
         Answer, Operation,
         redis::{Caller, Failure, RedisStore},
@@ -19,19 +20,12 @@ pub(super) struct Remote {
     pub(super) store: RedisStore,
     pub(super) recent: Recent,
     pub(super) clock: Clock,
-    overload_warning: Throttle,
-    bad_key_warning: Throttle,
+    pub(super) problems: Arc<Problems>,
 }
 
 impl Remote {
-    pub(super) fn new(store: RedisStore, clock: Clock) -> Self {
-        Self {
-            store,
-            recent: Recent::new(clock.clone()),
-            clock,
-            overload_warning: Throttle::new(),
-            bad_key_warning: Throttle::new(),
-        }
+    pub(super) fn new(store: RedisStore, clock: Clock, problems: Arc<Problems>) -> Self {
+        Self { store, recent: Recent::new(clock.clone()), clock, problems }
     }
 
     /// Makes the charges of one script, all or none.
@@ -42,8 +36,7 @@ impl Remote {
         caller: Caller,
     ) -> Result<Answer, Failure> {
         let asked = self.recent.asking(charges.clone());
-        let answer =
-            self.store.run(Operation::Charge, charges.clone().cloned().collect(), deadline, caller).await?;
+        let answer = self.send(Operation::Charge, charges.clone(), deadline, caller).await?;
         self.recent.answered(asked, charges, &answer);
         Ok(answer)
     }
@@ -59,8 +52,7 @@ impl Remote {
         if changes {
             self.recent.forget(charge);
         }
-        let result =
-            self.store.run(operation, smallvec![charge.clone()], self.store.deadline(), caller).await;
+        let result = self.send(operation, std::iter::once(charge), self.store.deadline(), caller).await;
         // If the change was redirected, a denial may have overtaken it and been remembered meanwhile.
         if changes {
             self.recent.forget(charge);
@@ -68,18 +60,26 @@ impl Remote {
         result
     }
 
-    /// Counts a failure, and logs the kinds that the breaker does not.
+    async fn send<'a>(
+        &self,
+        operation: Operation,
+        charges: impl Iterator<Item = &'a Charge> + Clone,
+        deadline: Instant,
+        caller: Caller,
+    ) -> Result<Answer, Failure> {
+        loop {
+            match self.store.run(operation, charges.clone().cloned().collect(), deadline, caller).await {
+                // This happens at most once to a job, as the store stays a Cluster.
+                Err(Failure::Rerouted) => {}
+                result => return result,
+            }
+        }
+    }
+
+    /// Counts and logs a failure.
     pub(super) fn report(&self, failure: Failure) -> StoreError {
         let error = failure.into_error();
-        observe::store_error(&error);
-        let due = match error.kind() {
-            StoreErrorKind::Overloaded => self.overload_warning.due(),
-            StoreErrorKind::BadKey => self.bad_key_warning.due(),
-            _ => None,
-        };
-        if let Some(requests) = due {
-            tracing::warn!(requests, kind = error.kind().label(), %error, "Redis could not decide some requests");
-        }
+        self.problems.store_error(&error);
         error
     }
 }

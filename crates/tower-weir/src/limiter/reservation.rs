@@ -1,6 +1,9 @@
 use std::sync::Arc;
 
-use super::allowed::Allowed;
+use futures_util::future::try_join_all;
+
+use super::{allowed::Allowed, usage::Usage};
+use crate::error::StoreError;
 
 /// A charge whose real cost is not known yet. Cheap to clone.
 ///
@@ -51,12 +54,30 @@ impl Reservation {
     /// What was not used goes back to the window that it was taken from, if that still counts; a
     /// leaky bucket returns nothing. An excess is charged now, even if it leaves the key in debt.
     ///
-    /// This only queues the change, so it can be called from `Drop` or `poll_frame`. If Redis fails,
-    /// the estimate stands.
+    /// This only queues the change, so it can be called from `Drop` or `poll_frame`. If Redis is
+    /// away, the change is kept and sent when it is back. Call [`flush`](crate::Limiter::flush) before the
+    /// process exits.
     pub fn settle(&self, cost: u64) {
         for layer in self.allowed.layers() {
             layer.settle(self.limit.as_deref(), cost);
         }
+    }
+
+    /// [Settles](Self::settle), waits until the store has the change, and gives how each limit then stands.
+    /// Shadow rules are settled too, but are neither waited for nor listed.
+    ///
+    /// # Errors
+    ///
+    /// If Redis did not confirm the change within the deadline. Do not settle again: a change that was
+    /// certainly not made is still kept and sent later.
+    pub async fn settle_and_wait(&self, cost: u64) -> Result<Vec<Usage>, StoreError> {
+        let layers = self.allowed.layers();
+        let settling = Vec::from_iter(
+            layers.flat_map(|layer| layer.receipt().settle_and_watch(self.limit.as_deref(), cost)),
+        );
+        // Only the shadow rules are left for this.
+        self.settle(cost);
+        try_join_all(settling).await
     }
 
     /// Settles at a cost of 0.

@@ -10,7 +10,7 @@ use super::{
     outbox::{self, Priority},
     receipt::Receipt,
 };
-use crate::{charge::Charge, limit::Limit, observe::Outcome};
+use crate::{charge::Charge, limit::Limit, observe::Outcome, problems::Reason};
 
 #[derive(Clone)]
 pub(crate) struct Shadow {
@@ -34,7 +34,10 @@ impl Shadow {
     ) -> Self {
         let shadow = Self { limit, progress: Arc::new(Mutex::new(Progress::Undecided)) };
         let Some(ticket) = engine.outbox.admit(Priority::Optional) else {
-            shadow.limit.observe(true, Outcome::Dropped);
+            shadow.limit.decisions().count(true, Outcome::Dropped);
+            let detail =
+                format_args!("limit {:?}: too much background work waits for Redis", shadow.limit.name());
+            engine.problems.uncounted(Reason::ShadowDropped, detail);
             return shadow;
         };
         let (engine, own) = (engine.clone(), shadow.clone());

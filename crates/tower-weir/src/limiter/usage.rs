@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::{algorithm::Reading, charge::Charge, key::Key, limit::Limit};
+use crate::{algorithm::Reading, charge::Charge, clock::Clock, key::Key, limit::Limit, quota::Algorithm};
 
 /// What made a decision, from the most exact to the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -64,6 +64,20 @@ impl Usage {
     /// What decided this limit.
     pub fn decided_by(&self) -> DecidedBy {
         self.decided_by
+    }
+
+    /// The time since the epoch at which a `wait` of this usage is over.
+    pub(crate) fn time_after(&self, wait: Duration, clock: &Clock) -> Duration {
+        let (quota, by_our_clock) = (self.charge.quota(), clock.wall_ms() + wait.as_millis() as u64);
+        let period = quota.period_ms();
+        // The wait was measured a moment ago, by Redis's clock. A fixed window's end is known exactly.
+        let ends_with_window =
+            quota.algorithm() == Algorithm::FixedWindow && self.reading.blocked == 0 && !wait.is_zero();
+        Duration::from_millis(match self.reading.mark {
+            _ if !ends_with_window => by_our_clock,
+            0 => (by_our_clock + period / 2) / period * period,
+            window_start => window_start + period,
+        })
     }
 
     pub(crate) fn is_violated(&self) -> bool {

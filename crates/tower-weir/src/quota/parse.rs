@@ -23,6 +23,11 @@ fn read_rate(text: &str) -> Result<Quota, String> {
     if text == "unlimited" {
         return Ok(Quota::unlimited());
     }
+    if text.matches('/').count() + text.matches(" per ").count() > 1 && text.contains([';', ',', '&', '|']) {
+        return Err(
+            "a limit has one rate; write a [[limit]] or a `Rule` for each, and all of them apply".to_owned()
+        );
+    }
     let (count, per) = text.split_once('/').or_else(|| text.split_once("per")).ok_or(RATE_FORM)?;
     let (count, noun) = split_number(count.trim());
     if count.is_empty() || !["", "r", "req", "reqs", "request", "requests"].contains(&noun) {

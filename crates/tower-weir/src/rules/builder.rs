@@ -4,6 +4,7 @@ use http::request::Parts;
 
 use super::{
     handle::Rules,
+    key_watch::KeyWatch,
     path::{Paths, Pattern},
     route::Route,
     rule::Rule,
@@ -62,7 +63,8 @@ impl RulesBuilder {
                 Some(paths) => add_paths(&mut set.paths, set.rules.len(), paths)?,
                 None => set.everywhere.push(set.rules.len()),
             }
-            set.rules.push(Routed { rule, route, replaces: Vec::new() });
+            set.has_methods |= route.methods.is_some();
+            set.rules.push(Routed { rule, route, replaces: Vec::new(), key_watch: KeyWatch::default() });
             Ok(())
         })
     }
@@ -120,6 +122,11 @@ impl RulesBuilder {
     /// Reports the mistake that has been made so far, if any.
     pub(crate) fn checked(mut self) -> Result<Self, ConfigError> {
         self.error.take().map_or(Ok(self), Err)
+    }
+
+    #[cfg(feature = "toml")]
+    pub(crate) fn advise(&mut self, advice: super::advice::Advice) {
+        self.set.advice_from_file.push(advice);
     }
 
     /// Resolves the names by which rules replace each other.

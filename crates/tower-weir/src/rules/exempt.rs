@@ -1,6 +1,6 @@
 //! The requests that no rule sees.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, net::IpAddr, sync::Arc};
 
 use http::{
     Method,
@@ -9,8 +9,8 @@ use http::{
 };
 use ipnet::IpNet;
 
-use super::path::Paths;
-use crate::extract::Incoming;
+use super::{method, path::Paths};
+use crate::{extract::Incoming, key::embedded_ipv4};
 
 pub(super) type Predicate = Arc<dyn Fn(&Parts) -> bool + Send + Sync>;
 
@@ -27,11 +27,16 @@ impl Exemptions {
         let parts = request.parts;
         self.pattern_for(parts.uri.path()).is_some()
             || self.preflights && is_preflight(parts)
-            || self
-                .networks
-                .iter()
-                .any(|network| request.address().is_some_and(|address| network.contains(&address)))
+            || !self.networks.is_empty() && self.cover_client(request)
             || self.predicates.iter().any(|predicate| predicate(parts))
+    }
+
+    fn cover_client(&self, request: &Incoming<'_>) -> bool {
+        // A proxy's exemption must not pass to the clients whose addresses it failed to give.
+        let Some(client) = request.client().filter(|client| !client.is_stand_in) else { return false };
+        let mut addresses =
+            [Some(client.address), embedded_ipv4(client.address).map(IpAddr::V4)].into_iter().flatten();
+        addresses.any(|address| self.networks.iter().any(|network| network.contains(&address)))
     }
 
     pub(super) fn pattern_for(&self, path: &str) -> Option<&str> {
@@ -43,6 +48,7 @@ fn is_preflight(parts: &Parts) -> bool {
     parts.method == Method::OPTIONS
         && parts.headers.contains_key(ORIGIN)
         && parts.headers.contains_key(ACCESS_CONTROL_REQUEST_METHOD)
+        && method::overrides(parts).is_empty()
 }
 
 impl fmt::Debug for Exemptions {

@@ -3,6 +3,7 @@
 use http::Method;
 
 use super::{
+    advice::not_a_prefix,
     route::Coverage,
     rule::{MissingKey, Mode, Rule},
     set::{Match, RuleSet},
@@ -13,16 +14,22 @@ pub(super) fn explain(set: &RuleSet, method: &Method, path: &str) -> String {
     if let Some(pattern) = set.exemptions.pattern_for(path) {
         return format!("exempt: the path matches {pattern}, so no limit applies\n");
     }
-    let matches = set.matches(method, path);
+    let matches = set.matches(method, &[], path);
     let mut lines = Vec::new();
     for (index, routed) in set.rules.iter().enumerate() {
         let verdict = match matches.iter().find(|found| found.index == index) {
             Some(found) => matched(set, found, &matches),
             None if routed.rule.mode == Mode::Off => "does not apply: it is off".to_owned(),
-            None if routed.route.covers(method) == Coverage::None => {
+            None if routed.route.covers(method, &[]) == Coverage::None => {
                 "does not apply: it is for other methods".to_owned()
             }
-            None => "does not apply: it is for other paths".to_owned(),
+            None => {
+                let mut prefixes =
+                    routed.route.paths.iter().flatten().filter(|pattern| path.starts_with(*pattern));
+                let hint =
+                    prefixes.find_map(|pattern| not_a_prefix(pattern)).map(|hint| format!(" ({hint})"));
+                format!("does not apply: it is for other paths{}", hint.unwrap_or_default())
+            }
         };
         lines.push(format!("{}: {verdict}\n", routed.rule.limit.name().escape_debug()));
     }
@@ -39,7 +46,7 @@ pub(super) fn explain(set: &RuleSet, method: &Method, path: &str) -> String {
 fn matched(set: &RuleSet, found: &Match, matches: &[Match]) -> String {
     let rule = set.rule(found);
     let skippable = |rule: &Rule| rule.missing_key == MissingKey::Skip && rule.key.can_be_missing();
-    let replacers = matches.iter().filter(|other| set.replaced_by(other).contains(&found.index));
+    let replacers = matches.iter().filter(|other| set.replaced_by(other).any(|index| index == found.index));
     let applies = match replacers.map(|other| set.rule(other)).min_by_key(|other| skippable(other)) {
         Some(other) if !skippable(other) => {
             return format!("does not apply: {} replaces it", quote(other.limit.name()));

@@ -3,14 +3,16 @@ use std::sync::Arc;
 use http::{Method, request::Parts};
 
 use super::{
+    advice::{self, Advice},
     explain,
     resolve::{KeyError, LookedUp},
+    rule::Mode,
     select::{self, Selection},
     set::{Matches, RuleSet},
     statuses::Counting,
     style::Styles,
 };
-use crate::{error::ConfigError, extract::ClientIp, key::Key, limit::Limit};
+use crate::{error::ConfigError, extract::ClientIp, key::Key, limit::Limit, observe};
 
 /// A checked set of [`Rule`](crate::Rule)s, with their routes and exemptions. Cheap to clone.
 ///
@@ -57,6 +59,37 @@ impl Rules {
     /// If there is no such rule, or the values do not fit its key. They never fit a closure's.
     pub fn counters(&self, rule: &str, values: &[&str]) -> Result<Vec<(Limit, Key)>, ConfigError> {
         self.0.counters(rule, values)
+    }
+
+    pub(crate) fn advice(&self) -> Vec<Advice> {
+        advice::review(&self.0)
+    }
+
+    /// Logs the warnings about the rules, and starts their metrics at zero. Only the first call does anything.
+    pub(crate) fn announce(&self) {
+        /// Each limit has eight series, and few of those in a huge file ever see a request.
+        const MOST_LIMITS_AT_ZERO: usize = 1000;
+        self.0.announced.get_or_init(|| {
+            for advice in self.advice().iter().filter(|advice| advice.is_warning) {
+                tracing::warn!("{}", advice.text);
+            }
+            let rules = self.0.rules.iter().map(|routed| &routed.rule);
+            for rule in rules.filter(|rule| rule.mode != Mode::Off).take(MOST_LIMITS_AT_ZERO) {
+                rule.limit.decisions().start_at_zero(rule.mode == Mode::Shadow);
+                if rule.key.can_be_missing() {
+                    observe::key_fallbacks(rule.limit.name(), 0);
+                }
+            }
+        });
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.rules.is_empty()
+    }
+
+    #[cfg(feature = "toml")]
+    pub(crate) fn limits(&self) -> impl Iterator<Item = &Limit> {
+        self.0.rules.iter().map(|routed| &routed.rule.limit)
     }
 
     /// The rules that see this request.

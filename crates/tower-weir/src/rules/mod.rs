@@ -3,10 +3,13 @@
 //! The `set` finds the rules whose `route` matches. `select` leaves out those that are exempt or replaced,
 //! and has `resolve` turn each of the rest into a charge.
 
+mod advice;
 mod builder;
 mod exempt;
 mod explain;
 mod handle;
+mod key_watch;
+mod method;
 mod path;
 mod resolve;
 mod route;
@@ -17,7 +20,11 @@ mod statuses;
 mod style;
 
 #[cfg(feature = "toml")]
-pub(crate) use self::{builder::LinkError, path::Pattern};
+pub(crate) use self::{
+    advice::{Advice, Subject},
+    builder::LinkError,
+    path::Pattern,
+};
 pub use self::{
     builder::RulesBuilder,
     handle::Rules,

@@ -8,6 +8,7 @@ use crate::{
     charge::Charge,
     extract::{Found, Incoming, LookupResult},
     key::Key,
+    observe,
     quota::Quota,
 };
 
@@ -42,15 +43,34 @@ pub(super) fn start_lookups(rule: &Rule, request: &Parts) -> impl Future<Output 
     }
 }
 
-/// The rule's charge, or `None` if it skips a request that has no key. `pattern` is the path that matched.
+pub(super) struct Resolved {
+    /// `None` if the rule skips a request that has no key.
+    pub(super) charge: Result<Option<Charge>, KeyError>,
+    pub(super) had_key: bool,
+}
+
+/// `pattern` is the rule's path pattern that matched.
 pub(super) fn resolve(
     rule: &Rule,
     request: &Incoming<'_>,
     pattern: Option<&str>,
     looked_up: LookedUp,
+) -> Resolved {
+    let found = rule.key.find(request, pattern, &mut looked_up.keys.into_iter());
+    Resolved {
+        had_key: !matches!(found, Found::Missing),
+        charge: charge(rule, request, found, looked_up.quota),
+    }
+}
+
+fn charge(
+    rule: &Rule,
+    request: &Incoming<'_>,
+    found: Found,
+    looked_up_quota: Option<LookupResult<Quota>>,
 ) -> Result<Option<Charge>, KeyError> {
     let mut lookup_error = None;
-    let key = match (rule.key.find(request, pattern, &mut looked_up.keys.into_iter()), rule.missing_key) {
+    let key = match (found, rule.missing_key) {
         (Found::Key(key), _) => key,
         (Found::Missing, MissingKey::Ip) | (Found::Unclear, _) => request.ip_key().ok_or(KeyError::NoPeer)?,
         (Found::Missing, MissingKey::Skip) => return Ok(None),
@@ -63,9 +83,16 @@ pub(super) fn resolve(
             request.ip_key().unwrap_or_else(Key::global)
         }
     };
-    let chosen = match (&rule.quota_source, looked_up.quota) {
+    let chosen = match (&rule.quota_source, looked_up_quota) {
         (QuotaSource::Closure(quota), _) => quota(request.parts),
         (_, Some(Ok(quota))) => quota,
+        (QuotaSource::Lookup(lookup), Some(Err(error))) if rule.falls_back_on_own_quota => {
+            observe::store_error(&error);
+            if lookup.warning.due().is_some() {
+                tracing::warn!(limit = rule.limit.name(), %error, "a quota lookup failed, so the rule's own quota applies");
+            }
+            None
+        }
         (_, Some(Err(error))) if !rule.overrides.contains_key(&key) => {
             lookup_error.get_or_insert(error);
             None

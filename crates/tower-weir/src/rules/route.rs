@@ -1,3 +1,5 @@
+use std::borrow::Cow;
+
 use http::Method;
 
 /// Which requests a rule applies to, and which other rules it stands in for there. A path pattern
@@ -31,7 +33,8 @@ impl Route {
         Self { paths: Some(patterns.into_iter().map(Into::into).collect()), ..Self::default() }
     }
 
-    /// Only these methods, and those of earlier calls. GET covers HEAD.
+    /// Only these methods, and those of earlier calls. GET covers HEAD. A request also counts as the
+    /// method that it names in `X-HTTP-Method-Override`, its variants, or `?_method=`.
     pub fn methods(mut self, methods: impl IntoIterator<Item = Method>) -> Self {
         self.methods.get_or_insert_default().extend(methods);
         self
@@ -44,14 +47,16 @@ impl Route {
         self
     }
 
-    pub(super) fn covers(&self, method: &Method) -> Coverage {
+    /// `overrides` are the other methods that the request asks to be taken for.
+    pub(super) fn covers(&self, method: &Method, overrides: &[Cow<'_, str>]) -> Coverage {
         let Some(methods) = &self.methods else { return Coverage::EveryReading };
         let head = methods.contains(&Method::GET).then_some("HEAD");
-        let mut names = methods.iter().map(Method::as_str).chain(head);
-        if names.clone().any(|name| name == method) {
+        let names = || methods.iter().map(Method::as_str).chain(head);
+        let readings = || overrides.iter().map(|method| &**method).chain([method.as_str()]);
+        if readings().all(|reading| names().any(|name| name == reading)) {
             Coverage::EveryReading
-        } else if names.any(|name| name.eq_ignore_ascii_case(method.as_str())) {
-            // Some servers ignore the method's letter case.
+        // Some servers ignore the method's letter case.
+        } else if readings().any(|reading| names().any(|name| name.eq_ignore_ascii_case(reading))) {
             Coverage::SomeReading
         } else {
             Coverage::None

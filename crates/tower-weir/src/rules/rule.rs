@@ -96,6 +96,7 @@ pub struct Rule {
     pub(super) cost: u64,
     pub(super) cost_fn: Option<Arc<CostFn>>,
     pub(super) quota_source: QuotaSource,
+    pub(super) falls_back_on_own_quota: bool,
     pub(super) overrides: HashMap<Key, Quota>,
     skip_if: Option<Predicate>,
     counted_statuses: Arc<[StatusCode]>,
@@ -105,6 +106,11 @@ impl Rule {
     /// A rule that charges each client address one unit per request.
     pub fn new(name: impl AsRef<str>, quota: Quota) -> Self {
         Limit::new(name, quota).into()
+    }
+
+    /// The rule's limit, with its own quota.
+    pub fn limit(&self) -> &Limit {
+        &self.limit
     }
 
     /// Where to find the key.
@@ -144,15 +150,24 @@ impl Rule {
         self
     }
 
-    /// As [`quota_fn`](Self::quota_fn), with an async lookup. If that fails, the failure policy
-    /// applies, with the rule's own quota. The limiter's deadline does not cover it, so give it a
-    /// timeout of its own.
+    /// As [`quota_fn`](Self::quota_fn), with an async lookup. The limiter's deadline does not cover it,
+    /// so give it a timeout of its own.
+    ///
+    /// If the lookup fails, the failure policy applies, and **the default policy admits the request without
+    /// counting it**. See [`fall_back_on_own_quota`](Self::fall_back_on_own_quota) for the alternative.
     pub fn quota_async_fn<Fut, E>(mut self, quota: impl Fn(&Parts) -> Fut + Send + Sync + 'static) -> Self
     where
         Fut: Future<Output = Result<Option<Quota>, E>> + Send + 'static,
         E: Into<BoxError>,
     {
         self.quota_source = QuotaSource::Lookup(Lookup::new(quota));
+        self
+    }
+
+    /// When [`quota_async_fn`](Self::quota_async_fn) fails, counts the request as usual under the rule's
+    /// own quota, in place of the failure policy. The failure is still logged and measured.
+    pub fn fall_back_on_own_quota(mut self) -> Self {
+        self.falls_back_on_own_quota = true;
         self
     }
 
@@ -174,8 +189,8 @@ impl Rule {
     /// Every request is charged first and refunded on any other status, so those in flight count, and
     /// parallel guesses cannot all pass.
     ///
-    /// A gRPC call that fails before its first message has the usual HTTP equivalent of its code, such as
-    /// 401 for UNAUTHENTICATED. Any other has 200.
+    /// A gRPC call has the usual HTTP equivalent of its code, such as 401 for UNAUTHENTICATED. It is
+    /// refunded when its trailers pass, and stays charged if they never do.
     pub fn count_statuses(mut self, statuses: impl IntoIterator<Item = StatusCode>) -> Self {
         self.counted_statuses = self.counted_statuses.iter().copied().chain(statuses).collect();
         self
@@ -235,6 +250,7 @@ impl From<Limit> for Rule {
             cost: 1,
             cost_fn: None,
             quota_source: QuotaSource::Own,
+            falls_back_on_own_quota: false,
             overrides: HashMap::new(),
             skip_if: None,
             counted_statuses: Arc::default(),

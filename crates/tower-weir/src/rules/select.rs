@@ -7,7 +7,8 @@ use http::request::Parts;
 use smallvec::SmallVec;
 
 use super::{
-    resolve::{self, KeyError, LookedUp, resolve},
+    method,
+    resolve::{self, KeyError, LookedUp, Resolved, resolve},
     rule::Mode,
     set::{Match, Matches, RuleSet},
 };
@@ -29,7 +30,8 @@ pub(super) fn matching(set: &RuleSet, parts: &Parts) -> Matches {
     if set.exemptions.cover(&Incoming::new(parts, &set.client_ip)) {
         return Matches::new();
     }
-    let mut matches = set.matches(&parts.method, parts.uri.path());
+    let overrides = if set.has_methods { method::overrides(parts) } else { Vec::new() };
+    let mut matches = set.matches(&parts.method, &overrides, parts.uri.path());
     matches.retain(|found| !set.rule(found).skips(parts));
     matches
 }
@@ -58,51 +60,44 @@ pub(super) fn select(
 ) -> Result<Selection, KeyError> {
     let request = Incoming::new(parts, &set.client_ip);
     let mut looked_up = looked_up.into_iter();
-    let mut enforced = SmallVec::<[_; 1]>::new();
+    let mut resolved = SmallVec::<[_; 1]>::new();
     let mut replaced = SmallVec::<[usize; 4]>::new();
     for found in matches {
         let (rule, looked_up) = (set.rule(found), looked_up.next().unwrap_or_default());
-        if rule.mode != Mode::Enforce {
-            continue;
+        let is_deferred = rule.mode == Mode::Shadow && resolve::has_lookups(rule);
+        let one = (!is_deferred).then(|| resolve(rule, &request, set.pattern(found), looked_up));
+        // A rule that skips the request, or whose lookup failed, may count nothing. So it replaces nothing.
+        if one.as_ref().is_none_or(|one| matches!(one.charge, Ok(Some(Charge { lookup_error: None, .. })))) {
+            replaced.extend(set.replaced_by(found));
         }
-        let charge = resolve(rule, &request, set.pattern(found), looked_up);
-        // A rule whose lookup failed may count nothing, so it must not take another's place.
-        if matches!(charge, Ok(Some(Charge { lookup_error: None, .. }))) {
-            replaced.extend_from_slice(set.replaced_by(found));
-        }
-        enforced.push((found.index, charge));
+        resolved.push((found, one));
     }
 
     let mut selection = Selection::default();
-    for (index, charge) in enforced {
-        if !replaced.contains(&index) {
+    for (found, resolved) in resolved.into_iter().filter(|(found, _)| !replaced.contains(&found.index)) {
+        let rule = set.rule(found);
+        let Some(Resolved { charge, had_key }) = resolved else {
+            selection.shadows.push((
+                rule.limit.clone(),
+                Box::pin(shadow_after_lookups(set.clone(), parts.clone(), *found)),
+            ));
+            continue;
+        };
+        set.rules[found.index].key_watch.record(rule, parts, had_key);
+        if rule.mode == Mode::Enforce {
             selection.charges.extend(charge?);
-        }
-    }
-    for found in matches {
-        if set.rule(found).mode == Mode::Shadow && !replaced.contains(&found.index) {
-            selection.shadows.push((set.rule(found).limit.clone(), shadow_charge(set, &request, *found)));
+        } else {
+            // A shadow rule never rejects a request, so one that has no key is simply not counted.
+            selection.shadows.push((rule.limit.clone(), Box::pin(ready(charge.ok().flatten()))));
         }
     }
     Ok(selection)
 }
 
-/// A shadow rule never rejects a request, so one that has no key is simply not counted.
-fn shadow_charge(
-    set: &Arc<RuleSet>,
-    request: &Incoming<'_>,
-    found: Match,
-) -> BoxFuture<'static, Option<Charge>> {
+async fn shadow_after_lookups(set: Arc<RuleSet>, parts: Parts, found: Match) -> Option<Charge> {
     let rule = set.rule(&found);
-    if !resolve::has_lookups(rule) {
-        return Box::pin(ready(
-            resolve(rule, request, set.pattern(&found), LookedUp::default()).ok().flatten(),
-        ));
-    }
-    let (set, parts) = (set.clone(), request.parts.clone());
-    Box::pin(async move {
-        let rule = set.rule(&found);
-        let looked_up = resolve::start_lookups(rule, &parts).await;
-        resolve(rule, &Incoming::new(&parts, &set.client_ip), set.pattern(&found), looked_up).ok().flatten()
-    })
+    let looked_up = resolve::start_lookups(rule, &parts).await;
+    let resolved = resolve(rule, &Incoming::new(&parts, &set.client_ip), set.pattern(&found), looked_up);
+    set.rules[found.index].key_watch.record(rule, &parts, resolved.had_key);
+    resolved.charge.ok().flatten()
 }

@@ -1,10 +1,14 @@
 //! A checked set of rules, and which of them a request matches.
 
+use std::{borrow::Cow, sync::OnceLock};
+
 use http::Method;
 use smallvec::SmallVec;
 
 use super::{
+    advice::Advice,
     exempt::Exemptions,
+    key_watch::KeyWatch,
     path::{Paths, PatternId},
     route::{Coverage, Route},
     rule::{Mode, Rule},
@@ -21,6 +25,11 @@ pub(super) struct RuleSet {
     pub(super) exemptions: Exemptions,
     pub(super) client_ip: ClientIp,
     pub(super) styles: Styles,
+    /// Whether any rule is only for some methods.
+    pub(super) has_methods: bool,
+    /// What only the reader of the rules file could see.
+    pub(super) advice_from_file: Vec<Advice>,
+    pub(super) announced: OnceLock<()>,
 }
 
 #[derive(Debug)]
@@ -29,6 +38,7 @@ pub(super) struct Routed {
     pub(super) route: Route,
     /// The indices of the rules that this one replaces.
     pub(super) replaces: Vec<usize>,
+    pub(super) key_watch: KeyWatch,
 }
 
 /// A rule whose route matches a request.
@@ -43,11 +53,11 @@ pub(crate) type Matches = SmallVec<[Match; 2]>;
 
 impl RuleSet {
     /// The rules whose route matches, in the order that they were added.
-    pub(super) fn matches(&self, method: &Method, path: &str) -> Matches {
+    pub(super) fn matches(&self, method: &Method, overrides: &[Cow<'_, str>], path: &str) -> Matches {
         let mut matches = Matches::new();
         let mut add = |index: usize, pattern: Option<PatternId>, of_path: Coverage| {
             let Routed { rule, route, .. } = &self.rules[index];
-            let coverage = route.covers(method).min(of_path);
+            let coverage = route.covers(method, overrides).min(of_path);
             if coverage != Coverage::None && rule.mode != Mode::Off {
                 matches.push(Match { index, pattern, coverage });
             }
@@ -74,9 +84,15 @@ impl RuleSet {
 
     /// The indices of the rules that `found` leaves out, unless it is skipped. If the upstream might read
     /// the request as another route's, that route's limit must stay.
-    pub(super) fn replaced_by(&self, found: &Match) -> &[usize] {
+    pub(super) fn replaced_by(&self, found: &Match) -> impl Iterator<Item = usize> {
         let Routed { rule, replaces, .. } = &self.rules[found.index];
-        if found.coverage == Coverage::EveryReading && rule.mode == Mode::Enforce { replaces } else { &[] }
+        let replaces = if found.coverage == Coverage::EveryReading { &replaces[..] } else { &[] };
+        // A shadow rule changes nothing that is enforced. It does replace other shadow rules, so that
+        // together they log what enforcing them would do.
+        replaces
+            .iter()
+            .copied()
+            .filter(|&other| rule.mode == Mode::Enforce || self.rules[other].rule.mode == Mode::Shadow)
     }
 
     pub(super) fn named(&self, name: &str) -> Result<&Rule, ConfigError> {

@@ -1,5 +1,10 @@
 //! Counters in this process.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
@@ -8,12 +13,17 @@ use crate::{
     algorithm::{Counter, Reading},
     charge::Charge,
     clock::{Clock, Now},
+    problems::Problems,
     quota::{Algorithm, Quota},
     table::{Expiring, SHARDS, Shard, Table},
 };
 
 pub(crate) struct MemoryStore {
-    table: Table<Stored>,
+    counters: Table<Stored>,
+    /// Each block again, as a counter that holds nothing else. A flood of new keys can push a counter out
+    /// of its table, but does not reach this one.
+    blocks: Table<Stored>,
+    has_blocks: AtomicBool,
     clock: Clock,
 }
 
@@ -29,6 +39,12 @@ fn follows_wall_clock(quota: Quota) -> bool {
     quota.algorithm() == Algorithm::FixedWindow
 }
 
+impl Stored {
+    fn new(counter: Counter, quota: Quota) -> Self {
+        Self { counter, period: quota.period_ms(), by_wall_clock: follows_wall_clock(quota) }
+    }
+}
+
 impl Expiring for Stored {
     fn is_stale(&self, now: Now) -> bool {
         let now = if self.by_wall_clock { now.wall } else { now.steady };
@@ -42,8 +58,11 @@ impl Expiring for Stored {
 }
 
 impl MemoryStore {
-    pub(crate) fn new(bytes: usize, clock: Clock) -> Self {
-        Self { table: Table::new(bytes, &clock), clock }
+    pub(crate) fn new(bytes: usize, clock: Clock, problems: &Arc<Problems>) -> Self {
+        let table = |bytes| Table::reporting_evictions(bytes, &clock, Some(problems.clone()));
+        let for_blocks = bytes / 8;
+        let (counters, blocks) = (table(bytes - for_blocks), table(for_blocks));
+        Self { counters, blocks, has_blocks: AtomicBool::new(false), clock }
     }
 
     /// Runs `operation` on all the charges, atomically.
@@ -52,50 +71,73 @@ impl MemoryStore {
         operation: Operation,
         charges: impl Iterator<Item = &'a Charge> + Clone,
     ) -> Answer {
-        let mut locked = Locked::new(&self.table, charges.clone());
+        let mut locked = Locked::new(&self.counters, charges.clone());
         let now = self.clock.now();
         let time = |charge: &Charge| if follows_wall_clock(charge.quota()) { now.wall } else { now.steady };
-        let admitted =
-            operation == Operation::Charge && charges.clone().all(|charge| locked.fits(charge, time(charge)));
+        let mut fits = |charge: &Charge| {
+            let (quota, cost, now) = (charge.quota(), charge.cost, time(charge));
+            match locked.shard(charge).peek(charge.counter) {
+                Some(stored) => stored.counter.fits(now, quota, cost),
+                None => self.new_counter(charge).fits(now, quota, cost),
+            }
+        };
+        let admitted = operation == Operation::Charge && charges.clone().all(&mut fits);
         let readings =
-            charges.map(|charge| apply(locked.shard(charge), operation, admitted, charge, time(charge)));
+            charges.map(|charge| self.apply(locked.shard(charge), operation, admitted, charge, time(charge)));
         Answer { admitted, readings: readings.collect() }
     }
-}
 
-fn apply(
-    shard: &mut Shard<Stored>,
-    operation: Operation,
-    admitted: bool,
-    charge: &Charge,
-    now: u64,
-) -> Reading {
-    let (id, quota, cost) = (charge.counter, charge.quota(), charge.cost);
-    if operation == Operation::Reset {
-        shard.remove(id);
-    }
-    let takes = admitted || operation == Operation::Force;
-    let change = |counter: &mut Counter| match operation {
-        _ if takes => counter.admit(now, quota, cost),
-        Operation::Charge => counter.deny(now, quota, cost, charge.limit.block_ms()),
-        Operation::Refund { mark } => {
-            counter.refund(now, quota, cost, mark);
-            Reading::default()
+    fn apply(
+        &self,
+        shard: &mut Shard<Stored>,
+        operation: Operation,
+        admitted: bool,
+        charge: &Charge,
+        now: u64,
+    ) -> Reading {
+        let (id, quota, cost) = (charge.counter, charge.quota(), charge.cost);
+        if operation == Operation::Reset {
+            shard.remove(id);
+            self.blocks.lock(id).remove(id);
         }
-        _ => counter.peek(now, quota, cost),
-    };
-    if let Some(reading) = shard.update(id, |stored| change(&mut stored.counter)) {
-        return reading;
+        let change = |counter: &mut Counter| {
+            match operation {
+                _ if admitted => return counter.admit(now, quota, cost),
+                Operation::Charge => {
+                    if counter.start_block(now, quota, cost, charge.limit.block_ms()) {
+                        self.has_blocks.store(true, Relaxed);
+                        self.blocks
+                            .lock(id)
+                            .insert(id, Stored::new(counter.block_alone(quota.algorithm()), quota));
+                    }
+                }
+                Operation::Force => _ = counter.admit(now, quota, cost),
+                Operation::Refund { mark } => counter.refund(now, quota, cost, mark),
+                Operation::Peek | Operation::Reset => {}
+            }
+            counter.peek(now, quota, cost)
+        };
+        if let Some(reading) = shard.update(id, |stored| change(&mut stored.counter)) {
+            return reading;
+        }
+        let mut counter = self.new_counter(charge);
+        let reading = change(&mut counter);
+        if (admitted || operation == Operation::Force) && cost > 0 {
+            shard.insert(id, Stored::new(counter, quota));
+        }
+        reading
     }
-    let mut counter = Counter::new(quota.algorithm());
-    let reading = change(&mut counter);
-    if takes && cost > 0 {
-        shard.insert(
-            id,
-            Stored { counter, period: quota.period_ms(), by_wall_clock: follows_wall_clock(quota) },
-        );
+
+    /// The state of a counter that is not in the table: empty, but for a block that has outlived it.
+    fn new_counter(&self, charge: &Charge) -> Counter {
+        let algorithm = charge.quota().algorithm();
+        if self.has_blocks.load(Relaxed)
+            && let Some(block) = self.blocks.lock(charge.counter).peek(charge.counter)
+        {
+            return block.counter.block_alone(algorithm);
+        }
+        Counter::new(algorithm)
     }
-    reading
 }
 
 /// The shards that one request touches, locked in order so that requests cannot deadlock.
@@ -116,14 +158,6 @@ impl<'a> Locked<'a> {
         let before = self.wanted & ((1 << charge.counter.shard(SHARDS)) - 1);
         &mut self.guards[before.count_ones() as usize]
     }
-
-    fn fits(&mut self, charge: &Charge, now: u64) -> bool {
-        let (quota, cost) = (charge.quota(), charge.cost);
-        match self.shard(charge).peek(charge.counter) {
-            Some(stored) => stored.counter.fits(now, quota, cost),
-            None => quota.could_fit(cost),
-        }
-    }
 }
 
 #[cfg(test)]
@@ -139,7 +173,7 @@ mod tests {
     fn a_step_of_the_system_clock_neither_refills_nor_freezes_logs_and_buckets() {
         for algorithm in [Algorithm::SlidingWindow, Algorithm::SlidingLog, Algorithm::TokenBucket] {
             let (wall, steady) = (ManualClock::new(DAY), ManualClock::new(DAY));
-            let store = MemoryStore::new(8 << 20, Clock::apart(&wall, &steady));
+            let store = MemoryStore::new(8 << 20, Clock::apart(&wall, &steady), &Arc::new(Problems::new()));
             let limit = Limit::new("api", Quota::per_minute(1).with_algorithm(algorithm).unwrap());
             let admits =
                 || store.run(Operation::Charge, [Charge::new(&limit, &Key::global())].iter()).admitted;
@@ -155,7 +189,7 @@ mod tests {
     #[test]
     fn a_fixed_window_keeps_to_the_wall_clock() {
         let (wall, steady) = (ManualClock::new(DAY), ManualClock::new(DAY));
-        let store = MemoryStore::new(8 << 20, Clock::apart(&wall, &steady));
+        let store = MemoryStore::new(8 << 20, Clock::apart(&wall, &steady), &Arc::new(Problems::new()));
         let limit = Limit::new("api", Quota::per_day(1).with_algorithm(Algorithm::FixedWindow).unwrap());
         let admits = || store.run(Operation::Charge, [Charge::new(&limit, &Key::global())].iter()).admitted;
         assert!(admits() && !admits());

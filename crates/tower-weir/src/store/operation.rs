@@ -21,6 +21,13 @@ pub(crate) enum Operation {
 #[derive(Debug, Default)]
 pub(crate) struct Answer {
     pub(crate) admitted: bool,
-    /// One for each charge, after [`Operation::Charge`] and [`Operation::Peek`].
+    /// One for each charge, except after a reset.
     pub(crate) readings: SmallVec<[Reading; 1]>,
+}
+
+impl Answer {
+    /// The reading of an operation on one counter.
+    pub(crate) fn first(&self) -> Reading {
+        self.readings.first().copied().unwrap_or_default()
+    }
 }

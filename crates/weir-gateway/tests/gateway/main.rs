@@ -2,9 +2,11 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod check;
 mod commands;
 mod lifecycle;
 mod limiting;
+mod never_off;
 mod protocols;
 mod proxying;
 mod released;

@@ -40,6 +40,8 @@ fn a_mistake_in_a_limit_gets_its_line_cause_and_fix() {
         ("[[limit]]\nname = 'b'\nrate = “1/s”", 6, "straight quotes"),
         ("cost =\u{a0}5", 4, "non-breaking"),
         ("rate = '2/s'", 4, "duplicate key"),
+        ("```", 4, "Markdown fence"),
+        ("[[limit]]\nname = 'b'\nrate = '100/hour;1000/day'", 6, "a [[limit]] or a `Rule` for each"),
     ];
     for (text, line, fix) in cases {
         says(Config::parse(&format!("{LIMIT}{text}")), &[&format!("<rules>:{line}: "), fix]);
@@ -50,6 +52,10 @@ fn a_mistake_in_a_limit_gets_its_line_cause_and_fix() {
 fn a_mistake_in_another_section_does_too_and_shows_no_secret() {
     let cases = [
         ("[[limits]]", 1, "did you mean \"limit\""),
+        ("```toml\n[store]", 1, "Markdown fence"),
+        ("[store]\nurl = 'redis://default:57#hunter2@cache'", 2, "%23"),
+        ("[store]\nurl = 'redis://a'\npassword_file = 'absent'", 3, "cannot read absent"),
+        ("[store]\nurl = 'redis://a'\npassword = 'hunter2'\npassword_file = 'a'", 1, "only one"),
         ("[store]\nprefix = 'a'", 1, "add `url`"),
         ("[store]\nurl = 'redis://:hunter2@cache:x'", 2, "redis://user:password@host"),
         ("[store]\npassword = 'hunter2", 2, "invalid TOML"),

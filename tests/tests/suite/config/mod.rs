@@ -1,4 +1,5 @@
 mod errors;
+mod warnings;
 
 use axum::Router;
 use http::Method;

@@ -126,7 +126,6 @@ fn bad_settings_fail_at_once() {
     says(Limiter::redis(RedisConfig::url(url).ca_pem("x")), &["rediss://"]);
     says(Limiter::redis(RedisConfig::url("rediss://127.0.0.1:1").ca_pem("ca.pem")), &["PEM"]);
     says(Limiter::redis(RedisConfig::cluster([""; 0])), &["at least one"]);
-    says(Limiter::redis(RedisConfig::cluster(["redis://127.0.0.1:1/2"])), &["database 0"]);
     says(ClientIp::behind(["10.0.0.0/33"]), &["\"10.0.0.0/33\"", "\"10.0.0.0/8\""]);
     says(ClientIp::default().ipv6_prefix(129), &["1 to 128"]);
     says(Rules::builder().exempt_ips(["office"]).build(), &["\"office\"", "\"10.0.0.0/8\""]);

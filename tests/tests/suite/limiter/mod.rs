@@ -1,5 +1,6 @@
 mod algorithms;
 mod batching;
+mod floods;
 mod inputs;
 mod keys;
 mod leases;

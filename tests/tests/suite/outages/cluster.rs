@@ -160,11 +160,26 @@ async fn odd_identities_find_their_slots() {
 }
 
 #[tokio::test]
+async fn the_url_of_one_node_is_enough_to_follow_the_cluster() {
+    let cluster = Cluster::start(false);
+    let limiter = cluster.nodes[0].limiter();
+    let keys = Vec::from_iter((0..3).flat_map(|shard| cluster.keys_on(shard, 7)));
+    let decided =
+        futures_util::future::join_all(keys.iter().map(|key| super::decides_exactly(&limiter, key)));
+    assert_eq!(decided.await, [true; 21]);
+}
+
+#[tokio::test]
 async fn the_wrong_kind_of_server_says_so() {
-    let (cluster, single) = (Cluster::start(false), Redis::start());
-    let error =
-        cluster.nodes[0].limiter().peek(&super::limit(), &cluster.keys_on(1, 1)[0]).await.unwrap_err();
+    use tower_weir::deadpool_redis::{Manager, Pool};
+
+    let (cluster, single, logs) = (Cluster::start(false), Redis::start(), weir_tests::Logs::capture());
+    let pool = Pool::builder(Manager::new(cluster.nodes[0].url()).unwrap()).build().unwrap();
+    let limiter = weir_tests::patient().redis(pool).unwrap();
+    let error = limiter.peek(&super::limit(), &cluster.keys_on(1, 1)[0]).await.unwrap_err();
     assert!(error.to_string().contains("RedisConfig::cluster"), "{error}");
+    assert!(logs.text().lines().any(|line| line.contains("ERROR") && line.contains("RedisConfig::cluster")));
+
     let limiter = hasty(tower_weir::RedisConfig::cluster([single.url()]));
     super::reports(&limiter, "cluster support disabled").await;
 }

@@ -124,7 +124,8 @@ async fn a_cluster_with_tls_and_an_acl() {
 async fn sentinel_with_tls_and_acls() {
     let (certificates, [port, sentinel_port]) = (Certificates::generate(), [free_port(), free_port()]);
     let primary = Redis::on_port(port, &(certificates.redis_config(port) + &minimal_acl("standalone")));
-    let lines = certificates.redis_config(sentinel_port) + "user watcher on >other +sentinel";
+    let lines = certificates.redis_config(sentinel_port)
+        + "user watcher on >other +sentinel|master +sentinel|get-master-addr-by-name";
     let _sentinel = Sentinels::watch(sentinel_port, port, &lines);
     let config =
         as_weir(RedisConfig::sentinel("main", [format!("rediss://watcher:other@127.0.0.1:{sentinel_port}")]));

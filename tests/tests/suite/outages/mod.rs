@@ -1,9 +1,16 @@
+mod announced;
 mod cluster;
 mod connections;
+mod credentials;
+mod health;
+mod hidden_shards;
 mod observability;
 mod overload;
 mod policies;
+mod reasons;
+mod rotation;
 mod sentinel;
+mod settlements;
 mod standalone;
 
 pub use policies::without_redis;

@@ -8,7 +8,7 @@ use tonic_health::{
     server::{HealthReporter, health_reporter},
 };
 use tower_weir::{FailurePolicy, Key, Limit, Quota, RateLimitLayer, Rules};
-use weir_tests::patient;
+use weir_tests::{patient, web::call};
 
 use super::{Bench, rule};
 use crate::outages::without_redis;
@@ -84,4 +84,45 @@ async fn a_denial_converts_into_a_status() {
     let denied =
         bench.limiter.check(&Limit::new("none", Quota::per_day(0)), &Key::global()).await.unwrap_err();
     assert_eq!(code_and_pushback(&denied.into()), (Code::ResourceExhausted, "-1"));
+}
+
+#[tokio::test]
+async fn a_client_is_not_told_to_wait_past_its_deadline_or_for_very_long() {
+    let cases = [
+        (60, "grpc-timeout: 61S", "60000"),
+        (60, "grpc-timeout: 59999m", "-1"),
+        (3600, "te: trailers", "-1"),
+    ];
+    for (seconds, header, pushback) in cases {
+        let quota = Quota::new(1, std::time::Duration::from_secs(seconds)).unwrap();
+        let app = super::in_memory(tower_weir::Rule::new("api", quota));
+        let send = async || call(&app, "POST /", &["content-type: application/grpc", header]).await;
+        send().await;
+        assert_eq!(send().await.header("grpc-retry-pushback-ms"), pushback, "{header}");
+    }
+}
+
+#[tokio::test]
+async fn a_status_in_the_trailers_decides_and_a_call_without_one_stays_charged() {
+    use axum::{Router, body::Body};
+    use http_body_util::{BodyExt, Empty};
+
+    for (code, reached) in [(Some("16"), 5), (Some("0"), 50), (None, 5)] {
+        let upstream = async move || {
+            let trailers = code.map(|code| {
+                Ok([("grpc-status".parse().unwrap(), code.parse().unwrap())].into_iter().collect())
+            });
+            let body = Empty::<bytes::Bytes>::new().with_trailers(async move { trailers });
+            ([("content-type", "application/grpc")], Body::new(body))
+        };
+        let bench = Bench::new();
+        let guesses = rule("guesses", 5).count_statuses([http::StatusCode::UNAUTHORIZED]);
+        let app = Router::new().fallback(upstream).layer(bench.layer(guesses));
+        let mut count = 0;
+        for _ in 0..50 {
+            let reply = call(&app, "POST /", &["content-type: application/grpc"]).await;
+            count += usize::from(reply.header("grpc-status").is_empty());
+        }
+        assert_eq!(count, reached, "{code:?}");
+    }
 }

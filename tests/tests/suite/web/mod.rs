@@ -1,9 +1,13 @@
 mod client_ip;
 mod extractors;
 mod grpc;
+mod header_merging;
 mod headers;
+mod key_mistakes;
 mod paths;
 mod policies;
+mod proxies;
+mod readings;
 mod rules;
 mod service;
 mod shadow;

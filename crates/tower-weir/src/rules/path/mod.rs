@@ -55,13 +55,18 @@ impl Paths {
         &self.patterns[pattern.0].text
     }
 
+    pub(super) fn texts(&self) -> impl Iterator<Item = &str> {
+        self.patterns.iter().map(|pattern| pattern.text.as_str())
+    }
+
     /// One hit for each owner that `path` matches, in the order of the owners.
     pub(super) fn find(&self, path: &str) -> SmallVec<[Hit; 4]> {
         if self.patterns.is_empty() {
             return SmallVec::new();
         }
-        let normal = normal::readings(path);
-        let readings = normal.iter().map(|reading| (&self.normal, &**reading)).chain([(&self.as_sent, path)]);
+        let (normal, as_sent) = (normal::readings(path), normal::as_sent(path));
+        let readings =
+            normal.iter().map(|reading| (&self.normal, &**reading)).chain([(&self.as_sent, &*as_sent)]);
         let mut sightings = SmallVec::<[Sighting; 8]>::new();
         for (reading, (trie, path)) in readings.enumerate() {
             trie.find(path, &mut |pattern| {

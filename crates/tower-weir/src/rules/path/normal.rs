@@ -2,13 +2,32 @@
 
 use std::borrow::Cow;
 
-use percent_encoding::percent_decode_str;
+use percent_encoding::{percent_decode, percent_decode_str};
 use smallvec::{SmallVec, smallvec};
 
 /// Percent-decoded, with `\` as `/`, in lower case, and without `;parameters`, dot segments, and
 /// repeated or trailing slashes.
 pub(super) fn form(path: &str) -> String {
     join(&decode(path).split(['/', '\\']).map(str::to_owned).collect::<Vec<_>>(), Dots::LAST)
+}
+
+/// `path` with nothing changed but how it spells text outside ASCII. A request has to escape that, in
+/// either letter case, while a pattern or a person need not.
+pub(super) fn as_sent(path: &str) -> Cow<'_, str> {
+    if !path.contains('%') {
+        return path.into();
+    }
+    let (mut bytes, mut rest) = (Vec::new(), path.as_bytes());
+    while let Some(&first) = rest.first() {
+        let escaped = rest.get(..3).and_then(|escape| percent_decode(escape).next());
+        let (byte, length) = match escaped {
+            Some(byte) if first == b'%' && !byte.is_ascii() => (byte, 3),
+            _ => (first, 1),
+        };
+        bytes.push(byte);
+        rest = &rest[length..];
+    }
+    String::from_utf8(bytes).map_or(path.into(), Cow::Owned)
 }
 
 /// The normal form first, and then whatever else comes of taking its steps in another order, as

@@ -28,7 +28,7 @@ impl Pattern {
     pub(crate) fn parse(text: &str) -> Result<Self, ConfigError> {
         let read = || {
             let marked = mark(text)?;
-            let (as_sent, normal) = (segments(&marked)?, segments(&normal::form(&marked))?);
+            let (as_sent, normal) = (segments(&normal::as_sent(&marked))?, segments(&normal::form(&marked))?);
             Ok(Self { text: text.to_owned(), as_sent, normal })
         };
         read().map_err(|problem: &str| ConfigError::invalid("path pattern", text, problem))

@@ -23,8 +23,12 @@ pub(super) struct Breaker {
 
 #[derive(Default)]
 struct State {
+    /// How many calls in a row have failed.
     failures: u32,
     outage: Option<Outage>,
+    has_answered: bool,
+    last_error: Option<StoreError>,
+    last_recovery: Option<Instant>,
 }
 
 struct Outage {
@@ -32,6 +36,46 @@ struct Outage {
     error: StoreError,
     skipped: u64,
     summary: Throttle,
+}
+
+/// One Redis server, as this instance has last seen it. See [`Health`](crate::Health).
+#[derive(Clone, Debug)]
+pub struct ServerHealth {
+    name: String,
+    state: ServerState,
+    last_error: Option<StoreError>,
+    pub(crate) last_recovery: Option<Instant>,
+}
+
+/// Whether a Redis server is deciding requests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ServerState {
+    /// Nothing has been sent to it yet.
+    Untried,
+    /// It answered the latest call.
+    Up,
+    /// The latest call failed. Requests still go to it.
+    Failing,
+    /// It is in an outage. Requests follow their failure policy without waiting, while Weir probes it.
+    Down,
+}
+
+impl ServerHealth {
+    /// The server's address, as the log and the metrics have it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether it is deciding requests.
+    pub fn state(&self) -> ServerState {
+        self.state
+    }
+
+    /// The latest error, which stays after the server has recovered.
+    pub fn last_error(&self) -> Option<&StoreError> {
+        self.last_error.as_ref()
+    }
 }
 
 impl Breaker {
@@ -66,6 +110,7 @@ impl Breaker {
         }
         let mut state = self.state.lock();
         state.failures = state.failures.saturating_add(1);
+        state.last_error = Some(error.clone());
         if let Some(outage) = &mut state.outage {
             outage.error = error.clone();
         } else if state.failures >= FAILURES_TO_OPEN {
@@ -84,16 +129,33 @@ impl Breaker {
     /// Ends a run of failures. It does not end an outage: a call that only reads succeeds on a
     /// replica too.
     pub(super) fn success(&self) {
-        self.state.lock().failures = 0;
+        let mut state = self.state.lock();
+        state.failures = 0;
+        state.has_answered = true;
     }
 
     pub(super) fn close(&self) {
         self.end_outage("Redis is available again");
     }
 
+    pub(super) fn health(&self) -> ServerHealth {
+        let known = self.state.lock();
+        let state = match *known {
+            State { outage: Some(_), .. } => ServerState::Down,
+            State { failures: 1.., .. } => ServerState::Failing,
+            State { has_answered: true, .. } => ServerState::Up,
+            _ => ServerState::Untried,
+        };
+        let (name, last_error) = (self.server.clone(), known.last_error.clone());
+        ServerHealth { name, state, last_error, last_recovery: known.last_recovery }
+    }
+
     fn end_outage(&self, message: &str) {
         let mut state = self.state.lock();
-        if let Some(outage) = std::mem::take(&mut *state).outage {
+        state.failures = 0;
+        if let Some(outage) = state.outage.take() {
+            state.has_answered = true;
+            state.last_recovery = Some(Instant::now());
             self.set_open(false);
             let (seconds, requests) = (outage.since.elapsed().as_secs(), outage.skipped);
             tracing::info!(server = %self.server, seconds, requests, "{message}");

@@ -1,12 +1,14 @@
 //! How users say where Redis is.
 
-use std::fmt;
+use std::{error::Error, fmt, path::PathBuf, sync::Arc};
 
 use deadpool_redis::Pool;
 
-#[cfg(any(feature = "cluster", feature = "sentinel"))]
-use super::discovery::Seeds;
-use super::{connector::Connector, endpoint::Endpoint};
+use super::{
+    credentials::{self, Credentials, Provider},
+    login::Login,
+    url,
+};
 use crate::error::ConfigError;
 
 /// Where Redis is, and how to log in. A URL or a [`deadpool_redis::Pool`] converts into one.
@@ -22,6 +24,8 @@ pub struct RedisConfig {
     pub(super) location: Location,
     username: Option<String>,
     password: Option<String>,
+    provider: Option<Provider>,
+    pub(super) sharded: bool,
     #[cfg(feature = "tls")]
     certificates: redis::TlsCertificates,
 }
@@ -39,9 +43,20 @@ pub(super) enum Location {
     },
 }
 
+#[derive(Default)]
+pub(super) struct Logins {
+    /// For the servers that hold the counters. A pool has none, as it logs in by itself.
+    pub(super) data: Option<Login>,
+    /// For the servers that are asked where those are: a Cluster's first nodes, or the Sentinels.
+    pub(super) seeds: Vec<Login>,
+    pub(super) warnings: Vec<String>,
+}
+
 impl RedisConfig {
     /// One server: `redis://user:password@host:6379/0`, `unix:///run/redis.sock`, or with the `tls`
-    /// feature `rediss://host:6380`.
+    /// feature `rediss://host:6380`. The options `ssl`, `db`, `username`, `password` and `protocol` are read.
+    ///
+    /// If the server turns out to be a node of a Cluster, the `cluster` feature follows that.
     pub fn url(url: impl Into<String>) -> Self {
         Self::new(Location::Url(url.into()))
     }
@@ -87,6 +102,45 @@ impl RedisConfig {
         self
     }
 
+    /// Reads the password from this file at each connect, so that it can be rotated.
+    #[must_use]
+    pub fn password_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.provider = Some(credentials::from_file(path.into()));
+        self
+    }
+
+    /// Asks for the credentials at each connect, as short-lived tokens need. If that fails, so does the
+    /// attempt to connect, and Weir tries again as it does in any outage.
+    ///
+    /// ```
+    /// # use tower_weir::{Credentials, RedisConfig};
+    /// # async fn fetch_token() -> std::io::Result<String> { Ok(String::new()) }
+    /// let redis = RedisConfig::url("redis://127.0.0.1:6379")
+    ///     .credentials_fn(|| async { fetch_token().await.map(|token| Credentials::new("weir", token)) });
+    /// ```
+    #[must_use]
+    pub fn credentials_fn<Fut, E>(mut self, credentials: impl Fn() -> Fut + Send + Sync + 'static) -> Self
+    where
+        Fut: Future<Output = Result<Credentials, E>> + Send + 'static,
+        E: Into<Box<dyn Error + Send + Sync>>,
+    {
+        self.provider = Some(Arc::new(move || {
+            let credentials = credentials();
+            Box::pin(async { credentials.await.map_err(|error| error.into().to_string()) })
+        }));
+        self
+    }
+
+    /// Says that there are shards behind this one endpoint, so that different keys never share a script.
+    ///
+    /// Weir finds that out by itself from a server that answers CROSSSLOT. Set it for a proxy that sends
+    /// a whole script to the shard of its first key without an error, as twemproxy does.
+    #[must_use]
+    pub fn sharded(mut self) -> Self {
+        self.sharded = true;
+        self
+    }
+
     /// Trusts these PEM certificates in place of the system's roots.
     #[cfg(feature = "tls")]
     #[must_use]
@@ -109,77 +163,85 @@ impl RedisConfig {
             location,
             username: None,
             password: None,
+            provider: None,
+            sharded: false,
             #[cfg(feature = "tls")]
             certificates: redis::TlsCertificates { client_tls: None, root_cert: None },
         }
     }
 
-    /// Gives the error that making a store would, without making one.
-    #[cfg(feature = "toml")]
-    pub(crate) fn check(&self) -> Result<(), ConfigError> {
+    /// Checks the settings, and works out how to log in to each server.
+    pub(super) fn logins(&self) -> Result<Logins, ConfigError> {
+        let mut logins = Logins::default();
+        let warnings = &mut logins.warnings;
         match &self.location {
-            Location::Url(url) => self.endpoint(url).map(drop),
-            Location::Pool(pool) => self.lend(pool).map(drop),
+            Location::Url(url) => logins.data = Some(self.with_credentials(self.server(url, warnings)?)?),
+            Location::Pool(_) => self.check_for_pool()?,
             #[cfg(feature = "cluster")]
-            Location::Cluster(urls) => self.cluster_seeds(urls).map(drop),
+            Location::Cluster(urls) => {
+                for url in urls {
+                    logins.seeds.push(self.with_credentials(self.server(url, warnings)?)?);
+                }
+                logins.data = Some(first(&logins.seeds)?);
+            }
             #[cfg(feature = "sentinel")]
-            Location::Sentinel { urls, .. } => self.sentinels(urls).map(drop),
+            Location::Sentinel { urls, .. } => {
+                let sentinels =
+                    urls.iter().map(|url| self.server(url, warnings)).collect::<Result<Vec<_>, _>>()?;
+                let model = first(&sentinels)?.info;
+                let database = redis::RedisConnectionInfo::default().set_db(model.redis_settings().db());
+                logins.data = Some(self.with_credentials(Login::new(model.set_redis_settings(database)))?);
+                for Login { info, .. } in sentinels {
+                    let without_database = info.redis_settings().clone().set_db(0);
+                    logins.seeds.push(Login::new(info.set_redis_settings(without_database)));
+                }
+            }
         }
+        Ok(logins)
     }
 
-    /// The first seed is the model for the nodes that are discovered.
-    #[cfg(feature = "cluster")]
-    pub(super) fn cluster_seeds(&self, urls: &[String]) -> Result<Seeds, ConfigError> {
-        let seeds = urls.iter().map(|url| self.endpoint(url)).collect::<Result<Vec<_>, _>>()?;
-        if let Some(seed) = seeds.iter().find(|seed| seed.0.redis_settings().db() != 0) {
-            return Err(ConfigError::new(format!(
-                "a Cluster has only database 0; remove the number after {seed}"
-            )));
-        }
-        Ok(Seeds { template: first(&seeds)?, endpoints: seeds })
+    /// Gives the error or the warnings that making a store would, without making one.
+    #[cfg(feature = "toml")]
+    pub(crate) fn check(&self) -> Result<Vec<String>, ConfigError> {
+        Ok(self.logins()?.warnings)
     }
 
-    /// The seeds are the Sentinels, and the template has the credentials for the primary.
-    #[cfg(feature = "sentinel")]
-    pub(super) fn sentinels(&self, urls: &[String]) -> Result<Seeds, ConfigError> {
-        let sentinels = urls.iter().map(|url| self.address(url)).collect::<Result<Vec<_>, _>>()?;
-        let Endpoint(model) = first(&sentinels)?;
-        let login =
-            redis::RedisConnectionInfo::default().set_db(model.redis_settings().db()).set_skip_set_lib_name();
-        let without_database = |Endpoint(info): Endpoint| {
-            let login = info.redis_settings().clone().set_db(0);
-            Endpoint(info.set_redis_settings(login))
+    /// Whether the two name the same servers, whatever their credentials and certificates.
+    #[cfg(feature = "toml")]
+    pub(crate) fn has_same_servers(&self, other: &Self) -> bool {
+        let servers = |config: &Self| {
+            let logins = config.logins().unwrap_or_default();
+            Vec::from_iter(logins.data.into_iter().chain(logins.seeds))
         };
-        let primary = self.logged_in(Endpoint(model.set_redis_settings(login)))?;
-        Ok(Seeds { template: primary, endpoints: sentinels.into_iter().map(without_database).collect() })
+        let (ours, theirs) = (servers(self), servers(other));
+        ours.len() == theirs.len() && ours.iter().zip(&theirs).all(|(one, other)| one.is_same_server(other))
     }
 
     /// `url` with these certificates, and with its own credentials.
-    fn address(&self, url: &str) -> Result<Endpoint, ConfigError> {
-        let endpoint = Endpoint::parse(url)?;
+    fn server(&self, url: &str, warnings: &mut Vec<String>) -> Result<Login, ConfigError> {
+        let login = Login::new(url::parse(url, warnings)?);
         #[cfg(feature = "tls")]
         if self.has_certificates() {
-            return endpoint.with_certificates(&self.certificates);
+            return login.with_certificates(&self.certificates);
         }
-        Ok(endpoint)
+        Ok(login)
     }
 
-    /// `url` with these certificates and credentials.
-    pub(super) fn endpoint(&self, url: &str) -> Result<Endpoint, ConfigError> {
-        self.logged_in(self.address(url)?)
+    fn with_credentials(&self, login: Login) -> Result<Login, ConfigError> {
+        login.with_credentials(self.username.as_deref(), self.password.as_deref(), self.provider.clone())
     }
 
-    fn logged_in(&self, endpoint: Endpoint) -> Result<Endpoint, ConfigError> {
-        endpoint.with_login(self.username.as_deref(), self.password.as_deref())
-    }
-
-    pub(super) fn lend(&self, pool: &Pool) -> Result<Connector, ConfigError> {
-        if self.username.is_some() || self.password.is_some() || self.has_certificates() {
+    fn check_for_pool(&self) -> Result<(), ConfigError> {
+        if self.username.is_some()
+            || self.password.is_some()
+            || self.provider.is_some()
+            || self.has_certificates()
+        {
             return Err(ConfigError::new(
                 "a pool makes its own connections; give it the credentials and certificates, or use a URL",
             ));
         }
-        Ok(Connector::Lent(pool.clone()))
+        Ok(())
     }
 
     fn has_certificates(&self) -> bool {
@@ -191,10 +253,10 @@ impl RedisConfig {
 }
 
 #[cfg(any(feature = "cluster", feature = "sentinel"))]
-fn first(endpoints: &[Endpoint]) -> Result<Endpoint, ConfigError> {
+fn first(logins: &[Login]) -> Result<Login, ConfigError> {
     let none =
         || ConfigError::new(r#"the list of URLs is empty; give at least one, such as "redis://host:6379""#);
-    endpoints.first().cloned().ok_or_else(none)
+    logins.first().cloned().ok_or_else(none)
 }
 
 /// Shows nothing, as any field may hold a password.

@@ -13,7 +13,7 @@ use super::{
 use crate::error::{StoreError, StoreErrorKind};
 
 pub(super) enum Connector {
-    Own(Box<Endpoint>),
+    Own(Endpoint),
     Lent(Pool),
 }
 

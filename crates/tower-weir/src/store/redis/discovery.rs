@@ -11,24 +11,16 @@ use tokio::{
 
 use super::{
     background::{Background, Host},
-    breaker::Breaker,
+    breaker::{Breaker, ServerHealth},
     driver::Silence,
     endpoint::{CONNECT_TIMEOUT, Endpoint},
     failure::{Failure, store_error, timed_out},
     options::Options,
 };
-use crate::error::StoreError;
+use crate::{error::StoreError, observe::Throttle};
 
 /// How often the topology is read while it may be changing.
 pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(250);
-
-/// Where discovery starts.
-pub(super) struct Seeds {
-    /// The servers to ask.
-    pub(super) endpoints: Vec<Endpoint>,
-    /// The credentials and certificates for the servers that they name.
-    pub(super) template: Endpoint,
-}
 
 pub(super) struct Discovered<T> {
     name: String,
@@ -37,6 +29,7 @@ pub(super) struct Discovered<T> {
     /// Spares requests the wait, while nothing has ever been found.
     breaker: Breaker,
     watcher: Background,
+    warning: Throttle,
 }
 
 impl<T> Discovered<T> {
@@ -47,6 +40,7 @@ impl<T> Discovered<T> {
             current: watch::Sender::new(None),
             last_error: Mutex::new(None),
             watcher: Background::default(),
+            warning: Throttle::new(),
         }
     }
 
@@ -102,13 +96,19 @@ impl<T> Discovered<T> {
         self.current.borrow().clone()
     }
 
+    pub(super) fn health(&self) -> ServerHealth {
+        self.breaker.health()
+    }
+
     pub(super) fn set(&self, map: T) {
         self.current.send_replace(Some(Arc::new(map)));
         self.breaker.close();
     }
 
     pub(super) fn failed(&self, error: StoreError) {
-        tracing::debug!(%error, "could not read the Redis topology");
+        if self.warning.due().is_some() {
+            tracing::warn!(%error, "cannot ask a server for the Redis topology");
+        }
         *self.last_error.lock() = Some(error);
     }
 }

@@ -1,123 +1,114 @@
-//! One server's address and credentials, checked.
+//! One server's address, and connecting to it.
 
-use std::{fmt, time::Duration};
-
-use redis::{
-    AsyncConnectionConfig, ConnectionAddr, ConnectionInfo, IntoConnectionInfo,
-    aio::MultiplexedConnection,
-    io::tcp::{TcpSettings, socket2::TcpKeepalive},
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
 };
 
-use super::failure::{store_error, timed_out};
-use crate::error::{ConfigError, StoreError};
+use arc_swap::ArcSwap;
+use redis::{
+    AsyncConnectionConfig, ConnectionAddr, ConnectionInfo, RedisFuture, aio::MultiplexedConnection,
+    io::AsyncDNSResolver,
+};
+
+use super::{
+    credentials,
+    failure::{store_error, timed_out},
+    login::Login,
+};
+use crate::error::{StoreError, StoreErrorKind};
 
 /// Far longer than a request's deadline, so that a slow handshake still gets done.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-pub(super) struct Endpoint(pub(super) ConnectionInfo);
+pub(super) struct Endpoint {
+    /// Shared with the servers that are discovered through this one, and replaced when the file is reloaded.
+    login: Arc<ArcSwap<Login>>,
+    /// Set for a server that was discovered, in place of the login's own address.
+    discovered: Option<Node>,
+}
+
+/// A server as a Cluster or a Sentinel announces it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Node {
+    pub(super) host: String,
+    pub(super) port: u16,
+    /// Announced beside an IP address.
+    pub(super) hostname: Option<String>,
+}
 
 impl Endpoint {
-    pub(super) fn parse(url: &str) -> Result<Self, ConfigError> {
-        let url = url.trim();
-        let invalid = |problem: &str| {
-            let fix = "write \"redis://user:password@host:6379/0\", \"rediss://host:6380\" or \
-                       \"unix:///run/redis.sock\", with any / ? # @ in the password percent-encoded";
-            ConfigError::invalid("Redis URL", &redacted(url), format!("{problem}; {fix}"))
-        };
-        if !cfg!(feature = "tls") && url.to_ascii_lowercase().starts_with("rediss:") {
-            return Err(invalid("TLS needs tower-weir's `tls` feature"));
-        }
-        let info = url.into_connection_info().map_err(|error| {
-            let text = error.to_string();
-            invalid(text.split(" - ").next().unwrap_or(&text))
-        })?;
-        // Keepalive stops a NAT from forgetting a quiet connection.
-        let keepalive = TcpKeepalive::new().with_time(Duration::from_secs(15));
-        let tcp = TcpSettings::default().set_nodelay(true).set_keepalive(keepalive);
-        let login = info.redis_settings().clone().set_skip_set_lib_name();
-        Ok(Self(info.set_tcp_settings(tcp).set_redis_settings(login)))
-    }
-
-    pub(super) fn with_login(
-        self,
-        username: Option<&str>,
-        password: Option<&str>,
-    ) -> Result<Self, ConfigError> {
-        let mut login = self.0.redis_settings().clone();
-        if let Some(username) = username {
-            login = login.set_username(username);
-        }
-        if let Some(password) = password {
-            login = login.set_password(password);
-        }
-        // The client would skip AUTH, and run as the default user.
-        if login.password().is_none() && login.username().is_some_and(|name| name != "default") {
-            return Err(ConfigError::new(format!(
-                "the Redis user for {self} has no password; give one (any will do for a `nopass` user)"
-            )));
-        }
-        Ok(Self(self.0.set_redis_settings(login)))
-    }
-
-    #[cfg(feature = "tls")]
-    pub(super) fn with_certificates(
-        self,
-        certificates: &redis::TlsCertificates,
-    ) -> Result<Self, ConfigError> {
-        use rustls::pki_types::{CertificateDer, pem::PemObject};
-
-        if !matches!(self.0.addr(), ConnectionAddr::TcpTls { .. }) {
-            return Err(ConfigError::new(format!(
-                "certificates are given, but {self} is not TLS; use a rediss:// URL"
-            )));
-        }
-        let invalid = |problem: &dyn fmt::Display| {
-            ConfigError::new(format!(
-                "invalid certificate or key for Redis: {problem}; give the text of a PEM file"
-            ))
-        };
-        let chain = certificates.client_tls.as_ref().map(|client| &client.client_cert);
-        for pem in certificates.root_cert.iter().chain(chain) {
-            CertificateDer::from_pem_slice(pem).map_err(|error| invalid(&error))?;
-        }
-        let client =
-            redis::Client::build_with_tls(self.0, certificates.clone()).map_err(|error| invalid(&error))?;
-        Ok(Self(client.get_connection_info().clone()))
+    pub(super) fn new(login: Login) -> Self {
+        Self { login: Arc::new(ArcSwap::from_pointee(login)), discovered: None }
     }
 
     /// The same credentials and certificates, for another server.
     #[cfg(any(feature = "cluster", feature = "sentinel"))]
-    pub(super) fn at(&self, (new_host, new_port): &super::failure::Address) -> Self {
-        let mut address = self.0.addr().clone();
-        match &mut address {
-            ConnectionAddr::TcpTls { host, port, .. } => (*host, *port) = (new_host.clone(), *new_port),
-            other => *other = ConnectionAddr::Tcp(new_host.clone(), *new_port),
+    pub(super) fn at(&self, node: Node) -> Self {
+        Self { login: self.login.clone(), discovered: Some(node) }
+    }
+
+    /// Uses `login` from the next connect on, if it is for the same server.
+    #[cfg(feature = "toml")]
+    pub(super) fn renew(&self, login: Login) {
+        if self.login.load().is_same_server(&login) {
+            self.login.store(Arc::new(login));
         }
-        Self(self.0.clone().set_addr(address))
+    }
+
+    #[cfg(feature = "cluster")]
+    pub(super) fn host(&self) -> String {
+        host(self.info(&self.login.load()).addr()).unwrap_or("localhost").to_owned()
     }
 
     pub(super) async fn connect(&self) -> Result<MultiplexedConnection, StoreError> {
-        self.choose_crypto_provider();
-        // The client's own timeouts would cut off a slow handshake or a long deadline.
-        let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        let connect = async {
-            redis::Client::open(self.0.clone())?.get_multiplexed_async_connection_with_config(&config).await
-        };
-        match tokio::time::timeout(CONNECT_TIMEOUT, connect).await {
-            Ok(result) => result.map_err(|error| store_error(&self.to_string(), &error)),
-            Err(_) => Err(timed_out(&self.to_string())),
-        }
+        let login = self.login.load_full();
+        let connected = tokio::time::timeout(CONNECT_TIMEOUT, self.log_in(&login)).await;
+        connected.unwrap_or_else(|_| Err(timed_out(&self.to_string())))
     }
 
-    /// Picks a crypto provider if the application has not, because rustls panics when it finds none
-    /// or two. Called just before connecting, to leave the application time to choose.
-    fn choose_crypto_provider(&self) {
-        #[cfg(feature = "tls")]
-        if matches!(self.0.addr(), ConnectionAddr::TcpTls { .. })
-            && rustls::crypto::CryptoProvider::get_default().is_none()
+    async fn log_in(&self, login: &Login) -> Result<MultiplexedConnection, StoreError> {
+        let info = self.info(login);
+        let mut settings = info.redis_settings().clone();
+        if let Some(provider) = &login.provider {
+            let failed = |cause| {
+                StoreError::new(StoreErrorKind::Auth, format!("no credentials for Redis at {self}: {cause}"))
+            };
+            settings = provider().await.map_err(failed)?.apply_to(&settings);
+        }
+        // Spaces around a password nearly always come from its file, but Redis does allow them.
+        if let Some(trimmed) = credentials::trimmed(&settings) {
+            match self.open(info.clone().set_redis_settings(trimmed), login).await {
+                Err(error) if error.kind() == StoreErrorKind::Auth => {}
+                other => return other,
+            }
+        }
+        self.open(info.set_redis_settings(settings), login).await
+    }
+
+    /// A node may be announced by its IP address while its certificate has only a name. That can be
+    /// the hostname announced with it, or the name that we were given for the whole service.
+    async fn open(&self, info: ConnectionInfo, login: &Login) -> Result<MultiplexedConnection, StoreError> {
+        let mut result = connect(info.clone(), None).await;
+        if let Some(node) = &self.discovered
+            && let Ok(address) = node.host.parse()
         {
-            let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+            for name in node.hostname.as_deref().into_iter().chain(host(login.info.addr())) {
+                if result.as_ref().is_err_and(|error| error.to_string().contains("not valid for name")) {
+                    result = connect(with_host(&info, name, node.port), Some(address)).await;
+                }
+            }
+        }
+        result.map_err(|error| store_error(&self.to_string(), &error))
+    }
+
+    fn info(&self, login: &Login) -> ConnectionInfo {
+        match &self.discovered {
+            Some(node) => with_host(&login.info, &node.host, node.port),
+            None => login.info.clone(),
         }
     }
 }
@@ -125,29 +116,52 @@ impl Endpoint {
 /// The address alone.
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        ConnectionAddr::fmt(self.0.addr(), f)
+        self.info(&self.login.load()).addr().fmt(f)
     }
 }
 
-/// `url` without anything that may be a password, however malformed it is.
-fn redacted(url: &str) -> String {
-    let (scheme, rest) = match url.find("://") {
-        Some(end) if url[..end].chars().all(|c| c.is_ascii_alphabetic() || c == '+') => url.split_at(end + 3),
-        _ => ("", url),
-    };
-    let (login, rest) = match rest.rsplit_once('@') {
-        // The `@` is inside an option, and what follows may be the end of a password.
-        Some((before, _)) if before.contains('=') => return format!("{scheme}***"),
-        Some((_, rest)) => ("***@", rest),
-        None => ("", rest),
-    };
-    // Options can hold a password, and so can what stands where the port belongs.
-    let options = rest.find(['?', '#', ',', ';', ' ']).unwrap_or(rest.len());
-    let host = rest[..options].rfind(']').unwrap_or(0);
-    let port = rest[host..options].find(':').map(|colon| host + colon + 1).filter(|&start| {
-        let port = rest[start..options].split('/').next().unwrap_or_default();
-        port.len() > 5 || !port.bytes().all(|byte| byte.is_ascii_digit())
-    });
-    let shown = port.unwrap_or(options);
-    format!("{scheme}{login}{}{}", &rest[..shown], if shown < rest.len() { "***" } else { "" })
+/// With an `address`, the host is only the name that the certificate must have.
+async fn connect(info: ConnectionInfo, address: Option<IpAddr>) -> redis::RedisResult<MultiplexedConnection> {
+    // rustls panics when it finds no crypto provider or two. One is chosen this late to leave the
+    // application time to choose its own.
+    #[cfg(feature = "tls")]
+    if matches!(info.addr(), ConnectionAddr::TcpTls { .. })
+        && rustls::crypto::CryptoProvider::get_default().is_none()
+    {
+        let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    }
+    // The client's own timeouts would cut off a slow handshake or a long deadline.
+    let mut config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+    if let Some(address) = address {
+        config = config.set_dns_resolver(FixedAddress(address));
+    }
+    redis::Client::open(info)?.get_multiplexed_async_connection_with_config(&config).await
+}
+
+struct FixedAddress(IpAddr);
+
+impl AsyncDNSResolver for FixedAddress {
+    fn resolve<'a, 'b: 'a>(
+        &'a self,
+        _host: &'b str,
+        port: u16,
+    ) -> RedisFuture<'a, Box<dyn Iterator<Item = SocketAddr> + Send + 'a>> {
+        Box::pin(async move { Ok(Box::new(std::iter::once(SocketAddr::new(self.0, port))) as Box<_>) })
+    }
+}
+
+fn host(address: &ConnectionAddr) -> Option<&str> {
+    match address {
+        ConnectionAddr::Tcp(host, _) | ConnectionAddr::TcpTls { host, .. } => Some(host),
+        _ => None,
+    }
+}
+
+fn with_host(info: &ConnectionInfo, new_host: &str, new_port: u16) -> ConnectionInfo {
+    let mut address = info.addr().clone();
+    match &mut address {
+        ConnectionAddr::TcpTls { host, port, .. } => (*host, *port) = (new_host.to_owned(), new_port),
+        other => *other = ConnectionAddr::Tcp(new_host.to_owned(), new_port),
+    }
+    info.clone().set_addr(address)
 }

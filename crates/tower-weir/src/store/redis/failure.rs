@@ -7,7 +7,8 @@ use crate::error::{StoreError, StoreErrorKind};
 /// Each version of Redis words an ACL's refusal differently inside a script.
 const ACL_REFUSALS: [&str; 3] = ["NOPERM", "user executing the script", "ACL failure"];
 /// Redis gives these before a script has written anything.
-const BEFORE_ANY_WRITE: [&str; 10] = [
+const BEFORE_ANY_WRITE: [&str; 11] = [
+    "max number of clients",
     "BUSY",
     "CLUSTERDOWN",
     "LOADING",
@@ -35,6 +36,8 @@ pub(crate) enum Failure {
     DriverStalled,
     /// The job did not run, because its charges cannot share a script. Send them one by one.
     Split,
+    /// The job did not run, because the store has just found out that it is a Cluster. Send it again.
+    Rerouted,
     /// The job did not run, because its Cluster slot has another owner.
     Moved(Address),
     /// The job did not run, because its key has moved to another node ahead of its slot.
@@ -51,21 +54,10 @@ impl Failure {
         match (error.code(), address) {
             (Some("MOVED"), Some(address)) => Self::Moved(address),
             // Redis 6.2 answers ASK if any key is missing, though others may still be here.
-            (Some("ASK" | "TRYAGAIN"), _) if keys > 1 => Self::Split,
+            (Some("ASK" | "TRYAGAIN" | "CROSSSLOT"), _) if keys > 1 => Self::Split,
             (Some("ASK"), Some(address)) => Self::Ask(address),
             _ if mentions(error, &BEFORE_ANY_WRITE) => Self::NotRun(store_error(server, error)),
             _ => Self::MayHaveRun(store_error(server, error)),
-        }
-    }
-
-    /// Turns a redirection into an error, for a store that is not set up to follow it.
-    pub(super) fn outside_cluster(self) -> Self {
-        match self {
-            Self::Moved(_) | Self::Ask(_) => Self::NotRun(StoreError::new(
-                StoreErrorKind::Server,
-                "this Redis is part of a Cluster; use `RedisConfig::cluster`, or `cluster = [...]` in [store]",
-            )),
-            other => other,
         }
     }
 
@@ -82,9 +74,11 @@ impl Failure {
                 StoreErrorKind::Overloaded,
                 "the runtime that talked to Redis is too busy, or not running",
             ),
-            Self::Split | Self::Moved(_) | Self::Ask(_) => {
-                StoreError::new(StoreErrorKind::Server, "the Cluster's nodes keep redirecting the request")
-            }
+            Self::Split | Self::Rerouted | Self::Moved(_) | Self::Ask(_) => StoreError::new(
+                StoreErrorKind::Server,
+                "the Cluster's nodes keep redirecting the request; check the addresses that they announce, in \
+                 cluster-announce-ip and cluster-announce-hostname",
+            ),
         }
     }
 }
@@ -92,6 +86,10 @@ impl Failure {
 /// Gives an error of the client or the server its kind, and adds the likely fix.
 pub(super) fn store_error(server: &str, error: &RedisError) -> StoreError {
     let (kind, fix) = match error.kind() {
+        // Redis says this in answer to whatever comes first, which may be AUTH.
+        _ if mentions(error, &["max number of clients"]) => {
+            (StoreErrorKind::Connection, "; raise maxclients")
+        }
         ErrorKind::Io | ErrorKind::Parse => (StoreErrorKind::Connection, ""),
         kind if kind == ErrorKind::AuthenticationFailed || mentions(error, &["NOAUTH", "WRONGPASS"]) => {
             (StoreErrorKind::Auth, "; check the username and password")

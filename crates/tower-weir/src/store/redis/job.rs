@@ -57,6 +57,14 @@ impl Job {
     }
 }
 
+/// A time for which this process stood still.
+#[derive(Clone, Copy)]
+pub(super) struct Stall {
+    pub(super) length: std::time::Duration,
+    /// The deadline of a job that was made after the stall. None is postponed beyond it.
+    pub(super) latest_deadline: Instant,
+}
+
 pub(super) type Reply = oneshot::Receiver<Result<Answer, Failure>>;
 
 /// A job in the driver's hands, with the way back to its caller.
@@ -94,9 +102,9 @@ impl Queued {
 
     /// Gives back the time for which this process stood still. It does so only once, so that a
     /// process that is always short of CPU still ends its requests.
-    pub(super) fn postpone(&mut self, stall: std::time::Duration) {
-        if !self.postponed {
-            self.job.deadline += stall;
+    pub(super) fn postpone(&mut self, stall: Stall) {
+        if !self.postponed && self.job.deadline < stall.latest_deadline {
+            self.job.deadline = stall.latest_deadline.min(self.job.deadline + stall.length);
             self.postponed = true;
         }
     }

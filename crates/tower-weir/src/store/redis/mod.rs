@@ -11,13 +11,15 @@ mod breaker;
 mod cluster;
 mod config;
 mod connector;
+mod credentials;
 #[cfg(any(feature = "cluster", feature = "sentinel"))]
 mod discovery;
 mod driver;
 mod endpoint;
-mod eviction;
+mod facts;
 mod failure;
 mod job;
+mod login;
 mod options;
 mod probe;
 mod script;
@@ -25,6 +27,11 @@ mod script;
 mod sentinel;
 mod server;
 mod store;
+mod url;
 
-pub use self::config::RedisConfig;
+pub use self::{
+    breaker::{ServerHealth, ServerState},
+    config::RedisConfig,
+    credentials::Credentials,
+};
 pub(crate) use self::{failure::Failure, job::Caller, options::Options, store::RedisStore};

@@ -17,7 +17,7 @@ pub(crate) struct Options {
     pub(super) timeout: Duration,
     pub(super) queue_capacity: usize,
     pub(super) clock: Clock,
-    pub(super) eviction_warning: Once,
+    pub(super) setup_warning: Once,
     /// The runtime that a driver last started on.
     pub(super) runtime: Mutex<Option<Handle>>,
     sharded: AtomicBool,
@@ -30,7 +30,7 @@ impl Options {
             timeout,
             queue_capacity,
             clock,
-            eviction_warning: Once::new(),
+            setup_warning: Once::new(),
             runtime: Mutex::new(None),
             sharded: AtomicBool::new(false),
         }

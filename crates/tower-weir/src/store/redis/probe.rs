@@ -10,13 +10,18 @@ use super::{
     job::{Caller, Job},
     options::Options,
 };
-use crate::{charge::Charge, error::StoreError, key::Key, limit::Limit, quota::Quota, store::Operation};
+use crate::{
+    charge::{Charge, Charges},
+    error::StoreError,
+    key::Key,
+    limit::Limit,
+    quota::Quota,
+    store::Operation,
+};
 
 /// A charge that is always admitted, on a counter that expires within two seconds.
-pub(super) fn job(key: Key, options: &Options) -> Job {
-    let charge = Charge::of(Limit::new("weir-probe", Quota::per_second(u32::MAX)), key);
-    let deadline = Instant::now() + options.timeout;
-    Job::new(Operation::Charge, smallvec![charge], deadline, Caller::Background, &options.clock)
+pub(super) fn charges(key: Key) -> Charges {
+    smallvec![Charge::of(Limit::new("weir-probe", Quota::per_second(u32::MAX)), key)]
 }
 
 /// Writes over a connection that is not in use yet.
@@ -26,7 +31,8 @@ pub(super) async fn write(
     server: &str,
     options: &Options,
 ) -> Result<(), StoreError> {
-    let job = job(key, options);
+    let deadline = Instant::now() + options.timeout;
+    let job = Job::new(Operation::Charge, charges(key), deadline, Caller::Background, &options.clock);
     let mut batch = Batch::new(&job, 1);
     batch.add(&job, 0, &options.prefix);
     match timeout_at(job.deadline, batch.command(&options.clock, true).exec_async(client)).await {

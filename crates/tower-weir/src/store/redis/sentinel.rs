@@ -11,9 +11,10 @@ use std::{
 use futures_util::future::join_all;
 
 use super::{
+    breaker::ServerHealth,
     connector::Connector,
-    discovery::{self, Discovered, POLL_INTERVAL, Seeds},
-    endpoint::Endpoint,
+    discovery::{self, Discovered, POLL_INTERVAL},
+    endpoint::{Endpoint, Node},
     failure::{Address, Failure},
     job::Job,
     options::Options,
@@ -23,7 +24,9 @@ use crate::store::Answer;
 
 pub(super) struct Sentinel {
     master: String,
-    seeds: Seeds,
+    sentinels: Vec<Endpoint>,
+    /// Has the credentials and certificates for the primary.
+    template: Endpoint,
     options: Arc<Options>,
     primary: Discovered<Primary>,
 }
@@ -36,9 +39,23 @@ struct Primary {
 }
 
 impl Sentinel {
-    pub(super) fn new(master: &str, seeds: Seeds, options: Arc<Options>) -> Arc<Self> {
-        let primary = Discovered::new(format!("Sentinel {}", seeds.template));
-        Arc::new(Self { master: master.to_owned(), seeds, options, primary })
+    pub(super) fn new(
+        master: &str,
+        template: &Endpoint,
+        sentinels: &[Endpoint],
+        options: Arc<Options>,
+    ) -> Arc<Self> {
+        let primary = Discovered::new(format!("Sentinel {template}"));
+        let (sentinels, template) = (sentinels.to_vec(), template.clone());
+        Arc::new(Self { master: master.to_owned(), sentinels, template, options, primary })
+    }
+
+    pub(super) fn server(&self) -> Option<Arc<Server>> {
+        self.primary.current().map(|primary| primary.server.clone())
+    }
+
+    pub(super) fn search_health(&self) -> ServerHealth {
+        self.primary.health()
     }
 
     pub(super) async fn run(self: &Arc<Self>, job: Job) -> Result<Answer, Failure> {
@@ -51,7 +68,7 @@ impl Sentinel {
     fn watcher(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {
         let follow =
             |sentinel: &Endpoint| follow(Arc::downgrade(self), sentinel.clone(), self.master.clone());
-        let all = join_all(self.seeds.endpoints.iter().map(follow));
+        let all = join_all(self.sentinels.iter().map(follow));
         async { drop(all.await) }
     }
 
@@ -69,7 +86,8 @@ impl Sentinel {
             }
             Some(known) if epoch <= known.epoch && !known.server.shared.breaker.is_open() => return,
             _ => {
-                let connector = Connector::Own(self.seeds.template.at(&address).into());
+                let node = Node { host: address.0.clone(), port: address.1, hostname: None };
+                let connector = Connector::Own(self.template.at(node));
                 tracing::info!(master = self.master, server = %connector, "following the primary that Sentinel names");
                 Arc::new(Server::new(connector, self.options.clone()))
             }

@@ -19,7 +19,7 @@ const SIGN_OF_LIFE: Duration = Duration::from_millis(25);
 
 pub(super) struct Server {
     pub(super) shared: Arc<Shared>,
-    connector: Arc<Connector>,
+    pub(super) connector: Arc<Connector>,
     driver: Background,
 }
 

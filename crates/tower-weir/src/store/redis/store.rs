@@ -1,5 +1,7 @@
 //! Sends each job to the server that holds its keys.
 
+#[cfg(feature = "cluster")]
+use std::sync::OnceLock;
 use std::{sync::Arc, time::Duration};
 
 use tokio::{runtime::Handle, time::Instant};
@@ -9,26 +11,38 @@ use super::cluster::Cluster;
 #[cfg(feature = "sentinel")]
 use super::sentinel::Sentinel;
 use super::{
+    breaker::ServerHealth,
     config::{Location, RedisConfig},
     connector::Connector,
+    endpoint::Endpoint,
     failure::Failure,
     job::{Caller, Job},
     options::Options,
+    probe,
     server::Server,
 };
 use crate::{
     charge::Charges,
-    error::ConfigError,
+    error::{ConfigError, StoreError, StoreErrorKind},
+    key::Key,
+    observe::Throttle,
     store::{Answer, Operation},
 };
 
 pub(crate) struct RedisStore {
     topology: Topology,
+    /// The endpoint for the servers that hold the counters, and then the seeds. A pool has none.
+    #[cfg_attr(not(any(feature = "cluster", feature = "toml")), allow(dead_code))]
+    endpoints: Vec<Endpoint>,
+    /// Set once a single server has turned out to be a node of a Cluster.
+    #[cfg(feature = "cluster")]
+    found_cluster: OnceLock<Arc<Cluster>>,
+    cluster_error: Throttle,
     options: Arc<Options>,
 }
 
 enum Topology {
-    Single(Server),
+    Single(Arc<Server>),
     #[cfg(feature = "cluster")]
     Cluster(Arc<Cluster>),
     #[cfg(feature = "sentinel")]
@@ -37,21 +51,35 @@ enum Topology {
 
 impl RedisStore {
     pub(crate) fn new(config: &RedisConfig, options: Options) -> Result<Self, ConfigError> {
-        let options = Arc::new(options);
-        let single = |connector| Topology::Single(Server::new(connector, options.clone()));
+        let (logins, options) = (config.logins()?, Arc::new(options));
+        for warning in &logins.warnings {
+            tracing::warn!("{warning}");
+        }
+        if config.sharded {
+            options.set_sharded();
+        }
+        let endpoints = Vec::from_iter(logins.data.into_iter().chain(logins.seeds).map(Endpoint::new));
+        let single = |connector| Topology::Single(Arc::new(Server::new(connector, options.clone())));
         let topology = match &config.location {
-            Location::Url(url) => single(Connector::Own(config.endpoint(url)?.into())),
-            Location::Pool(pool) => single(config.lend(pool)?),
+            Location::Url(_) => single(Connector::Own(endpoints[0].clone())),
+            Location::Pool(pool) => single(Connector::Lent(pool.clone())),
             #[cfg(feature = "cluster")]
-            Location::Cluster(urls) => {
-                Topology::Cluster(Cluster::new(config.cluster_seeds(urls)?, options.clone()))
+            Location::Cluster(_) => {
+                Topology::Cluster(Cluster::new(&endpoints[0], &endpoints[1..], options.clone()))
             }
             #[cfg(feature = "sentinel")]
-            Location::Sentinel { master, urls } => {
-                Topology::Sentinel(Sentinel::new(master, config.sentinels(urls)?, options.clone()))
+            Location::Sentinel { master, .. } => {
+                Topology::Sentinel(Sentinel::new(master, &endpoints[0], &endpoints[1..], options.clone()))
             }
         };
-        Ok(Self { topology, options })
+        Ok(Self {
+            topology,
+            endpoints,
+            #[cfg(feature = "cluster")]
+            found_cluster: OnceLock::new(),
+            cluster_error: Throttle::new(),
+            options,
+        })
     }
 
     pub(crate) fn timeout(&self) -> Duration {
@@ -82,14 +110,125 @@ impl RedisStore {
         caller: Caller,
     ) -> Result<Answer, Failure> {
         let job = Job::new(operation, charges, deadline, caller, &self.options.clock);
-        match &self.topology {
-            Topology::Single(server) => server.run(job).await.map_err(Failure::outside_cluster),
+        #[cfg(feature = "cluster")]
+        if let Some(cluster) = self.found_cluster.get() {
+            return Box::pin(cluster.run(job)).await;
+        }
+        let result = match &self.topology {
+            Topology::Single(server) => server.run(job).await,
             #[cfg(feature = "cluster")]
-            Topology::Cluster(cluster) => Box::pin(cluster.run(job)).await,
+            Topology::Cluster(cluster) => return Box::pin(cluster.run(job)).await,
             #[cfg(feature = "sentinel")]
-            Topology::Sentinel(sentinel) => {
-                Box::pin(sentinel.run(job)).await.map_err(Failure::outside_cluster)
-            }
+            Topology::Sentinel(sentinel) => Box::pin(sentinel.run(job)).await,
+        };
+        match result {
+            Err(Failure::Moved(_) | Failure::Ask(_)) => Err(self.met_a_cluster()),
+            other => other,
+        }
+    }
+
+    /// Follows the Cluster from now on, if that is possible.
+    fn met_a_cluster(&self) -> Failure {
+        #[cfg(feature = "cluster")]
+        if let (Topology::Single(_), [endpoint]) = (&self.topology, &self.endpoints[..]) {
+            self.found_cluster.get_or_init(|| {
+                tracing::info!(server = %endpoint, "this Redis is a node of a Cluster; following the Cluster");
+                Cluster::new(endpoint, &self.endpoints, self.options.clone())
+            });
+            return Failure::Rerouted;
+        }
+        let problem = "this Redis is part of a Cluster; enable tower-weir's `cluster` feature, and give its URLs to \
+                       `RedisConfig::cluster`, or as `cluster = [...]` in [store]";
+        if self.cluster_error.due().is_some() {
+            tracing::error!("{problem}");
+        }
+        Failure::NotRun(StoreError::new(StoreErrorKind::Server, problem))
+    }
+
+    /// Writes on every primary.
+    pub(crate) async fn ping(&self) -> Result<(), Failure> {
+        let deadline = self.deadline();
+        let write =
+            async |key| self.run(Operation::Charge, probe::charges(key), deadline, Caller::Background).await;
+        // The first write finds the servers, if they are not known yet.
+        match write(Key::global()).await {
+            Err(Failure::Rerouted) => write(Key::global()).await?,
+            other => other?,
+        };
+        #[cfg(feature = "cluster")]
+        if let Some(cluster) = self.cluster() {
+            futures_util::future::try_join_all(cluster.key_on_each_primary()?.into_iter().map(write)).await?;
+        }
+        Ok(())
+    }
+
+    /// The primaries that are known so far.
+    pub(super) fn servers(&self) -> Vec<Arc<Server>> {
+        #[cfg(feature = "cluster")]
+        if let Some(cluster) = self.cluster() {
+            return cluster.servers();
+        }
+        match &self.topology {
+            Topology::Single(server) => vec![server.clone()],
+            #[cfg(feature = "cluster")]
+            Topology::Cluster(cluster) => cluster.servers(),
+            #[cfg(feature = "sentinel")]
+            Topology::Sentinel(sentinel) => Vec::from_iter(sentinel.server()),
+        }
+    }
+
+    /// The state of each primary or, until one is known, of the search for them.
+    pub(crate) fn health(&self) -> Vec<ServerHealth> {
+        let servers = self.servers();
+        #[cfg(feature = "cluster")]
+        if let Some(cluster) = self.cluster().filter(|_| servers.is_empty()) {
+            return vec![cluster.search_health()];
+        }
+        #[cfg(feature = "sentinel")]
+        if let (Topology::Sentinel(sentinel), true) = (&self.topology, servers.is_empty()) {
+            return vec![sentinel.search_health()];
+        }
+        servers.iter().map(|server| server.shared.breaker.health()).collect()
+    }
+
+    #[cfg(feature = "cluster")]
+    fn cluster(&self) -> Option<&Arc<Cluster>> {
+        match &self.topology {
+            Topology::Cluster(cluster) => Some(cluster),
+            _ => self.found_cluster.get(),
+        }
+    }
+
+    /// The kind of store, in words.
+    #[cfg(feature = "toml")]
+    pub(crate) fn topology(&self) -> &'static str {
+        #[cfg(feature = "cluster")]
+        if self.cluster().is_some() {
+            return "Cluster";
+        }
+        #[cfg(feature = "sentinel")]
+        if let Topology::Sentinel(_) = self.topology {
+            return "Sentinel";
+        }
+        if self.is_sharded() { "one endpoint with shards behind it" } else { "standalone" }
+    }
+
+    /// What each primary says about itself.
+    #[cfg(feature = "toml")]
+    pub(crate) async fn facts(&self) -> Vec<(String, Result<super::facts::Facts, StoreError>)> {
+        let mut facts = Vec::new();
+        for server in self.servers() {
+            facts.push((server.shared.name.clone(), super::facts::read(&server.connector).await));
+        }
+        facts
+    }
+
+    /// Takes the credentials and certificates of `config`, for each server that it names too.
+    #[cfg(feature = "toml")]
+    pub(crate) fn renew_logins(&self, config: &RedisConfig) {
+        let logins = config.logins().unwrap_or_default();
+        for (endpoint, login) in self.endpoints.iter().zip(logins.data.into_iter().chain(logins.seeds)) {
+            endpoint.renew(login);
         }
     }
 }

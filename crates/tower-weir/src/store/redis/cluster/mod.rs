@@ -7,7 +7,7 @@
 mod slots;
 
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -21,16 +21,18 @@ use tokio::{
 
 use self::slots::Shard;
 use super::{
+    breaker::ServerHealth,
     connector::Connector,
-    discovery::{Discovered, POLL_INTERVAL, Seeds},
-    endpoint::Endpoint,
-    failure::{Address, Failure},
+    discovery::{Discovered, POLL_INTERVAL},
+    endpoint::{Endpoint, Node},
+    failure::Failure,
     job::{Job, Sharing},
     options::Options,
     server::Server,
 };
 use crate::{
     error::{StoreError, StoreErrorKind},
+    key::Key,
     store::Answer,
 };
 
@@ -39,20 +41,58 @@ const MAX_REDIRECTIONS: usize = 8;
 const QUIET_INTERVAL: Duration = Duration::from_secs(30);
 
 pub(super) struct Cluster {
-    seeds: Seeds,
+    seeds: Vec<Endpoint>,
+    /// Has the credentials and certificates for the nodes that are discovered.
+    template: Endpoint,
     options: Arc<Options>,
     /// In order of slot.
     map: Discovered<Vec<(Shard, Arc<Server>)>>,
-    servers: Mutex<HashMap<Address, Arc<Server>>>,
+    servers: Mutex<BTreeMap<Node, Arc<Server>>>,
     /// Asks the watcher to read the map again, because it may be out of date.
     refresh: Arc<Notify>,
 }
 
 impl Cluster {
-    pub(super) fn new(seeds: Seeds, options: Arc<Options>) -> Arc<Self> {
+    pub(super) fn new(template: &Endpoint, seeds: &[Endpoint], options: Arc<Options>) -> Arc<Self> {
         options.set_sharded();
-        let map = Discovered::new(format!("Cluster {}", seeds.template));
-        Arc::new(Self { seeds, options, map, servers: Mutex::default(), refresh: Arc::default() })
+        Arc::new(Self {
+            seeds: seeds.to_vec(),
+            template: template.clone(),
+            options,
+            map: Discovered::new(format!("Cluster {template}")),
+            servers: Mutex::default(),
+            refresh: Arc::default(),
+        })
+    }
+
+    pub(super) fn servers(&self) -> Vec<Arc<Server>> {
+        self.servers.lock().values().cloned().collect()
+    }
+
+    pub(super) fn search_health(&self) -> ServerHealth {
+        self.map.health()
+    }
+
+    /// Fails if some slot has no primary.
+    pub(super) fn key_on_each_primary(&self) -> Result<Vec<Key>, Failure> {
+        let map = self.map.current().unwrap_or_default();
+        if let Some(slot) = slots::first_unserved(map.iter().map(|(shard, _)| shard)) {
+            return Err(self.unserved(slot));
+        }
+        // A node that only a redirection has named has no slots yet.
+        let primaries = self
+            .servers()
+            .into_iter()
+            .filter(|server| map.iter().any(|(_, known)| Arc::ptr_eq(known, server)));
+        Ok(primaries.map(|server| server.shared.probe_key.lock().clone()).collect())
+    }
+
+    fn unserved(&self, slot: u16) -> Failure {
+        self.refresh.notify_one();
+        let problem = format!(
+            "no node of the Cluster serves slot {slot}; assign it, as `redis-cli --cluster fix` does"
+        );
+        Failure::NotRun(StoreError::new(StoreErrorKind::Server, problem))
     }
 
     pub(super) async fn run(self: &Arc<Self>, mut job: Job) -> Result<Answer, Failure> {
@@ -60,9 +100,7 @@ impl Cluster {
         let map = self.map.get(job.deadline, &self.options, || self.watcher()).await?;
         let owner = map.get(map.partition_point(|(shard, _)| *shard.slots.end() < slot));
         let Some((shard, server)) = owner.filter(|(shard, _)| shard.slots.contains(&slot)) else {
-            self.refresh.notify_one();
-            let problem = format!("no node of the Cluster serves slot {slot}");
-            return Err(Failure::NotRun(StoreError::new(StoreErrorKind::Server, problem)));
+            return Err(self.unserved(slot));
         };
 
         let mut result = server.run(job.clone()).await;
@@ -76,7 +114,8 @@ impl Cluster {
                 Err(Failure::Moved(address)) => (address, Sharing::Any),
                 _ => break,
             };
-            result = self.server(&slots::resolve(address, &shard.primary.0)).run(job.clone()).await;
+            let node = slots::redirected_to(address, &shard.primary, map.iter().map(|(shard, _)| shard));
+            result = self.server(&node).run(job.clone()).await;
         }
         self.map.follow_driver(&result, || self.watcher());
         result
@@ -86,14 +125,10 @@ impl Cluster {
         watch(Arc::downgrade(self), self.refresh.clone())
     }
 
-    fn server(&self, address: &Address) -> Arc<Server> {
-        let new = || {
-            Arc::new(Server::new(
-                Connector::Own(self.seeds.template.at(address).into()),
-                self.options.clone(),
-            ))
-        };
-        self.servers.lock().entry(address.clone()).or_insert_with(new).clone()
+    fn server(&self, node: &Node) -> Arc<Server> {
+        let new =
+            || Arc::new(Server::new(Connector::Own(self.template.at(node.clone())), self.options.clone()));
+        self.servers.lock().entry(node.clone()).or_insert_with(new).clone()
     }
 
     /// The nodes to ask for the map: those that seem well, and then the seeds. Each `round` starts
@@ -102,22 +137,22 @@ impl Cluster {
         let map = self.map.current().unwrap_or_default();
         let well = map.iter().filter(|(_, server)| !server.shared.breaker.is_open());
         let replicas = map.iter().flat_map(|(shard, _)| &shard.replicas);
-        let mut addresses: Vec<_> = well.map(|(shard, _)| &shard.primary).chain(replicas).collect();
-        addresses.sort();
-        addresses.dedup();
-        let start = round % addresses.len().max(1);
-        addresses.rotate_left(start);
-        let known = addresses.into_iter().map(|address| self.seeds.template.at(address));
-        known.chain(self.seeds.endpoints.iter().cloned()).collect()
+        let mut nodes: Vec<_> = well.map(|(shard, _)| &shard.primary).chain(replicas).collect();
+        nodes.sort();
+        nodes.dedup();
+        let start = round % nodes.len().max(1);
+        nodes.rotate_left(start);
+        let known = nodes.into_iter().map(|node| self.template.at(node.clone()));
+        known.chain(self.seeds.iter().cloned()).collect()
     }
 
     fn adopt(&self, mut shards: Vec<Shard>) {
-        self.servers.lock().retain(|address, _| shards.iter().any(|shard| shard.primary == *address));
+        self.servers.lock().retain(|node, _| shards.iter().any(|shard| shard.primary == *node));
         // A primary can have several ranges of slots. A key for its probes is found soonest in the widest.
         shards.sort_by_key(|shard| shard.slots.len());
-        let widest: HashMap<&Address, &Shard> = shards.iter().map(|shard| (&shard.primary, shard)).collect();
-        for (address, shard) in widest {
-            *self.server(address).shared.probe_key.lock() = shard.some_key();
+        let widest: BTreeMap<&Node, &Shard> = shards.iter().map(|shard| (&shard.primary, shard)).collect();
+        for (node, shard) in widest {
+            *self.server(node).shared.probe_key.lock() = shard.some_key();
         }
 
         shards.sort_by_key(|shard| *shard.slots.start());

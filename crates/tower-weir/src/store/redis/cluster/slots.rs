@@ -1,15 +1,16 @@
 //! Which slot a key has, and which node has a slot.
 
-use std::ops::RangeInclusive;
+use std::{collections::HashMap, ops::RangeInclusive};
 
-use redis::{ConnectionAddr, Value};
+use redis::Value;
 
 use crate::{
     error::{StoreError, StoreErrorKind},
     key::Key,
+    observe::Throttle,
     store::redis::{
         discovery,
-        endpoint::Endpoint,
+        endpoint::{Endpoint, Node},
         failure::{Address, unreadable},
     },
 };
@@ -23,8 +24,8 @@ pub(super) fn slot(key: &Key) -> u16 {
 
 pub(super) struct Shard {
     pub(super) slots: RangeInclusive<u16>,
-    pub(super) primary: Address,
-    pub(super) replicas: Vec<Address>,
+    pub(super) primary: Node,
+    pub(super) replicas: Vec<Node>,
 }
 
 impl Shard {
@@ -34,9 +35,37 @@ impl Shard {
     }
 }
 
-/// A node that does not know its own host leaves it out, meaning the one that was asked.
-pub(super) fn resolve((host, port): Address, asked: &str) -> Address {
-    (if host.is_empty() { asked.to_owned() } else { host }, port)
+/// The lowest slot that none of the `shards` has. They are in order of slot.
+pub(super) fn first_unserved<'a>(shards: impl Iterator<Item = &'a Shard>) -> Option<u16> {
+    let mut next = 0;
+    for shard in shards {
+        if *shard.slots.start() > next {
+            break;
+        }
+        next = shard.slots.end().saturating_add(1);
+    }
+    (next < SLOTS).then_some(next)
+}
+
+/// A node announces one of these when it does not know how others reach it.
+fn is_unknown(host: &str) -> bool {
+    matches!(host, "" | "?" | "0.0.0.0" | "::")
+}
+
+/// The node that `from` means when it redirects to `address`.
+pub(super) fn redirected_to<'a>(
+    (host, port): Address,
+    from: &Node,
+    shards: impl Iterator<Item = &'a Shard>,
+) -> Node {
+    // The map may know the node, and with it its hostname or its real address.
+    let mut known = shards.flat_map(|shard| shard.replicas.iter().chain([&shard.primary]));
+    let is_meant =
+        |node: &&Node| node.port == port && (node.host == host || is_unknown(&host) && *node != from);
+    known.find(is_meant).cloned().unwrap_or_else(|| {
+        let host = if is_unknown(&host) { from.host.clone() } else { host };
+        Node { host, port, hostname: None }
+    })
 }
 
 pub(super) async fn read(node: Endpoint) -> Result<Vec<Shard>, StoreError> {
@@ -48,25 +77,42 @@ pub(super) async fn read(node: Endpoint) -> Result<Vec<Shard>, StoreError> {
             format!("Redis at {node} knows of no Cluster slots"),
         ));
     }
-    let asked = match node.0.addr() {
-        ConnectionAddr::Tcp(host, _) | ConnectionAddr::TcpTls { host, .. } => host.as_str(),
-        _ => "localhost",
-    };
-    let shards = ranges.iter().map(|range| shard(range, asked)).collect::<Option<_>>();
+    let asked = node.host();
+    let shards = ranges.iter().map(|range| shard(range, &asked)).collect::<Option<_>>();
     shards.ok_or_else(|| unreadable(&node.to_string()))
 }
 
 fn shard(range: &Value, asked: &str) -> Option<Shard> {
-    let number = |value: &Value| redis::from_redis_value_ref::<u16>(value).ok();
-    let address = |node: &Value| {
-        let [host, port, ..] = node.as_sequence()? else { return None };
-        let host: Option<String> = redis::from_redis_value_ref(host).ok()?;
-        Some(resolve((host.unwrap_or_default(), number(port)?), asked))
-    };
     let [first, last, primary, replicas @ ..] = range.as_sequence()? else { return None };
     Some(Shard {
         slots: number(first)?..=number(last)?,
-        primary: address(primary)?,
-        replicas: replicas.iter().filter_map(address).collect(),
+        primary: node(primary, asked)?,
+        replicas: replicas.iter().filter_map(|replica| node(replica, asked)).collect(),
     })
+}
+
+/// Reads a node's host, its port, its id, and from Redis 7 on its other addresses.
+fn node(announced: &Value, asked: &str) -> Option<Node> {
+    let [host, port, rest @ ..] = announced.as_sequence()? else { return None };
+    let host = redis::from_redis_value_ref::<Option<String>>(host).ok()?.unwrap_or_default();
+    let others = rest.get(1).and_then(|others| redis::from_redis_value_ref(others).ok());
+    let mut others: HashMap<String, String> = others.unwrap_or_default();
+    let usable =
+        [Some(host.clone()), others.remove("ip")].into_iter().flatten().find(|host| !is_unknown(host));
+
+    static WARNING: Throttle = Throttle::new();
+    // An empty host is the documented way to mean the one that was asked. The others are mistakes.
+    if usable.is_none() && !host.is_empty() && WARNING.due().is_some() {
+        tracing::warn!(
+            announced = host,
+            using = asked,
+            "a Cluster node announces no usable address; set its cluster-announce-hostname or cluster-announce-ip"
+        );
+    }
+    let host = usable.unwrap_or_else(|| asked.to_owned());
+    Some(Node { host, port: number(port)?, hostname: others.remove("hostname") })
+}
+
+fn number(value: &Value) -> Option<u16> {
+    redis::from_redis_value_ref(value).ok()
 }

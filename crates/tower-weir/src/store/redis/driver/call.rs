@@ -1,7 +1,5 @@
 //! One round trip: the jobs that go in one write, and what becomes of each.
 
-use std::time::Duration;
-
 use foldhash::{HashMap, HashMapExt};
 use redis::{Pipeline, RedisError, Value};
 use tokio::time::Instant;
@@ -11,7 +9,7 @@ use crate::{
     store::redis::{
         batch::Batch,
         failure::{Failure, unreadable},
-        job::{Job, Queued, Sharing},
+        job::{Job, Queued, Sharing, Stall},
         options::Options,
     },
 };
@@ -30,6 +28,8 @@ pub(super) struct Delivered {
     /// Jobs that did not run, and may succeed if they are sent again.
     pub(super) again: Vec<Queued>,
     pub(super) script_is_missing: bool,
+    /// The server refused a script because its keys are on different shards.
+    pub(super) hides_shards: bool,
     /// Set if no batch was served. One shard's error is not the server's.
     pub(super) error: Option<StoreError>,
 }
@@ -58,7 +58,7 @@ impl Call {
         self.first_deadline
     }
 
-    pub(super) fn postpone(&mut self, stall: Duration) {
+    pub(super) fn postpone(&mut self, stall: Stall) {
         for queued in &mut self.jobs {
             queued.postpone(stall);
         }
@@ -96,6 +96,7 @@ impl Call {
                     continue;
                 }
                 Some(Value::ServerError(error)) => {
+                    delivered.hides_shards |= error.code() == "CROSSSLOT";
                     Failure::from_reply(server, &RedisError::from(error), batch.key_count())
                 }
                 Some(reply) if batch.deliver(&reply, &mut self.jobs).is_some() => {

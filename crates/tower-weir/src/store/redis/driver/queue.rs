@@ -1,12 +1,12 @@
 //! The jobs that wait to be sent to one server.
 
-use std::{collections::VecDeque, task::Waker, time::Duration};
+use std::{collections::VecDeque, task::Waker};
 
 use tokio::time::Instant;
 
 use crate::{
     quota::Algorithm,
-    store::redis::job::{Caller, Job, Queued},
+    store::redis::job::{Caller, Job, Queued, Stall},
 };
 
 /// A batch is full at this weight, where its script takes Redis about a millisecond.
@@ -82,7 +82,7 @@ impl Queue {
         self.jobs.front().map(|queued| queued.job.deadline)
     }
 
-    pub(super) fn postpone(&mut self, stall: Duration) {
+    pub(super) fn postpone(&mut self, stall: Stall) {
         for queued in &mut self.jobs {
             queued.postpone(stall);
         }

@@ -17,7 +17,7 @@ use crate::{
     observe,
     store::redis::{
         failure::{Failure, driver_ended, timed_out},
-        job::Queued,
+        job::{Queued, Stall},
     },
 };
 
@@ -158,6 +158,13 @@ impl State {
 
         let delivered = call.deliver(replies, &self.shared.name);
         self.script_is_missing |= delivered.script_is_missing;
+        if delivered.hides_shards && !self.shared.options.is_sharded() {
+            tracing::info!(
+                server = self.shared.name,
+                "this endpoint has shards behind it; each key gets its own script"
+            );
+            self.shared.options.set_sharded();
+        }
         if !delivered.again.is_empty() {
             self.shared.queue.lock().put_back(delivered.again, now);
         }
@@ -288,6 +295,7 @@ impl State {
         }
         let stall = self.silence.look(now);
         if !stall.is_zero() {
+            let stall = Stall { length: stall, latest_deadline: now + self.shared.options.timeout };
             self.shared.queue.lock().postpone(stall);
             for call in &mut self.calls {
                 call.postpone(stall);

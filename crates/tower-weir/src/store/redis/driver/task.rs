@@ -27,7 +27,7 @@ use crate::{
     error::StoreError,
     store::redis::{
         connector::{Connection, Connector},
-        eviction,
+        facts,
         failure::store_error,
         probe,
     },
@@ -150,8 +150,7 @@ impl Task {
 
     fn adopt(&mut self, connection: Connection) {
         if !std::mem::replace(&mut self.has_connected, true) {
-            let Shared { name, options, .. } = &*self.shared;
-            tokio::spawn(eviction::check(connection.client.clone(), name.clone(), options.clone()));
+            tokio::spawn(facts::warn(self.connector.clone(), self.shared.options.clone()));
         }
         self.attempts.clear();
         self.state.connected(connection.is_borrowed(), Instant::now());

@@ -46,8 +46,12 @@ impl Bench {
 
     /// Submits a job on a key of its own. The keys are `id:0`, `id:1` and so on.
     pub(super) fn submit(&mut self, operation: Operation) -> Result<Reply, StoreError> {
-        let charges = smallvec![Charge::new(&self.limit, &Key::id(self.jobs))];
         self.jobs += 1;
+        self.submit_on(&Key::id(self.jobs - 1), operation)
+    }
+
+    pub(super) fn submit_on(&self, key: &Key, operation: Operation) -> Result<Reply, StoreError> {
+        let charges = smallvec![Charge::new(&self.limit, key)];
         let job = Job::new(operation, charges, self.now + TIMEOUT, Caller::Request, &Clock::default());
         let (queued, reply) = Queued::new(job);
         self.shared.submit(queued, || self.now).map(|()| reply)

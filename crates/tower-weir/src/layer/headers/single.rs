@@ -1,0 +1,36 @@
+//! The styles that describe one limit, in three headers.
+
+use http::{HeaderMap, HeaderName};
+
+use super::{
+    report::{Report, Usages, closeness},
+    values::number,
+};
+use crate::limiter::{Denied, Usage};
+
+/// Writes the limit, what remains and the reset under these `names`, unless the response already describes
+/// a limit with less left. Says whether it wrote them.
+pub(super) fn write<'a>(
+    report: &Report<'a, impl Usages<'a>>,
+    headers: &mut HeaderMap,
+    names: [HeaderName; 3],
+    reset: impl Fn(&Usage) -> u64,
+) -> bool {
+    if report.can_never_fit() {
+        for name in names {
+            headers.remove(name);
+        }
+        return false;
+    }
+    let usage = report.denied.and_then(Denied::longest).or_else(|| {
+        let closest = report.usages.clone().min_by_key(|usage| closeness(usage))?;
+        let known = headers.get(&names[1]).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
+        known.is_none_or(|known| closest.remaining() < known).then_some(closest)
+    });
+    let Some(usage) = usage else { return false };
+    let values = [usage.limit().quota().limit(), usage.remaining(), reset(usage)];
+    for (name, value) in names.into_iter().zip(values) {
+        headers.insert(name, number(value));
+    }
+    true
+}

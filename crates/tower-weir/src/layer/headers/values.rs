@@ -1,0 +1,59 @@
+//! The names of the headers, and how their values are written.
+
+use std::{fmt::Write, sync::LazyLock, time::Duration};
+
+use http::{HeaderName, HeaderValue};
+
+use crate::limiter::Usage;
+
+pub(super) const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
+pub(super) const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+pub(in crate::layer) const DRAFT_6: [HeaderName; 4] = [
+    HeaderName::from_static("ratelimit-limit"),
+    HeaderName::from_static("ratelimit-remaining"),
+    HeaderName::from_static("ratelimit-reset"),
+    POLICY,
+];
+pub(super) const X_RATELIMIT: [HeaderName; 3] = [
+    HeaderName::from_static("x-ratelimit-limit"),
+    HeaderName::from_static("x-ratelimit-remaining"),
+    HeaderName::from_static("x-ratelimit-reset"),
+];
+
+/// The reset to show. For a limit that denied it is the wait, so that a client hears one time and not two.
+pub(super) fn wait(usage: &Usage) -> Duration {
+    usage.retry_after().filter(|_| usage.is_violated()).unwrap_or(usage.reset())
+}
+
+pub(super) fn seconds(time: Duration) -> u64 {
+    time.as_secs() + u64::from(time.subsec_nanos() > 0)
+}
+
+/// Most values are small, and those are slices of one static text, which need no allocation.
+pub(super) fn number(value: u64) -> HeaderValue {
+    static SMALL: LazyLock<String> = LazyLock::new(|| (0..10_000).map(|n| format!("{n:04}")).collect());
+    if value >= 10_000 {
+        return value.into();
+    }
+    let (end, digits) = (4 * (value as usize + 1), value.max(1).ilog10() as usize + 1);
+    HeaderValue::from_static(&SMALL[end - digits..end])
+}
+
+/// Appends a number and what stands before it, such as `;w=`.
+pub(super) fn push_number(item: &mut String, label: &str, number: u64) {
+    item.push_str(label);
+    item.push_str(itoa::Buffer::new().format(number));
+}
+
+/// The limit's name as a structured-field string, which can hold only printable ASCII.
+pub(super) fn push_name(item: &mut String, usage: &Usage) {
+    item.push('"');
+    for byte in usage.limit().name().bytes() {
+        match byte {
+            b'"' | b'\\' => item.extend(['\\', byte.into()]),
+            b' '..=b'~' => item.push(byte.into()),
+            _ => drop(write!(item, "%{byte:02X}")),
+        }
+    }
+    item.push('"');
+}

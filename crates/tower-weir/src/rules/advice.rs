@@ -1,0 +1,147 @@
+//! What is allowed in a set of rules, and yet probably does not do what its author meant.
+
+use super::{
+    key_watch::plain_name,
+    rule::{Mode, QuotaSource},
+    set::{Routed, RuleSet},
+};
+use crate::{error::quote, extract::KNOWN_HEADERS};
+
+#[derive(Clone, Debug)]
+#[cfg_attr(not(feature = "toml"), allow(dead_code))]
+pub(crate) struct Advice {
+    /// A warning is logged. Anything else is only a note for whoever checks the file.
+    pub(crate) is_warning: bool,
+    pub(crate) subject: Subject,
+    pub(crate) text: String,
+}
+
+/// The setting that a piece of advice is about, as the rules file names it.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "toml"), allow(dead_code))]
+pub(crate) enum Subject {
+    Everything,
+    Limit { index: usize, key: &'static str },
+    Section { name: &'static str, key: &'static str },
+}
+
+impl Advice {
+    pub(crate) fn warning(subject: Subject, text: String) -> Self {
+        Self { is_warning: true, subject, text }
+    }
+}
+
+pub(super) fn review(set: &RuleSet) -> Vec<Advice> {
+    let mut advice = set.advice_from_file.clone();
+    let can_deny = |Routed { rule, .. }: &Routed| {
+        let has_other_quotas = !rule.overrides.is_empty() || !matches!(rule.quota_source, QuotaSource::Own);
+        rule.mode == Mode::Enforce && (has_other_quotas || !rule.limit.quota().is_unlimited())
+    };
+    if !set.rules.iter().any(can_deny) {
+        let cause = if set.rules.is_empty() {
+            "there is no limit"
+        } else {
+            "every limit is off, unlimited or in shadow"
+        };
+        advice.push(Advice::warning(Subject::Everything, format!("nothing is limited, because {cause}")));
+    }
+    for (index, routed) in set.rules.iter().enumerate().filter(|(_, routed)| routed.rule.mode != Mode::Off) {
+        review_rule(index, routed, &mut advice);
+    }
+    for pattern in set.exemptions.paths.texts() {
+        if let Some(text) = foreign_syntax(pattern) {
+            advice.push(Advice::warning(Subject::Section { name: "exempt", key: "paths" }, text));
+        }
+    }
+    review_proxies(set, &mut advice);
+    advice
+}
+
+fn review_rule(index: usize, Routed { rule, route, .. }: &Routed, advice: &mut Vec<Advice>) {
+    let mut add = |is_warning: bool, key: &'static str, text: String| {
+        let text = format!("limit {}: {text}", quote(rule.limit.name()));
+        advice.push(Advice { is_warning, subject: Subject::Limit { index, key }, text });
+    };
+    for pattern in route.paths.iter().flatten() {
+        if let Some(text) = foreign_syntax(pattern) {
+            add(true, "paths", text);
+        } else if let Some(text) = not_a_prefix(pattern) {
+            add(false, "paths", text);
+        }
+    }
+    for header in rule.key.headers() {
+        if KNOWN_HEADERS.contains(&plain_name(header).as_str()) {
+            let fix = r#"use key = "ip", and name your proxies in [client_ip] or `ClientIp`"#;
+            add(
+                true,
+                "key",
+                format!("a client can forge {header}, and each forged value is a new budget; {fix}"),
+            );
+        } else if header.as_str().starts_with("http_") {
+            add(
+                true,
+                "key",
+                format!("no client sends {header}; did you mean \"header:{}\"?", plain_name(header)),
+            );
+        }
+    }
+    let (quota, cost) = (rule.limit.quota(), rule.cost);
+    let is_fixed = rule.cost_fn.is_none() && matches!(rule.quota_source, QuotaSource::Own);
+    // A limit of 0 is meant to deny everything.
+    if is_fixed && quota.burst() > 0 && !quota.could_fit(cost) {
+        let most = quota.burst();
+        add(
+            true,
+            "cost",
+            format!(
+                "a cost of {cost} can never fit, as at most {most} are available at once, so all are denied"
+            ),
+        );
+    }
+}
+
+fn review_proxies(set: &RuleSet, advice: &mut Vec<Advice>) {
+    for trusted in set.client_ip.trusted() {
+        if trusted.prefix_len() == 0 {
+            let text = format!(
+                "{trusted} is trusted, so any client can name its own address; trust only your proxies"
+            );
+            advice
+                .push(Advice::warning(Subject::Section { name: "client_ip", key: "trusted_proxies" }, text));
+        }
+        if let Some(exempt) =
+            set.exemptions.networks.iter().find(|net| net.contains(trusted) || trusted.contains(*net))
+        {
+            let text = format!(
+                "{exempt} is exempt and overlaps the trusted proxies, so a request from there with no forwarding header \
+                 is exempt; if the proxy ever stops setting that header, every client is exempt"
+            );
+            advice.push(Advice::warning(Subject::Section { name: "exempt", key: "ips" }, text));
+        }
+    }
+}
+
+/// Other tools' patterns are legal here, but as plain text, which no request has.
+fn foreign_syntax(pattern: &str) -> Option<String> {
+    let signs = ["|", ".+", "[", "^", "\\", "<"];
+    // A parameter's name may hold anything, as in `{id:[0-9]+}`, and it still matches.
+    let outside_names: String =
+        pattern.split('{').map(|part| part.split_once('}').map_or(part, |(_, after)| after)).collect();
+    let is_foreign = signs.iter().any(|sign| outside_names.contains(sign))
+        || pattern.contains("...}")
+        || pattern.ends_with('$');
+    is_foreign.then(|| {
+        format!(
+            "{} is not read as a regular expression or another tool's pattern, so it will not match as meant; list \
+             each path, or write \"/users/{{id}}\" for one segment and \"/api/{{*rest}}\" for all below /api/",
+            quote(pattern)
+        )
+    })
+}
+
+/// In nginx and others, a path that ends in a slash is a prefix.
+pub(super) fn not_a_prefix(pattern: &str) -> Option<String> {
+    pattern
+        .ends_with('/')
+        .then(|| format!("{pattern} is that one path alone; for all below it, write {pattern}{{*rest}}"))
+}

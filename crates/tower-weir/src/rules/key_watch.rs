@@ -1,0 +1,66 @@
+//! Notices a rule whose key is never there, which is nearly always a mistake in its name or its wiring.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+
+use http::{HeaderName, request::Parts};
+
+use super::rule::{MissingKey, Rule};
+use crate::observe;
+
+/// The warning comes when this many requests, and no others, have lacked the key.
+const FIRST_REQUESTS: u32 = 10;
+
+#[derive(Debug, Default)]
+pub(super) struct KeyWatch {
+    is_settled: AtomicBool,
+    misses: AtomicU32,
+}
+
+impl KeyWatch {
+    pub(super) fn record(&self, rule: &Rule, request: &Parts, had_key: bool) {
+        if !had_key && rule.missing_key != MissingKey::Reject {
+            observe::key_fallbacks(rule.limit.name(), 1);
+        }
+        // Only a load, after the first requests, so that the cores do not contend for this.
+        if self.is_settled.load(Relaxed) {
+            return;
+        }
+        if had_key {
+            self.is_settled.store(true, Relaxed);
+        } else if self.misses.fetch_add(1, Relaxed) + 1 == FIRST_REQUESTS {
+            self.is_settled.store(true, Relaxed);
+            warn(rule, request);
+        }
+    }
+}
+
+fn warn(rule: &Rule, request: &Parts) {
+    let result = match rule.missing_key {
+        MissingKey::Ip => "counted by address",
+        MissingKey::Skip => "not limited",
+        MissingKey::Reject => "rejected",
+    };
+    let likely_header = rule.key.headers().into_iter().find_map(|wanted| likely_header(wanted, request));
+    let hint = likely_header.map(|name| format!("; did you mean \"header:{name}\"?")).unwrap_or_default();
+    tracing::warn!(
+        limit = rule.limit.name(),
+        key = %rule.key,
+        "none of the first {FIRST_REQUESTS} requests had the limit's key, so they were {result}{hint}"
+    );
+}
+
+/// A header of the request whose name is nearly the `wanted` one.
+fn likely_header<'a>(wanted: &HeaderName, request: &'a Parts) -> Option<&'a HeaderName> {
+    let plain = plain_name(wanted);
+    let is_near = |name: &&HeaderName| {
+        *name != wanted
+            && name.as_str().len() < 64
+            && strsim::damerau_levenshtein(&plain, &plain_name(name)) <= 2
+    };
+    request.headers.keys().find(is_near)
+}
+
+/// A header's name as it is sent, if it was written as nginx, CGI and Django name their variables.
+pub(super) fn plain_name(name: &HeaderName) -> String {
+    name.as_str().strip_prefix("http_").unwrap_or(name.as_str()).replace('_', "-")
+}

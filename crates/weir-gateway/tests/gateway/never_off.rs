@@ -1,0 +1,117 @@
+//! Things that happen to a running gateway, and must not switch its limits off.
+
+use std::fs;
+
+use axum::Router;
+use weir_tests::{
+    Fault, Redis, Relay, block_until, free_port, ms, until,
+    web::{Site, serve},
+};
+
+use super::{Gateway, file, limit, mirror};
+
+async fn with_admin(rest: &str) -> (Gateway, Site) {
+    let admin = std::net::SocketAddr::from(([127, 0, 0, 1], free_port()));
+    (Gateway::start(mirror().await.0, &format!("admin = '{admin}'\n{rest}")), Site::new(admin))
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn pauses_of_the_process_open_no_gate_and_start_no_outage() {
+    let redis = Redis::start();
+    // The delay makes sure that calls are in flight when a pause begins. Each request has a key of its
+    // own, so that none is answered by a recent denial.
+    let relay = Relay::start(redis.port, Fault::Delay(ms(10), ms(0)));
+    let rest =
+        format!("[store]\nurl = '{}'\ntimeout = '500ms'{}key = 'query:k'", relay.url(), limit("100/h"));
+    let (gateway, admin) = with_admin(&rest).await;
+    let caller = async |site: Site, id: u32| {
+        for n in 0..100_000 {
+            site.get(&format!("/?k={id}-{n}")).await;
+        }
+    };
+    let callers = Vec::from_iter((0..16).map(|id| tokio::spawn(caller(gateway.site.clone(), id))));
+    for pause in [400, 520, 600, 600, 700, 900, 1600] {
+        let calls = redis.script_calls();
+        until("Redis is being asked", async || redis.script_calls() > calls + 10).await;
+        gateway.process.signal("STOP");
+        tokio::time::sleep(ms(pause)).await;
+        gateway.process.signal("CONT");
+    }
+    let calls = redis.script_calls();
+    until("Redis is being asked", async || redis.script_calls() > calls + 10).await;
+    callers.iter().for_each(tokio::task::JoinHandle::abort);
+
+    let metrics = admin.get("/metrics").await.body;
+    assert!(
+        metrics.lines().filter(|line| line.contains("failed_open")).all(|line| line.ends_with(" 0")),
+        "{metrics}"
+    );
+    assert!(metrics.contains("outcome=\"allowed\"") && !gateway.process.output().contains("unavailable"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_rotated_password_is_used_after_a_reload() {
+    let (redis, upstream) = (Redis::with("user weir on >first ~* +@all"), mirror().await.0);
+    let rest = |password: &str| {
+        format!(
+            "[store]\nurl = '{}'\nusername = 'weir'\npassword = '{password}'\ntimeout = '30s'{}",
+            redis.url(),
+            limit("9/h")
+        )
+    };
+    let gateway = Gateway::start(upstream, &rest("first"));
+    assert_eq!(gateway.site.get("/").await.header("ratelimit-remaining"), "8");
+    redis.run("ACL SETUSER weir resetpass >second");
+    fs::write(gateway.path("weir.toml"), file(upstream, &rest("second"))).unwrap();
+    gateway.logs("reloaded", 1).await;
+    redis.run("CLIENT KILL USER weir");
+    until("Redis decides", async || gateway.site.get("/").await.header("ratelimit-remaining") == "7").await;
+    assert!(!gateway.process.output().contains("needs a restart"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_reload_that_leaves_no_limit_says_so() {
+    let upstream = mirror().await.0;
+    let gateway = Gateway::start(upstream, &limit("1/h"));
+    fs::write(gateway.path("weir.toml"), file(upstream, "")).unwrap();
+    gateway.logs("nothing is limited", 1).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_gateways_own_counters_start_at_zero() {
+    let (_gateway, admin) = with_admin(&limit("1/h")).await;
+    let metrics = admin.get("/metrics").await.body;
+    for series in [r#"weir_reloads_total{result="error"} 0"#, r#"weir_upstream_errors_total{status="502"} 0"#]
+    {
+        assert!(metrics.contains(series), "{metrics}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stop_waits_for_the_refunds_that_are_owed() {
+    let redis = Redis::start();
+    let relay = Relay::start(redis.port, Fault::None);
+    let redis = std::sync::Arc::new(redis);
+    let (shared, port) = (redis.clone(), relay.port);
+    // With the connection gone and the next one slow, the refund cannot have left when the response does.
+    let upstream = serve(Router::new().fallback({
+        let relay = std::sync::Arc::new(relay);
+        async move || {
+            relay.set(Fault::SlowHandshake(ms(500)));
+            shared.run("CLIENT KILL USER weir");
+            tokio::time::sleep(ms(100)).await;
+        }
+    }))
+    .await;
+    redis.run("ACL SETUSER weir on >secret ~* +@all");
+    let store = format!("[store]\nurl = 'redis://weir:secret@127.0.0.1:{port}'\ntimeout = '30s'");
+    let mut gateway = Gateway::start(upstream, &format!("{store}{}count_statuses = [401]", limit("5/h")));
+    assert_eq!(gateway.site.get("/").await.header("ratelimit-remaining"), "4");
+    gateway.process.signal("TERM");
+    tokio::task::block_in_place(|| block_until("it has stopped", || gateway.process.exit_status().is_some()));
+    let api = tower_weir::Limit::new("api", tower_weir::Quota::per_hour(5));
+    assert_eq!(
+        redis.limiter().peek(&api, &tower_weir::Key::ip([127, 0, 0, 1])).await.unwrap().remaining(),
+        5
+    );
+}

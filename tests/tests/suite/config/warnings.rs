@@ -1,0 +1,73 @@
+//! Files that are accepted, and yet would not do what their authors meant.
+
+use http::Method;
+use tower_weir::{RateLimitLayer, config::Config};
+use weir_tests::Logs;
+
+const LIMIT: &str = "[[limit]]\nname = 'api'\nrate = '2/s'\n";
+
+#[test]
+fn each_is_warned_of_with_its_line_and_in_the_log() {
+    let with_limit = |rest: &str| format!("{LIMIT}{rest}");
+    let cases = [
+        (String::new(), 1, "nothing is limited, because there is no limit"),
+        ("# [[limit]]\r\n\r\n".to_owned(), 1, "nothing is limited"),
+        (with_limit("mode = 'shadow'"), 1, "off, unlimited or in shadow"),
+        (with_limit("paths = '/admin/load-(a|b).php'"), 4, "/api/{*rest}"),
+        (with_limit("paths = '/api/.+'"), 4, "not read as a regular expression"),
+        (with_limit("paths = '/users/<id>'"), 4, "/users/{id}"),
+        (with_limit("[exempt]\npaths = '/health$'"), 5, "not read as a regular expression"),
+        (with_limit("key = 'header:X-Forwarded-For'"), 4, "[client_ip]"),
+        (with_limit("key = ['route', 'header:x-real-ip']"), 4, "[client_ip]"),
+        (with_limit("key = 'header:http_x_device_id'"), 4, "header:x-device-id"),
+        (with_limit("key = 'bearer'\noverrides = { '192.0.2.0/24' = '9/s' }"), 5, "looks like a network"),
+        (with_limit("cost = 5"), 4, "a cost of 5 can never fit"),
+        (with_limit("block_for = '1M'"), 4, "minutes, not months"),
+        (LIMIT.replace("2/s", "2/1M"), 3, "minutes, not months"),
+        (with_limit("[client_ip]\ntrusted_proxies = '0.0.0.0/0'"), 5, "any client can name its own address"),
+        (
+            with_limit("[client_ip]\ntrusted_proxies = '10.0.0.1'\n[exempt]\nips = '10.0.0.0/8'"),
+            7,
+            "every client is exempt",
+        ),
+        (with_limit("[store]\nurl = 'redis://cache?socket_timeout=1'"), 5, "is ignored"),
+    ];
+    for (text, line, words) in cases {
+        let (config, logs) = (Config::parse(&text).unwrap(), Logs::capture());
+        let warnings = Vec::from_iter(config.warnings());
+        assert!(
+            matches!(warnings[..], [only] if only.starts_with(&format!("<rules>:{line}: ")) && only.contains(words)),
+            "{text}\ngives {warnings:?}"
+        );
+        let _layer = RateLimitLayer::new(config.limiter().unwrap(), config.rules());
+        assert_eq!([logs.count("WARN"), logs.count(words)], [1, 1], "{}", logs.text());
+    }
+}
+
+#[test]
+fn what_is_usual_gets_no_warning() {
+    for rest in
+        ["", "paths = '/files/report(1).pdf'", "paths = '/login/'", "cost = 2", "block_for = '15 MIN'"]
+    {
+        assert_eq!(Config::parse(&format!("{LIMIT}{rest}")).unwrap().warnings().next(), None);
+    }
+    assert_eq!(Config::parse("[[limit]]\nname = 'closed'\nrate = '0/s'").unwrap().warnings().next(), None);
+}
+
+#[test]
+fn a_path_that_may_be_meant_as_a_prefix_gets_a_note() {
+    let config = Config::parse(&format!("{LIMIT}paths = '/api/'")).unwrap();
+    assert!(config.notes().next().unwrap().contains("/api/{*rest}"));
+    assert!(config.rules().explain(&Method::GET, "/api/users").contains("/api/{*rest}"));
+}
+
+#[test]
+fn a_variable_may_have_a_default_and_hold_a_list() {
+    let text = "[client_ip]\ntrusted_proxies = '${WEIR_UNSET:-10.0.0.1, 10.1.0.0/16}'\n\
+                [[limit]]\nname = '${CARGO_PKG_NAME:-other}'\nrate = '${WEIR_UNSET:-60}/min'";
+    let rules = Config::parse(text).unwrap().rules();
+    assert!(rules.client_ip().trusts([10, 0, 0, 1].into()) && rules.client_ip().trusts([10, 1, 2, 3].into()));
+    assert!(
+        rules.explain(&Method::GET, "/").starts_with("weir-tests: applies: it covers every path (60/min")
+    );
+}
