@@ -3,6 +3,7 @@
 mod cluster;
 mod compare;
 mod contenders;
+mod faults;
 mod gateway;
 mod leases;
 mod load;
@@ -30,6 +31,8 @@ enum Benchmark {
     Outage,
     /// The process's memory in a 60 s outage with a million keys
     OutageMemory,
+    /// Three gateways for a minute, with random pauses and kills of Redis
+    Faults,
     /// How decisions spread over three shards
     Cluster,
     /// Leases, with Redis 20 ms away
@@ -49,6 +52,7 @@ async fn main() {
         Benchmark::Size => scale::size().await,
         Benchmark::Outage => outage::timing().await,
         Benchmark::OutageMemory => outage::memory().await,
+        Benchmark::Faults => faults::run().await,
         Benchmark::Cluster => cluster::run().await,
         Benchmark::Leases => leases::run().await,
         Benchmark::Gateway => gateway::run(),
