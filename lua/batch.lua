@@ -7,10 +7,11 @@ local quotas = {}
 do
   local offset = 1
   while offset < #ARGV[2] do
-    local algorithm, position, limit, period, capacity, block
-    algorithm, position, limit, period, capacity, block, offset = read(QUOTA, ARGV[2], offset)
+    local algorithm, position, limit, period, capacity, block, most
+    algorithm, position, limit, period, capacity, block, most, offset = read(QUOTA, ARGV[2], offset)
     quotas[#quotas + 1] = {
       algorithm = algorithm, position = position, limit = limit, period = period, capacity = capacity, block = block,
+      most = most > 0 and most,
     }
   end
 end

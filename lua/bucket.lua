@@ -25,6 +25,11 @@ local function bucket(leaky)
     local magic, written, block, stop
     magic, written, block, drain, fraction, rate, stop = read(BUCKET, raw)
     if magic ~= MAGIC or stop <= #raw or fraction >= rate then error(FOREIGN, 0) end
+    -- Debt is capped as of the last write. As of now, it would stay at the cap until all had drained.
+    if quota.most then
+      local whole, rest = muldiv(quota.most, period, rate)
+      if drain > whole or drain == whole and fraction > rest then drain, fraction = whole, rest end
+    end
     at = now > written and now or written
     drain = drain - (at - written)
     return at, written + block, recount(), true

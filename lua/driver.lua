@@ -46,6 +46,7 @@ local function decide(offset, most)
   if not (raw or meter.listed or is_free(KEYS[index])) then error(FOREIGN, 0) end
   local at, blocked, used, exists = meter.open(raw, quota, KEYS[index])
 
+  if quota.most and used > quota.most then used = quota.most end
   local available, fits, changed = capacity - used, most or count, false
   if operation ~= CHARGE or available < cost or blocked > at or capacity == 0 then
     fits = 0
@@ -71,6 +72,11 @@ local function decide(offset, most)
     elseif operation == CHARGE and quota.block > 0 and blocked <= at and cost <= capacity and capacity > 0
       and used + cost > capacity then
       blocked, changed = at + quota.block, true
+    end
+    if changed and quota.most then
+      -- The whole debt is stored, and the answer shows it as the next reader will see it.
+      raws[index], lifetimes[index] = meter.dump(blocked > at and blocked - at or 0)
+      used, changed = math.min((select(3, meter.open(raws[index], quota, KEYS[index]))), quota.most), false
     end
     row_count = row_count + 1
     rows[row_count] = report(meter, capacity, cost, at, blocked, used)

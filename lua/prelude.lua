@@ -2,7 +2,8 @@
 --
 -- KEYS     every counter that the batch touches, once each
 -- ARGV[1]  CLOCK: the time in ms (negative: ask Redis), and the least expiry to set
--- ARGV[2]  QUOTA records: algorithm, position in its request, limit, period, capacity, block time
+-- ARGV[2]  QUOTA records: algorithm, position in its request, limit, period, capacity, block time,
+--          and the most units that count as used (0: all do)
 -- ARGV[3]  PART records, one per limit of a request: operation, 1 if this is the request's last
 --          part, index in KEYS, index of the quota, how many equal requests, cost, mark
 --
@@ -20,7 +21,7 @@
 --   refund(units, mark)   -> units used
 --   dump(block left)      -> the string to store, if it is one, and its expiry
 
-local CLOCK, QUOTA, PART, ROW = '<dd', '<BBdddd', '<BBHHHdd', '<ddddd'
+local CLOCK, QUOTA, PART, ROW = '<dd', '<BBddddd', '<BBHHHdd', '<ddddd'
 local CHARGE, FORCE, REFUND = 0, 2, 3 -- and 1, which only peeks
 
 -- Every stored state opens with MAGIC, the time of its last write, and the block left then.

@@ -55,7 +55,7 @@ local function admit(offset)
   local operation, last, index, which, count, cost, _, after = read(PART, batch, offset)
   local quota, raw = quotas[which], raws[index]
   local shortcut = quota.algorithm == 0 and admit_to_window or quota.algorithm == 4 and admit_to_bucket
-  if not (shortcut and operation == CHARGE and cost > 0 and (raw or is_free(KEYS[index]))) then return end
+  if not (shortcut and operation == CHARGE and cost > 0 and not quota.most and (raw or is_free(KEYS[index]))) then return end
   local state, idle, remaining, reset, mark = shortcut(raw, quota, cost * count)
   if state and last == 0 then after = admit(after) end
   if not (state and after) then return end

@@ -14,6 +14,7 @@ local function sliding_counter()
       local magic, stop
       magic, written, block, current, previous, stop = read(TWO_WINDOWS, raw)
       if magic ~= MAGIC or stop <= #raw then error(FOREIGN, 0) end
+      if quota.most then current, previous = math.min(current, quota.most), math.min(previous, quota.most) end
     end
     at = now > written and now or written
     start = at - at % period

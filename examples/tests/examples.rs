@@ -93,3 +93,13 @@ async fn grpc() {
         assert_eq!(reply.header("grpc-status"), status);
     }
 }
+
+#[tokio::test]
+async fn service() {
+    let redis = Redis::start();
+    let (_process, site) = start(env!("CARGO_BIN_EXE_service"), Some(&redis));
+    assert_eq!(
+        statuses(&site, 3, "POST /export", "authorization: Bearer alice-token", "").await,
+        [200, 200, 429]
+    );
+}

@@ -77,8 +77,10 @@ pub fn block_until(what: &str, mut condition: impl FnMut() -> bool) {
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/algorithms.md")]
+#[doc = include_str!("../../docs/handlers.md")]
 #[doc = include_str!("../../docs/keys.md")]
 #[doc = include_str!("../../docs/operations.md")]
 #[doc = include_str!("../../docs/rules.md")]
+#[doc = include_str!("../../docs/testing.md")]
 #[doc = include_str!("../../docs/tower-governor.md")]
 struct Manual;

@@ -2,10 +2,13 @@
 
 use smallvec::SmallVec;
 
-use crate::{error::StoreError, identity::CounterId, key::Key, limit::Limit, quota::Quota};
-
-/// Costs and debts saturate here, far above any limit and within what Lua counts exactly.
-pub(crate) const MAX_UNITS: u64 = 100_000_000_000_000;
+use crate::{
+    error::StoreError,
+    identity::CounterId,
+    key::Key,
+    limit::Limit,
+    quota::{MAX_UNITS, Quota},
+};
 
 /// What one request costs one key under one limit, for [`check_all`](crate::Limiter::check_all)
 /// and [`reserve_all`](crate::Limiter::reserve_all).
@@ -52,16 +55,18 @@ impl Charge {
 
     /// Whether the store would treat the two alike.
     pub(crate) fn equals(&self, other: &Self) -> bool {
-        (self.counter, self.cost, self.quota(), self.limit.block_ms())
-            == (other.counter, other.cost, other.quota(), other.limit.block_ms())
+        (self.counter, self.cost, self.limit.bounds()) == (other.counter, other.cost, other.limit.bounds())
     }
 }
 
 /// Makes one charge of those that are on the same counter, under the stricter terms of each.
 pub(crate) fn merge(charges: impl IntoIterator<Item = Charge>) -> Charges {
     let mut merged = Charges::new();
-    for charge in charges.into_iter().filter(|charge| !charge.quota().is_unlimited()) {
-        match merged.iter_mut().find(|known| known.counter == charge.counter) {
+    for charge in charges {
+        let is_counted = |charge: &Charge| !charge.quota().is_unlimited();
+        let is_same =
+            |known: &&mut Charge| known.counter == charge.counter && is_counted(known) && is_counted(&charge);
+        match merged.iter_mut().find(is_same) {
             Some(known) => {
                 known.limit = known.limit.stricter(&charge.limit);
                 known.cost = (known.cost + charge.cost).min(MAX_UNITS);

@@ -34,16 +34,19 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `axum` (default) | The peer from `ConnectInfo`, the route from `MatchedPath`, and `Denied` as a response. |
+//! | `axum` (default) | The peer from `ConnectInfo`, the route from `MatchedPath`, keys from extractors, `ClientAddress`, and decisions in responses. |
 //! | `tonic` | The peer from `TcpConnectInfo`, and `Denied` as a `Status`. |
 //! | `tls` | `rediss://`, through rustls. |
 //! | `cluster`, `sentinel` | Those kinds of [`RedisConfig`]. |
-//! | `metrics` | Counters and histograms, through the `metrics` crate. |
+//! | `metrics` | Counters and histograms, through version 0.25 of the `metrics` crate. |
+//! | `serde` | Quotas, algorithms, policies and modes in your own settings, and `Usage` as JSON. |
 //! | `toml` | The rules file, in the `config` module. |
 
 // Imports point down this list. Nothing below `extract` knows HTTP.
 #[cfg(feature = "toml")]
 pub mod config;
+#[cfg(feature = "serde")]
+mod with_serde;
 
 mod layer;
 
@@ -71,14 +74,19 @@ mod words;
 
 /// The pool that [`RedisConfig::pool`] takes, and through it the matching `redis` crate.
 pub use deadpool_redis;
+/// The version of `metrics` that Weir records through. A recorder of another version sees nothing.
+#[cfg(feature = "metrics")]
+pub use metrics;
 
+#[cfg(feature = "axum")]
+pub use self::layer::ClientAddress;
 pub use self::{
     charge::Charge,
     clock::{Clock, ManualClock},
     error::{ConfigError, StoreError, StoreErrorKind},
     extract::{BoxError, ClientIp, KeyBy, KeyExtractor, PeerAddr},
     key::Key,
-    layer::{RateLimit, RateLimitLayer, ResponseBody, ResponseFuture},
+    layer::{AnyResponse, HookResponse, RateLimit, RateLimitLayer, Rejection, ResponseBody, ResponseFuture},
     limit::{FailurePolicy, Limit},
     limiter::{Allowed, DecidedBy, Denied, Health, Limiter, LimiterBuilder, Reservation, Usage},
     problems::Problem,

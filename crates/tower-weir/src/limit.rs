@@ -6,8 +6,8 @@ use crate::{
     error::ConfigError,
     identity::Series,
     observe::Decisions,
-    quota::{self, Algorithm, Quota},
-    words,
+    quota::{self, Algorithm, Bounds, MAX_UNITS, Quota},
+    words::Word,
 };
 
 /// What a limit does with a request when Redis cannot decide it.
@@ -24,12 +24,16 @@ pub enum FailurePolicy {
     Local,
 }
 
+impl Word for FailurePolicy {
+    const SETTING: &str = "failure policy";
+    const WORDS: &[(&str, Self)] = &[("open", Self::Open), ("closed", Self::Closed), ("local", Self::Local)];
+}
+
 impl FromStr for FailurePolicy {
     type Err = ConfigError;
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
-        let names = [("open", Self::Open), ("closed", Self::Closed), ("local", Self::Local)];
-        words::choose("failure policy", text, &names)
+        Self::read(text)
     }
 }
 
@@ -67,6 +71,7 @@ struct Terms {
     series: Series,
     on_failure: Option<FailurePolicy>,
     block_ms: u64,
+    max_debt: Option<u64>,
     scope: Scope,
 }
 
@@ -80,6 +85,7 @@ impl Limit {
             series: Series::new(name, quota),
             on_failure: None,
             block_ms: 0,
+            max_debt: None,
             scope: Scope::Shared,
         };
         Self { terms: Arc::new(terms) }
@@ -114,6 +120,17 @@ impl Limit {
     pub fn block_for(mut self, time: Duration) -> Result<Self, ConfigError> {
         Arc::make_mut(&mut self.terms).block_ms = quota::whole_ms("block", time)?;
         self.checked()
+    }
+
+    /// Forgives whatever a key has used beyond its burst or limit and these many `units` more. Such debt
+    /// comes from settling above an estimate, and from lowering a quota. By default all of it is paid off.
+    ///
+    /// It matters most for the buckets, which can take very long to drain. In a window, what was used counts
+    /// for a period at most anyway.
+    #[must_use]
+    pub fn max_debt(mut self, units: u64) -> Self {
+        Arc::make_mut(&mut self.terms).max_debt = Some(units.min(MAX_UNITS));
+        self
     }
 
     /// Counts in this instance's memory, before Redis is asked about the request's other limits.
@@ -163,6 +180,10 @@ impl Limit {
         if other.failure_policy() == Some(FailurePolicy::Closed) {
             merged = merged.on_failure(FailurePolicy::Closed);
         }
+        if self.debt_cap() != other.debt_cap() {
+            Arc::make_mut(&mut merged.terms).max_debt =
+                self.debt_cap().zip(other.debt_cap()).map(|(a, b)| a.max(b));
+        }
         if other.block_ms() > merged.block_ms() {
             let terms = Arc::make_mut(&mut merged.terms);
             terms.block_ms = other.block_ms();
@@ -200,6 +221,16 @@ impl Limit {
         self.terms.block_ms
     }
 
+    pub(crate) fn debt_cap(&self) -> Option<u64> {
+        self.terms.max_debt
+    }
+
+    /// All that a store needs to know of the limit.
+    pub(crate) fn bounds(&self) -> Bounds {
+        let Terms { quota, block_ms, max_debt, .. } = *self.terms;
+        Bounds { quota, block_ms, most_used: max_debt.map(|debt| quota.burst().saturating_add(debt)) }
+    }
+
     pub(crate) fn scope(&self) -> Scope {
         self.terms.scope
     }
@@ -212,6 +243,7 @@ impl fmt::Debug for Limit {
             .field("quota", &self.quota())
             .field("on_failure", &self.failure_policy())
             .field("block_ms", &self.block_ms())
+            .field("max_debt", &self.debt_cap())
             .field("scope", &self.scope())
             .finish()
     }

@@ -2,6 +2,21 @@
 
 use crate::error::{ConfigError, quote};
 
+/// A setting that is one of a few words, as the rules file writes them.
+pub(crate) trait Word: Copy + PartialEq + 'static {
+    /// What an error calls the setting.
+    const SETTING: &str;
+    const WORDS: &[(&str, Self)];
+
+    fn read(text: &str) -> Result<Self, ConfigError> {
+        choose(Self::SETTING, text, Self::WORDS)
+    }
+
+    fn word(self) -> &'static str {
+        Self::WORDS.iter().find(|(_, value)| *value == self).map_or("", |(word, _)| word)
+    }
+}
+
 /// Picks `text` from `options`, ignoring letter case and reading `_` as `-`.
 pub(crate) fn choose<T: Copy>(what: &str, text: &str, options: &[(&str, T)]) -> Result<T, ConfigError> {
     let word = text.trim().to_ascii_lowercase().replace('_', "-");

@@ -1,14 +1,9 @@
 //! Login protection. The account is in the body, so the handler calls the limiter itself.
 
-use std::{net::SocketAddr, time::Duration};
+use std::time::Duration;
 
-use axum::{
-    Form, Router,
-    extract::{ConnectInfo, State},
-    http::StatusCode,
-    routing::post,
-};
-use tower_weir::{BoxError, Denied, FailurePolicy, Key, Limit, Limiter, RateLimitLayer, Rule};
+use axum::{Form, Router, extract::State, http::StatusCode, routing::post};
+use tower_weir::{BoxError, ClientAddress, Denied, FailurePolicy, Key, Limit, Limiter, RateLimitLayer, Rule};
 
 #[derive(serde::Deserialize)]
 struct Login {
@@ -18,12 +13,11 @@ struct Login {
 
 async fn login(
     State((limiter, attempts)): State<(Limiter, Limit)>,
-    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    ClientAddress(ip): ClientAddress,
     Form(form): Form<Login>,
 ) -> Result<StatusCode, Denied> {
-    // With the account alone, a stranger could lock its owner out. Behind a proxy, take the address
-    // from `ClientIp::address`.
-    let key = Key::tuple([Key::id(form.account.to_lowercase()), Key::ip(peer.ip())]);
+    // With the account alone, a stranger could lock its owner out.
+    let key = Key::tuple([Key::id(form.account.to_lowercase()), Key::ip(ip)]);
 
     // Charging before the check means that parallel guesses cannot all pass.
     let attempt = limiter.reserve(&attempts, &key, 1).await?;

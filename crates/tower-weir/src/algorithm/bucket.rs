@@ -1,12 +1,9 @@
 use super::meter::{Meter, Taken};
-use crate::{
-    charge::MAX_UNITS,
-    quota::{Algorithm, MAX_DRAIN_MS, Quota},
-};
+use crate::quota::{Algorithm, MAX_DRAIN_MS, MAX_UNITS, Quota};
 
 /// `token-bucket` and `leaky-bucket`. The bucket is empty at `empty_at + fraction / rate`, where
 /// `rate` is the limit at the last admission.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Bucket {
     empty_at: u64,
     fraction: u64,
@@ -20,6 +17,13 @@ impl Default for Bucket {
 }
 
 impl Bucket {
+    /// The bucket as if it had held at most `most` units when it was `written`. Capping it as of now would
+    /// not do, as it would then stay at the cap until all the debt had drained.
+    pub(super) fn capped(mut self, written: u64, period: u64, most: u64) -> Self {
+        self.set(written, self.level(written).min(times(most, period)));
+        self
+    }
+
     /// The level times the period, which is a whole number and falls by `rate` each millisecond.
     fn level(&self, at: u64) -> u128 {
         let drain = self.empty_at.checked_sub(at);

@@ -9,7 +9,7 @@ use super::{
     meter::{Meter, Taken},
     sliding_counter::SlidingCounter,
 };
-use crate::quota::{Algorithm, Quota};
+use crate::quota::{Algorithm, Bounds};
 
 /// A counter as one request saw it, after the decision. Times are milliseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -70,31 +70,34 @@ impl Counter {
         Self { written: 0, blocked_until: 0, state }
     }
 
-    pub(crate) fn fits(&self, now: u64, quota: Quota, cost: u64) -> bool {
-        quota.could_fit(cost) && self.blocked(now) == 0 && self.used(now, quota) + cost <= quota.burst()
+    pub(crate) fn fits(&self, now: u64, bounds: &Bounds, cost: u64) -> bool {
+        let forgiven = self.forgiven(bounds);
+        let (counter, quota) = (forgiven.as_ref().unwrap_or(self), bounds.quota);
+        quota.could_fit(cost) && self.blocked(now) == 0 && counter.used(now, bounds) + cost <= quota.burst()
     }
 
     /// Counts `cost`, whether or not it fits.
-    pub(crate) fn admit(&mut self, now: u64, quota: Quota, cost: u64) -> Reading {
+    pub(crate) fn admit(&mut self, now: u64, bounds: &Bounds, cost: u64) -> Reading {
         let mut taken = Taken::default();
         if cost > 0 {
-            let at = self.write_at(now);
-            taken = self.meter_mut().take(at, quota, cost);
+            let at = self.write_at(now, bounds);
+            taken = self.meter_mut().take(at, bounds.quota, cost);
         }
-        Reading { delay: taken.delay, mark: taken.mark, ..self.report(now, quota) }
+        Reading { delay: taken.delay, mark: taken.mark, ..self.report(now, bounds, None) }
     }
 
-    pub(crate) fn peek(&self, now: u64, quota: Quota, cost: u64) -> Reading {
-        let retry = if quota.could_fit(cost) { self.wait_for(now, quota, cost) } else { Reading::NEVER };
-        Reading { retry, blocked: self.blocked(now), ..self.report(now, quota) }
+    pub(crate) fn peek(&self, now: u64, bounds: &Bounds, cost: u64) -> Reading {
+        self.report(now, bounds, Some(cost))
     }
 
-    /// For a request that was denied: starts a `block` if this counter is why, and says whether it did.
-    pub(crate) fn start_block(&mut self, now: u64, quota: Quota, cost: u64, block: u64) -> bool {
-        let starts =
-            block > 0 && quota.could_fit(cost) && self.blocked(now) == 0 && !self.fits(now, quota, cost);
+    /// For a request that was denied: starts a block if this counter is why, and says whether it did.
+    pub(crate) fn start_block(&mut self, now: u64, bounds: &Bounds, cost: u64) -> bool {
+        let starts = bounds.block_ms > 0
+            && bounds.quota.could_fit(cost)
+            && self.blocked(now) == 0
+            && !self.fits(now, bounds, cost);
         if starts {
-            self.blocked_until = self.write_at(now) + block;
+            self.blocked_until = self.write_at(now, bounds) + bounds.block_ms;
         }
         starts
     }
@@ -104,9 +107,9 @@ impl Counter {
         Self { written: self.written, blocked_until: self.blocked_until, ..Self::new(algorithm) }
     }
 
-    pub(crate) fn refund(&mut self, now: u64, quota: Quota, units: u64, mark: u64) {
-        let at = self.write_at(now);
-        self.meter_mut().refund(at, quota, units, mark);
+    pub(crate) fn refund(&mut self, now: u64, bounds: &Bounds, units: u64, mark: u64) {
+        let at = self.write_at(now, bounds);
+        self.meter_mut().refund(at, bounds.quota, units, mark);
     }
 
     /// Whether the counter says nothing that a new one would not.
@@ -121,30 +124,53 @@ impl Counter {
         }
     }
 
-    fn report(&self, now: u64, quota: Quota) -> Reading {
-        let available = quota.burst().saturating_sub(self.used(now, quota));
-        let remaining = if self.blocked(now) > 0 { 0 } else { available };
-        let reset = if remaining < quota.burst() { self.wait_for(now, quota, remaining + 1) } else { 0 };
-        Reading { remaining, reset, ..Reading::default() }
+    /// How the counter stands, and if a `cost` is asked about, how long that has to wait.
+    fn report(&self, now: u64, bounds: &Bounds, cost: Option<u64>) -> Reading {
+        let forgiven = self.forgiven(bounds);
+        let (counter, quota) = (forgiven.as_ref().unwrap_or(self), bounds.quota);
+        let (at, used, blocked) = (now.max(self.written), counter.used(now, bounds), self.blocked(now));
+        let wait_for = |units: u64| match quota.burst() - units {
+            target if used > target => {
+                blocked.max(at - now + counter.meter().wait(at, quota.period_ms(), target))
+            }
+            _ => blocked,
+        };
+        let remaining = if blocked > 0 { 0 } else { quota.burst().saturating_sub(used) };
+        let reset = if remaining < quota.burst() { wait_for(remaining + 1) } else { 0 };
+        let retry = match cost {
+            Some(cost) if quota.could_fit(cost) => wait_for(cost),
+            Some(_) => Reading::NEVER,
+            None => 0,
+        };
+        Reading { remaining, reset, retry, blocked, ..Reading::default() }
     }
 
-    /// How long until `units`, which could fit, are available.
-    fn wait_for(&self, now: u64, quota: Quota, units: u64) -> u64 {
-        let (at, target) = (now.max(self.written), quota.burst() - units);
-        let over = self.used(now, quota) > target;
-        let wait = if over { at - now + self.meter().wait(at, quota.period_ms(), target) } else { 0 };
-        wait.max(self.blocked(now))
+    /// The counter without the debt that `bounds` forgive, if that changes how it runs down. In a log or a
+    /// fixed window it does not, as all units end at their own times.
+    fn forgiven(&self, bounds: &Bounds) -> Option<Self> {
+        let (most, period) = (bounds.most_used?, bounds.quota.period_ms());
+        let state = match &self.state {
+            State::Bucket(bucket) => State::Bucket(bucket.capped(self.written, period, most)),
+            State::SlidingCounter(counts) => State::SlidingCounter(counts.capped(most)),
+            State::Log(_) | State::FixedWindow(_) => return None,
+        };
+        Some(Self { state, ..*self })
     }
 
-    fn used(&self, now: u64, quota: Quota) -> u64 {
-        self.meter().used(now.max(self.written), quota.period_ms())
+    fn used(&self, now: u64, bounds: &Bounds) -> u64 {
+        let used = self.meter().used(now.max(self.written), bounds.quota.period_ms());
+        used.min(bounds.most_used.unwrap_or(u64::MAX))
     }
 
     fn blocked(&self, now: u64) -> u64 {
         if self.blocked_until > now.max(self.written) { self.blocked_until - now } else { 0 }
     }
 
-    fn write_at(&mut self, now: u64) -> u64 {
+    /// Prepares for a change, and gives its time.
+    fn write_at(&mut self, now: u64, bounds: &Bounds) -> u64 {
+        if let Some(forgiven) = self.forgiven(bounds) {
+            *self = forgiven;
+        }
         self.written = self.written.max(now);
         self.written
     }

@@ -1,5 +1,5 @@
 use super::meter::{Meter, Taken};
-use crate::{charge::MAX_UNITS, quota::Quota};
+use crate::quota::{MAX_UNITS, Quota};
 
 #[derive(Debug, Default)]
 pub(super) struct FixedWindow {

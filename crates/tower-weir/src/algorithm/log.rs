@@ -1,10 +1,7 @@
 use std::collections::VecDeque;
 
 use super::meter::{Meter, Taken};
-use crate::{
-    charge::MAX_UNITS,
-    quota::{Algorithm, Quota},
-};
+use crate::quota::{Algorithm, MAX_UNITS, Quota};
 
 /// Above a limit of this many, `sliding-window` rounds times up to this many steps in a period. That
 /// bounds the number of entries.

@@ -1,5 +1,5 @@
 use super::meter::{Meter, Taken, muldiv};
-use crate::{charge::MAX_UNITS, quota::Quota};
+use crate::quota::{MAX_UNITS, Quota};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct SlidingCounter {
@@ -9,6 +9,10 @@ pub(super) struct SlidingCounter {
 }
 
 impl SlidingCounter {
+    pub(super) fn capped(self, most: u64) -> Self {
+        Self { current: self.current.min(most), previous: self.previous.min(most), ..self }
+    }
+
     /// The counts as seen from the window that holds `at`.
     fn advanced(self, at: u64, period: u64) -> Self {
         let start = at - at % period;

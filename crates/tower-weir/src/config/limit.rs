@@ -10,12 +10,12 @@ use crate::{
     error::{ConfigError, quote},
     extract::{ClientIp, KeyBy},
     limit::{Limit, Scope},
-    quota::{self, Algorithm, Quota},
+    quota::{self, Algorithm, Quota, Rate, Shape},
     rules::{Pattern, Route, Rule},
     words,
 };
 
-pub(super) const KEYS: [&str; 17] = [
+pub(super) const KEYS: [&str; 18] = [
     "name",
     "rate",
     "algorithm",
@@ -29,6 +29,7 @@ pub(super) const KEYS: [&str; 17] = [
     "replaces",
     "count_statuses",
     "block_for",
+    "max_debt",
     "on_failure",
     "mode",
     "scope",
@@ -36,14 +37,11 @@ pub(super) const KEYS: [&str; 17] = [
 ];
 
 pub(super) fn read(table: &Table<'_>, client_ip: &ClientIp) -> Result<(Route, Rule), ConfigError> {
-    let shape = Shape {
-        algorithm: table.read("algorithm", Field::parsed)?.unwrap_or_default(),
-        burst: table.read("burst", Field::number)?,
-    };
-    let rate = table.require("rate", r#""100/min""#)?;
-    let blamed = table.get("burst").or(table.get("algorithm")).unwrap_or(rate);
-    let quota = blamed.check(shape.apply(rate.parsed()?))?;
-
+    let field = table.require("rate", r#""100/min""#)?;
+    let rate: Rate = field.parsed()?;
+    let shape = shape(table, rate.shape)?;
+    let quota =
+        table.get("burst").or(table.get("algorithm")).unwrap_or(field).check(shape.apply(rate.plain))?;
     let mut rule = Rule::from(limit(table, quota)?);
     if let Some(key) = table.read("key", key)? {
         rule = rule.key(key);
@@ -73,7 +71,7 @@ pub(super) fn doubts(table: &Table<'_>, rule: &Rule) -> Vec<(&'static str, Strin
     let mut doubts = Vec::new();
     for (key, field) in own_times.chain(overrides.iter().map(|(_, rate)| ("overrides", *rate))) {
         let text = field.text().unwrap_or_default();
-        if text.trim_end().strip_suffix('M').is_some_and(|before| !before.ends_with(char::is_alphabetic)) {
+        if text.split(|c: char| !c.is_alphabetic()).any(|word| word == "M") {
             doubts.push((
                 key,
                 r#"`M` is read as minutes, not months; write "min" for minutes, or "30d" for a month"#,
@@ -91,17 +89,31 @@ pub(super) fn doubts(table: &Table<'_>, rule: &Rule) -> Vec<(&'static str, Strin
         .collect()
 }
 
-/// What a limit's overrides share with it.
-#[derive(Clone, Copy)]
-struct Shape {
-    algorithm: Algorithm,
-    burst: Option<u64>,
+/// The limit's algorithm and burst, from their own keys or from the end of its rate.
+fn shape(table: &Table<'_>, in_rate: Shape) -> Result<Shape, ConfigError> {
+    let (algorithm, burst) = (table.read("algorithm", Field::parsed)?, table.read("burst", Field::number)?);
+    let differs = algorithm.zip(in_rate.algorithm).is_some_and(|(one, other)| one != other)
+        || burst.zip(in_rate.burst).is_some_and(|(one, other)| one != other);
+    if let Some(rate) = table.get("rate").filter(|_| differs) {
+        return Err(
+            rate.error("it names another algorithm or burst than the limit's own keys do; remove one")
+        );
+    }
+    // The `burst` key alone does not choose an algorithm, so that it is not added to a window by mistake.
+    let by_default = (burst.is_some() && in_rate.burst.is_none()).then(Algorithm::default);
+    Ok(Shape { algorithm: algorithm.or(in_rate.algorithm).or(by_default), burst: burst.or(in_rate.burst) })
 }
 
-impl Shape {
-    fn apply(self, rate: Quota) -> Result<Quota, ConfigError> {
-        rate.shaped(self.algorithm, self.burst)
-    }
+/// An override has the `limit`'s shape, but for what it states itself.
+fn override_quota(Rate { plain, shape: own }: Rate, limit: Shape) -> Result<Quota, ConfigError> {
+    let shape = match own {
+        Shape { algorithm: None, burst: None } => limit,
+        Shape { algorithm: None, burst } => {
+            Shape { algorithm: limit.algorithm.filter(|it| it.is_bucket()), burst }
+        }
+        _ => own,
+    };
+    shape.apply(plain)
 }
 
 fn limit(table: &Table<'_>, quota: Quota) -> Result<Limit, ConfigError> {
@@ -111,6 +123,9 @@ fn limit(table: &Table<'_>, quota: Quota) -> Result<Limit, ConfigError> {
     }
     if let Some(field) = table.get("block_for") {
         limit = field.with(|text| limit.block_for(quota::duration(text)?))?;
+    }
+    if let Some(units) = table.read("max_debt", Field::number)? {
+        limit = limit.max_debt(units);
     }
     let scopes = [("shared", Scope::Shared), ("instance", Scope::Instance)];
     if table.read("scope", |field| field.with(|text| words::choose("scope", text, &scopes)))?
@@ -200,7 +215,7 @@ fn overrides(
 ) -> Result<Rule, ConfigError> {
     let mut seen = HashSet::new();
     for (text, rate) in field.entries()? {
-        let quota = rate.check(shape.apply(rate.parsed()?))?;
+        let quota = rate.check(override_quota(rate.parsed()?, shape))?;
         let values: Vec<&str> =
             if rule.has_tuple_key() { text.split(',').map(str::trim).collect() } else { vec![text.trim()] };
         if values.contains(&"") {

@@ -60,9 +60,12 @@ pub(super) fn read(top: &Table<'_>) -> Result<(Rules, Vec<Remark>), ConfigError>
 }
 
 fn client_ip(field: Field<'_>) -> Result<ClientIp, ConfigError> {
-    let table = field.table(&["trusted_proxies", "header", "ipv6_prefix"])?;
-    let mut client_ip =
-        ClientIp::trusting(table.read("trusted_proxies", Field::networks)?.unwrap_or_default());
+    let table = field.table(&["trusted_proxies", "trusted_hops", "header", "ipv6_prefix"])?;
+    let mut client_ip = match (table.read("trusted_proxies", Field::networks)?, table.get("trusted_hops")) {
+        (Some(_), Some(hops)) => return Err(hops.error("give only one of trusted_proxies and trusted_hops")),
+        (None, Some(hops)) => hops.check(ClientIp::behind_hops(hops.number()?))?,
+        (proxies, None) => ClientIp::trusting(proxies.unwrap_or_default()),
+    };
     if let Some(header) = table.read("header", |field| field.with(header_name))? {
         client_ip = client_ip.header(header);
     }

@@ -25,6 +25,8 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct ClientIp {
     trusted: Arc<[IpNet]>,
+    /// So many proxies are trusted whatever their addresses, counted from the peer.
+    hops: u8,
     header: HeaderName,
     ipv6_prefix: u8,
     watch: Arc<ProxyWatch>,
@@ -54,9 +56,28 @@ impl ClientIp {
         parse_networks(proxies).map(Self::trusting)
     }
 
+    /// Trusts this many proxies, whatever their addresses, for platforms that do not publish those. With 1,
+    /// the client is the last address in the header.
+    ///
+    /// **This is safe only if nothing else can reach the service.** A client that connects directly, or
+    /// through fewer proxies, can name any address.
+    ///
+    /// # Errors
+    ///
+    /// Unless `hops` is from 1 to 16.
+    pub fn behind_hops(hops: usize) -> Result<Self, ConfigError> {
+        match u8::try_from(hops) {
+            Ok(hops @ 1..=16) => Ok(Self { hops, ..Self::default() }),
+            _ => Err(ConfigError::new(format!(
+                "{hops} trusted hops are out of range; use 1 to 16, the number of proxies in front of the service"
+            ))),
+        }
+    }
+
     pub(crate) fn trusting(proxies: Vec<IpNet>) -> Self {
         Self {
             trusted: proxies.into(),
+            hops: 0,
             header: HeaderName::from_static("x-forwarded-for"),
             ipv6_prefix: IPV6_PREFIX,
             watch: Arc::new(ProxyWatch::new()),
@@ -86,10 +107,15 @@ impl ClientIp {
         Ok(self)
     }
 
-    /// Whether `address` is a trusted proxy.
+    /// Whether a peer at `address` is a trusted proxy. With [hops](Self::behind_hops), every peer is.
     pub fn trusts(&self, address: IpAddr) -> bool {
+        self.trusts_at(0, address)
+    }
+
+    /// `distance` is how many proxies stand between `address` and us.
+    fn trusts_at(&self, distance: usize, address: IpAddr) -> bool {
         let address = address.to_canonical();
-        self.trusted.iter().any(|network| network.contains(&address))
+        distance < self.hops.into() || self.trusted.iter().any(|network| network.contains(&address))
     }
 
     /// The client's address, or `None` if the server has not said who the [peer](crate::PeerAddr) is.
@@ -106,8 +132,15 @@ impl ClientIp {
         &self.trusted
     }
 
+    pub(crate) fn hops(&self) -> u8 {
+        self.hops
+    }
+
     pub(crate) fn client(&self, request: &Parts) -> Option<Client> {
-        let (peer, headers) = (peer(&request.extensions)?, &request.headers);
+        let (Some(peer), headers) = (peer(&request.extensions), &request.headers) else {
+            self.watch.no_peer();
+            return None;
+        };
         if !self.trusts(peer) {
             self.watch.untrusted_peer(peer, &self.header, headers);
             return Some(Client { address: peer, is_stand_in: false });
@@ -127,14 +160,15 @@ impl ClientIp {
     /// Goes past the trusted hops. It stops at an unreadable one, as nobody trusted vouches for what lies beyond.
     fn walk(&self, peer: IpAddr, hops: &mut dyn Iterator<Item = Option<IpAddr>>) -> Client {
         let mut client = Client { address: peer, is_stand_in: true };
-        while let Some(hop) = hops.next() {
+        let mut hops = (1..).zip(hops);
+        while let Some((distance, hop)) = hops.next() {
             let Some(address) = hop else {
                 client.is_stand_in = true;
                 break;
             };
             client = Client { address, is_stand_in: false };
-            if !self.trusts(address) {
-                self.watch.chain(address, || hops.next().flatten());
+            if !self.trusts_at(distance, address) {
+                self.watch.chain(address, || hops.next()?.1);
                 break;
             }
         }

@@ -1,4 +1,12 @@
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::Response;
+
 use crate::{error::StoreError, key::Key};
+
+/// The response with which an extractor rejected a request.
+pub(crate) type Refusal = Arc<Response<Bytes>>;
 
 /// What the search for a request's key came to.
 pub(crate) enum Found {
@@ -11,12 +19,16 @@ pub(crate) enum Found {
     /// The server did not say who the peer is.
     NoPeer,
     LookupFailed(StoreError),
+    #[cfg_attr(not(feature = "axum"), allow(dead_code))]
+    Refused(Refusal),
 }
 
 impl Found {
     /// The parts of a tuple as one key. A part that is wrong says more than one that is missing.
-    pub(super) fn tuple(parts: Vec<Self>) -> Self {
+    pub(super) fn tuple(mut parts: Vec<Self>) -> Self {
         let (mut keys, mut any_missing) = (Vec::new(), false);
+        // A client must not get past an extractor by making another part unclear.
+        parts.sort_by_key(|part| !matches!(part, Self::Refused(_)));
         for part in parts {
             match part {
                 Self::Key(key) => keys.push(key),

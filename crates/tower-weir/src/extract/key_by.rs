@@ -27,6 +27,12 @@ use crate::key::Key;
 ///
 /// let rule = Rule::new("site", Quota::per_second(500)).key(Host);
 /// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not say where a request's key is",
+    label = "expected a `KeyBy`, a `Key` or a `KeyExtractor`",
+    note = "for a closure, write `KeyBy::from_fn(|request| ..)`",
+    note = "for a header, write `KeyBy::header(name)`; for an axum extractor, `KeyBy::extractor(state, |user: &User| ..)`"
+)]
 pub trait KeyExtractor: Send + Sync + 'static {
     /// The key, or `None` if the request has [none](crate::MissingKey).
     fn extract(&self, request: &Parts) -> Option<Key>;
@@ -53,8 +59,21 @@ enum Kind {
     Query(String),
     Cookie(String),
     Tuple(Vec<KeyBy>),
+    Extension {
+        type_name: &'static str,
+        key: Arc<KeyFn>,
+    },
     Closure(Arc<KeyFn>),
     Lookup(Lookup<Key>),
+    #[cfg_attr(not(feature = "axum"), allow(dead_code))]
+    Extractor(Arc<dyn Extract>),
+}
+
+/// A source of keys that first has to change the request.
+pub(super) trait Extract: Send + Sync {
+    fn run<'a>(&'a self, request: &'a mut Parts) -> BoxFuture<'a, ()>;
+
+    fn find(&self, request: &Parts) -> Found;
 }
 
 type KeyFn = dyn Fn(&Parts) -> Option<Key> + Send + Sync;
@@ -96,7 +115,8 @@ impl KeyBy {
         Self(Kind::Cookie(name.into()))
     }
 
-    /// A key made from a request extension, such as the user that authentication put there.
+    /// A key made from a request extension, such as the user that authentication put there. The layer that
+    /// inserts it must run before the rate limit.
     ///
     /// ```
     /// # use tower_weir::{Key, KeyBy};
@@ -106,7 +126,8 @@ impl KeyBy {
     /// let by_user = KeyBy::extension(|user: &User| Key::id(user.id));
     /// ```
     pub fn extension<T: Send + Sync + 'static>(key: impl Fn(&T) -> Key + Send + Sync + 'static) -> Self {
-        Self::from_fn(move |request| request.extensions.get().map(&key))
+        let key = Arc::new(move |request: &Parts| request.extensions.get().map(&key));
+        Self(Kind::Extension { type_name: std::any::type_name::<T>(), key })
     }
 
     /// Several keys together, as [`Key::tuple`]. It is missing if any part is. With no parts, everybody
@@ -121,8 +142,9 @@ impl KeyBy {
         Self(Kind::Closure(Arc::new(key)))
     }
 
-    /// A key that an async closure looks up. If it fails, the rule's failure policy applies. The
-    /// limiter's deadline does not cover it, so give it a timeout of its own.
+    /// A key that an async closure looks up. If it fails, the rule's failure policy applies, so a bad token
+    /// must not be an error: give `Ok(None)`, or use `KeyBy::extractor`. The limiter's deadline does not
+    /// cover it, so give it a timeout of its own.
     ///
     /// ```
     /// # use tower_weir::{Key, KeyBy};
@@ -140,12 +162,55 @@ impl KeyBy {
         Self(Kind::Lookup(Lookup::new(key)))
     }
 
-    pub(crate) fn has_lookups(&self) -> bool {
+    #[cfg(feature = "axum")]
+    pub(super) fn from_extract(extractor: Arc<dyn Extract>) -> Self {
+        Self(Kind::Extractor(extractor))
+    }
+
+    /// The parts of the key that are not tuples, in order.
+    fn leaves(&self) -> Vec<&Kind> {
         match &self.0 {
-            Kind::Lookup(_) => true,
-            Kind::Tuple(all) => all.iter().any(Self::has_lookups),
-            _ => false,
+            Kind::Tuple(all) => all.iter().flat_map(Self::leaves).collect(),
+            leaf => vec![leaf],
         }
+    }
+
+    fn has_leaf(&self, is_wanted: fn(&Kind) -> bool) -> bool {
+        match &self.0 {
+            Kind::Tuple(all) => all.iter().any(|part| part.has_leaf(is_wanted)),
+            leaf => is_wanted(leaf),
+        }
+    }
+
+    pub(crate) fn has_lookups(&self) -> bool {
+        self.has_leaf(|kind| matches!(kind, Kind::Lookup(_)))
+    }
+
+    pub(crate) fn has_extractors(&self) -> bool {
+        self.has_leaf(|kind| matches!(kind, Kind::Extractor(_)))
+    }
+
+    /// Whether the application's own code makes the key, so that no typed value can stand for it.
+    pub(crate) fn is_custom(&self) -> bool {
+        self.has_leaf(|kind| {
+            matches!(kind, Kind::Extension { .. } | Kind::Closure(_) | Kind::Lookup(_) | Kind::Extractor(_))
+        })
+    }
+
+    pub(crate) async fn run_extractors(&self, request: &mut Parts) {
+        for kind in self.leaves() {
+            if let Kind::Extractor(extractor) = kind {
+                extractor.run(request).await;
+            }
+        }
+    }
+
+    /// The type of an extension that the key needs and the request lacks.
+    pub(crate) fn missing_extension(&self, request: &Parts) -> Option<&'static str> {
+        self.leaves().into_iter().find_map(|kind| match kind {
+            Kind::Extension { type_name, key } if key(request).is_none() => Some(*type_name),
+            _ => None,
+        })
     }
 
     /// Starts the async lookups, in the order in which [`find`](Self::find) takes their results.
@@ -173,7 +238,8 @@ impl KeyBy {
             Kind::Bearer => secret::bearer(parts),
             Kind::Query(name) => secret::query(parts, name),
             Kind::Cookie(name) => secret::cookie(parts, name),
-            Kind::Closure(key) => key(parts).into(),
+            Kind::Extension { key, .. } | Kind::Closure(key) => key(parts).into(),
+            Kind::Extractor(extractor) => extractor.find(parts),
             Kind::Lookup(_) => match looked_up.next() {
                 Some(Ok(key)) => key.into(),
                 Some(Err(error)) => Found::LookupFailed(error),
@@ -197,7 +263,7 @@ impl KeyBy {
             Kind::Route => Key::route(values.next()?),
             Kind::Header(name) => Key::secret(secret::header_value(name, values.next()?.as_bytes())),
             Kind::Bearer | Kind::Query(_) | Kind::Cookie(_) => Key::secret(values.next()?),
-            Kind::Closure(_) | Kind::Lookup(_) => return None,
+            Kind::Extension { .. } | Kind::Closure(_) | Kind::Lookup(_) | Kind::Extractor(_) => return None,
             Kind::Tuple(all) => {
                 Key::tuple(all.iter().map(|by| by.read(values, ip_key)).collect::<Option<Vec<_>>>()?)
             }
@@ -219,11 +285,7 @@ impl KeyBy {
     }
 
     pub(crate) fn can_be_missing(&self) -> bool {
-        match &self.0 {
-            Kind::Ip | Kind::Global => false,
-            Kind::Tuple(all) => all.iter().any(Self::can_be_missing),
-            _ => true,
-        }
+        self.has_leaf(|kind| !matches!(kind, Kind::Ip | Kind::Global))
     }
 }
 
@@ -260,7 +322,9 @@ impl fmt::Display for KeyBy {
             Kind::Bearer => f.write_str("bearer"),
             Kind::Query(name) => write!(f, "query:{name}"),
             Kind::Cookie(name) => write!(f, "cookie:{name}"),
-            Kind::Closure(_) | Kind::Lookup(_) => f.write_str("custom"),
+            Kind::Extension { .. } | Kind::Closure(_) | Kind::Lookup(_) | Kind::Extractor(_) => {
+                f.write_str("custom")
+            }
             Kind::Tuple(all) => {
                 write!(f, "[{}]", all.iter().map(Self::to_string).collect::<Vec<_>>().join(", "))
             }

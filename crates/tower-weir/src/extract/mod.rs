@@ -3,6 +3,9 @@
 //! A new source of keys is one more kind of [`KeyBy`].
 
 mod client_ip;
+mod collect;
+#[cfg(feature = "axum")]
+mod extractor;
 mod forwarded;
 mod found;
 mod incoming;
@@ -20,8 +23,10 @@ pub use self::{
 };
 pub(crate) use self::{
     client_ip::parse_networks,
+    collect::collect,
     forwarded::KNOWN_HEADERS,
-    found::Found,
+    found::{Found, Refusal},
     incoming::Incoming,
     lookup::{Lookup, LookupResult},
+    peer::NO_PEER,
 };

@@ -2,6 +2,12 @@ use std::net::{IpAddr, SocketAddr};
 
 use http::Extensions;
 
+/// This goes in the response as well as the log, because a test often has no log.
+pub(crate) const NO_PEER: &str = "the rate limiter was not given the peer's address: with axum, serve \
+    `app.into_make_service_with_connect_info::<SocketAddr>()`, or in a test add `.layer(MockConnectInfo(address))` \
+    last, so that it is outside the rate limit; with tonic, enable tower-weir's `tonic` feature; otherwise put a \
+    `tower_weir::PeerAddr` in each request's extensions";
+
 /// The address at the other end of the connection, for servers that are neither axum nor tonic.
 ///
 /// Put it in each request's extensions, outside the layer. It wins over axum's `ConnectInfo` and

@@ -11,12 +11,16 @@ use std::{
 
 use http::{HeaderMap, HeaderName};
 
+use super::peer::NO_PEER;
+use crate::observe::Throttle;
+
 /// A balancer has few addresses of its own. With more clients than this, the header is being read right.
 const FEW_CLIENTS: usize = 3;
 const MANY_ORIGINS: usize = 10;
 
 #[derive(Debug)]
 pub(super) struct ProxyWatch {
+    no_peer: Throttle,
     untrusted: Once,
     no_header: Once,
     other_header: Once,
@@ -35,12 +39,19 @@ struct Chains {
 impl ProxyWatch {
     pub(super) fn new() -> Self {
         Self {
+            no_peer: Throttle::new(),
             untrusted: Once::new(),
             no_header: Once::new(),
             other_header: Once::new(),
             unreadable: Once::new(),
             has_judged_chains: AtomicBool::new(false),
             chains: Mutex::default(),
+        }
+    }
+
+    pub(super) fn no_peer(&self) {
+        if self.no_peer.due().is_some() {
+            tracing::error!("{NO_PEER}");
         }
     }
 

@@ -1,18 +1,22 @@
 use std::{
     fmt,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
-use bytes::Bytes;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, MaybeDone};
 use http::{Request, Response, request::Parts};
 use pin_project_lite::pin_project;
 use tokio::time::{Sleep, sleep};
 use tower_service::Service;
 
-use super::{admit::Verdict, body::ResponseBody, respond::Responder};
-use crate::limiter::Allowed;
+use super::{
+    admit::{Pass, Verdict},
+    body::ResponseBody,
+    hooks::OwnBody,
+    respond::{Finished, Responder},
+};
 
 pin_project! {
     /// The future of a [`RateLimit`](crate::RateLimit) service.
@@ -33,9 +37,11 @@ pin_project! {
         // `inner` is ready. The future's bounds do not say that it can be cloned, so it brings the function.
         Deciding { verdict: BoxFuture<'static, (Parts, Verdict)>, inner: S, clone_inner: fn(&S) -> S, body: B },
         // A leaky bucket holds the request back. `inner` is not ready, so it holds no permit meanwhile.
-        Delayed { delay: Option<Pin<Box<Sleep>>>, inner: S, request: Box<Request<B>>, allowed: Allowed },
-        Calling { #[pin] response: F, allowed: Allowed },
-        Rejected { response: Response<Bytes> },
+        Delayed { delay: Option<Pin<Box<Sleep>>>, inner: S, request: Box<Request<B>>, pass: Pass },
+        Calling { #[pin] response: F, pass: Pass },
+        // The limits admitted the request, and an extractor has answered it.
+        Refused { pass: Pass },
+        Rejected { response: Response<OwnBody> },
         Done,
     }
 }
@@ -44,22 +50,28 @@ impl<S: Service<Request<B>>, B> State<S, B, S::Future> {
     pub(super) fn decided(
         mut inner: S,
         clone_inner: fn(&S) -> S,
-        request: Request<B>,
+        (head, body): (Parts, B),
         verdict: Verdict,
-        responder: &Responder,
+        responder: &mut Responder,
     ) -> Self {
-        match verdict {
-            Ok(allowed) if allowed.delay().is_zero() => Self::calling(&mut inner, request, allowed),
-            Ok(allowed) => {
-                Self::Delayed { delay: None, inner: clone_inner(&inner), request: Box::new(request), allowed }
-            }
-            Err(rejection) => Self::Rejected { response: responder.reject(&rejection) },
+        let pass = match verdict {
+            Ok(pass) => pass,
+            Err(rejection) => return Self::Rejected { response: responder.reject(&rejection, &head) },
+        };
+        responder.remember(&head);
+        let request = Request::from_parts(head, body);
+        if pass.refusal.is_some() {
+            Self::Refused { pass }
+        } else if pass.allowed.delay().is_zero() {
+            Self::calling(&mut inner, request, pass)
+        } else {
+            Self::Delayed { delay: None, inner: clone_inner(&inner), request: Box::new(request), pass }
         }
     }
 
-    pub(super) fn calling(inner: &mut S, mut request: Request<B>, allowed: Allowed) -> Self {
-        request.extensions_mut().insert(allowed.clone());
-        Self::Calling { response: inner.call(request), allowed }
+    pub(super) fn calling(inner: &mut S, mut request: Request<B>, pass: Pass) -> Self {
+        request.extensions_mut().insert(pass.allowed.clone());
+        Self::Calling { response: inner.call(request), pass }
     }
 }
 
@@ -78,34 +90,53 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         loop {
-            match this.state.as_mut().project() {
+            let (response, pass) = match this.state.as_mut().project() {
                 Projected::Deciding { verdict, .. } => {
                     let (head, verdict) = ready!(verdict.as_mut().poll(cx));
                     if let Taken::Deciding { inner, clone_inner, body, .. } =
                         this.state.as_mut().project_replace(State::Done)
                     {
-                        let request = Request::from_parts(head, body);
-                        this.state.set(State::decided(inner, clone_inner, request, verdict, this.responder));
+                        this.state.set(State::decided(
+                            inner,
+                            clone_inner,
+                            (head, body),
+                            verdict,
+                            this.responder,
+                        ));
                     }
+                    continue;
                 }
-                Projected::Delayed { delay, inner, allowed, .. } => {
-                    let delay = delay.get_or_insert_with(|| Box::pin(sleep(allowed.delay())));
+                Projected::Delayed { delay, inner, pass, .. } => {
+                    let delay = delay.get_or_insert_with(|| Box::pin(sleep(pass.allowed.delay())));
                     ready!(delay.as_mut().poll(cx));
                     ready!(inner.poll_ready(cx))?;
-                    if let Taken::Delayed { mut inner, request, allowed, .. } =
+                    if let Taken::Delayed { mut inner, request, pass, .. } =
                         this.state.as_mut().project_replace(State::Done)
                     {
-                        this.state.set(State::calling(&mut inner, *request, allowed));
+                        this.state.set(State::calling(&mut inner, *request, pass));
                     }
+                    continue;
                 }
-                Projected::Calling { response, allowed } => {
-                    return response.poll(cx).map_ok(|response| this.responder.finish(response, allowed));
+                Projected::Calling { response, pass } => {
+                    (ready!(response.poll(cx))?.map(ResponseBody::inner), pass)
                 }
+                Projected::Refused { pass } => (
+                    Arc::unwrap_or_clone(pass.refusal.take().unwrap_or_default()).map(ResponseBody::own),
+                    pass,
+                ),
                 Projected::Rejected { response } => {
-                    return Poll::Ready(Ok(std::mem::take(response).map(ResponseBody::own)));
+                    ready!(Pin::new(response.body_mut()).poll(cx));
+                    let bytes = Pin::new(response.body_mut()).take_output().unwrap_or_default();
+                    let response = std::mem::replace(response, Response::new(MaybeDone::Gone));
+                    this.state.set(State::Done);
+                    return Poll::Ready(Ok(response.map(|_| ResponseBody::own(bytes))));
                 }
-                // This is reached only if the inner service panicked and the future is polled again.
+                // This is reached only if the future is polled again after its end, or after a panic.
                 Projected::Done => return Poll::Pending,
+            };
+            match this.responder.finish(response, pass) {
+                Finished::Inner(response) => return Poll::Ready(Ok(response)),
+                Finished::Own(response) => this.state.set(State::Rejected { response }),
             }
         }
     }

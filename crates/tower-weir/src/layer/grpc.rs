@@ -9,11 +9,6 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use crate::limiter::Denied;
 
 pub(super) const PUSHBACK: &str = "grpc-retry-pushback-ms";
-pub(super) const INVALID_ARGUMENT: i32 = 3;
-const RESOURCE_EXHAUSTED: i32 = 8;
-pub(super) const INTERNAL: i32 = 13;
-const UNAVAILABLE: i32 = 14;
-
 /// A client obeys a pushback however long it is, so beyond this it is told not to retry.
 const LONGEST_PUSHBACK: Duration = Duration::from_secs(120);
 
@@ -86,8 +81,18 @@ pub(super) fn http_status(headers: &HeaderMap) -> Option<StatusCode> {
     StatusCode::from_u16(*BY_CODE.get(code).unwrap_or(&500)).ok()
 }
 
-pub(super) fn code(denied: &Denied) -> i32 {
-    if denied.store_error().is_none() { RESOURCE_EXHAUSTED } else { UNAVAILABLE }
+/// The gRPC code for one of the statuses that the layer rejects with.
+pub(super) fn code(status: StatusCode) -> i32 {
+    const INVALID_ARGUMENT: i32 = 3;
+    const RESOURCE_EXHAUSTED: i32 = 8;
+    const INTERNAL: i32 = 13;
+    const UNAVAILABLE: i32 = 14;
+    match status {
+        StatusCode::BAD_REQUEST => INVALID_ARGUMENT,
+        StatusCode::TOO_MANY_REQUESTS => RESOURCE_EXHAUSTED,
+        StatusCode::SERVICE_UNAVAILABLE => UNAVAILABLE,
+        _ => INTERNAL,
+    }
 }
 
 /// A negative pushback tells a gRPC client not to retry. It would otherwise hang until its `timeout`.
@@ -97,12 +102,12 @@ pub(super) fn pushback_ms(denied: &Denied, timeout: Option<Duration>) -> i64 {
 }
 
 /// A trailers-only response. A gRPC client would read a plain 429 as UNAVAILABLE.
-pub(super) fn response(content_type: &HeaderValue, code: i32, message: &str) -> Response<Bytes> {
+pub(super) fn response(content_type: &HeaderValue, status: StatusCode, message: &str) -> Response<Bytes> {
     const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
     let mut response = Response::new(Bytes::new());
     let headers = response.headers_mut();
     headers.insert(CONTENT_TYPE, content_type.clone());
-    headers.insert("grpc-status", code.into());
+    headers.insert("grpc-status", code(status).into());
     if let Ok(message) = utf8_percent_encode(message, ESCAPED).to_string().try_into() {
         headers.insert("grpc-message", message);
     }

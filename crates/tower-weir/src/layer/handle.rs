@@ -2,16 +2,18 @@ use std::{fmt, sync::Arc};
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
-use http::Response;
+use futures_util::future::try_join_all;
+use http::{Response, request::Parts};
 use tower_layer::Layer;
 
 use super::{
-    respond::OnDenied,
+    hooks::{HookResponse, Hooks},
+    rejection::Rejection,
     service::{RateLimit, Shared},
 };
 use crate::{
-    limiter::{Denied, Limiter},
-    rules::Rules,
+    limiter::{Denied, Limiter, Usage},
+    rules::{Occasion, Rules},
 };
 
 /// Limits the requests to any HTTP service.
@@ -36,15 +38,42 @@ pub struct RateLimitLayer {
 
 impl RateLimitLayer {
     /// A layer that applies a [`Rule`](crate::Rule) or [`Rules`].
-    pub fn new(limiter: Limiter, rules: impl Into<Rules>) -> Self {
-        let rules: Rules = rules.into();
-        rules.announce();
-        let rules = Arc::new(ArcSwap::from_pointee(rules));
-        Self { shared: Arc::new(Shared { limiter, rules, on_denied: None }) }
+    pub fn new(
+        limiter: Limiter,
+        rules: impl Into<Rules>, // Give `Rule::new(..)`, `Rule::from(limit)`, or `Rules::builder()...build()?`.
+    ) -> Self {
+        let rules = Arc::new(ArcSwap::from_pointee(adopt(&limiter, rules.into())));
+        Self { shared: Arc::new(Shared { limiter, rules, hooks: None }) }
+    }
+
+    /// Replaces every response that the layer makes, and that to a bare [`Denied`] from a handler.
+    /// `Retry-After` and the quota headers are added to it. gRPC requests keep their status.
+    ///
+    /// The body is read whole before it is sent. With this hook, each request's head is copied once.
+    ///
+    /// ```
+    /// # use tower_weir::{Limiter, Quota, RateLimitLayer, Rule};
+    /// # let layer = RateLimitLayer::new(Limiter::in_memory(), Rule::new("api", Quota::per_minute(100)));
+    /// let layer = layer.on_rejected(|rejection, request| {
+    ///     let mut response = http::Response::new(format!("{}: {rejection}", request.uri.path()));
+    ///     *response.status_mut() = rejection.status();
+    ///     response
+    /// });
+    /// ```
+    #[must_use]
+    pub fn on_rejected<R: HookResponse>(
+        self,
+        respond: impl Fn(&Rejection, &Parts) -> R + Send + Sync + 'static,
+    ) -> Self {
+        self.with_hooks(|hooks| {
+            hooks.on_rejected =
+                Some(Arc::new(move |rejection, request| respond(rejection, request).into_collecting()));
+        })
     }
 
     /// Replaces the response to a denial, also one that a handler returns. `Retry-After` and the quota
-    /// headers are added to it. gRPC requests keep their status.
+    /// headers are added to it. gRPC requests keep their status. For denials, this wins over
+    /// [`on_rejected`](Self::on_rejected).
     ///
     /// ```
     /// # use http::{Response, StatusCode};
@@ -57,18 +86,57 @@ impl RateLimitLayer {
     /// });
     /// ```
     #[must_use]
-    pub fn on_denied<B: Into<Bytes>>(
+    pub fn on_denied<
+        B: Into<Bytes>, // To return an axum response, use `on_rejected`.
+    >(
         self,
         respond: impl Fn(&Denied) -> Response<B> + Send + Sync + 'static,
     ) -> Self {
-        let on_denied: OnDenied = Arc::new(move |denied| respond(denied).map(Into::into));
-        let Shared { limiter, rules, .. } = &*self.shared;
-        Self {
-            shared: Arc::new(Shared {
-                limiter: limiter.clone(),
-                rules: rules.clone(),
-                on_denied: Some(on_denied),
-            }),
+        self.with_hooks(|hooks| {
+            hooks.on_denied = Some(Arc::new(move |denied| respond(denied).map(Into::into)))
+        })
+    }
+
+    /// How the client stands under each enforced limit that this request would meet, for a `/usage` route.
+    /// It charges nothing.
+    ///
+    /// Routes are matched against the method and URI in `request`, so change those to ask about another.
+    ///
+    /// ```
+    /// # use axum::{extract::State, http::request::Parts};
+    /// # use tower_weir::{RateLimitLayer, Rejection};
+    /// async fn usage(State(layer): State<RateLimitLayer>, request: Parts) -> Result<String, Rejection> {
+    ///     let usages = layer.peek(&request).await?;
+    ///     Ok(usages.iter().map(|usage| format!("{}: {}\n", usage.limit().name(), usage.remaining())).collect())
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the store or a lookup fails, whatever the failure policy, or the layer would reject the request for
+    /// its key.
+    pub async fn peek(&self, request: &Parts) -> Result<Vec<Usage>, Rejection> {
+        let rules = self.shared.rules.load_full();
+        let charges = rules.select(&mut request.clone(), Occasion::Question).await?.charges;
+        let usages = try_join_all(charges.into_iter().map(|charge| self.shared.limiter.peek_at(charge)));
+        usages.await.map_err(Rejection::unavailable)
+    }
+
+    /// Forgets what this request's key has used under the rule named `limit`, and lifts its block. That is the
+    /// very counter that the request draws on, its plan included, whether or not the rule's route matches.
+    ///
+    /// # Errors
+    ///
+    /// As for [`peek`](Self::peek), and if there is no such rule.
+    pub async fn reset(&self, request: &Parts, limit: &str) -> Result<(), Rejection> {
+        let rules = self.shared.rules.load_full();
+        let charge = rules.charge_under(limit, request.clone()).map_err(|error| {
+            tracing::warn!("cannot reset: {error}");
+            Rejection::misuse(error)
+        })?;
+        match charge.await? {
+            Some(charge) => self.shared.limiter.reset_at(charge).await.map_err(Rejection::unavailable),
+            None => Ok(()),
         }
     }
 
@@ -76,10 +144,21 @@ impl RateLimitLayer {
     /// flight finish under the old rules, and limits that keep their name, algorithm and period keep
     /// their counts.
     pub fn set_rules(&self, rules: impl Into<Rules>) {
-        let rules: Rules = rules.into();
-        rules.announce();
-        self.shared.rules.store(Arc::new(rules));
+        let rules = adopt(&self.shared.limiter, rules.into());
+        let old = self.shared.rules.swap(Arc::new(rules.clone()));
+        rules.warn_of_fresh_starts(&old);
     }
+
+    fn with_hooks(mut self, change: impl FnOnce(&mut Hooks)) -> Self {
+        change(Arc::make_mut(Arc::make_mut(&mut self.shared).hooks.get_or_insert_default()));
+        self
+    }
+}
+
+fn adopt(limiter: &Limiter, rules: Rules) -> Rules {
+    rules.announce();
+    limiter.names().add(rules.limits());
+    rules
 }
 
 impl<S> Layer<S> for RateLimitLayer {

@@ -1,19 +1,30 @@
 //! The tower middleware.
 //!
-//! The `service` has the rules select a request's charges, and `admit` has the limiter decide them. The
-//! `future` waits for that, then for any delay, then for the inner service. `respond` then finishes the
-//! response with its `headers`, or renders a `rejection`.
+//! The `service` hands a request to `admit`, which has the rules select its charges and the limiter decide
+//! them. The `future` waits for that, then for any delay, then for the inner service. `respond` then
+//! finishes the response with its `headers`, which include what the handler has `reported`, or renders a
+//! `rejection`.
 
 mod admit;
 mod body;
-mod denied;
 mod future;
 mod grpc;
 mod handle;
 mod headers;
+mod hooks;
 mod refunds;
 mod rejection;
+mod reported;
 mod respond;
 mod service;
+#[cfg(feature = "axum")]
+mod with_axum;
+#[cfg(feature = "tonic")]
+mod with_tonic;
 
-pub use self::{body::ResponseBody, future::ResponseFuture, handle::RateLimitLayer, service::RateLimit};
+#[cfg(feature = "axum")]
+pub use self::with_axum::ClientAddress;
+pub use self::{
+    body::ResponseBody, future::ResponseFuture, handle::RateLimitLayer, hooks::HookResponse,
+    rejection::Rejection, reported::AnyResponse, service::RateLimit,
+};

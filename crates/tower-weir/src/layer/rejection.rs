@@ -1,27 +1,119 @@
-//! The responses to requests that are not let through.
+//! Why a request is not let through, and the response that says so.
+
+use std::{error::Error, fmt};
 
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
 
 use super::grpc::{self, Protocol};
-use crate::{limiter::Denied, observe::Throttle, rules::KeyError};
+use crate::{
+    error::{ConfigError, StoreError},
+    extract::NO_PEER,
+    limiter::Denied,
+    rules::KeyError,
+};
 
-/// Why the layer answers a request itself.
-pub(super) enum Rejection {
+/// Why the layer answers a request itself, or cannot answer a question about one.
+///
+/// `Display` is safe to show to the client. With the `axum` feature it is a response, so a handler can
+/// return it with `?`.
+#[derive(Clone, Debug)]
+pub struct Rejection(Cause);
+
+#[derive(Clone, Debug)]
+enum Cause {
     Denied(Denied),
     Key(KeyError),
+    /// The application asked for a limit or a layer that is not there.
+    Misuse(Box<ConfigError>),
 }
 
-pub(super) fn for_denied(denied: &Denied, protocol: &Protocol) -> Response<Bytes> {
-    if let Protocol::Grpc(call) = protocol {
-        let mut response = grpc::response(&call.content_type, grpc::code(denied), &denied.to_string());
-        response.headers_mut().insert(grpc::PUSHBACK, grpc::pushback_ms(denied, call.timeout).into());
-        return response;
+impl Rejection {
+    /// 429 over a quota, 503 if the store is unavailable, 400 for a key that is missing or given twice, and
+    /// 500 for a mistake in the application's wiring.
+    pub fn status(&self) -> StatusCode {
+        match &self.0 {
+            Cause::Denied(denied) => denied.status(),
+            Cause::Key(KeyError::Missing(_) | KeyError::Conflicting(_)) => StatusCode::BAD_REQUEST,
+            Cause::Key(KeyError::NoPeer) | Cause::Misuse(_) => StatusCode::INTERNAL_SERVER_ERROR,
+        }
     }
-    if denied.store_error().is_some() {
-        return plain_problem(denied.status(), &denied.to_string());
+
+    /// The denial, if the status is 429 or 503.
+    pub fn denied(&self) -> Option<&Denied> {
+        match &self.0 {
+            Cause::Denied(denied) => Some(denied),
+            Cause::Key(_) | Cause::Misuse(_) => None,
+        }
     }
-    // Every request of a flood ends here, so this writes the text without building a JSON tree first.
+
+    pub(super) fn unavailable(error: StoreError) -> Self {
+        Denied::unavailable(error).into()
+    }
+
+    pub(super) fn misuse(error: ConfigError) -> Self {
+        Self(Cause::Misuse(Box::new(error)))
+    }
+
+    /// The response when no hook gives one, without quota headers.
+    pub(super) fn render(&self, protocol: &Protocol) -> Response<Bytes> {
+        match (protocol, self.denied()) {
+            (Protocol::Grpc(call), _) => grpc::response(&call.content_type, self.status(), &self.to_string()),
+            (Protocol::Http, Some(denied)) if denied.store_error().is_none() => quota_exceeded(denied),
+            (Protocol::Http, _) => {
+                let (status, detail) = (self.status(), self.to_string());
+                let title = status.canonical_reason();
+                let json = serde_json::json!({ "type": "about:blank", "title": title, "status": status.as_u16(), "detail": detail });
+                problem(status, json.to_string().into_bytes())
+            }
+        }
+    }
+}
+
+impl Denied {
+    /// 429 if the request is over a quota, and 503 if the store is unavailable.
+    pub fn status(&self) -> StatusCode {
+        match self.store_error() {
+            None => StatusCode::TOO_MANY_REQUESTS,
+            Some(_) => StatusCode::SERVICE_UNAVAILABLE,
+        }
+    }
+}
+
+impl From<Denied> for Rejection {
+    fn from(denied: Denied) -> Self {
+        Self(Cause::Denied(denied))
+    }
+}
+
+impl From<KeyError> for Rejection {
+    fn from(error: KeyError) -> Self {
+        Self(Cause::Key(error))
+    }
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Cause::Denied(denied) => denied.fmt(f),
+            Cause::Key(KeyError::Missing(key)) => write!(f, "the request lacks its key; send {key}"),
+            Cause::Key(KeyError::Conflicting(key)) => {
+                write!(f, "the request has two values for {key}; send one")
+            }
+            Cause::Key(KeyError::NoPeer) => f.write_str(NO_PEER),
+            Cause::Misuse(error) => error.fmt(f),
+        }
+    }
+}
+
+impl Error for Rejection {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        self.denied()?.source()
+    }
+}
+
+/// Every request of a flood ends here, so this writes the text without building a JSON tree first.
+fn quota_exceeded(denied: &Denied) -> Response<Bytes> {
     let mut json = Vec::with_capacity(224);
     json.extend(br#"{"type":"https://iana.org/assignments/http-problem-types#quota-exceeded","#);
     json.extend(br#""title":"Quota exceeded","status":429,"violated-policies":["#);
@@ -35,42 +127,6 @@ pub(super) fn for_denied(denied: &Denied, protocol: &Protocol) -> Response<Bytes
     let _ = serde_json::to_writer(&mut json, &denied.retry_after().map(|wait| wait.as_millis() as u64));
     json.push(b'}');
     problem(denied.status(), json)
-}
-
-pub(super) fn for_key_error(error: &KeyError, protocol: &Protocol) -> Response<Bytes> {
-    let detail = match error {
-        KeyError::Missing(key) => format!("the request lacks its key; send {key}"),
-        KeyError::Conflicting(key) => format!("the request has two values for {key}; send one"),
-        KeyError::NoPeer => {
-            log_no_peer();
-            "the rate limiter was not given the peer's address".to_owned()
-        }
-    };
-    let (status, code) = match error {
-        KeyError::Missing(_) | KeyError::Conflicting(_) => (StatusCode::BAD_REQUEST, grpc::INVALID_ARGUMENT),
-        KeyError::NoPeer => (StatusCode::INTERNAL_SERVER_ERROR, grpc::INTERNAL),
-    };
-    match protocol {
-        Protocol::Http => plain_problem(status, &detail),
-        Protocol::Grpc(call) => grpc::response(&call.content_type, code, &detail),
-    }
-}
-
-fn log_no_peer() {
-    static ERROR: Throttle = Throttle::new();
-    if ERROR.due().is_some() {
-        tracing::error!(
-            "the peer's address is unknown: with axum, serve \
-             `app.into_make_service_with_connect_info::<SocketAddr>()`; with tonic, enable tower-weir's \
-             `tonic` feature; otherwise put a `tower_weir::PeerAddr` in each request's extensions"
-        );
-    }
-}
-
-fn plain_problem(status: StatusCode, detail: &str) -> Response<Bytes> {
-    let title = status.canonical_reason();
-    let json = serde_json::json!({ "type": "about:blank", "title": title, "status": status.as_u16(), "detail": detail });
-    problem(status, json.to_string().into_bytes())
 }
 
 fn problem(status: StatusCode, json: Vec<u8>) -> Response<Bytes> {

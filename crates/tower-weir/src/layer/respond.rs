@@ -2,94 +2,116 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
+use futures_util::future::MaybeDone;
 use http::{
     Response,
     header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER},
+    request::Parts,
+    response,
 };
 
 use super::{
+    admit::Pass,
     body::ResponseBody,
-    grpc::Protocol,
+    grpc::{self, Protocol},
     headers::{self, Report},
+    hooks::{Hooks, OwnBody},
     refunds::Refunds,
-    rejection::{self, Rejection},
+    rejection::Rejection,
+    reported::Reported,
 };
 use crate::{
     clock::Clock,
-    limiter::{Allowed, Denied},
-    rules::{Counting, HeaderStyle, Styles},
+    limiter::Denied,
+    rules::{HeaderStyle, Styles},
 };
 
-pub(super) type OnDenied = Arc<dyn Fn(&Denied) -> Response<Bytes> + Send + Sync>;
-
-/// Marks a response that a handler made from a [`Denied`], until a layer has rendered it.
-#[derive(Clone)]
-#[cfg_attr(not(feature = "axum"), allow(dead_code))]
-pub(super) struct Unrendered;
-
 pub(super) struct Responder {
-    pub(super) on_denied: Option<OnDenied>,
+    pub(super) hooks: Option<Arc<Hooks>>,
     pub(super) clock: Clock,
     pub(super) styles: Styles,
     pub(super) protocol: Protocol,
-    /// The request's limits that count only some statuses.
-    pub(super) counting: Vec<Counting>,
+    /// A copy of the request's head, made only for a hook that may need it.
+    pub(super) request: Option<Box<Parts>>,
+}
+
+pub(super) enum Finished<B> {
+    Inner(Response<ResponseBody<B>>),
+    Own(Response<OwnBody>),
 }
 
 impl Responder {
-    pub(super) fn finish<B>(
-        &mut self,
-        response: Response<B>,
-        allowed: &Allowed,
-    ) -> Response<ResponseBody<B>> {
-        let mut response = response.map(ResponseBody::inner);
-        if !self.counting.is_empty() {
-            let refunds = Refunds { allowed: allowed.clone(), counting: std::mem::take(&mut self.counting) };
+    /// Called when the request goes to the inner service, which may answer with a denial of its own.
+    pub(super) fn remember(&mut self, request: &Parts) {
+        if self.hooks.as_ref().is_some_and(|hooks| hooks.on_rejected.is_some()) {
+            self.request = Some(Box::new(request.clone()));
+        }
+    }
+
+    pub(super) fn finish<B>(&self, mut response: Response<ResponseBody<B>>, pass: &mut Pass) -> Finished<B> {
+        let allowed = &pass.allowed;
+        if !pass.counting.is_empty() {
+            let refunds = Refunds { allowed: allowed.clone(), counting: std::mem::take(&mut pass.counting) };
             match self.protocol.status_of(&response) {
                 Some(status) => refunds.apply(status),
                 None => response.body_mut().refund_at_trailers(refunds),
             }
         }
-        let denied = response.extensions().get::<Denied>().cloned();
-        if let Some(denied) = &denied
-            && response.extensions_mut().remove::<Unrendered>().is_some()
-        {
-            response = self.render_again(response, denied);
+        if response.extensions().is_empty() {
+            self.report(&mut response, allowed.usages(), None);
+            return Finished::Inner(response);
         }
-        self.report(&mut response, allowed.usages(), denied.as_ref());
+
+        #[cfg(feature = "tonic")]
+        super::with_tonic::recover_denial(&mut response);
+        let reported = Reported::take(&mut response).unwrap_or_default();
+        let usages = allowed.usages().chain(&reported.usages);
+        match response.extensions().get::<Denied>().cloned() {
+            Some(denied) if reported.is_bare => {
+                let mut response = self.render_again(response.into_parts().0, &denied);
+                self.report(&mut response, usages, Some(&denied));
+                Finished::Own(response)
+            }
+            denied => {
+                self.report(&mut response, usages, denied.as_ref());
+                Finished::Inner(response)
+            }
+        }
+    }
+
+    pub(super) fn reject(&self, rejection: &Rejection, request: &Parts) -> Response<OwnBody> {
+        let mut response = self.render(rejection, Some(request));
+        if let Some(denied) = rejection.denied() {
+            self.report(&mut response, denied.usages(), Some(denied));
+        }
         response
     }
 
-    pub(super) fn reject(&self, rejection: &Rejection) -> Response<Bytes> {
-        let denied = match rejection {
-            Rejection::Denied(denied) => denied,
-            Rejection::Key(error) => return rejection::for_key_error(error, &self.protocol),
+    /// The response to a rejection, without quota headers.
+    fn render(&self, rejection: &Rejection, request: Option<&Parts>) -> Response<OwnBody> {
+        let hooks = self.hooks.as_ref().filter(|_| matches!(self.protocol, Protocol::Http));
+        let mut response = match hooks.and_then(|hooks| hooks.render(rejection, request)) {
+            Some(mut response) => {
+                // A hook may have added the denial to its response as a handler would, in the default style.
+                Reported::take(&mut response);
+                response
+            }
+            None => rejection.render(&self.protocol).map(MaybeDone::Done),
         };
-        let mut response = match (&self.on_denied, &self.protocol) {
-            (Some(custom), Protocol::Http) => custom(denied),
-            (_, protocol) => rejection::for_denied(denied, protocol),
-        };
-        headers::retry_after(response.headers_mut(), denied);
-        self.report(&mut response, denied.usages(), Some(denied));
-        // Enclosing layers, ours and others, can see what happened.
-        response.extensions_mut().insert(denied.clone());
+        if let Some(denied) = rejection.denied() {
+            headers::retry_after(response.headers_mut(), denied);
+            // Enclosing layers, ours and others, can see what happened.
+            response.extensions_mut().insert(denied.clone());
+        }
         response
     }
 
     /// Renders a handler's denial as our own, keeping what was added to it on the way here.
-    fn render_again<B>(
-        &self,
-        response: Response<ResponseBody<B>>,
-        denied: &Denied,
-    ) -> Response<ResponseBody<B>> {
-        let (mut old, _) = response.into_parts();
-        for name in
-            [CONTENT_TYPE, CONTENT_LENGTH, CONTENT_ENCODING, RETRY_AFTER].into_iter().chain(headers::DRAFT_6)
-        {
+    fn render_again(&self, mut old: response::Parts, denied: &Denied) -> Response<OwnBody> {
+        for name in [CONTENT_TYPE, CONTENT_LENGTH, CONTENT_ENCODING, RETRY_AFTER] {
             old.headers.remove(name);
         }
-        let (new, body) = self.reject(&Rejection::Denied(denied.clone())).map(ResponseBody::own).into_parts();
+        let (new, body) = self.render(&denied.clone().into(), self.request.as_deref()).into_parts();
         old.status = new.status;
         old.headers.extend(new.headers);
         old.extensions.extend(new.extensions);
@@ -102,6 +124,9 @@ impl Responder {
         usages: impl headers::Usages<'a>,
         denied: Option<&'a Denied>,
     ) {
+        if let (Protocol::Grpc(call), Some(denied)) = (&self.protocol, denied) {
+            response.headers_mut().insert(grpc::PUSHBACK, grpc::pushback_ms(denied, call.timeout).into());
+        }
         let mut styles = self.styles;
         // In draft 12, a client must not take a redirect's quota for that of its target.
         if response.status().is_redirection() && styles.draft == Some(HeaderStyle::Draft12) {

@@ -13,14 +13,16 @@ use super::{
     body::ResponseBody,
     future::{ResponseFuture, State},
     grpc::Protocol,
-    respond::{OnDenied, Responder},
+    hooks::Hooks,
+    respond::Responder,
 };
 use crate::{limiter::Limiter, rules::Rules};
 
+#[derive(Clone)]
 pub(super) struct Shared {
     pub(super) limiter: Limiter,
     pub(super) rules: Arc<ArcSwap<Rules>>,
-    pub(super) on_denied: Option<OnDenied>,
+    pub(super) hooks: Option<Arc<Hooks>>,
 }
 
 /// The service that [`RateLimitLayer`](crate::RateLimitLayer) makes.
@@ -43,27 +45,29 @@ where
     }
 
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
-        let (head, body) = request.into_parts();
+        #[cfg_attr(not(feature = "axum"), allow(unused_mut))]
+        let (mut head, body) = request.into_parts();
         let (rules, limiter) = (self.shared.rules.load(), &self.shared.limiter);
-        let matches = rules.matching(&head);
-        let responder = Responder {
-            on_denied: self.shared.on_denied.clone(),
+        // `ClientAddress` reads this. Without it, that takes the peer's address, as we then do too.
+        #[cfg(feature = "axum")]
+        if rules.client_ip().hops() > 0 || !rules.client_ip().trusted().is_empty() {
+            head.extensions.insert(rules.client_ip().clone());
+        }
+        let mut responder = Responder {
+            hooks: self.shared.hooks.clone(),
             clock: limiter.clock().clone(),
             styles: rules.styles(),
             protocol: Protocol::of(&head),
-            counting: rules.counting(&matches),
+            request: None,
         };
-        let state = match admit(limiter, &rules, matches, head) {
-            Admission::Decided(head, Ok(allowed)) if allowed.delay().is_zero() => {
-                State::calling(&mut self.inner, Request::from_parts(head, body), allowed)
+        let state = match admit(limiter, &rules, head) {
+            Admission::Decided(head, Ok(pass)) if pass.allowed.delay().is_zero() => {
+                responder.remember(&head);
+                State::calling(&mut self.inner, Request::from_parts(head, body), pass)
             }
-            Admission::Decided(head, verdict) => State::decided(
-                self.take_ready(),
-                S::clone,
-                Request::from_parts(head, body),
-                verdict,
-                &responder,
-            ),
+            Admission::Decided(head, verdict) => {
+                State::decided(self.take_ready(), S::clone, (head, body), verdict, &mut responder)
+            }
             Admission::Waiting(verdict) => {
                 State::Deciding { verdict, inner: self.take_ready(), clone_inner: S::clone, body }
             }

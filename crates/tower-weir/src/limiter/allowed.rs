@@ -10,8 +10,10 @@ use crate::error::StoreError;
 /// An admission. Cheap to clone.
 ///
 /// [`RateLimitLayer`](crate::RateLimitLayer) puts one in the extensions of every request that it
-/// lets through, so an axum handler can take an `Extension<Allowed>`. Under stacked layers it describes
+/// lets through, so an axum handler can take an `Allowed` or an `Extension<Allowed>`. Under stacked layers it describes
 /// the innermost, and only [`reservation`](Self::reservation) reaches the others.
+///
+/// To give a response its quota headers, return `(allowed, body)` in axum, or call [`add_to`](Self::add_to).
 #[derive(Clone)]
 pub struct Allowed(Arc<Admission>);
 
@@ -65,6 +67,16 @@ impl Allowed {
             if name.is_none_or(|name| name == shadow.limit.name()) {
                 shadow.settle(cost);
             }
+        }
+    }
+
+    /// Warns unless some limit has this `name`, whether or not it charged this request.
+    pub(super) fn check_name(&self, name: &str) {
+        let limits = || self.layers().flat_map(|layer| layer.receipt().limits());
+        let is_known = limits().any(|limit| limit.name() == name)
+            || self.layers().any(|layer| layer.receipt().engine.names.has(name));
+        if !is_known {
+            self.receipt().engine.names.warn_of_unknown(name, limits());
         }
     }
 

@@ -2,7 +2,10 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 
-use super::{engine::Engine, handle::Limiter, lease::Leases, outbox::Outbox, policy::Policy, remote::Remote};
+use super::{
+    engine::Engine, handle::Limiter, lease::Leases, names::Names, outbox::Outbox, policy::Policy,
+    remote::Remote,
+};
 use crate::{
     clock::Clock,
     error::{ConfigError, quote},
@@ -167,6 +170,7 @@ impl LimiterBuilder {
             leases: remote.clone().map(|remote| Leases::new(remote, outbox.clone())),
             outbox,
             problems,
+            names: Names::default(),
             last_ping: Mutex::new(None),
             remote,
             policy: Policy { default: self.on_failure, instances: self.instances.max(1).into() },

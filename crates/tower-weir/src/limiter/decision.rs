@@ -45,10 +45,7 @@ pub(crate) struct Decision {
 impl Decision {
     /// Starts on charges that each have a counter of their own, and goes as far as it can without waiting.
     pub(super) fn begin(engine: Arc<Engine>, charges: Charges, purpose: Purpose) -> Self {
-        let counted = charges
-            .into_iter()
-            .filter(|charge| !charge.quota().is_unlimited() || charge.lookup_error.is_some());
-        let pending = counted.map(|charge| first_state(&engine, charge)).collect();
+        let pending = charges.into_iter().map(|charge| first_state(&engine, charge)).collect();
         let mut decision = Self { engine, pending, purpose, for_redis: Groups::new() };
         decision.recall_denials();
         decision.take_local_steps();
@@ -66,7 +63,7 @@ impl Decision {
         };
         let deadline = remote.store.deadline();
         // One script is all or none by itself, so the caller may drop the request while it waits for that.
-        if self.for_redis[0].len() == self.pending.len() {
+        if self.for_redis[0].len() == self.counted().count() {
             self.take_redis_step(deadline).await;
             if !self.needs_redis() {
                 return self.conclude();
@@ -89,7 +86,7 @@ impl Decision {
         if is_denied {
             self.give_back();
         }
-        for pending in &self.pending {
+        for pending in self.counted() {
             self.observe(pending);
             if let (Some(error), false, Purpose::Enforce) = (&pending.error, is_denied, self.purpose) {
                 observe::uncounted(error.kind().label());
@@ -108,6 +105,10 @@ impl Decision {
         Err(Denied::over_quota(self.pending.into_iter().filter_map(Pending::into_usage).collect()))
     }
 
+    fn counted(&self) -> impl Iterator<Item = &Pending> {
+        self.pending.iter().filter(|pending| !matches!(pending.state, State::Unlimited))
+    }
+
     /// Answers from what Redis has just said to the same charges, if it denied them.
     fn recall_denials(&mut self) {
         let Some(remote) = self.engine.remote.as_deref().filter(|remote| remote.recent.may_know_any()) else {
@@ -116,7 +117,7 @@ impl Decision {
         for group in step::redis_groups(&self.pending, remote.store.is_sharded()) {
             // Redis alone would answer a request that is one script, so its answer must be known whole.
             // Any other request would first be charged elsewhere, so one known denial has to be enough.
-            let need = if group.len() == self.pending.len() { Need::All } else { Need::Any };
+            let need = if group.len() == self.counted().count() { Need::All } else { Need::Any };
             let Some(readings) = remote.recent.recall(pending::charges(&self.pending, &group), need) else {
                 continue;
             };
@@ -230,7 +231,9 @@ fn first_state(engine: &Engine, mut charge: Charge) -> Pending {
         engine.policy.apply(&mut pending, error);
         return pending;
     }
-    let state = if engine.remote_for(&charge).is_none() {
+    let state = if charge.quota().is_unlimited() {
+        State::Unlimited
+    } else if engine.remote_for(&charge).is_none() {
         let is_leaky = charge.quota().algorithm() == Algorithm::LeakyBucket;
         State::Waiting(if is_leaky { Turn::MemoryTest } else { Turn::Memory })
     } else if let (Some(leases), Scope::Leased) = (&engine.leases, charge.limit.scope())

@@ -8,7 +8,8 @@ use crate::error::StoreError;
 /// A refusal: the request is over a quota, or the store failed and the policy is closed.
 ///
 /// It converts into an axum response and a `tonic::Status`, so a handler can return it with `?`. An
-/// enclosing [`RateLimitLayer`](crate::RateLimitLayer) renders an axum handler's as it does its own.
+/// enclosing [`RateLimitLayer`](crate::RateLimitLayer) renders an axum handler's as it does its own. For a
+/// response of your own, return `(denied.status(), denied, body)` in axum, or call [`add_to`](Self::add_to).
 #[derive(Clone, Debug)]
 pub struct Denied(Arc<Reason>);
 
@@ -23,7 +24,7 @@ impl Denied {
         Self(Arc::new(Reason::OverQuota(usages)))
     }
 
-    pub(super) fn unavailable(error: StoreError) -> Self {
+    pub(crate) fn unavailable(error: StoreError) -> Self {
         Self(Arc::new(Reason::Unavailable(error)))
     }
 

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 
 use super::{
     lease::Leases,
+    names::Names,
     outbox::Outbox,
     pending::Account,
     policy::Policy,
@@ -15,10 +16,11 @@ use super::{
 };
 use crate::{
     algorithm::Reading,
-    charge::{Charge, MAX_UNITS},
+    charge::Charge,
     clock::Clock,
     error::StoreError,
     problems::Problems,
+    quota::MAX_UNITS,
     store::{Operation, memory::MemoryStore, redis::Caller},
 };
 
@@ -30,6 +32,7 @@ pub(super) struct Engine {
     pub(super) policy: Policy,
     pub(super) clock: Clock,
     pub(super) problems: Arc<Problems>,
+    pub(super) names: Names,
     /// When a ping last succeeded.
     pub(super) last_ping: Mutex<Option<Instant>>,
 }

@@ -6,6 +6,7 @@ use super::{
     denied::Denied,
     engine::Engine,
     health::Health,
+    names::Names,
     reservation::Reservation,
     shadow::Shadow,
     usage::Usage,
@@ -164,6 +165,25 @@ impl Limiter {
         charge: impl Future<Output = Option<Charge>> + Send + 'static,
     ) -> Shadow {
         Shadow::start(&self.engine, limit, charge)
+    }
+
+    /// How the counter of a rule's `charge` stands.
+    pub(crate) async fn peek_at(&self, mut charge: Charge) -> Result<Usage, StoreError> {
+        match charge.lookup_error.take() {
+            Some(error) => Err(error),
+            None => self.engine.peek(charge).await,
+        }
+    }
+
+    pub(crate) async fn reset_at(&self, mut charge: Charge) -> Result<(), StoreError> {
+        match charge.lookup_error.take() {
+            Some(error) => Err(error),
+            None => self.engine.reset(&charge).await,
+        }
+    }
+
+    pub(crate) fn names(&self) -> &Names {
+        &self.engine.names
     }
 
     pub(crate) fn problems(&self) -> &Problems {

@@ -12,6 +12,7 @@ mod engine;
 mod handle;
 mod health;
 mod lease;
+mod names;
 mod outbox;
 mod pending;
 mod policy;
@@ -33,4 +34,4 @@ pub use self::{
     reservation::Reservation,
     usage::{DecidedBy, Usage},
 };
-pub(crate) use self::{allowed::Related, decision::Decision};
+pub(crate) use self::{allowed::Related, decision::Decision, receipt::Receipt};

@@ -25,6 +25,7 @@ pub(super) enum State {
     /// Its store has answered, and has not charged it.
     Read(Reading, DecidedBy),
     Paid(Reading, Account),
+    Unlimited,
     FailedOpen,
     FailedClosed,
 }
@@ -73,7 +74,7 @@ impl Pending {
         match &self.state {
             State::Read(reading, _) => !reading.fits(),
             State::FailedClosed => true,
-            State::Waiting(_) | State::Paid(..) | State::FailedOpen => false,
+            State::Waiting(_) | State::Paid(..) | State::Unlimited | State::FailedOpen => false,
         }
     }
 
@@ -84,7 +85,7 @@ impl Pending {
             State::Paid(..) => Outcome::Allowed,
             State::Read(..) if self.denies() && by_policy => Outcome::DeniedLocally,
             State::Read(..) if self.denies() => Outcome::Denied,
-            State::Read(..) | State::Waiting(_) => Outcome::NotCharged,
+            State::Read(..) | State::Waiting(_) | State::Unlimited => Outcome::NotCharged,
             State::FailedOpen => Outcome::FailedOpen,
             State::FailedClosed => Outcome::FailedClosed,
         }
@@ -95,7 +96,7 @@ impl Pending {
         let (reading, decided_by) = match self.state {
             State::Read(reading, decided_by) => (reading, decided_by),
             State::Paid(reading, account) => (reading, account.decided_by()),
-            State::Waiting(_) | State::FailedOpen | State::FailedClosed => return None,
+            State::Waiting(_) | State::Unlimited | State::FailedOpen | State::FailedClosed => return None,
         };
         Some(Usage { charge: self.charge, reading, decided_by })
     }

@@ -13,11 +13,13 @@ use super::{
     settlement::Settling,
     usage::{DecidedBy, Usage},
 };
-use crate::error::StoreError;
+use crate::{error::StoreError, limit::Limit};
 
 pub(crate) struct Receipt {
-    engine: Arc<Engine>,
+    pub(super) engine: Arc<Engine>,
     payments: SmallVec<[Payment; 1]>,
+    /// The limits that were unlimited, or failed open.
+    unpaid: Vec<Limit>,
     any_failed_open: bool,
     /// The first failure that sent a charge to its policy.
     pub(super) error: Option<StoreError>,
@@ -30,15 +32,22 @@ struct Payment {
 }
 
 impl Receipt {
-    /// Each charge of an admitted request was either paid, or let through by the open policy.
+    /// Each charge of an admitted request was paid, unlimited, or let through by the open policy.
     pub(super) fn new(engine: Arc<Engine>, charges: impl IntoIterator<Item = Pending>) -> Self {
-        let mut receipt = Self { engine, payments: SmallVec::new(), any_failed_open: false, error: None };
+        let mut receipt = Self {
+            engine,
+            payments: SmallVec::new(),
+            unpaid: Vec::new(),
+            any_failed_open: false,
+            error: None,
+        };
         for Pending { charge, state, error } in charges {
             if receipt.error.is_none() {
                 receipt.error = error;
             }
             let State::Paid(reading, account) = state else {
-                receipt.any_failed_open = true;
+                receipt.any_failed_open |= matches!(state, State::FailedOpen);
+                receipt.unpaid.push(charge.limit);
                 continue;
             };
             let usage = Usage { charge, reading, decided_by: account.decided_by() };
@@ -49,6 +58,10 @@ impl Receipt {
 
     pub(super) fn usages(&self) -> impl Iterator<Item = &Usage> + Clone {
         self.payments.iter().map(|payment| &payment.usage)
+    }
+
+    pub(super) fn limits(&self) -> impl Iterator<Item = &Limit> {
+        self.usages().map(Usage::limit).chain(&self.unpaid)
     }
 
     /// The least exact of the things that decided the charges.

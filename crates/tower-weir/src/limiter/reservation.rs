@@ -32,8 +32,9 @@ impl Allowed {
     /// finds shadow rules, and the limits of enclosing layers.
     ///
     /// If no such limit charged the request, because it was exempt, unlimited or let through by an
-    /// outage, settling does nothing.
+    /// outage, settling does nothing. A name that no limit has gets a warning in the log.
     pub fn reservation(&self, limit: &str) -> Reservation {
+        self.check_name(limit);
         Reservation { allowed: self.clone(), limit: Some(limit.into()) }
     }
 }

@@ -1,6 +1,6 @@
 use std::{fmt, str::FromStr};
 
-use crate::{error::ConfigError, words};
+use crate::{error::ConfigError, words::Word};
 
 /// How a [`Quota`](crate::Quota) is counted. Parses from names such as `"token-bucket"`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -23,15 +23,6 @@ pub enum Algorithm {
     LeakyBucket,
 }
 
-const NAMES: [(&str, Algorithm); 6] = [
-    ("sliding-window", Algorithm::SlidingWindow),
-    ("sliding-log", Algorithm::SlidingLog),
-    ("sliding-counter", Algorithm::SlidingCounter),
-    ("fixed-window", Algorithm::FixedWindow),
-    ("token-bucket", Algorithm::TokenBucket),
-    ("leaky-bucket", Algorithm::LeakyBucket),
-];
-
 impl Algorithm {
     /// How the names of keys write the algorithm. This is part of the state format.
     pub(super) fn tag(self) -> &'static str {
@@ -50,17 +41,28 @@ impl Algorithm {
     }
 }
 
+impl Word for Algorithm {
+    const SETTING: &str = "algorithm";
+    const WORDS: &[(&str, Self)] = &[
+        ("sliding-window", Self::SlidingWindow),
+        ("sliding-log", Self::SlidingLog),
+        ("sliding-counter", Self::SlidingCounter),
+        ("fixed-window", Self::FixedWindow),
+        ("token-bucket", Self::TokenBucket),
+        ("leaky-bucket", Self::LeakyBucket),
+    ];
+}
+
 impl FromStr for Algorithm {
     type Err = ConfigError;
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
-        words::choose("algorithm", text, &NAMES)
+        Self::read(text)
     }
 }
 
 impl fmt::Display for Algorithm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let named = NAMES.iter().find(|(_, algorithm)| algorithm == self);
-        f.pad(named.map_or("", |(name, _)| name))
+        f.pad(self.word())
     }
 }

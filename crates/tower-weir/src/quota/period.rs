@@ -29,13 +29,11 @@ pub fn duration(text: &str) -> Result<Duration, ConfigError> {
     Ok(time)
 }
 
-/// Checks a period or a block time.
+/// Checks a period or a block time, and rounds it up to whole milliseconds.
 pub(crate) fn whole_ms(what: &str, time: Duration) -> Result<u64, ConfigError> {
-    match u64::try_from(time.as_millis()) {
-        Ok(ms) if (1..=366 * DAY_MS).contains(&ms) && Duration::from_millis(ms) == time => Ok(ms),
-        _ => Err(ConfigError::new(format!(
-            "a {what} of {time:?} is out of range; use whole milliseconds from 1 ms to 366 days"
-        ))),
+    match u64::try_from(time.as_nanos().div_ceil(1_000_000)) {
+        Ok(ms) if (1..=366 * DAY_MS).contains(&ms) => Ok(ms),
+        _ => Err(ConfigError::new(format!("a {what} of {time:?} is out of range; use 1 ms to 366 days"))),
     }
 }
 

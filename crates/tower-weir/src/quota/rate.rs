@@ -21,6 +21,7 @@ pub(crate) const MAX_DRAIN_MS: u64 = 36_525 * DAY_MS;
 ///
 /// let logins = "5/15min".parse::<Quota>()?.with_algorithm(Algorithm::SlidingLog)?;
 /// let bursty = Quota::per_second(20).token_bucket(40)?;
+/// assert_eq!(bursty, "20/s burst 40".parse()?);
 /// # Ok::<(), tower_weir::ConfigError>(())
 /// ```
 ///
@@ -35,11 +36,11 @@ pub struct Quota {
 }
 
 impl Quota {
-    /// `limit` units in each `period`.
+    /// `limit` units in each `period`, which is rounded up to whole milliseconds.
     ///
     /// # Errors
     ///
-    /// If either is out of range, or the period is not a whole number of milliseconds.
+    /// If either is out of range.
     pub fn new(limit: u64, period: Duration) -> Result<Self, ConfigError> {
         if limit > MAX_LIMIT {
             return Err(ConfigError::new(format!(
@@ -192,15 +193,22 @@ impl Quota {
     }
 }
 
-/// Writes the rate, in a form that parses again. The algorithm and the burst are left out.
+/// Writes the rate, in a form that parses again. `{:#}` adds the algorithm and the burst.
 impl fmt::Display for Quota {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.is_unlimited() {
             return f.write_str("unlimited");
         }
         match period::largest_unit(self.period_ms) {
-            (1, unit) => write!(f, "{}/{unit}", self.limit),
-            (count, unit) => write!(f, "{}/{count}{unit}", self.limit),
+            (1, unit) => write!(f, "{}/{unit}", self.limit)?,
+            (count, unit) => write!(f, "{}/{count}{unit}", self.limit)?,
+        }
+        match self.algorithm {
+            _ if !f.alternate() => Ok(()),
+            Algorithm::SlidingWindow => Ok(()),
+            Algorithm::TokenBucket if self.burst != self.limit => write!(f, " burst {}", self.burst),
+            Algorithm::LeakyBucket => write!(f, " leaky-bucket burst {}", self.burst),
+            algorithm => write!(f, " {algorithm}"),
         }
     }
 }

@@ -1,8 +1,10 @@
 //! What is allowed in a set of rules, and yet probably does not do what its author meant.
 
+use std::collections::HashMap;
+
 use super::{
     key_watch::plain_name,
-    rule::{Mode, QuotaSource},
+    rule::{Mode, QuotaSource, Rule},
     set::{Routed, RuleSet},
 };
 use crate::{error::quote, extract::KNOWN_HEADERS};
@@ -100,7 +102,40 @@ fn review_rule(index: usize, Routed { rule, route, .. }: &Routed, advice: &mut V
     }
 }
 
+/// A line for each limit that keeps its name from the `old` rules to the `new`, but not its counters.
+pub(super) fn fresh_starts(old: &RuleSet, new: &RuleSet) -> Vec<String> {
+    let old: HashMap<&str, &Rule> =
+        old.rules.iter().map(|routed| (routed.rule.limit.name(), &routed.rule)).collect();
+    let fresh_start = |Routed { rule: new, .. }: &Routed| {
+        let old = old.get(new.limit.name())?;
+        let (before, after) = (old.limit.quota(), new.limit.quota());
+        let change = if before.is_unlimited() || after.is_unlimited() {
+            return None;
+        } else if before.tag() != after.tag() {
+            format!("period or algorithm, from \"{before:#}\" to \"{after:#}\"")
+        } else if old.limit.is_per_instance() != new.limit.is_per_instance() {
+            "scope".to_owned()
+        } else {
+            return None;
+        };
+        Some(format!(
+            "limit {} has changed its {change}, so every key starts afresh",
+            quote(new.limit.name())
+        ))
+    };
+    new.rules.iter().filter_map(fresh_start).collect()
+}
+
 fn review_proxies(set: &RuleSet, advice: &mut Vec<Advice>) {
+    if set.client_ip.hops() > 0 {
+        advice.push(Advice {
+            is_warning: false,
+            subject: Subject::Section { name: "client_ip", key: "trusted_hops" },
+            text: "hops are safe only if nothing but the proxies can reach this service; any other peer can name its \
+                   own address"
+                .to_owned(),
+        });
+    }
     for trusted in set.client_ip.trusted() {
         if trusted.prefix_len() == 0 {
             let text = format!(

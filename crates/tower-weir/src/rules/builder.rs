@@ -6,8 +6,9 @@ use super::{
     handle::Rules,
     key_watch::KeyWatch,
     path::{Paths, Pattern},
+    resolve,
     route::Route,
-    rule::Rule,
+    rule::{Mode, Rule},
     set::{Routed, RuleSet},
     style::{HeaderStyle, Styles},
 };
@@ -64,6 +65,7 @@ impl RulesBuilder {
                 None => set.everywhere.push(set.rules.len()),
             }
             set.has_methods |= route.methods.is_some();
+            set.waits |= rule.key.has_extractors() || rule.mode == Mode::Enforce && resolve::has_lookups(&rule);
             set.rules.push(Routed { rule, route, replaces: Vec::new(), key_watch: KeyWatch::default() });
             Ok(())
         })

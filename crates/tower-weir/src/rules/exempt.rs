@@ -25,10 +25,14 @@ pub(super) struct Exemptions {
 impl Exemptions {
     pub(super) fn cover(&self, request: &Incoming<'_>) -> bool {
         let parts = request.parts;
-        self.pattern_for(parts.uri.path()).is_some()
-            || self.preflights && is_preflight(parts)
+        self.cover_target(parts)
             || !self.networks.is_empty() && self.cover_client(request)
             || self.predicates.iter().any(|predicate| predicate(parts))
+    }
+
+    /// Whether the request is exempt whoever sends it.
+    pub(super) fn cover_target(&self, parts: &Parts) -> bool {
+        self.pattern_for(parts.uri.path()).is_some() || self.preflights && is_preflight(parts)
     }
 
     fn cover_client(&self, request: &Incoming<'_>) -> bool {

@@ -14,7 +14,8 @@ pub(super) fn explain(set: &RuleSet, method: &Method, path: &str) -> String {
     if let Some(pattern) = set.exemptions.pattern_for(path) {
         return format!("exempt: the path matches {pattern}, so no limit applies\n");
     }
-    let matches = set.matches(method, &[], path);
+    let mut matches = set.matches(method, &[], path);
+    matches.retain(|found| set.rule(found).mode != Mode::Off);
     let mut lines = Vec::new();
     for (index, routed) in set.rules.iter().enumerate() {
         let verdict = match matches.iter().find(|found| found.index == index) {
@@ -75,6 +76,9 @@ fn summary(rule: &Rule) -> String {
     }
     if rule.cost != 1 {
         facts.push(format!("cost {}", rule.cost));
+    }
+    if let Some(units) = rule.limit.debt_cap() {
+        facts.push(format!("debt up to {units}"));
     }
     if rule.limit.scope() == Scope::Instance {
         facts.push("per instance".to_owned());

@@ -5,14 +5,13 @@ use http::{Method, request::Parts};
 use super::{
     advice::{self, Advice},
     explain,
-    resolve::{KeyError, LookedUp},
+    resolve::KeyError,
     rule::Mode,
-    select::{self, Selection},
-    set::{Matches, RuleSet},
-    statuses::Counting,
+    select::{self, Occasion, Selection},
+    set::RuleSet,
     style::Styles,
 };
-use crate::{error::ConfigError, extract::ClientIp, key::Key, limit::Limit, observe};
+use crate::{charge::Charge, error::ConfigError, extract::ClientIp, key::Key, limit::Limit, observe};
 
 /// A checked set of [`Rule`](crate::Rule)s, with their routes and exemptions. Cheap to clone.
 ///
@@ -56,7 +55,8 @@ impl Rules {
     ///
     /// # Errors
     ///
-    /// If there is no such rule, or the values do not fit its key. They never fit a closure's.
+    /// If there is no such rule, or the values do not fit its key. They never fit a key that your own
+    /// code makes; for that, use [`RateLimitLayer::peek`](crate::RateLimitLayer::peek).
     pub fn counters(&self, rule: &str, values: &[&str]) -> Result<Vec<(Limit, Key)>, ConfigError> {
         self.0.counters(rule, values)
     }
@@ -87,38 +87,39 @@ impl Rules {
         self.0.rules.is_empty()
     }
 
-    #[cfg(feature = "toml")]
     pub(crate) fn limits(&self) -> impl Iterator<Item = &Limit> {
         self.0.rules.iter().map(|routed| &routed.rule.limit)
     }
 
-    /// The rules that see this request.
-    pub(crate) fn matching(&self, request: &Parts) -> Matches {
-        select::matching(&self.0, request)
+    /// Warns of each limit whose counts will not carry over from the `old` rules.
+    pub(crate) fn warn_of_fresh_starts(&self, old: &Self) {
+        for warning in advice::fresh_starts(&old.0, &self.0) {
+            tracing::warn!("{warning}");
+        }
     }
 
-    /// Starts the async lookups that the request must wait for, if it has any.
-    pub(crate) fn start_lookups(
-        &self,
-        request: &Parts,
-        matches: &Matches,
-    ) -> Option<impl Future<Output = Vec<LookedUp>> + use<>> {
-        select::start_lookups(&self.0, request, matches)
+    /// What the request must pay, or `None` if these rules have to [wait](Self::select) to know.
+    pub(crate) fn select_now(&self, request: &Parts) -> Option<Result<Selection, KeyError>> {
+        (!self.0.waits).then(|| select::select_now(&self.0, request))
     }
 
-    /// What the request must pay. `looked_up` is empty if it had no lookups.
-    pub(crate) fn select(
+    /// What the request must pay. Extractors leave their values in it.
+    pub(crate) async fn select(
         &self,
-        request: &Parts,
-        matches: &Matches,
-        looked_up: Vec<LookedUp>,
+        request: &mut Parts,
+        occasion: Occasion,
     ) -> Result<Selection, KeyError> {
-        select::select(&self.0, request, matches, looked_up)
+        select::select(&self.0, request, occasion).await
     }
 
-    /// Those of the matched limits that count only some statuses.
-    pub(crate) fn counting(&self, matches: &Matches) -> Vec<Counting> {
-        matches.iter().filter_map(|found| self.0.rule(found).counting()).collect()
+    /// What the request would pay under the rule of this `name`, whether or not that applies to it.
+    pub(crate) fn charge_under(
+        &self,
+        name: &str,
+        mut request: Parts,
+    ) -> Result<impl Future<Output = Result<Option<Charge>, KeyError>>, ConfigError> {
+        let index = self.0.index_of(name)?;
+        Ok(async move { select::charge_under(&self.0, index, &mut request).await })
     }
 
     pub(crate) fn styles(&self) -> Styles {

@@ -41,7 +41,14 @@ fn warn(rule: &Rule, request: &Parts) {
         MissingKey::Reject => "rejected",
     };
     let likely_header = rule.key.headers().into_iter().find_map(|wanted| likely_header(wanted, request));
-    let hint = likely_header.map(|name| format!("; did you mean \"header:{name}\"?")).unwrap_or_default();
+    let hint = match (rule.key.missing_extension(request), likely_header) {
+        (Some(type_name), _) => format!(
+            "; the extension `{type_name}` must be inserted before the rate limit runs, so check the order of the \
+             layers: on an axum Router, the one that is added last runs first"
+        ),
+        (None, Some(name)) => format!("; did you mean \"header:{name}\"?"),
+        (None, None) => String::new(),
+    };
     tracing::warn!(
         limit = rule.limit.name(),
         key = %rule.key,

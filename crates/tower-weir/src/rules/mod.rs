@@ -33,5 +33,8 @@ pub use self::{
     style::HeaderStyle,
 };
 pub(crate) use self::{
-    resolve::KeyError, select::Selection, set::Matches, statuses::Counting, style::Styles,
+    resolve::KeyError,
+    select::{Occasion, Selection},
+    statuses::Counting,
+    style::Styles,
 };

@@ -6,13 +6,14 @@ use http::request::Parts;
 use super::rule::{MissingKey, QuotaSource, Rule};
 use crate::{
     charge::Charge,
-    extract::{Found, Incoming, LookupResult},
+    extract::{Found, Incoming, LookupResult, Refusal},
     key::Key,
     observe,
     quota::Quota,
 };
 
 /// Why a request cannot be counted at all. The text says where the key should have been.
+#[derive(Clone, Debug)]
 pub(crate) enum KeyError {
     Missing(String),
     Conflicting(String),
@@ -47,6 +48,7 @@ pub(super) struct Resolved {
     /// `None` if the rule skips a request that has no key.
     pub(super) charge: Result<Option<Charge>, KeyError>,
     pub(super) had_key: bool,
+    pub(super) refusal: Option<Refusal>,
 }
 
 /// `pattern` is the rule's path pattern that matched.
@@ -59,6 +61,7 @@ pub(super) fn resolve(
     let found = rule.key.find(request, pattern, &mut looked_up.keys.into_iter());
     Resolved {
         had_key: !matches!(found, Found::Missing),
+        refusal: if let Found::Refused(refusal) = &found { Some(refusal.clone()) } else { None },
         charge: charge(rule, request, found, looked_up.quota),
     }
 }
@@ -72,7 +75,9 @@ fn charge(
     let mut lookup_error = None;
     let key = match (found, rule.missing_key) {
         (Found::Key(key), _) => key,
-        (Found::Missing, MissingKey::Ip) | (Found::Unclear, _) => request.ip_key().ok_or(KeyError::NoPeer)?,
+        (Found::Missing, MissingKey::Ip) | (Found::Unclear | Found::Refused(_), _) => {
+            request.ip_key().ok_or(KeyError::NoPeer)?
+        }
         (Found::Missing, MissingKey::Skip) => return Ok(None),
         (Found::Missing, MissingKey::Reject) => return Err(KeyError::Missing(rule.key.to_string())),
         (Found::Conflict, _) => return Err(KeyError::Conflicting(rule.key.to_string())),

@@ -9,7 +9,7 @@ use crate::{
     key::Key,
     limit::Limit,
     quota::Quota,
-    words,
+    words::Word,
 };
 
 /// What a [`Rule`] does with a request that has no key.
@@ -25,15 +25,16 @@ pub enum MissingKey {
     Reject,
 }
 
+impl Word for MissingKey {
+    const SETTING: &str = "missing_key";
+    const WORDS: &[(&str, Self)] = &[("ip", Self::Ip), ("skip", Self::Skip), ("reject", Self::Reject)];
+}
+
 impl FromStr for MissingKey {
     type Err = ConfigError;
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
-        words::choose(
-            "missing_key",
-            text,
-            &[("ip", Self::Ip), ("skip", Self::Skip), ("reject", Self::Reject)],
-        )
+        Self::read(text)
     }
 }
 
@@ -50,15 +51,17 @@ pub enum Mode {
     Off,
 }
 
+impl Word for Mode {
+    const SETTING: &str = "mode";
+    const WORDS: &[(&str, Self)] =
+        &[("enforce", Self::Enforce), ("shadow", Self::Shadow), ("off", Self::Off)];
+}
+
 impl FromStr for Mode {
     type Err = ConfigError;
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
-        words::choose(
-            "mode",
-            text,
-            &[("enforce", Self::Enforce), ("shadow", Self::Shadow), ("off", Self::Off)],
-        )
+        Self::read(text)
     }
 }
 
@@ -114,7 +117,11 @@ impl Rule {
     }
 
     /// Where to find the key.
-    pub fn key(mut self, key: impl Into<KeyBy>) -> Self {
+    // The compiler quotes the line of a bound that fails, so a comment there reaches whoever got it wrong.
+    pub fn key(
+        mut self,
+        key: impl Into<KeyBy>, // For a closure, use `KeyBy::from_fn`. For a header, use `KeyBy::header`.
+    ) -> Self {
         self.key = key.into();
         self
     }
@@ -227,6 +234,14 @@ impl Rule {
             _ => None,
         };
         let keys: Vec<Key> = own.into_iter().chain(fallback).collect();
+        if keys.is_empty() && self.key.is_custom() {
+            return Err(ConfigError::new(format!(
+                "the key of limit {} comes from the application's own code, so no value can stand for it; give a \
+                 request to `RateLimitLayer::peek` (`layer.peek(&parts)`) or `reset`, or give `Rule::limit()` and the \
+                 `Key` to the limiter",
+                quote(self.limit.name())
+            )));
+        }
         if keys.is_empty() {
             // The values may be secrets, so they are not quoted.
             return Err(ConfigError::new(format!(

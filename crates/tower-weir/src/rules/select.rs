@@ -11,10 +11,11 @@ use super::{
     resolve::{self, KeyError, LookedUp, Resolved, resolve},
     rule::Mode,
     set::{Match, Matches, RuleSet},
+    statuses::Counting,
 };
 use crate::{
     charge::{Charge, Charges},
-    extract::Incoming,
+    extract::{Incoming, Refusal},
     limit::Limit,
 };
 
@@ -24,48 +25,92 @@ pub(crate) struct Selection {
     pub(crate) charges: Charges,
     /// Each shadow rule's limit, and its charge. The request does not wait for a shadow rule's lookups.
     pub(crate) shadows: Vec<(Limit, BoxFuture<'static, Option<Charge>>)>,
+    /// The limits that count only some statuses.
+    pub(crate) counting: Vec<Counting>,
+    /// If the charges are admitted, the request gets this in place of the inner service's response.
+    pub(crate) refusal: Option<Refusal>,
 }
 
-pub(super) fn matching(set: &RuleSet, parts: &Parts) -> Matches {
-    if set.exemptions.cover(&Incoming::new(parts, &set.client_ip)) {
+/// Why the rules are applied to a request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Occasion {
+    Traffic,
+    /// The application asks about it, so a missing key is not counted or warned of.
+    Question,
+}
+
+/// Selects under rules that have nothing to [wait for](RuleSet::waits).
+pub(super) fn select_now(set: &Arc<RuleSet>, parts: &Parts) -> Result<Selection, KeyError> {
+    let request = Incoming::new(parts, &set.client_ip);
+    gather(set, &request, &matching(set, &request), Vec::new(), Occasion::Traffic)
+}
+
+/// Runs the extractors, then the lookups side by side, and selects.
+pub(super) async fn select(
+    set: &Arc<RuleSet>,
+    parts: &mut Parts,
+    occasion: Occasion,
+) -> Result<Selection, KeyError> {
+    if !set.exemptions.cover_target(parts) {
+        for found in routed(set, parts) {
+            set.rule(&found).key.run_extractors(parts).await;
+        }
+    }
+    let matches = matching(set, &Incoming::new(parts, &set.client_ip));
+    let start = |found: &Match| {
+        let rule = set.rule(found);
+        OptionFuture::from((rule.mode == Mode::Enforce).then(|| resolve::start_lookups(rule, parts)))
+    };
+    let lookups = join_all(matches.iter().map(start));
+    let looked_up = lookups.await.into_iter().map(Option::unwrap_or_default).collect();
+    gather(set, &Incoming::new(parts, &set.client_ip), &matches, looked_up, occasion)
+}
+
+/// What the request would pay under one rule, whether or not that applies to it.
+pub(super) async fn charge_under(
+    set: &RuleSet,
+    index: usize,
+    parts: &mut Parts,
+) -> Result<Option<Charge>, KeyError> {
+    let rule = &set.rules[index].rule;
+    rule.key.run_extractors(parts).await;
+    let looked_up = resolve::start_lookups(rule, parts).await;
+    let pattern =
+        routed(set, parts).iter().find(|found| found.index == index).and_then(|found| set.pattern(found));
+    resolve(rule, &Incoming::new(parts, &set.client_ip), pattern, looked_up).charge
+}
+
+/// The rules whose route matches.
+fn routed(set: &RuleSet, parts: &Parts) -> Matches {
+    let overrides = if set.has_methods { method::overrides(parts) } else { Vec::new() };
+    set.matches(&parts.method, &overrides, parts.uri.path())
+}
+
+/// The rules that see the request.
+fn matching(set: &RuleSet, request: &Incoming<'_>) -> Matches {
+    if set.exemptions.cover(request) {
         return Matches::new();
     }
-    let overrides = if set.has_methods { method::overrides(parts) } else { Vec::new() };
-    let mut matches = set.matches(&parts.method, &overrides, parts.uri.path());
-    matches.retain(|found| !set.rule(found).skips(parts));
+    let mut matches = routed(set, request.parts);
+    matches.retain(|found| set.rule(found).mode != Mode::Off && !set.rule(found).skips(request.parts));
     matches
 }
 
-/// Gives one result for each of the `matches`, or nothing if no enforced rule has a lookup.
-pub(super) fn start_lookups(
-    set: &RuleSet,
-    parts: &Parts,
-    matches: &Matches,
-) -> Option<impl Future<Output = Vec<LookedUp>> + use<>> {
-    let is_awaited =
-        |found: &Match| set.rule(found).mode == Mode::Enforce && resolve::has_lookups(set.rule(found));
-    if !matches.iter().any(is_awaited) {
-        return None;
-    }
-    let start = |found: &Match| is_awaited(found).then(|| resolve::start_lookups(set.rule(found), parts));
-    let all = join_all(matches.iter().map(start).map(OptionFuture::from));
-    Some(async { all.await.into_iter().map(Option::unwrap_or_default).collect() })
-}
-
-pub(super) fn select(
+/// `looked_up` has one result for each of the `matches`, or is empty.
+fn gather(
     set: &Arc<RuleSet>,
-    parts: &Parts,
+    request: &Incoming<'_>,
     matches: &Matches,
     looked_up: Vec<LookedUp>,
+    occasion: Occasion,
 ) -> Result<Selection, KeyError> {
-    let request = Incoming::new(parts, &set.client_ip);
     let mut looked_up = looked_up.into_iter();
     let mut resolved = SmallVec::<[_; 1]>::new();
     let mut replaced = SmallVec::<[usize; 4]>::new();
     for found in matches {
         let (rule, looked_up) = (set.rule(found), looked_up.next().unwrap_or_default());
         let is_deferred = rule.mode == Mode::Shadow && resolve::has_lookups(rule);
-        let one = (!is_deferred).then(|| resolve(rule, &request, set.pattern(found), looked_up));
+        let one = (!is_deferred).then(|| resolve(rule, request, set.pattern(found), looked_up));
         // A rule that skips the request, or whose lookup failed, may count nothing. So it replaces nothing.
         if one.as_ref().is_none_or(|one| matches!(one.charge, Ok(Some(Charge { lookup_error: None, .. })))) {
             replaced.extend(set.replaced_by(found));
@@ -76,16 +121,18 @@ pub(super) fn select(
     let mut selection = Selection::default();
     for (found, resolved) in resolved.into_iter().filter(|(found, _)| !replaced.contains(&found.index)) {
         let rule = set.rule(found);
-        let Some(Resolved { charge, had_key }) = resolved else {
-            selection.shadows.push((
-                rule.limit.clone(),
-                Box::pin(shadow_after_lookups(set.clone(), parts.clone(), *found)),
-            ));
+        selection.counting.extend(rule.counting());
+        let Some(Resolved { charge, had_key, refusal }) = resolved else {
+            let charge = shadow_after_lookups(set.clone(), request.parts.clone(), *found);
+            selection.shadows.push((rule.limit.clone(), Box::pin(charge)));
             continue;
         };
-        set.rules[found.index].key_watch.record(rule, parts, had_key);
+        if occasion == Occasion::Traffic {
+            set.rules[found.index].key_watch.record(rule, request.parts, had_key);
+        }
         if rule.mode == Mode::Enforce {
             selection.charges.extend(charge?);
+            selection.refusal = selection.refusal.or(refusal);
         } else {
             // A shadow rule never rejects a request, so one that has no key is simply not counted.
             selection.shadows.push((rule.limit.clone(), Box::pin(ready(charge.ok().flatten()))));

@@ -27,6 +27,8 @@ pub(super) struct RuleSet {
     pub(super) styles: Styles,
     /// Whether any rule is only for some methods.
     pub(super) has_methods: bool,
+    /// Whether any rule has an extractor, or a lookup that a request waits for.
+    pub(super) waits: bool,
     /// What only the reader of the rules file could see.
     pub(super) advice_from_file: Vec<Advice>,
     pub(super) announced: OnceLock<()>,
@@ -56,9 +58,8 @@ impl RuleSet {
     pub(super) fn matches(&self, method: &Method, overrides: &[Cow<'_, str>], path: &str) -> Matches {
         let mut matches = Matches::new();
         let mut add = |index: usize, pattern: Option<PatternId>, of_path: Coverage| {
-            let Routed { rule, route, .. } = &self.rules[index];
-            let coverage = route.covers(method, overrides).min(of_path);
-            if coverage != Coverage::None && rule.mode != Mode::Off {
+            let coverage = self.rules[index].route.covers(method, overrides).min(of_path);
+            if coverage != Coverage::None {
                 matches.push(Match { index, pattern, coverage });
             }
         };
@@ -95,14 +96,13 @@ impl RuleSet {
             .filter(|&other| rule.mode == Mode::Enforce || self.rules[other].rule.mode == Mode::Shadow)
     }
 
-    pub(super) fn named(&self, name: &str) -> Result<&Rule, ConfigError> {
-        let rules = || self.rules.iter().map(|routed| &routed.rule);
-        let unknown = || words::unknown("limit", name, rules().map(|rule| rule.limit.name()));
-        rules().find(|rule| rule.limit.name() == name).ok_or_else(unknown)
+    pub(super) fn index_of(&self, name: &str) -> Result<usize, ConfigError> {
+        let names = || self.rules.iter().map(|routed| routed.rule.limit.name());
+        names().position(|known| known == name).ok_or_else(|| words::unknown("limit", name, names()))
     }
 
     pub(super) fn counters(&self, name: &str, values: &[&str]) -> Result<Vec<(Limit, Key)>, ConfigError> {
-        let rule = self.named(name)?;
+        let rule = &self.rules[self.index_of(name)?].rule;
         let keys = rule.read_keys(values, &self.client_ip)?;
         Ok(keys.into_iter().map(|key| (rule.limit_for(&key, None), key)).collect())
     }

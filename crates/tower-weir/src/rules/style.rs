@@ -1,6 +1,6 @@
 use std::str::FromStr;
 
-use crate::{error::ConfigError, words};
+use crate::{error::ConfigError, words::Word};
 
 /// Which headers tell clients about their quota. The examples are for `api` = 100/min.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -20,18 +20,22 @@ pub enum HeaderStyle {
     None,
 }
 
+impl Word for HeaderStyle {
+    const SETTING: &str = "header style";
+    const WORDS: &[(&str, Self)] = &[
+        ("draft-6", Self::Draft6),
+        ("draft-8", Self::Draft8),
+        ("draft-12", Self::Draft12),
+        ("x-ratelimit", Self::XRateLimit),
+        ("none", Self::None),
+    ];
+}
+
 impl FromStr for HeaderStyle {
     type Err = ConfigError;
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
-        let names = [
-            ("draft-6", Self::Draft6),
-            ("draft-8", Self::Draft8),
-            ("draft-12", Self::Draft12),
-            ("x-ratelimit", Self::XRateLimit),
-            ("none", Self::None),
-        ];
-        words::choose("header style", text, &names)
+        Self::read(text)
     }
 }
 

@@ -75,10 +75,10 @@ impl MemoryStore {
         let now = self.clock.now();
         let time = |charge: &Charge| if follows_wall_clock(charge.quota()) { now.wall } else { now.steady };
         let mut fits = |charge: &Charge| {
-            let (quota, cost, now) = (charge.quota(), charge.cost, time(charge));
+            let (bounds, cost, now) = (&charge.limit.bounds(), charge.cost, time(charge));
             match locked.shard(charge).peek(charge.counter) {
-                Some(stored) => stored.counter.fits(now, quota, cost),
-                None => self.new_counter(charge).fits(now, quota, cost),
+                Some(stored) => stored.counter.fits(now, bounds, cost),
+                None => self.new_counter(charge).fits(now, bounds, cost),
             }
         };
         let admitted = operation == Operation::Charge && charges.clone().all(&mut fits);
@@ -95,27 +95,28 @@ impl MemoryStore {
         charge: &Charge,
         now: u64,
     ) -> Reading {
-        let (id, quota, cost) = (charge.counter, charge.quota(), charge.cost);
+        let (id, bounds, cost) = (charge.counter, &charge.limit.bounds(), charge.cost);
+        let quota = bounds.quota;
         if operation == Operation::Reset {
             shard.remove(id);
             self.blocks.lock(id).remove(id);
         }
         let change = |counter: &mut Counter| {
             match operation {
-                _ if admitted => return counter.admit(now, quota, cost),
+                _ if admitted => return counter.admit(now, bounds, cost),
                 Operation::Charge => {
-                    if counter.start_block(now, quota, cost, charge.limit.block_ms()) {
+                    if counter.start_block(now, bounds, cost) {
                         self.has_blocks.store(true, Relaxed);
                         self.blocks
                             .lock(id)
                             .insert(id, Stored::new(counter.block_alone(quota.algorithm()), quota));
                     }
                 }
-                Operation::Force => _ = counter.admit(now, quota, cost),
-                Operation::Refund { mark } => counter.refund(now, quota, cost, mark),
+                Operation::Force => _ = counter.admit(now, bounds, cost),
+                Operation::Refund { mark } => counter.refund(now, bounds, cost, mark),
                 Operation::Peek | Operation::Reset => {}
             }
-            counter.peek(now, quota, cost)
+            counter.peek(now, bounds, cost)
         };
         if let Some(reading) = shard.update(id, |stored| change(&mut stored.counter)) {
             return reading;

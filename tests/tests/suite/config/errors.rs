@@ -66,6 +66,8 @@ fn a_mistake_in_another_section_does_too_and_shows_no_secret() {
         ("[store]\nsentinel = { master = '', urls = 'redis://a' }", 2, "the name is empty"),
         ("[store]\nsentinel = { urls = 'redis://a' }", 2, "`master` is missing"),
         ("[client_ip]\ntrusted_proxies = ['10/8']", 2, "\"10.0.0.0/8\""),
+        ("[client_ip]\ntrusted_proxies = '10.0.0.1'\ntrusted_hops = 1", 3, "only one"),
+        ("[client_ip]\ntrusted_hops = 0", 2, "1 to 16"),
         ("[client_ip]\nipv6_prefix = 0", 2, "1 to 128"),
         ("[response]\nheaders = ['draft-6', 'draft-8']", 2, "one draft"),
         ("[exempt]\npaths = 'healthz'", 2, "slash"),

@@ -86,7 +86,7 @@ fn quotas_beyond_the_ranges_state_them() {
     says(rate.with_algorithm(Algorithm::LeakyBucket), &["burst"]);
     says(rate.token_bucket(0), &["use 1 to"]);
     says(Quota::per_day(1).leaky_bucket(36_526), &["1 to 36525", "100 years"]);
-    says(Quota::new(1, Duration::from_micros(1500)), &["whole milliseconds"]);
+    says(Quota::new(1, Duration::ZERO), &["1 ms to 366 days"]);
     says(Limit::new("a", rate).block_for(Duration::MAX), &["366 days"]);
     says("token-buckets".parse::<Algorithm>(), &["did you mean \"token-bucket\""]);
 }

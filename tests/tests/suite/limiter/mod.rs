@@ -1,5 +1,6 @@
 mod algorithms;
 mod batching;
+mod debt;
 mod floods;
 mod inputs;
 mod keys;
@@ -8,6 +9,7 @@ mod properties;
 mod recent_denials;
 mod reservations;
 mod runtimes;
+mod settings;
 mod several_limits;
 mod state_format;
 mod vectors;

@@ -36,12 +36,15 @@ fn step(rng: &mut Rng, clock: &ManualClock, period: u64) {
 #[tokio::test]
 async fn lua_and_rust_agree() {
     let (redis, clock) = (Redis::start(), clock());
-    for seed in 0..240 {
+    for seed in 0..330 {
         let (rng, stores) = (&mut Rng::with_seed(seed), redis.both_stores(&clock));
         let (key, period) = (Key::id(seed), pick(rng, &[1, 7, 1000, 60_001, DAY, 366 * DAY]));
         let scale = pick(rng, &[3, 20, 130, 10_000, 1_000_000_000_000]);
         let mut limits = [ALGORITHMS[seed as usize % 6], pick(rng, &ALGORITHMS)].map(|algorithm| {
-            let limit = Limit::new(rng.u64(..).to_string(), any_quota(rng, algorithm, period, scale));
+            let mut limit = Limit::new(rng.u64(..).to_string(), any_quota(rng, algorithm, period, scale));
+            if seed >= 240 {
+                limit = limit.max_debt(pick(rng, &[0, 0, 1, scale / 3, u64::MAX]));
+            }
             if rng.u8(..3) == 0 { limit.block_for(ms(rng.u64(1..=period))).unwrap() } else { limit }
         });
         let mut open: Vec<(u64, [Reservation; 2])> = Vec::new();

@@ -1,16 +1,21 @@
+mod axum_extractors;
 mod client_ip;
 mod extractors;
 mod grpc;
+mod handlers;
 mod header_merging;
 mod headers;
+mod hooks;
 mod key_mistakes;
 mod paths;
 mod policies;
 mod proxies;
+mod questions;
 mod readings;
 mod rules;
 mod service;
 mod shadow;
+mod wiring;
 
 use axum::{Router, extract::Request, http::StatusCode};
 use tower_weir::{Limiter, ManualClock, Quota, RateLimitLayer, Rule, Rules};

@@ -75,3 +75,24 @@ async fn a_balancer_that_appends_its_own_address_is_warned_of() {
         assert_eq!(logs.count("all come to one client"), warnings, "{chain}");
     }
 }
+
+#[test]
+fn hops_are_counted_from_the_peer_whatever_their_addresses() {
+    let cases = [
+        (1, "198.51.100.1, 192.0.2.1", "192.0.2.1"),
+        (2, "10.9.9.9, 192.0.2.1, 198.51.100.1", "192.0.2.1"),
+        (2, "192.0.2.1", "192.0.2.1"),
+        (2, "192.0.2.1, garbage", "203.0.113.9"),
+    ];
+    for (hops, chain, client) in cases {
+        let (mut head, _) =
+            weir_tests::web::request("/", &[&format!("x-forwarded-for: {chain}")]).into_parts();
+        head.extensions.insert(tower_weir::PeerAddr::new(([203, 0, 113, 9], 1).into()));
+        let file = tower_weir::config::Config::parse(&format!("[client_ip]\ntrusted_hops = {hops}")).unwrap();
+        assert!(file.notes().next().unwrap().contains("safe only if"));
+        for client_ip in [&ClientIp::behind_hops(hops).unwrap(), file.rules().client_ip()] {
+            assert_eq!(client_ip.address(&head).unwrap().to_string(), client, "{chain}");
+        }
+    }
+    crate::limiter::says(ClientIp::behind_hops(0), &["1 to 16"]);
+}

@@ -8,7 +8,7 @@ use crate::{
     algorithm::Reading,
     charge::Charge,
     clock::Clock,
-    quota::{Algorithm, Quota},
+    quota::{Algorithm, Bounds},
     store::Operation,
 };
 
@@ -46,20 +46,22 @@ pub(super) fn clock_record(clock: &Clock, manual_time: Option<u64>) -> Vec<u8> {
 /// A quota, for the charges that have one `position` in their requests.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct QuotaRecord {
-    quota: Quota,
-    block_ms: u64,
+    bounds: Bounds,
     position: usize,
 }
 
 impl QuotaRecord {
     pub(super) fn new(charge: &Charge, position: usize) -> Self {
-        Self { quota: charge.quota(), block_ms: charge.limit.block_ms(), position }
+        Self { bounds: charge.limit.bounds(), position }
     }
 
     pub(super) fn write(&self, out: &mut Vec<u8>) {
-        let quota = self.quota;
+        let Bounds { quota, block_ms, most_used } = self.bounds;
         out.extend([number(quota.algorithm()), self.position as u8]);
-        write_numbers(out, [quota.limit(), quota.period_ms(), quota.burst(), self.block_ms]);
+        write_numbers(
+            out,
+            [quota.limit(), quota.period_ms(), quota.burst(), block_ms, most_used.unwrap_or(0)],
+        );
     }
 }
 

@@ -1,0 +1,14 @@
+use super::rate::Quota;
+
+/// Costs and debts saturate here, far above any limit and within what Lua counts exactly.
+pub(crate) const MAX_UNITS: u64 = 100_000_000_000_000;
+
+/// What a counter is held to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Bounds {
+    pub(crate) quota: Quota,
+    /// How long a denial blocks the key, or 0.
+    pub(crate) block_ms: u64,
+    /// Usage above this is forgiven.
+    pub(crate) most_used: Option<u64>,
+}

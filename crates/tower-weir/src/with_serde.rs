@@ -1,0 +1,90 @@
+//! Settings in the rules file's words, for an application's own configuration.
+
+use std::{fmt, marker::PhantomData, str::FromStr};
+
+use serde::{
+    Deserialize, Deserializer, Serialize, Serializer,
+    de::{self, Visitor},
+};
+
+use crate::{
+    error::ConfigError,
+    limit::FailurePolicy,
+    limiter::Usage,
+    quota::{Algorithm, Quota},
+    rules::{HeaderStyle, MissingKey, Mode},
+    words::Word,
+};
+
+/// Reads a `T` from its text. The example is for the error about any other kind of value.
+struct Text<T>(&'static str, PhantomData<T>);
+
+impl<T: FromStr<Err = ConfigError>> Visitor<'_> for Text<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "text such as {:?}", self.0)
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        text.parse().map_err(E::custom)
+    }
+}
+
+/// As text, with the algorithm and the burst: `"10/s burst 20"`.
+impl Serialize for Quota {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{self:#}"))
+    }
+}
+
+impl<'de> Deserialize<'de> for Quota {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_str(Text("100/min", PhantomData))
+    }
+}
+
+macro_rules! as_word {
+    ($($setting:ty),*) => {$(
+        impl Serialize for $setting {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_str(self.word())
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $setting {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                deserializer.deserialize_str(Text(Self::default().word(), PhantomData))
+            }
+        }
+    )*};
+}
+
+as_word!(Algorithm, FailurePolicy, HeaderStyle, MissingKey, Mode);
+
+/// What a client may see of its own usage, so without the key. `remaining` is null if it is unlimited.
+///
+/// ```json
+/// { "limit": "api", "quota": "100/min", "remaining": 99, "reset_ms": 60000, "blocked_ms": null }
+/// ```
+impl Serialize for Usage {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Usage<'a> {
+            limit: &'a str,
+            quota: Quota,
+            remaining: Option<u64>,
+            reset_ms: u64,
+            blocked_ms: Option<u64>,
+        }
+        let quota = self.limit().quota();
+        let usage = Usage {
+            limit: self.limit().name(),
+            quota,
+            remaining: (!quota.is_unlimited()).then(|| self.remaining()),
+            reset_ms: self.reset().as_millis() as u64,
+            blocked_ms: self.blocked_for().map(|time| time.as_millis() as u64),
+        };
+        usage.serialize(serializer)
+    }
+}
