@@ -1,4 +1,4 @@
--- Decides the requests that are left, each in turn.
+-- Decides the requests that are left, each in turn, and at the end writes the strings that changed.
 
 -- Each algorithm's meter, by the algorithm's number.
 local NEW_METER = {
@@ -9,6 +9,18 @@ local NEW_METER = {
   [4] = function() return bucket(false) end,
   [5] = function() return bucket(true) end,
 }
+
+local quotas = {}
+local function quota_at(offset)
+  if not quotas[offset] then
+    local algorithm, position, limit, period, capacity, block, most = read(QUOTA, batch, offset)
+    quotas[offset] = {
+      algorithm = algorithm, position = position, limit = limit, period = period, capacity = capacity, block = block,
+      most = most > 0 and most,
+    }
+  end
+  return quotas[offset]
+end
 
 -- A request has all its counters open at once, so each position in it has meters of its own. They
 -- are made on demand, because Redis runs this whole text for every call.
@@ -41,9 +53,9 @@ end
 -- Gives that number, and the offset of the next request.
 local function decide(offset, most)
   local operation, last, index, which, count, cost, mark, after = read(PART, batch, offset)
-  local quota, raw = quotas[which], raws[index]
+  local quota, raw = quota_at(which), raws[index]
   local meter, capacity = meter_for(quota), quota.capacity
-  if not (raw or meter.listed or is_free(KEYS[index])) then error(FOREIGN, 0) end
+  if not (raw or meter.listed or all_free or call('EXISTS', KEYS[index]) == 0) then error(FOREIGN, 0) end
   local at, blocked, used, exists = meter.open(raw, quota, KEYS[index])
 
   if quota.most and used > quota.most then used = quota.most end
@@ -90,7 +102,7 @@ local first_row, last_problem = 0, nil
 local function decide_all()
   while cursor < #batch do
     first_row = row_count + 1
-    cursor = admit(cursor) or select(2, decide(cursor))
+    cursor = select(2, decide(cursor))
   end
 end
 
@@ -107,4 +119,8 @@ while true do
   until last == 1
 end
 
-return finish(last_problem)
+for index = 1, #KEYS do
+  if lifetimes[index] then call('SET', KEYS[index], raws[index], 'PX', lifetimes[index]) end
+end
+local answer = table.concat(rows, '', 1, row_count)
+return last_problem and { answer, last_problem } or answer

@@ -5,8 +5,8 @@
 /// The whole script. `prelude.lua` opens with its contract.
 pub const SCRIPT: &str = concat!(
     include_str!("prelude.lua"),
-    include_str!("batch.lua"),
-    include_str!("shortcuts.lua"),
+    include_str!("shortcut.lua"),
+    include_str!("helpers.lua"),
     include_str!("fixed_window.lua"),
     include_str!("sliding_counter.lua"),
     include_str!("bucket.lua"),

@@ -1,13 +1,14 @@
 -- Decides a batch of requests, in order, at one instant.
 --
 -- KEYS     every counter that the batch touches, once each
--- ARGV[1]  CLOCK: the time in ms (negative: ask Redis), and the least expiry to set
--- ARGV[2]  QUOTA records: algorithm, position in its request, limit, period, capacity, block time,
+-- ARGV[1]  HEADER: the time in ms (negative: ask Redis), the least expiry to set, and the offset of
+--          the first PART
+--          QUOTA records: algorithm, position in its request, limit, period, capacity, block time,
 --          and the most units that count as used (0: all do)
--- ARGV[3]  PART records, one per limit of a request: operation, 1 if this is the request's last
---          part, index in KEYS, index of the quota, how many equal requests, cost, mark
+--          PART records, one per limit of a request: operation, 1 if this is the request's last
+--          part, index in KEYS, offset of the quota, how many equal requests, cost, mark
 --
--- Result   { ROW records, the last error if a request failed }
+-- Result   ROW records or, if a request failed, { ROW records, the last error }
 --          Each request has rows for its last part, then for the one before, and so on:
 --            admitted  n > 0, remaining, reset, delay, mark     as the last of n requests saw them
 --            the rest  0, remaining, reset, retry, block left   retry: 0 fits, -1 never can
@@ -21,7 +22,7 @@
 --   refund(units, mark)   -> units used
 --   dump(block left)      -> the string to store, if it is one, and its expiry
 
-local CLOCK, QUOTA, PART, ROW = '<dd', '<BBddddd', '<BBHHHdd', '<ddddd'
+local HEADER, QUOTA, PART, ROW = '<ddI4', '<BBddddd', '<BBHI4Hdd', '<ddddd'
 local CHARGE, FORCE, REFUND = 0, 2, 3 -- and 1, which only peeks
 
 -- Every stored state opens with MAGIC, the time of its last write, and the block left then.
@@ -47,47 +48,26 @@ local MAX_USED = 1e14
 local call, pack, read = redis.call, struct.pack, struct.unpack
 local format, sub = string.format, string.sub
 
-local now, least_expiry = read(CLOCK, ARGV[1])
+local KEYS, batch = KEYS, ARGV[1]
+-- `cursor` is where the request at hand starts.
+local now, least_expiry, cursor = read(HEADER, batch)
 if now < 0 then
   local time = call('TIME')
   local micros = time[2] + 0
   now = time[1] * 1000 + (micros - micros % 1000) / 1000
 end
 
--- An error while this is set is the server's, such as a full memory, and not one key's.
-local writing = false
+-- Each key's string, and its expiry once that has changed.
+local raws, lifetimes = call('MGET', unpack(KEYS)), {}
+local rows, row_count = {}, 0
+
+-- MGET reports a key of another type as missing. One EXISTS usually clears the whole batch.
+local strings = 0
+for index = 1, #KEYS do
+  if raws[index] then strings = strings + 1 end
+end
+local all_free = strings == #KEYS or call('EXISTS', unpack(KEYS)) == strings
 
 -- Formatting is slow, so expiries are rounded until most keys of a batch share one.
 local expiries = {}
-
--- Keeps a state for half a second to a second after it is idle and unblocked. `at` is ahead of
--- `now` after the clock has stepped back.
-local function expiry(at, idle, block)
-  local time = at - now + (block > idle and block or idle) + 1000
-  time = time - time % 500
-  local text = expiries[time]
-  if not text then
-    text = format('%d', time < least_expiry and least_expiry or time)
-    expiries[time] = text
-  end
-  return text
-end
-
--- Quotient and remainder of a * b / c, for operands below 2^47. Exact while the quotient is
--- below 2^53; a larger one is only ever compared with far smaller bounds.
-local function muldiv(a, b, c)
-  local product = a * b
-  if product < 2 ^ 53 then
-    local rest = product % c
-    return (product - rest) / c, rest
-  end
-  -- Long multiplication in base 32 keeps every step below 2^53.
-  local small, quotient, rest = a % c, 0, 0
-  for shift = 45, 0, -5 do
-    local step = rest * 32 + small * (math.floor(b / 2 ^ shift) % 32)
-    rest = step % c
-    quotient = quotient * 32 + (step - rest) / c
-  end
-  return quotient + (a - small) / c * b, rest
-end
 

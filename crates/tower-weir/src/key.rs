@@ -74,9 +74,15 @@ impl Key {
             // This is the usual key, so it skips the formatter, which would take a twentieth of a request's time.
             IpAddr::V4(address) => {
                 let mut text = ArrayString::new();
-                for (before, octet) in ["ip:", ".", ".", "."].into_iter().zip(address.octets()) {
-                    text.push_str(before);
-                    text.push_str(itoa::Buffer::new().format(octet));
+                text.push_str("ip");
+                for (before, octet) in [':', '.', '.', '.'].into_iter().zip(address.octets()) {
+                    text.push(before);
+                    for place in [100, 10] {
+                        if octet >= place {
+                            text.push(char::from(b'0' + octet / place % 10));
+                        }
+                    }
+                    text.push(char::from(b'0' + octet % 10));
                 }
                 Self(text)
             }

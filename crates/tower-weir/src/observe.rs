@@ -34,6 +34,10 @@ impl Outcome {
         Self::Dropped,
     ];
 
+    pub(crate) fn denies(self) -> bool {
+        matches!(self, Self::Denied | Self::DeniedLocally | Self::FailedClosed)
+    }
+
     pub(crate) fn label(self) -> &'static str {
         match self {
             Self::Allowed => "allowed",

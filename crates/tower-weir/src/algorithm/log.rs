@@ -8,15 +8,20 @@ use crate::quota::{Algorithm, MAX_UNITS, Quota};
 const STEPS: u64 = 64;
 
 /// `sliding-window` and `sliding-log`. Running totals make every question a binary search.
+///
+/// Both ends of the log are kept here and not on the heap, as most requests need no more.
 #[derive(Debug, Default)]
 pub(super) struct Log {
-    /// In order of time. None is empty.
-    entries: VecDeque<Entry>,
+    /// The entries before the newest, in order of time. None is empty.
+    older: VecDeque<Entry>,
+    /// In an empty log it ends at 0, and its total is the base.
+    newest: Entry,
+    oldest_ends: u64,
     /// The running total before the first entry. Totals wrap.
     base: u64,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Entry {
     ends: u64,
     total: u64,
@@ -24,61 +29,85 @@ struct Entry {
 
 impl Log {
     pub(super) fn heap_size(&self) -> usize {
-        self.entries.capacity() * size_of::<Entry>()
+        self.older.capacity() * size_of::<Entry>()
     }
 
-    fn expired(&self, at: u64) -> usize {
-        match self.entries.front() {
-            Some(oldest) if oldest.ends <= at => self.entries.partition_point(|entry| entry.ends <= at),
-            _ => 0,
-        }
+    fn older_expired(&self, at: u64) -> usize {
+        self.older.partition_point(|entry| entry.ends <= at)
     }
 
     fn total_before(&self, index: usize) -> u64 {
-        let previous = index.checked_sub(1).and_then(|index| self.entries.get(index));
+        let previous = index.checked_sub(1).and_then(|index| self.older.get(index));
         previous.map_or(self.base, |entry| entry.total)
     }
 
-    fn total(&self) -> u64 {
-        self.total_before(self.entries.len())
+    /// The running total through the entries that have ended.
+    fn expired_total(&self, at: u64) -> u64 {
+        if at < self.oldest_ends {
+            self.base
+        } else if at < self.newest.ends {
+            self.total_before(self.older_expired(at))
+        } else {
+            self.newest.total
+        }
+    }
+
+    fn find_oldest(&mut self) {
+        self.oldest_ends = self.older.front().unwrap_or(&self.newest).ends;
     }
 }
 
 impl Meter for Log {
     fn used(&self, at: u64, _period: u64) -> u64 {
-        self.total().wrapping_sub(self.total_before(self.expired(at)))
+        self.newest.total.wrapping_sub(self.expired_total(at))
     }
 
     fn wait(&self, at: u64, _period: u64, target: u64) -> u64 {
-        let total = self.total();
-        let frees = self.entries.partition_point(|entry| total.wrapping_sub(entry.total) > target);
-        self.entries.get(frees).map_or(0, |entry| entry.ends - at)
+        let total = self.newest.total;
+        if total.wrapping_sub(self.base) == target + 1 {
+            return self.oldest_ends - at;
+        }
+        let frees = self.older.partition_point(|entry| total.wrapping_sub(entry.total) > target);
+        self.older.get(frees).unwrap_or(&self.newest).ends - at
     }
 
     fn take(&mut self, at: u64, quota: Quota, units: u64) -> Taken {
-        let (period, expired) = (quota.period_ms(), self.expired(at));
-        self.base = self.total_before(expired);
-        self.entries.drain(..expired);
-
+        let period = quota.period_ms();
         let rounds = quota.algorithm() == Algorithm::SlidingWindow && quota.limit() > STEPS;
         let ends = period + if rounds { at.next_multiple_of(period.div_ceil(STEPS)) } else { at };
-        let units = units.min(MAX_UNITS - self.used(at, period));
-        let total = self.total().wrapping_add(units);
-        match self.entries.back_mut() {
-            Some(newest) if newest.ends >= ends || units == 0 => newest.total = total,
-            _ => self.entries.push_back(Entry { ends, total }),
+        if self.oldest_ends <= at {
+            self.base = self.expired_total(at);
+            self.older.drain(..self.older_expired(at));
+            if self.newest.ends <= at {
+                self.newest.ends = ends;
+            }
+            self.find_oldest();
         }
-        Taken { mark: self.entries.back().map_or(ends, |newest| newest.ends), delay: 0 }
+
+        let units = units.min(MAX_UNITS - self.newest.total.wrapping_sub(self.base));
+        if self.newest.ends < ends && units > 0 {
+            self.older.push_back(self.newest);
+            self.newest.ends = ends;
+        }
+        self.newest.total = self.newest.total.wrapping_add(units);
+        Taken { mark: self.newest.ends, delay: 0 }
     }
 
     fn refund(&mut self, _at: u64, _quota: Quota, units: u64, mark: u64) {
-        let Ok(index) = self.entries.binary_search_by_key(&mark, |entry| entry.ends) else { return };
-        let held = self.total_before(index + 1).wrapping_sub(self.total_before(index));
-        for entry in self.entries.range_mut(index..) {
+        let index = self.older.partition_point(|entry| entry.ends < mark);
+        let entry = *self.older.get(index).unwrap_or(&self.newest);
+        if entry.ends != mark {
+            return;
+        }
+        let held = entry.total.wrapping_sub(self.total_before(index));
+        for entry in self.older.range_mut(index..).chain([&mut self.newest]) {
             entry.total = entry.total.wrapping_sub(units.min(held));
         }
         if units >= held {
-            self.entries.remove(index);
+            if self.older.remove(index).is_none() {
+                self.newest = self.older.pop_back().unwrap_or(Entry { ends: 0, total: self.base });
+            }
+            self.find_oldest();
         }
     }
 }

@@ -6,9 +6,9 @@ use http::request::Parts;
 use super::rejection::Rejection;
 use crate::{
     extract::Refusal,
-    limiter::{Allowed, Decision, Denied, Limiter, Receipt, Related},
+    limiter::{Allowed, Begun, Denied, Limiter, Related, Shadow},
     problems::Reason,
-    rules::{Counting, Occasion, Rules, Selection},
+    rules::{Counting, Occasion, Rules, Selected, Selection},
 };
 
 pub(super) type Verdict = Result<Pass, Rejection>;
@@ -22,53 +22,55 @@ pub(super) struct Pass {
     pub(super) refusal: Option<Refusal>,
 }
 
-/// Either way the request's head comes back with the verdict.
-pub(super) enum Admission {
-    Decided(Parts, Verdict),
-    Waiting(BoxFuture<'static, (Parts, Verdict)>),
-}
-
-pub(super) fn admit(limiter: &Limiter, rules: &Rules, mut head: Parts) -> Admission {
-    if rules.is_empty() {
-        limiter.problems().uncounted(Reason::NoLimits, "the layer has no rules; add a limit");
-    }
-    let (decision, rest) = match rules.select_now(&head) {
-        Some(Ok(selection)) => begin(limiter, selection, &head),
-        Some(Err(error)) => return Admission::Decided(head, Err(error.into())),
-        None => {
-            let (limiter, rules) = (limiter.clone(), rules.clone());
-            return Admission::Waiting(Box::pin(async move {
-                let (decision, rest) = match rules.select(&mut head, Occasion::Traffic).await {
-                    Ok(selection) => begin(&limiter, selection, &head),
-                    Err(error) => return (head, Err(error.into())),
-                };
-                (head, rest.verdict(decision.finish().await))
-            }));
-        }
-    };
-    if decision.needs_redis() {
-        return Admission::Waiting(Box::pin(async move { (head, rest.verdict(decision.finish().await)) }));
-    }
-    Admission::Decided(head, rest.verdict(decision.conclude()))
-}
-
 /// What a verdict needs besides the limiter's decision.
-struct Rest {
-    related: Related,
+#[derive(Default)]
+pub(super) struct Rest {
     counting: Vec<Counting>,
     refusal: Option<Refusal>,
 }
 
-fn begin(limiter: &Limiter, selection: Selection, head: &Parts) -> (Decision, Rest) {
-    let Selection { charges, shadows, counting, refusal } = selection;
-    let shadows = shadows.into_iter().map(|(limit, charge)| limiter.shadow(limit, charge));
-    let related = Related { shadows: shadows.collect(), outer: head.extensions.get().cloned() };
-    (limiter.begin(charges), Rest { related, counting, refusal })
+impl Rest {
+    pub(super) fn verdict(self, decided: Result<Allowed, Denied>) -> Verdict {
+        Ok(Pass { allowed: decided?, counting: self.counting, refusal: self.refusal })
+    }
 }
 
-impl Rest {
-    fn verdict(self, decided: Result<Receipt, Denied>) -> Verdict {
-        let Self { related, counting, refusal } = self;
-        Ok(Pass { allowed: Allowed::new(decided?, related), counting, refusal })
+pub(super) enum Admission {
+    Decided(Verdict),
+    Waiting(BoxFuture<'static, Result<Allowed, Denied>>, Rest),
+}
+
+/// For rules that have nothing to wait for.
+pub(super) fn admit(limiter: &Limiter, rules: &Rules, head: &Parts) -> Admission {
+    if rules.is_empty() {
+        limiter.problems().uncounted(Reason::NoLimits, "the layer has no rules; add a limit");
     }
+    let (begun, rest) = match rules.select_now(head) {
+        Ok(Selected::One(charge)) => (limiter.begin_one(charge, related(Vec::new(), head)), Rest::default()),
+        Ok(Selected::Any(selection)) => begin(limiter, *selection, head),
+        Err(error) => return Admission::Decided(Err(error.into())),
+    };
+    match begun {
+        Begun::Decided(decided) => Admission::Decided(rest.verdict(decided)),
+        Begun::Waiting(decision) => Admission::Waiting(decision, rest),
+    }
+}
+
+/// For rules with extractors or lookups. The request's head comes back with the verdict.
+pub(super) async fn look_up_and_admit(limiter: Limiter, rules: Rules, mut head: Parts) -> (Parts, Verdict) {
+    let (begun, rest) = match rules.select(&mut head, Occasion::Traffic).await {
+        Ok(selection) => begin(&limiter, selection, &head),
+        Err(error) => return (head, Err(error.into())),
+    };
+    (head, rest.verdict(begun.finish().await))
+}
+
+fn begin(limiter: &Limiter, selection: Selection, head: &Parts) -> (Begun, Rest) {
+    let Selection { charges, shadows, counting, refusal } = selection;
+    let shadows = shadows.into_iter().map(|(limit, charge)| limiter.shadow(limit, charge));
+    (limiter.begin(charges, related(shadows.collect(), head)), Rest { counting, refusal })
+}
+
+fn related(shadows: Vec<Shadow>, head: &Parts) -> Related {
+    Related { shadows, outer: head.extensions.get().cloned() }
 }

@@ -12,11 +12,12 @@ use tokio::time::{Sleep, sleep};
 use tower_service::Service;
 
 use super::{
-    admit::{Pass, Verdict},
+    admit::{Pass, Rest, Verdict},
     body::ResponseBody,
     hooks::OwnBody,
     respond::{Finished, Responder},
 };
+use crate::limiter::{Allowed, Denied};
 
 pin_project! {
     /// The future of a [`RateLimit`](crate::RateLimit) service.
@@ -35,7 +36,16 @@ pin_project! {
     #[project_replace = Taken]
     pub(super) enum State<S, B, F> {
         // `inner` is ready. The future's bounds do not say that it can be cloned, so it brings the function.
-        Deciding { verdict: BoxFuture<'static, (Parts, Verdict)>, inner: S, clone_inner: fn(&S) -> S, body: B },
+        Deciding {
+            decision: BoxFuture<'static, Result<Allowed, Denied>>,
+            rest: Rest,
+            inner: S,
+            clone_inner: fn(&S) -> S,
+            head: Parts,
+            body: B,
+        },
+        // The same, for rules whose extractors and lookups need the request's head.
+        LookingUp { verdict: BoxFuture<'static, (Parts, Verdict)>, inner: S, clone_inner: fn(&S) -> S, body: B },
         // A leaky bucket holds the request back. `inner` is not ready, so it holds no permit meanwhile.
         Delayed { delay: Option<Pin<Box<Sleep>>>, inner: S, request: Box<Request<B>>, pass: Pass },
         Calling { #[pin] response: F, pass: Pass },
@@ -91,9 +101,25 @@ where
         let mut this = self.project();
         loop {
             let (response, pass) = match this.state.as_mut().project() {
-                Projected::Deciding { verdict, .. } => {
+                Projected::Deciding { decision, .. } => {
+                    let decided = ready!(decision.as_mut().poll(cx));
+                    if let Taken::Deciding { rest, inner, clone_inner, head, body, .. } =
+                        this.state.as_mut().project_replace(State::Done)
+                    {
+                        let verdict = rest.verdict(decided);
+                        this.state.set(State::decided(
+                            inner,
+                            clone_inner,
+                            (head, body),
+                            verdict,
+                            this.responder,
+                        ));
+                    }
+                    continue;
+                }
+                Projected::LookingUp { verdict, .. } => {
                     let (head, verdict) = ready!(verdict.as_mut().poll(cx));
-                    if let Taken::Deciding { inner, clone_inner, body, .. } =
+                    if let Taken::LookingUp { inner, clone_inner, body, .. } =
                         this.state.as_mut().project_replace(State::Done)
                     {
                         this.state.set(State::decided(

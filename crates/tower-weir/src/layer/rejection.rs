@@ -132,6 +132,8 @@ fn quota_exceeded(denied: &Denied) -> Response<Bytes> {
 fn problem(status: StatusCode, json: Vec<u8>) -> Response<Bytes> {
     let mut response = Response::new(json.into());
     *response.status_mut() = status;
+    // The quota headers follow, and growing the map for them would hash every name again.
+    response.headers_mut().reserve(8);
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
     response
 }

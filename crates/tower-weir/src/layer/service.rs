@@ -9,7 +9,7 @@ use http::{Request, Response};
 use tower_service::Service;
 
 use super::{
-    admit::{Admission, admit},
+    admit::{Admission, admit, look_up_and_admit},
     body::ResponseBody,
     future::{ResponseFuture, State},
     grpc::Protocol,
@@ -60,17 +60,27 @@ where
             protocol: Protocol::of(&head),
             request: None,
         };
-        let state = match admit(limiter, &rules, head) {
-            Admission::Decided(head, Ok(pass)) if pass.allowed.delay().is_zero() => {
+        if rules.wait() {
+            let verdict = Box::pin(look_up_and_admit(limiter.clone(), Rules::clone(&rules), head));
+            let state = State::LookingUp { verdict, inner: self.take_ready(), clone_inner: S::clone, body };
+            return ResponseFuture::new(state, responder);
+        }
+        let state = match admit(limiter, &rules, &head) {
+            Admission::Decided(Ok(pass)) if pass.allowed.delay().is_zero() => {
                 responder.remember(&head);
                 State::calling(&mut self.inner, Request::from_parts(head, body), pass)
             }
-            Admission::Decided(head, verdict) => {
+            Admission::Decided(verdict) => {
                 State::decided(self.take_ready(), S::clone, (head, body), verdict, &mut responder)
             }
-            Admission::Waiting(verdict) => {
-                State::Deciding { verdict, inner: self.take_ready(), clone_inner: S::clone, body }
-            }
+            Admission::Waiting(decision, rest) => State::Deciding {
+                decision,
+                rest,
+                inner: self.take_ready(),
+                clone_inner: S::clone,
+                head,
+                body,
+            },
         };
         ResponseFuture::new(state, responder)
     }

@@ -31,7 +31,8 @@ pub(crate) struct Related {
 }
 
 impl Allowed {
-    pub(crate) fn new(receipt: Receipt, related: Related) -> Self {
+    #[inline]
+    pub(super) fn new(receipt: Receipt, related: Related) -> Self {
         Self(Arc::new(Admission { receipt, related }))
     }
 

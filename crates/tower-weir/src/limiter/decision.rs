@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use futures_util::future::join_all;
-use smallvec::SmallVec;
+use futures_util::future::{BoxFuture, join_all};
+use smallvec::{SmallVec, smallvec};
 use tokio::time::Instant;
 
 use super::{
+    allowed::{Allowed, Related},
     denied::Denied,
     engine::Engine,
     pending::{self, Account, Group, Pending, State, Turn},
@@ -19,7 +20,7 @@ use crate::{
     algorithm::Reading,
     charge::{Charge, Charges},
     limit::Scope,
-    observe,
+    observe::{self, Outcome},
     quota::Algorithm,
     store::{
         Answer, Operation,
@@ -34,7 +35,22 @@ pub(super) enum Purpose {
     Shadow,
 }
 
-pub(crate) struct Decision {
+/// A decision that has gone as far as it can without waiting.
+pub(crate) enum Begun {
+    Decided(Result<Allowed, Denied>),
+    Waiting(BoxFuture<'static, Result<Allowed, Denied>>),
+}
+
+impl Begun {
+    pub(crate) async fn finish(self) -> Result<Allowed, Denied> {
+        match self {
+            Self::Decided(result) => result,
+            Self::Waiting(result) => result.await,
+        }
+    }
+}
+
+pub(super) struct Decision {
     engine: Arc<Engine>,
     pending: SmallVec<[Pending; 1]>,
     purpose: Purpose,
@@ -52,12 +68,28 @@ impl Decision {
         decision
     }
 
-    pub(crate) fn needs_redis(&self) -> bool {
+    /// The decision on one charge that Redis has failed to decide. It needs Redis no more.
+    pub(super) fn after(failure: Failure, engine: Arc<Engine>, charge: Charge) -> Self {
+        let pending = smallvec![Pending { charge, state: State::Waiting(Turn::Redis), error: None }];
+        let mut decision = Self { engine, pending, purpose: Purpose::Enforce, for_redis: Groups::new() };
+        decision.record_redis(&smallvec![0], Err(failure));
+        decision.take_local_steps();
+        decision
+    }
+
+    pub(super) fn into_begun(self, related: Related) -> Begun {
+        if self.needs_redis() {
+            return Begun::Waiting(Box::pin(async move { Ok(Allowed::new(self.finish().await?, related)) }));
+        }
+        Begun::Decided(self.conclude().map(|receipt| Allowed::new(receipt, related)))
+    }
+
+    fn needs_redis(&self) -> bool {
         !self.for_redis.is_empty()
     }
 
     /// Asks Redis, if that is needed, and gives the result.
-    pub(crate) async fn finish(mut self) -> Result<Receipt, Denied> {
+    pub(super) async fn finish(mut self) -> Result<Receipt, Denied> {
         let Some(remote) = self.engine.remote.as_deref().filter(|_| self.needs_redis()) else {
             return self.conclude();
         };
@@ -81,13 +113,13 @@ impl Decision {
     }
 
     /// The result of a decision that does not [need Redis](Self::needs_redis).
-    pub(crate) fn conclude(mut self) -> Result<Receipt, Denied> {
+    pub(super) fn conclude(mut self) -> Result<Receipt, Denied> {
         let is_denied = self.pending.iter().any(Pending::denies);
         if is_denied {
             self.give_back();
         }
         for pending in self.counted() {
-            self.observe(pending);
+            observe(&pending.charge, &pending.reading(), pending.outcome(), self.purpose);
             if let (Some(error), false, Purpose::Enforce) = (&pending.error, is_denied, self.purpose) {
                 observe::uncounted(error.kind().label());
             }
@@ -204,22 +236,19 @@ impl Decision {
             *state = State::Read(*reading, account.decided_by());
         }
     }
+}
 
-    fn observe(&self, pending: &Pending) {
-        let (is_shadow, outcome) = (self.purpose == Purpose::Shadow, pending.outcome());
-        pending.charge.limit.decisions().count(is_shadow, outcome);
-        let reading = match &pending.state {
-            State::Read(reading, _) | State::Paid(reading, _) => *reading,
-            _ => Reading::default(),
-        };
-        let (limit, key, outcome) = (pending.charge.limit.name(), &pending.charge.key, outcome.label());
-        if !pending.denies() {
-            tracing::trace!(limit, %key, outcome, remaining = reading.remaining, "limit checked");
-        } else if is_shadow {
-            tracing::info!(limit, %key, outcome, "a shadow limit would have denied the request");
-        } else {
-            tracing::debug!(limit, %key, outcome, retry_after = ?reading.retry_after(), "request denied");
-        }
+/// Counts and logs what became of a charge.
+pub(super) fn observe(charge: &Charge, reading: &Reading, outcome: Outcome, purpose: Purpose) {
+    let (is_shadow, denies) = (purpose == Purpose::Shadow, outcome.denies());
+    charge.limit.decisions().count(is_shadow, outcome);
+    let (limit, key, outcome) = (&charge.limit, &charge.key, outcome.label());
+    if !denies {
+        tracing::trace!(limit = limit.name(), %key, outcome, remaining = reading.remaining, "limit checked");
+    } else if is_shadow {
+        tracing::info!(limit = limit.name(), %key, outcome, "a shadow limit would have denied the request");
+    } else {
+        tracing::debug!(limit = limit.name(), %key, outcome, retry_after = ?reading.retry_after(), "request denied");
     }
 }
 

@@ -62,7 +62,7 @@ impl Engine {
             (Account::Redis | Account::Lease(_), Some(remote)) => {
                 settlement::send(remote, &self.outbox, operation, correction)
             }
-            _ => Settling::Done(self.memory.run(operation, [&correction].into_iter()).first()),
+            _ => Settling::Done(self.memory.run_one(operation, &correction).1),
         }
     }
 
@@ -76,7 +76,7 @@ impl Engine {
         let reading = match (settling, account, &self.remote) {
             (Settling::Done(reading), ..) => reading,
             (Settling::Sent(first_try), _, Some(remote)) => first_try.wait(remote.store.timeout()).await?,
-            (_, Account::Memory, _) => self.memory.run(Operation::Peek, [&charge].into_iter()).first(),
+            (_, Account::Memory, _) => self.memory.run_one(Operation::Peek, &charge).1,
             _ => self.peek(charge.clone()).await?.reading,
         };
         // The cost has been paid, so there is nothing to retry.
@@ -88,14 +88,14 @@ impl Engine {
             let reading = Reading { remaining: u64::MAX, ..Reading::default() };
             return Ok(Usage { charge, reading, decided_by: DecidedBy::Local });
         }
-        let (answer, decided_by) = match self.remote_for(&charge) {
+        let (reading, decided_by) = match self.remote_for(&charge) {
             Some(remote) => {
                 let result = remote.run(Operation::Peek, &charge, Caller::Request).await;
-                (result.map_err(|failure| remote.report(failure))?, DecidedBy::Redis)
+                (result.map_err(|failure| remote.report(failure))?.first(), DecidedBy::Redis)
             }
-            None => (self.memory.run(Operation::Peek, [&charge].into_iter()), DecidedBy::Local),
+            None => (self.memory.run_one(Operation::Peek, &charge).1, DecidedBy::Local),
         };
-        Ok(Usage { charge, reading: answer.first(), decided_by })
+        Ok(Usage { charge, reading, decided_by })
     }
 
     pub(super) async fn reset(&self, charge: &Charge) -> Result<(), StoreError> {
@@ -103,7 +103,7 @@ impl Engine {
             return Ok(());
         }
         // For a shared limit, this clears what the local policy has counted.
-        self.memory.run(Operation::Reset, [charge].into_iter());
+        self.memory.run_one(Operation::Reset, charge);
         let (Some(remote), Some(leases)) = (self.remote_for(charge), &self.leases) else { return Ok(()) };
         leases.cancel(charge);
         let result = remote.run(Operation::Reset, charge, Caller::Request).await;

@@ -2,10 +2,11 @@ use std::{fmt, sync::Arc};
 
 use super::{
     allowed::{Allowed, Related},
-    decision::{Decision, Purpose},
+    decision::{Begun, Decision, Purpose},
     denied::Denied,
     engine::Engine,
     health::Health,
+    lone,
     names::Names,
     reservation::Reservation,
     shadow::Shadow,
@@ -75,7 +76,7 @@ impl Limiter {
         charges: I,
     ) -> impl Future<Output = Result<Allowed, Denied>> + Send + use<'_, I> {
         let charges = charge::merge(charges);
-        async move { Ok(Allowed::new(self.begin(charges).finish().await?, Related::default())) }
+        async move { self.begin(charges, Related::default()).finish().await }
     }
 
     /// Charges an `estimate` now, to be [settled](Reservation::settle) when the real cost is known.
@@ -154,8 +155,18 @@ impl Limiter {
     }
 
     /// Starts to decide charges that each have a counter of their own.
-    pub(crate) fn begin(&self, charges: Charges) -> Decision {
-        Decision::begin(self.engine.clone(), charges, Purpose::Enforce)
+    pub(crate) fn begin(&self, charges: Charges, related: Related) -> Begun {
+        match charges.into_inner() {
+            Ok([only]) => self.begin_one(only, related),
+            Err(charges) => {
+                Decision::begin(self.engine.clone(), charges, Purpose::Enforce).into_begun(related)
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn begin_one(&self, charge: Charge, related: Related) -> Begun {
+        lone::begin(&self.engine, charge, related)
     }
 
     /// Has a shadow rule's `charge` decided on the side, once it is known.

@@ -2,7 +2,8 @@
 //!
 //! The `handle` starts a `decision`, in which each charge is `pending` until a `step` has it decided: by a
 //! `lease`, by `recent` denials, in memory, in Redis, or by the failure `policy`. The result is a [`Denied`],
-//! or a `receipt` inside an [`Allowed`]. Whatever happens after that goes through the `outbox`.
+//! or a `receipt` inside an [`Allowed`]. A `lone` charge takes a shorter way to the same result. Whatever
+//! happens after that goes through the `outbox`.
 
 mod allowed;
 mod builder;
@@ -12,6 +13,7 @@ mod engine;
 mod handle;
 mod health;
 mod lease;
+mod lone;
 mod names;
 mod outbox;
 mod pending;
@@ -34,4 +36,4 @@ pub use self::{
     reservation::Reservation,
     usage::{DecidedBy, Usage},
 };
-pub(crate) use self::{allowed::Related, decision::Decision, receipt::Receipt};
+pub(crate) use self::{allowed::Related, decision::Begun, shadow::Shadow};

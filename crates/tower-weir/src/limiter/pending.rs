@@ -91,6 +91,14 @@ impl Pending {
         }
     }
 
+    /// What its store said, or zeros.
+    pub(super) fn reading(&self) -> Reading {
+        match &self.state {
+            State::Read(reading, _) | State::Paid(reading, _) => *reading,
+            _ => Reading::default(),
+        }
+    }
+
     /// How the key stands, if a store has said.
     pub(super) fn into_usage(self) -> Option<Usage> {
         let (reading, decided_by) = match self.state {

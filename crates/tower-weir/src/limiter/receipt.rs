@@ -13,9 +13,9 @@ use super::{
     settlement::Settling,
     usage::{DecidedBy, Usage},
 };
-use crate::{error::StoreError, limit::Limit};
+use crate::{algorithm::Reading, charge::Charge, error::StoreError, limit::Limit};
 
-pub(crate) struct Receipt {
+pub(super) struct Receipt {
     pub(super) engine: Arc<Engine>,
     payments: SmallVec<[Payment; 1]>,
     /// The limits that were unlimited, or failed open.
@@ -29,6 +29,14 @@ struct Payment {
     usage: Usage,
     account: Account,
     is_settled: AtomicBool,
+}
+
+impl Payment {
+    #[inline]
+    fn new(charge: Charge, reading: Reading, account: Account) -> Self {
+        let usage = Usage { charge, reading, decided_by: account.decided_by() };
+        Self { usage, account, is_settled: AtomicBool::new(false) }
+    }
 }
 
 impl Receipt {
@@ -50,10 +58,15 @@ impl Receipt {
                 receipt.unpaid.push(charge.limit);
                 continue;
             };
-            let usage = Usage { charge, reading, decided_by: account.decided_by() };
-            receipt.payments.push(Payment { usage, account, is_settled: AtomicBool::new(false) });
+            receipt.payments.push(Payment::new(charge, reading, account));
         }
         receipt
+    }
+
+    #[inline]
+    pub(super) fn of_one(engine: Arc<Engine>, charge: Charge, reading: Reading, account: Account) -> Self {
+        let payments = [Payment::new(charge, reading, account)].into();
+        Self { engine, payments, unpaid: Vec::new(), any_failed_open: false, error: None }
     }
 
     pub(super) fn usages(&self) -> impl Iterator<Item = &Usage> + Clone {

@@ -84,22 +84,32 @@ impl Recent {
     ) -> Option<SmallVec<[Option<Reading>; 1]>> {
         let now = self.clock.steady_ms();
         let mut must_renew = false;
-        let recall = |charge: &Charge| {
-            self.table.lock(charge.counter).update(charge.counter, |entry| {
-                if !entry.holds_at(now) || !entry.charge.equals(charge) {
-                    return None;
-                }
-                if now >= entry.renew {
-                    must_renew = true;
-                    entry.renew = u64::MAX;
-                }
-                Some(entry.reading.aged(now - entry.heard))
-            })?
-        };
-        let readings: SmallVec<_> = charges.map(recall).collect();
+        let readings: SmallVec<_> =
+            charges.map(|charge| self.look_up(charge, now, &mut must_renew)).collect();
         let is_enough = need == Need::Any || readings.iter().all(Option::is_some);
         let denies = readings.iter().flatten().any(|reading: &Reading| !reading.fits());
         (is_enough && denies && !must_renew).then_some(readings)
+    }
+
+    /// What is remembered of a request's only charge, if that denies it.
+    pub(super) fn recall_one(&self, charge: &Charge) -> Option<Reading> {
+        let until = Some(self.until.load(SeqCst)).filter(|until| *until > 0)?;
+        let now = Some(self.clock.steady_ms()).filter(|now| *now < until)?;
+        let mut must_renew = false;
+        self.look_up(charge, now, &mut must_renew).filter(|reading| !reading.fits() && !must_renew)
+    }
+
+    fn look_up(&self, charge: &Charge, now: u64, must_renew: &mut bool) -> Option<Reading> {
+        self.table.lock(charge.counter).update(charge.counter, |entry| {
+            if !entry.holds_at(now) || !entry.charge.equals(charge) {
+                return None;
+            }
+            if now >= entry.renew {
+                *must_renew = true;
+                entry.renew = u64::MAX;
+            }
+            Some(entry.reading.aged(now - entry.heard))
+        })?
     }
 
     pub(super) fn asking<'a>(&self, charges: impl Iterator<Item = &'a Charge>) -> Asked {

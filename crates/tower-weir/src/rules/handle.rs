@@ -7,7 +7,7 @@ use super::{
     explain,
     resolve::KeyError,
     rule::Mode,
-    select::{self, Occasion, Selection},
+    select::{self, Occasion, Selected, Selection},
     set::RuleSet,
     style::Styles,
 };
@@ -98,9 +98,15 @@ impl Rules {
         }
     }
 
-    /// What the request must pay, or `None` if these rules have to [wait](Self::select) to know.
-    pub(crate) fn select_now(&self, request: &Parts) -> Option<Result<Selection, KeyError>> {
-        (!self.0.waits).then(|| select::select_now(&self.0, request))
+    /// Whether only [`select`](Self::select) can tell what a request must pay.
+    pub(crate) fn wait(&self) -> bool {
+        self.0.waits
+    }
+
+    /// What the request must pay, under rules that do not [wait](Self::wait).
+    #[inline]
+    pub(crate) fn select_now(&self, request: &Parts) -> Result<Selected, KeyError> {
+        select::select_now(&self.0, request)
     }
 
     /// What the request must pay. Extractors leave their values in it.

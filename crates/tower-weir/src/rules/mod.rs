@@ -34,7 +34,7 @@ pub use self::{
 };
 pub(crate) use self::{
     resolve::KeyError,
-    select::{Occasion, Selection},
+    select::{Occasion, Selected, Selection},
     statuses::Counting,
     style::Styles,
 };

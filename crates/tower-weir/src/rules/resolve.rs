@@ -52,6 +52,7 @@ pub(super) struct Resolved {
 }
 
 /// `pattern` is the rule's path pattern that matched.
+#[inline]
 pub(super) fn resolve(
     rule: &Rule,
     request: &Incoming<'_>,
@@ -66,6 +67,7 @@ pub(super) fn resolve(
     }
 }
 
+#[inline]
 fn charge(
     rule: &Rule,
     request: &Incoming<'_>,

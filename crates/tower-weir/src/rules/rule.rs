@@ -207,6 +207,10 @@ impl Rule {
         self.skip_if.as_ref().is_some_and(|skip| skip(request))
     }
 
+    pub(super) fn counts_every_status(&self) -> bool {
+        self.counted_statuses.is_empty()
+    }
+
     /// The statuses that the rule counts, unless it counts all.
     pub(super) fn counting(&self) -> Option<Counting> {
         let statuses = &self.counted_statuses;

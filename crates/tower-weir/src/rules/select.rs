@@ -10,7 +10,7 @@ use super::{
     method,
     resolve::{self, KeyError, LookedUp, Resolved, resolve},
     rule::Mode,
-    set::{Match, Matches, RuleSet},
+    set::{Match, Matches, Routed, RuleSet},
     statuses::Counting,
 };
 use crate::{
@@ -39,10 +39,28 @@ pub(crate) enum Occasion {
     Question,
 }
 
+pub(crate) enum Selected {
+    /// The usual case: one enforced charge, and nothing else.
+    One(Charge),
+    Any(Box<Selection>),
+}
+
 /// Selects under rules that have nothing to [wait for](RuleSet::waits).
-pub(super) fn select_now(set: &Arc<RuleSet>, parts: &Parts) -> Result<Selection, KeyError> {
+#[inline]
+pub(super) fn select_now(set: &Arc<RuleSet>, parts: &Parts) -> Result<Selected, KeyError> {
     let request = Incoming::new(parts, &set.client_ip);
-    gather(set, &request, &matching(set, &request), Vec::new(), Occasion::Traffic)
+    let matches = matching(set, &request);
+    if let [found] = &matches[..]
+        && let Routed { rule, key_watch, .. } = &set.rules[found.index]
+        && rule.mode == Mode::Enforce
+        && rule.counts_every_status()
+    {
+        let Resolved { charge, had_key, .. } =
+            resolve(rule, &request, set.pattern(found), LookedUp::default());
+        key_watch.record(rule, parts, had_key);
+        return Ok(charge?.map_or_else(|| Selected::Any(Box::default()), Selected::One));
+    }
+    Ok(Selected::Any(Box::new(gather(set, &request, &matches, Vec::new(), Occasion::Traffic)?)))
 }
 
 /// Runs the extractors, then the lookups side by side, and selects.

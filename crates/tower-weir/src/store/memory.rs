@@ -82,19 +82,28 @@ impl MemoryStore {
             }
         };
         let admitted = operation == Operation::Charge && charges.clone().all(&mut fits);
-        let readings =
-            charges.map(|charge| self.apply(locked.shard(charge), operation, admitted, charge, time(charge)));
-        Answer { admitted, readings: readings.collect() }
+        let apply =
+            |charge| self.apply(locked.shard(charge), operation, Some(admitted), charge, time(charge)).1;
+        Answer { admitted, readings: charges.map(apply).collect() }
     }
 
+    /// Runs `operation` on one counter. Gives whether that admitted the charge, and the reading.
+    pub(crate) fn run_one(&self, operation: Operation, charge: &Charge) -> (bool, Reading) {
+        let mut shard = self.counters.lock(charge.counter);
+        let now =
+            if follows_wall_clock(charge.quota()) { self.clock.wall_ms() } else { self.clock.steady_ms() };
+        self.apply(&mut shard, operation, None, charge, now)
+    }
+
+    /// `admitted` is the verdict on the whole request, or `None` if this counter has the only say.
     fn apply(
         &self,
         shard: &mut Shard<Stored>,
         operation: Operation,
-        admitted: bool,
+        admitted: Option<bool>,
         charge: &Charge,
         now: u64,
-    ) -> Reading {
+    ) -> (bool, Reading) {
         let (id, bounds, cost) = (charge.counter, &charge.limit.bounds(), charge.cost);
         let quota = bounds.quota;
         if operation == Operation::Reset {
@@ -102,8 +111,10 @@ impl MemoryStore {
             self.blocks.lock(id).remove(id);
         }
         let change = |counter: &mut Counter| {
+            if admitted.unwrap_or_else(|| operation == Operation::Charge && counter.fits(now, bounds, cost)) {
+                return (true, counter.admit(now, bounds, cost));
+            }
             match operation {
-                _ if admitted => return counter.admit(now, bounds, cost),
                 Operation::Charge => {
                     if counter.start_block(now, bounds, cost) {
                         self.has_blocks.store(true, Relaxed);
@@ -116,17 +127,17 @@ impl MemoryStore {
                 Operation::Refund { mark } => counter.refund(now, bounds, cost, mark),
                 Operation::Peek | Operation::Reset => {}
             }
-            counter.peek(now, bounds, cost)
+            (false, counter.peek(now, bounds, cost))
         };
-        if let Some(reading) = shard.update(id, |stored| change(&mut stored.counter)) {
-            return reading;
+        if let Some(result) = shard.update(id, |stored| change(&mut stored.counter)) {
+            return result;
         }
         let mut counter = self.new_counter(charge);
-        let reading = change(&mut counter);
+        let (admitted, reading) = change(&mut counter);
         if (admitted || operation == Operation::Force) && cost > 0 {
             shard.insert(id, Stored::new(counter, quota));
         }
-        reading
+        (admitted, reading)
     }
 
     /// The state of a counter that is not in the table: empty, but for a block that has outlived it.

@@ -66,3 +66,20 @@ async fn a_request_that_is_dropped_in_the_queue_is_not_sent() {
     assert!(futures_util::FutureExt::now_or_never(burst(&limiter, &limit, &key(), 3)).is_none());
     assert_eq!(remaining(&limiter, &limit).await, 5);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_quiet_instance_sends_one_command_for_a_request() {
+    let redis = Redis::start();
+    let (limiter, limit) =
+        (redis.limiter(), Limit::new("api", weir_tests::quota(weir_tests::ALGORITHMS[0], 100, 60_000)));
+    limiter.check(&limit, &Key::global()).await.unwrap();
+    let before = (redis.script_calls(), redis.calls("ping"));
+    let requests = tokio::spawn(async move {
+        for _ in 0..20 {
+            tokio::time::sleep(weir_tests::ms(8)).await;
+            limiter.check(&limit, &Key::global()).await.unwrap();
+        }
+    });
+    requests.await.unwrap();
+    assert_eq!((redis.script_calls(), redis.calls("ping")), (before.0 + 20, before.1));
+}

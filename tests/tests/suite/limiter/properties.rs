@@ -94,6 +94,32 @@ async fn lua_and_rust_agree() {
     }
 }
 
+/// An unlimited charge beside a request's own takes it past the ways for one charge. In Redis, a cap on
+/// debt that is never reached takes it past the script's shortcut.
+#[tokio::test]
+async fn the_short_ways_agree_with_the_general_one() {
+    let (redis, clock) = (Redis::start(), clock());
+    let beside = Charge::new(&Limit::new("beside", Quota::unlimited()), &key());
+    for seed in 0..96 {
+        let rng = &mut Rng::with_seed(seed);
+        let limiter = &redis.both_stores(&clock)[seed as usize / 6 % 2];
+        let (period, scale) = (pick(rng, &[7, 1000, DAY]), pick(rng, &[3, 130, 1_000_000]));
+        let mut short = Limit::new("api", any_quota(rng, ALGORITHMS[seed as usize % 6], period, scale));
+        if rng.u8(..4) == 0 {
+            short = short.block_for(ms(rng.u64(1..=period))).unwrap();
+        }
+        let general = short.clone().max_debt(u64::MAX);
+        let keys = ["short", "general"].map(|way| Key::id(format!("{way}{seed}")));
+        for turn in 0..150 {
+            step(rng, &clock, period / 4);
+            let cost = any_cost(rng, short.quota());
+            let one = limiter.check_all([Charge::new(&short, &keys[0]).cost(cost)]).await;
+            let other = limiter.check_all([Charge::new(&general, &keys[1]).cost(cost), beside.clone()]).await;
+            assert_eq!(Seen::of(&one), Seen::of(&other), "seed {seed}, turn {turn}, {short:?}, cost {cost}");
+        }
+    }
+}
+
 /// The most units that the algorithm may admit in any one period.
 pub fn bound(quota: Quota) -> u64 {
     match quota.algorithm() {

@@ -10,7 +10,7 @@ mod values;
 
 use http::{HeaderMap, header::RETRY_AFTER};
 
-use self::values::{X_RATELIMIT, seconds};
+use self::values::{X_RATELIMIT, number, seconds};
 pub(super) use self::{
     report::{Report, Usages},
     values::DRAFT_6,
@@ -22,13 +22,7 @@ use crate::{
 
 pub(super) fn write<'a>(report: &Report<'a, impl Usages<'a>>, headers: &mut HeaderMap, styles: Styles) {
     match styles.draft {
-        Some(HeaderStyle::Draft6) => {
-            let [limit, remaining, reset, _] = DRAFT_6;
-            let is_ours = single::write(report, headers, [limit, remaining, reset], |usage| {
-                seconds(values::wait(usage))
-            });
-            lists::write_quotas(report, headers, is_ours);
-        }
+        Some(HeaderStyle::Draft6) => write_draft_6(report, headers),
         Some(draft) => lists::write_named(report, headers, draft),
         None => {}
     }
@@ -39,8 +33,28 @@ pub(super) fn write<'a>(report: &Report<'a, impl Usages<'a>>, headers: &mut Head
     }
 }
 
+fn write_draft_6<'a>(report: &Report<'a, impl Usages<'a>>, headers: &mut HeaderMap) {
+    let [limit, remaining, reset, policy] = DRAFT_6;
+    // Usually there is one limit and nothing to merge with, which spares looking each name up twice.
+    if let Some(usage) = report.only()
+        && !headers.keys().any(|name| name.as_str().starts_with("ratelimit"))
+    {
+        let quota = usage.limit().quota();
+        headers.insert(limit, number(quota.limit()));
+        headers.insert(remaining, number(usage.remaining()));
+        headers.insert(reset, number(seconds(values::wait(usage))));
+        if let Some(value) = values::policy(quota) {
+            headers.insert(policy, value);
+        }
+        return;
+    }
+    let is_ours =
+        single::write(report, headers, [limit, remaining, reset], |usage| seconds(values::wait(usage)));
+    lists::write_quotas(report, headers, is_ours);
+}
+
 pub(super) fn retry_after(headers: &mut HeaderMap, denied: &Denied) {
     if let Some(wait) = denied.retry_after() {
-        headers.entry(RETRY_AFTER).or_insert_with(|| seconds(wait).max(1).into());
+        headers.entry(RETRY_AFTER).or_insert_with(|| number(seconds(wait).max(1)));
     }
 }

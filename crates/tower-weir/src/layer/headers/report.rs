@@ -23,6 +23,14 @@ impl<'a, U: Usages<'a>> Report<'a, U> {
         self.denied.is_some_and(|denied| denied.retry_after().is_none())
     }
 
+    /// The one usage that there is to describe, if there is just one.
+    pub(super) fn only(&self) -> Option<&'a Usage> {
+        let mut usages = self.usages.clone();
+        let only = usages.next().filter(|_| usages.next().is_none())?;
+        let explains = |denied: &Denied| denied.longest().is_some_and(|longest| std::ptr::eq(longest, only));
+        self.denied.is_none_or(|denied| explains(denied) && only.retry_after().is_some()).then_some(only)
+    }
+
     /// The usages, with only the closest to its end of those that are `alike`.
     pub(super) fn distinct(&self, alike: fn(&Usage, &Usage) -> bool) -> impl Iterator<Item = &'a Usage> {
         let all = self.usages.clone().enumerate();

@@ -2,9 +2,10 @@
 
 use std::{fmt::Write, sync::LazyLock, time::Duration};
 
+use arrayvec::ArrayString;
 use http::{HeaderName, HeaderValue};
 
-use crate::limiter::Usage;
+use crate::{limiter::Usage, quota::Quota};
 
 pub(super) const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
 pub(super) const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
@@ -37,6 +38,15 @@ pub(super) fn number(value: u64) -> HeaderValue {
     }
     let (end, digits) = (4 * (value as usize + 1), value.max(1).ilog10() as usize + 1);
     HeaderValue::from_static(&SMALL[end - digits..end])
+}
+
+/// Draft 6's policy for one quota.
+pub(super) fn policy(quota: Quota) -> Option<HeaderValue> {
+    let mut text = ArrayString::<48>::new();
+    text.push_str(itoa::Buffer::new().format(quota.limit()));
+    text.push_str(";w=");
+    text.push_str(itoa::Buffer::new().format(seconds(quota.period())));
+    HeaderValue::from_str(&text).ok()
 }
 
 /// Appends a number and what stands before it, such as `;w=`.

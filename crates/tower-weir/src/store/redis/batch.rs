@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 use super::{
     failure::{Failure, bad_key},
     job::{Job, Queued, Sharing},
-    script::{self, ChargeRecord, QuotaRecord, Row, Rows},
+    script::{self, Argument, ChargeRecord, QuotaRecord, Row, Rows},
 };
 use crate::{
     charge::Charge,
@@ -134,21 +134,17 @@ impl Batch {
             command.arg(Vec::from_iter(keys));
             return command;
         }
-        let mut quotas = Vec::new();
-        for quota in &self.quotas {
-            quota.write(&mut quotas);
-        }
-        let mut charges = Vec::with_capacity(self.runs.len() * 24);
+        let mut argument = Argument::new(clock, self.manual_time, self.runs.len());
+        let quotas = argument.add_quotas(&self.quotas);
         for run in &self.runs {
-            for (count, charge) in (1..).zip(&run.charges) {
-                charge.write(&mut charges, run.operation, count == run.charges.len(), run.jobs.len());
-            }
+            argument.add_request(run.operation, &run.charges, run.jobs.len(), &quotas);
         }
-        let mut command = script::command(with_body, self.keys.len(), self.names.len() + charges.len());
+        let mut command =
+            script::command(with_body, self.keys.len(), self.names.len() + argument.bytes().len());
         for key in keys {
             command.arg(key);
         }
-        command.arg(script::clock_record(clock, self.manual_time)).arg(quotas).arg(charges);
+        command.arg(argument.bytes());
         command
     }
 

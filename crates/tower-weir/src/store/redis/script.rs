@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use redis::{Cmd, Value};
+use smallvec::SmallVec;
 
 use crate::{
     algorithm::Reading,
@@ -36,12 +37,82 @@ pub(super) fn command(body: bool, keys: usize, bytes: usize) -> Cmd {
     command
 }
 
-pub(super) fn clock_record(clock: &Clock, manual_time: Option<u64>) -> Vec<u8> {
-    let now = manual_time.or_else(|| clock.supplied_ms());
-    // A manual clock says nothing about how long a test really takes.
-    let least_expiry = if manual_time.is_some() { 3_600_000.0 } else { 0.0 };
-    [now.map_or(-1.0, |now| now as f64), least_expiry].map(f64::to_le_bytes).concat()
+/// The script's one argument, while it is written: the header, then the quotas, then the charges.
+pub(super) struct Argument(Vec<u8>);
+
+impl Argument {
+    pub(super) fn new(clock: &Clock, manual_time: Option<u64>, charges: usize) -> Self {
+        let now = manual_time.or_else(|| clock.supplied_ms());
+        // A manual clock says nothing about how long a test really takes.
+        let least_expiry: f64 = if manual_time.is_some() { 3_600_000.0 } else { 0.0 };
+        let mut bytes = Vec::with_capacity(128 + 26 * charges);
+        bytes.extend(now.map_or(-1.0, |now| now as f64).to_le_bytes());
+        bytes.extend(least_expiry.to_le_bytes());
+        // The offset of the first charge goes here.
+        bytes.extend([0; 4]);
+        Self(bytes)
+    }
+
+    /// Writes all the quotas, and gives the offset of each.
+    pub(super) fn add_quotas(&mut self, quotas: &[QuotaRecord]) -> SmallVec<[Offset; 4]> {
+        let add = |QuotaRecord { bounds, position }: &QuotaRecord| {
+            let (offset, Bounds { quota, block_ms, most_used }) = (self.next_offset(), *bounds);
+            self.0.extend([number(quota.algorithm()), *position as u8]);
+            self.add_numbers([
+                quota.limit(),
+                quota.period_ms(),
+                quota.burst(),
+                block_ms,
+                most_used.unwrap_or(0),
+            ]);
+            offset
+        };
+        let offsets = quotas.iter().map(add).collect();
+        let first_charge = self.next_offset();
+        self.0[16..20].copy_from_slice(&first_charge.0);
+        offsets
+    }
+
+    /// Writes the `charges` of a request, which stands for so many equal `requests`.
+    pub(super) fn add_request(
+        &mut self,
+        operation: Operation,
+        charges: &[ChargeRecord],
+        requests: usize,
+        quotas: &[Offset],
+    ) {
+        let (code, mark) = match operation {
+            Operation::Charge => (0, 0),
+            Operation::Peek | Operation::Reset => (1, 0),
+            Operation::Force => (2, 0),
+            Operation::Refund { mark } => (3, mark),
+        };
+        for (count, charge) in (1..).zip(charges) {
+            self.0.extend([code, (count == charges.len()).into()]);
+            self.0.extend((charge.key as u16 + 1).to_le_bytes());
+            self.0.extend(quotas[charge.quota].0);
+            self.0.extend((requests as u16).to_le_bytes());
+            self.add_numbers([charge.cost, mark]);
+        }
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    fn next_offset(&self) -> Offset {
+        Offset((self.0.len() as u32 + 1).to_le_bytes())
+    }
+
+    fn add_numbers<const N: usize>(&mut self, numbers: [u64; N]) {
+        for number in numbers {
+            self.0.extend((number as f64).to_le_bytes());
+        }
+    }
 }
+
+/// A place in the argument. Lua counts from 1.
+pub(super) struct Offset([u8; 4]);
 
 /// A quota, for the charges that have one `position` in their requests.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,15 +125,6 @@ impl QuotaRecord {
     pub(super) fn new(charge: &Charge, position: usize) -> Self {
         Self { bounds: charge.limit.bounds(), position }
     }
-
-    pub(super) fn write(&self, out: &mut Vec<u8>) {
-        let Bounds { quota, block_ms, most_used } = self.bounds;
-        out.extend([number(quota.algorithm()), self.position as u8]);
-        write_numbers(
-            out,
-            [quota.limit(), quota.period_ms(), quota.burst(), block_ms, most_used.unwrap_or(0)],
-        );
-    }
 }
 
 /// One charge of a request. `key` and `quota` are indices in its batch, from 0.
@@ -70,29 +132,6 @@ pub(super) struct ChargeRecord {
     pub(super) key: usize,
     pub(super) quota: usize,
     pub(super) cost: u64,
-}
-
-impl ChargeRecord {
-    /// `is_last` ends the request, and `requests` says how many equal ones it stands for.
-    pub(super) fn write(&self, out: &mut Vec<u8>, operation: Operation, is_last: bool, requests: usize) {
-        let (code, mark) = match operation {
-            Operation::Charge => (0, 0),
-            Operation::Peek | Operation::Reset => (1, 0),
-            Operation::Force => (2, 0),
-            Operation::Refund { mark } => (3, mark),
-        };
-        out.extend([code, is_last.into()]);
-        for number in [self.key + 1, self.quota + 1, requests] {
-            out.extend((number as u16).to_le_bytes());
-        }
-        write_numbers(out, [self.cost, mark]);
-    }
-}
-
-fn write_numbers<const N: usize>(out: &mut Vec<u8>, numbers: [u64; N]) {
-    for number in numbers {
-        out.extend((number as f64).to_le_bytes());
-    }
 }
 
 /// How one limit fared for consecutive equal requests.
@@ -112,9 +151,9 @@ pub(super) struct Rows<'a> {
 
 impl<'a> Rows<'a> {
     pub(super) fn new(reply: &'a Value) -> Option<Self> {
-        let (rows, problem) = match reply.as_sequence()? {
-            [Value::BulkString(rows)] => (rows, &[][..]),
-            [Value::BulkString(rows), Value::BulkString(problem)] => (rows, &problem[..]),
+        let (rows, problem) = match (reply, reply.as_sequence()) {
+            (Value::BulkString(rows), _) => (rows, &[][..]),
+            (_, Some([Value::BulkString(rows), Value::BulkString(problem)])) => (rows, &problem[..]),
             _ => return None,
         };
         Some(Self { rows: rows.as_chunks().0.iter(), problem })

@@ -29,25 +29,36 @@ impl Server {
         Self { shared, connector: Arc::new(connector), driver: Background::default() }
     }
 
-    pub(super) async fn run(&self, job: Job) -> Result<Answer, Failure> {
-        let host = self.driver.ensure(|| self.new_driver()).map_err(Failure::NotRun)?;
+    /// Queues the job at once, so that the future does not have to hold it.
+    pub(super) fn run(&self, job: Job) -> impl Future<Output = Result<Answer, Failure>> {
         let (deadline, caller) = (job.deadline, job.caller);
-        let (queued, reply) = Queued::new(job);
-        self.shared.submit(queued, Instant::now).map_err(Failure::NotRun)?;
-        if host == Host::OtherRuntime && caller == Caller::Background {
-            // The first poll may be in a destructor, on a runtime that is ending and has no timers left.
-            tokio::task::yield_now().await;
-        }
-        match host {
-            Host::OtherRuntime => Box::pin(self.wait_on_other_runtime(reply, deadline)).await,
-            // The driver keeps the deadline, which spares each request a timer.
-            Host::CallersRuntime | Host::Unknown => received(reply).await,
+        let submitted = self.driver.ensure(|| self.new_driver()).and_then(|host| {
+            let (queued, reply) = Queued::new(job);
+            self.shared.submit(queued, host, Instant::now).map(|()| (host, reply))
+        });
+        async move {
+            match submitted.map_err(Failure::NotRun)? {
+                (Host::OtherRuntime, reply) => {
+                    Box::pin(self.wait_on_other_runtime(reply, deadline, caller)).await
+                }
+                // The driver keeps the deadline, which spares each request a timer.
+                (Host::CallersRuntime | Host::Unknown, reply) => received(reply).await,
+            }
         }
     }
 
     /// Leaves the deadline to the driver for as long as that shows signs of life. If its runtime stands
     /// still, the driver moves to this one, so that only the requests until then are affected.
-    async fn wait_on_other_runtime(&self, reply: Reply, deadline: Instant) -> Result<Answer, Failure> {
+    async fn wait_on_other_runtime(
+        &self,
+        reply: Reply,
+        deadline: Instant,
+        caller: Caller,
+    ) -> Result<Answer, Failure> {
+        if caller == Caller::Background {
+            // The first poll may be in a destructor, on a runtime that is ending and has no timers left.
+            tokio::task::yield_now().await;
+        }
         let mut reply = std::pin::pin!(received(reply));
         if let Ok(result) = timeout_at(deadline, &mut reply).await {
             return result;

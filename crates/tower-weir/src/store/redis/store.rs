@@ -4,6 +4,7 @@
 use std::sync::OnceLock;
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::{BoxFuture, Either, FutureExt};
 use tokio::{runtime::Handle, time::Instant};
 
 #[cfg(feature = "cluster")]
@@ -101,26 +102,35 @@ impl RedisStore {
         self.options.is_sharded()
     }
 
-    /// Runs `operation` on the charges, atomically. The first poll puts it in the queue.
-    pub(crate) async fn run(
+    /// Runs `operation` on the charges, atomically. It is in the queue by the first poll.
+    pub(crate) fn run(
         &self,
         operation: Operation,
         charges: Charges,
         deadline: Instant,
         caller: Caller,
-    ) -> Result<Answer, Failure> {
+    ) -> impl Future<Output = Result<Answer, Failure>> {
         let job = Job::new(operation, charges, deadline, caller, &self.options.clock);
-        #[cfg(feature = "cluster")]
-        if let Some(cluster) = self.found_cluster.get() {
-            return Box::pin(cluster.run(job)).await;
-        }
-        let result = match &self.topology {
-            Topology::Single(server) => server.run(job).await,
+        // The other topologies are boxed, so that a single server does not pay for the size of their futures.
+        let running: Either<_, BoxFuture<'_, _>> = match &self.topology {
             #[cfg(feature = "cluster")]
-            Topology::Cluster(cluster) => return Box::pin(cluster.run(job)).await,
+            Topology::Cluster(cluster) => Either::Right(Box::pin(cluster.run(job))),
             #[cfg(feature = "sentinel")]
-            Topology::Sentinel(sentinel) => Box::pin(sentinel.run(job)).await,
+            Topology::Sentinel(sentinel) => {
+                Either::Right(Box::pin(sentinel.run(job).map(|result| self.unless_redirected(result))))
+            }
+            Topology::Single(server) => {
+                #[cfg(feature = "cluster")]
+                if let Some(cluster) = self.found_cluster.get() {
+                    return Either::Right(Box::pin(cluster.run(job)) as _);
+                }
+                Either::Left(server.run(job).map(|result| self.unless_redirected(result)))
+            }
         };
+        running
+    }
+
+    fn unless_redirected(&self, result: Result<Answer, Failure>) -> Result<Answer, Failure> {
         match result {
             Err(Failure::Moved(_) | Failure::Ask(_)) => Err(self.met_a_cluster()),
             other => other,

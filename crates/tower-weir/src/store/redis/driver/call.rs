@@ -136,14 +136,17 @@ fn deadline_in_flight(queued: &Queued) -> Option<Instant> {
 
 /// Sorts `jobs` into as few batches as the server allows.
 fn pack(jobs: &[Queued], options: &Options) -> Vec<Batch> {
-    let mut batches: Vec<Batch> = Vec::new();
+    let mut batches: Vec<Batch> = Vec::with_capacity(1);
     let mut open_batches = HashMap::new();
     let sharded = options.is_sharded();
     for (index, Queued { job, .. }) in jobs.iter().enumerate() {
         if batches.last().is_some_and(|last| last.must_precede(job)) {
             open_batches.clear();
         }
-        let batch = *open_batches.entry(batch_label(job, sharded)).or_insert(batches.len());
+        let batch = match jobs {
+            [_] => 0,
+            _ => *open_batches.entry(batch_label(job, sharded)).or_insert(batches.len()),
+        };
         if batch == batches.len() {
             let expected_jobs = if batches.is_empty() && !sharded { jobs.len() } else { 1 };
             batches.push(Batch::new(job, expected_jobs));

@@ -1,7 +1,9 @@
 //! The jobs that wait to be sent to one server.
 
-use std::{collections::VecDeque, task::Waker};
+use std::{collections::VecDeque, sync::Weak, task::Waker};
 
+use futures_util::future::{BoxFuture, Fuse};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
@@ -11,6 +13,9 @@ use crate::{
 
 /// A batch is full at this weight, where its script takes Redis about a millisecond.
 const FULL: usize = 2048;
+
+/// The driver's task. Whoever holds the lock can poll it.
+pub(super) type Turns = Mutex<Fuse<BoxFuture<'static, ()>>>;
 
 /// Jobs in order of deadline, which for one caller is the order that it made them in.
 #[derive(Default)]
@@ -25,6 +30,10 @@ pub(super) struct Queue {
     pub(super) min_batch: usize,
     /// Wakes the driver. It is taken when it is used, and the driver puts it back at each turn.
     pub(super) driver: Option<Waker>,
+    /// The driver itself, for a caller to take a turn with.
+    pub(super) task: Weak<Turns>,
+    /// No call is in flight, and the last held one job, so the next job has nothing to wait for.
+    pub(super) is_quiet: bool,
     pub(super) turns: u64,
     /// Rises with each new driver, so that one that has been replaced can tell.
     pub(super) generation: u64,

@@ -1,7 +1,8 @@
 //! What a driver shares with its callers. It outlives the driver, which can be replaced.
 
-use std::sync::Arc;
+use std::{sync::Arc, task::Context};
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -9,7 +10,7 @@ use super::queue::Queue;
 use crate::{
     error::StoreError,
     key::Key,
-    store::redis::{breaker::Breaker, failure::overloaded, job::Queued, options::Options},
+    store::redis::{background::Host, breaker::Breaker, failure::overloaded, job::Queued, options::Options},
 };
 
 pub(in crate::store::redis) struct Shared {
@@ -36,6 +37,7 @@ impl Shared {
     pub(in crate::store::redis) fn submit(
         &self,
         queued: Queued,
+        host: Host,
         now: impl FnOnce() -> Instant,
     ) -> Result<(), StoreError> {
         self.breaker.admit()?;
@@ -43,10 +45,14 @@ impl Shared {
         if !queue.has_room_for(&queued.job, self.options.queue_capacity) {
             return Err(overloaded(&self.name));
         }
-        let driver = queue.push(queued, now);
+        let Some(driver) = queue.push(queued, now) else { return Ok(()) };
+        // A lone job is sent from here. A hop to the driver's task would make tokio rouse a second thread.
+        let is_lone = std::mem::take(&mut queue.is_quiet) && host == Host::CallersRuntime;
+        let task = is_lone.then(|| queue.task.upgrade()).flatten();
         drop(queue);
-        if let Some(driver) = driver {
-            driver.wake();
+        match task.as_ref().and_then(|task| task.try_lock()) {
+            Some(mut task) => _ = task.poll_unpin(&mut Context::from_waker(&driver)),
+            None => driver.wake(),
         }
         Ok(())
     }

@@ -52,7 +52,7 @@ impl Silence {
 
     /// For how many whole deadlines Redis has been silent.
     pub(super) fn deadlines(&self) -> u128 {
-        self.witnessed.as_nanos() / self.timeout.as_nanos()
+        if self.witnessed < self.timeout { 0 } else { self.witnessed.as_nanos() / self.timeout.as_nanos() }
     }
 
     /// The error for a job whose deadline has passed. Redis is to blame only if it was silent for half

@@ -156,6 +156,7 @@ impl State {
         self.pacing.record(now - call.sent);
         observe::redis_call(call.jobs.len(), now - call.sent);
 
+        self.shared.queue.lock().is_quiet = call.jobs.len() == 1 && self.calls.is_empty();
         let delivered = call.deliver(replies, &self.shared.name);
         self.script_is_missing |= delivered.script_is_missing;
         if delivered.hides_shards && !self.shared.options.is_sharded() {
@@ -308,8 +309,10 @@ impl State {
         for call in self.calls.iter_mut().filter(|call| has_passed(call.first_deadline())) {
             call.expire(now, &self.silence.blame(&self.shared.name));
         }
-        let expired = self.shared.queue.lock().take_expired(now);
-        if !expired.is_empty() {
+        let mut queue = self.shared.queue.lock();
+        if has_passed(queue.first_deadline()) {
+            let expired = queue.take_expired(now);
+            drop(queue);
             fail_unsent(expired, &self.silence.blame(&self.shared.name));
         }
     }

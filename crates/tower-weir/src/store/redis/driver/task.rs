@@ -9,10 +9,11 @@ use std::{
 };
 
 use futures_util::{
-    StreamExt,
+    FutureExt, StreamExt,
     future::{BoxFuture, MaybeDone, maybe_done},
     stream::FuturesUnordered,
 };
+use parking_lot::Mutex;
 use redis::{Pipeline, RedisResult, Value};
 use tokio::{
     runtime::Handle,
@@ -20,6 +21,7 @@ use tokio::{
 };
 
 use super::{
+    queue::Turns,
     shared::Shared,
     state::{Action, State},
 };
@@ -52,7 +54,18 @@ pub(in crate::store::redis) fn run(
 ) -> impl Future<Output = ()> {
     let state = State::new(shared.clone(), Instant::now());
     let (attempts, calls) = (FuturesUnordered::new(), VecDeque::new());
-    Task { state, shared, connector, connection: None, has_connected: false, attempts, calls }.run()
+    let task = Task {
+        state,
+        shared: shared.clone(),
+        connector,
+        connection: None,
+        has_connected: false,
+        attempts,
+        calls,
+    };
+    let task: Arc<Turns> = Arc::new(Mutex::new(task.run().boxed().fuse()));
+    shared.queue.lock().task = Arc::downgrade(&task);
+    poll_fn(move |cx| task.lock().poll_unpin(cx))
 }
 
 impl Task {

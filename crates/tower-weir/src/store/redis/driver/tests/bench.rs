@@ -12,6 +12,7 @@ use crate::{
         Answer, Operation,
         redis::{
             Caller, Failure, Options,
+            background::Host,
             driver::{
                 Shared,
                 call::Call,
@@ -54,7 +55,7 @@ impl Bench {
         let charges = smallvec![Charge::new(&self.limit, key)];
         let job = Job::new(operation, charges, self.now + TIMEOUT, Caller::Request, &Clock::default());
         let (queued, reply) = Queued::new(job);
-        self.shared.submit(queued, || self.now).map(|()| reply)
+        self.shared.submit(queued, Host::Unknown, || self.now).map(|()| reply)
     }
 
     pub(super) fn actions(&mut self) -> Vec<Action> {
@@ -65,7 +66,7 @@ impl Bench {
 /// The replies that admit every job of `call`.
 pub(super) fn admissions(call: &Call) -> Vec<Value> {
     let row = [1.0, 0.0, 0.0, 0.0, 0.0].map(f64::to_le_bytes).concat();
-    let reply = |jobs: usize| Value::Array(vec![Value::BulkString(row.repeat(jobs))]);
+    let reply = |jobs: usize| Value::BulkString(row.repeat(jobs));
     call.batches.iter().map(|batch| reply(batch.jobs().count())).collect()
 }
 

@@ -1,0 +1,90 @@
+-- The usual admission under the two usual algorithms. It gives exactly what their meters would, and
+-- stops at the first request that is anything else, which leaves the rest to the driver.
+--
+-- It is one loop with no functions, because Redis runs this whole text for every call, and making
+-- the meters would double the cost of a lone request.
+do
+  local offset, quota_at, algorithm, limit, period, capacity, most = cursor, nil, nil, nil, nil, nil, nil
+  -- The request's earlier parts, which count only if its last is admitted too.
+  local staged
+  while offset < #batch do
+    local operation, last, index, which, count, cost, _
+    operation, last, index, which, count, cost, _, offset = read(PART, batch, offset)
+    if which ~= quota_at then
+      quota_at, algorithm, _, limit, period, capacity, _, most = which, read(QUOTA, batch, which)
+    end
+    local raw, units = raws[index], cost * count
+    if operation ~= CHARGE or units == 0 or most > 0 or not (raw or all_free) then break end
+
+    local state, idle, row
+    if algorithm == 0 then -- sliding-window
+      local ends = now + period
+      if limit > STEPS then ends = ends + -now % ((period + -period % STEPS) / STEPS) end
+      local base, total, oldest, kept = 0, 0, ends, ''
+      if raw then
+        local from, to = LOG_HEADER_SIZE + 1, #raw
+        if to < from or (to - LOG_HEADER_SIZE) % ENTRY_SIZE ~= 0 then break end
+        local magic, written, block, newest
+        magic, written, block, base, oldest = read(LOG_HEAD, raw)
+        if magic ~= MAGIC or written + block > now then break end
+        newest, total = read(ENTRY, raw, to - ENTRY_SIZE + 1)
+        oldest, newest = written + (oldest - written) % 2 ^ 40, written + (newest - written) % 2 ^ 40
+        if newest <= now then
+          base, oldest = total, ends
+        else
+          while oldest <= now do
+            _, base, from = read(ENTRY, raw, from)
+            oldest = written + (read(ENTRY, raw, from) - written) % 2 ^ 40
+          end
+          if newest >= ends then ends, to = newest, to - ENTRY_SIZE end
+          if to > from then kept = sub(raw, from, to) end
+        end
+      end
+      local used = (total - base) % 2 ^ 48 + units
+      if used > limit then break end
+      state, idle = pack(WHOLE_LOG, MAGIC, now, 0, base, kept, ends, base + used), ends - now
+      row = pack(ROW, count, limit - used, oldest - now, 0, ends)
+    elseif algorithm == 4 then -- token-bucket
+      local level = units * period -- in units times the period
+      if raw then
+        if #raw ~= BUCKET_SIZE then break end
+        local magic, written, block, drain, fraction, rate = read(BUCKET, raw)
+        if magic ~= MAGIC or fraction >= rate or rate ~= limit or written + block > now then break end
+        drain = written + drain - now
+        if drain >= 0 then level = level + drain * limit + fraction end
+      end
+      if level > capacity * period or level > 2 ^ 52 then break end
+      local fraction, short = level % limit, -level % period
+      local top = period - short
+      idle = (level - fraction) / limit
+      state = pack(BUCKET, MAGIC, now, 0, idle, fraction, limit)
+      row = pack(ROW, count, capacity - (level + short) / period, (top + -top % limit) / limit, 0, now)
+    else
+      break
+    end
+
+    local time = idle + 1000 - idle % 500
+    local lifetime = expiries[time]
+    if not lifetime then
+      lifetime = format('%d', time < least_expiry and least_expiry or time)
+      expiries[time] = lifetime
+    end
+    if last == 0 then
+      staged = { index, state, lifetime, row, staged }
+    else
+      raws[index], lifetimes[index] = state, lifetime
+      while staged do
+        raws[staged[1]], lifetimes[staged[1]], row = staged[2], staged[3], row .. staged[4]
+        staged = staged[5]
+      end
+      row_count, cursor = row_count + 1, offset
+      rows[row_count] = row
+    end
+  end
+end
+
+if cursor > #batch then
+  for index = 1, #KEYS do call('SET', KEYS[index], raws[index], 'PX', lifetimes[index]) end
+  return row_count == 1 and rows[1] or table.concat(rows)
+end
+
