@@ -23,6 +23,7 @@
 --   dump(block left)      -> the string to store, if it is one, and its expiry
 
 local HEADER, QUOTA, PART, ROW = '<ddI4', '<BBddddd', '<BBHI4Hdd', '<ddddd'
+local PART_SIZE = 26
 local CHARGE, FORCE, REFUND = 0, 2, 3 -- and 1, which only peeks
 
 -- Every stored state opens with MAGIC, the time of its last write, and the block left then.
@@ -57,9 +58,8 @@ if now < 0 then
   now = time[1] * 1000 + (micros - micros % 1000) / 1000
 end
 
--- Each key's string, and its expiry once that has changed.
-local raws, lifetimes = call('MGET', unpack(KEYS)), {}
-local rows, row_count = {}, 0
+-- Each key's string.
+local raws = call('MGET', unpack(KEYS))
 
 -- MGET reports a key of another type as missing. One EXISTS usually clears the whole batch.
 local strings = 0
@@ -68,6 +68,8 @@ for index = 1, #KEYS do
 end
 local all_free = strings == #KEYS or call('EXISTS', unpack(KEYS)) == strings
 
--- Formatting is slow, so expiries are rounded until most keys of a batch share one.
-local expiries = {}
+-- The rows so far, each changed key's expiry, and expiries as text: formatting is slow, so they are
+-- rounded until most keys of a batch share one. A lone part usually needs none of these tables.
+local is_lone, row_count, rows, lifetimes, expiries = #batch - cursor < PART_SIZE, 0, nil, nil, nil
+if not is_lone then rows, lifetimes, expiries = {}, {}, {} end
 

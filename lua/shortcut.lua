@@ -64,11 +64,12 @@ do
     end
 
     local time = idle + 1000 - idle % 500
-    local lifetime = expiries[time]
-    if not lifetime then
-      lifetime = format('%d', time < least_expiry and least_expiry or time)
-      expiries[time] = lifetime
+    local lifetime = expiries and expiries[time] or format('%d', time < least_expiry and least_expiry or time)
+    if is_lone then
+      call('SET', KEYS[1], state, 'PX', lifetime)
+      return row
     end
+    expiries[time] = lifetime
     if last == 0 then
       staged = { index, state, lifetime, row, staged }
     else
@@ -85,6 +86,7 @@ end
 
 if cursor > #batch then
   for index = 1, #KEYS do call('SET', KEYS[index], raws[index], 'PX', lifetimes[index]) end
-  return row_count == 1 and rows[1] or table.concat(rows)
+  return table.concat(rows)
 end
+if is_lone then rows, lifetimes, expiries = {}, {}, {} end
 

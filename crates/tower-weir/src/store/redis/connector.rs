@@ -5,6 +5,7 @@ use std::{fmt, time::Duration};
 use deadpool_redis::{Pool, PoolError};
 use futures_util::FutureExt;
 use redis::aio::MultiplexedConnection;
+use tokio::runtime::{Handle, RuntimeFlavor};
 
 use super::{
     endpoint::{CONNECT_TIMEOUT, Endpoint},
@@ -85,8 +86,11 @@ impl Connection {
     /// Whether the server has hung up. Finding that out from a real call would lose its jobs, as
     /// they might have run.
     pub(super) async fn is_closed(&mut self) -> bool {
-        // This lets the client's task see what has happened on the socket.
-        tokio::task::yield_now().await;
+        // This lets the client's task see what has happened on the socket. With worker threads, one of them
+        // has been watching it all along.
+        if Handle::current().runtime_flavor() == RuntimeFlavor::CurrentThread {
+            tokio::task::yield_now().await;
+        }
         // The client cannot be asked, but once it is closed it refuses a command at once. While it is
         // open it discards this one unsent, because nobody waits for the reply.
         let ping = redis::cmd("PING");
