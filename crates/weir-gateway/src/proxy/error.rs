@@ -11,12 +11,13 @@ use http_body_util::Full;
 use hyper_util::client::legacy;
 use parking_lot::Mutex;
 use serde_json::json;
+use tower_weir::BoxError;
 
 pub(super) enum ProxyError {
     /// The request does not name a path.
     Target,
     Body,
-    Unreachable(legacy::Error),
+    Unreachable(BoxError),
     UnaskedUpgrade,
     Silent,
 }
@@ -25,7 +26,13 @@ impl From<legacy::Error> for ProxyError {
     fn from(error: legacy::Error) -> Self {
         // hyper blames its user, which is us, for a body that the client broke off.
         let cause = error.source().and_then(|cause| cause.downcast_ref::<hyper::Error>());
-        if cause.is_some_and(hyper::Error::is_user) { Self::Body } else { Self::Unreachable(error) }
+        if cause.is_some_and(hyper::Error::is_user) { Self::Body } else { Self::Unreachable(error.into()) }
+    }
+}
+
+impl From<hyper::Error> for ProxyError {
+    fn from(error: hyper::Error) -> Self {
+        if error.is_user() { Self::Body } else { Self::Unreachable(error.into()) }
     }
 }
 
@@ -58,7 +65,7 @@ impl ProxyError {
         if last.is_none_or(|last| last.elapsed() >= Duration::from_secs(1)) {
             *last = Some(Instant::now());
             let first: Option<&dyn Error> =
-                if let Self::Unreachable(error) = self { Some(error) } else { None };
+                if let Self::Unreachable(error) = self { Some(&**error) } else { None };
             let cause = std::iter::successors(first, |&error| error.source()).last();
             tracing::warn!(status = status.as_u16(), cause = cause.map(ToString::to_string), "{detail}");
         }

@@ -1,7 +1,9 @@
 //! Forwards an admitted request to the upstream, and its response back.
 
+mod download;
 mod error;
 mod headers;
+mod pool;
 mod tunnel;
 mod upload;
 mod upstream;
@@ -16,10 +18,10 @@ use hyper::body::Incoming;
 use tower_weir::{BoxError, ClientIp};
 
 pub(crate) use self::headers::prepare_for_limiter;
-use self::{error::ProxyError, headers::Peer, upload::Upload, upstream::Upstream};
+use self::{download::Download, error::ProxyError, headers::Peer, upload::Upload, upstream::Upstream};
 use crate::{listener::Lifetime, settings::Settings};
 
-type Body = Either<Incoming, Full<Bytes>>;
+type Body = Either<Download, Full<Bytes>>;
 
 pub(crate) struct Proxy {
     destination: ArcSwap<Destination>,
@@ -85,7 +87,7 @@ impl Client {
         })
     }
 
-    async fn try_forward(&self, mut request: Request<Incoming>) -> Result<Response<Incoming>, ProxyError> {
+    async fn try_forward(&self, mut request: Request<Incoming>) -> Result<Response<Download>, ProxyError> {
         if request.method() == Method::CONNECT {
             return Err(ProxyError::Target);
         }
@@ -96,7 +98,7 @@ impl Client {
         let trusted = destination.client_ip.trusts(self.peer.address);
         headers::prepare_request(&mut parts, &self.peer, trusted, downstream.is_some());
 
-        let response = destination.upstream.send(Request::from_parts(parts, body))?;
+        let response = destination.upstream.send(Request::from_parts(parts, body));
         let mut response =
             progress.unless_stalled(destination.timeout, response).await.ok_or(ProxyError::Silent)??;
         let switching = response.status() == StatusCode::SWITCHING_PROTOCOLS;

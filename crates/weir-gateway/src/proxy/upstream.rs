@@ -3,39 +3,38 @@
 use std::{sync::Arc, time::Duration};
 
 use http::{
-    HeaderValue, Request, Uri, Version,
+    HeaderValue, Request, Response, Uri, Version,
     header::{CONTENT_LENGTH, CONTENT_TYPE, HOST, TRANSFER_ENCODING},
-    uri::PathAndQuery,
+    uri::Authority,
 };
 use http_body::Body;
 use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
-    client::legacy::{Client, ResponseFuture, connect::HttpConnector},
+    client::legacy::{Client, connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
 };
 use rustls::{ClientConfig, RootCertStore};
 use thread_local::ThreadLocal;
 use tower_weir::BoxError;
 
-use super::{error::ProxyError, upload::Upload};
+use super::{download::Download, error::ProxyError, pool::{IDLE_TIMEOUT, Pool}, upload::Upload};
 
 pub(super) struct Upstream {
     pub(super) uri: Uri,
+    /// For a request that names no host.
+    host: HeaderValue,
     tls: ClientConfig,
     /// Each worker has its own, so that a request never leaves its thread.
     pools: ThreadLocal<Pools>,
 }
 
 struct Pools {
-    /// This worker's own copy. Each request clones it several times, and clones of one copy would make the
-    /// cores contend for its reference count.
-    uri: Uri,
-    http1: Client<HttpsConnector<HttpConnector>, Upload>,
+    http1: Arc<Pool>,
     http2: Client<HttpsConnector<HttpConnector>, Upload>,
 }
 
 impl Pools {
-    fn new(Upstream { uri, tls, .. }: &Upstream) -> Self {
+    fn new(tls: &ClientConfig) -> Self {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
@@ -43,54 +42,60 @@ impl Pools {
         tcp.set_connect_timeout(Some(Duration::from_secs(10)));
 
         let connector = || HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_or_http();
-        let mut client = Client::builder(TokioExecutor::new());
-        // Servers such as Node's close after 5 s, and a request that meets that close is lost.
-        client
+        let http2 = Client::builder(TokioExecutor::new())
             .timer(TokioTimer::new())
             .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(Duration::from_secs(4));
-        let http1 = client.build(connector().enable_http1().wrap_connector(tcp.clone()));
-        // Calls share a connection, so clients that stop reading must not use up its window.
-        client
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            // Calls share a connection, so clients that stop reading must not use up its window.
             .http2_initial_connection_window_size(i32::MAX as u32)
-            .http2_initial_stream_window_size(256 << 10);
-        let http2 = client.http2_only(true).build(connector().enable_http2().wrap_connector(tcp));
-        Self { uri: uri.to_string().parse().unwrap_or_else(|_| uri.clone()), http1, http2 }
+            .http2_initial_stream_window_size(256 << 10)
+            .http2_only(true)
+            .build(connector().enable_http2().wrap_connector(tcp.clone()));
+        Self { http1: Pool::start(connector().enable_http1().wrap_connector(tcp)), http2 }
     }
 }
 
 impl Upstream {
     pub(super) fn new(uri: Uri) -> Result<Self, BoxError> {
         let tls = tls_config(uri.scheme_str() == Some("https"))?;
-        Ok(Self { uri, tls, pools: ThreadLocal::new() })
+        let host = uri.authority().map_or("", Authority::as_str).parse()?;
+        Ok(Self { uri, host, tls, pools: ThreadLocal::new() })
     }
 
-    pub(super) fn send(&self, mut request: Request<Upload>) -> Result<ResponseFuture, ProxyError> {
-        let pools = self.pools.get_or(|| Pools::new(self));
+    pub(super) async fn send(&self, mut request: Request<Upload>) -> Result<Response<Download>, ProxyError> {
         // Only the path and query come from the request, so it can never choose the server.
-        let mut target = pools.uri.clone().into_parts();
-        target.path_and_query = Some(request.uri().path_and_query().cloned().ok_or(ProxyError::Target)?);
-        if target
-            .path_and_query
-            .as_ref()
-            .map(PathAndQuery::path)
-            .is_some_and(|path| !path.starts_with('/') && path != "*")
-        {
-            return Err(ProxyError::Target);
-        }
-        *request.uri_mut() = Uri::from_parts(target).map_err(|_| ProxyError::Target)?;
-
+        let target = request.uri().path_and_query().filter(|target| target.path().starts_with('/') || *target == "*");
+        let target = target.cloned().ok_or(ProxyError::Target)?;
+        let pools = self.pools.get_or(|| Pools::new(&self.tls));
         if is_grpc(&request) {
+            let mut uri = self.uri.clone().into_parts();
+            uri.path_and_query = Some(target);
+            *request.uri_mut() = Uri::from_parts(uri).map_err(|_| ProxyError::Target)?;
             // HTTP/2 forbids a Host that differs from the authority.
             request.headers_mut().remove(HOST);
-            return Ok(pools.http2.request(request));
+            return Ok(Box::pin(pools.http2.request(request)).await?.map(|body| Download::new(body, None)));
         }
-        *request.version_mut() = Version::HTTP_11;
+
+        (*request.uri_mut(), *request.version_mut()) = (target.into(), Version::HTTP_11);
+        request.headers_mut().entry(HOST).or_insert_with(|| self.host.clone());
         // Otherwise hyper drops the body of a GET whose length it does not know.
         if !request.body().is_end_stream() && !request.headers().contains_key(CONTENT_LENGTH) {
             request.headers_mut().insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
-        Ok(pools.http1.request(request))
+        loop {
+            let (mut loan, is_reused) = match pools.http1.reuse() {
+                Some(loan) => (loan, true),
+                None => (Box::pin(pools.http1.connect(&self.uri)).await.map_err(ProxyError::Unreachable)?, false),
+            };
+            let Some(sender) = loan.sender() else { continue };
+            match sender.try_send_request(request).await {
+                Ok(response) => return Ok(response.map(|body| Download::new(body, Some(loan)))),
+                Err(mut error) => match error.take_message().filter(|_| is_reused) {
+                    Some(unsent) => request = unsent,
+                    None => return Err(error.into_error().into()),
+                },
+            }
+        }
     }
 }
 
