@@ -18,7 +18,7 @@ pub async fn run() {
         cluster.nodes.iter().map(|node| format!("{:.1}%", 100.0 * writes(node) / total)).collect();
     table(
         "Three shards, 100,000 keys, default algorithm",
-        &format!("{} | share of each shard", Figures::HEADER),
+        &format!("{} | µs in scripts | share of each shard", Figures::HEADER),
     );
-    println!("| {figures} | {} |", shares.join(", "));
+    println!("| {figures} | {:.1} | {} |", figures.script_us, shares.join(", "));
 }

@@ -1,15 +1,18 @@
 //! Weir beside the baseline and its peers.
 
+use std::time::Instant;
+
 use axum::Router;
 use tower_weir::{Algorithm, HeaderStyle, Limiter, Quota, Rule, Rules};
 use weir_tests::{Fault, Redis, Relay, ms};
 
 use crate::{
     contenders::{baseline, weir, weir_at},
-    load::{Figures, Keys, MANY_KEYS, Work, in_turn, table},
+    load::{Figures, Keys, MANY_KEYS, Subject, Work, quantile, rounds, table},
     plot,
 };
 
+const DEFAULT: &str = "Weir, default";
 const PEER: &str = "tower-rate-limit-redis";
 const GOVERNOR: &str = "tower_governor";
 /// More than anything here can send.
@@ -21,7 +24,7 @@ type Contenders = Vec<(&'static str, Router)>;
 async fn on_redis(url: &str, per_minute: u32, work: Work) -> Contenders {
     let quota = Quota::per_minute(per_minute);
     let mut all = vec![
-        ("Weir, default", weir_at(url, quota)),
+        (DEFAULT, weir_at(url, quota)),
         ("Weir, token-bucket", weir_at(url, quota.with_algorithm(Algorithm::TokenBucket).unwrap())),
         ("baseline", baseline(url, per_minute)),
     ];
@@ -40,7 +43,7 @@ fn in_memory() -> Contenders {
         weir(Limiter::in_memory(), Rules::builder().headers([style]).rule(rule).build().unwrap())
     };
     let mut all = vec![
-        ("Weir, default", memory(Algorithm::SlidingWindow, HeaderStyle::Draft6)),
+        (DEFAULT, memory(Algorithm::SlidingWindow, HeaderStyle::Draft6)),
         ("Weir, token-bucket", memory(Algorithm::TokenBucket, HeaderStyle::Draft6)),
         ("Weir, token-bucket, no headers", memory(Algorithm::TokenBucket, HeaderStyle::None)),
     ];
@@ -61,21 +64,33 @@ async fn contest(
     references: &[&str],
 ) -> Vec<(&'static str, Figures)> {
     let (names, apps): (Vec<_>, Vec<_>) = all.into_iter().unzip();
-    let results: Vec<_> = names.into_iter().zip(in_turn(&apps, work, redis).await).collect();
+    let results: Vec<_> = names.into_iter().zip(rounds(&apps, work, redis).await).collect();
     let references: Vec<_> = results.iter().filter(|(name, _)| references.contains(name)).collect();
     let columns: String = references.iter().map(|(name, _)| format!(" | × {name}")).collect();
     table(title, &format!("contender | {}{columns}", Figures::HEADER));
-    for (name, figures) in &results {
-        let ratios: String = references
-            .iter()
-            .map(|(_, other)| format!(" | {:.2}", figures.per_second / other.per_second))
-            .collect();
-        println!("| {name} | {figures}{ratios} |");
+    for (name, rounds) in &results {
+        let ratio = |(_, others): &&(_, Vec<Figures>)| {
+            let ratios = rounds.iter().zip(others).map(|(one, other)| one.per_second / other.per_second);
+            format!(" | {:.2}", quantile(&mut Vec::from_iter(ratios), 0.5))
+        };
+        println!(
+            "| {name} | {}{} |",
+            Figures::median(rounds),
+            references.iter().map(ratio).collect::<String>()
+        );
     }
-    results
+    results.iter().map(|(name, rounds)| (*name, Figures::median(rounds))).collect()
 }
 
-pub async fn near() {
+pub fn near() {
+    for threads in [1, 2] {
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
+        runtime.unwrap().block_on(near_on(threads));
+    }
+}
+
+async fn near_on(threads: usize) {
     let redis = [Redis::start()];
     let works = [
         ("100,000 keys at 100/min", 100, MANY_KEYS),
@@ -85,11 +100,58 @@ pub async fn near() {
     ];
     let mut chart = Vec::new();
     for (title, per_minute, work) in works {
-        let all = on_redis(&redis[0].url(), per_minute, work).await;
-        chart.push((title, contest(title, all, work, &redis, &["baseline", PEER]).await));
+        let mut all = on_redis(&redis[0].url(), per_minute, work).await;
+        all.retain(|(name, _)| threads == 2 || [DEFAULT, PEER].contains(name));
+        chart.push((
+            title,
+            contest(&format!("{title}; threads: {threads}"), all, work, &redis, &[PEER]).await,
+        ));
     }
-    contest("In memory, 100,000 keys", in_memory(), MANY_KEYS, &[], &[GOVERNOR]).await;
-    plot::throughput(&chart[..3]);
+    let mut all = in_memory();
+    all.retain(|(name, _)| threads == 2 || [DEFAULT, GOVERNOR].contains(name));
+    contest(&format!("In memory, 100,000 keys; threads: {threads}"), all, MANY_KEYS, &[], &[GOVERNOR]).await;
+    if threads == 2 {
+        plot::throughput(&chart[..3]);
+    }
+}
+
+/// An open loop, in which every request finds the instance, its connection and Redis idle.
+pub async fn quiet() {
+    const REQUESTS: u32 = 600;
+    let mut contenders = Vec::new();
+    for wanted in [DEFAULT, PEER] {
+        // Each has a server of its own, so that its commands can be counted.
+        let redis = Redis::start();
+        let all = on_redis(&redis.url(), 100, Work { callers: 1, ..MANY_KEYS }).await;
+        let Some((name, mut app)) = all.into_iter().find(|(name, _)| *name == wanted) else { continue };
+        app.admits(0).await;
+        tokio::time::sleep(ms(200)).await;
+        redis.run("CONFIG RESETSTAT");
+        contenders.push((name, app, redis, Vec::new()));
+    }
+    for client in 0..REQUESTS {
+        for (_, app, _, latencies) in &mut contenders {
+            tokio::time::sleep(ms(24)).await;
+            let mut app = app.clone();
+            let timed = tokio::spawn(async move {
+                let start = Instant::now();
+                assert!(app.admits(client % 100).await);
+                start.elapsed().as_secs_f64() * 1e6
+            });
+            latencies.push(timed.await.unwrap());
+        }
+    }
+    table(
+        "20 requests a second",
+        "contender | p50 µs | p99 µs | Redis's reads for a request | scripts | PINGs",
+    );
+    for (name, _, redis, latencies) in &mut contenders {
+        let each = |count: f64| count / f64::from(REQUESTS);
+        let (reads, scripts) =
+            (each(redis.number("total_reads_processed")), each(redis.script_calls() as f64));
+        let (p50, p99) = (quantile(latencies, 0.5), quantile(latencies, 0.99));
+        println!("| {name} | {p50:.0} | {p99:.0} | {reads:.2} | {scripts:.2} | {} |", redis.calls("ping"));
+    }
 }
 
 pub async fn far() {

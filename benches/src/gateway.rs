@@ -44,9 +44,9 @@ impl Drop for Nginx {
     }
 }
 
-/// Starts the gateway that was built beside this program, and gives its port.
+/// Starts the gateway as `cargo install` builds it, and gives its port.
 pub fn weir(folder: &Path, upstream: u16, rest: &str) -> (Process, u16) {
-    let (port, program) = (free_port(), std::env::current_exe().unwrap().with_file_name("weir"));
+    let (port, program) = (free_port(), std::env::current_exe().unwrap().with_file_name("../release/weir"));
     let file = folder.join(format!("{port}.toml"));
     fs::write(
         &file,

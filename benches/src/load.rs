@@ -7,7 +7,7 @@ use std::{
 
 use axum::{Router, body::Body, extract::ConnectInfo, http::Request};
 use futures_util::future::join_all;
-use tower::Service;
+use tower::ServiceExt;
 use weir_tests::{Redis, ms};
 
 pub const ROUNDS: usize = 5;
@@ -43,7 +43,8 @@ impl Subject for Router {
     async fn admits(&mut self, client: u32) -> bool {
         let mut request = Request::new(Body::empty());
         request.extensions_mut().insert(ConnectInfo(SocketAddr::from((address(client), 50_000))));
-        let Ok(response) = self.call(request).await;
+        // `axum::serve` clones the router for each request too.
+        let Ok(response) = self.clone().oneshot(request).await;
         assert!(matches!(response.status().as_u16(), 200 | 429), "{response:?}");
         response.status().is_success()
     }
@@ -55,6 +56,7 @@ pub struct Figures {
     pub p50_us: f64,
     pub p99_us: f64,
     pub redis_us: f64,
+    pub script_us: f64,
     pub calls_per_second: f64,
     /// These two include the warm-up.
     pub admitted: f64,
@@ -72,6 +74,7 @@ impl Figures {
             p50_us: of(|f| f.p50_us),
             p99_us: of(|f| f.p99_us),
             redis_us: of(|f| f.redis_us),
+            script_us: of(|f| f.script_us),
             calls_per_second: of(|f| f.calls_per_second),
             admitted: of(|f| f.admitted),
             sent: of(|f| f.sent),
@@ -106,10 +109,18 @@ pub fn table(title: &str, header: &str) {
     println!("\n### {title}\n\n| {header} |\n|{}", "---|".repeat(header.split('|').count()));
 }
 
-/// The servers' CPU seconds and script calls so far.
-fn usage(servers: &[Redis]) -> (f64, f64) {
+/// The servers' CPU seconds, script calls and µs in scripts so far.
+fn usage(servers: &[Redis]) -> (f64, f64, f64) {
     let cpu = servers.iter().map(|redis| redis.number("used_cpu_sys") + redis.number("used_cpu_user"));
-    (cpu.sum(), servers.iter().map(Redis::script_calls).sum::<u64>() as f64)
+    let in_scripts = |redis: &Redis| {
+        let stats = redis.info("cmdstat_evalsha").unwrap_or_default();
+        stats.split(['=', ',']).nth(3).map_or(0.0, |micros| micros.parse().unwrap())
+    };
+    (
+        cpu.sum(),
+        servers.iter().map(Redis::script_calls).sum::<u64>() as f64,
+        servers.iter().map(in_scripts).sum(),
+    )
 }
 
 /// One round. It runs on the keys that `servers` already hold.
@@ -130,6 +141,7 @@ pub async fn measure(subject: impl Subject, work: Work, servers: &[Redis]) -> Fi
         p50_us: quantile(&mut latencies, 0.5),
         p99_us: quantile(&mut latencies, 0.99),
         redis_us: (after.0 - before.0) * 1e6 / decisions,
+        script_us: (after.2 - before.2) / decisions,
         calls_per_second: (after.1 - before.1) / MEASURED.as_secs_f64(),
         admitted: results.iter().map(|result| result.1).sum::<u32>().into(),
         sent: results.iter().map(|result| result.2).sum::<u32>().into(),
@@ -177,6 +189,11 @@ async fn visit_every_key(subject: &impl Subject, work: Work) {
 
 /// The medians for each subject. They take turns, so that the machine's moods fall on all alike.
 pub async fn in_turn<S: Subject>(subjects: &[S], work: Work, servers: &[Redis]) -> Vec<Figures> {
+    rounds(subjects, work, servers).await.iter().map(|rounds| Figures::median(rounds)).collect()
+}
+
+/// Each subject's figures in each round.
+pub async fn rounds<S: Subject>(subjects: &[S], work: Work, servers: &[Redis]) -> Vec<Vec<Figures>> {
     let mut rounds = vec![Vec::new(); subjects.len()];
     for _ in 0..ROUNDS {
         for (subject, rounds) in subjects.iter().zip(&mut rounds) {
@@ -185,7 +202,7 @@ pub async fn in_turn<S: Subject>(subjects: &[S], work: Work, servers: &[Redis]) 
             rounds.push(measure(subject.clone(), work, servers).await);
         }
     }
-    rounds.iter().map(|rounds| Figures::median(rounds)).collect()
+    rounds
 }
 
 /// Starts `per_second` requests for one client, evenly and whatever becomes of the earlier ones.

@@ -21,7 +21,9 @@ use clap::Parser;
 enum Benchmark {
     /// Weir beside a baseline and its peers; also draws docs/throughput.svg
     Compare,
-    /// The same with Redis 2 ms and 20 ms away
+    /// An instance that gets 20 requests a second
+    Quiet,
+    /// Many keys, with Redis 2 ms and 20 ms away
     Distance,
     /// Every algorithm, three limits, more keys, longer logs, more rules, and the limiter alone
     Scale,
@@ -46,7 +48,8 @@ enum Benchmark {
 #[tokio::main]
 async fn main() {
     match Benchmark::parse() {
-        Benchmark::Compare => compare::near().await,
+        Benchmark::Compare => tokio::task::block_in_place(compare::near),
+        Benchmark::Quiet => compare::quiet().await,
         Benchmark::Distance => compare::far().await,
         Benchmark::Scale => scale::speed().await,
         Benchmark::Size => scale::size().await,
