@@ -19,7 +19,7 @@ local function bucket(leaky)
   local function open(raw, quota)
     limit, period = quota.limit, quota.period
     if not raw then
-      at, drain, fraction, rate, used = now, 0, 0, limit, 0
+      at, drain, fraction, rate, used = now, 0, 0, math.max(limit, 1), 0
       return now, 0, 0, false
     end
     local magic, written, block, stop

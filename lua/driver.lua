@@ -8,15 +8,17 @@ local NEW_METER = {
   [3] = fixed_window,
   [4] = function() return bucket(false) end,
   [5] = function() return bucket(true) end,
+  [6] = fixed_window,
+  [7] = slots,
 }
 
 local quotas = {}
 local function quota_at(offset)
   if not quotas[offset] then
-    local algorithm, position, limit, period, capacity, block, most = read(QUOTA, batch, offset)
+    local algorithm, position, limit, period, capacity, block, most, after = read(QUOTA, batch, offset)
     quotas[offset] = {
       algorithm = algorithm, position = position, limit = limit, period = period, capacity = capacity, block = block,
-      most = most > 0 and most,
+      most = most > 0 and most, edges = algorithm == 6 and { read(EDGES, batch, after) },
     }
   end
   return quotas[offset]
@@ -36,16 +38,16 @@ local function meter_for(quota)
   return meter
 end
 
--- The row for requests that are not admitted.
-local function report(meter, capacity, cost, at, blocked, used)
+-- The row for requests that are not admitted. `before` is given for forced ones.
+local function report(meter, capacity, cost, at, blocked, used, before)
   local block = blocked > at and blocked - now or 0
   local function wait_for(units)
     return math.max(block, used > capacity - units and at - now + meter.wait(capacity - units) or 0)
   end
   local remaining = block > 0 and 0 or math.max(capacity - used, 0)
   local reset = remaining < capacity and wait_for(remaining + 1) or 0
-  local retry = cost <= capacity and capacity > 0 and wait_for(cost) or -1
-  return pack(ROW, 0, remaining, reset, retry, block)
+  local retry = before or cost <= capacity and capacity > 0 and wait_for(cost) or -1
+  return pack(ROW, 0, used, reset, retry, block)
 end
 
 -- Decides the part at `offset` and those after it in its request. On the way down, `most` shrinks to
@@ -56,7 +58,7 @@ local function decide(offset, most)
   local quota, raw = quota_at(which), raws[index]
   local meter, capacity = meter_for(quota), quota.capacity
   if not (raw or meter.listed or all_free or call('EXISTS', KEYS[index]) == 0) then error(FOREIGN, 0) end
-  local at, blocked, used, exists = meter.open(raw, quota, KEYS[index])
+  local at, blocked, used, exists = meter.open(raw, quota, KEYS[index], mark)
 
   if quota.most and used > quota.most then used = quota.most end
   local available, fits, changed = capacity - used, most or count, false
@@ -77,8 +79,13 @@ local function decide(offset, most)
     end
   end
   if fits < count then
-    if operation == FORCE then
-      used, changed = meter.take(cost), true
+    local before = operation == FORCE and used
+    if before then
+      used, changed = meter.take(math.min(cost * count, MAX_USED)), true
+    elseif operation == BLOCK then
+      blocked, changed = math.max(blocked, at + cost), true
+    elseif operation == RESTATE then
+      changed = true
     elseif operation == REFUND and exists then
       used, changed = meter.refund(cost, mark), true
     elseif operation == CHARGE and quota.block > 0 and blocked <= at and cost <= capacity and capacity > 0
@@ -91,7 +98,7 @@ local function decide(offset, most)
       used, changed = math.min((select(3, meter.open(raws[index], quota, KEYS[index]))), quota.most), false
     end
     row_count = row_count + 1
-    rows[row_count] = report(meter, capacity, cost, at, blocked, used)
+    rows[row_count] = report(meter, capacity, cost, at, blocked, used, before)
   end
   if changed then raws[index], lifetimes[index] = meter.dump(blocked > at and blocked - at or 0) end
   return fits, after

@@ -1,23 +1,32 @@
--- fixed-window.
+-- fixed-window, and the windows that follow a bill. Beyond the edges that came with the quota,
+-- windows of the same length go on.
 local function fixed_window()
-  local at, start, period, count
+  local at, start, ends, spare, count
 
   local function open(raw, quota)
     local written, block = 0, 0
-    period, count = quota.period, 0
+    count = 0
     if raw then
       local magic, stop
       magic, written, block, count, stop = read(WINDOW, raw)
       if magic ~= MAGIC or stop <= #raw then error(FOREIGN, 0) end
     end
     at = now > written and now or written
-    start = at - at % period
+    local edges, edge, length = quota.edges, 0, quota.period
+    if edges then
+      local index = at < edges[2] and 1 or at < edges[3] and 2 or 3
+      edge, length = edges[index], edges[index + 1] - edges[index]
+    end
+    start = at - (at - edge) % length
+    -- A bill's end can be moved later, and then its count is needed again.
+    ends, spare = start + length, edges and length or 0
+    if start < 0 then start = 0 end
     if start > written then count = 0 end
     return at, written + block, count, raw
   end
 
   local function wait()
-    return start + period - at
+    return ends - at
   end
 
   local function take(units)
@@ -32,7 +41,7 @@ local function fixed_window()
   end
 
   local function dump(block)
-    return pack(WINDOW, MAGIC, at, block, count), expiry(at, count > 0 and start + period - at or 0, block)
+    return pack(WINDOW, MAGIC, at, block, count), expiry(at, count > 0 and ends + spare - at or 0, block)
   end
 
   return { open = open, wait = wait, take = take, refund = refund, dump = dump }

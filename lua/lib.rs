@@ -13,5 +13,6 @@ pub const SCRIPT: &str = concat!(
     include_str!("log.lua"),
     include_str!("sliding_window.lua"),
     include_str!("sliding_log.lua"),
+    include_str!("slots.lua"),
     include_str!("driver.lua"),
 );

@@ -1,8 +1,8 @@
 -- The arithmetic of sliding-window and sliding-log. Totals make every question a binary search.
 --
--- `stored(from, to)` gives a string that holds those entries, and their offset in it. Above a limit
--- of `steps`, admission times are rounded up so that a period has about so many.
-local function log(stored, steps)
+-- `stored(from, to)` gives a string that holds those entries, and their offset in it. If it `rounds`, a
+-- large limit's admission times are rounded up, so that a period has about STEPS entries.
+local function log(stored, rounds)
   local at, quota, origin, base, used, oldest, newest
   -- Entries `first` to `last` are live. Those up to `kept` are still as stored, the rest in `tail`.
   local first, kept, last, tail
@@ -68,7 +68,10 @@ local function log(stored, steps)
   local function take(units)
     local period = quota.period
     local ends = at + period
-    if quota.limit > steps then ends = ends + -at % ((period + -period % steps) / steps) end
+    -- Forced charges know no limit, so a log in debt is bounded as a large one is.
+    if rounds and quota.limit > STEPS or used > quota.limit then
+      ends = ends + -at % ((period + -period % STEPS) / STEPS)
+    end
     if units > MAX_USED - used then units = MAX_USED - used end
     if used == 0 then
       last, oldest, newest = last + 1, ends, ends

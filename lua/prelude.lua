@@ -5,18 +5,23 @@
 --          the first PART
 --          QUOTA records: algorithm, position in its request, limit, period, capacity, block time,
 --          and the most units that count as used (0: all do)
+--          Four EDGES follow the quota of a window that follows a bill. For slots, the period is their timeout.
+--          STATEMENT records of slots, as `holding.rs` describes them
 --          PART records, one per limit of a request: operation, 1 if this is the request's last
 --          part, index in KEYS, offset of the quota, how many equal requests, cost, mark
+--          For slots, the mark is the offset of the statement, or 0.
 --
 -- Result   ROW records or, if a request failed, { ROW records, the last error }
 --          Each request has rows for its last part, then for the one before, and so on:
 --            admitted  n > 0, remaining, reset, delay, mark     as the last of n requests saw them
---            the rest  0, remaining, reset, retry, block left   retry: 0 fits, -1 never can
+--            the rest  0, used, reset, retry, block left       retry: 0 fits, -1 never can
+--            forced    0, used, reset, used before, block left
 --          or a single row that starts with -1, if one of its keys is not ours.
 --
 -- An algorithm makes a meter: these functions, around the state of the counter that it opened
 -- last. That state is in upvalues, as a table for each key would double Redis's work. Times are ms.
---   open(raw, quota, key) -> the counter's time, when its block ends, units used, whether it exists
+--   open(raw, quota, key, mark)
+--                         -> the counter's time, when its block ends, units used, whether it exists
 --   wait(target)          -> how long until the units used, now above `target`, are down to it
 --   take(units)           -> units used, the mark that a refund needs, the delay
 --   refund(units, mark)   -> units used
@@ -24,7 +29,8 @@
 
 local HEADER, QUOTA, PART, ROW = '<ddI4', '<BBddddd', '<BBHI4Hdd', '<ddddd'
 local PART_SIZE = 26
-local CHARGE, FORCE, REFUND = 0, 2, 3 -- and 1, which only peeks
+local EDGES, STATEMENT = '<dddd', '<ddddd'
+local CHARGE, FORCE, REFUND, RESTATE, BLOCK = 0, 2, 3, 4, 5 -- and 1, which only peeks
 
 -- Every stored state opens with MAGIC, the time of its last write, and the block left then.
 local MAGIC = 0xF7
@@ -37,6 +43,11 @@ local BUCKET, BUCKET_SIZE = '<BI6I5I6I5I5', 28
 local LOG_HEADER, LOG_HEADER_SIZE, ENTRY, ENTRY_SIZE = '<BI6I5I6', 18, '<I5I6', 11
 -- A log's header and when its first entry ends; its header, any entries, and its last entry.
 local LOG_HEAD, WHOLE_LOG = '<BI6I5I6I5', '<BI6I5I6c0I5I6'
+
+-- Or: a share of slots for each instance: its id, its latest sequence number, all that it has released,
+-- what it holds, and when that expires.
+local SLOTS_HEADER, SLOTS_HEADER_SIZE, SHARE, SHARE_SIZE = '<BI6I5', 12, '<I6I6I6I6I6', 30
+local ONE_SHARE = '<BI6I5I6I6I6I6I6'
 
 local FOREIGN = 'the key holds something other than a limiter state'
 

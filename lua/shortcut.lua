@@ -1,4 +1,4 @@
--- The usual admission under the two usual algorithms. It gives exactly what their meters would, and
+-- The usual admission under the usual algorithms. It gives exactly what their meters would, and
 -- stops at the first request that is anything else, which leaves the rest to the driver.
 --
 -- It is one loop with no functions, because Redis runs this whole text for every call, and making
@@ -8,13 +8,14 @@ do
   -- The request's earlier parts, which count only if its last is admitted too.
   local staged
   while offset < #batch do
-    local operation, last, index, which, count, cost, _
-    operation, last, index, which, count, cost, _, offset = read(PART, batch, offset)
+    local operation, last, index, which, count, cost, mark, _
+    operation, last, index, which, count, cost, mark, offset = read(PART, batch, offset)
     if which ~= quota_at then
       quota_at, algorithm, _, limit, period, capacity, _, most = which, read(QUOTA, batch, which)
     end
     local raw, units = raws[index], cost * count
-    if operation ~= CHARGE or units == 0 or most > 0 or not (raw or all_free) then break end
+    if (operation ~= CHARGE or units == 0) and operation ~= RESTATE then break end
+    if most > 0 or not (raw or all_free) then break end
 
     local state, idle, row
     if algorithm == 0 then -- sliding-window
@@ -59,6 +60,23 @@ do
       idle = (level - fraction) / limit
       state = pack(BUCKET, MAGIC, now, 0, idle, fraction, limit)
       row = pack(ROW, count, capacity - (level + short) / period, (top + -top % limit) / limit, 0, now)
+    elseif algorithm == 7 then -- slots, of which no other instance has any
+      local id, sequence, released, held, highest = read(STATEMENT, batch, mark)
+      if raw then
+        if #raw ~= SLOTS_HEADER_SIZE + SHARE_SIZE then break end
+        local magic, written, block, owner, known, seen, had, expires = read(ONE_SHARE, raw)
+        if magic ~= MAGIC or written + block > now or owner ~= id or known >= sequence or expires <= now then break end
+        if released > seen then had = had - (released - seen) end
+        if had > held then held = had < highest and had or highest end
+      end
+      if operation == CHARGE then
+        held = held + units
+        if held > limit then break end
+        row = pack(ROW, 1, limit - held, 0, 0, 0)
+      else
+        row = pack(ROW, 0, held, 0, 0, 0)
+      end
+      state, idle = pack(ONE_SHARE, MAGIC, now, 0, id, sequence, released, held, now + period), period
     else
       break
     end

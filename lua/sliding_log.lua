@@ -12,7 +12,7 @@ local function sliding_log()
 
   local open_log, wait, take, refund, changes = log(function(from, to)
     return elements(from, to, (to - from + 1) * ENTRY_SIZE)
-  end, math.huge)
+  end, false)
 
   local function open(_, quota, its_key)
     key, length = its_key, call('LLEN', its_key)

@@ -3,7 +3,7 @@ local function sliding_window()
   local bytes
   local open_log, wait, take, refund, changes = log(function(from)
     return bytes, LOG_HEADER_SIZE + (from - 1) * ENTRY_SIZE + 1
-  end, STEPS)
+  end, true)
 
   local function open(raw, quota)
     bytes = raw

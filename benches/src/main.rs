@@ -12,6 +12,7 @@ mod outage;
 mod peers;
 mod plot;
 mod scale;
+mod slots;
 mod svg;
 
 use clap::Parser;
@@ -39,6 +40,8 @@ enum Benchmark {
     Cluster,
     /// Leases, with Redis 20 ms away
     Leases,
+    /// What taking, freeing and renewing slots costs Redis
+    Slots,
     /// The gateway beside nginx
     Gateway,
     /// Draws docs/algorithms.svg
@@ -58,6 +61,7 @@ async fn main() {
         Benchmark::Faults => faults::run().await,
         Benchmark::Cluster => cluster::run().await,
         Benchmark::Leases => leases::run().await,
+        Benchmark::Slots => slots::run().await,
         Benchmark::Gateway => gateway::run(),
         Benchmark::Plot => plot::algorithms().await,
     }

@@ -3,8 +3,8 @@
 use std::process::Command;
 
 use weir_tests::{
-    Process, Redis,
-    web::{Site, admitted},
+    Process, Redis, until,
+    web::{Reply, Site, admitted},
 };
 
 fn start(program: &str, redis: Option<&Redis>) -> (Process, Site) {
@@ -61,11 +61,31 @@ async fn plans() {
 #[tokio::test]
 async fn llm() {
     let redis = Redis::start();
-    let (_process, site) = start(env!("CARGO_BIN_EXE_llm"), Some(&redis));
-    for left in ["600", "597", "594"] {
-        let reply = site.send("POST /complete", &[], "one two three").await;
-        assert_eq!((reply.header("ratelimit-remaining"), &*reply.body), (left, "one\ntwo\nthree\n"));
+    let [(mut one, first), (other, second)] =
+        [(); 2].map(|()| start(env!("CARGO_BIN_EXE_llm"), Some(&redis)));
+    let (trial, pro) = (["x-api-key: trial-key"], ["x-api-key: pro-key"]);
+    let used =
+        async |key: &[&str], limit: usize| second.send("/usage", key, ()).await.json()[limit]["used"].clone();
+    assert_eq!(first.send("POST /complete", &[], "one").await.status, 401);
+
+    for site in [&first, &second, &first, &second] {
+        until("the slot is free", async || used(&trial, 1).await == 0).await;
+        assert_eq!(site.send("POST /complete", &trial, "a b c d e f").await.body, "a\nb\nc\nd\ne\nf\n");
     }
+    until("the slot is free", async || used(&trial, 1).await == 0).await;
+    assert_eq!(first.send("POST /complete", &trial, "one").await.json()["violated-policies"][0], "tokens");
+    assert_eq!(used(&trial, 2).await, 24);
+    assert_eq!((one.output() + &other.output()).matches("80% of this month").count(), 1);
+
+    let endless = || second.open("POST /complete", &pro, "word ".repeat(100_000));
+    let _streams = (endless().await, endless().await);
+    let last = first.open("POST /complete", &pro, "word ".repeat(100)).await;
+    assert_eq!(second.send("POST /complete", &pro, "one").await.json()["violated-policies"][0], "streams");
+
+    one.signal("TERM");
+    assert_eq!(Reply::read(last).await.body.lines().count(), 100);
+    until("the instance has stopped", async || one.exit_status().is_some()).await;
+    assert_eq!([used(&pro, 1).await, used(&pro, 2).await], [2, 102]);
 }
 
 #[tokio::test]

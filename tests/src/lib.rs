@@ -80,6 +80,7 @@ pub fn block_until(what: &str, mut condition: impl FnMut() -> bool) {
 #[doc = include_str!("../../docs/handlers.md")]
 #[doc = include_str!("../../docs/keys.md")]
 #[doc = include_str!("../../docs/operations.md")]
+#[doc = include_str!("../../docs/plans.md")]
 #[doc = include_str!("../../docs/rules.md")]
 #[doc = include_str!("../../docs/testing.md")]
 #[doc = include_str!("../../docs/tower-governor.md")]

@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use crate::{
     error::StoreError,
+    holding::Statement,
     identity::CounterId,
     key::Key,
     limit::Limit,
@@ -20,6 +21,8 @@ pub struct Charge {
     pub(crate) counter: CounterId,
     /// Set if a rule could not look up the key or the quota. The failure policy then decides.
     pub(crate) lookup_error: Option<StoreError>,
+    /// Set on a charge for slots while it goes to Redis.
+    pub(crate) statement: Option<Box<Statement>>,
 }
 
 /// The charges of one request, each on a counter of its own.
@@ -46,6 +49,7 @@ impl Charge {
             key,
             cost: 1,
             lookup_error: None,
+            statement: None,
         }
     }
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 /// The year 6429. Stored times have six bytes, and waits are added to them.
-const LATEST_MS: u64 = 1 << 47;
+pub(crate) const LATEST_MS: u64 = 1 << 47;
 
 /// The clock that a [`Limiter`](crate::Limiter) counts by.
 ///

@@ -1,4 +1,4 @@
-//! The two errors: a setting that cannot work, and a store that did not answer.
+//! The errors: a setting that cannot work, and a store that did not answer.
 
 use std::{error::Error, fmt, sync::Arc};
 
@@ -146,3 +146,36 @@ impl fmt::Display for StoreError {
 }
 
 impl Error for StoreError {}
+
+/// Why a block or a live override was not made.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum ChangeError {
+    /// It cannot work, so trying again will not help.
+    Invalid(ConfigError),
+    /// The store failed. The change may have been made, and it is safe to try again.
+    Store(StoreError),
+}
+
+impl From<ConfigError> for ChangeError {
+    fn from(error: ConfigError) -> Self {
+        Self::Invalid(error)
+    }
+}
+
+impl From<StoreError> for ChangeError {
+    fn from(error: StoreError) -> Self {
+        Self::Store(error)
+    }
+}
+
+impl fmt::Display for ChangeError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Invalid(error) => error.fmt(f),
+            Self::Store(error) => error.fmt(f),
+        }
+    }
+}
+
+impl Error for ChangeError {}

@@ -21,7 +21,7 @@
 //!
 //! | Type | Meaning |
 //! |---|---|
-//! | [`Quota`] | How much: a count per period, and an [`Algorithm`]. |
+//! | [`Quota`] | How much: a count per period and an [`Algorithm`], or a count of requests in flight. |
 //! | [`Limit`] | A named quota, with its [`FailurePolicy`]. The name selects the counter. |
 //! | [`Key`] | Whose budget: an address, a user, a secret, or a tuple of them. |
 //! | [`Limiter`] | A handle on Redis or on memory. It works without HTTP too. |
@@ -36,6 +36,7 @@
 //! |---|---|
 //! | `axum` (default) | The peer from `ConnectInfo`, the route from `MatchedPath`, keys from extractors, `ClientAddress`, and decisions in responses. |
 //! | `tonic` | The peer from `TcpConnectInfo`, and `Denied` as a `Status`. |
+//! | `calendar` | Quotas for a month or a year, and days and weeks in a time zone. |
 //! | `tls` | `rediss://`, through rustls. |
 //! | `cluster`, `sentinel` | Those kinds of [`RedisConfig`]. |
 //! | `metrics` | Counters and histograms, through version 0.25 of the `metrics` crate. |
@@ -64,6 +65,7 @@ mod table;
 mod charge;
 mod clock;
 mod error;
+mod holding;
 mod identity;
 mod key;
 mod limit;
@@ -83,12 +85,12 @@ pub use self::layer::ClientAddress;
 pub use self::{
     charge::Charge,
     clock::{Clock, ManualClock},
-    error::{ConfigError, StoreError, StoreErrorKind},
+    error::{ChangeError, ConfigError, StoreError, StoreErrorKind},
     extract::{BoxError, ClientIp, KeyBy, KeyExtractor, PeerAddr},
     key::Key,
     layer::{AnyResponse, HookResponse, RateLimit, RateLimitLayer, Rejection, ResponseBody, ResponseFuture},
     limit::{FailurePolicy, Limit},
-    limiter::{Allowed, DecidedBy, Denied, Health, Limiter, LimiterBuilder, Reservation, Usage},
+    limiter::{Allowed, DecidedBy, Denied, Health, Limiter, LimiterBuilder, Permit, Reservation, Usage},
     problems::Problem,
     quota::{Algorithm, Quota},
     rules::{HeaderStyle, MissingKey, Mode, Route, Rule, Rules, RulesBuilder},

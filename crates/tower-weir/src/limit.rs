@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 
 use crate::{
-    error::ConfigError,
+    error::{ConfigError, quote},
     identity::Series,
     observe::Decisions,
     quota::{self, Algorithm, Bounds, MAX_UNITS, Quota},
@@ -72,6 +72,7 @@ struct Terms {
     on_failure: Option<FailurePolicy>,
     block_ms: u64,
     max_debt: Option<u64>,
+    slot_timeout_ms: u32,
     scope: Scope,
 }
 
@@ -86,6 +87,7 @@ impl Limit {
             on_failure: None,
             block_ms: 0,
             max_debt: None,
+            slot_timeout_ms: 15_000,
             scope: Scope::Shared,
         };
         Self { terms: Arc::new(terms) }
@@ -133,6 +135,22 @@ impl Limit {
         self
     }
 
+    /// For [requests in flight](Quota::concurrent): how long the slots of an instance that has died stay taken.
+    /// A live one renews its slots after half of this. The default is 15 s.
+    ///
+    /// # Errors
+    ///
+    /// If `time` is not from 100 ms to 1 hour.
+    pub fn slot_timeout(mut self, time: Duration) -> Result<Self, ConfigError> {
+        let ms = u32::try_from(time.as_millis()).ok().filter(|ms| (100..=3_600_000).contains(ms));
+        Arc::make_mut(&mut self.terms).slot_timeout_ms = ms.ok_or_else(|| {
+            ConfigError::new(format!(
+                "a slot timeout of {time:?} is out of range; use 100 ms to 1 hour, such as \"15s\""
+            ))
+        })?;
+        Ok(self)
+    }
+
     /// Counts in this instance's memory, before Redis is asked about the request's other limits.
     /// This replaces [`leased`](Self::leased).
     #[must_use]
@@ -149,7 +167,7 @@ impl Limit {
     ///
     /// # Errors
     ///
-    /// For a leaky bucket, and with [`block_for`](Self::block_for) or
+    /// For a leaky bucket and for requests in flight, and with [`block_for`](Self::block_for) or
     /// [`per_instance`](Self::per_instance).
     pub fn leased(mut self) -> Result<Self, ConfigError> {
         if self.scope() == Scope::Instance {
@@ -193,11 +211,28 @@ impl Limit {
         merged
     }
 
+    pub(crate) fn check_can_block(&self) -> Result<(), ConfigError> {
+        let problem = match self.scope() {
+            _ if self.quota().is_unlimited() => {
+                "is unlimited, so it has no counter to block; give the key a quota, such as \"0/day\""
+            }
+            Scope::Leased => {
+                "is leased, and instances that hold a lease would admit a blocked key; give the key a quota of 0"
+            }
+            Scope::Shared | Scope::Instance => return Ok(()),
+        };
+        Err(ConfigError::new(format!("limit {} {problem}", quote(self.name()))))
+    }
+
     fn checked(self) -> Result<Self, ConfigError> {
         match self.scope() {
             Scope::Leased if self.quota().algorithm() == Algorithm::LeakyBucket => {
                 Err(no_lease("leaky-bucket", "spacing requests evenly needs Redis to see each one"))
             }
+            Scope::Leased if self.quota().is_concurrent() => Err(no_lease(
+                "requests in flight",
+                "a slot that one instance keeps in hand is lost to the others",
+            )),
             Scope::Leased if self.block_ms() > 0 => {
                 Err(no_lease("block_for", "instances that hold a lease would admit a blocked key"))
             }
@@ -227,8 +262,10 @@ impl Limit {
 
     /// All that a store needs to know of the limit.
     pub(crate) fn bounds(&self) -> Bounds {
-        let Terms { quota, block_ms, max_debt, .. } = *self.terms;
-        Bounds { quota, block_ms, most_used: max_debt.map(|debt| quota.burst().saturating_add(debt)) }
+        let Terms { quota, block_ms, max_debt, slot_timeout_ms, .. } = *self.terms;
+        let most_used =
+            max_debt.filter(|_| !quota.is_concurrent()).map(|debt| quota.burst().saturating_add(debt));
+        Bounds { quota, block_ms, slot_timeout_ms, most_used }
     }
 
     pub(crate) fn scope(&self) -> Scope {

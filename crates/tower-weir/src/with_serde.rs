@@ -65,7 +65,7 @@ as_word!(Algorithm, FailurePolicy, HeaderStyle, MissingKey, Mode);
 /// What a client may see of its own usage, so without the key. `remaining` is null if it is unlimited.
 ///
 /// ```json
-/// { "limit": "api", "quota": "100/min", "remaining": 99, "reset_ms": 60000, "blocked_ms": null }
+/// { "limit": "api", "quota": "100/min", "used": 1, "remaining": 99, "reset_ms": 60000, "blocked_ms": null }
 /// ```
 impl Serialize for Usage {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -73,6 +73,7 @@ impl Serialize for Usage {
         struct Usage<'a> {
             limit: &'a str,
             quota: Quota,
+            used: u64,
             remaining: Option<u64>,
             reset_ms: u64,
             blocked_ms: Option<u64>,
@@ -81,6 +82,7 @@ impl Serialize for Usage {
         let usage = Usage {
             limit: self.limit().name(),
             quota,
+            used: self.used(),
             remaining: (!quota.is_unlimited()).then(|| self.remaining()),
             reset_ms: self.reset().as_millis() as u64,
             blocked_ms: self.blocked_for().map(|time| time.as_millis() as u64),

@@ -38,12 +38,16 @@ impl Bucket {
 }
 
 impl Meter for Bucket {
-    fn used(&self, at: u64, period: u64) -> u64 {
-        self.level(at).div_ceil(period.into()).min(MAX_UNITS.into()) as u64
+    fn is_idle(&self, at: u64, _period: u64) -> bool {
+        self.level(at) == 0
     }
 
-    fn wait(&self, at: u64, period: u64, target: u64) -> u64 {
-        (self.level(at) - times(target, period)).div_ceil(self.rate.into()) as u64
+    fn used(&self, at: u64, quota: &Quota) -> u64 {
+        self.level(at).div_ceil(quota.period_ms().into()).min(MAX_UNITS.into()) as u64
+    }
+
+    fn wait(&self, at: u64, quota: &Quota, target: u64) -> u64 {
+        (self.level(at) - times(target, quota.period_ms())).div_ceil(self.rate.into()) as u64
     }
 
     fn take(&mut self, at: u64, quota: Quota, units: u64) -> Taken {

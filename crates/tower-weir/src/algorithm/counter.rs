@@ -8,6 +8,7 @@ use super::{
     log::Log,
     meter::{Meter, Taken},
     sliding_counter::SlidingCounter,
+    slots::Slots,
 };
 use crate::quota::{Algorithm, Bounds};
 
@@ -15,6 +16,10 @@ use crate::quota::{Algorithm, Bounds};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Reading {
     pub(crate) remaining: u64,
+    /// Debt included. It need only be set when nothing remains.
+    pub(crate) used: u64,
+    /// By how much this operation raised the usage.
+    pub(crate) taken: u64,
     pub(crate) reset: u64,
     /// 0 if the cost fits, and [`Reading::NEVER`] if it never can.
     pub(crate) retry: u64,
@@ -33,6 +38,11 @@ impl Reading {
 
     pub(crate) fn retry_after(&self) -> Option<Duration> {
         (self.retry != Self::NEVER).then(|| Duration::from_millis(self.retry))
+    }
+
+    /// The same reading with so much used of `burst`.
+    pub(crate) fn with_used(self, used: u64, burst: u64) -> Self {
+        Self { used, remaining: if self.blocked > 0 { 0 } else { burst.saturating_sub(used) }, ..self }
     }
 
     /// The same reading `age` later, if nothing has changed.
@@ -57,6 +67,7 @@ enum State {
     SlidingCounter(SlidingCounter),
     FixedWindow(FixedWindow),
     Bucket(Bucket),
+    Slots(Slots),
 }
 
 impl Counter {
@@ -66,6 +77,7 @@ impl Counter {
             Algorithm::SlidingCounter => State::SlidingCounter(SlidingCounter::default()),
             Algorithm::FixedWindow => State::FixedWindow(FixedWindow::default()),
             Algorithm::TokenBucket | Algorithm::LeakyBucket => State::Bucket(Bucket::default()),
+            Algorithm::Concurrent => State::Slots(Slots::default()),
         };
         Self { written: 0, blocked_until: 0, state }
     }
@@ -83,7 +95,23 @@ impl Counter {
             let at = self.write_at(now, bounds);
             taken = self.meter_mut().take(at, bounds.quota, cost);
         }
-        Reading { delay: taken.delay, mark: taken.mark, ..self.report(now, bounds, None) }
+        Reading { taken: cost, delay: taken.delay, mark: taken.mark, ..self.report(now, bounds, None) }
+    }
+
+    /// Counts what has already happened.
+    pub(crate) fn force(&mut self, now: u64, bounds: &Bounds, cost: u64) -> Reading {
+        let before = self.report(now, bounds, None).used;
+        let after = self.admit(now, bounds, cost);
+        Reading { taken: after.used.saturating_sub(before), delay: 0, mark: 0, ..after }
+    }
+
+    /// Blocks the key for `time`, unless it is blocked for longer.
+    pub(crate) fn block(&mut self, now: u64, bounds: &Bounds, time: u64) {
+        self.blocked_until = self.blocked_until.max(self.write_at(now, bounds) + time);
+    }
+
+    pub(crate) fn unblock(&mut self) {
+        self.blocked_until = 0;
     }
 
     pub(crate) fn peek(&self, now: u64, bounds: &Bounds, cost: u64) -> Reading {
@@ -114,7 +142,7 @@ impl Counter {
 
     /// Whether the counter says nothing that a new one would not.
     pub(crate) fn is_idle(&self, now: u64, period: u64) -> bool {
-        now >= self.written.max(self.blocked_until) && self.meter().used(now, period) == 0
+        now >= self.written.max(self.blocked_until) && self.meter().is_idle(now, period)
     }
 
     pub(crate) fn heap_size(&self) -> usize {
@@ -130,9 +158,7 @@ impl Counter {
         let (counter, quota) = (forgiven.as_ref().unwrap_or(self), bounds.quota);
         let (at, used, blocked) = (now.max(self.written), counter.used(now, bounds), self.blocked(now));
         let wait_for = |units: u64| match quota.burst() - units {
-            target if used > target => {
-                blocked.max(at - now + counter.meter().wait(at, quota.period_ms(), target))
-            }
+            target if used > target => blocked.max(at - now + counter.meter().wait(at, &quota, target)),
             _ => blocked,
         };
         let remaining = if blocked > 0 { 0 } else { quota.burst().saturating_sub(used) };
@@ -142,7 +168,7 @@ impl Counter {
             Some(_) => Reading::NEVER,
             None => 0,
         };
-        Reading { remaining, reset, retry, blocked, ..Reading::default() }
+        Reading { remaining, used, reset, retry, blocked, ..Reading::default() }
     }
 
     /// The counter without the debt that `bounds` forgive, if that changes how it runs down. In a log or a
@@ -152,13 +178,13 @@ impl Counter {
         let state = match &self.state {
             State::Bucket(bucket) => State::Bucket(bucket.capped(self.written, period, most)),
             State::SlidingCounter(counts) => State::SlidingCounter(counts.capped(most)),
-            State::Log(_) | State::FixedWindow(_) => return None,
+            State::Log(_) | State::FixedWindow(_) | State::Slots(_) => return None,
         };
         Some(Self { state, ..*self })
     }
 
     fn used(&self, now: u64, bounds: &Bounds) -> u64 {
-        let used = self.meter().used(now.max(self.written), bounds.quota.period_ms());
+        let used = self.meter().used(now.max(self.written), &bounds.quota);
         used.min(bounds.most_used.unwrap_or(u64::MAX))
     }
 
@@ -181,6 +207,7 @@ impl Counter {
             State::SlidingCounter(meter) => meter,
             State::FixedWindow(meter) => meter,
             State::Bucket(meter) => meter,
+            State::Slots(meter) => meter,
         }
     }
 
@@ -190,6 +217,7 @@ impl Counter {
             State::SlidingCounter(meter) => meter,
             State::FixedWindow(meter) => meter,
             State::Bucket(meter) => meter,
+            State::Slots(meter) => meter,
         }
     }
 }

@@ -1,30 +1,42 @@
 use super::meter::{Meter, Taken};
 use crate::quota::{MAX_UNITS, Quota};
 
+/// `fixed-window`, and the windows that follow a bill.
 #[derive(Debug, Default)]
 pub(super) struct FixedWindow {
-    start: u64,
+    /// The count stands in any window that had started by this time.
+    written: u64,
     count: u64,
+    kept_until: u64,
 }
 
 impl Meter for FixedWindow {
-    fn used(&self, at: u64, period: u64) -> u64 {
-        if at < self.start + period { self.count } else { 0 }
+    fn is_idle(&self, at: u64, _period: u64) -> bool {
+        self.count == 0 || at >= self.kept_until
     }
 
-    fn wait(&self, at: u64, period: u64, _target: u64) -> u64 {
-        period - at % period
+    fn used(&self, at: u64, quota: &Quota) -> u64 {
+        if quota.window(at).start <= self.written { self.count } else { 0 }
+    }
+
+    fn wait(&self, at: u64, quota: &Quota, _target: u64) -> u64 {
+        quota.window(at).end - at
     }
 
     fn take(&mut self, at: u64, quota: Quota, units: u64) -> Taken {
-        let period = quota.period_ms();
-        self.count = (self.used(at, period) + units).min(MAX_UNITS);
-        self.start = at - at % period;
-        Taken { mark: self.start, delay: 0 }
+        let window = quota.window(at);
+        // A bill's end can be moved later, and then its count is needed again.
+        let spare = if quota.follows_a_bill() { window.end - window.start } else { 0 };
+        *self = Self {
+            written: at,
+            count: (self.used(at, &quota) + units).min(MAX_UNITS),
+            kept_until: window.end + spare,
+        };
+        Taken { mark: window.start, delay: 0 }
     }
 
-    fn refund(&mut self, _at: u64, _quota: Quota, units: u64, mark: u64) {
-        if mark == self.start {
+    fn refund(&mut self, at: u64, quota: Quota, units: u64, mark: u64) {
+        if self.take(at, quota, 0).mark == mark {
             self.count = self.count.saturating_sub(units);
         }
     }

@@ -58,11 +58,15 @@ impl Log {
 }
 
 impl Meter for Log {
-    fn used(&self, at: u64, _period: u64) -> u64 {
+    fn is_idle(&self, at: u64, _period: u64) -> bool {
+        self.newest.ends <= at
+    }
+
+    fn used(&self, at: u64, _quota: &Quota) -> u64 {
         self.newest.total.wrapping_sub(self.expired_total(at))
     }
 
-    fn wait(&self, at: u64, _period: u64, target: u64) -> u64 {
+    fn wait(&self, at: u64, _quota: &Quota, target: u64) -> u64 {
         let total = self.newest.total;
         if total.wrapping_sub(self.base) == target + 1 {
             return self.oldest_ends - at;
@@ -73,7 +77,9 @@ impl Meter for Log {
 
     fn take(&mut self, at: u64, quota: Quota, units: u64) -> Taken {
         let period = quota.period_ms();
-        let rounds = quota.algorithm() == Algorithm::SlidingWindow && quota.limit() > STEPS;
+        // Forced charges know no limit, so a log in debt is bounded as a large one is.
+        let rounds = quota.algorithm() == Algorithm::SlidingWindow && quota.limit() > STEPS
+            || self.used(at, &quota) > quota.limit();
         let ends = period + if rounds { at.next_multiple_of(period.div_ceil(STEPS)) } else { at };
         if self.oldest_ends <= at {
             self.base = self.expired_total(at);

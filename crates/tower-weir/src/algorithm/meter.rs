@@ -3,10 +3,13 @@ use crate::quota::Quota;
 /// One algorithm's state for one key. Times are milliseconds, and `at` never goes back.
 pub(super) trait Meter {
     /// The units that count at `at`, rounded up.
-    fn used(&self, at: u64, period: u64) -> u64;
+    fn used(&self, at: u64, quota: &Quota) -> u64;
 
     /// How long until `used`, which is above `target`, is down to it.
-    fn wait(&self, at: u64, period: u64, target: u64) -> u64;
+    fn wait(&self, at: u64, quota: &Quota, target: u64) -> u64;
+
+    /// Whether the state can be forgotten, under any quota with this `period`.
+    fn is_idle(&self, at: u64, period: u64) -> bool;
 
     /// Counts `units`, whether or not they fit.
     fn take(&mut self, at: u64, quota: Quota, units: u64) -> Taken;

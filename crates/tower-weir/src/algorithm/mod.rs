@@ -10,5 +10,6 @@ mod fixed_window;
 mod log;
 mod meter;
 mod sliding_counter;
+mod slots;
 
 pub(crate) use self::counter::{Counter, Reading};

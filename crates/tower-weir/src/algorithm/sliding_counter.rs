@@ -25,12 +25,19 @@ impl SlidingCounter {
 }
 
 impl Meter for SlidingCounter {
-    fn used(&self, at: u64, period: u64) -> u64 {
+    fn is_idle(&self, at: u64, period: u64) -> bool {
+        let Self { current, previous, .. } = self.advanced(at, period);
+        current + previous == 0
+    }
+
+    fn used(&self, at: u64, quota: &Quota) -> u64 {
+        let period = quota.period_ms();
         let Self { start, current, previous } = self.advanced(at, period);
         current + previous - muldiv(previous, at - start, period)
     }
 
-    fn wait(&self, at: u64, period: u64, target: u64) -> u64 {
+    fn wait(&self, at: u64, quota: &Quota, target: u64) -> u64 {
+        let period = quota.period_ms();
         let Self { start, current, previous } = self.advanced(at, period);
         let left = start + period - at;
         match target.checked_sub(current) {

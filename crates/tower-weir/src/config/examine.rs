@@ -72,8 +72,10 @@ impl Trial<'_> {
         self.connect().await.map_err(|error| with_fix(&error))?;
         self.describe_servers(uses_system_clock, lines).await;
 
+        // Slots use no command that the default algorithm does not.
         let mut algorithms = vec![Algorithm::default()];
-        for limit in rules.limits().filter(|limit| !limit.is_per_instance()) {
+        for limit in rules.limits().filter(|limit| !limit.is_per_instance() && !limit.quota().is_concurrent())
+        {
             if !algorithms.contains(&limit.quota().algorithm()) {
                 algorithms.push(limit.quota().algorithm());
             }

@@ -15,11 +15,13 @@ use crate::{
     words,
 };
 
-pub(super) const KEYS: [&str; 18] = [
+pub(super) const KEYS: [&str; 20] = [
     "name",
     "rate",
     "algorithm",
     "burst",
+    "calendar",
+    "slot_timeout",
     "key",
     "missing_key",
     "overrides",
@@ -38,7 +40,10 @@ pub(super) const KEYS: [&str; 18] = [
 
 pub(super) fn read(table: &Table<'_>, client_ip: &ClientIp) -> Result<(Route, Rule), ConfigError> {
     let field = table.require("rate", r#""100/min""#)?;
-    let rate: Rate = field.parsed()?;
+    let mut rate: Rate = field.parsed()?;
+    if let Some(field) = table.get("calendar") {
+        rate.plain = calendar(field, rate.plain)?;
+    }
     let shape = shape(table, rate.shape)?;
     let quota =
         table.get("burst").or(table.get("algorithm")).unwrap_or(field).check(shape.apply(rate.plain))?;
@@ -74,7 +79,7 @@ pub(super) fn doubts(table: &Table<'_>, rule: &Rule) -> Vec<(&'static str, Strin
         if text.split(|c: char| !c.is_alphabetic()).any(|word| word == "M") {
             doubts.push((
                 key,
-                r#"`M` is read as minutes, not months; write "min" for minutes, or "30d" for a month"#,
+                r#"`M` is read as minutes, not months; write "min" for minutes, or "month" in a rate"#,
             ));
         }
     }
@@ -87,6 +92,25 @@ pub(super) fn doubts(table: &Table<'_>, rule: &Rule) -> Vec<(&'static str, Strin
         .into_iter()
         .map(|(key, text)| (key, format!("limit {}: {text}", quote(rule.limit().name()))))
         .collect()
+}
+
+#[cfg(feature = "calendar")]
+fn calendar(field: Field<'_>, quota: Quota) -> Result<Quota, ConfigError> {
+    let table = field.table(&["zone", "starts"])?;
+    let quota = match table.get("zone") {
+        Some(zone) => zone.with(|name| quota.in_zone(name))?,
+        None => field.check(quota.with_calendar(Ok))?,
+    };
+    let Some(starts) = table.get("starts") else { return Ok(quota) };
+    match starts.raw_text() {
+        Ok(_) => starts.with(|day| quota.starting_on(day)),
+        Err(_) => starts.check(quota.starting_on(starts.number::<u64>()?)),
+    }
+}
+
+#[cfg(not(feature = "calendar"))]
+fn calendar(field: Field<'_>, _: Quota) -> Result<Quota, ConfigError> {
+    Err(field.error(quota::NEEDS_CALENDAR))
 }
 
 /// The limit's algorithm and burst, from their own keys or from the end of its rate.
@@ -107,7 +131,10 @@ fn shape(table: &Table<'_>, in_rate: Shape) -> Result<Shape, ConfigError> {
 /// An override has the `limit`'s shape, but for what it states itself.
 fn override_quota(Rate { plain, shape: own }: Rate, limit: Shape) -> Result<Quota, ConfigError> {
     let shape = match own {
-        Shape { algorithm: None, burst: None } => limit,
+        _ if plain.has_own_algorithm() => own,
+        Shape { algorithm: None, burst: None } => {
+            Shape { algorithm: limit.algorithm.filter(|it| *it != Algorithm::Concurrent), ..limit }
+        }
         Shape { algorithm: None, burst } => {
             Shape { algorithm: limit.algorithm.filter(|it| it.is_bucket()), burst }
         }
@@ -124,8 +151,18 @@ fn limit(table: &Table<'_>, quota: Quota) -> Result<Limit, ConfigError> {
     if let Some(field) = table.get("block_for") {
         limit = field.with(|text| limit.block_for(quota::duration(text)?))?;
     }
-    if let Some(units) = table.read("max_debt", Field::number)? {
-        limit = limit.max_debt(units);
+    if let Some(field) = table.get("max_debt") {
+        if quota.is_concurrent() {
+            return Err(field.error("requests in flight have no debt; remove it"));
+        }
+        limit = limit.max_debt(field.number()?);
+    }
+    if let Some(field) = table.get("slot_timeout") {
+        if !quota.is_concurrent() && !quota.is_unlimited() {
+            return Err(field
+                .error(r#"it is only for requests in flight; remove it, or write rate = "3 concurrent""#));
+        }
+        limit = field.with(|text| limit.slot_timeout(quota::duration(text)?))?;
     }
     let scopes = [("shared", Scope::Shared), ("instance", Scope::Instance)];
     if table.read("scope", |field| field.with(|text| words::choose("scope", text, &scopes)))?
@@ -216,6 +253,8 @@ fn overrides(
     let mut seen = HashSet::new();
     for (text, rate) in field.entries()? {
         let quota = rate.check(override_quota(rate.parsed()?, shape))?;
+        #[cfg(feature = "calendar")]
+        let quota = quota.on_calendar_of(rule.limit().quota());
         let values: Vec<&str> =
             if rule.has_tuple_key() { text.split(',').map(str::trim).collect() } else { vec![text.trim()] };
         if values.contains(&"") {

@@ -9,6 +9,7 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
 use super::{grpc, refunds::Refunds};
+use crate::limiter::Allowed;
 
 pin_project! {
     /// The body of a [`RateLimit`](crate::RateLimit) response: the inner service's, untouched, or that
@@ -23,16 +24,22 @@ pin_project! {
         own: Bytes,
         // These wait for a gRPC status. A panic cannot leave them half changed, so the body stays unwind safe.
         at_trailers: Option<Box<AssertUnwindSafe<Refunds>>>,
+        // Holds the request's slots until the body ends.
+        admission: Option<AssertUnwindSafe<Allowed>>,
     }
 }
 
 impl<B> ResponseBody<B> {
     pub(super) fn inner(body: B) -> Self {
-        Self { inner: Some(body), own: Bytes::new(), at_trailers: None }
+        Self { inner: Some(body), own: Bytes::new(), at_trailers: None, admission: None }
     }
 
     pub(super) fn own(bytes: Bytes) -> Self {
-        Self { inner: None, own: bytes, at_trailers: None }
+        Self { inner: None, own: bytes, at_trailers: None, admission: None }
+    }
+
+    pub(super) fn hold(&mut self, allowed: Allowed) {
+        self.admission = Some(AssertUnwindSafe(allowed));
     }
 
     pub(super) fn refund_at_trailers(&mut self, refunds: Refunds) {
@@ -56,15 +63,19 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
         let this = self.project();
-        let Some(inner) = this.inner.as_pin_mut() else {
+        let Some(mut inner) = this.inner.as_pin_mut() else {
+            *this.admission = None;
             let own = std::mem::take(this.own);
             return Poll::Ready((!own.is_empty()).then(|| Ok(Frame::data(own.into()))));
         };
-        let frame = ready!(inner.poll_frame(cx));
+        let frame = ready!(inner.as_mut().poll_frame(cx));
         if let (Some(refunds), Some(Ok(frame))) = (&this.at_trailers, &frame)
             && let Some(status) = frame.trailers_ref().and_then(grpc::http_status)
         {
             refunds.apply(status);
+        }
+        if this.admission.is_some() && (!matches!(frame, Some(Ok(_))) || inner.is_end_stream()) {
+            (*this.admission, *this.at_trailers) = (None, None);
         }
         Poll::Ready(frame)
     }

@@ -161,7 +161,11 @@ where
                 Projected::Done => return Poll::Pending,
             };
             match this.responder.finish(response, pass) {
-                Finished::Inner(response) => return Poll::Ready(Ok(response)),
+                Finished::Inner(response) => {
+                    // The caller may keep this future, which must not keep the request's slots.
+                    this.state.set(State::Done);
+                    return Poll::Ready(Ok(response));
+                }
                 Finished::Own(response) => this.state.set(State::Rejected { response }),
             }
         }

@@ -50,6 +50,9 @@ impl Responder {
 
     pub(super) fn finish<B>(&self, mut response: Response<ResponseBody<B>>, pass: &mut Pass) -> Finished<B> {
         let allowed = &pass.allowed;
+        if allowed.may_hold_slots() {
+            response.body_mut().hold(allowed.clone());
+        }
         if !pass.counting.is_empty() {
             let refunds = Refunds { allowed: allowed.clone(), counting: std::mem::take(&mut pass.counting) };
             match self.protocol.status_of(&response) {

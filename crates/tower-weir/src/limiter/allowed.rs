@@ -7,7 +7,7 @@ use super::{
 };
 use crate::error::StoreError;
 
-/// An admission. Cheap to clone.
+/// An admission. Cheap to clone. It holds any [slots](crate::Quota::concurrent) until the last clone is dropped.
 ///
 /// [`RateLimitLayer`](crate::RateLimitLayer) puts one in the extensions of every request that it
 /// lets through, so an axum handler can take an `Allowed` or an `Extension<Allowed>`. Under stacked layers it describes
@@ -59,6 +59,12 @@ impl Allowed {
     /// The failure that made a limit fall back on its policy, if one did.
     pub fn store_error(&self) -> Option<&StoreError> {
         self.0.receipt.error.as_ref()
+    }
+
+    /// Whether dropping the last clone may free slots.
+    pub(crate) fn may_hold_slots(&self) -> bool {
+        // A shadow rule's plan is not known yet.
+        !self.0.receipt.slots.is_empty() || !self.0.related.shadows.is_empty()
     }
 
     /// Settles the limit of this `name`, or all, but none of an enclosing layer's.

@@ -3,8 +3,8 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 
 use super::{
-    engine::Engine, handle::Limiter, lease::Leases, names::Names, outbox::Outbox, policy::Policy,
-    remote::Remote,
+    engine::Engine, handle::Limiter, holdings::Holdings, lease::Leases, names::Names, outbox::Outbox,
+    policy::Policy, remote::Remote,
 };
 use crate::{
     clock::Clock,
@@ -168,6 +168,7 @@ impl LimiterBuilder {
             // With less than 8 MiB, a shard of the table could not hold one full sliding log.
             memory: MemoryStore::new(self.max_memory.max(8 << 20), self.clock.clone(), &problems),
             leases: remote.clone().map(|remote| Leases::new(remote, outbox.clone())),
+            holdings: remote.clone().map(|remote| Arc::new(Holdings::new(remote, outbox.clone()))),
             outbox,
             problems,
             names: Names::default(),

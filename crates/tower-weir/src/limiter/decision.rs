@@ -13,6 +13,7 @@ use super::{
     pending::{self, Account, Group, Pending, State, Turn},
     receipt::Receipt,
     recent::Need,
+    slot::Slot,
     step::{self, Groups, Step, next_step},
     usage::DecidedBy,
 };
@@ -70,7 +71,7 @@ impl Decision {
 
     /// The decision on one charge that Redis has failed to decide. It needs Redis no more.
     pub(super) fn after(failure: Failure, engine: Arc<Engine>, charge: Charge) -> Self {
-        let pending = smallvec![Pending { charge, state: State::Waiting(Turn::Redis), error: None }];
+        let pending = smallvec![Pending::new(charge, State::Waiting(Turn::Redis))];
         let mut decision = Self { engine, pending, purpose: Purpose::Enforce, for_redis: Groups::new() };
         decision.record_redis(&smallvec![0], Err(failure));
         decision.take_local_steps();
@@ -94,8 +95,10 @@ impl Decision {
             return self.conclude();
         };
         let deadline = remote.store.deadline();
-        // One script is all or none by itself, so the caller may drop the request while it waits for that.
-        if self.for_redis[0].len() == self.counted().count() {
+        // One script is all or none by itself, so the caller may drop the request while it waits for that. Slots
+        // need their answer, so that exactly what was granted is freed.
+        if self.for_redis[0].len() == self.counted().count() && !self.pending.iter().any(Pending::takes_slots)
+        {
             self.take_redis_step(deadline).await;
             if !self.needs_redis() {
                 return self.conclude();
@@ -149,7 +152,10 @@ impl Decision {
         for group in step::redis_groups(&self.pending, remote.store.is_sharded()) {
             // Redis alone would answer a request that is one script, so its answer must be known whole.
             // Any other request would first be charged elsewhere, so one known denial has to be enough.
-            let need = if group.len() == self.counted().count() { Need::All } else { Need::Any };
+            // The same goes for one with slots, whose answers are never remembered.
+            let has_slots = self.pending.iter().any(Pending::takes_slots);
+            let need =
+                if group.len() == self.counted().count() && !has_slots { Need::All } else { Need::Any };
             let Some(readings) = remote.recent.recall(pending::charges(&self.pending, &group), need) else {
                 continue;
             };
@@ -174,6 +180,11 @@ impl Decision {
                 Some(Step::ChargeMemory(group)) => {
                     let answer = self.in_memory(Operation::Charge, &group);
                     pending::record(&mut self.pending, &group, &answer, &Account::Memory);
+                    for &index in &group {
+                        let pending = &mut self.pending[index];
+                        pending.slot = (answer.admitted && pending.takes_slots())
+                            .then(|| Slot::in_memory(&self.engine, &pending.charge));
+                    }
                 }
                 Some(Step::ChargeRedis(groups)) => break groups,
                 None => break Groups::new(),
@@ -183,6 +194,12 @@ impl Decision {
 
     async fn take_redis_step(&mut self, deadline: Instant) {
         let groups = std::mem::take(&mut self.for_redis);
+        for &index in groups.iter().flatten() {
+            let pending = &mut self.pending[index];
+            if let Some(holdings) = self.engine.holdings.as_ref().filter(|_| pending.takes_slots()) {
+                pending.slot = Some(Slot::ask(holdings, &mut pending.charge));
+            }
+        }
         if let [only] = &groups[..] {
             let result = self.in_redis(only, deadline).await;
             self.record_redis(only, result);
@@ -206,6 +223,14 @@ impl Decision {
     }
 
     fn record_redis(&mut self, group: &Group, result: Result<Answer, Failure>) {
+        for &index in group {
+            let Pending { charge, slot, .. } = &mut self.pending[index];
+            charge.statement = None;
+            if let Err(failure) = &result {
+                // Dropping the slots unanswered tells Redis, in case it has granted them.
+                *slot = slot.take().filter(|_| !failure.may_have_run()).and_then(|slot| slot.answered(false));
+            }
+        }
         match result {
             Ok(answer) => pending::record(&mut self.pending, group, &answer, &Account::Redis),
             Err(Failure::Split) if group.len() > 1 => self.set_turn(group, Turn::RedisAlone),
@@ -227,9 +252,10 @@ impl Decision {
 
     /// Undoes the charges that were made before another one denied the request.
     fn give_back(&mut self) {
-        for Pending { charge, state, .. } in &mut self.pending {
+        for Pending { charge, state, slot, .. } in &mut self.pending {
             let State::Paid(reading, account) = state else { continue };
             self.engine.settle(charge, reading, account, 0);
+            (*slot, reading.taken) = (None, 0);
             if charge.quota().algorithm() != Algorithm::LeakyBucket {
                 reading.remaining += charge.cost;
             }
@@ -256,7 +282,7 @@ pub(super) fn observe(charge: &Charge, reading: &Reading, outcome: Outcome, purp
 fn first_state(engine: &Engine, mut charge: Charge) -> Pending {
     if let Some(error) = charge.lookup_error.take() {
         engine.problems.store_error(&error);
-        let mut pending = Pending { charge, state: State::FailedOpen, error: None };
+        let mut pending = Pending::new(charge, State::FailedOpen);
         engine.policy.apply(&mut pending, error);
         return pending;
     }
@@ -272,5 +298,5 @@ fn first_state(engine: &Engine, mut charge: Charge) -> Pending {
     } else {
         State::Waiting(Turn::Redis)
     };
-    Pending { charge, state, error: None }
+    Pending::new(charge, state)
 }

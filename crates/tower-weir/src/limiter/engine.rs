@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Instant};
 use parking_lot::Mutex;
 
 use super::{
+    holdings::Holdings,
     lease::Leases,
     names::Names,
     outbox::Outbox,
@@ -28,6 +29,7 @@ pub(super) struct Engine {
     pub(super) memory: MemoryStore,
     pub(super) remote: Option<Arc<Remote>>,
     pub(super) leases: Option<Leases>,
+    pub(super) holdings: Option<Arc<Holdings>>,
     pub(super) outbox: Arc<Outbox>,
     pub(super) policy: Policy,
     pub(super) clock: Clock,
@@ -46,7 +48,7 @@ impl Engine {
     /// Corrects a charge that was `paid` to its real `cost`, without waiting.
     pub(super) fn settle(&self, paid: &Charge, reading: &Reading, account: &Account, cost: u64) -> Settling {
         let cost = cost.min(MAX_UNITS);
-        if cost == paid.cost {
+        if cost == paid.cost || paid.quota().is_concurrent() {
             return Settling::Unneeded;
         }
         let difference = cost.abs_diff(paid.cost);
@@ -66,6 +68,29 @@ impl Engine {
         }
     }
 
+    /// Charges what has already happened, without waiting.
+    pub(super) fn record(&self, charge: &Charge) -> (Account, Settling) {
+        let (quota, remote) =
+            (charge.quota(), self.remote.as_ref().filter(|_| !charge.limit.is_per_instance()));
+        // What has happened holds no slot, and a bucket that never drains has no way to store a level.
+        let cannot_count = quota.is_concurrent() || quota.algorithm().is_bucket() && quota.limit() == 0;
+        let settling = match remote {
+            _ if charge.cost == 0 || quota.is_unlimited() || cannot_count => Settling::Unneeded,
+            Some(remote) => settlement::send(remote, &self.outbox, Operation::Force, charge.clone()),
+            None => Settling::Done(self.memory.run_one(Operation::Force, charge).1),
+        };
+        (if remote.is_some() { Account::Redis } else { Account::Memory }, settling)
+    }
+
+    /// Blocks a counter for as many milliseconds as the charge's cost.
+    pub(super) async fn block(&self, charge: &Charge) -> Result<(), StoreError> {
+        // For a shared limit, this keeps the block for the local policy, should Redis fail.
+        self.memory.run_one(Operation::Block, charge);
+        let Some(remote) = self.remote_for(charge) else { return Ok(()) };
+        let result = remote.run(Operation::Block, charge, Caller::Request).await;
+        result.map(drop).map_err(|failure| remote.report(failure))
+    }
+
     /// How a counter stands once `settling` is done.
     pub(super) async fn settled(
         &self,
@@ -76,7 +101,9 @@ impl Engine {
         let reading = match (settling, account, &self.remote) {
             (Settling::Done(reading), ..) => reading,
             (Settling::Sent(first_try), _, Some(remote)) => first_try.wait(remote.store.timeout()).await?,
-            (_, Account::Memory, _) => self.memory.run_one(Operation::Peek, &charge).1,
+            (_, Account::Memory, _) if !charge.quota().is_unlimited() => {
+                self.memory.run_one(Operation::Peek, &charge).1
+            }
             _ => self.peek(charge.clone()).await?.reading,
         };
         // The cost has been paid, so there is nothing to retry.

@@ -1,4 +1,6 @@
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
+
+use futures_util::future::try_join_all;
 
 use super::{
     allowed::{Allowed, Related},
@@ -15,10 +17,11 @@ use super::{
 use crate::{
     charge::{self, Charge, Charges},
     clock::Clock,
-    error::StoreError,
+    error::{ChangeError, StoreError},
     key::Key,
     limit::Limit,
     problems::Problems,
+    quota,
 };
 
 /// A cheap, cloneable handle on a store of counters.
@@ -104,6 +107,48 @@ impl Limiter {
         async move { check.await.map(Reservation::of_all) }
     }
 
+    /// Charges what has already happened, even past the limit, and gives how each counter then stands.
+    ///
+    /// Each charge is made by itself, and none is denied. It is queued as soon as this is called.
+    ///
+    /// ```
+    /// # use tower_weir::{Charge, Key, Limit, Limiter, Quota};
+    /// # #[tokio::main] async fn main() -> Result<(), tower_weir::StoreError> {
+    /// # let limiter = Limiter::in_memory();
+    /// let tokens = Limit::new("tokens", Quota::per_day(1000));
+    /// let usages = limiter.record([Charge::new(&tokens, &Key::id("acme")).cost(1200)]).await?;
+    /// assert!(usages[0].used() == 1200 && usages[0].crossed(0.8));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If Redis did not confirm a charge within the deadline. Do not record it again: one that was certainly not
+    /// made is kept and sent later.
+    pub fn record<I: IntoIterator<Item = Charge>>(
+        &self,
+        charges: I,
+    ) -> impl Future<Output = Result<Vec<Usage>, StoreError>> + Send + use<'_, I> {
+        try_join_all(Vec::from_iter(charges.into_iter().map(|charge| {
+            let (account, settling) = self.engine.record(&charge);
+            async move { self.engine.settled(charge, &account, settling).await }
+        })))
+    }
+
+    /// Denies `key` under `limit` for `time`, on every instance, whether or not it has a count. Of two blocks the
+    /// longer wins, and [`reset`](Self::reset) lifts it.
+    ///
+    /// A block belongs to one counter, so it does not reach a plan that has another period or algorithm.
+    ///
+    /// # Errors
+    ///
+    /// If `time` is not from 1 ms to 366 days, the limit is unlimited or [leased](Limit::leased), or the store fails.
+    pub async fn block(&self, limit: &Limit, key: &Key, time: Duration) -> Result<(), ChangeError> {
+        let charge = Charge::new(limit, key).cost(quota::whole_ms("block", time)?);
+        charge.limit.check_can_block()?;
+        Ok(self.engine.block(&charge).await?)
+    }
+
     /// How `key` stands under `limit`. Charges nothing, and always asks the store.
     ///
     /// # Errors
@@ -144,7 +189,7 @@ impl Limiter {
     /// Waits until what is owed to Redis has reached it, or the deadline has passed. Call it before the
     /// process exits.
     ///
-    /// That is the settlements and refunds that are still on their way, the charges of shadow rules, and
+    /// That is the settlements and refunds that are still on their way, the charges of shadow rules, freed slots, and
     /// the unspent part of every lease.
     pub async fn flush(&self) {
         let Some(remote) = &self.engine.remote else { return };

@@ -25,7 +25,11 @@ use crate::{
 };
 
 pub(super) fn begin(engine: &Arc<Engine>, charge: Charge, related: Related) -> Begun {
-    if charge.lookup_error.is_some() || charge.quota().is_unlimited() || charge.limit.scope() == Scope::Leased
+    let quota = charge.quota();
+    if charge.lookup_error.is_some()
+        || quota.is_unlimited()
+        || quota.is_concurrent()
+        || charge.limit.scope() == Scope::Leased
     {
         return Decision::begin(engine.clone(), smallvec![charge], Purpose::Enforce).into_begun(related);
     }

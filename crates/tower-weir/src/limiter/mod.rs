@@ -12,11 +12,13 @@ mod denied;
 mod engine;
 mod handle;
 mod health;
+mod holdings;
 mod lease;
 mod lone;
 mod names;
 mod outbox;
 mod pending;
+mod permit;
 mod policy;
 mod receipt;
 mod recent;
@@ -24,6 +26,7 @@ mod remote;
 mod reservation;
 mod settlement;
 mod shadow;
+mod slot;
 mod step;
 mod usage;
 
@@ -33,6 +36,7 @@ pub use self::{
     denied::Denied,
     handle::Limiter,
     health::Health,
+    permit::Permit,
     reservation::Reservation,
     usage::{DecidedBy, Usage},
 };

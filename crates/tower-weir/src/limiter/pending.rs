@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::{
     lease::Lease,
+    slot::Slot,
     usage::{DecidedBy, Usage},
 };
 use crate::{algorithm::Reading, charge::Charge, error::StoreError, observe::Outcome, store::Answer};
@@ -18,6 +19,8 @@ pub(super) struct Pending {
     pub(super) state: State,
     /// Why the charge went to its failure policy, if it did.
     pub(super) error: Option<StoreError>,
+    /// The slots that it has asked for or holds.
+    pub(super) slot: Option<Box<Slot>>,
 }
 
 pub(super) enum State {
@@ -62,6 +65,14 @@ impl Account {
 }
 
 impl Pending {
+    pub(super) fn new(charge: Charge, state: State) -> Self {
+        Self { charge, state, error: None, slot: None }
+    }
+
+    pub(super) fn takes_slots(&self) -> bool {
+        self.charge.quota().is_concurrent() && self.charge.cost > 0
+    }
+
     pub(super) fn turn(&self) -> Option<Turn> {
         match self.state {
             State::Waiting(turn) => Some(turn),
@@ -120,6 +131,7 @@ pub(super) fn charges<'a>(
 /// Takes in a store's answer to the charges of `group`.
 pub(super) fn record(pending: &mut [Pending], group: &[usize], answer: &Answer, account: &Account) {
     for (&index, &reading) in group.iter().zip(&answer.readings) {
+        pending[index].slot = pending[index].slot.take().and_then(|slot| slot.answered(answer.admitted));
         pending[index].state = match answer.admitted {
             true => State::Paid(reading, account.clone()),
             false => State::Read(reading, account.decided_by()),

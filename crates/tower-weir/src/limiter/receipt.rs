@@ -11,6 +11,7 @@ use super::{
     engine::Engine,
     pending::{Account, Pending, State},
     settlement::Settling,
+    slot::Slot,
     usage::{DecidedBy, Usage},
 };
 use crate::{algorithm::Reading, charge::Charge, error::StoreError, limit::Limit};
@@ -18,6 +19,9 @@ use crate::{algorithm::Reading, charge::Charge, error::StoreError, limit::Limit}
 pub(super) struct Receipt {
     pub(super) engine: Arc<Engine>,
     payments: SmallVec<[Payment; 1]>,
+    /// These are freed when the receipt is dropped.
+    #[allow(clippy::vec_box, reason = "they come boxed, so that a charge without any stays small")]
+    pub(super) slots: Vec<Box<Slot>>,
     /// The limits that were unlimited, or failed open.
     unpaid: Vec<Limit>,
     any_failed_open: bool,
@@ -45,11 +49,13 @@ impl Receipt {
         let mut receipt = Self {
             engine,
             payments: SmallVec::new(),
+            slots: Vec::new(),
             unpaid: Vec::new(),
             any_failed_open: false,
             error: None,
         };
-        for Pending { charge, state, error } in charges {
+        for Pending { charge, state, error, slot } in charges {
+            receipt.slots.extend(slot);
             if receipt.error.is_none() {
                 receipt.error = error;
             }
@@ -66,7 +72,7 @@ impl Receipt {
     #[inline]
     pub(super) fn of_one(engine: Arc<Engine>, charge: Charge, reading: Reading, account: Account) -> Self {
         let payments = [Payment::new(charge, reading, account)].into();
-        Self { engine, payments, unpaid: Vec::new(), any_failed_open: false, error: None }
+        Self { engine, payments, slots: Vec::new(), unpaid: Vec::new(), any_failed_open: false, error: None }
     }
 
     pub(super) fn usages(&self) -> impl Iterator<Item = &Usage> + Clone {

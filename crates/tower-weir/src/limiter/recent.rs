@@ -133,6 +133,10 @@ impl Recent {
         // Under a manual clock Redis decided at the time of asking, whatever the clock says by now.
         let heard = if self.clock.manual_ms().is_some() { asked.at } else { self.clock.steady_ms() };
         for (charge, &reading) in charges.clone().zip(&answer.readings) {
+            // A slot can be freed at any moment, on any instance.
+            if charge.quota().is_concurrent() {
+                continue;
+            }
             let changes = [reading.reset, reading.blocked].into_iter().filter(|&wait| wait > 0);
             let until = asked.at + changes.fold(LONGEST_MS, u64::min);
             let entry =

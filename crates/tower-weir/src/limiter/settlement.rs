@@ -103,9 +103,8 @@ impl Settlement {
     /// After this time, on the steady clock, the units that it corrects no longer count.
     fn window_ends(&self) -> u64 {
         let (now, quota) = (self.remote.clock.now(), self.charge.quota());
-        let period = quota.period_ms();
-        let elapsed = if quota.algorithm() == Algorithm::FixedWindow { now.wall % period } else { 0 };
-        now.steady + period - elapsed
+        let is_fixed = quota.algorithm() == Algorithm::FixedWindow;
+        now.steady + if is_fixed { quota.window(now.wall).end - now.wall } else { quota.period_ms() }
     }
 }
 

@@ -111,7 +111,7 @@ mod tests {
 
     fn waiting(turn: Turn, key: u32, quota: Quota) -> Pending {
         let charge = Charge::new(&Limit::new("test", quota), &Key::id(key));
-        Pending { charge, state: State::Waiting(turn), error: None }
+        Pending::new(charge, State::Waiting(turn))
     }
 
     /// Every step, when each group is admitted.

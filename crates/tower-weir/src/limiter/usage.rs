@@ -45,9 +45,36 @@ impl Usage {
         self.reading.remaining
     }
 
-    /// The shortest wait after which more units are left. Zero if none are used.
+    /// The units that count against the key. In debt they are more than the quota.
+    pub fn used(&self) -> u64 {
+        let (Reading { remaining, used, blocked, .. }, burst) = (self.reading, self.charge.quota().burst());
+        if remaining > 0 {
+            burst.saturating_sub(remaining)
+        } else if blocked > 0 {
+            used
+        } else {
+            used.max(burst)
+        }
+    }
+
+    /// Whether this charge, settlement or record took the key from below that `share` of its quota to it or past
+    /// it. Give 0.8 to warn a customer at 80%.
+    ///
+    /// In a fixed window or a billing period, that is true for at most one in the whole fleet, unless a refund
+    /// takes the key below the share again. It is never true for units from a lease.
+    pub fn crossed(&self, share: f64) -> bool {
+        let reaches = |used: u64| used as f64 / self.charge.quota().burst() as f64 >= share;
+        reaches(self.used()) && !reaches(self.used().saturating_sub(self.reading.taken))
+    }
+
+    /// The shortest wait after which more units are left. Zero if none are used, and for slots, which can be freed
+    /// at any time.
     pub fn reset(&self) -> Duration {
-        Duration::from_millis(self.reading.reset)
+        Duration::from_millis(if self.charge.quota().is_concurrent() {
+            self.reading.blocked
+        } else {
+            self.reading.reset
+        })
     }
 
     /// The shortest wait after which this limit has room for the request: zero if it had, and
@@ -69,14 +96,20 @@ impl Usage {
     /// The time since the epoch at which a `wait` of this usage is over.
     pub(crate) fn time_after(&self, wait: Duration, clock: &Clock) -> Duration {
         let (quota, by_our_clock) = (self.charge.quota(), clock.wall_ms() + wait.as_millis() as u64);
-        let period = quota.period_ms();
         // The wait was measured a moment ago, by Redis's clock. A fixed window's end is known exactly.
         let ends_with_window =
             quota.algorithm() == Algorithm::FixedWindow && self.reading.blocked == 0 && !wait.is_zero();
         Duration::from_millis(match self.reading.mark {
             _ if !ends_with_window => by_our_clock,
-            0 => (by_our_clock + period / 2) / period * period,
-            window_start => window_start + period,
+            0 => {
+                let window = quota.window(by_our_clock);
+                if by_our_clock - window.start < window.end - by_our_clock {
+                    window.start
+                } else {
+                    window.end
+                }
+            }
+            window_start => quota.window(window_start).end,
         })
     }
 

@@ -21,6 +21,8 @@ pub enum Algorithm {
     TokenBucket,
     /// Admits as the token bucket does, and delays requests so that they leave evenly spaced.
     LeakyBucket,
+    /// Counts the requests in flight, and no period. [`Quota::concurrent`](crate::Quota::concurrent) makes one.
+    Concurrent,
 }
 
 impl Algorithm {
@@ -33,6 +35,7 @@ impl Algorithm {
             Self::FixedWindow => "fw",
             Self::TokenBucket => "tb",
             Self::LeakyBucket => "lb",
+            Self::Concurrent => "cc",
         }
     }
 
@@ -50,6 +53,7 @@ impl Word for Algorithm {
         ("fixed-window", Self::FixedWindow),
         ("token-bucket", Self::TokenBucket),
         ("leaky-bucket", Self::LeakyBucket),
+        ("concurrent", Self::Concurrent),
     ];
 }
 

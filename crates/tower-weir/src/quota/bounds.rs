@@ -9,6 +9,8 @@ pub(crate) struct Bounds {
     pub(crate) quota: Quota,
     /// How long a denial blocks the key, or 0.
     pub(crate) block_ms: u64,
+    /// How long an instance's slots stand without a renewal.
+    pub(crate) slot_timeout_ms: u32,
     /// Usage above this is forgiven.
     pub(crate) most_used: Option<u64>,
 }

@@ -1,11 +1,17 @@
 //! How much a key may use.
 
 mod algorithm;
+mod billing;
 mod bounds;
+#[cfg(feature = "calendar")]
+mod calendar;
+mod cycle;
 mod parse;
 mod period;
 mod rate;
 
+#[cfg(all(feature = "toml", not(feature = "calendar")))]
+pub(crate) use self::billing::NEEDS_CALENDAR;
 #[cfg(feature = "toml")]
 pub(crate) use self::parse::{Rate, Shape};
 #[cfg(feature = "toml")]

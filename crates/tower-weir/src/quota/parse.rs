@@ -15,6 +15,9 @@ const RATE_FORM: &str = r#"write a count and a period, such as "100/min", "5/15m
 ///
 /// An algorithm and a burst may follow: `100/min fixed-window`, `5/s leaky-bucket burst 50`. A burst alone, as
 /// in `10/s burst 20`, makes a token bucket.
+///
+/// It also reads `3 concurrent`, `500 between 2026-01-15T00:00:00Z and 2026-02-15T00:00:00Z`, and with the
+/// `calendar` feature, `10000/month`, `5/year` and `100/week in Europe/Berlin starts sunday`.
 impl FromStr for Quota {
     type Err = ConfigError;
 
@@ -38,7 +41,7 @@ pub(crate) struct Shape {
 
 impl Shape {
     pub(crate) fn apply(self, plain: Quota) -> Result<Quota, ConfigError> {
-        let implied = if self.burst.is_some() { Algorithm::TokenBucket } else { Algorithm::default() };
+        let implied = if self.burst.is_some() { Algorithm::TokenBucket } else { plain.algorithm() };
         plain.shaped(self.algorithm.unwrap_or(implied), self.burst)
     }
 }
@@ -48,9 +51,85 @@ impl FromStr for Rate {
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
         let lower = text.to_lowercase();
-        let (rate, shape) = split_shape(lower.trim());
-        let read = || Ok(Self { plain: read_rate(rate)?, shape: read_shape(shape)? });
+        let (rest, starts) = split_clause(lower.trim(), "starts");
+        let (rest, zone) = split_clause(rest, "in");
+        let (rate, shape) = split_shape(rest);
+        let read =
+            || Ok(Self { plain: on_calendar(read_rate(rate)?, zone, starts)?, shape: read_shape(shape)? });
         read().map_err(|problem: String| ConfigError::invalid("rate", text, problem))
+    }
+}
+
+/// Splits off the end of `text`, if that is this `word` and one more.
+fn split_clause<'a>(text: &'a str, word: &str) -> (&'a str, Option<&'a str>) {
+    let split = || {
+        let (before, value) = text.rsplit_once(char::is_whitespace)?;
+        let before =
+            before.trim_end().strip_suffix(word).filter(|before| before.ends_with(char::is_whitespace))?;
+        Some((before.trim_end(), Some(value)))
+    };
+    split().unwrap_or((text, None))
+}
+
+#[cfg(feature = "calendar")]
+fn on_calendar(quota: Quota, zone: Option<&str>, starts: Option<&str>) -> Result<Quota, String> {
+    let zoned = zone.map_or(Ok(quota), |zone| quota.in_zone(zone));
+    zoned
+        .and_then(|quota| starts.map_or(Ok(quota), |day| quota.starting_on(day)))
+        .map_err(|error| error.to_string())
+}
+
+#[cfg(not(feature = "calendar"))]
+fn on_calendar(quota: Quota, zone: Option<&str>, starts: Option<&str>) -> Result<Quota, String> {
+    zone.or(starts).map_or(Ok(quota), |_| Err(super::billing::NEEDS_CALENDAR.to_owned()))
+}
+
+/// Reads the rates that have no slash: `3 concurrent`, and `500 between START and END`.
+fn read_without_period(text: &str) -> Option<Result<Quota, String>> {
+    let (count, rest) = split_number(text);
+    let limit = number(count)?;
+    let quota = match rest.split_whitespace().collect::<Vec<_>>()[..] {
+        ["concurrent"] => {
+            u32::try_from(limit).map(Quota::concurrent).map_err(|_| format!("use up to {} slots", u32::MAX))
+        }
+        ["concurrent", ..] => {
+            Err(format!("requests in flight take nothing more; write \"{limit} concurrent\""))
+        }
+        ["between", start, "and", end] => {
+            match [start, end].map(|time| humantime::parse_rfc3339(&time.to_uppercase())) {
+                [Ok(start), Ok(end)] => Quota::between(limit, start, end).map_err(|error| error.to_string()),
+                _ => Err("write the two times in UTC, such as 2026-01-15T00:00:00Z".to_owned()),
+            }
+        }
+        _ => return None,
+    };
+    Some(quota)
+}
+
+/// Reads `month` and `year`, which are no lengths of time.
+#[cfg_attr(not(feature = "calendar"), allow(unused_variables))]
+fn read_calendar(count: &str, per: &str) -> Option<Result<Quota, String>> {
+    let is_month = match split_number(per) {
+        ("" | "1", unit) if period::MONTH.contains(&unit) => true,
+        ("" | "1", unit) if period::YEAR.contains(&unit) => false,
+        _ => return None,
+    };
+    #[cfg(not(feature = "calendar"))]
+    return Some(Err(super::billing::NEEDS_CALENDAR.to_owned()));
+    #[cfg(feature = "calendar")]
+    {
+        use super::calendar::{Calendar, Unit};
+        let calendar = Calendar::new(if is_month { Unit::Month } else { Unit::Year });
+        let Some(limit) = number(count) else {
+            return Some(Err(format!(
+                "the count must be a whole number, with no `,` or `.`; write \"10_000/{calendar}\""
+            )));
+        };
+        Some(
+            Quota::new(limit, Duration::from_secs(1))
+                .map(|quota| quota.by(calendar))
+                .map_err(|error| error.to_string()),
+        )
     }
 }
 
@@ -90,6 +169,9 @@ fn read_rate(text: &str) -> Result<Quota, String> {
     if text == "unlimited" {
         return Ok(Quota::unlimited());
     }
+    if let Some(quota) = read_without_period(text) {
+        return quota;
+    }
     if text.matches('/').count() + text.matches(" per ").count() > 1 && text.contains([';', ',', '&', '|']) {
         return Err(
             "a limit has one rate; write a [[limit]] or a `Rule` for each, and all of them apply".to_owned()
@@ -99,6 +181,9 @@ fn read_rate(text: &str) -> Result<Quota, String> {
     let (count, noun) = split_number(count.trim());
     if count.is_empty() || !["", "r", "req", "reqs", "request", "requests"].contains(&noun) {
         return Err(RATE_FORM.to_owned());
+    }
+    if let Some(quota) = read_calendar(count, per.trim()) {
+        return quota;
     }
     let period = period::read(per.trim(), Some(1))?;
     let limit = number(count).ok_or_else(|| unclear_count(count, period))?;

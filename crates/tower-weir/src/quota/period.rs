@@ -16,6 +16,9 @@ const UNITS: [(u64, &[&str]); 6] = [
     (7 * DAY_MS, &["w", "week", "weeks"]),
 ];
 
+pub(super) const MONTH: [&str; 5] = ["month", "months", "mo", "mos", "mon"];
+pub(super) const YEAR: [&str; 5] = ["year", "years", "y", "yr", "yrs"];
+
 /// Reads a duration such as `250ms`, `60s` or `15 minutes`, as the rules file writes them.
 ///
 /// # Errors
@@ -48,10 +51,10 @@ pub(super) fn read(text: &str, default_count: Option<u64>) -> Result<Duration, S
     let (count, unit) = split_number(text);
     let count = if count.is_empty() { default_count } else { number(count) };
     let size = UNITS.iter().find(|(_, names)| names.contains(&unit));
-    match (count, size, unit.trim_end_matches('s')) {
-        (Some(count), Some((size, _)), _) => Ok(Duration::from_millis(count.saturating_mul(*size))),
-        (_, _, "month" | "mo" | "mon") => Err(r#"months differ in length; write "30d""#.to_owned()),
-        (_, _, "year" | "y" | "yr") => Err(r#"years differ in length; write "365d""#.to_owned()),
+    match (count, size) {
+        (Some(count), Some((size, _))) => Ok(Duration::from_millis(count.saturating_mul(*size))),
+        _ if MONTH.contains(&unit) => Err(r#"months differ in length; write "30d""#.to_owned()),
+        _ if YEAR.contains(&unit) => Err(r#"years differ in length; write "365d""#.to_owned()),
         _ => {
             Err(r#"write the time as a whole number and a unit (ms, s, min, h, d), such as "15min""#
                 .to_owned())

@@ -1,9 +1,14 @@
-use std::{fmt, time::Duration};
+use std::{
+    fmt,
+    time::{Duration, SystemTime},
+};
 
 use arrayvec::ArrayString;
+use humantime::{format_rfc3339_millis, format_rfc3339_seconds};
 
 use super::{
     algorithm::Algorithm,
+    cycle::{Cycle, Edges, Window},
     period::{self, DAY_MS, whole_ms},
 };
 use crate::error::ConfigError;
@@ -29,10 +34,12 @@ pub(crate) const MAX_DRAIN_MS: u64 = 36_525 * DAY_MS;
 /// denies everything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Quota {
-    limit: u64,
-    period_ms: u64,
-    burst: u64,
-    algorithm: Algorithm,
+    pub(super) limit: u64,
+    pub(super) period_ms: u64,
+    pub(super) burst: u64,
+    pub(super) algorithm: Algorithm,
+    /// Set for a fixed window that follows a bill.
+    pub(super) cycle: Option<Cycle>,
 }
 
 impl Quota {
@@ -68,6 +75,12 @@ impl Quota {
     /// `limit` units in any 24 hours.
     pub const fn per_day(limit: u32) -> Self {
         Self::of(limit as u64, DAY_MS)
+    }
+
+    /// `slots` requests in flight at once. A request holds its cost in slots until its response ends, or its
+    /// [`Permit`](crate::Permit) or last [`Allowed`](crate::Allowed) is dropped.
+    pub const fn concurrent(slots: u32) -> Self {
+        Self { algorithm: Algorithm::Concurrent, ..Self::of(slots as u64, 1000) }
     }
 
     /// Admits everything, counts nothing and sends no headers.
@@ -108,7 +121,7 @@ impl Quota {
         self.limit
     }
 
-    /// The period.
+    /// The period. It is nominal for the calendar, with a month of 30 days, and one second for requests in flight.
     pub const fn period(&self) -> Duration {
         Duration::from_millis(self.period_ms)
     }
@@ -129,13 +142,22 @@ impl Quota {
     }
 
     const fn of(limit: u64, period_ms: u64) -> Self {
-        Self { limit, period_ms, burst: limit, algorithm: Algorithm::SlidingWindow }
+        Self { limit, period_ms, burst: limit, algorithm: Algorithm::SlidingWindow, cycle: None }
     }
 
     pub(crate) fn shaped(self, algorithm: Algorithm, burst: Option<u64>) -> Result<Self, ConfigError> {
         let limit = self.limit;
         let problem = match (algorithm, burst) {
             _ if self.is_unlimited() => return Ok(self),
+            (_, None) if algorithm == self.algorithm && self.has_own_algorithm() => return Ok(self),
+            _ if self.has_own_algorithm() => {
+                format!(
+                    "\"{self}\" takes no algorithm and no burst; leave them out, or write a rate such as \"100/30d\""
+                )
+            }
+            (Algorithm::Concurrent, _) => {
+                format!("requests in flight have no period; write \"{limit} concurrent\"")
+            }
             (_, Some(_)) if !algorithm.is_bucket() => {
                 format!("{algorithm} has no burst; use token-bucket or leaky-bucket, or leave the burst out")
             }
@@ -158,6 +180,30 @@ impl Quota {
         Err(ConfigError::new(problem))
     }
 
+    /// Whether the rate itself says how it is counted, so that a default algorithm gives way.
+    pub(crate) fn has_own_algorithm(&self) -> bool {
+        self.cycle.is_some() || self.is_concurrent()
+    }
+
+    pub(crate) fn is_concurrent(&self) -> bool {
+        self.algorithm == Algorithm::Concurrent
+    }
+
+    /// For a quota that follows a bill, the edges of its windows around the time `at`.
+    pub(crate) fn edges(&self, at: impl FnOnce() -> u64) -> Option<Edges> {
+        self.cycle.map(|cycle| cycle.edges(self.period_ms, at()))
+    }
+
+    pub(crate) fn follows_a_bill(&self) -> bool {
+        self.cycle.is_some()
+    }
+
+    /// The fixed window that holds the time `at`.
+    pub(crate) fn window(&self, at: u64) -> Window {
+        let start = at - at % self.period_ms;
+        self.edges(|| at).map_or(Window { start, end: start + self.period_ms }, |edges| edges.window(at))
+    }
+
     fn max_burst(&self) -> u64 {
         let drains = u128::from(MAX_DRAIN_MS) * u128::from(self.limit) / u128::from(self.period_ms);
         drains.min(MAX_LIMIT.into()) as u64
@@ -171,8 +217,10 @@ impl Quota {
     /// Redis, so it is part of the state format.
     pub(crate) fn tag(&self) -> ArrayString<20> {
         let mut tag = ArrayString::new();
-        tag.push_str(self.algorithm.tag());
-        tag.push_str(itoa::Buffer::new().format(self.period_ms));
+        tag.push_str(self.cycle.map_or(self.algorithm.tag(), Cycle::tag));
+        if !self.has_own_algorithm() {
+            tag.push_str(itoa::Buffer::new().format(self.period_ms));
+        }
         tag
     }
 
@@ -198,6 +246,19 @@ impl fmt::Display for Quota {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.is_unlimited() {
             return f.write_str("unlimited");
+        }
+        match self.cycle {
+            Some(Cycle::From(start)) => {
+                let [start, end] = [start, start + self.period_ms].map(|ms| {
+                    let write = if ms % 1000 == 0 { format_rfc3339_seconds } else { format_rfc3339_millis };
+                    write(SystemTime::UNIX_EPOCH + Duration::from_millis(ms))
+                });
+                return write!(f, "{} between {start} and {end}", self.limit);
+            }
+            #[cfg(feature = "calendar")]
+            Some(Cycle::Calendar(calendar)) => return write!(f, "{}/{calendar}", self.limit),
+            None if self.is_concurrent() => return write!(f, "{} concurrent", self.limit),
+            None => {}
         }
         match period::largest_unit(self.period_ms) {
             (1, unit) => write!(f, "{}/{unit}", self.limit)?,

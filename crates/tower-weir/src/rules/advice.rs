@@ -88,6 +88,13 @@ fn review_rule(index: usize, Routed { rule, route, .. }: &Routed, advice: &mut V
         }
     }
     let (quota, cost) = (rule.limit.quota(), rule.cost);
+    if quota.is_concurrent() && !rule.counts_every_status() {
+        add(
+            true,
+            "count_statuses",
+            "a slot is held whatever the status, so `count_statuses` does nothing".to_owned(),
+        );
+    }
     let is_fixed = rule.cost_fn.is_none() && matches!(rule.quota_source, QuotaSource::Own);
     // A limit of 0 is meant to deny everything.
     if is_fixed && quota.burst() > 0 && !quota.could_fit(cost) {

@@ -70,7 +70,10 @@ fn matched(set: &RuleSet, found: &Match, matches: &[Match]) -> String {
 
 fn summary(rule: &Rule) -> String {
     let quota = rule.limit.quota();
-    let mut facts = vec![format!("{quota} per {}", rule.key), quota.algorithm().to_string()];
+    let mut facts = vec![format!("{quota} per {}", rule.key)];
+    if !quota.has_own_algorithm() {
+        facts.push(quota.algorithm().to_string());
+    }
     if quota.algorithm().is_bucket() {
         facts.push(format!("burst {}", quota.burst()));
     }

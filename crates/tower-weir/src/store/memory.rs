@@ -107,7 +107,12 @@ impl MemoryStore {
         let (id, bounds, cost) = (charge.counter, &charge.limit.bounds(), charge.cost);
         let quota = bounds.quota;
         if operation == Operation::Reset {
-            shard.remove(id);
+            // Requests in flight still hold their slots, and would later free those of others.
+            if quota.is_concurrent() {
+                shard.update(id, |stored| stored.counter.unblock());
+            } else {
+                shard.remove(id);
+            }
             self.blocks.lock(id).remove(id);
         }
         let change = |counter: &mut Counter| {
@@ -117,15 +122,16 @@ impl MemoryStore {
             match operation {
                 Operation::Charge => {
                     if counter.start_block(now, bounds, cost) {
-                        self.has_blocks.store(true, Relaxed);
-                        self.blocks
-                            .lock(id)
-                            .insert(id, Stored::new(counter.block_alone(quota.algorithm()), quota));
+                        self.keep_block(charge, counter);
                     }
                 }
-                Operation::Force => _ = counter.admit(now, bounds, cost),
+                Operation::Block => {
+                    counter.block(now, bounds, cost);
+                    self.keep_block(charge, counter);
+                }
+                Operation::Force => return (false, counter.force(now, bounds, cost)),
                 Operation::Refund { mark } => counter.refund(now, bounds, cost, mark),
-                Operation::Peek | Operation::Reset => {}
+                Operation::Peek | Operation::Restate | Operation::Reset => {}
             }
             (false, counter.peek(now, bounds, cost))
         };
@@ -138,6 +144,12 @@ impl MemoryStore {
             shard.insert(id, Stored::new(counter, quota));
         }
         (admitted, reading)
+    }
+
+    fn keep_block(&self, charge: &Charge, counter: &Counter) {
+        let block = Stored::new(counter.block_alone(charge.quota().algorithm()), charge.quota());
+        self.has_blocks.store(true, Relaxed);
+        self.blocks.lock(charge.counter).insert(charge.counter, block);
     }
 
     /// The state of a counter that is not in the table: empty, but for a block that has outlived it.

@@ -15,6 +15,10 @@ pub(crate) enum Operation {
     Refund {
         mark: u64,
     },
+    /// Deny the key for as many milliseconds as the cost, unless it is blocked for longer.
+    Block,
+    /// Take in the charge's statement of slots, and renew them.
+    Restate,
     Reset,
 }
 

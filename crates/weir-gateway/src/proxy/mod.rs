@@ -15,7 +15,7 @@ use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
-use tower_weir::{BoxError, ClientIp};
+use tower_weir::{Allowed, BoxError, ClientIp};
 
 pub(crate) use self::headers::prepare_for_limiter;
 use self::{download::Download, error::ProxyError, headers::Peer, upload::Upload, upstream::Upstream};
@@ -93,6 +93,8 @@ impl Client {
         }
         let destination = self.proxy.destination.load_full();
         let downstream = headers::asks_for_websocket(&request).then(|| hyper::upgrade::on(&mut request));
+        // A tunnel outlives its response, so it takes the request's slots along.
+        let permit = downstream.as_ref().and_then(|_| request.extensions().get().map(Allowed::permit));
         let (mut parts, body) = request.into_parts();
         let (body, progress) = Upload::watch(body);
         let trusted = destination.client_ip.trusts(self.peer.address);
@@ -104,7 +106,11 @@ impl Client {
         let switching = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         if switching {
             let downstream = downstream.ok_or(ProxyError::UnaskedUpgrade)?;
-            self.proxy.lifetime.tasks.spawn(tunnel::run(downstream, hyper::upgrade::on(&mut response)));
+            self.proxy.lifetime.tasks.spawn(tunnel::run(
+                downstream,
+                hyper::upgrade::on(&mut response),
+                permit,
+            ));
         }
         headers::prepare_response(&mut response, switching);
         Ok(response)

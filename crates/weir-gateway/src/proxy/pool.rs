@@ -38,7 +38,8 @@ impl Pool {
     /// The connection that was used last, so that the others expire when the load falls.
     pub(super) fn reuse(self: &Arc<Self>) -> Option<Loan> {
         let (mut idle, now) = (self.idle.lock(), Instant::now());
-        let (sender, _) = std::iter::from_fn(|| idle.pop()).find(|(sender, expires)| now < *expires && sender.is_ready())?;
+        let (sender, _) = std::iter::from_fn(|| idle.pop())
+            .find(|(sender, expires)| now < *expires && sender.is_ready())?;
         Some(Loan { sender: Some(sender), pool: self.clone() })
     }
 

@@ -17,7 +17,12 @@ use rustls::{ClientConfig, RootCertStore};
 use thread_local::ThreadLocal;
 use tower_weir::BoxError;
 
-use super::{download::Download, error::ProxyError, pool::{IDLE_TIMEOUT, Pool}, upload::Upload};
+use super::{
+    download::Download,
+    error::ProxyError,
+    pool::{IDLE_TIMEOUT, Pool},
+    upload::Upload,
+};
 
 pub(super) struct Upstream {
     pub(super) uri: Uri,
@@ -64,7 +69,8 @@ impl Upstream {
 
     pub(super) async fn send(&self, mut request: Request<Upload>) -> Result<Response<Download>, ProxyError> {
         // Only the path and query come from the request, so it can never choose the server.
-        let target = request.uri().path_and_query().filter(|target| target.path().starts_with('/') || *target == "*");
+        let target =
+            request.uri().path_and_query().filter(|target| target.path().starts_with('/') || *target == "*");
         let target = target.cloned().ok_or(ProxyError::Target)?;
         let pools = self.pools.get_or(|| Pools::new(&self.tls));
         if is_grpc(&request) {
@@ -85,7 +91,9 @@ impl Upstream {
         loop {
             let (mut loan, is_reused) = match pools.http1.reuse() {
                 Some(loan) => (loan, true),
-                None => (Box::pin(pools.http1.connect(&self.uri)).await.map_err(ProxyError::Unreachable)?, false),
+                None => {
+                    (Box::pin(pools.http1.connect(&self.uri)).await.map_err(ProxyError::Unreachable)?, false)
+                }
             };
             let Some(sender) = loan.sender() else { continue };
             match sender.try_send_request(request).await {

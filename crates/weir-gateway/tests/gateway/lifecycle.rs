@@ -48,7 +48,7 @@ async fn a_bad_file_keeps_the_old_rules_and_a_restart_is_asked_for_by_name() {
     let ((upstream, _), (other, reached)) = (mirror().await, mirror().await);
     let gateway = Gateway::start(upstream, &limit("7/day"));
     let path = gateway.path("weir.toml");
-    fs::write(&path, file(upstream, &limit("1/month"))).unwrap();
+    fs::write(&path, file(upstream, &limit("1/3 months"))).unwrap();
     gateway.logs("weir.toml:6: rate: invalid rate", 1).await;
     fs::write(&path, "").unwrap();
     gateway.logs("`upstream` is missing", 1).await;

@@ -10,6 +10,7 @@ mod never_off;
 mod protocols;
 mod proxying;
 mod released;
+mod slots;
 
 use std::{
     fs,

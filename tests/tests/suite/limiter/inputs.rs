@@ -47,7 +47,7 @@ fn a_bad_rate_is_quoted_beside_a_valid_form() {
         ("0,5/min", "\"1/2min\""),
         ("5/1.5s", "\"15min\""),
         ("5/fortnight", "ms, s, min, h, d"),
-        ("5/month", "\"30d\""),
+        ("5/3 months", "\"30d\""),
         ("5/2 years", "\"365d\""),
         ("5/0s", "1 ms to 366 days"),
         ("5/367d", "1 ms to 366 days"),

@@ -1,5 +1,6 @@
 mod algorithms;
 mod batching;
+mod billing;
 mod debt;
 mod floods;
 mod inputs;
@@ -11,7 +12,9 @@ mod reservations;
 mod runtimes;
 mod settings;
 mod several_limits;
+mod slots;
 mod state_format;
+mod usage;
 mod vectors;
 
 use std::time::Duration;

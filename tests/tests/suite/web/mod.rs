@@ -15,6 +15,7 @@ mod readings;
 mod rules;
 mod service;
 mod shadow;
+mod slots;
 mod wiring;
 
 use axum::{Router, extract::Request, http::StatusCode};

@@ -20,7 +20,12 @@ pub(super) fn write_quotas<'a>(
     theirs.retain(|item| quota_of(item).is_some());
 
     let mut list = String::new();
-    for usage in report.distinct(|one, other| one.limit().quota().limit() == other.limit().quota().limit()) {
+    // Each item must have a window, so slots are left out.
+    fn item(usage: &Usage) -> Option<u64> {
+        Some(usage.limit().quota()).filter(|quota| !quota.is_concurrent()).map(|quota| quota.limit())
+    }
+    for usage in report.distinct(|one, other| item(one) == item(other)).filter(|usage| item(usage).is_some())
+    {
         let quota = usage.limit().quota();
         let is_same = |item: &Item| quota_of(item) == Some(quota.limit());
         if !ours_is_closest && theirs.iter().any(is_same) {
@@ -73,15 +78,20 @@ pub(super) fn write_named<'a>(
 fn push_state(list: &mut String, usage: &Usage, draft: HeaderStyle) {
     start_item(list);
     push_name(list, usage);
+    let has_window = !usage.limit().quota().is_concurrent();
     if draft == HeaderStyle::Draft12 {
         push_number(list, ";a=", usage.remaining());
-        push_number(list, ";w=", effective_window(usage));
+        if has_window {
+            push_number(list, ";w=", effective_window(usage));
+        }
         if usage.cost() != 1 {
             push_number(list, ";c=", usage.cost());
         }
     } else {
         push_number(list, ";r=", usage.remaining());
-        push_number(list, ";t=", seconds(wait(usage)));
+        if has_window {
+            push_number(list, ";t=", seconds(wait(usage)));
+        }
     }
 }
 
@@ -102,7 +112,11 @@ fn push_policy(list: &mut String, usage: &Usage) {
     start_item(list);
     push_name(list, usage);
     push_number(list, ";q=", quota.limit());
-    push_number(list, ";w=", seconds(quota.period()));
+    if quota.is_concurrent() {
+        list.push_str(r#";qu="concurrent-requests""#);
+    } else {
+        push_number(list, ";w=", seconds(quota.period()));
+    }
 }
 
 /// The items that the response already has. A line that is no structured list has none.

@@ -37,6 +37,7 @@ fn write_draft_6<'a>(report: &Report<'a, impl Usages<'a>>, headers: &mut HeaderM
     let [limit, remaining, reset, policy] = DRAFT_6;
     // Usually there is one limit and nothing to merge with, which spares looking each name up twice.
     if let Some(usage) = report.only()
+        && !usage.limit().quota().is_concurrent()
         && !headers.keys().any(|name| name.as_str().starts_with("ratelimit"))
     {
         let quota = usage.limit().quota();

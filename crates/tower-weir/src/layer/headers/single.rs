@@ -28,9 +28,14 @@ pub(super) fn write<'a>(
         known.is_none_or(|known| closest.remaining() < known).then_some(closest)
     });
     let Some(usage) = usage else { return false };
-    let values = [usage.limit().quota().limit(), usage.remaining(), reset(usage)];
-    for (name, value) in names.into_iter().zip(values) {
-        headers.insert(name, number(value));
+    let ([limit_name, remaining_name, reset_name], quota) = (names, usage.limit().quota());
+    headers.insert(limit_name, number(quota.limit()));
+    headers.insert(remaining_name, number(usage.remaining()));
+    // Slots have no window, and so no time at which they come back.
+    if quota.is_concurrent() {
+        headers.remove(reset_name);
+    } else {
+        headers.insert(reset_name, number(reset(usage)));
     }
     true
 }

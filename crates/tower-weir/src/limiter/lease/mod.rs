@@ -41,7 +41,7 @@ impl Leases {
     pub(super) fn spend(&self, charge: &Charge) -> Option<(Reading, Arc<Lease>)> {
         let quota = charge.quota();
         // A plan can bring a quota that the limit could not have been leased with.
-        if quota.algorithm() == Algorithm::LeakyBucket || term(quota) < 4 {
+        if matches!(quota.algorithm(), Algorithm::LeakyBucket | Algorithm::Concurrent) || term(quota) < 4 {
             return None;
         }
         let mut shard = self.table.lock(charge.counter);
@@ -107,7 +107,7 @@ impl Leases {
             // It must end within the window, and Redis's clock and ours each round down to a millisecond.
             term = term.min(reading.reset.saturating_sub(1));
         }
-        Some(Arc::new(Lease::new(units, reading, starts, starts + term)))
+        Some(Arc::new(Lease::new(units, Reading { taken: 0, ..reading }, starts, starts + term)))
     }
 
     async fn ask(&self, operation: Operation, charge: &Charge) -> Option<Answer> {

@@ -9,11 +9,11 @@ use tokio::{
 use crate::error::{StoreError, StoreErrorKind};
 
 #[derive(Default)]
-pub(super) struct Background(Mutex<Option<(JoinHandle<()>, runtime::Id)>>);
+pub(crate) struct Background(Mutex<Option<(JoinHandle<()>, runtime::Id)>>);
 
 /// Where the task runs, as one caller sees it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Host {
+pub(crate) enum Host {
     /// On the caller's own runtime, so it runs whenever the caller does.
     CallersRuntime,
     /// On another runtime, which may stand still.
@@ -24,7 +24,7 @@ pub(super) enum Host {
 
 impl Background {
     /// Starts `task` unless it is running.
-    pub(super) fn ensure<F>(&self, task: impl FnOnce() -> F) -> Result<Host, StoreError>
+    pub(crate) fn ensure<F>(&self, task: impl FnOnce() -> F) -> Result<Host, StoreError>
     where
         F: Future<Output = ()> + Send + 'static,
     {

@@ -12,9 +12,11 @@ use super::{
     script::{self, Argument, ChargeRecord, QuotaRecord, Row, Rows},
 };
 use crate::{
+    algorithm::Reading,
     charge::Charge,
     clock::Clock,
     error::StoreError,
+    holding::Statement,
     identity::CounterId,
     store::{Answer, Operation},
 };
@@ -27,6 +29,7 @@ pub(super) struct Batch {
     names: Vec<u8>,
     keys: Vec<Range<usize>>,
     quotas: Vec<QuotaRecord>,
+    statements: Vec<Statement>,
     runs: Vec<Run>,
     counters: HashMap<CounterId, Named>,
 }
@@ -56,6 +59,7 @@ impl Batch {
             names: Vec::with_capacity(jobs * 64),
             keys: Vec::with_capacity(jobs),
             quotas: Vec::new(),
+            statements: Vec::new(),
             runs: Vec::with_capacity(jobs),
             counters: HashMap::with_capacity(jobs),
         }
@@ -87,10 +91,12 @@ impl Batch {
         let is_same = |(position, (charge, record)): (usize, (&Charge, &ChargeRecord))| {
             self.counters.get(&charge.counter) == Some(&Named { key: record.key, last_run })
                 && charge.cost == record.cost
+                && charge.statement.is_none()
+                && record.statement.is_none()
                 && QuotaRecord::new(charge, position) == self.quotas[record.quota]
         };
         let equal = run.operation == job.operation
-            && !job.is_settlement()
+            && !matches!(job.operation, Operation::Refund { .. })
             && run.charges.len() == job.charges.len()
             && job.charges.iter().zip(&run.charges).enumerate().all(is_same);
         equal.then_some(last_run)
@@ -109,7 +115,11 @@ impl Batch {
             self.quotas.push(wanted);
             self.quotas.len() - 1
         });
-        ChargeRecord { key: named.key, quota, cost: charge.cost }
+        let statement = charge.statement.as_ref().map(|statement| {
+            self.statements.push(**statement);
+            self.statements.len() - 1
+        });
+        ChargeRecord { key: named.key, quota, statement, cost: charge.cost }
     }
 
     pub(super) fn key_count(&self) -> usize {
@@ -134,10 +144,10 @@ impl Batch {
             command.arg(Vec::from_iter(keys));
             return command;
         }
-        let mut argument = Argument::new(clock, self.manual_time, self.runs.len());
-        let quotas = argument.add_quotas(&self.quotas);
+        let mut argument =
+            Argument::new(clock, self.manual_time, &self.quotas, &self.statements, self.runs.len());
         for run in &self.runs {
-            argument.add_request(run.operation, &run.charges, run.jobs.len(), &quotas);
+            argument.add_request(run.operation, &run.charges, run.jobs.len());
         }
         let mut command =
             script::command(with_body, self.keys.len(), self.names.len() + argument.bytes().len());
@@ -177,10 +187,14 @@ impl Batch {
         answers: &mut [Answer],
     ) -> Option<Result<(), StoreError>> {
         for charge in run.charges.iter().rev() {
-            let mut unanswered = &mut answers[..];
+            let (mut unanswered, burst) = (&mut answers[..], self.quotas[charge.quota].bounds.quota.burst());
             while !unanswered.is_empty() {
-                let (admitted, count, mut reading) = match rows.next()? {
-                    Row::Admitted(count, reading) => (true, count, reading),
+                let (admitted, count, mut reading) = match rows.next(burst)? {
+                    Row::Admitted(count, reading) => (true, count, Reading { taken: charge.cost, ..reading }),
+                    Row::Rest(reading) if run.operation == Operation::Force => {
+                        share_out_forced(reading, charge.cost, burst, unanswered);
+                        break;
+                    }
                     Row::Rest(reading) => (false, unanswered.len(), reading),
                     Row::BadKey => return Some(Err(self.bad_key(run, rows.problem))),
                 };
@@ -204,5 +218,15 @@ impl Batch {
             |charge: &ChargeRecord| String::from_utf8_lossy(&self.names[self.keys[charge.key].clone()]);
         let keys = run.charges.iter().map(name).collect::<Vec<_>>().join(" or ");
         bad_key(&keys, &String::from_utf8_lossy(problem))
+    }
+}
+
+/// Gives each of equal forced charges its own part of their sum. Their row has the usage before them as its `retry`.
+fn share_out_forced(sum: Reading, cost: u64, burst: u64, answers: &mut [Answer]) {
+    let (mut before, count) = (sum.retry.min(sum.used), answers.len());
+    for (number, answer) in (1..).zip(answers) {
+        let used = if number == count { sum.used } else { sum.used.min(before + cost) };
+        answer.readings.push(Reading { retry: 0, taken: used - before, ..sum }.with_used(used, burst));
+        before = used;
     }
 }

@@ -29,9 +29,11 @@ mod server;
 mod store;
 mod url;
 
+pub(crate) use self::{
+    background::Background, failure::Failure, job::Caller, options::Options, store::RedisStore,
+};
 pub use self::{
     breaker::{ServerHealth, ServerState},
     config::RedisConfig,
     credentials::Credentials,
 };
-pub(crate) use self::{failure::Failure, job::Caller, options::Options, store::RedisStore};

@@ -9,23 +9,27 @@ use crate::{
     algorithm::Reading,
     charge::Charge,
     clock::Clock,
-    quota::{Algorithm, Bounds},
+    holding::Statement,
+    quota::{Algorithm, Bounds, Quota},
     store::Operation,
 };
 
 const ROW_SIZE: usize = 40;
+const STATEMENT_SIZE: usize = 40;
 
 static SHA: LazyLock<String> = LazyLock::new(|| redis::Script::new(weir_lua::SCRIPT).get_hash().to_owned());
 
 /// The algorithm's number in the script.
-fn number(algorithm: Algorithm) -> u8 {
-    match algorithm {
+fn number(quota: Quota) -> u8 {
+    match quota.algorithm() {
         Algorithm::SlidingWindow => 0,
         Algorithm::SlidingLog => 1,
         Algorithm::SlidingCounter => 2,
+        Algorithm::FixedWindow if quota.follows_a_bill() => 6,
         Algorithm::FixedWindow => 3,
         Algorithm::TokenBucket => 4,
         Algorithm::LeakyBucket => 5,
+        Algorithm::Concurrent => 7,
     }
 }
 
@@ -37,87 +41,96 @@ pub(super) fn command(body: bool, keys: usize, bytes: usize) -> Cmd {
     command
 }
 
-/// The script's one argument, while it is written: the header, then the quotas, then the charges.
-pub(super) struct Argument(Vec<u8>);
+/// The script's one argument, while it is written: the header, the quotas, the statements, and then the charges.
+pub(super) struct Argument {
+    bytes: Vec<u8>,
+    /// Where each quota starts. Lua counts from 1.
+    quotas: SmallVec<[u32; 4]>,
+    first_statement: u32,
+}
 
 impl Argument {
-    pub(super) fn new(clock: &Clock, manual_time: Option<u64>, charges: usize) -> Self {
+    /// All but the charges, for which it leaves room.
+    pub(super) fn new(
+        clock: &Clock,
+        manual_time: Option<u64>,
+        quotas: &[QuotaRecord],
+        statements: &[Statement],
+        charges: usize,
+    ) -> Self {
         let now = manual_time.or_else(|| clock.supplied_ms());
         // A manual clock says nothing about how long a test really takes.
-        let least_expiry: f64 = if manual_time.is_some() { 3_600_000.0 } else { 0.0 };
-        let mut bytes = Vec::with_capacity(128 + 26 * charges);
-        bytes.extend(now.map_or(-1.0, |now| now as f64).to_le_bytes());
-        bytes.extend(least_expiry.to_le_bytes());
-        // The offset of the first charge goes here.
-        bytes.extend([0; 4]);
-        Self(bytes)
+        let least_expiry = if manual_time.is_some() { 3_600_000.0 } else { 0.0 };
+        let bytes = Vec::with_capacity(128 + 26 * charges + STATEMENT_SIZE * statements.len());
+        let mut argument = Self { bytes, quotas: SmallVec::new(), first_statement: 0 };
+        argument.add_numbers([now.map_or(-1.0, |now| now as f64), least_expiry]);
+        let first_charge_at = argument.bytes.len();
+        argument.bytes.extend([0; 4]);
+
+        for quota in quotas {
+            argument.add_quota(quota, || now.unwrap_or_else(|| clock.wall_ms()));
+        }
+        argument.first_statement = argument.next_offset();
+        for &Statement { instance, sequence, released, least, most } in statements {
+            argument.add_numbers([instance, sequence, released, least, most].map(|number| number as f64));
+        }
+        let first_charge = argument.next_offset().to_le_bytes();
+        argument.bytes[first_charge_at..][..4].copy_from_slice(&first_charge);
+        argument
     }
 
-    /// Writes all the quotas, and gives the offset of each.
-    pub(super) fn add_quotas(&mut self, quotas: &[QuotaRecord]) -> SmallVec<[Offset; 4]> {
-        let add = |QuotaRecord { bounds, position }: &QuotaRecord| {
-            let (offset, Bounds { quota, block_ms, most_used }) = (self.next_offset(), *bounds);
-            self.0.extend([number(quota.algorithm()), *position as u8]);
-            self.add_numbers([
-                quota.limit(),
-                quota.period_ms(),
-                quota.burst(),
-                block_ms,
-                most_used.unwrap_or(0),
-            ]);
-            offset
-        };
-        let offsets = quotas.iter().map(add).collect();
-        let first_charge = self.next_offset();
-        self.0[16..20].copy_from_slice(&first_charge.0);
-        offsets
+    fn add_quota(&mut self, record: &QuotaRecord, now: impl FnOnce() -> u64) {
+        let Bounds { quota, block_ms, slot_timeout_ms, most_used } = record.bounds;
+        let period = if quota.is_concurrent() { slot_timeout_ms.into() } else { quota.period_ms() };
+        self.quotas.push(self.next_offset());
+        self.bytes.extend([number(quota), record.position as u8]);
+        self.add_numbers(
+            [quota.limit(), period, quota.burst(), block_ms, most_used.unwrap_or(0)]
+                .map(|number| number as f64),
+        );
+        if let Some(edges) = quota.edges(now) {
+            self.add_numbers(edges.0.map(|edge| edge as f64));
+        }
     }
 
     /// Writes the `charges` of a request, which stands for so many equal `requests`.
-    pub(super) fn add_request(
-        &mut self,
-        operation: Operation,
-        charges: &[ChargeRecord],
-        requests: usize,
-        quotas: &[Offset],
-    ) {
+    pub(super) fn add_request(&mut self, operation: Operation, charges: &[ChargeRecord], requests: usize) {
         let (code, mark) = match operation {
             Operation::Charge => (0, 0),
             Operation::Peek | Operation::Reset => (1, 0),
             Operation::Force => (2, 0),
             Operation::Refund { mark } => (3, mark),
+            Operation::Restate => (4, 0),
+            Operation::Block => (5, 0),
         };
         for (count, charge) in (1..).zip(charges) {
-            self.0.extend([code, (count == charges.len()).into()]);
-            self.0.extend((charge.key as u16 + 1).to_le_bytes());
-            self.0.extend(quotas[charge.quota].0);
-            self.0.extend((requests as u16).to_le_bytes());
-            self.add_numbers([charge.cost, mark]);
+            let statement =
+                charge.statement.map(|index| self.first_statement as usize + STATEMENT_SIZE * index);
+            self.bytes.extend([code, (count == charges.len()).into()]);
+            self.bytes.extend((charge.key as u16 + 1).to_le_bytes());
+            self.bytes.extend(self.quotas[charge.quota].to_le_bytes());
+            self.bytes.extend((requests as u16).to_le_bytes());
+            self.add_numbers([charge.cost as f64, statement.map_or(mark as f64, |offset| offset as f64)]);
         }
     }
 
     pub(super) fn bytes(&self) -> &[u8] {
-        &self.0
+        &self.bytes
     }
 
-    fn next_offset(&self) -> Offset {
-        Offset((self.0.len() as u32 + 1).to_le_bytes())
+    fn next_offset(&self) -> u32 {
+        self.bytes.len() as u32 + 1
     }
 
-    fn add_numbers<const N: usize>(&mut self, numbers: [u64; N]) {
-        for number in numbers {
-            self.0.extend((number as f64).to_le_bytes());
-        }
+    fn add_numbers<const N: usize>(&mut self, numbers: [f64; N]) {
+        self.bytes.extend_from_slice(numbers.map(f64::to_le_bytes).as_flattened());
     }
 }
-
-/// A place in the argument. Lua counts from 1.
-pub(super) struct Offset([u8; 4]);
 
 /// A quota, for the charges that have one `position` in their requests.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct QuotaRecord {
-    bounds: Bounds,
+    pub(super) bounds: Bounds,
     position: usize,
 }
 
@@ -127,10 +140,11 @@ impl QuotaRecord {
     }
 }
 
-/// One charge of a request. `key` and `quota` are indices in its batch, from 0.
+/// One charge of a request. `key`, `quota` and `statement` are indices in its batch, from 0.
 pub(super) struct ChargeRecord {
     pub(super) key: usize,
     pub(super) quota: usize,
+    pub(super) statement: Option<usize>,
     pub(super) cost: u64,
 }
 
@@ -159,22 +173,23 @@ impl<'a> Rows<'a> {
         Some(Self { rows: rows.as_chunks().0.iter(), problem })
     }
 
-    pub(super) fn next(&mut self) -> Option<Row> {
+    /// `burst` is that of the row's quota.
+    pub(super) fn next(&mut self, burst: u64) -> Option<Row> {
         let (fields, _) = self.rows.next()?.as_chunks();
-        let [admitted, remaining, reset, third, fourth] =
-            std::array::from_fn(|i| f64::from_le_bytes(fields[i]));
+        let [admitted, units, reset, third, fourth] = std::array::from_fn(|i| f64::from_le_bytes(fields[i]));
         // The script never gives a number near this bound. It keeps later sums from overflowing on a damaged reply.
         let whole = |number: f64| (number as u64).min(1 << 53);
-        let reading = Reading { remaining: whole(remaining), reset: whole(reset), ..Reading::default() };
+        let reading = Reading { reset: whole(reset), ..Reading::default() };
         Some(match admitted {
             ..0.0 => Row::BadKey,
             1.0.. => Row::Admitted(
                 admitted as usize,
-                Reading { delay: whole(third), mark: whole(fourth), ..reading },
+                Reading { remaining: whole(units), delay: whole(third), mark: whole(fourth), ..reading },
             ),
             _ => {
                 let retry = if third < 0.0 { Reading::NEVER } else { whole(third) };
-                Row::Rest(Reading { retry, blocked: whole(fourth), ..reading })
+                let (used, blocked) = (whole(units), whole(fourth));
+                Row::Rest(Reading { retry, blocked, ..reading }.with_used(used, burst))
             }
         })
     }

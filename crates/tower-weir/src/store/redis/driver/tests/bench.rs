@@ -52,7 +52,11 @@ impl Bench {
     }
 
     pub(super) fn submit_on(&self, key: &Key, operation: Operation) -> Result<Reply, StoreError> {
-        let charges = smallvec![Charge::new(&self.limit, key)];
+        self.submit_charge(Charge::new(&self.limit, key), operation)
+    }
+
+    pub(super) fn submit_charge(&self, charge: Charge, operation: Operation) -> Result<Reply, StoreError> {
+        let charges = smallvec![charge];
         let job = Job::new(operation, charges, self.now + TIMEOUT, Caller::Request, &Clock::default());
         let (queued, reply) = Queued::new(job);
         self.shared.submit(queued, Host::Unknown, || self.now).map(|()| reply)

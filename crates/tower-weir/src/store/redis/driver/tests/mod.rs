@@ -3,3 +3,4 @@
 mod bench;
 mod policy;
 mod simulation;
+mod slots;

@@ -9,7 +9,10 @@ use fastrand::Rng;
 use redis::Value;
 use tokio::time::Instant;
 
-use super::bench::{Bench, Seen, TIMEOUT, admissions, broken, ms, refusals, seen};
+use super::{
+    bench::{Bench, Seen, TIMEOUT, admissions, broken, ms, refusals, seen},
+    slots::Slots,
+};
 use crate::{
     Key, StoreError, StoreErrorKind,
     store::{
@@ -66,6 +69,7 @@ struct Simulation {
     rng: Rng,
     bench: Bench,
     redis: Redis,
+    slots: Slots,
     waiters: Vec<Waiter>,
     /// Settlements that did not run, which go again as the outbox would send them.
     unsent: Vec<Key>,
@@ -100,6 +104,7 @@ impl Simulation {
             rng,
             bench,
             redis,
+            slots: Slots::default(),
             waiters,
             unsent,
             keys: 0,
@@ -134,7 +139,9 @@ impl Simulation {
 
         let admitted = self.admitted;
         self.submit(Operation::Charge, None);
+        self.slots.renew(&self.bench);
         self.run_for(TIMEOUT);
+        assert!(self.slots.none_leaked(), "seed {}: a slot has outlived a renewal", self.seed);
         assert!(
             self.admitted > admitted && self.waiters.is_empty(),
             "seed {}: limiting did not resume",
@@ -190,6 +197,7 @@ impl Simulation {
                 let operation = if self.rng.u8(..8) == 0 { Operation::Force } else { Operation::Charge };
                 self.submit(operation, None);
             }
+            self.slots.act(&mut self.rng, &self.bench);
             let pause = ms(self.rng.u64(1..200));
             self.run_for(pause.min(end - self.running));
         }
@@ -287,7 +295,7 @@ impl Simulation {
         } else if redis.is_demoted {
             Ok(refusals(call, "READONLY You can't write against a read only replica."))
         } else {
-            for queued in &call.jobs {
+            for queued in call.jobs.iter().filter(|queued| !self.slots.run(&queued.job)) {
                 let charges = redis.charges.entry(queued.job.charges[0].key.clone()).or_default();
                 *charges += 1;
                 assert_eq!(*charges, 1, "seed {}: charged twice", self.seed);
@@ -300,6 +308,7 @@ impl Simulation {
     }
 
     fn check_waiters(&mut self) {
+        assert!(self.slots.are_counted(), "seed {}: a slot could be given twice", self.seed);
         for mut waiter in std::mem::take(&mut self.waiters) {
             match seen(&mut waiter.reply) {
                 Seen::Waiting => {

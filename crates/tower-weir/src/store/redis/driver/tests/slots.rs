@@ -1,0 +1,82 @@
+//! One key's slots in the simulation: the instance's side, and its share in Redis.
+
+use fastrand::Rng;
+
+use super::bench::{Bench, Seen, seen};
+use crate::{
+    Charge, Key, Limit, Quota,
+    holding::Holding,
+    store::{
+        Operation,
+        redis::job::{Job, Reply},
+    },
+};
+
+#[derive(Default)]
+pub(super) struct Slots {
+    holding: Holding,
+    sequence: u64,
+    acquires: Vec<Reply>,
+    /// Kept so that the driver does not take them for abandoned.
+    statements: Vec<Reply>,
+    held: u64,
+    /// The share in Redis: its slots, and the sequence number and releases that it has seen.
+    share: (u64, u64, u64),
+}
+
+impl Slots {
+    /// Acquires or releases one slot.
+    pub(super) fn act(&mut self, rng: &mut Rng, bench: &Bench) {
+        if self.held > 0 && rng.bool() {
+            self.held -= 1;
+            self.holding.release(1);
+            return self.renew(bench);
+        }
+        if let Some(reply) = self.submit(bench, Operation::Charge) {
+            self.holding.ask(1);
+            self.acquires.push(reply);
+        }
+    }
+
+    pub(super) fn renew(&mut self, bench: &Bench) {
+        let reply = self.submit(bench, Operation::Restate);
+        self.statements.extend(reply);
+    }
+
+    fn submit(&mut self, bench: &Bench, operation: Operation) -> Option<Reply> {
+        self.sequence += 1;
+        let statement = Some(Box::new(self.holding.statement(1, self.sequence)));
+        let charge = Charge::new(&Limit::new("slots", Quota::concurrent(u32::MAX)), &Key::global());
+        bench.submit_charge(Charge { statement, ..charge }, operation).ok()
+    }
+
+    /// Runs a job as the script would, and says whether it was for slots.
+    pub(super) fn run(&mut self, job: &Job) -> bool {
+        let Some(statement) = &job.charges[0].statement else { return false };
+        let (slots, sequence, released) = self.share;
+        if statement.sequence > sequence {
+            let slots =
+                slots.saturating_sub(statement.released - released).clamp(statement.least, statement.most);
+            self.share = (slots, statement.sequence, statement.released);
+        }
+        self.share.0 += u64::from(job.operation == Operation::Charge);
+        true
+    }
+
+    /// Takes in the answers, and says whether Redis counts every slot that is held.
+    pub(super) fn are_counted(&mut self) -> bool {
+        self.acquires.retain_mut(|reply| {
+            let result = seen(reply);
+            if result != Seen::Waiting {
+                self.holding.answer(1, result == Seen::Admitted);
+                self.held += u64::from(result == Seen::Admitted);
+            }
+            result == Seen::Waiting
+        });
+        self.share.0 >= self.held
+    }
+
+    pub(super) fn none_leaked(&self) -> bool {
+        self.share.0 == self.held
+    }
+}

@@ -1,0 +1,154 @@
+//! `WEIR_CALENDAR=FILE` runs another file of windows. A relative path starts at the repository's root.
+
+use std::{path::Path, time::SystemTime};
+
+use serde_json::Value;
+use tower_weir::{Algorithm, Key, Limit, ManualClock, Quota, config::Config};
+use weir_tests::{Redis, ms};
+
+use super::{DAY, START, charge, clock, key, remaining, says};
+
+fn between(limit: u64, start: u64, end: u64) -> Quota {
+    Quota::between(limit, SystemTime::UNIX_EPOCH + ms(start), SystemTime::UNIX_EPOCH + ms(end)).unwrap()
+}
+
+#[tokio::test]
+async fn calendar_windows_start_and_end_where_the_file_says() {
+    let file = std::env::var("WEIR_CALENDAR").unwrap_or_else(|_| "tests/calendar.jsonl".to_owned());
+    let text = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(file)).unwrap();
+    assert!(!text.trim().is_empty());
+    let (redis, clock) = (Redis::start(), clock());
+    for (line, case) in text.lines().enumerate() {
+        let case: Value = serde_json::from_str(case).unwrap();
+        let starts =
+            if case["starts"].is_null() { String::new() } else { format!(", starts = {}", case["starts"]) };
+        let file = format!(
+            "[[limit]]\nname = '{line}'\nrate = {}\ncalendar = {{ zone = {}{starts} }}",
+            case["rate"], case["zone"]
+        );
+        let (limit, _) = Config::parse(&file)
+            .unwrap()
+            .rules()
+            .counters(&line.to_string(), &["192.0.2.1"])
+            .unwrap()
+            .remove(0);
+        assert_eq!(limit.quota().to_string().parse(), Ok(limit.quota()));
+
+        let [at, start, end] = ["at_ms", "start_ms", "end_ms"].map(|field| case[field].as_u64().unwrap());
+        for limiter in redis.both_stores(&clock) {
+            let mut waits = Vec::new();
+            for time in [start - 1, start, at, end - 1, end] {
+                clock.set(ms(time));
+                waits.push(charge(&limiter, &limit, 1).await.err().and_then(|denied| denied.retry_after()));
+            }
+            assert_eq!(waits, [None, None, Some(ms(end - at)), Some(ms(1)), None], "{case}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_instance_whose_clock_is_across_the_boundary_refills_nothing() {
+    let (redis, boundary) = (Redis::start(), 1_790_812_800_000);
+    let limit = Limit::new("tokens", Quota::per_month(3));
+    let [ahead, behind] =
+        [boundary + 5000, boundary - 5000].map(|time| redis.limiter_at(&ManualClock::new(ms(time))));
+    charge(&ahead, &limit, 2).await.unwrap();
+    // It sends the edges around September, and must still count in October.
+    assert_eq!(charge(&behind, &limit, 1).await.unwrap().remaining(), Some(0));
+    assert_eq!(charge(&ahead, &limit, 1).await.unwrap_err().retry_after(), Some(ms(31 * DAY - 5000)));
+}
+
+#[tokio::test]
+async fn the_window_is_chosen_by_the_clock_of_redis() {
+    let redis = Redis::start();
+    let (limiter, now) = (redis.limiter(), redis.get::<(u64, u64)>("TIME").0 * 1000);
+    let limit = Limit::new("tokens", between(1, now - 25 * DAY, now - 15 * DAY));
+    charge(&limiter, &limit, 1).await.unwrap();
+    let wait = charge(&limiter, &limit, 1).await.unwrap_err().retry_after().unwrap();
+    assert!(ms(4 * DAY) < wait && wait <= ms(5 * DAY), "{wait:?}");
+    assert!(redis.get::<u64>("PTTL rl:v1:{id:alice}:tokens:bw") > 14 * DAY);
+}
+
+#[tokio::test]
+async fn a_moved_end_keeps_the_count_and_a_late_record_locks_nobody_out() {
+    let (redis, clock) = (Redis::start(), clock());
+    let until = |days| Limit::new("tokens", between(10, START, START + days * DAY));
+    for limiter in redis.both_stores(&clock) {
+        clock.set(ms(START + DAY));
+        charge(&limiter, &until(30), 10).await.unwrap();
+        clock.set(ms(START + 31 * DAY));
+        assert_eq!(charge(&limiter, &until(35), 1).await.unwrap_err().retry_after(), Some(ms(4 * DAY)));
+
+        clock.set(ms(START + 36 * DAY));
+        charge(&limiter, &until(35), 4).await.unwrap();
+        let renewed = Limit::new("tokens", between(10, START + 35 * DAY, START + 66 * DAY));
+        assert_eq!(remaining(&limiter, &renewed).await, 6);
+    }
+}
+
+#[tokio::test]
+async fn windows_that_start_before_the_epoch_take_refunds() {
+    let (redis, clock) = (Redis::start(), ManualClock::default());
+    for quota in ["5/week in America/Lima".parse().unwrap(), between(5, 7, 1000)] {
+        for limiter in redis.both_stores(&clock) {
+            let limit = Limit::new("early", quota);
+            limiter.reserve(&limit, &key(), 3).await.unwrap().settle(1);
+            assert_eq!(remaining(&limiter, &limit).await, 4);
+        }
+    }
+}
+
+#[tokio::test]
+async fn no_new_kind_of_quota_shares_a_key_with_a_released_one() {
+    let redis = Redis::start();
+    let limiter = redis.limiter_at(&clock());
+    let day = between(1, START, START + DAY).to_string();
+    for rate in [
+        "1/day fixed-window",
+        "1/day in UTC",
+        "1/week starts friday",
+        "1/month",
+        "1/year",
+        &day,
+        "1 concurrent",
+    ] {
+        charge(&limiter, &Limit::new("a", rate.parse().unwrap()), 1).await.unwrap();
+    }
+    let mut tags = Vec::from_iter(redis.keys().iter().map(|key| key.replace("rl:v1:{id:alice}:a:", "")));
+    tags.sort();
+    assert_eq!(tags, ["bw", "cc", "cd", "cm", "cw", "cy", "fw86400000"]);
+}
+
+#[test]
+fn billing_quotas_are_read_as_people_write_them() {
+    let berlin = Quota::per_month(10_000).in_zone("Europe/Berlin").unwrap().starting_on(15).unwrap();
+    assert_eq!(" 10 000 per Month  in europe/berlin starts 15".parse(), Ok(berlin));
+    assert_eq!(berlin.to_string(), "10000/month in Europe/Berlin starts 15");
+    for quota in [between(5, START + 1, START + DAY), Quota::per_year(2), Quota::concurrent(3)] {
+        assert_eq!((quota.to_string().parse(), format!("{quota:#}").parse()), (Ok(quota), Ok(quota)));
+    }
+    assert_eq!(berlin.with_algorithm(Algorithm::FixedWindow), Ok(berlin));
+    says(berlin.token_bucket(5), &["takes no algorithm"]);
+    says("1,000/month".parse::<Quota>(), &["10_000/month"]);
+    says(Quota::between(1, SystemTime::now(), SystemTime::UNIX_EPOCH), &["order"]);
+}
+
+#[test]
+fn an_override_follows_its_limits_calendar() {
+    let file = "[[limit]]\nname = 'a'\nrate = '5/month'\nkey = 'bearer'\ncalendar = { zone = 'Asia/Tokyo', starts = 9 }\n\
+                overrides = { b = '9/month', c = '9/day', d = '9/min', e = '9/month in Europe/Rome', f = '2 concurrent' }";
+    let rules = Config::parse(file).unwrap().rules();
+    let quota = |key| {
+        let counters = rules.counters("a", &[key]).unwrap();
+        assert_eq!(counters[0].1, Key::secret(key));
+        counters[0].0.quota().to_string()
+    };
+    let expected = [
+        "9/month in Asia/Tokyo starts 9",
+        "9/day in Asia/Tokyo",
+        "9/min",
+        "9/month in Europe/Rome",
+        "2 concurrent",
+    ];
+    assert_eq!(["b", "c", "d", "e", "f"].map(quota), expected);
+}
