@@ -1,48 +1,13 @@
 //! The gateway beside nginx, under wrk. The upstream is another nginx that answers from memory.
 
-use std::{fs, net::TcpStream, path::Path, process::Command};
+use std::{fs, path::Path, process::Command};
 
-use weir_tests::{Process, Redis, block_until, free_port};
+use weir_tests::{Nginx, Process, Redis, free_port};
 
 use crate::load::{grouped, quantile, table};
 
 /// Many and short, as the machine's speed drifts within seconds.
 const ROUNDS: usize = 31;
-
-/// Asks nginx to stop, as killing it would leave its workers running.
-struct Nginx(Process, u16);
-
-impl Nginx {
-    fn start(folder: &Path, workers: &str, http: &str, location: &str) -> Self {
-        let port = free_port();
-        let dir = folder.join(port.to_string());
-        let paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-            .map(|kind| format!("{kind}_temp_path {kind};"))
-            .concat();
-        let config = format!(
-            "daemon off; pid pid; error_log stderr; worker_processes {workers}; events {{ worker_connections 4096; }}\n\
-             http {{ access_log off; keepalive_requests 1000000000; {paths} {http}\n\
-             server {{ listen 127.0.0.1:{port} reuseport; location / {{ {location} }} }} }}"
-        );
-        fs::create_dir(&dir).unwrap();
-        fs::write(dir.join("nginx.conf"), config).unwrap();
-        let process = Process::spawn(Command::new("nginx").arg("-p").arg(&dir).args([
-            "-c",
-            "nginx.conf",
-            "-e",
-            "stderr",
-        ]));
-        block_until("nginx listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
-        Self(process, port)
-    }
-}
-
-impl Drop for Nginx {
-    fn drop(&mut self) {
-        self.0.signal("TERM");
-        block_until("nginx stops", || self.0.exit_status().is_some());
-    }
-}
 
 /// Starts the gateway as `cargo install` builds it, and gives its port.
 pub fn weir(folder: &Path, upstream: u16, rest: &str) -> (Process, u16) {
@@ -85,14 +50,13 @@ fn wrk(port: u16, seconds: u32) -> [f64; 5] {
 
 pub fn run() {
     let (folder, redis) = (tempfile::tempdir().unwrap(), Redis::start());
-    let upstream = Nginx::start(folder.path(), "1", "", "return 200 'hello';");
+    let upstream = Nginx::start("1", "", "return 200 'hello';");
     let nginx = Nginx::start(
-        folder.path(),
         "auto",
         &format!(
             "limit_req_zone $binary_remote_addr zone=api:1m rate=1000000r/s;\n\
              upstream app {{ server 127.0.0.1:{}; keepalive 128; keepalive_requests 1000000000; }}",
-            upstream.1
+            upstream.port
         ),
         "limit_req zone=api burst=1000000 nodelay; proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection '';\n\
          proxy_set_header X-Forwarded-For $remote_addr; proxy_set_header X-Forwarded-Proto $scheme;\n\
@@ -100,11 +64,11 @@ pub fn run() {
     );
     let store = format!("[store]\nurl = '{}'\non_failure = 'closed'\n", redis.url());
     let limit = |rate: &str| format!("[[limit]]\nname = '{rate}'\nrate = '{rate}'\n");
-    let start = |rest: String| weir(folder.path(), upstream.1, &rest);
+    let start = |rest: String| weir(folder.path(), upstream.port, &rest);
     let gateways =
         [String::new(), limit("1000000000/min"), store.clone() + &limit("1000000000/min")].map(start);
 
-    let ports = [gateways[0].1, gateways[1].1, gateways[2].1, nginx.1];
+    let ports = [gateways[0].1, gateways[1].1, gateways[2].1, nginx.port];
     let rounds: Vec<_> = (0..ROUNDS).map(|_| ports.map(|port| wrk(port, 1))).collect();
     assert!(rounds.iter().flatten().all(|figures| figures[4] == 0.0), "some requests were refused");
     let median = |proxy: usize, field: usize| {

@@ -14,6 +14,7 @@ mod plot;
 mod scale;
 mod slots;
 mod svg;
+mod throttle;
 
 use clap::Parser;
 
@@ -42,6 +43,8 @@ enum Benchmark {
     Leases,
     /// What taking, freeing and renewing slots costs Redis
     Slots,
+    /// Four workers under the limit of a real nginx
+    Throttle,
     /// The gateway beside nginx
     Gateway,
     /// Draws docs/algorithms.svg
@@ -62,6 +65,7 @@ async fn main() {
         Benchmark::Cluster => cluster::run().await,
         Benchmark::Leases => leases::run().await,
         Benchmark::Slots => slots::run().await,
+        Benchmark::Throttle => throttle::run(),
         Benchmark::Gateway => gateway::run(),
         Benchmark::Plot => plot::algorithms().await,
     }

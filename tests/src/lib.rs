@@ -5,6 +5,7 @@
 mod certificates;
 mod cluster;
 mod logs;
+mod nginx;
 mod process;
 mod relay;
 mod sentinel;
@@ -20,6 +21,7 @@ pub use self::{
     certificates::Certificates,
     cluster::Cluster,
     logs::Logs,
+    nginx::Nginx,
     process::{Process, free_port, peak_memory},
     relay::{Fault, Relay},
     sentinel::Sentinels,
@@ -84,4 +86,5 @@ pub fn block_until(what: &str, mut condition: impl FnMut() -> bool) {
 #[doc = include_str!("../../docs/rules.md")]
 #[doc = include_str!("../../docs/testing.md")]
 #[doc = include_str!("../../docs/tower-governor.md")]
+#[doc = include_str!("../../docs/waiting.md")]
 struct Manual;

@@ -63,6 +63,13 @@ impl Process {
         address.unwrap()
     }
 
+    pub fn wait_for_port(&mut self, port: u16) {
+        block_until("the process listens", || {
+            assert!(self.exit_status().is_none(), "the process ended: {}", self.output());
+            std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()
+        });
+    }
+
     pub fn signal(&self, name: &str) {
         let kill = Command::new("sh").args(["-c", &format!("kill -{name} {}", self.id())]).status();
         assert!(kill.unwrap().success());

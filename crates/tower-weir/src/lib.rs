@@ -29,6 +29,7 @@
 //! | [`Rule`] | A limit for HTTP requests: [where the key is](KeyBy), the cost and the quota. |
 //! | [`Rules`] | A checked set of rules, with [routes](Route), exemptions and [trusted proxies](ClientIp). |
 //! | [`RateLimitLayer`] | The middleware, which applies a rule or rules through a limiter. |
+//! | [`ThrottleLayer`] | The middleware for calls that go out, which waits instead of failing. |
 //!
 //! # Features
 //!
@@ -50,6 +51,7 @@ pub mod config;
 mod with_serde;
 
 mod layer;
+pub mod throttle;
 
 mod rules;
 
@@ -95,4 +97,5 @@ pub use self::{
     quota::{Algorithm, Quota},
     rules::{HeaderStyle, MissingKey, Mode, Route, Rule, Rules, RulesBuilder},
     store::redis::{Credentials, RedisConfig, ServerHealth, ServerState},
+    throttle::ThrottleLayer,
 };

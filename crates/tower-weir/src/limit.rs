@@ -211,6 +211,14 @@ impl Limit {
         merged
     }
 
+    pub(crate) fn without_block(&self) -> Self {
+        let mut limit = self.clone();
+        if self.block_ms() > 0 {
+            Arc::make_mut(&mut limit.terms).block_ms = 0;
+        }
+        limit
+    }
+
     pub(crate) fn check_can_block(&self) -> Result<(), ConfigError> {
         let problem = match self.scope() {
             _ if self.quota().is_unlimited() => {

@@ -15,7 +15,7 @@ use crate::{
     words,
 };
 
-pub(super) const KEYS: [&str; 20] = [
+pub(super) const KEYS: [&str; 21] = [
     "name",
     "rate",
     "algorithm",
@@ -32,6 +32,7 @@ pub(super) const KEYS: [&str; 20] = [
     "count_statuses",
     "block_for",
     "max_debt",
+    "max_wait",
     "on_failure",
     "mode",
     "scope",
@@ -59,6 +60,9 @@ pub(super) fn read(table: &Table<'_>, client_ip: &ClientIp) -> Result<(Route, Ru
     }
     if let Some(cost) = table.read("cost", Field::number)? {
         rule = rule.cost(cost);
+    }
+    if let Some(time) = table.read("max_wait", |field| field.with(quota::duration))? {
+        rule = rule.max_wait(time);
     }
     if let Some(statuses) = table.read("count_statuses", statuses)? {
         rule = rule.count_statuses(statuses);

@@ -6,7 +6,7 @@ use http::request::Parts;
 use super::rejection::Rejection;
 use crate::{
     extract::Refusal,
-    limiter::{Allowed, Begun, Denied, Limiter, Related, Shadow},
+    limiter::{Allowed, Begun, Denied, Limiter, Patience, Related, Shadow},
     problems::Reason,
     rules::{Counting, Occasion, Rules, Selected, Selection},
 };
@@ -66,9 +66,14 @@ pub(super) async fn look_up_and_admit(limiter: Limiter, rules: Rules, mut head: 
 }
 
 fn begin(limiter: &Limiter, selection: Selection, head: &Parts) -> (Begun, Rest) {
-    let Selection { charges, shadows, counting, refusal } = selection;
+    let Selection { charges, shadows, counting, max_waits, refusal } = selection;
     let shadows = shadows.into_iter().map(|(limit, charge)| limiter.shadow(limit, charge));
-    (limiter.begin(charges, related(shadows.collect(), head)), Rest { counting, refusal })
+    let related = related(shadows.collect(), head);
+    let begun = match max_waits.is_empty() {
+        true => limiter.begin(charges, related),
+        false => limiter.begin_waiting(charges, Patience::Each(max_waits), related),
+    };
+    (begun, Rest { counting, refusal })
 }
 
 fn related(shadows: Vec<Shadow>, head: &Parts) -> Related {

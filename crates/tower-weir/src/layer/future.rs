@@ -15,6 +15,7 @@ use super::{
     admit::{Pass, Rest, Verdict},
     body::ResponseBody,
     hooks::OwnBody,
+    inner::Inner,
     respond::{Finished, Responder},
 };
 use crate::limiter::{Allowed, Denied};
@@ -35,18 +36,16 @@ pin_project! {
     #[project = Projected]
     #[project_replace = Taken]
     pub(super) enum State<S, B, F> {
-        // `inner` is ready. The future's bounds do not say that it can be cloned, so it brings the function.
         Deciding {
             decision: BoxFuture<'static, Result<Allowed, Denied>>,
             rest: Rest,
-            inner: S,
-            clone_inner: fn(&S) -> S,
+            inner: Inner<S>,
             head: Parts,
             body: B,
         },
         // The same, for rules whose extractors and lookups need the request's head.
-        LookingUp { verdict: BoxFuture<'static, (Parts, Verdict)>, inner: S, clone_inner: fn(&S) -> S, body: B },
-        // A leaky bucket holds the request back. `inner` is not ready, so it holds no permit meanwhile.
+        LookingUp { verdict: BoxFuture<'static, (Parts, Verdict)>, inner: Inner<S>, body: B },
+        // A leaky bucket holds the request back, or it has waited its turn. `inner` is not ready, so it holds no permit meanwhile.
         Delayed { delay: Option<Pin<Box<Sleep>>>, inner: S, request: Box<Request<B>>, pass: Pass },
         Calling { #[pin] response: F, pass: Pass },
         // The limits admitted the request, and an extractor has answered it.
@@ -58,8 +57,7 @@ pin_project! {
 
 impl<S: Service<Request<B>>, B> State<S, B, S::Future> {
     pub(super) fn decided(
-        mut inner: S,
-        clone_inner: fn(&S) -> S,
+        mut inner: Inner<S>,
         (head, body): (Parts, B),
         verdict: Verdict,
         responder: &mut Responder,
@@ -72,10 +70,10 @@ impl<S: Service<Request<B>>, B> State<S, B, S::Future> {
         let request = Request::from_parts(head, body);
         if pass.refusal.is_some() {
             Self::Refused { pass }
-        } else if pass.allowed.delay().is_zero() {
-            Self::calling(&mut inner, request, pass)
+        } else if inner.is_ready && pass.allowed.delay().is_zero() {
+            Self::calling(&mut inner.service, request, pass)
         } else {
-            Self::Delayed { delay: None, inner: clone_inner(&inner), request: Box::new(request), pass }
+            Self::Delayed { delay: None, inner: inner.release().service, request: Box::new(request), pass }
         }
     }
 
@@ -103,38 +101,28 @@ where
             let (response, pass) = match this.state.as_mut().project() {
                 Projected::Deciding { decision, .. } => {
                     let decided = ready!(decision.as_mut().poll(cx));
-                    if let Taken::Deciding { rest, inner, clone_inner, head, body, .. } =
+                    if let Taken::Deciding { rest, inner, head, body, .. } =
                         this.state.as_mut().project_replace(State::Done)
                     {
                         let verdict = rest.verdict(decided);
-                        this.state.set(State::decided(
-                            inner,
-                            clone_inner,
-                            (head, body),
-                            verdict,
-                            this.responder,
-                        ));
+                        this.state.set(State::decided(inner, (head, body), verdict, this.responder));
                     }
                     continue;
                 }
                 Projected::LookingUp { verdict, .. } => {
                     let (head, verdict) = ready!(verdict.as_mut().poll(cx));
-                    if let Taken::LookingUp { inner, clone_inner, body, .. } =
+                    if let Taken::LookingUp { inner, body, .. } =
                         this.state.as_mut().project_replace(State::Done)
                     {
-                        this.state.set(State::decided(
-                            inner,
-                            clone_inner,
-                            (head, body),
-                            verdict,
-                            this.responder,
-                        ));
+                        this.state.set(State::decided(inner, (head, body), verdict, this.responder));
                     }
                     continue;
                 }
                 Projected::Delayed { delay, inner, pass, .. } => {
-                    let delay = delay.get_or_insert_with(|| Box::pin(sleep(pass.allowed.delay())));
-                    ready!(delay.as_mut().poll(cx));
+                    if !pass.allowed.delay().is_zero() {
+                        let delay = delay.get_or_insert_with(|| Box::pin(sleep(pass.allowed.delay())));
+                        ready!(delay.as_mut().poll(cx));
+                    }
                     ready!(inner.poll_ready(cx))?;
                     if let Taken::Delayed { mut inner, request, pass, .. } =
                         this.state.as_mut().project_replace(State::Done)

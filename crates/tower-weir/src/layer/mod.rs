@@ -12,6 +12,7 @@ mod grpc;
 mod handle;
 mod headers;
 mod hooks;
+mod inner;
 mod refunds;
 mod rejection;
 mod reported;

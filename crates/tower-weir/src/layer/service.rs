@@ -14,6 +14,7 @@ use super::{
     future::{ResponseFuture, State},
     grpc::Protocol,
     hooks::Hooks,
+    inner::Inner,
     respond::Responder,
 };
 use crate::{limiter::Limiter, rules::Rules};
@@ -60,9 +61,11 @@ where
             protocol: Protocol::of(&head),
             request: None,
         };
+        let take =
+            |polled: &mut S| if rules.queue() { Inner::take(polled).release() } else { Inner::take(polled) };
         if rules.wait() {
             let verdict = Box::pin(look_up_and_admit(limiter.clone(), Rules::clone(&rules), head));
-            let state = State::LookingUp { verdict, inner: self.take_ready(), clone_inner: S::clone, body };
+            let state = State::LookingUp { verdict, inner: take(&mut self.inner), body };
             return ResponseFuture::new(state, responder);
         }
         let state = match admit(limiter, &rules, &head) {
@@ -71,26 +74,13 @@ where
                 State::calling(&mut self.inner, Request::from_parts(head, body), pass)
             }
             Admission::Decided(verdict) => {
-                State::decided(self.take_ready(), S::clone, (head, body), verdict, &mut responder)
+                State::decided(Inner::take(&mut self.inner), (head, body), verdict, &mut responder)
             }
-            Admission::Waiting(decision, rest) => State::Deciding {
-                decision,
-                rest,
-                inner: self.take_ready(),
-                clone_inner: S::clone,
-                head,
-                body,
-            },
+            Admission::Waiting(decision, rest) => {
+                State::Deciding { decision, rest, inner: take(&mut self.inner), head, body }
+            }
         };
         ResponseFuture::new(state, responder)
-    }
-}
-
-impl<S: Clone> RateLimit<S> {
-    /// The service that was polled goes with the request, along with whatever it has reserved.
-    fn take_ready(&mut self) -> S {
-        let fresh = self.inner.clone();
-        std::mem::replace(&mut self.inner, fresh)
     }
 }
 

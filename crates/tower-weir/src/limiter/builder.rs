@@ -3,8 +3,8 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 
 use super::{
-    engine::Engine, handle::Limiter, holdings::Holdings, lease::Leases, names::Names, outbox::Outbox,
-    policy::Policy, remote::Remote,
+    engine::Engine, handle::Limiter, holdings::Holdings, lease::Leases, lines::Lines, names::Names,
+    outbox::Outbox, policy::Policy, remote::Remote,
 };
 use crate::{
     clock::Clock,
@@ -40,6 +40,7 @@ pub struct LimiterBuilder {
     instances: u32,
     queue_capacity: usize,
     max_memory: usize,
+    max_waiters: usize,
     clock: Clock,
 }
 
@@ -73,6 +74,7 @@ impl Default for LimiterBuilder {
             instances: 1,
             queue_capacity: 32_768,
             max_memory: 64 << 20,
+            max_waiters: 10_000,
             clock: Clock::default(),
         }
     }
@@ -116,6 +118,13 @@ impl LimiterBuilder {
     /// once are forgotten first, and blocks last. The default is 64 MiB, about 300,000 keys, and the least is 8 MiB.
     pub fn max_memory(mut self, bytes: usize) -> Self {
         self.max_memory = bytes;
+        self
+    }
+
+    /// How many requests may [wait for their turn](crate::Rule::max_wait) at once. More get 429. The default is
+    /// 10,000. Calls that go out are never refused, but count toward it.
+    pub fn max_waiters(mut self, requests: usize) -> Self {
+        self.max_waiters = requests;
         self
     }
 
@@ -170,6 +179,8 @@ impl LimiterBuilder {
             leases: remote.clone().map(|remote| Leases::new(remote, outbox.clone())),
             holdings: remote.clone().map(|remote| Arc::new(Holdings::new(remote, outbox.clone()))),
             outbox,
+            lines: Lines::default(),
+            max_waiters: self.max_waiters,
             problems,
             names: Names::default(),
             last_ping: Mutex::new(None),

@@ -34,6 +34,8 @@ pub(super) enum Purpose {
     Enforce,
     /// The result is only logged and measured, and no request waits for it.
     Shadow,
+    /// A waiter asks whether it is its turn, so being over the quota is no denial.
+    Try,
 }
 
 /// A decision that has gone as far as it can without waiting.
@@ -121,9 +123,15 @@ impl Decision {
         if is_denied {
             self.give_back();
         }
-        for pending in self.counted() {
+        let is_over = self
+            .pending
+            .iter()
+            .any(|pending| pending.denies() && !matches!(pending.state, State::FailedClosed));
+        for pending in self.counted().filter(|_| !(is_over && self.purpose == Purpose::Try)) {
             observe(&pending.charge, &pending.reading(), pending.outcome(), self.purpose);
-            if let (Some(error), false, Purpose::Enforce) = (&pending.error, is_denied, self.purpose) {
+            if let (Some(error), false, Purpose::Enforce | Purpose::Try) =
+                (&pending.error, is_denied, self.purpose)
+            {
                 observe::uncounted(error.kind().label());
             }
         }
@@ -196,8 +204,8 @@ impl Decision {
         let groups = std::mem::take(&mut self.for_redis);
         for &index in groups.iter().flatten() {
             let pending = &mut self.pending[index];
-            if let Some(holdings) = self.engine.holdings.as_ref().filter(|_| pending.takes_slots()) {
-                pending.slot = Some(Slot::ask(holdings, &mut pending.charge));
+            if pending.takes_slots() {
+                pending.slot = Slot::ask(&self.engine, &mut pending.charge);
             }
         }
         if let [only] = &groups[..] {

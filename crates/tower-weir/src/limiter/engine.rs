@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use super::{
     holdings::Holdings,
     lease::Leases,
+    lines::Lines,
     names::Names,
     outbox::Outbox,
     pending::Account,
@@ -31,6 +32,8 @@ pub(super) struct Engine {
     pub(super) leases: Option<Leases>,
     pub(super) holdings: Option<Arc<Holdings>>,
     pub(super) outbox: Arc<Outbox>,
+    pub(super) lines: Lines,
+    pub(super) max_waiters: usize,
     pub(super) policy: Policy,
     pub(super) clock: Clock,
     pub(super) problems: Arc<Problems>,

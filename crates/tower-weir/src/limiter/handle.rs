@@ -165,7 +165,7 @@ impl Limiter {
     ///
     /// If the store fails. No failure policy applies.
     pub async fn reset(&self, limit: &Limit, key: &Key) -> Result<(), StoreError> {
-        self.engine.reset(&Charge::new(limit, key)).await
+        self.reset_at(Charge::new(limit, key)).await
     }
 
     /// Whether limits are being enforced, by what this instance has seen. It does no I/O.
@@ -234,7 +234,7 @@ impl Limiter {
     pub(crate) async fn reset_at(&self, mut charge: Charge) -> Result<(), StoreError> {
         match charge.lookup_error.take() {
             Some(error) => Err(error),
-            None => self.engine.reset(&charge).await,
+            None => self.engine.reset(&charge).await.inspect(|()| self.engine.lines.wake(charge.counter)),
         }
     }
 

@@ -14,12 +14,14 @@ mod handle;
 mod health;
 mod holdings;
 mod lease;
+mod lines;
 mod lone;
 mod names;
 mod outbox;
 mod pending;
 mod permit;
 mod policy;
+mod ready;
 mod receipt;
 mod recent;
 mod remote;
@@ -29,6 +31,7 @@ mod shadow;
 mod slot;
 mod step;
 mod usage;
+mod waiting;
 
 pub use self::{
     allowed::Allowed,
@@ -40,4 +43,4 @@ pub use self::{
     reservation::Reservation,
     usage::{DecidedBy, Usage},
 };
-pub(crate) use self::{allowed::Related, decision::Begun, shadow::Shadow};
+pub(crate) use self::{allowed::Related, decision::Begun, shadow::Shadow, waiting::Patience};

@@ -121,6 +121,10 @@ impl Receipt {
         if is_settled.swap(true, Relaxed) {
             return Settling::Unneeded;
         }
-        self.engine.settle(&usage.charge, &usage.reading, account, cost)
+        let settling = self.engine.settle(&usage.charge, &usage.reading, account, cost);
+        if cost < usage.cost() {
+            self.engine.lines.wake(usage.charge.counter);
+        }
+        settling
     }
 }

@@ -2,52 +2,45 @@
 
 use std::sync::Arc;
 
-use super::{
-    engine::Engine,
-    holdings::{Change, Holdings},
-};
+use super::{engine::Engine, holdings::Change};
 use crate::{charge::Charge, store::Operation};
 
 pub(super) struct Slot {
+    engine: Arc<Engine>,
     charge: Charge,
-    place: Place,
-}
-
-enum Place {
-    Memory(Arc<Engine>),
-    /// With what a drop would mean now.
-    Redis(Arc<Holdings>, Change),
+    /// For slots in Redis, what a drop would mean now.
+    on_drop: Option<Change>,
 }
 
 impl Slot {
     pub(super) fn in_memory(engine: &Arc<Engine>, charge: &Charge) -> Box<Self> {
-        Box::new(Self { charge: charge.clone(), place: Place::Memory(engine.clone()) })
+        Box::new(Self { engine: engine.clone(), charge: charge.clone(), on_drop: None })
     }
 
     /// Slots that are about to be asked of Redis. `charge` gets the statement that must go with it.
-    pub(super) fn ask(holdings: &Arc<Holdings>, charge: &mut Charge) -> Box<Self> {
-        let slot = Self { charge: charge.clone(), place: Place::Redis(holdings.clone(), Change::Unanswered) };
-        charge.statement = Some(Box::new(holdings.ask(charge)));
-        Box::new(slot)
+    pub(super) fn ask(engine: &Arc<Engine>, charge: &mut Charge) -> Option<Box<Self>> {
+        let statement = engine.holdings.as_ref()?.ask(charge);
+        let slot = Self { engine: engine.clone(), charge: charge.clone(), on_drop: Some(Change::Unanswered) };
+        charge.statement = Some(Box::new(statement));
+        Some(Box::new(slot))
     }
 
     /// Takes in Redis's answer, and gives the slots if they were `granted`.
     pub(super) fn answered(mut self: Box<Self>, granted: bool) -> Option<Box<Self>> {
-        if let Place::Redis(holdings, on_drop) = &mut self.place {
-            *on_drop = if granted { Change::Released } else { Change::Refused };
-            if granted {
-                holdings.note(&self.charge, Change::Granted);
-            }
-        }
-        granted.then_some(self)
+        self.on_drop = Some(if granted { Change::Released } else { Change::Refused });
+        self.engine.holdings.as_ref().filter(|_| granted)?.note(&self.charge, Change::Granted);
+        Some(self)
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        match &self.place {
-            Place::Memory(engine) => _ = engine.memory.run_one(Operation::Refund { mark: 0 }, &self.charge),
-            Place::Redis(holdings, change) => holdings.note(&self.charge, *change),
+        match self.on_drop.zip(self.engine.holdings.as_ref()) {
+            Some((change, holdings)) => holdings.note(&self.charge, change),
+            None => _ = self.engine.memory.run_one(Operation::Refund { mark: 0 }, &self.charge),
+        }
+        if matches!(self.on_drop, None | Some(Change::Released)) {
+            self.engine.lines.wake(self.charge.counter);
         }
     }
 }

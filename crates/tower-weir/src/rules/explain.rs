@@ -80,6 +80,9 @@ fn summary(rule: &Rule) -> String {
     if rule.cost != 1 {
         facts.push(format!("cost {}", rule.cost));
     }
+    if !rule.max_wait.is_zero() {
+        facts.push(format!("waits up to {:?}", rule.max_wait));
+    }
     if let Some(units) = rule.limit.debt_cap() {
         facts.push(format!("debt up to {units}"));
     }

@@ -103,6 +103,11 @@ impl Rules {
         self.0.waits
     }
 
+    /// Whether a request may have to wait for its turn.
+    pub(crate) fn queue(&self) -> bool {
+        self.0.queues
+    }
+
     /// What the request must pay, under rules that do not [wait](Self::wait).
     #[inline]
     pub(crate) fn select_now(&self, request: &Parts) -> Result<Selected, KeyError> {

@@ -1,4 +1,4 @@
-use std::{collections::HashMap, net::IpAddr, str::FromStr, sync::Arc};
+use std::{collections::HashMap, net::IpAddr, str::FromStr, sync::Arc, time::Duration};
 
 use http::{StatusCode, request::Parts};
 
@@ -101,6 +101,7 @@ pub struct Rule {
     pub(super) quota_source: QuotaSource,
     pub(super) falls_back_on_own_quota: bool,
     pub(super) overrides: HashMap<Key, Quota>,
+    pub(super) max_wait: Duration,
     skip_if: Option<Predicate>,
     counted_statuses: Arc<[StatusCode]>,
 }
@@ -181,6 +182,14 @@ impl Rule {
     /// Gives one key a quota of its own, which wins over any other.
     pub fn quota_for(mut self, key: Key, quota: Quota) -> Self {
         self.overrides.insert(key, quota);
+        self
+    }
+
+    /// Lets a request that is over this limit wait for its turn, if that can come within `time`. Otherwise it gets
+    /// 429 at once. Waiters are served in order, are charged nothing until their turn, and are
+    /// [bounded](crate::LimiterBuilder::max_waiters).
+    pub fn max_wait(mut self, time: Duration) -> Self {
+        self.max_wait = time.min(Duration::from_secs(366 * 86_400));
         self
     }
 
@@ -271,6 +280,7 @@ impl From<Limit> for Rule {
             quota_source: QuotaSource::Own,
             falls_back_on_own_quota: false,
             overrides: HashMap::new(),
+            max_wait: Duration::ZERO,
             skip_if: None,
             counted_statuses: Arc::default(),
         }

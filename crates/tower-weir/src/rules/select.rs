@@ -1,6 +1,6 @@
 //! From a request to the charges that it must pay.
 
-use std::{future::ready, sync::Arc};
+use std::{future::ready, sync::Arc, time::Duration};
 
 use futures_util::future::{BoxFuture, OptionFuture, join_all};
 use http::request::Parts;
@@ -16,6 +16,7 @@ use super::{
 use crate::{
     charge::{Charge, Charges},
     extract::{Incoming, Refusal},
+    identity::CounterId,
     limit::Limit,
 };
 
@@ -27,6 +28,8 @@ pub(crate) struct Selection {
     pub(crate) shadows: Vec<(Limit, BoxFuture<'static, Option<Charge>>)>,
     /// The limits that count only some statuses.
     pub(crate) counting: Vec<Counting>,
+    /// How long the request may wait for each counter that lets it.
+    pub(crate) max_waits: Vec<(CounterId, Duration)>,
     /// If the charges are admitted, the request gets this in place of the inner service's response.
     pub(crate) refusal: Option<Refusal>,
 }
@@ -54,6 +57,7 @@ pub(super) fn select_now(set: &Arc<RuleSet>, parts: &Parts) -> Result<Selected, 
         && let Routed { rule, key_watch, .. } = &set.rules[found.index]
         && rule.mode == Mode::Enforce
         && rule.counts_every_status()
+        && rule.max_wait.is_zero()
     {
         let Resolved { charge, had_key, .. } =
             resolve(rule, &request, set.pattern(found), LookedUp::default());
@@ -149,7 +153,10 @@ fn gather(
             set.rules[found.index].key_watch.record(rule, request.parts, had_key);
         }
         if rule.mode == Mode::Enforce {
-            selection.charges.extend(charge?);
+            let charge = charge?;
+            let patient = charge.as_ref().filter(|_| !rule.max_wait.is_zero());
+            selection.max_waits.extend(patient.map(|charge| (charge.counter, rule.max_wait)));
+            selection.charges.extend(charge);
             selection.refusal = selection.refusal.or(refusal);
         } else {
             // A shadow rule never rejects a request, so one that has no key is simply not counted.

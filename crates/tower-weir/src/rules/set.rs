@@ -29,6 +29,8 @@ pub(super) struct RuleSet {
     pub(super) has_methods: bool,
     /// Whether any rule has an extractor, or a lookup that a request waits for.
     pub(super) waits: bool,
+    /// Whether any rule lets a request wait for its turn.
+    pub(super) queues: bool,
     /// What only the reader of the rules file could see.
     pub(super) advice_from_file: Vec<Advice>,
     pub(super) announced: OnceLock<()>,

@@ -1,6 +1,7 @@
 mod algorithms;
 mod batching;
 mod billing;
+mod blocks;
 mod debt;
 mod floods;
 mod inputs;
@@ -16,6 +17,7 @@ mod slots;
 mod state_format;
 mod usage;
 mod vectors;
+mod waiting;
 
 use std::time::Duration;
 
@@ -31,6 +33,20 @@ pub const DAY: u64 = 86_400_000;
 
 pub fn clock() -> ManualClock {
     ManualClock::new(ms(START))
+}
+
+/// A clock that follows tokio's paused time.
+pub fn following_clock() -> ManualClock {
+    let (clock, start) = (clock(), tokio::time::Instant::now());
+    let moved = clock.clone();
+    tokio::spawn(async move {
+        // It is always a step ahead, so that it is right for whoever wakes at the next.
+        for step in (10..).step_by(10) {
+            tokio::time::sleep_until(start + ms(step - 5)).await;
+            moved.set(ms(START + step));
+        }
+    });
+    clock
 }
 
 pub fn key() -> Key {

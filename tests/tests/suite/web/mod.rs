@@ -16,6 +16,8 @@ mod rules;
 mod service;
 mod shadow;
 mod slots;
+mod throttle;
+mod waiting;
 mod wiring;
 
 use axum::{Router, extract::Request, http::StatusCode};

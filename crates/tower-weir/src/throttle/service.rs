@@ -1,0 +1,138 @@
+use std::{
+    fmt,
+    future::poll_fn,
+    pin::Pin,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use futures_util::future::BoxFuture;
+use http::{Request, Response, StatusCode, header::HOST, uri::Authority};
+use tower_service::Service;
+
+use super::retry_after::retry_after;
+use crate::{extract::BoxError, key::Key, limit::Limit, limiter::Limiter};
+
+/// The service that [`ThrottleLayer`](super::ThrottleLayer) makes. It is always ready.
+#[derive(Clone, Debug)]
+pub struct Throttle<S, C = AnyCall> {
+    pub(super) inner: S,
+    pub(super) limiter: Limiter,
+    pub(super) limit: Limit,
+    pub(super) calls: C,
+}
+
+/// Marks a throttle for calls of any type.
+#[derive(Clone, Debug)]
+pub struct AnyCall {
+    pub(super) key: Key,
+}
+
+/// Marks a throttle that reads `http::Request` and `http::Response`.
+#[derive(Clone, Debug)]
+pub struct HttpCall {
+    /// Without one, the host is the key.
+    pub(super) key: Option<Key>,
+    pub(super) longest_block: Duration,
+}
+
+impl<S: Clone, C> Throttle<S, C> {
+    fn send<R>(
+        &self,
+        key: Key,
+        request: R,
+    ) -> impl Future<Output = Result<S::Response, BoxError>> + use<S, C, R>
+    where
+        S: Service<R, Error: Into<BoxError>>,
+    {
+        let (mut inner, limiter, limit) = (self.inner.clone(), self.limiter.clone(), self.limit.clone());
+        async move {
+            let _slots = limiter.until_ready(&limit, &key).await?;
+            poll_fn(|cx| inner.poll_ready(cx).map_err(Into::into)).await?;
+            inner.call(request).await.map_err(Into::into)
+        }
+    }
+}
+
+impl<S, R> Service<R> for Throttle<S, AnyCall>
+where
+    S: Service<R, Error: Into<BoxError>, Future: Send> + Clone + Send + 'static,
+    R: Send + 'static,
+{
+    type Response = S::Response;
+    type Error = BoxError;
+    type Future = ThrottleFuture<S::Response>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: R) -> Self::Future {
+        ThrottleFuture(Box::pin(self.send(self.calls.key.clone(), request)))
+    }
+}
+
+impl<S, ReqBody, ResBody> Service<Request<ReqBody>> for Throttle<S, HttpCall>
+where
+    S: Service<Request<ReqBody>, Response = Response<ResBody>, Error: Into<BoxError>, Future: Send>
+        + Clone
+        + Send
+        + 'static,
+    ReqBody: Send + 'static,
+    ResBody: Send + 'static,
+{
+    type Response = Response<ResBody>;
+    type Error = BoxError;
+    type Future = ThrottleFuture<Response<ResBody>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
+        let key = self.calls.key.clone().unwrap_or_else(|| host_key(&request));
+        let (limiter, limit, longest) = (self.limiter.clone(), self.limit.clone(), self.calls.longest_block);
+        let response = self.send(key.clone(), request);
+        ThrottleFuture(Box::pin(async move {
+            let response = response.await?;
+            if matches!(response.status(), StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
+                && let Some(time) = retry_after(response.headers()).map(|time| time.min(longest))
+                && !time.is_zero()
+            {
+                tracing::debug!(limit = limit.name(), %key, ?time, "obeying Retry-After");
+                // The limiter reports a store that fails, and the caller still needs its response.
+                let _ = limiter.block(&limit, &key, time).await;
+            }
+            Ok(response)
+        }))
+    }
+}
+
+fn host_key<B>(request: &Request<B>) -> Key {
+    let from_header = || Authority::try_from(request.headers().get(HOST)?.as_bytes()).ok();
+    let Some(authority) = request.uri().authority().cloned().or_else(from_header) else {
+        return Key::global();
+    };
+    let host = authority.host().trim_end_matches('.').to_ascii_lowercase();
+    match authority.port_u16() {
+        None | Some(80 | 443) => Key::id(host),
+        Some(port) => Key::id(format_args!("{host}:{port}")),
+    }
+}
+
+/// The future of a [`Throttle`].
+pub struct ThrottleFuture<T>(BoxFuture<'static, Result<T, BoxError>>);
+
+impl<T> Future for ThrottleFuture<T> {
+    type Output = Result<T, BoxError>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.as_mut().poll(cx)
+    }
+}
+
+impl<T> fmt::Debug for ThrottleFuture<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ThrottleFuture").finish_non_exhaustive()
+    }
+}
