@@ -53,6 +53,11 @@ impl Charge {
         }
     }
 
+    /// The same charge under another `limit`, which may have another counter.
+    pub(crate) fn under(self, limit: Limit) -> Self {
+        Self { cost: self.cost, lookup_error: self.lookup_error, ..Self::of(limit, self.key) }
+    }
+
     pub(crate) fn quota(&self) -> Quota {
         self.limit.quota()
     }

@@ -99,6 +99,15 @@ impl StoreError {
         Self(Arc::new(Details { kind, message: message.into() }))
     }
 
+    /// The same error, with a `fix` added if the ACL may be to blame.
+    pub(crate) fn needing(self, fix: &str) -> Self {
+        if self.kind() == StoreErrorKind::Auth {
+            Self::new(self.kind(), format!("{self}: {fix}"))
+        } else {
+            self
+        }
+    }
+
     /// What kind of failure this is.
     pub fn kind(&self) -> StoreErrorKind {
         self.0.kind

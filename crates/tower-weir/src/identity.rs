@@ -73,12 +73,32 @@ impl Series {
         CounterId(hash.h1, hash.h2)
     }
 
+    pub(crate) fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// The limit's name, as keys have it.
+    pub(crate) fn stored_name(&self) -> &str {
+        &self.text[..self.name_length]
+    }
+
     /// Appends `<prefix>:v1:{<key>}:<series>`. The braces keep all of a key's counters on one shard.
     pub(crate) fn write_redis_key(&self, out: &mut Vec<u8>, prefix: &str, key: &Key) {
         for part in [prefix, ":", FORMAT, ":{", key.as_str(), "}:", &self.text] {
             out.extend_from_slice(part.as_bytes());
         }
     }
+}
+
+/// What the name of every counter in Redis starts with.
+pub(crate) fn redis_key_start(prefix: &str) -> String {
+    format!("{prefix}:{FORMAT}:{{")
+}
+
+/// The key and the series in what follows that start.
+pub(crate) fn split_redis_key(rest: &str) -> Option<(Key, &str)> {
+    let (key, series) = rest.split_once("}:")?;
+    Some((Key::from_stored(key).ok()?, series))
 }
 
 impl CounterId {

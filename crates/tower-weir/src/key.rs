@@ -11,6 +11,8 @@ use ipnet::Ipv6Net;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, percent_encode};
 use sha2::{Digest, Sha256};
 
+use crate::error::ConfigError;
+
 /// Keys that would be longer are hashed. This is part of the state format.
 const LONGEST: usize = 60;
 /// One subscriber usually holds a whole /64.
@@ -67,6 +69,23 @@ impl Key {
         }
         let parts: Vec<&str> = keys.iter().map(Key::as_str).collect();
         Self::new(format_args!("({})", parts.join(",")))
+    }
+
+    /// The key that `Display`, the log and `weir top` show as this `text`.
+    ///
+    /// # Errors
+    ///
+    /// If no key looks like that.
+    pub fn from_stored(text: &str) -> Result<Self, ConfigError> {
+        let has_kind = ["ip:", "id:", "s:", "h:", "route:", "("].iter().any(|kind| text.starts_with(kind));
+        let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.@/%:(),".contains(&byte));
+        let key = ArrayString::from(text).ok().filter(|_| is_plain && (has_kind || text == "global"));
+        // The text may be a secret that was given by mistake, so it is not quoted.
+        key.map(Self).ok_or_else(|| {
+            ConfigError::new(
+                "that is no stored key; copy one as it is shown, such as id:acme or ip:203.0.113.7",
+            )
+        })
     }
 
     pub(crate) fn network(address: IpAddr, ipv6_prefix: u8) -> Self {

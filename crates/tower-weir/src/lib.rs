@@ -51,6 +51,7 @@ pub mod config;
 mod with_serde;
 
 mod layer;
+pub mod replay;
 pub mod throttle;
 
 mod rules;
@@ -92,7 +93,10 @@ pub use self::{
     key::Key,
     layer::{AnyResponse, HookResponse, RateLimit, RateLimitLayer, Rejection, ResponseBody, ResponseFuture},
     limit::{FailurePolicy, Limit},
-    limiter::{Allowed, DecidedBy, Denied, Health, Limiter, LimiterBuilder, Permit, Reservation, Usage},
+    limiter::{
+        Allowed, DecidedBy, Denied, Health, Limiter, LimiterBuilder, Override, Permit, Reservation, Top,
+        Usage,
+    },
     problems::Problem,
     quota::{Algorithm, Quota},
     rules::{HeaderStyle, MissingKey, Mode, Route, Rule, Rules, RulesBuilder},

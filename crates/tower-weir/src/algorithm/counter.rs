@@ -6,7 +6,7 @@ use super::{
     bucket::Bucket,
     fixed_window::FixedWindow,
     log::Log,
-    meter::{Meter, Taken},
+    meter::{LATEST, Meter, Taken},
     sliding_counter::SlidingCounter,
     slots::Slots,
 };
@@ -31,6 +31,8 @@ pub(crate) struct Reading {
 
 impl Reading {
     pub(crate) const NEVER: u64 = u64::MAX;
+
+    pub(crate) const LATEST: u64 = LATEST;
 
     pub(crate) fn fits(&self) -> bool {
         self.retry == 0

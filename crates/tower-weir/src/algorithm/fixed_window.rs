@@ -1,4 +1,4 @@
-use super::meter::{Meter, Taken};
+use super::meter::{LATEST, Meter, Taken};
 use crate::quota::{MAX_UNITS, Quota};
 
 /// `fixed-window`, and the windows that follow a bill.
@@ -36,7 +36,7 @@ impl Meter for FixedWindow {
     }
 
     fn refund(&mut self, at: u64, quota: Quota, units: u64, mark: u64) {
-        if self.take(at, quota, 0).mark == mark {
+        if [self.take(at, quota, 0).mark, LATEST].contains(&mark) {
             self.count = self.count.saturating_sub(units);
         }
     }

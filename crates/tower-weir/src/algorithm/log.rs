@@ -1,6 +1,6 @@
 use std::collections::VecDeque;
 
-use super::meter::{Meter, Taken};
+use super::meter::{LATEST, Meter, Taken};
 use crate::quota::{Algorithm, MAX_UNITS, Quota};
 
 /// Above a limit of this many, `sliding-window` rounds times up to this many steps in a period. That
@@ -52,6 +52,19 @@ impl Log {
         }
     }
 
+    /// Takes `units` off the end.
+    fn shorten(&mut self, units: u64) {
+        let kept = self.newest.total.wrapping_sub(self.base) - units;
+        while let Some(&entry) = self.older.back().filter(|entry| entry.total.wrapping_sub(self.base) >= kept)
+        {
+            self.newest = entry;
+            self.older.pop_back();
+        }
+        self.newest =
+            Entry { ends: if kept > 0 { self.newest.ends } else { 0 }, total: self.base.wrapping_add(kept) };
+        self.find_oldest();
+    }
+
     fn find_oldest(&mut self) {
         self.oldest_ends = self.older.front().unwrap_or(&self.newest).ends;
     }
@@ -99,7 +112,10 @@ impl Meter for Log {
         Taken { mark: self.newest.ends, delay: 0 }
     }
 
-    fn refund(&mut self, _at: u64, _quota: Quota, units: u64, mark: u64) {
+    fn refund(&mut self, at: u64, quota: Quota, units: u64, mark: u64) {
+        if mark == LATEST {
+            return self.shorten(units.min(self.used(at, &quota)));
+        }
         let index = self.older.partition_point(|entry| entry.ends < mark);
         let entry = *self.older.get(index).unwrap_or(&self.newest);
         if entry.ends != mark {

@@ -1,5 +1,8 @@
 use crate::quota::Quota;
 
+/// The mark for a refund of whatever was charged last.
+pub(super) const LATEST: u64 = 1 << 53;
+
 /// One algorithm's state for one key. Times are milliseconds, and `at` never goes back.
 pub(super) trait Meter {
     /// The units that count at `at`, rounded up.

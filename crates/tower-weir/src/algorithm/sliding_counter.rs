@@ -1,4 +1,4 @@
-use super::meter::{Meter, Taken, muldiv};
+use super::meter::{LATEST, Meter, Taken, muldiv};
 use crate::quota::{MAX_UNITS, Quota};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -52,8 +52,9 @@ impl Meter for SlidingCounter {
         Taken { mark: self.start, delay: 0 }
     }
 
-    fn refund(&mut self, _at: u64, quota: Quota, units: u64, mark: u64) {
-        if mark == self.start {
+    fn refund(&mut self, at: u64, quota: Quota, units: u64, mark: u64) {
+        *self = self.advanced(at, quota.period_ms());
+        if mark == self.start || mark == LATEST {
             self.current = self.current.saturating_sub(units);
         } else if mark + quota.period_ms() == self.start {
             self.previous = self.previous.saturating_sub(units);

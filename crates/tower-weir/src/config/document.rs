@@ -23,7 +23,18 @@ use crate::{error::ConfigError, extract::parse_networks, words};
 const MAX_BYTES: usize = 16 << 20;
 pub(super) const MAX_LIMITS: usize = 10_000;
 /// These stand at the top of the file, above every section.
-pub(super) const GATEWAY_KEYS: [&str; 4] = ["listen", "upstream", "upstream_timeout", "admin"];
+pub(super) const GATEWAY_KEYS: [&str; 5] =
+    ["listen", "upstream", "upstream_timeout", "admin", "forward_auth"];
+/// The keys of `[envoy]`, which the gateway reads too.
+pub(super) const ENVOY_KEYS: [&str; 7] = [
+    "listen",
+    "rules",
+    "shadow_mode",
+    "quota_mode",
+    "merge_domain_config",
+    "response_dynamic_metadata",
+    "use_calendar_month_rate_limit",
+];
 
 /// Reads at most one byte more than a file may have, so that an endless file ends too.
 pub(super) fn read_file(path: &Path) -> io::Result<Vec<u8>> {
@@ -171,6 +182,14 @@ impl<'a> Field<'a> {
 
     pub(super) fn raw_text(self) -> Result<&'a str, ConfigError> {
         self.value.get_ref().as_str().ok_or_else(|| self.expected("text in quotes"))
+    }
+
+    /// Text as it is written, or a boolean as its word.
+    pub(super) fn raw_text_or_flag(self) -> Result<&'a str, ConfigError> {
+        match self.value.get_ref() {
+            DeValue::Boolean(flag) => Ok(if *flag { "true" } else { "false" }),
+            _ => self.raw_text(),
+        }
     }
 
     pub(super) fn text(self) -> Result<String, ConfigError> {

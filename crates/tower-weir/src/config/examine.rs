@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     charge::Charge,
-    error::{StoreError, StoreErrorKind},
+    error::{ChangeError, StoreError, StoreErrorKind},
     key::Key,
     limit::{FailurePolicy, Limit},
     limiter::{Denied, Limiter},
@@ -86,6 +86,11 @@ impl Trial<'_> {
         let names = Vec::from_iter(algorithms.iter().map(Algorithm::to_string));
         lines.push(format!("ACL: allows charging, settling and resetting under {}", names.join(", ")));
 
+        match self.limiter.overrides().await {
+            Ok(live) => lines.push(format!("live overrides: {}", live.len())),
+            Err(ChangeError::Store(error)) => return Err(error.to_string()),
+            Err(ChangeError::Invalid(_)) => {}
+        }
         self.try_routing().await?;
         lines.insert(0, format!("topology: {}", self.store.topology()));
         self.time_round_trips(lines).await

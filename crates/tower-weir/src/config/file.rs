@@ -1,7 +1,7 @@
 use std::{fmt, path::Path};
 
 use super::{
-    document::{Document, GATEWAY_KEYS, read_file},
+    document::{Document, ENVOY_KEYS, GATEWAY_KEYS, read_file},
     examine::{self, StoreReport},
     expand,
     rules::{self, Remark},
@@ -13,7 +13,7 @@ use crate::{
     rules::Rules,
 };
 
-const SECTIONS: [&str; 5] = ["store", "client_ip", "response", "exempt", "limit"];
+const SECTIONS: [&str; 6] = ["envoy", "store", "client_ip", "response", "exempt", "limit"];
 
 /// A rules file that has been read and checked.
 #[derive(Clone)]
@@ -21,13 +21,14 @@ pub struct Config {
     rules: Rules,
     store: Store,
     remarks: Vec<Remark>,
+    needs_response: Option<String>,
     gateway_settings: Vec<GatewaySetting>,
 }
 
 /// One of the gateway's keys, which is not read until the gateway asks for it.
 #[derive(Clone)]
 struct GatewaySetting {
-    key: &'static str,
+    key: String,
     /// The file and the line.
     location: String,
     unexpanded: String,
@@ -108,6 +109,12 @@ impl Config {
         self.remarks.iter().filter(|remark| !remark.is_warning).map(|remark| remark.text.as_str())
     }
 
+    /// The first limit that works only where the response is seen, with its file and line. That is one with
+    /// `count_statuses` or with slots, which a service that only answers a proxy's questions cannot enforce.
+    pub fn needs_response(&self) -> Option<&str> {
+        self.needs_response.as_deref()
+    }
+
     /// Connects to the file's `[store]`, and tries the real script there on counters of its own.
     ///
     /// # Errors
@@ -117,7 +124,7 @@ impl Config {
         Ok(examine::examine(&self.limiter()?, &self.rules, self.store.uses_system_clock()).await)
     }
 
-    /// One of the gateway's keys (`listen`, `upstream`, `upstream_timeout` and `admin`), expanded and then
+    /// One of the gateway's keys, such as `listen` or `envoy.rules`, expanded and then
     /// read by `parse`. They are not looked at until then, so an application can ignore them.
     ///
     /// # Errors
@@ -147,14 +154,37 @@ impl Config {
         for key in GATEWAY_KEYS {
             if let Some(field) = top.get(key) {
                 let unexpanded = field.raw_text()?.to_owned();
-                gateway_settings.push(GatewaySetting { key, location: field.location(), unexpanded });
+                gateway_settings.push(GatewaySetting {
+                    key: key.to_owned(),
+                    location: field.location(),
+                    unexpanded,
+                });
+            }
+        }
+        if let Some(envoy) = top.read("envoy", |field| field.table(&ENVOY_KEYS))? {
+            envoy.require("listen", r#""127.0.0.1:8081""#)?;
+            envoy.require("rules", r#""ratelimit""#)?;
+            for (key, field) in ENVOY_KEYS.into_iter().filter_map(|key| Some((key, envoy.get(key)?))) {
+                let unexpanded = field.raw_text_or_flag()?.to_owned();
+                gateway_settings.push(GatewaySetting {
+                    key: format!("envoy.{key}"),
+                    location: field.location(),
+                    unexpanded,
+                });
             }
         }
         let mut store_warnings = Vec::new();
         let store = Store::read(&top, folder, &mut store_warnings)?;
-        let (rules, mut remarks) = rules::read(&top)?;
+        let rules::Read { rules, mut remarks, needs_response } = rules::read(&top)?;
+        // Envoy's limits are in files of their own.
+        if top.get("envoy").is_some()
+            && rules.is_empty()
+            && ["upstream", "forward_auth"].iter().all(|key| top.get(key).is_none())
+        {
+            remarks.clear();
+        }
         remarks.extend(store_warnings.into_iter().map(|text| Remark { is_warning: true, text }));
-        Ok(Self { rules, store, remarks, gateway_settings })
+        Ok(Self { rules, store, remarks, needs_response, gateway_settings })
     }
 }
 

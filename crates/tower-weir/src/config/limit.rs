@@ -2,20 +2,22 @@
 
 use std::collections::HashSet;
 
-use http::{Method, StatusCode};
 use ipnet::IpNet;
 
-use super::document::{Field, Table, header_name};
+use super::{
+    document::{Field, Table, header_name},
+    route, statuses,
+};
 use crate::{
     error::{ConfigError, quote},
     extract::{ClientIp, KeyBy},
     limit::{Limit, Scope},
     quota::{self, Algorithm, Quota, Rate, Shape},
-    rules::{Pattern, Route, Rule},
+    rules::{Route, Rule},
     words,
 };
 
-pub(super) const KEYS: [&str; 21] = [
+pub(super) const KEYS: [&str; 23] = [
     "name",
     "rate",
     "algorithm",
@@ -28,6 +30,8 @@ pub(super) const KEYS: [&str; 21] = [
     "cost",
     "paths",
     "methods",
+    "hosts",
+    "when",
     "replaces",
     "count_statuses",
     "block_for",
@@ -64,13 +68,13 @@ pub(super) fn read(table: &Table<'_>, client_ip: &ClientIp) -> Result<(Route, Ru
     if let Some(time) = table.read("max_wait", |field| field.with(quota::duration))? {
         rule = rule.max_wait(time);
     }
-    if let Some(statuses) = table.read("count_statuses", statuses)? {
+    if let Some(statuses) = table.read("count_statuses", statuses::read)? {
         rule = rule.count_statuses(statuses);
     }
     if let Some(field) = table.get("overrides") {
         rule = overrides(rule, field, shape, client_ip)?;
     }
-    Ok((route(table)?, rule))
+    Ok((route::read(table)?, rule))
 }
 
 /// Warnings about text that was accepted and may have been meant otherwise, each with its key.
@@ -132,21 +136,6 @@ fn shape(table: &Table<'_>, in_rate: Shape) -> Result<Shape, ConfigError> {
     Ok(Shape { algorithm: algorithm.or(in_rate.algorithm).or(by_default), burst: burst.or(in_rate.burst) })
 }
 
-/// An override has the `limit`'s shape, but for what it states itself.
-fn override_quota(Rate { plain, shape: own }: Rate, limit: Shape) -> Result<Quota, ConfigError> {
-    let shape = match own {
-        _ if plain.has_own_algorithm() => own,
-        Shape { algorithm: None, burst: None } => {
-            Shape { algorithm: limit.algorithm.filter(|it| *it != Algorithm::Concurrent), ..limit }
-        }
-        Shape { algorithm: None, burst } => {
-            Shape { algorithm: limit.algorithm.filter(|it| it.is_bucket()), burst }
-        }
-        _ => own,
-    };
-    shape.apply(plain)
-}
-
 fn limit(table: &Table<'_>, quota: Quota) -> Result<Limit, ConfigError> {
     let mut limit = Limit::new(table.name("name", r#""api""#)?, quota);
     if let Some(policy) = table.read("on_failure", Field::parsed)? {
@@ -180,34 +169,6 @@ fn limit(table: &Table<'_>, quota: Quota) -> Result<Limit, ConfigError> {
     }
 }
 
-fn route(table: &Table<'_>) -> Result<Route, ConfigError> {
-    let trimmed = |field: Field<'_>| field.with(|text| Ok(text.trim().to_owned()));
-    let pattern =
-        |field: Field<'_>| field.with(|text| Pattern::parse(text.trim()).map(|_| text.trim().to_owned()));
-    let mut route = table.read("paths", |field| field.list(pattern))?.map_or_else(Route::any, Route::paths);
-    if let Some(methods) = table.read("methods", |field| field.list(|item| item.with(method)))? {
-        route = route.methods(methods);
-    }
-    if let Some(names) = table.read("replaces", |field| field.list(trimmed))? {
-        route = route.replaces(names);
-    }
-    Ok(route)
-}
-
-/// Any method will do, except what is one slip away from a common one.
-fn method(text: &str) -> Result<Method, ConfigError> {
-    const COMMON: [&str; 9] =
-        ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE"];
-    let name = text.trim().to_ascii_uppercase();
-    let slip = |common: &&str| name.len() < 16 && strsim::damerau_levenshtein(&name, common) == 1;
-    let is_word = name.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-')
-        && !["ANY", "ALL"].contains(&&*name);
-    match name.parse() {
-        Ok(method) if is_word && !COMMON.iter().any(slip) => Ok(method),
-        _ => Err(words::unknown("method", text, COMMON.into_iter())),
-    }
-}
-
 fn key(field: Field<'_>) -> Result<KeyBy, ConfigError> {
     let parts = field.list(|item| item.with(key_part))?;
     if parts.is_empty() {
@@ -218,34 +179,22 @@ fn key(field: Field<'_>) -> Result<KeyBy, ConfigError> {
 
 fn key_part(text: &str) -> Result<KeyBy, ConfigError> {
     let (kind, name) = text.split_once(':').map_or((text, ""), |(kind, name)| (kind, name.trim()));
-    let kinds = ["ip", "global", "route", "bearer", "header", "query", "cookie"].map(|kind| (kind, kind));
+    let kinds = ["ip", "global", "route", "bearer", "header", "query", "cookie", "host", "id", "path"]
+        .map(|kind| (kind, kind));
     Ok(match (words::choose("key", kind, &kinds)?, name) {
         ("ip", "") => KeyBy::ip(),
         ("global", "") => KeyBy::global(),
         ("route", "") => KeyBy::route(),
+        ("host", "") => KeyBy::host(),
         ("bearer", "") => KeyBy::bearer(),
         (kind, "") => return Err(ConfigError::new(format!("{kind} needs a name; write \"{kind}:NAME\""))),
         ("header", name) => KeyBy::header(header_name(name)?),
+        ("id", name) => KeyBy::header_id(header_name(name)?),
+        ("path", name) => KeyBy::path_parameter(name),
         ("query", name) => KeyBy::query(name),
         ("cookie", name) => KeyBy::cookie(name),
         (kind, _) => return Err(ConfigError::new(format!("{kind} takes no name; write {}", quote(kind)))),
     })
-}
-
-fn statuses(field: Field<'_>) -> Result<Vec<StatusCode>, ConfigError> {
-    let status = |item: Field<'_>| {
-        let status = item.number().ok().and_then(|code| StatusCode::from_u16(code).ok());
-        status
-            .filter(|status| status.as_u16() < 600)
-            .ok_or_else(|| item.error("write statuses from 100 to 599, such as 401"))
-    };
-    let statuses = field.list(status)?;
-    if statuses.is_empty() {
-        return Err(
-            field.error("the list is empty, so nothing would count; leave it out to count every status")
-        );
-    }
-    Ok(statuses)
 }
 
 fn overrides(
@@ -256,9 +205,7 @@ fn overrides(
 ) -> Result<Rule, ConfigError> {
     let mut seen = HashSet::new();
     for (text, rate) in field.entries()? {
-        let quota = rate.check(override_quota(rate.parsed()?, shape))?;
-        #[cfg(feature = "calendar")]
-        let quota = quota.on_calendar_of(rule.limit().quota());
+        let quota = rate.check(rate.parsed::<Rate>()?.overriding(rule.limit().quota(), shape))?;
         let values: Vec<&str> =
             if rule.has_tuple_key() { text.split(',').map(str::trim).collect() } else { vec![text.trim()] };
         if values.contains(&"") {

@@ -16,14 +16,16 @@
 //! # Ok::<(), tower_weir::ConfigError>(())
 //! ```
 //!
-//! `docs/rules.md` in the repository lists every key.
+//! `docs/file.md` in the repository lists every key.
 
 mod document;
 mod examine;
 mod expand;
 mod file;
 mod limit;
+mod route;
 mod rules;
+mod statuses;
 mod store;
 
 pub use self::{examine::StoreReport, file::Config};

@@ -5,7 +5,7 @@ use super::{
     limit,
 };
 use crate::{
-    error::ConfigError,
+    error::{ConfigError, quote},
     extract::ClientIp,
     rules::{Advice, LinkError, Rules, RulesBuilder, Subject},
 };
@@ -17,13 +17,18 @@ pub(super) struct Remark {
     pub(super) text: String,
 }
 
-pub(super) fn read(top: &Table<'_>) -> Result<(Rules, Vec<Remark>), ConfigError> {
+pub(super) struct Read {
+    pub(super) rules: Rules,
+    pub(super) remarks: Vec<Remark>,
+    /// The first setting that works only where the response is seen, with its file and line.
+    pub(super) needs_response: Option<String>,
+}
+
+pub(super) fn read(top: &Table<'_>) -> Result<Read, ConfigError> {
     let client_ip = top.read("client_ip", client_ip)?.unwrap_or_default();
     let mut builder = Rules::builder().client_ip(client_ip.clone());
-    if let Some(response) = top.read("response", |field| field.table(&["headers"]))?
-        && let Some(headers) = response.get("headers")
-    {
-        builder = headers.check(builder.headers(headers.list(Field::parsed)?).checked())?;
+    if let Some(field) = top.get("response") {
+        builder = response(builder, field)?;
     }
     if let Some(field) = top.get("exempt") {
         builder = exempt(builder, field)?;
@@ -56,7 +61,16 @@ pub(super) fn read(top: &Table<'_>) -> Result<(Rules, Vec<Remark>), ConfigError>
         Remark { is_warning, text: format!("{location}: {text}") }
     };
     let remarks = rules.advice().into_iter().map(remark).collect();
-    Ok((rules, remarks))
+    let needs_response =
+        rules.outlines().zip(&tables).filter(|(rule, _)| !rule.is_off).find_map(|(rule, table)| {
+            let (key, what) = match (rule.counting, rule.has_slots) {
+                (Some(_), _) => ("count_statuses", "counts only some statuses"),
+                (None, true) => ("rate", "counts requests in flight"),
+                (None, false) => return None,
+            };
+            Some(format!("{}: limit {} {what}", table.location_of(key), quote(rule.limit.name())))
+        });
+    Ok(Read { rules, remarks, needs_response })
 }
 
 fn client_ip(field: Field<'_>) -> Result<ClientIp, ConfigError> {
@@ -75,8 +89,27 @@ fn client_ip(field: Field<'_>) -> Result<ClientIp, ConfigError> {
     }
 }
 
+fn response(mut builder: RulesBuilder, field: Field<'_>) -> Result<RulesBuilder, ConfigError> {
+    let table = field.table(&["headers", "cors_origins", "content_type", "body"])?;
+    if let Some(headers) = table.get("headers") {
+        builder = headers.check(builder.headers(headers.list(Field::parsed)?).checked())?;
+    }
+    for origin in table.get("cors_origins").map(Field::items).unwrap_or_default() {
+        builder = origin.with(|text| builder.cors_origins(text.split(',')).checked())?;
+    }
+    match (table.read("body", Field::text)?, table.get("content_type")) {
+        (Some(body), Some(kind)) => kind.with(|kind| builder.denial_body(kind, body).checked()),
+        (Some(body), None) => Ok(builder.denial_body("text/plain; charset=utf-8", body)),
+        (None, Some(kind)) => Err(kind.error("it is the type of `body`; add that, or remove this")),
+        (None, None) => Ok(builder),
+    }
+}
+
 fn exempt(mut builder: RulesBuilder, field: Field<'_>) -> Result<RulesBuilder, ConfigError> {
-    let table = field.table(&["paths", "ips", "preflights"])?;
+    let table = field.table(&["paths", "ips", "extensions", "preflights"])?;
+    for extension in table.get("extensions").map(Field::items).unwrap_or_default() {
+        builder = extension.with(|text| builder.exempt_extensions([text]).checked())?;
+    }
     for path in table.get("paths").map(Field::items).unwrap_or_default() {
         builder = path.with(|text| builder.exempt_paths([text.trim()]).checked())?;
     }

@@ -16,7 +16,7 @@ use crate::{
     words,
 };
 
-const KEYS: [&str; 15] = [
+const KEYS: [&str; 16] = [
     "url",
     "cluster",
     "sentinel",
@@ -32,6 +32,7 @@ const KEYS: [&str; 15] = [
     "on_failure",
     "instances",
     "clock",
+    "overrides",
 ];
 
 /// Plain values, so that two files can be compared.
@@ -49,6 +50,7 @@ pub(super) struct Store {
     on_failure: Option<FailurePolicy>,
     instances: Option<u32>,
     system_clock: bool,
+    overrides: bool,
 }
 
 #[derive(Clone, PartialEq)]
@@ -99,6 +101,7 @@ impl Store {
             on_failure: table.read("on_failure", Field::parsed)?,
             instances: table
                 .read("instances", |field| checked(field, field.number()?, LimiterBuilder::instances))?,
+            overrides: table.read("overrides", Field::flag)?.unwrap_or(false),
             system_clock: table.read("clock", clock)?.unwrap_or(false),
         };
         // Counting in memory by accident would multiply every quota by the number of instances.
@@ -133,6 +136,9 @@ impl Store {
         if let Some(instances) = self.instances {
             builder = builder.instances(instances);
         }
+        if self.overrides {
+            builder = builder.live_overrides();
+        }
         if self.system_clock {
             builder = builder.clock(Clock::system());
         }
@@ -157,6 +163,7 @@ impl Store {
                 store.on_failure,
                 store.instances,
                 store.system_clock,
+                store.overrides,
             )
         };
         let same_servers = match (self.redis(), other.redis()) {

@@ -6,7 +6,7 @@ use ipnet::{IpNet, Ipv4Net};
 use super::{forwarded, peer::peer, proxy_watch::ProxyWatch};
 use crate::{
     error::ConfigError,
-    key::{IPV6_PREFIX, Key},
+    key::{IPV6_PREFIX, Key, embedded_ipv4},
 };
 
 /// How to find the client's address. The default trusts no proxy, and takes the peer's address.
@@ -38,6 +38,14 @@ pub(crate) struct Client {
     pub(crate) address: IpAddr,
     /// The request was forwarded for a client that cannot be read, so this is only a proxy's address.
     pub(crate) is_stand_in: bool,
+}
+
+impl Client {
+    pub(crate) fn is_in(self, networks: &[IpNet]) -> bool {
+        let mut addresses =
+            [Some(self.address), embedded_ipv4(self.address).map(IpAddr::V4)].into_iter().flatten();
+        addresses.any(|address| networks.iter().any(|network| network.contains(&address)))
+    }
 }
 
 impl Default for ClientIp {
@@ -110,6 +118,15 @@ impl ClientIp {
     /// Whether a peer at `address` is a trusted proxy. With [hops](Self::behind_hops), every peer is.
     pub fn trusts(&self, address: IpAddr) -> bool {
         self.trusts_at(0, address)
+    }
+
+    /// Whether any proxy is trusted.
+    pub fn trusts_any(&self) -> bool {
+        self.hops > 0 || !self.trusted.is_empty()
+    }
+
+    pub(crate) fn header_name(&self) -> &HeaderName {
+        &self.header
     }
 
     /// `distance` is how many proxies stand between `address` and us.

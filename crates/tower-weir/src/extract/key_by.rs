@@ -5,7 +5,8 @@ use http::{HeaderName, request::Parts};
 
 use super::{
     found::Found,
-    incoming::Incoming,
+    host::{hosts, plain_host},
+    incoming::{Incoming, MatchedPattern},
     lookup::{BoxError, Lookup, LookupResult},
     secret,
 };
@@ -54,6 +55,9 @@ enum Kind {
     Ip,
     Global,
     Route,
+    Host,
+    PathParameter(String),
+    HeaderId(HeaderName),
     Header(HeaderName),
     Bearer,
     Query(String),
@@ -93,6 +97,22 @@ impl KeyBy {
     /// `MatchedPath`. The key is missing if there is neither.
     pub fn route() -> Self {
         Self(Kind::Route)
+    }
+
+    /// The host, without letter case, port or final dot, as [`Key::id`].
+    pub fn host() -> Self {
+        Self(Kind::Host)
+    }
+
+    /// A parameter of the rule's own path pattern, such as `room` in `/rooms/{room}`. It is decoded and put in lower
+    /// case, so that no other spelling gets another budget, as [`Key::id`].
+    pub fn path_parameter(name: impl Into<String>) -> Self {
+        Self(Kind::PathParameter(name.into()))
+    }
+
+    /// The value of a header that is no secret, such as a tenant's name. As [`Key::id`], it stays readable.
+    pub fn header_id(name: HeaderName) -> Self {
+        Self(Kind::HeaderId(name))
     }
 
     /// A header's value, as [`Key::secret`]. In `Authorization`, the scheme gets its usual spelling.
@@ -226,14 +246,23 @@ impl KeyBy {
     pub(crate) fn find(
         &self,
         request: &Incoming<'_>,
-        pattern: Option<&str>,
+        pattern: Option<&dyn MatchedPattern>,
         looked_up: &mut std::vec::IntoIter<LookupResult<Key>>,
     ) -> Found {
         let parts = request.parts;
         match &self.0 {
             Kind::Ip => request.ip_key().map_or(Found::NoPeer, Found::Key),
             Kind::Global => Found::Key(Key::global()),
-            Kind::Route => pattern.or_else(|| matched_path(parts)).map(Key::route).into(),
+            Kind::Host => secret::only_id(hosts(parts)),
+            Kind::PathParameter(name) => {
+                pattern.and_then(|pattern| pattern.parameter(name, parts.uri.path())).map(Key::id).into()
+            }
+            Kind::HeaderId(name) => {
+                secret::only_id(parts.headers.get_all(name).iter().map(|value| value.as_bytes().trim_ascii()))
+            }
+            Kind::Route => {
+                pattern.map(MatchedPattern::text).or_else(|| matched_path(parts)).map(Key::route).into()
+            }
             Kind::Header(name) => secret::header(parts, name),
             Kind::Bearer => secret::bearer(parts),
             Kind::Query(name) => secret::query(parts, name),
@@ -260,6 +289,9 @@ impl KeyBy {
         Some(match &self.0 {
             Kind::Ip => ip_key(values.next()?)?,
             Kind::Global => Key::global(),
+            Kind::Host => Key::id(plain_host(values.next()?)),
+            Kind::PathParameter(_) => Key::id(values.next()?.to_lowercase().replace('/', "%2f")),
+            Kind::HeaderId(_) => Key::id(values.next()?),
             Kind::Route => Key::route(values.next()?),
             Kind::Header(name) => Key::secret(secret::header_value(name, values.next()?.as_bytes())),
             Kind::Bearer | Kind::Query(_) | Kind::Cookie(_) => Key::secret(values.next()?),
@@ -278,10 +310,27 @@ impl KeyBy {
     /// The headers that the key is read from.
     pub(crate) fn headers(&self) -> Vec<&HeaderName> {
         match &self.0 {
-            Kind::Header(name) => vec![name],
+            Kind::Header(name) | Kind::HeaderId(name) => vec![name],
             Kind::Tuple(all) => all.iter().flat_map(Self::headers).collect(),
             _ => Vec::new(),
         }
+    }
+
+    /// The same, with the standard headers that a part stands for.
+    pub(crate) fn all_headers(&self) -> Vec<HeaderName> {
+        let standard = self.leaves().into_iter().filter_map(|kind| match kind {
+            Kind::Host => Some(http::header::HOST),
+            Kind::Bearer => Some(http::header::AUTHORIZATION),
+            Kind::Cookie(_) => Some(http::header::COOKIE),
+            _ => None,
+        });
+        standard.chain(self.headers().into_iter().cloned()).collect()
+    }
+
+    pub(crate) fn path_parameters(&self) -> impl Iterator<Item = &str> {
+        self.leaves()
+            .into_iter()
+            .filter_map(|kind| if let Kind::PathParameter(name) = kind { Some(name.as_str()) } else { None })
     }
 
     pub(crate) fn can_be_missing(&self) -> bool {
@@ -318,6 +367,9 @@ impl fmt::Display for KeyBy {
             Kind::Ip => f.write_str("ip"),
             Kind::Global => f.write_str("global"),
             Kind::Route => f.write_str("route"),
+            Kind::Host => f.write_str("host"),
+            Kind::PathParameter(name) => write!(f, "path:{name}"),
+            Kind::HeaderId(name) => write!(f, "id:{name}"),
             Kind::Header(name) => write!(f, "header:{name}"),
             Kind::Bearer => f.write_str("bearer"),
             Kind::Query(name) => write!(f, "query:{name}"),

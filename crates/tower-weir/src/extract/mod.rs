@@ -8,6 +8,7 @@ mod collect;
 mod extractor;
 mod forwarded;
 mod found;
+mod host;
 mod incoming;
 mod key_by;
 mod lookup;
@@ -26,7 +27,8 @@ pub(crate) use self::{
     collect::collect,
     forwarded::KNOWN_HEADERS,
     found::{Found, Refusal},
-    incoming::Incoming,
+    host::{hosts, plain_host},
+    incoming::{Incoming, MatchedPattern},
     lookup::{Lookup, LookupResult},
     peer::NO_PEER,
 };

@@ -79,11 +79,20 @@ pub(super) fn cookie(request: &Parts, name: &str) -> Found {
     }
 }
 
+/// The one value among `values`, as a key that stays readable.
+pub(super) fn only_id<T: AsRef<[u8]>>(values: impl Iterator<Item = T>) -> Found {
+    one_key(values, |id| Key::id(String::from_utf8_lossy(id)))
+}
+
+fn only<T: AsRef<[u8]>>(values: impl Iterator<Item = T>) -> Found {
+    one_key(values, |secret| Key::secret(secret))
+}
+
 /// The one value among `values`. If they differ, the application might believe one while we counted another.
-fn only<T: AsRef<[u8]>>(mut values: impl Iterator<Item = T>) -> Found {
+fn one_key<T: AsRef<[u8]>>(mut values: impl Iterator<Item = T>, key: fn(&[u8]) -> Key) -> Found {
     match values.next() {
         Some(first) if values.any(|other| other.as_ref() != first.as_ref()) => Found::Conflict,
-        Some(first) if !first.as_ref().is_empty() => Found::Key(Key::secret(first)),
+        Some(first) if !first.as_ref().is_empty() => Found::Key(key(first.as_ref())),
         _ => Found::Missing,
     }
 }

@@ -47,6 +47,13 @@ impl<B> ResponseBody<B> {
     }
 }
 
+/// A body of your own, for a service around the layer that answers some requests itself.
+impl<B> From<Bytes> for ResponseBody<B> {
+    fn from(bytes: Bytes) -> Self {
+        Self::own(bytes)
+    }
+}
+
 /// An empty body, which some middleware needs to be able to make.
 impl<B> Default for ResponseBody<B> {
     fn default() -> Self {

@@ -13,6 +13,7 @@ mod handle;
 mod headers;
 mod hooks;
 mod inner;
+mod presented;
 mod refunds;
 mod rejection;
 mod reported;

@@ -16,6 +16,7 @@ use super::{
     grpc::{self, Protocol},
     headers::{self, Report},
     hooks::{Hooks, OwnBody},
+    presented::Presented,
     refunds::Refunds,
     rejection::Rejection,
     reported::Reported,
@@ -31,6 +32,7 @@ pub(super) struct Responder {
     pub(super) clock: Clock,
     pub(super) styles: Styles,
     pub(super) protocol: Protocol,
+    pub(super) presented: Option<Box<Presented>>,
     /// A copy of the request's head, made only for a hook that may need it.
     pub(super) request: Option<Box<Parts>>,
 }
@@ -99,8 +101,17 @@ impl Responder {
                 Reported::take(&mut response);
                 response
             }
-            None => rejection.render(&self.protocol).map(MaybeDone::Done),
+            None => {
+                let presented = self.presented.as_ref().filter(|_| matches!(self.protocol, Protocol::Http));
+                let own = presented
+                    .zip(rejection.denied())
+                    .and_then(|(presented, denied)| presented.denial(denied));
+                own.unwrap_or_else(|| rejection.render(&self.protocol)).map(MaybeDone::Done)
+            }
         };
+        if let Some(presented) = &self.presented {
+            presented.allow(response.headers_mut());
+        }
         if let Some(denied) = rejection.denied() {
             headers::retry_after(response.headers_mut(), denied);
             // Enclosing layers, ours and others, can see what happened.
@@ -129,6 +140,9 @@ impl Responder {
     ) {
         if let (Protocol::Grpc(call), Some(denied)) = (&self.protocol, denied) {
             response.headers_mut().insert(grpc::PUSHBACK, grpc::pushback_ms(denied, call.timeout).into());
+        }
+        if let Some(presented) = &self.presented {
+            presented.expose(response.headers_mut());
         }
         let mut styles = self.styles;
         // In draft 12, a client must not take a redirect's quota for that of its target.

@@ -15,6 +15,7 @@ use super::{
     grpc::Protocol,
     hooks::Hooks,
     inner::Inner,
+    presented::Presented,
     respond::Responder,
 };
 use crate::{limiter::Limiter, rules::Rules};
@@ -51,7 +52,7 @@ where
         let (rules, limiter) = (self.shared.rules.load(), &self.shared.limiter);
         // `ClientAddress` reads this. Without it, that takes the peer's address, as we then do too.
         #[cfg(feature = "axum")]
-        if rules.client_ip().hops() > 0 || !rules.client_ip().trusted().is_empty() {
+        if rules.client_ip().trusts_any() {
             head.extensions.insert(rules.client_ip().clone());
         }
         let mut responder = Responder {
@@ -59,6 +60,7 @@ where
             clock: limiter.clock().clone(),
             styles: rules.styles(),
             protocol: Protocol::of(&head),
+            presented: rules.presentation().map(|presentation| Presented::new(presentation, &head)),
             request: None,
         };
         let take =

@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 
 use super::{
     engine::Engine, handle::Limiter, holdings::Holdings, lease::Leases, lines::Lines, names::Names,
-    outbox::Outbox, policy::Policy, remote::Remote,
+    outbox::Outbox, overrides::Overrides, policy::Policy, remote::Remote,
 };
 use crate::{
     clock::Clock,
@@ -41,6 +41,7 @@ pub struct LimiterBuilder {
     queue_capacity: usize,
     max_memory: usize,
     max_waiters: usize,
+    live_overrides: bool,
     clock: Clock,
 }
 
@@ -75,6 +76,7 @@ impl Default for LimiterBuilder {
             queue_capacity: 32_768,
             max_memory: 64 << 20,
             max_waiters: 10_000,
+            live_overrides: false,
             clock: Clock::default(),
         }
     }
@@ -125,6 +127,13 @@ impl LimiterBuilder {
     /// 10,000. Calls that go out are never refused, but count toward it.
     pub fn max_waiters(mut self, requests: usize) -> Self {
         self.max_waiters = requests;
+        self
+    }
+
+    /// Obeys [live overrides](Limiter::set_override), which takes one more connection to Redis and two reads a
+    /// second. The ACL needs `+hget +hgetall`, and to set one `+hset +hdel`.
+    pub fn live_overrides(mut self) -> Self {
+        self.live_overrides = true;
         self
     }
 
@@ -179,6 +188,7 @@ impl LimiterBuilder {
             leases: remote.clone().map(|remote| Leases::new(remote, outbox.clone())),
             holdings: remote.clone().map(|remote| Arc::new(Holdings::new(remote, outbox.clone()))),
             outbox,
+            overrides: self.live_overrides.then(|| Overrides::start(remote.clone(), self.clock.clone())),
             lines: Lines::default(),
             max_waiters: self.max_waiters,
             problems,

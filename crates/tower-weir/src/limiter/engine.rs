@@ -10,6 +10,7 @@ use super::{
     lines::Lines,
     names::Names,
     outbox::Outbox,
+    overrides::Overrides,
     pending::Account,
     policy::Policy,
     remote::Remote,
@@ -32,6 +33,7 @@ pub(super) struct Engine {
     pub(super) leases: Option<Leases>,
     pub(super) holdings: Option<Arc<Holdings>>,
     pub(super) outbox: Arc<Outbox>,
+    pub(super) overrides: Option<Arc<Overrides>>,
     pub(super) lines: Lines,
     pub(super) max_waiters: usize,
     pub(super) policy: Policy,
@@ -46,6 +48,29 @@ impl Engine {
     /// Redis, if that is where `charge` is counted.
     pub(super) fn remote_for(&self, charge: &Charge) -> Option<&Remote> {
         self.remote.as_deref().filter(|_| !charge.limit.is_per_instance())
+    }
+
+    /// The charge under its key's live override, if it has one.
+    #[inline]
+    pub(super) fn overridden(&self, charge: Charge) -> Charge {
+        match &self.overrides {
+            Some(overrides) => overrides.apply(charge),
+            None => charge,
+        }
+    }
+
+    pub(super) async fn refresh_overrides(&self) -> Result<(), StoreError> {
+        let Some(overrides) = &self.overrides else { return Ok(()) };
+        overrides.refresh().await
+    }
+
+    /// The counter of `charge` under a live override, and then its own, which applies again when that ends.
+    pub(super) fn both_counters(&self, charge: Charge) -> impl Iterator<Item = Charge> + use<> {
+        let overridden = self.overridden(charge.clone());
+        let is_another = overridden.counter != charge.counter || overridden.quota().is_unlimited();
+        [Some(overridden), (is_another && !charge.quota().is_unlimited()).then_some(charge)]
+            .into_iter()
+            .flatten()
     }
 
     /// Corrects a charge that was `paid` to its real `cost`, without waiting.
@@ -71,16 +96,16 @@ impl Engine {
         }
     }
 
-    /// Charges what has already happened, without waiting.
-    pub(super) fn record(&self, charge: &Charge) -> (Account, Settling) {
+    /// Forces or refunds a charge that no admission stands behind, without waiting.
+    pub(super) fn adjust(&self, operation: Operation, charge: &Charge) -> (Account, Settling) {
         let (quota, remote) =
             (charge.quota(), self.remote.as_ref().filter(|_| !charge.limit.is_per_instance()));
         // What has happened holds no slot, and a bucket that never drains has no way to store a level.
         let cannot_count = quota.is_concurrent() || quota.algorithm().is_bucket() && quota.limit() == 0;
         let settling = match remote {
             _ if charge.cost == 0 || quota.is_unlimited() || cannot_count => Settling::Unneeded,
-            Some(remote) => settlement::send(remote, &self.outbox, Operation::Force, charge.clone()),
-            None => Settling::Done(self.memory.run_one(Operation::Force, charge).1),
+            Some(remote) => settlement::send(remote, &self.outbox, operation, charge.clone()),
+            None => Settling::Done(self.memory.run_one(operation, charge).1),
         };
         (if remote.is_some() { Account::Redis } else { Account::Memory }, settling)
     }

@@ -15,6 +15,7 @@ use super::{
     usage::Usage,
 };
 use crate::{
+    algorithm::Reading,
     charge::{self, Charge, Charges},
     clock::Clock,
     error::{ChangeError, StoreError},
@@ -22,6 +23,7 @@ use crate::{
     limit::Limit,
     problems::Problems,
     quota,
+    store::Operation,
 };
 
 /// A cheap, cloneable handle on a store of counters.
@@ -78,7 +80,7 @@ impl Limiter {
         &self,
         charges: I,
     ) -> impl Future<Output = Result<Allowed, Denied>> + Send + use<'_, I> {
-        let charges = charge::merge(charges);
+        let charges = self.merged(charges);
         async move { self.begin(charges, Related::default()).finish().await }
     }
 
@@ -129,8 +131,32 @@ impl Limiter {
         &self,
         charges: I,
     ) -> impl Future<Output = Result<Vec<Usage>, StoreError>> + Send + use<'_, I> {
+        self.adjust(Operation::Force, charges)
+    }
+
+    /// Gives back units that were charged lately, the latest first and down to zero, and gives how each counter then
+    /// stands. To give back one request's charge, use its [`Reservation`].
+    ///
+    /// A leaky bucket and slots take nothing back, and a `sliding-counter` only what its current window holds.
+    ///
+    /// # Errors
+    ///
+    /// As for [`record`](Self::record).
+    pub fn refund<I: IntoIterator<Item = Charge>>(
+        &self,
+        charges: I,
+    ) -> impl Future<Output = Result<Vec<Usage>, StoreError>> + Send + use<'_, I> {
+        self.adjust(Operation::Refund { mark: Reading::LATEST }, charges)
+    }
+
+    fn adjust<I: IntoIterator<Item = Charge>>(
+        &self,
+        operation: Operation,
+        charges: I,
+    ) -> impl Future<Output = Result<Vec<Usage>, StoreError>> + Send + use<'_, I> {
         try_join_all(Vec::from_iter(charges.into_iter().map(|charge| {
-            let (account, settling) = self.engine.record(&charge);
+            let charge = self.engine.overridden(charge);
+            let (account, settling) = self.engine.adjust(operation, &charge);
             async move { self.engine.settled(charge, &account, settling).await }
         })))
     }
@@ -138,15 +164,18 @@ impl Limiter {
     /// Denies `key` under `limit` for `time`, on every instance, whether or not it has a count. Of two blocks the
     /// longer wins, and [`reset`](Self::reset) lifts it.
     ///
-    /// A block belongs to one counter, so it does not reach a plan that has another period or algorithm.
+    /// A block belongs to one counter, so it does not reach a plan that has another period or algorithm. It is set
+    /// under the key's live override too.
     ///
     /// # Errors
     ///
     /// If `time` is not from 1 ms to 366 days, the limit is unlimited or [leased](Limit::leased), or the store fails.
     pub async fn block(&self, limit: &Limit, key: &Key, time: Duration) -> Result<(), ChangeError> {
         let charge = Charge::new(limit, key).cost(quota::whole_ms("block", time)?);
-        charge.limit.check_can_block()?;
-        Ok(self.engine.block(&charge).await?)
+        let counters = Vec::from_iter(self.engine.both_counters(charge));
+        counters.iter().try_for_each(|charge| charge.limit.check_can_block())?;
+        try_join_all(counters.iter().map(|charge| self.engine.block(charge))).await?;
+        Ok(())
     }
 
     /// How `key` stands under `limit`. Charges nothing, and always asks the store.
@@ -155,7 +184,7 @@ impl Limiter {
     ///
     /// If the store fails. No failure policy applies.
     pub async fn peek(&self, limit: &Limit, key: &Key) -> Result<Usage, StoreError> {
-        self.engine.peek(Charge::new(limit, key)).await
+        self.peek_at(Charge::new(limit, key)).await
     }
 
     /// Forgets what `key` has used under `limit`, and lifts its block. Other instances that have
@@ -204,6 +233,7 @@ impl Limiter {
         match charges.into_inner() {
             Ok([only]) => self.begin_one(only, related),
             Err(charges) => {
+                let charges = charges.into_iter().map(|charge| self.engine.overridden(charge)).collect();
                 Decision::begin(self.engine.clone(), charges, Purpose::Enforce).into_begun(related)
             }
         }
@@ -211,7 +241,7 @@ impl Limiter {
 
     #[inline]
     pub(crate) fn begin_one(&self, charge: Charge, related: Related) -> Begun {
-        lone::begin(&self.engine, charge, related)
+        lone::begin(&self.engine, self.engine.overridden(charge), related)
     }
 
     /// Has a shadow rule's `charge` decided on the side, once it is known.
@@ -227,15 +257,24 @@ impl Limiter {
     pub(crate) async fn peek_at(&self, mut charge: Charge) -> Result<Usage, StoreError> {
         match charge.lookup_error.take() {
             Some(error) => Err(error),
-            None => self.engine.peek(charge).await,
+            None => self.engine.peek(self.engine.overridden(charge)).await,
         }
     }
 
     pub(crate) async fn reset_at(&self, mut charge: Charge) -> Result<(), StoreError> {
-        match charge.lookup_error.take() {
-            Some(error) => Err(error),
-            None => self.engine.reset(&charge).await.inspect(|()| self.engine.lines.wake(charge.counter)),
+        if let Some(error) = charge.lookup_error.take() {
+            return Err(error);
         }
+        for charge in self.engine.both_counters(charge) {
+            self.engine.reset(&charge).await?;
+            self.engine.lines.wake(charge.counter);
+        }
+        Ok(())
+    }
+
+    /// One charge for each counter, once live overrides have been applied.
+    pub(super) fn merged(&self, charges: impl IntoIterator<Item = Charge>) -> Charges {
+        charge::merge(charges.into_iter().map(|charge| self.engine.overridden(charge)))
     }
 
     pub(crate) fn names(&self) -> &Names {

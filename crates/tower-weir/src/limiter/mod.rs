@@ -18,6 +18,7 @@ mod lines;
 mod lone;
 mod names;
 mod outbox;
+mod overrides;
 mod pending;
 mod permit;
 mod policy;
@@ -30,6 +31,7 @@ mod settlement;
 mod shadow;
 mod slot;
 mod step;
+mod top;
 mod usage;
 mod waiting;
 
@@ -39,8 +41,10 @@ pub use self::{
     denied::Denied,
     handle::Limiter,
     health::Health,
+    overrides::Override,
     permit::Permit,
     reservation::Reservation,
+    top::Top,
     usage::{DecidedBy, Usage},
 };
 pub(crate) use self::{allowed::Related, decision::Begun, shadow::Shadow, waiting::Patience};

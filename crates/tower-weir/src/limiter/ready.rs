@@ -8,7 +8,7 @@ use super::{
     waiting::{self, Patience},
 };
 use crate::{
-    charge::{self, Charge, Charges},
+    charge::{Charge, Charges},
     key::Key,
     limit::{FailurePolicy, Limit},
     quota::Algorithm,
@@ -46,7 +46,7 @@ impl Limiter {
         &self,
         charges: I,
     ) -> impl Future<Output = Result<Allowed, Denied>> + Send + use<'_, I> {
-        let charges = charge::merge(charges).into_iter().map(|charge| self.going_out(charge)).collect();
+        let charges = self.merged(charges).into_iter().map(|charge| self.going_out(charge)).collect();
         async move {
             let allowed = Allowed::new(
                 waiting::wait(&self.engine, charges, Patience::Endless).await?,
@@ -61,7 +61,8 @@ impl Limiter {
 
     /// Starts on a request that may wait for some of its charges.
     pub(crate) fn begin_waiting(&self, charges: Charges, patience: Patience, related: Related) -> Begun {
-        let engine = self.engine.clone();
+        let (engine, charges) =
+            (self.engine.clone(), charges.into_iter().map(|charge| self.engine.overridden(charge)).collect());
         Begun::Waiting(Box::pin(async move {
             Ok(Allowed::new(waiting::wait(&engine, charges, patience).await?, related))
         }))

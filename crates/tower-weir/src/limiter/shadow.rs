@@ -42,7 +42,7 @@ impl Shadow {
         };
         let (engine, own) = (engine.clone(), shadow.clone());
         let decide = async move {
-            let charges = charge.await.into_iter().collect();
+            let charges = charge.await.into_iter().map(|charge| engine.overridden(charge)).collect();
             if let Ok(receipt) = Decision::begin(engine, charges, Purpose::Shadow).finish().await {
                 own.paid(receipt);
             }

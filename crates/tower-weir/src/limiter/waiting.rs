@@ -19,7 +19,6 @@ use super::{
 use crate::{
     algorithm::Reading,
     charge::{Charge, Charges},
-    identity::CounterId,
     observe::Outcome,
 };
 
@@ -32,8 +31,8 @@ const MAX_WIDTH: u64 = 256;
 /// How long a request may wait.
 pub(crate) enum Patience {
     Endless,
-    /// For each of these counters. For any other it does not wait.
-    Each(Vec<(CounterId, Duration)>),
+    /// For the charges that have these indices. For any other it does not wait.
+    Each(Vec<(usize, Duration)>),
 }
 
 struct Waiting<'a> {
@@ -175,7 +174,7 @@ impl Waiting<'_> {
 
     fn deadline(&self, charge: &Charge) -> Option<Instant> {
         let Patience::Each(waits) = &self.patience else { return None };
-        let wait = waits.iter().find(|(counter, _)| *counter == charge.counter);
+        let wait = waits.iter().find(|(index, _)| self.charges[*index].counter == charge.counter);
         Some(self.start + wait.map_or(Duration::ZERO, |(_, wait)| *wait))
     }
 

@@ -32,6 +32,13 @@ impl Quota {
         }
     }
 
+    /// For a fixed window or a billing period, when the one that holds this `time` ends.
+    pub fn window_end(&self, time: SystemTime) -> Option<SystemTime> {
+        let at = time.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_millis().min(LATEST_MS.into()) as u64;
+        (self.algorithm == Algorithm::FixedWindow)
+            .then(|| SystemTime::UNIX_EPOCH + Duration::from_millis(self.window(at).end))
+    }
+
     const fn in_cycle(self, cycle: Cycle, period_ms: u64) -> Self {
         Self { algorithm: Algorithm::FixedWindow, cycle: Some(cycle), period_ms, ..self }
     }
@@ -95,8 +102,7 @@ impl Quota {
     }
 
     /// This quota on the calendar of a `limit`'s, if it can be and names none of its own.
-    #[cfg(feature = "toml")]
-    pub(crate) fn on_calendar_of(self, limit: Self) -> Self {
+    pub(super) fn on_calendar_of(self, limit: Self) -> Self {
         let Some(Cycle::Calendar(theirs)) = limit.cycle else { return self };
         let adopt =
             |own: Calendar| Ok(if own == Calendar::new(own.unit) { theirs.for_unit(own.unit) } else { own });

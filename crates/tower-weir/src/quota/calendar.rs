@@ -82,7 +82,6 @@ impl Calendar {
     }
 
     /// This calendar's zone for another unit, and its start if the unit is the same.
-    #[cfg(feature = "toml")]
     pub(super) fn for_unit(self, unit: Unit) -> Self {
         if unit == self.unit { self } else { Self { zone: self.zone, ..Self::new(unit) } }
     }

@@ -27,6 +27,48 @@ impl FromStr for Quota {
     }
 }
 
+impl Quota {
+    /// Reads another `rate` for this quota's limit, as an override does. It keeps the algorithm, the calendar and a
+    /// burst that differs from the limit, unless the text states its own.
+    ///
+    /// ```
+    /// # use tower_weir::Quota;
+    /// let quota: Quota = "100/min fixed-window".parse()?;
+    /// assert_eq!(quota.with_rate("5000/min")?, "5000/min fixed-window".parse()?);
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the text is no rate, or does not go with what it keeps.
+    pub fn with_rate(self, rate: &str) -> Result<Self, ConfigError> {
+        let has_burst = self.burst != self.limit || self.algorithm == Algorithm::LeakyBucket;
+        let algorithm = (!self.has_own_algorithm()).then_some(self.algorithm);
+        rate.parse::<Rate>()?.overriding(self, Shape { algorithm, burst: has_burst.then_some(self.burst) })
+    }
+}
+
+impl Rate {
+    /// The quota of an override, which has its `limit`'s calendar and `shape` but for what it states itself.
+    #[cfg_attr(not(feature = "calendar"), allow(unused_variables))]
+    pub(crate) fn overriding(self, limit: Quota, shape: Shape) -> Result<Quota, ConfigError> {
+        let shape = match self.shape {
+            own if self.plain.has_own_algorithm() => own,
+            Shape { algorithm: None, burst: None } => {
+                Shape { algorithm: shape.algorithm.filter(|it| *it != Algorithm::Concurrent), ..shape }
+            }
+            Shape { algorithm: None, burst } => {
+                Shape { algorithm: shape.algorithm.filter(|it| it.is_bucket()), burst }
+            }
+            own => own,
+        };
+        let quota = shape.apply(self.plain)?;
+        #[cfg(feature = "calendar")]
+        let quota = quota.on_calendar_of(limit);
+        Ok(quota)
+    }
+}
+
 /// A quota as it was written, before what it leaves out is filled in.
 pub(crate) struct Rate {
     pub(crate) plain: Quota,

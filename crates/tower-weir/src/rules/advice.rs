@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 
 use super::{
+    condition::Condition,
     key_watch::plain_name,
     rule::{Mode, QuotaSource, Rule},
     set::{Routed, RuleSet},
 };
-use crate::{error::quote, extract::KNOWN_HEADERS};
+use crate::{error::quote, extract::KNOWN_HEADERS, quota::Quota};
 
 #[derive(Clone, Debug)]
 #[cfg_attr(not(feature = "toml"), allow(dead_code))]
@@ -49,6 +50,10 @@ pub(super) fn review(set: &RuleSet) -> Vec<Advice> {
     }
     for (index, routed) in set.rules.iter().enumerate().filter(|(_, routed)| routed.rule.mode != Mode::Off) {
         review_rule(index, routed, &mut advice);
+        advice.extend(
+            chosen_by_client(set, routed)
+                .map(|text| Advice::warning(Subject::Limit { index, key: "when" }, text)),
+        );
     }
     for pattern in set.exemptions.paths.texts() {
         if let Some(text) = foreign_syntax(pattern) {
@@ -107,6 +112,32 @@ fn review_rule(index: usize, Routed { rule, route, .. }: &Routed, advice: &mut V
             ),
         );
     }
+}
+
+/// The warning for a rule that any client can ask for, in place of a stricter one.
+fn chosen_by_client(set: &RuleSet, Routed { rule, route, replaces, .. }: &Routed) -> Option<String> {
+    if route.conditions.iter().any(|condition| matches!(condition, Condition::Clients(_))) {
+        return None;
+    }
+    let condition = route
+        .conditions
+        .iter()
+        .find(|condition| matches!(condition, Condition::Header(..) | Condition::Query(..)))?;
+    let ours = rule.limit.quota();
+    let is_stricter = |other: &&Rule| {
+        let theirs = other.limit.quota();
+        let rate = |of: Quota, per: Quota| u128::from(of.limit()) * u128::from(per.period_ms());
+        rate(theirs, ours) < rate(ours, theirs)
+            || theirs.burst() < ours.burst()
+            || other.key.to_string() != rule.key.to_string()
+    };
+    let stricter = replaces.iter().map(|&index| &set.rules[index].rule).find(is_stricter)?;
+    Some(format!(
+        "limit {}: any client can send {condition}, and so choose this looser limit in place of {}; add `ips` to `when`, \
+         or remove `replaces`",
+        quote(rule.limit.name()),
+        quote(stricter.limit.name())
+    ))
 }
 
 /// A line for each limit that keeps its name from the `old` rules to the `new`, but not its counters.

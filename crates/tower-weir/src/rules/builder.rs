@@ -6,7 +6,7 @@ use super::{
     handle::Rules,
     key_watch::KeyWatch,
     path::{Paths, Pattern},
-    resolve,
+    presentation, resolve,
     route::Route,
     rule::{Mode, Rule},
     set::{Routed, RuleSet},
@@ -54,6 +54,7 @@ impl RulesBuilder {
     pub fn route(self, route: impl Into<Route>, rule: Rule) -> Self {
         let route = route.into();
         self.attempt(|set| {
+            let route = route.checked()?;
             if route.paths.as_ref().is_some_and(Vec::is_empty) || route.methods.as_ref().is_some_and(Vec::is_empty) {
                 let name = quote(rule.limit.name());
                 return Err(ConfigError::new(format!(
@@ -86,6 +87,25 @@ impl RulesBuilder {
         })
     }
 
+    /// Exempts a GET or a HEAD from the rules that have no paths, if every reading of its path ends in one of these
+    /// extensions, such as `"css"`. Use it only if your server gives such a path a file or a cheap 404.
+    pub fn exempt_extensions(self, extensions: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.attempt(|set| {
+            for text in extensions {
+                let extension = text.as_ref().trim().trim_start_matches('*').trim_start_matches('.');
+                if extension.is_empty() || !extension.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+                    return Err(ConfigError::invalid(
+                        "extension",
+                        text.as_ref(),
+                        r#"write letters and digits, such as "css""#,
+                    ));
+                }
+                set.exemptions.extensions.push(extension.to_ascii_lowercase());
+            }
+            Ok(())
+        })
+    }
+
     /// Exempts CORS preflights. Anybody can send one, so they must be cheap to answer.
     pub fn exempt_preflights(mut self) -> Self {
         self.set.exemptions.preflights = true;
@@ -108,6 +128,32 @@ impl RulesBuilder {
     pub fn headers(self, styles: impl IntoIterator<Item = HeaderStyle>) -> Self {
         self.attempt(|set| {
             set.styles = Styles::new(&Vec::from_iter(styles))?;
+            Ok(())
+        })
+    }
+
+    /// Lets pages from these origins, or from all with `"*"`, read a rejection and the quota headers. It opens no
+    /// other response to them.
+    pub fn cors_origins(self, origins: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.attempt(|set| {
+            for text in origins {
+                Arc::make_mut(set.presentation.get_or_insert_default())
+                    .origins
+                    .push(presentation::origin(text.as_ref())?);
+            }
+            Ok(())
+        })
+    }
+
+    /// Replaces the body of a 429 that has a `Retry-After`. In `text`, `{retry_after}` stands for its seconds. The
+    /// layer's hooks win over this.
+    pub fn denial_body(self, content_type: &str, text: impl Into<String>) -> Self {
+        self.attempt(|set| {
+            let value = content_type.trim().parse().ok().filter(|_| content_type.contains('/'));
+            let value = value.ok_or_else(|| {
+                ConfigError::invalid("content type", content_type, r#"write one such as "text/html""#)
+            })?;
+            Arc::make_mut(set.presentation.get_or_insert_default()).body = Some((value, text.into()));
             Ok(())
         })
     }
@@ -136,6 +182,7 @@ impl RulesBuilder {
     pub(crate) fn link(self) -> Result<Rules, LinkError> {
         let mut set = self.set;
         let replaces = resolve_names(&set.rules)?;
+        check_path_parameters(&set.rules)?;
         if let Some(rule) = in_a_circle(&replaces) {
             let name = quote(set.rules[rule].rule.limit.name());
             let problem =
@@ -170,6 +217,25 @@ fn add_paths(
 ) -> Result<(), ConfigError> {
     for text in patterns {
         paths.add(owner, &Pattern::parse(text.as_ref())?);
+    }
+    Ok(())
+}
+
+/// A key from a path parameter needs that parameter in each of the rule's patterns.
+fn check_path_parameters(rules: &[Routed]) -> Result<(), LinkError> {
+    for (index, Routed { rule, route, .. }) in rules.iter().enumerate() {
+        let is_in_all = |name: &&str| {
+            let has_it =
+                |path: &String| Pattern::parse(path).is_ok_and(|pattern| pattern.has_parameter(name));
+            route.paths.as_ref().is_some_and(|paths| paths.iter().all(has_it))
+        };
+        if let Some(name) = rule.key.path_parameters().find(|name| !is_in_all(name)) {
+            let (limit, name) = (quote(rule.limit.name()), name.escape_debug());
+            let problem = format!(
+                "limit {limit} is keyed by path:{name}, so each of its `paths` needs {{{name}}} in it"
+            );
+            return Err(LinkError { rule: index, setting: "key", error: ConfigError::new(problem) });
+        }
     }
     Ok(())
 }

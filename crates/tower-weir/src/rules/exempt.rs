@@ -1,6 +1,6 @@
 //! The requests that no rule sees.
 
-use std::{fmt, net::IpAddr, sync::Arc};
+use std::{fmt, sync::Arc};
 
 use http::{
     Method,
@@ -9,8 +9,11 @@ use http::{
 };
 use ipnet::IpNet;
 
-use super::{method, path::Paths};
-use crate::{extract::Incoming, key::embedded_ipv4};
+use super::{
+    method,
+    path::{Paths, has_extension},
+};
+use crate::extract::Incoming;
 
 pub(super) type Predicate = Arc<dyn Fn(&Parts) -> bool + Send + Sync>;
 
@@ -18,6 +21,7 @@ pub(super) type Predicate = Arc<dyn Fn(&Parts) -> bool + Send + Sync>;
 pub(super) struct Exemptions {
     pub(super) paths: Paths,
     pub(super) networks: Vec<IpNet>,
+    pub(super) extensions: Vec<String>,
     pub(super) preflights: bool,
     pub(super) predicates: Vec<Predicate>,
 }
@@ -37,10 +41,15 @@ impl Exemptions {
 
     fn cover_client(&self, request: &Incoming<'_>) -> bool {
         // A proxy's exemption must not pass to the clients whose addresses it failed to give.
-        let Some(client) = request.client().filter(|client| !client.is_stand_in) else { return false };
-        let mut addresses =
-            [Some(client.address), embedded_ipv4(client.address).map(IpAddr::V4)].into_iter().flatten();
-        addresses.any(|address| self.networks.iter().any(|network| network.contains(&address)))
+        request.client().is_some_and(|client| !client.is_stand_in && client.is_in(&self.networks))
+    }
+
+    /// Whether the request is for a static file, which only the rules that have paths see.
+    pub(super) fn cover_extension(&self, parts: &Parts) -> bool {
+        !self.extensions.is_empty()
+            && matches!(parts.method, Method::GET | Method::HEAD)
+            && has_extension(parts.uri.path(), &self.extensions)
+            && method::overrides(parts).is_empty()
     }
 
     pub(super) fn pattern_for(&self, path: &str) -> Option<&str> {

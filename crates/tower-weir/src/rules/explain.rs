@@ -1,26 +1,44 @@
 //! Says which rules apply to a request, for the people who operate them.
 
-use http::Method;
+use http::{Method, request::Parts};
 
 use super::{
     advice::not_a_prefix,
-    route::Coverage,
+    coverage::Coverage,
     rule::{MissingKey, Mode, Rule},
     set::{Match, RuleSet},
 };
-use crate::{error::quote, limit::Scope};
+use crate::{
+    error::quote,
+    extract::{Incoming, MatchedPattern},
+    limit::Scope,
+};
 
-pub(super) fn explain(set: &RuleSet, method: &Method, path: &str) -> String {
+pub(super) fn explain(set: &RuleSet, parts: &Parts) -> String {
+    let (method, path, request) = (&parts.method, parts.uri.path(), Incoming::new(parts, &set.client_ip));
     if let Some(pattern) = set.exemptions.pattern_for(path) {
         return format!("exempt: the path matches {pattern}, so no limit applies\n");
     }
-    let mut matches = set.matches(method, &[], path);
-    matches.retain(|found| set.rule(found).mode != Mode::Off);
+    let (routed_to, is_asset) = (set.matches(method, &[], path), set.exemptions.cover_extension(parts));
+    let mut matches = routed_to.clone();
+    matches.retain(|found| set.sees(found, &request, is_asset));
+
     let mut lines = Vec::new();
     for (index, routed) in set.rules.iter().enumerate() {
         let verdict = match matches.iter().find(|found| found.index == index) {
             Some(found) => matched(set, found, &matches),
             None if routed.rule.mode == Mode::Off => "does not apply: it is off".to_owned(),
+            None if routed_to.iter().any(|found| found.index == index) => {
+                let unmet = routed
+                    .route
+                    .conditions
+                    .iter()
+                    .filter(|condition| condition.covers(&request) == Coverage::None);
+                match Vec::from_iter(unmet.map(ToString::to_string)).join(", and ") {
+                    unmet if unmet.is_empty() => "does not apply: the extension is exempt".to_owned(),
+                    unmet => format!("does not apply: it needs {unmet}"),
+                }
+            }
             None if routed.route.covers(method, &[]) == Coverage::None => {
                 "does not apply: it is for other methods".to_owned()
             }
@@ -60,12 +78,18 @@ fn matched(set: &RuleSet, found: &Match, matches: &[Match]) -> String {
         None if skippable(rule) => format!("applies if the request has {}", rule.key),
         None => "applies".to_owned(),
     };
-    let why = match set.pattern(found) {
+    let why = match set.pattern(found).map(MatchedPattern::text) {
         Some(pattern) if found.coverage == Coverage::EveryReading => format!("the path matches {pattern}"),
         Some(pattern) => format!("one reading of the request matches {pattern}"),
         None => "it covers every path".to_owned(),
     };
-    format!("{applies}: {why} ({})", summary(rule))
+    let conditions: String = set.rules[found.index]
+        .route
+        .conditions
+        .iter()
+        .map(|condition| format!(", with {condition}"))
+        .collect();
+    format!("{applies}: {why}{conditions} ({})", summary(rule))
 }
 
 fn summary(rule: &Rule) -> String {

@@ -1,17 +1,30 @@
 use std::sync::Arc;
 
-use http::{Method, request::Parts};
+use http::{HeaderName, Method, request::Parts};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use smallvec::SmallVec;
 
 use super::{
     advice::{self, Advice},
+    condition::Condition,
     explain,
+    presentation::Presentation,
     resolve::KeyError,
     rule::Mode,
     select::{self, Occasion, Selected, Selection},
-    set::RuleSet,
+    set::{Routed, RuleSet},
+    statuses::Counting,
     style::Styles,
 };
-use crate::{charge::Charge, error::ConfigError, extract::ClientIp, key::Key, limit::Limit, observe};
+use crate::{
+    charge::Charge,
+    error::ConfigError,
+    extract::{ClientIp, PeerAddr},
+    key::Key,
+    limit::Limit,
+    observe,
+    quota::Quota,
+};
 
 /// A checked set of [`Rule`](crate::Rule)s, with their routes and exemptions. Cheap to clone.
 ///
@@ -34,6 +47,16 @@ use crate::{charge::Charge, error::ConfigError, extract::ClientIp, key::Key, lim
 #[derive(Clone, Debug)]
 pub struct Rules(pub(super) Arc<RuleSet>);
 
+/// What one rule needs of a request and of its response.
+pub(crate) struct Outline<'a> {
+    pub(crate) limit: &'a Limit,
+    pub(crate) is_off: bool,
+    pub(crate) headers: Vec<HeaderName>,
+    pub(crate) counting: Option<Counting>,
+    pub(crate) waits: bool,
+    pub(crate) has_slots: bool,
+}
+
 impl Rules {
     /// How these rules find the client's address.
     pub fn client_ip(&self) -> &ClientIp {
@@ -43,7 +66,35 @@ impl Rules {
     /// Says, a line for each rule, whether it applies to such a request and why. The text is for
     /// people and may change. Closures are not consulted.
     pub fn explain(&self, method: &Method, path: &str) -> String {
-        explain::explain(&self.0, method, path)
+        let (mut request, ()) = http::Request::new(()).into_parts();
+        const UNSENDABLE: &AsciiSet = &CONTROLS.add(b' ').add(b'<').add(b'>').add(b'`');
+        // Text that no request could send is explained as a client would have to escape it.
+        let escaped = || utf8_percent_encode(path, UNSENDABLE).to_string().parse();
+        (request.method, request.uri) =
+            (method.clone(), path.parse().or_else(|_| escaped()).unwrap_or_default());
+        self.explain_request(&request)
+    }
+
+    /// As [`explain`](Self::explain), for a whole request, whose host, headers, query and peer the conditions see.
+    pub fn explain_request(&self, request: &Parts) -> String {
+        let mut request = request.clone();
+        request.extensions.get_or_insert(PeerAddr::new(([0; 4], 0).into()));
+        explain::explain(&self.0, &request)
+    }
+
+    /// Each rule's limit, in order.
+    pub fn limits(&self) -> impl Iterator<Item = &Limit> {
+        self.0.rules.iter().map(|routed| &routed.rule.limit)
+    }
+
+    /// The limit of the rule named `rule`, with the quota that the rule gives `key`. A
+    /// [`quota_fn`](crate::Rule::quota_fn) is not consulted.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such rule.
+    pub fn limit_for(&self, rule: &str, key: &Key) -> Result<Limit, ConfigError> {
+        Ok(self.0.rules[self.0.index_of(rule)?].rule.limit_for(key, None))
     }
 
     /// The limit and key to [`peek`](crate::Limiter::peek) at or [`reset`](crate::Limiter::reset), for the rule
@@ -87,8 +138,29 @@ impl Rules {
         self.0.rules.is_empty()
     }
 
-    pub(crate) fn limits(&self) -> impl Iterator<Item = &Limit> {
-        self.0.rules.iter().map(|routed| &routed.rule.limit)
+    pub(crate) fn outlines(&self) -> impl Iterator<Item = Outline<'_>> {
+        self.0.rules.iter().map(|Routed { rule, route, .. }| Outline {
+            limit: &rule.limit,
+            is_off: rule.mode == Mode::Off,
+            headers: rule
+                .key
+                .all_headers()
+                .into_iter()
+                .chain(route.conditions.iter().filter_map(Condition::header))
+                .collect(),
+            counting: rule.counting(),
+            waits: !rule.max_wait.is_zero(),
+            has_slots: rule.overrides.values().chain([&rule.limit.quota()]).any(Quota::is_concurrent),
+        })
+    }
+
+    /// What the request would pay if shadow rules were enforced, with the index of each charge's rule.
+    pub(crate) fn rehearse(&self, request: &Parts) -> SmallVec<[(usize, Charge); 2]> {
+        select::rehearse(&self.0, request)
+    }
+
+    pub(crate) fn presentation(&self) -> Option<&Arc<Presentation>> {
+        self.0.presentation.as_ref()
     }
 
     /// Warns of each limit whose counts will not carry over from the `old` rules.

@@ -5,12 +5,15 @@
 
 mod advice;
 mod builder;
+mod condition;
+mod coverage;
 mod exempt;
 mod explain;
 mod handle;
 mod key_watch;
 mod method;
 mod path;
+mod presentation;
 mod resolve;
 mod route;
 mod rule;
@@ -33,6 +36,8 @@ pub use self::{
     style::HeaderStyle,
 };
 pub(crate) use self::{
+    handle::Outline,
+    presentation::Presentation,
     resolve::KeyError,
     select::{Occasion, Selected, Selection},
     statuses::Counting,

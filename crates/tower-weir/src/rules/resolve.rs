@@ -6,7 +6,7 @@ use http::request::Parts;
 use super::rule::{MissingKey, QuotaSource, Rule};
 use crate::{
     charge::Charge,
-    extract::{Found, Incoming, LookupResult, Refusal},
+    extract::{Found, Incoming, LookupResult, MatchedPattern, Refusal},
     key::Key,
     observe,
     quota::Quota,
@@ -56,7 +56,7 @@ pub(super) struct Resolved {
 pub(super) fn resolve(
     rule: &Rule,
     request: &Incoming<'_>,
-    pattern: Option<&str>,
+    pattern: Option<&dyn MatchedPattern>,
     looked_up: LookedUp,
 ) -> Resolved {
     let found = rule.key.find(request, pattern, &mut looked_up.keys.into_iter());

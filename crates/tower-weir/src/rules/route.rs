@@ -1,6 +1,12 @@
 use std::borrow::Cow;
 
-use http::Method;
+use http::{HeaderName, Method};
+
+use super::{
+    condition::{Condition, Glob, host_pattern},
+    coverage::Coverage,
+};
+use crate::{error::ConfigError, extract::parse_networks};
 
 /// Which requests a rule applies to, and which other rules it stands in for there. A path pattern
 /// converts into one.
@@ -18,7 +24,10 @@ use http::Method;
 pub struct Route {
     pub(super) paths: Option<Vec<String>>,
     pub(super) methods: Option<Vec<Method>>,
+    pub(super) conditions: Vec<Condition>,
     pub(super) replaces: Vec<String>,
+    /// The first mistake, which the builder reports.
+    error: Option<ConfigError>,
 }
 
 impl Route {
@@ -38,6 +47,48 @@ impl Route {
     pub fn methods(mut self, methods: impl IntoIterator<Item = Method>) -> Self {
         self.methods.get_or_insert_default().extend(methods);
         self
+    }
+
+    /// Only these hosts, whatever their letter case, port or final dot. `*.example.com` is every name below
+    /// `example.com`, and not that one itself.
+    pub fn hosts(self, hosts: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        let hosts: Result<Vec<String>, _> =
+            hosts.into_iter().map(|host| host_pattern(host.as_ref())).collect();
+        self.when(hosts.and_then(|hosts| not_empty(hosts, "hosts")).map(Condition::Hosts))
+    }
+
+    /// Only the requests that have this header, with a value that matches `pattern` in any letter case. A `*` stands
+    /// for any text. All of a route's conditions must hold.
+    pub fn when_header(self, name: HeaderName, pattern: &str) -> Self {
+        self.when(Glob::new(pattern).map(|glob| Condition::Header(name, glob)))
+    }
+
+    /// Only the requests that have this query parameter, with a decoded value that matches as for
+    /// [`when_header`](Self::when_header).
+    pub fn when_query(self, name: impl Into<String>, pattern: &str) -> Self {
+        self.when(Glob::new(pattern).map(|glob| Condition::Query(name.into(), glob)))
+    }
+
+    /// Only the clients in these networks, written as `"192.0.2.0/24"` or as single addresses.
+    pub fn when_ips(self, networks: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.when(
+            parse_networks(networks)
+                .and_then(|networks| not_empty(networks, "addresses"))
+                .map(Condition::Clients),
+        )
+    }
+
+    fn when(mut self, condition: Result<Condition, ConfigError>) -> Self {
+        match condition {
+            Ok(condition) => self.conditions.push(condition),
+            Err(error) => _ = self.error.get_or_insert(error),
+        }
+        self
+    }
+
+    /// Reports the mistake that has been made so far, if any.
+    pub(crate) fn checked(mut self) -> Result<Self, ConfigError> {
+        self.error.take().map_or(Ok(self), Err)
     }
 
     /// Leaves the rules with these names out, where this one is enforced and not skipped, and the
@@ -64,16 +115,17 @@ impl Route {
     }
 }
 
-/// Servers disagree on what a request means, so a route can match in some readings of it and not others.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Coverage {
-    None,
-    SomeReading,
-    EveryReading,
-}
-
 impl From<&str> for Route {
     fn from(pattern: &str) -> Self {
         Self::paths([pattern])
     }
+}
+
+fn not_empty<T>(list: Vec<T>, of: &str) -> Result<Vec<T>, ConfigError> {
+    if list.is_empty() {
+        return Err(ConfigError::new(format!(
+            "the list of {of} is empty, so nothing matches; leave it out to match all"
+        )));
+    }
+    Ok(list)
 }

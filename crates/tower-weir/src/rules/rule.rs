@@ -212,6 +212,14 @@ impl Rule {
         self
     }
 
+    /// As [`count_statuses`](Self::count_statuses), for the statuses that `counts` accepts, such as
+    /// `|status| status.is_success()`.
+    pub fn count_statuses_if(self, counts: impl Fn(StatusCode) -> bool) -> Self {
+        self.count_statuses(
+            (100..1000).filter_map(|code| StatusCode::from_u16(code).ok()).filter(|status| counts(*status)),
+        )
+    }
+
     pub(super) fn skips(&self, request: &Parts) -> bool {
         self.skip_if.as_ref().is_some_and(|skip| skip(request))
     }

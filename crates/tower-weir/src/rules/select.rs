@@ -16,7 +16,6 @@ use super::{
 use crate::{
     charge::{Charge, Charges},
     extract::{Incoming, Refusal},
-    identity::CounterId,
     limit::Limit,
 };
 
@@ -28,8 +27,8 @@ pub(crate) struct Selection {
     pub(crate) shadows: Vec<(Limit, BoxFuture<'static, Option<Charge>>)>,
     /// The limits that count only some statuses.
     pub(crate) counting: Vec<Counting>,
-    /// How long the request may wait for each counter that lets it.
-    pub(crate) max_waits: Vec<(CounterId, Duration)>,
+    /// How long the request may wait for each charge that lets it, by its index.
+    pub(crate) max_waits: Vec<(usize, Duration)>,
     /// If the charges are admitted, the request gets this in place of the inner service's response.
     pub(crate) refusal: Option<Refusal>,
 }
@@ -102,6 +101,23 @@ pub(super) async fn charge_under(
     resolve(rule, &Incoming::new(parts, &set.client_ip), pattern, looked_up).charge
 }
 
+/// The charges if shadow rules were enforced, each with the index of its rule. Nothing is looked up, and a rule that
+/// would reject the request for its key is left out.
+pub(super) fn rehearse(set: &RuleSet, parts: &Parts) -> SmallVec<[(usize, Charge); 2]> {
+    let request = Incoming::new(parts, &set.client_ip);
+    let (mut charges, mut replaced) = (SmallVec::<[_; 2]>::new(), Vec::new());
+    for found in matching(set, &request) {
+        if let Ok(Some(charge)) =
+            resolve(set.rule(&found), &request, set.pattern(&found), LookedUp::default()).charge
+        {
+            charges.push((found.index, charge));
+            replaced.extend_from_slice(set.replaced_if_enforced(&found));
+        }
+    }
+    charges.retain(|(index, _)| !replaced.contains(index));
+    charges
+}
+
 /// The rules whose route matches.
 fn routed(set: &RuleSet, parts: &Parts) -> Matches {
     let overrides = if set.has_methods { method::overrides(parts) } else { Vec::new() };
@@ -114,7 +130,8 @@ fn matching(set: &RuleSet, request: &Incoming<'_>) -> Matches {
         return Matches::new();
     }
     let mut matches = routed(set, request.parts);
-    matches.retain(|found| set.rule(found).mode != Mode::Off && !set.rule(found).skips(request.parts));
+    let is_asset = set.exemptions.cover_extension(request.parts);
+    matches.retain(|found| set.sees(found, request, is_asset) && !set.rule(found).skips(request.parts));
     matches
 }
 
@@ -155,7 +172,7 @@ fn gather(
         if rule.mode == Mode::Enforce {
             let charge = charge?;
             let patient = charge.as_ref().filter(|_| !rule.max_wait.is_zero());
-            selection.max_waits.extend(patient.map(|charge| (charge.counter, rule.max_wait)));
+            selection.max_waits.extend(patient.map(|_| (selection.charges.len(), rule.max_wait)));
             selection.charges.extend(charge);
             selection.refusal = selection.refusal.or(refusal);
         } else {

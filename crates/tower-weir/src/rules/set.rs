@@ -1,20 +1,31 @@
 //! A checked set of rules, and which of them a request matches.
 
-use std::{borrow::Cow, sync::OnceLock};
+use std::{
+    borrow::Cow,
+    sync::{Arc, OnceLock},
+};
 
 use http::Method;
 use smallvec::SmallVec;
 
 use super::{
     advice::Advice,
+    coverage::Coverage,
     exempt::Exemptions,
     key_watch::KeyWatch,
     path::{Paths, PatternId},
-    route::{Coverage, Route},
+    presentation::Presentation,
+    route::Route,
     rule::{Mode, Rule},
     style::Styles,
 };
-use crate::{error::ConfigError, extract::ClientIp, key::Key, limit::Limit, words};
+use crate::{
+    error::ConfigError,
+    extract::{ClientIp, Incoming, MatchedPattern},
+    key::Key,
+    limit::Limit,
+    words,
+};
 
 #[derive(Debug, Default)]
 pub(super) struct RuleSet {
@@ -25,6 +36,7 @@ pub(super) struct RuleSet {
     pub(super) exemptions: Exemptions,
     pub(super) client_ip: ClientIp,
     pub(super) styles: Styles,
+    pub(super) presentation: Option<Arc<Presentation>>,
     /// Whether any rule is only for some methods.
     pub(super) has_methods: bool,
     /// Whether any rule has an extractor, or a lookup that a request waits for.
@@ -76,26 +88,38 @@ impl RuleSet {
         matches
     }
 
+    /// Whether the rule that was `found` sees the request, given its conditions and whether the request `is_asset`.
+    pub(super) fn sees(&self, found: &mut Match, request: &Incoming<'_>, is_asset: bool) -> bool {
+        let Routed { rule, route, .. } = &self.rules[found.index];
+        for condition in &route.conditions {
+            found.coverage = found.coverage.min(condition.covers(request));
+        }
+        found.coverage != Coverage::None && rule.mode != Mode::Off && (route.paths.is_some() || !is_asset)
+    }
+
     pub(super) fn rule(&self, found: &Match) -> &Rule {
         &self.rules[found.index].rule
     }
 
     /// The path pattern that matched, if the rule has any.
-    pub(super) fn pattern(&self, found: &Match) -> Option<&str> {
-        found.pattern.map(|pattern| self.paths.text(pattern))
+    pub(super) fn pattern(&self, found: &Match) -> Option<&dyn MatchedPattern> {
+        found.pattern.map(|pattern| self.paths.pattern(pattern) as _)
     }
 
     /// The indices of the rules that `found` leaves out, unless it is skipped. If the upstream might read
     /// the request as another route's, that route's limit must stay.
     pub(super) fn replaced_by(&self, found: &Match) -> impl Iterator<Item = usize> {
-        let Routed { rule, replaces, .. } = &self.rules[found.index];
-        let replaces = if found.coverage == Coverage::EveryReading { &replaces[..] } else { &[] };
+        let (rule, replaces) = (self.rule(found), self.replaced_if_enforced(found));
         // A shadow rule changes nothing that is enforced. It does replace other shadow rules, so that
         // together they log what enforcing them would do.
         replaces
             .iter()
             .copied()
             .filter(|&other| rule.mode == Mode::Enforce || self.rules[other].rule.mode == Mode::Shadow)
+    }
+
+    pub(super) fn replaced_if_enforced(&self, found: &Match) -> &[usize] {
+        if found.coverage == Coverage::EveryReading { &self.rules[found.index].replaces } else { &[] }
     }
 
     pub(super) fn index_of(&self, name: &str) -> Result<usize, ConfigError> {

@@ -24,7 +24,7 @@ pub(super) struct Paths {
 #[derive(Debug)]
 struct Owned {
     owner: usize,
-    text: String,
+    pattern: Pattern,
 }
 
 #[derive(Clone, Copy)]
@@ -48,15 +48,19 @@ impl Paths {
     pub(super) fn add(&mut self, owner: usize, pattern: &Pattern) {
         self.as_sent.insert(&pattern.as_sent, self.patterns.len());
         self.normal.insert(&pattern.normal, self.patterns.len());
-        self.patterns.push(Owned { owner, text: pattern.text.clone() });
+        self.patterns.push(Owned { owner, pattern: pattern.clone() });
     }
 
     pub(super) fn text(&self, pattern: PatternId) -> &str {
-        &self.patterns[pattern.0].text
+        &self.pattern(pattern).text
+    }
+
+    pub(super) fn pattern(&self, pattern: PatternId) -> &Pattern {
+        &self.patterns[pattern.0].pattern
     }
 
     pub(super) fn texts(&self) -> impl Iterator<Item = &str> {
-        self.patterns.iter().map(|pattern| pattern.text.as_str())
+        self.patterns.iter().map(|owned| owned.pattern.text.as_str())
     }
 
     /// One hit for each owner that `path` matches, in the order of the owners.
@@ -83,4 +87,13 @@ impl Paths {
         };
         sightings.chunk_by(|a, b| a.owner == b.owner).map(hit).collect()
     }
+}
+
+/// Whether every reading of `path` ends in a dot and one of these `extensions`, which are in lower case.
+pub(super) fn has_extension(path: &str, extensions: &[String]) -> bool {
+    let ends_so = |path: &str| {
+        path.rsplit_once('.')
+            .is_some_and(|(_, end)| extensions.iter().any(|known| known.eq_ignore_ascii_case(end)))
+    };
+    ends_so(path) && normal::readings(path).iter().all(|reading| ends_so(reading))
 }

@@ -1,7 +1,7 @@
 //! axum's path syntax.
 
 use super::normal;
-use crate::error::ConfigError;
+use crate::{error::ConfigError, extract::MatchedPattern};
 
 /// Bounds the depth of the trie, and so of the recursion through it.
 const MAX_SEGMENTS: usize = 64;
@@ -9,8 +9,11 @@ const MAX_SEGMENTS: usize = 64;
 const ONE: char = '\u{FDD0}';
 const REST: char = '\u{FDD1}';
 
+#[derive(Clone, Debug)]
 pub(crate) struct Pattern {
     pub(super) text: String,
+    /// The names of its parameters, in order.
+    names: Vec<String>,
     pub(super) as_sent: Vec<Segment>,
     pub(super) normal: Vec<Segment>,
 }
@@ -27,16 +30,57 @@ pub(super) enum Segment {
 impl Pattern {
     pub(crate) fn parse(text: &str) -> Result<Self, ConfigError> {
         let read = || {
-            let marked = mark(text)?;
+            let (marked, names) = mark(text)?;
             let (as_sent, normal) = (segments(&normal::as_sent(&marked))?, segments(&normal::form(&marked))?);
-            Ok(Self { text: text.to_owned(), as_sent, normal })
+            Ok(Self { text: text.to_owned(), names, as_sent, normal })
         };
         read().map_err(|problem: &str| ConfigError::invalid("path pattern", text, problem))
     }
+
+    pub(crate) fn has_parameter(&self, name: &str) -> bool {
+        self.names.iter().any(|known| known == name)
+    }
 }
 
-/// Replaces the parameters with marks, and doubled braces with single ones.
-fn mark(text: &str) -> Result<String, &'static str> {
+impl MatchedPattern for Pattern {
+    fn text(&self) -> &str {
+        &self.text
+    }
+
+    fn parameter(&self, name: &str, path: &str) -> Option<String> {
+        let index = self.names.iter().position(|known| known == name)?;
+        let value = |segments: &[Segment], path: &str| {
+            capture(segments, path)
+                .filter(|values| values.len() == self.names.len())
+                .map(|values| values[index].to_owned())
+        };
+        let in_a_reading = normal::readings(path).iter().find_map(|reading| value(&self.normal, reading));
+        let value =
+            in_a_reading.or_else(|| Some(normal::decode(&value(&self.as_sent, &normal::as_sent(path))?)))?;
+        Some(value.replace('/', "%2f"))
+    }
+}
+
+/// The values of the parameters, if `path` matches.
+fn capture<'a>(segments: &[Segment], mut path: &'a str) -> Option<Vec<&'a str>> {
+    let mut values = Vec::new();
+    for segment in segments {
+        let rest = path.strip_prefix('/')?;
+        let text;
+        (text, path) = rest
+            .split_at(rest.find('/').filter(|_| !matches!(segment, Segment::Rest(_))).unwrap_or(rest.len()));
+        match segment {
+            Segment::Literal(literal) if literal == text => {}
+            Segment::Literal(_) => return None,
+            Segment::One(prefix, suffix) => values.push(text.strip_prefix(prefix)?.strip_suffix(suffix)?),
+            Segment::Rest(prefix) => values.push(text.strip_prefix(prefix)?),
+        }
+    }
+    path.is_empty().then_some(values)
+}
+
+/// Replaces the parameters with marks, and doubled braces with single ones. Also gives the parameters' names.
+fn mark(text: &str) -> Result<(String, Vec<String>), &'static str> {
     if !text.starts_with('/') {
         return Err(r#"it must start with a slash, as "/users/{id}" does"#);
     }
@@ -46,7 +90,7 @@ fn mark(text: &str) -> Result<String, &'static str> {
     {
         return Err("it must be a path alone, with no query or space; write a space as %20");
     }
-    let (mut marked, mut rest) = (String::new(), text);
+    let (mut marked, mut names, mut rest) = (String::new(), Vec::new(), text);
     while let Some(at) = rest.find(['{', '}']) {
         let (before, from) = rest.split_at(at);
         marked.push_str(before);
@@ -61,6 +105,7 @@ fn mark(text: &str) -> Result<String, &'static str> {
         else {
             return Err("write a parameter as {name} or {*name}, and a literal brace twice");
         };
+        names.push(name.trim_start_matches('*').to_owned());
         marked.push(if name.starts_with('*') { REST } else { ONE });
         rest = after;
     }
@@ -71,7 +116,7 @@ fn mark(text: &str) -> Result<String, &'static str> {
     if marked.contains('*') {
         return Err(r#"`*` is no wildcard; write "/api/{*rest}" for all below /api/, or %2A for a star"#);
     }
-    Ok(marked)
+    Ok((marked, names))
 }
 
 fn segments(marked: &str) -> Result<Vec<Segment>, &'static str> {

@@ -4,6 +4,7 @@
 //! server's `driver` takes jobs off the queue, packs them into a `batch` as the `script` expects, sends
 //! it over a connection from the `connector`, and hands out the answers.
 
+mod aside;
 mod background;
 mod batch;
 mod breaker;
@@ -30,7 +31,7 @@ mod store;
 mod url;
 
 pub(crate) use self::{
-    background::Background, failure::Failure, job::Caller, options::Options, store::RedisStore,
+    aside::Aside, background::Background, failure::Failure, job::Caller, options::Options, store::RedisStore,
 };
 pub use self::{
     breaker::{ServerHealth, ServerState},

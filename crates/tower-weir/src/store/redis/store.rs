@@ -172,6 +172,31 @@ impl RedisStore {
         Ok(())
     }
 
+    pub(crate) fn prefix(&self) -> &str {
+        &self.options.prefix
+    }
+
+    /// The primary that holds `key`. It is found by a read, which follows redirections and has the map renewed.
+    pub(super) async fn server_for(&self, key: &Key) -> Result<Arc<Server>, StoreError> {
+        let deadline = Instant::now() + self.timeout().max(Duration::from_secs(2));
+        let read = || self.run(Operation::Peek, probe::charges(key.clone()), deadline, Caller::Background);
+        let result = match read().await {
+            Err(Failure::Rerouted) => read().await,
+            other => other,
+        };
+        result.map_err(Failure::into_error)?;
+        self.known_server_for(key).ok_or_else(|| Failure::Rerouted.into_error())
+    }
+
+    #[cfg_attr(not(feature = "cluster"), allow(unused_variables))]
+    pub(super) fn known_server_for(&self, key: &Key) -> Option<Arc<Server>> {
+        #[cfg(feature = "cluster")]
+        if let Some(cluster) = self.cluster() {
+            return cluster.owner(key);
+        }
+        self.servers().pop()
+    }
+
     /// The primaries that are known so far.
     pub(super) fn servers(&self) -> Vec<Arc<Server>> {
         #[cfg(feature = "cluster")]

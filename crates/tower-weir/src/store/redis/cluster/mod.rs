@@ -69,6 +69,11 @@ impl Cluster {
         self.servers.lock().values().cloned().collect()
     }
 
+    pub(super) fn owner(&self, key: &Key) -> Option<Arc<Server>> {
+        let (map, slot) = (self.map.current()?, slots::slot(key));
+        map.iter().find(|(shard, _)| shard.slots.contains(&slot)).map(|(_, server)| server.clone())
+    }
+
     pub(super) fn search_health(&self) -> ServerHealth {
         self.map.health()
     }

@@ -1,0 +1,117 @@
+//! One limiter's snapshot of the overrides, and the task that keeps it current.
+
+use std::{
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use arc_swap::ArcSwap;
+use tokio::sync::Mutex;
+
+use super::{
+    snapshot::{Override, Snapshot},
+    stored::Stored,
+};
+use crate::{
+    charge::Charge, clock::Clock, error::StoreError, limiter::remote::Remote, observe::Throttle,
+    store::redis::Background,
+};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+
+pub(in crate::limiter) struct Overrides {
+    pub(super) snapshot: ArcSwap<Snapshot>,
+    /// The lock keeps an older read from replacing a newer one. In memory there is only the snapshot.
+    redis: Option<(Arc<Remote>, Mutex<Stored>)>,
+    clock: Clock,
+    poller: Background,
+    start: Instant,
+    /// When a request next makes sure that the poller runs, in seconds from the start.
+    next_check: AtomicU64,
+}
+
+impl Overrides {
+    pub(in crate::limiter) fn start(remote: Option<Arc<Remote>>, clock: Clock) -> Arc<Self> {
+        let redis = remote.map(|remote| (remote.clone(), Mutex::new(Stored::new(&remote.store))));
+        let (snapshot, poller, next_check) = Default::default();
+        let overrides = Arc::new(Self { snapshot, redis, clock, poller, start: Instant::now(), next_check });
+        overrides.keep_polling();
+        overrides
+    }
+
+    pub(in crate::limiter) fn apply(self: &Arc<Self>, charge: Charge) -> Charge {
+        self.keep_polling();
+        self.snapshot.load().apply(charge, || self.clock.wall_ms())
+    }
+
+    /// The limiter may have been made outside a runtime, or the poller's runtime may have ended.
+    fn keep_polling(self: &Arc<Self>) {
+        let second = self.start.elapsed().as_secs();
+        if self.redis.is_some()
+            && second >= self.next_check.load(Relaxed)
+            && self.poller.ensure(|| poll(Arc::downgrade(self))).is_ok()
+        {
+            self.next_check.store(second + 1, Relaxed);
+        }
+    }
+
+    /// Brings the snapshot up to date.
+    pub(in crate::limiter) async fn refresh(&self) -> Result<(), StoreError> {
+        let Some((remote, stored)) = &self.redis else { return Ok(()) };
+        let mut stored = stored.lock().await;
+        let known = self.snapshot.load_full();
+        if stored.version(&remote.store).await? == known.version {
+            return Ok(());
+        }
+        let snapshot = stored.read(&remote.store).await?;
+        let live =
+            |snapshot: &Snapshot| snapshot.all().filter(|one| one.is_live(self.clock.wall_ms())).count();
+        match (&snapshot.version, live(&known)) {
+            (None, lost @ 1..) => tracing::warn!(
+                lost,
+                "Redis has lost its live overrides, so they no longer apply; set them again"
+            ),
+            _ => tracing::info!(live = live(&snapshot), "the live overrides have changed"),
+        }
+        self.snapshot.store(Arc::new(snapshot));
+        Ok(())
+    }
+
+    /// Sets `new` in place of its key's override, and drops those that are long over.
+    pub(super) async fn write(&self, new: Override) -> Result<(), StoreError> {
+        let now = self.clock.wall_ms();
+        let Some((remote, stored)) = &self.redis else {
+            self.snapshot.rcu(|old| {
+                let kept = old
+                    .all()
+                    .filter(|one| !one.is_forgotten(now) && (&one.limit, &one.key) != (&new.limit, &new.key));
+                Snapshot::new(None, kept.chain([&new]).cloned())
+            });
+            return Ok(());
+        };
+        let mut stored = stored.lock().await;
+        for old in self.snapshot.load_full().all().filter(|one| one.is_forgotten(now)) {
+            stored.forget(&remote.store, old).await?;
+        }
+        stored.write(&remote.store, &new).await?;
+        drop(stored);
+        self.refresh().await
+    }
+}
+
+/// Runs until the limiter is gone.
+async fn poll(overrides: Weak<Overrides>) {
+    let warning = Throttle::new();
+    while let Some(overrides) = overrides.upgrade() {
+        if let Err(error) = overrides.refresh().await
+            && warning.due().is_some()
+        {
+            tracing::warn!(%error, "cannot read the live overrides; those that are known still apply");
+        }
+        drop(overrides);
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}

@@ -1,0 +1,84 @@
+use std::time::{Duration, SystemTime};
+
+use foldhash::HashMap;
+
+use crate::{charge::Charge, key::Key, quota::Quota};
+
+/// A quota that one key has under one limit, for a time or until it is cleared. See
+/// [`Limiter::set_override`](crate::Limiter::set_override).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Override {
+    pub(super) limit: String,
+    pub(super) key: Key,
+    pub(super) quota: Quota,
+    pub(super) ends_ms: Option<u64>,
+}
+
+impl Override {
+    /// The limit's name.
+    pub fn limit(&self) -> &str {
+        &self.limit
+    }
+
+    /// The key.
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
+    /// The quota that the key has meanwhile.
+    pub fn quota(&self) -> Quota {
+        self.quota
+    }
+
+    /// When it ends, if it does.
+    pub fn ends(&self) -> Option<SystemTime> {
+        self.ends_ms.map(|ms| SystemTime::UNIX_EPOCH + Duration::from_millis(ms))
+    }
+
+    pub(super) fn is_live(&self, now: u64) -> bool {
+        self.ends_ms.is_none_or(|ends| now < ends)
+    }
+
+    /// One that has ended is remembered until nothing that it admitted can still count.
+    pub(super) fn is_forgotten(&self, now: u64) -> bool {
+        let periods = self.quota.burst().div_ceil(self.quota.limit().max(1)).saturating_add(1);
+        self.ends_ms
+            .is_some_and(|ends| now >= ends.saturating_add(periods.saturating_mul(self.quota.period_ms())))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Snapshot {
+    /// A random token that every change replaces. A counter could come back to an old value after a restart.
+    pub(super) version: Option<String>,
+    by_key: HashMap<Key, Vec<Override>>,
+}
+
+impl Snapshot {
+    pub(super) fn new(version: Option<String>, overrides: impl IntoIterator<Item = Override>) -> Self {
+        let mut by_key: HashMap<Key, Vec<Override>> = HashMap::default();
+        for one in overrides {
+            by_key.entry(one.key.clone()).or_default().push(one);
+        }
+        Self { version, by_key }
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &Override> {
+        self.by_key.values().flatten()
+    }
+
+    fn find(&self, limit: &str, key: &Key) -> Option<&Override> {
+        self.by_key.get(key)?.iter().find(|one| one.limit == limit)
+    }
+
+    pub(super) fn apply(&self, charge: Charge, now: impl FnOnce() -> u64) -> Charge {
+        let Some(found) = self.find(charge.limit.name(), &charge.key) else { return charge };
+        let limit = match now() {
+            now if found.is_live(now) => charge.limit.with_quota(found.quota),
+            now if found.is_forgotten(now) => return charge,
+            // What the override admitted was not borrowed, so it is no debt now.
+            _ => charge.limit.clone().max_debt(0),
+        };
+        charge.under(limit)
+    }
+}

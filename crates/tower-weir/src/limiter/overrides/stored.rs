@@ -1,0 +1,98 @@
+//! The overrides in Redis: one hash, with a field for each and one for the version.
+
+use std::collections::HashMap;
+
+use redis::{Cmd, cmd};
+use serde_json::{Value, json};
+
+use super::snapshot::{Override, Snapshot};
+use crate::{
+    clock::LATEST_MS,
+    error::StoreError,
+    identity,
+    key::Key,
+    store::redis::{Aside, RedisStore},
+};
+
+const VERSION: &str = "version";
+/// Another operator may have set the field again since it was read.
+const DELETE_IF_UNCHANGED: &str =
+    "if redis.call('HGET', KEYS[1], ARGV[1]) == ARGV[2] then redis.call('HDEL', KEYS[1], ARGV[1]) end";
+
+pub(super) struct Stored {
+    name: String,
+    /// It is dropped after an error, so that the next command finds its server afresh.
+    aside: Option<Aside>,
+}
+
+impl Stored {
+    pub(super) fn new(store: &RedisStore) -> Self {
+        // A counter's name has a colon after the braces and another after that, so none can be this.
+        Self {
+            name: format!("{}{}}}:overrides", identity::redis_key_start(store.prefix()), Key::global()),
+            aside: None,
+        }
+    }
+
+    pub(super) async fn version(&mut self, store: &RedisStore) -> Result<Option<String>, StoreError> {
+        self.query(store, cmd("HGET").arg(&self.name).arg(VERSION)).await
+    }
+
+    pub(super) async fn read(&mut self, store: &RedisStore) -> Result<Snapshot, StoreError> {
+        let mut fields: HashMap<String, String> = self.query(store, cmd("HGETALL").arg(&self.name)).await?;
+        let version = fields.remove(VERSION);
+        let read = |(field, value): (&String, &String)| {
+            let one = decode(field, value);
+            if one.is_none() {
+                tracing::warn!(
+                    ?field,
+                    ?value,
+                    "ignoring a live override that this build cannot read; does it lack a feature?"
+                );
+            }
+            one
+        };
+        Ok(Snapshot::new(version, fields.iter().filter_map(read)))
+    }
+
+    pub(super) async fn write(&mut self, store: &RedisStore, one: &Override) -> Result<(), StoreError> {
+        let version = format!("{:032x}", fastrand::u128(..));
+        self.query(store, cmd("HSET").arg(&self.name).arg(&encode(one)).arg(VERSION).arg(version)).await
+    }
+
+    pub(super) async fn forget(&mut self, store: &RedisStore, one: &Override) -> Result<(), StoreError> {
+        self.query(store, cmd("EVAL").arg(DELETE_IF_UNCHANGED).arg(1).arg(&self.name).arg(&encode(one))).await
+    }
+
+    async fn query<T: redis::FromRedisValue>(
+        &mut self,
+        store: &RedisStore,
+        command: &Cmd,
+    ) -> Result<T, StoreError> {
+        let mut aside = Aside::to_owner(store, &Key::global(), self.aside.take()).await?;
+        let value = aside
+            .query(command)
+            .await
+            .map_err(|error| error.needing("live overrides need +hget +hgetall +hset +hdel"))?;
+        self.aside = Some(aside);
+        Ok(value)
+    }
+}
+
+fn encode(one: &Override) -> [String; 2] {
+    [
+        format!("{} {}", one.key, one.limit),
+        json!({ "ends_ms": one.ends_ms, "quota": format!("{:#}", one.quota) }).to_string(),
+    ]
+}
+
+fn decode(field: &str, value: &str) -> Option<Override> {
+    let ((key, limit), value) = (field.split_once(' ')?, serde_json::from_str::<Value>(value).ok()?);
+    let (quota, ends_ms) = (value.get("quota")?.as_str()?.parse().ok()?, value.get("ends_ms")?.as_u64());
+    Some(Override {
+        limit: limit.to_owned(),
+        key: Key::from_stored(key).ok()?,
+        quota,
+        ends_ms: ends_ms.map(|ms| ms.min(LATEST_MS)),
+    })
+}

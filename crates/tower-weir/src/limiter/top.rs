@@ -1,0 +1,140 @@
+//! Who uses the most of each limit, across the fleet.
+
+use std::{cmp::Reverse, collections::HashMap, time::Duration};
+
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep};
+
+use super::{handle::Limiter, usage::Usage};
+use crate::{
+    charge::Charge,
+    error::{StoreError, StoreErrorKind},
+    identity,
+    key::Key,
+    limit::Limit,
+    quota::Quota,
+    store::redis::Aside,
+};
+
+const LISTED: usize = 20;
+/// Reading so many takes Redis under a millisecond.
+const PAGE: usize = 128;
+
+/// The keys that are using one limit. See [`Limiter::top`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Top {
+    /// The limit.
+    pub limit: Limit,
+    /// How many keys have used something or are blocked.
+    pub keys: u64,
+    /// How many of those have nothing left.
+    pub at_limit: u64,
+    /// How many more counters have another period or algorithm than their key's quota, and were not read.
+    pub other_counters: u64,
+    /// The 20 keys that have used the most, the first of them first.
+    pub usages: Vec<Usage>,
+}
+
+impl Top {
+    fn add(&mut self, usage: Usage) {
+        // SCAN can give a key twice.
+        if usage.used() == 0 && usage.blocked_for().is_none()
+            || self.usages.iter().any(|known| known.key() == usage.key())
+        {
+            return;
+        }
+        self.keys += 1;
+        self.at_limit += u64::from(usage.remaining() == 0);
+        let rank = |usage: &Usage| (Reverse(usage.used()), usage.remaining());
+        let place = self.usages.partition_point(|known| rank(known) <= rank(&usage));
+        self.usages.insert(place, usage);
+        self.usages.truncate(LISTED);
+    }
+}
+
+impl Limiter {
+    /// Reads every counter of these `limits` in Redis, and gives the keys that use the most. It changes nothing, and
+    /// its memory does not grow with the keys. A limiter in memory has nothing to read.
+    ///
+    /// Redis does not store quotas, so `quota_of` gives each key's; live overrides are applied to that. `progress`
+    /// is told how many counters have been read. The scan pauses after each page for as long as that took, up to 10 ms.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails. Its ACL needs `+scan`.
+    pub async fn top(
+        &self,
+        limits: impl IntoIterator<Item = Limit>,
+        quota_of: impl Fn(&Limit, &Key) -> Quota,
+        mut progress: impl FnMut(u64),
+    ) -> Result<Vec<Top>, StoreError> {
+        let mut tops = Vec::from_iter(limits.into_iter().map(|limit| Top {
+            limit,
+            keys: 0,
+            at_limit: 0,
+            other_counters: 0,
+            usages: Vec::new(),
+        }));
+        let Some(remote) = &self.engine.remote else { return Ok(tops) };
+        self.engine.refresh_overrides().await?;
+        let places: HashMap<String, usize> =
+            tops.iter().map(|top| top.limit.series().stored_name().to_owned()).zip(0..).collect();
+        let start = identity::redis_key_start(remote.store.prefix());
+        let pattern = start.chars().flat_map(|c| ['\\', c]).chain(['*']).collect::<String>();
+
+        let mut read = 0;
+        for mut primary in Aside::to_each(&remote.store).await? {
+            let mut cursor = Some("0".to_owned());
+            while let Some(at) = cursor {
+                let began = Instant::now();
+                let scan = primary
+                    .query(redis::cmd("SCAN").arg(at).arg("MATCH").arg(&pattern).arg("COUNT").arg(PAGE))
+                    .await;
+                let (next, names): (String, Vec<Vec<u8>>) =
+                    scan.map_err(|error| error.needing("add +scan to it"))?;
+                cursor = (next != "0").then_some(next);
+
+                let mut counter = |name: &Vec<u8>| {
+                    let (key, series) =
+                        identity::split_redis_key(str::from_utf8(name).ok()?.strip_prefix(&start)?)?;
+                    let place = *places.get(series.rsplit_once(':')?.0)?;
+                    let limit = &tops[place].limit;
+                    let charge =
+                        self.engine.overridden(Charge::of(limit.with_quota(quota_of(limit, &key)), key));
+                    let is_its_counter =
+                        charge.limit.series().text() == series && !charge.quota().is_unlimited();
+                    tops[place].other_counters += u64::from(!is_its_counter);
+                    is_its_counter.then_some((place, charge))
+                };
+                let (found, charges): (Vec<usize>, Vec<Charge>) =
+                    names.iter().filter_map(&mut counter).unzip();
+                for (place, usage) in found
+                    .into_iter()
+                    .zip(join_all(charges.into_iter().map(|charge| self.read_patiently(charge))).await)
+                {
+                    if let Some(usage) = usage? {
+                        tops[place].add(usage);
+                    }
+                }
+                read += names.len() as u64;
+                progress(read);
+                sleep(began.elapsed().min(Duration::from_millis(10))).await;
+            }
+        }
+        Ok(tops)
+    }
+
+    /// A long scan must not end at one slow reply, or at one key that is not ours.
+    async fn read_patiently(&self, charge: Charge) -> Result<Option<Usage>, StoreError> {
+        let mut tries = 0;
+        loop {
+            tries += 1;
+            match self.engine.peek(charge.clone()).await {
+                Err(error) if error.kind() == StoreErrorKind::BadKey => return Ok(None),
+                Err(_) if tries < 4 => sleep(Duration::from_millis(250)).await,
+                result => return result.map(Some),
+            }
+        }
+    }
+}
