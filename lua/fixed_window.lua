@@ -36,7 +36,7 @@ local function fixed_window()
   end
 
   local function refund(units, mark)
-    if mark == start then count = math.max(count - units, 0) end
+    if mark == start or mark == LATEST then count = math.max(count - units, 0) end
     return count
   end
 

@@ -87,7 +87,21 @@ local function log(stored, rounds)
     return used, newest, 0
   end
 
+  -- Takes units off the end.
+  local function shorten(units)
+    if units >= used then
+      kept, last, used = first - 1, first - 1, 0
+    else
+      used = used - units
+      last = search(0, used)
+      newest = entry(last)
+      kept, tail = last - 1, pack(ENTRY, newest, base + used)
+    end
+    return used
+  end
+
   local function refund(units, mark)
+    if mark == LATEST then return shorten(units) end
     local from = search(mark, 0)
     if from > last or entry(from) ~= mark then return used end
     local held = select(2, entry(from)) - (from > first and select(2, entry(from - 1)) or 0)

@@ -49,6 +49,9 @@ local LOG_HEAD, WHOLE_LOG = '<BI6I5I6I5', '<BI6I5I6c0I5I6'
 local SLOTS_HEADER, SLOTS_HEADER_SIZE, SHARE, SHARE_SIZE = '<BI6I5', 12, '<I6I6I6I6I6', 30
 local ONE_SHARE = '<BI6I5I6I6I6I6I6'
 
+-- The mark for a refund of whatever was charged last.
+local LATEST = 2 ^ 53
+
 local FOREIGN = 'the key holds something other than a limiter state'
 
 -- Above a limit of this many, sliding-window rounds times up to this many steps in a period.

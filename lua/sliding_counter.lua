@@ -37,7 +37,7 @@ local function sliding_counter()
   end
 
   local function refund(units, mark)
-    if mark == start then
+    if mark == start or mark == LATEST then
       current = math.max(current - units, 0)
     elseif mark == start - period then
       previous = math.max(previous - units, 0)

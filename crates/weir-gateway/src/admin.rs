@@ -1,6 +1,15 @@
-//! The admin listener: `/metrics` and `/healthz`.
+//! The admin listener: `/metrics`, `/healthz` and `/readyz`.
 
-use std::{convert::Infallible, future::ready, net::SocketAddr, time::Duration};
+use std::{
+    convert::Infallible,
+    future::ready,
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http::{HeaderValue, Request, Response, StatusCode, header::CONTENT_TYPE};
@@ -16,7 +25,7 @@ const SECONDS: [f64; 10] = [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 
 const SIZES: [f64; 8] = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0];
 
 /// Gives the address that it is bound to.
-pub(crate) fn start(address: SocketAddr) -> Result<SocketAddr, BoxError> {
+pub(crate) fn start(address: SocketAddr, is_ready: Arc<AtomicBool>) -> Result<SocketAddr, BoxError> {
     let listener = Listener::bind(address)?;
     let address = listener.address;
     let metrics = PrometheusBuilder::new()
@@ -28,8 +37,10 @@ pub(crate) fn start(address: SocketAddr) -> Result<SocketAddr, BoxError> {
     tracing::info!(%address, "serving /metrics and /healthz");
     // It has a lifetime of its own, so that it still answers while the proxy drains.
     listener.serve(&Lifetime::default(), move |_| {
-        let metrics = metrics.clone();
-        service_fn(move |request| ready(Ok::<_, Infallible>(answer(&request, &metrics))))
+        let (metrics, is_ready) = (metrics.clone(), is_ready.clone());
+        service_fn(move |request| {
+            ready(Ok::<_, Infallible>(answer(&request, &metrics, is_ready.load(Relaxed))))
+        })
     });
     Ok(address)
 }
@@ -38,6 +49,17 @@ pub(crate) fn start(address: SocketAddr) -> Result<SocketAddr, BoxError> {
 fn start_at_zero() {
     describe_counter!("weir_reloads_total", "Reloads of the rules file.");
     describe_counter!("weir_upstream_errors_total", "Requests that the upstream failed.");
+    for (name, description) in [
+        (
+            "weir_forward_auth_refusals_total",
+            "Forward-auth calls that were malformed, or from no trusted proxy.",
+        ),
+        ("weir_log_lines_capped_total", "Log lines that were left out because they came too often."),
+    ] {
+        describe_counter!(name, description);
+        counter!(name).increment(0);
+    }
+    describe_counter!("weir_envoy_shadow_total", "Descriptors that were over a limit in shadow mode.");
     for result in ["ok", "error"] {
         counter!("weir_reloads_total", "result" => result).increment(0);
     }
@@ -54,12 +76,14 @@ async fn keep_up(metrics: PrometheusHandle) {
     }
 }
 
-fn answer(request: &Request<Incoming>, metrics: &PrometheusHandle) -> Response<Full<Bytes>> {
+fn answer(request: &Request<Incoming>, metrics: &PrometheusHandle, is_ready: bool) -> Response<Full<Bytes>> {
     let (status, text) = match request.uri().path() {
         "/metrics" => (StatusCode::OK, metrics.render()),
         // Restarting the gateway does not cure Redis, so this says nothing of it.
         "/healthz" => (StatusCode::OK, "ok\n".to_owned()),
-        _ => (StatusCode::NOT_FOUND, "try /metrics or /healthz\n".to_owned()),
+        "/readyz" if is_ready => (StatusCode::OK, "ok\n".to_owned()),
+        "/readyz" => (StatusCode::SERVICE_UNAVAILABLE, "starting or stopping\n".to_owned()),
+        _ => (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".to_owned()),
     };
     let mut response = Response::new(text.into());
     *response.status_mut() = status;

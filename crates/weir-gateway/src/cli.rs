@@ -1,8 +1,8 @@
 //! The command line.
 
-use std::{path::PathBuf, time::Duration};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use tower_weir::config::parse_duration;
 
 use crate::{logging::Format, settings::DEFAULT_LISTEN};
@@ -23,7 +23,7 @@ pub(crate) struct Cli {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Run the proxy; it reloads FILE when that changes and on SIGHUP, and drains on SIGTERM
+    /// Run the front doors that FILE names; it reloads FILE when that changes and on SIGHUP, and drains on SIGTERM
     Serve {
         /// The rules file
         file: PathBuf,
@@ -33,6 +33,9 @@ pub(crate) enum Command {
         /// How long requests in flight may take after SIGTERM
         #[arg(long, value_name = "TIME", default_value = "25s", value_parser = parse_duration)]
         drain_timeout: Duration,
+        /// How long to go on accepting after SIGTERM, while /readyz fails
+        #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+        drain_delay: Option<Duration>,
     },
     /// Check FILE; exit 1 with the line and the cause if it is wrong
     Check {
@@ -48,13 +51,69 @@ pub(crate) enum Command {
         file: PathBuf,
         /// The request's method, such as GET
         method: String,
-        /// The request's path, such as /users/1
+        /// The request's path, such as /users/1?page=2, or its whole URL
         path: String,
+        /// A header of the request, such as 'User-Agent: bot'
+        #[arg(short = 'H', long = "header", value_name = "HEADER")]
+        headers: Vec<String>,
+        /// The client's address
+        #[arg(long, value_name = "ADDRESS")]
+        ip: Option<std::net::IpAddr>,
     },
     /// Show what a key has left under a limit, without charging it
     Inspect(Counter),
     /// Forget what a key has used under a limit, and lift its block
     Reset(Counter),
+    /// Show who uses the most of each limit, and who is at it, across all instances
+    Top {
+        /// The rules file
+        file: PathBuf,
+        /// Only the limit of this name
+        limit: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Deny a key under a limit for a time; `reset` lifts that
+    Block {
+        #[command(flatten)]
+        counter: Counter,
+        /// How long, such as 1h
+        #[arg(long = "for", value_name = "TIME", value_parser = parse_duration)]
+        time: Duration,
+    },
+    /// Give a key another rate under a limit, on all instances and without a deploy
+    Override {
+        #[command(flatten)]
+        counter: Counter,
+        /// The rate, such as 5000/min or unlimited
+        #[arg(long, required_unless_present = "clear")]
+        rate: Option<String>,
+        /// How long, such as 6h; without this it stays
+        #[arg(long = "for", value_name = "TIME", value_parser = parse_duration)]
+        time: Option<Duration>,
+        /// End the key's override
+        #[arg(long, conflicts_with_all = ["rate", "time"])]
+        clear: bool,
+    },
+    /// List the live overrides
+    Overrides {
+        /// The rules file
+        file: PathBuf,
+    },
+    /// Show what the rules would have done to the traffic in access logs; connects to nothing
+    Replay {
+        /// The rules file
+        file: PathBuf,
+        /// Logs of nginx, Apache, Caddy, Traefik or Envoy, plain or gzipped; - or none for standard input
+        logs: Vec<PathBuf>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        /// Also write a report with charts to this file
+        #[arg(long, value_name = "OUT")]
+        html: Option<PathBuf>,
+    },
 }
 
 #[derive(Args)]
@@ -65,6 +124,42 @@ pub(crate) struct Counter {
     pub(crate) limit: String,
     /// The plain value, such as an IP address or an API key: one for each part of a list of keys, and
     /// none for `global`
-    #[arg(allow_hyphen_values = true)]
     pub(crate) key: Vec<String>,
+    /// Take KEY as `top` and the log show it, such as id:acme
+    #[arg(long)]
+    pub(crate) stored: bool,
+}
+
+impl Cli {
+    pub(crate) fn read() -> Self {
+        Self::parse_from(flags_first(std::env::args_os().collect()))
+    }
+}
+
+/// A key may start with a hyphen, and flags may follow it. clap allows only one of the two, so for the commands that
+/// take a key, this moves the flags that it knows ahead of a `--`.
+fn flags_first(mut arguments: Vec<OsString>) -> Vec<OsString> {
+    let mut cli = Cli::command();
+    cli.build();
+    let command = arguments.get(1).and_then(|name| cli.find_subcommand(name));
+    let Some(command) =
+        command.filter(|command| command.get_positionals().any(|argument| argument.get_id() == "key"))
+    else {
+        return arguments;
+    };
+    let (mut rest, mut values) = (arguments.split_off(2).into_iter(), Vec::new());
+    while let Some(argument) = rest.next() {
+        let text = argument.to_string_lossy().into_owned();
+        let name = text.strip_prefix("--").map(|flag| flag.split_once('=').map_or(flag, |(name, _)| name));
+        match command.get_arguments().find(|flag| name.is_some() && flag.get_long() == name) {
+            _ if text == "--" => values.extend(&mut rest),
+            Some(flag) if flag.get_action().takes_values() && !text.contains('=') => {
+                arguments.extend([argument].into_iter().chain(rest.next()))
+            }
+            Some(_) => arguments.push(argument),
+            None if text == "-h" && values.len() < 2 => arguments.push(argument),
+            None => values.push(argument),
+        }
+    }
+    arguments.into_iter().chain(["--".into()]).chain(values).collect()
 }

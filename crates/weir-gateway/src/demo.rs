@@ -1,6 +1,6 @@
 //! Bare `weir`: the real gateway, in front of an upstream of its own.
 
-use std::{convert::Infallible, io::Write, time::Duration};
+use std::{convert::Infallible, io::Write, path::Path, time::Duration};
 
 use http::Response;
 use http_body_util::Full;
@@ -24,12 +24,12 @@ pub(crate) async fn run(listen: &str) -> Result<(), BoxError> {
         async |_| Ok::<_, Infallible>(Response::new(Full::new(Bytes::from("Hello from behind the weir.\n"))));
     upstream.serve(&Lifetime::default(), move |_| hyper::service::service_fn(hello));
 
-    let gateway = Gateway::start(&Settings::read(config)?)?;
+    let gateway = Gateway::start(&Settings::read(config, Path::new(""))?).await?;
     let _ = writeln!(
         std::io::stdout(),
         "Each client gets 10 requests a minute. Run this 11 times:\n\n    curl -i http://{}/\n",
-        gateway.address
+        gateway.doors.addresses[0]
     );
-    gateway.run_until_stopped(Duration::from_secs(1)).await;
+    gateway.run_until_stopped(Duration::ZERO, Duration::from_secs(1)).await;
     Ok(())
 }

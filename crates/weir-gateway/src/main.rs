@@ -1,26 +1,32 @@
-//! `weir`: a rate-limiting reverse proxy, built on the public API of `tower-weir`.
+//! `weir`: a rate-limiting reverse proxy, and a source of decisions for other proxies. It is
+//! built on the public API of `tower-weir`.
 
 mod admin;
+mod capacity;
 mod cli;
 mod commands;
 mod demo;
+mod doors;
+#[cfg(feature = "envoy")]
+mod envoy;
+mod forward_auth;
 mod listener;
 mod logging;
 mod proxy;
 mod reload;
+mod seldom;
 mod serve;
 mod settings;
 mod workers;
 
 use std::{io::Write, process::ExitCode};
 
-use clap::Parser;
 use tower_weir::BoxError;
 
 use self::cli::{Cli, Command};
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::read();
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
     let result = runtime.map_err(BoxError::from).and_then(|runtime| {
         let result = runtime.block_on(run(cli));
@@ -45,16 +51,27 @@ fn main() -> ExitCode {
 async fn run(cli: Cli) -> Result<String, BoxError> {
     match cli.command {
         None => {
-            logging::start(logging::Format::Text);
+            let _log = logging::start(logging::Format::Text);
             demo::run(&cli.listen).await.map(|()| String::new())
         }
-        Some(Command::Serve { file, log_format, drain_timeout }) => {
-            logging::start(log_format);
-            serve::file(file, drain_timeout).await.map(|()| String::new())
+        Some(Command::Serve { file, log_format, drain_timeout, drain_delay }) => {
+            let _log = logging::start(log_format);
+            serve::file(file, drain_delay.unwrap_or_default(), drain_timeout).await.map(|()| String::new())
         }
-        Some(Command::Check { file, connect }) => commands::check(&file, connect).await,
-        Some(Command::Explain { file, method, path }) => commands::explain(&file, &method, &path),
-        Some(Command::Inspect(counter)) => commands::inspect(&counter).await,
-        Some(Command::Reset(counter)) => commands::reset(&counter).await,
+        Some(Command::Check { file, connect }) => commands::check::run(&file, connect).await,
+        Some(Command::Explain { file, method, path, headers, ip }) => {
+            commands::explain::run(&file, &method, &path, &headers, ip)
+        }
+        Some(Command::Inspect(counter)) => commands::inspect::run(&counter).await,
+        Some(Command::Reset(counter)) => commands::reset::run(&counter).await,
+        Some(Command::Top { file, limit, json }) => commands::top::run(&file, limit.as_deref(), json).await,
+        Some(Command::Block { counter, time }) => commands::block::run(&counter, time).await,
+        Some(Command::Override { counter, rate, time, .. }) => {
+            commands::overrides::change(&counter, rate.as_deref(), time).await
+        }
+        Some(Command::Overrides { file }) => commands::overrides::list(&file).await,
+        Some(Command::Replay { file, logs, json, html }) => {
+            commands::replay::run(&file, &logs, json, html.as_deref())
+        }
     }
 }

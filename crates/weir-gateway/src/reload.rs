@@ -1,58 +1,59 @@
-//! Applies the file again when it changes, and on SIGHUP.
+//! Applies the file again when it or one that it names changes, and on SIGHUP.
 
-use std::{io, net::SocketAddr, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
-use tokio::signal::unix::{Signal, SignalKind, signal};
-use tower_weir::{BoxError, Limiter, RateLimitLayer};
+use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
+    time::timeout,
+};
+use tower_weir::BoxError;
 
-use crate::{proxy::Proxy, settings::Settings};
+use crate::{doors::Doors, settings::Settings};
 
 /// Looking at the path, rather than watching a file, also catches a rename and a swapped symlink.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// A reload can fail for a reason outside the files, such as a lack of descriptors, so it is tried again.
+const POLLS_TO_RETRY: u32 = 8;
 
-/// What tells one version of the file from another, or `None` while there is no file.
+/// What tells one version of a file from another, or `None` while there is no file.
 type Version = Option<(u64, u64, i64, i64)>;
 
 pub(crate) struct Reloader {
     path: PathBuf,
+    /// The version of the rules file that was read last.
     applied: Version,
+    /// The same for the files that it names.
+    others: Vec<(PathBuf, Version)>,
     hangup: Signal,
 }
 
 impl Reloader {
     pub(crate) fn new(path: PathBuf) -> io::Result<Self> {
-        let mut reloader = Self { path, applied: None, hangup: signal(SignalKind::hangup())? };
-        reloader.applied = reloader.version();
-        Ok(reloader)
+        Ok(Self { applied: version(&path), others: Vec::new(), path, hangup: signal(SignalKind::hangup())? })
     }
 
-    pub(crate) async fn run(
-        mut self,
-        running: Settings,
-        admin: Option<SocketAddr>,
-        limiter: Limiter,
-        layer: RateLimitLayer,
-        proxy: Arc<Proxy>,
-    ) {
+    pub(crate) async fn run(mut self, running: Settings, doors: Arc<Doors>) {
+        let (mut latest, mut last_error) = (running.clone(), None);
+        self.others = others(&latest);
         loop {
-            self.changed().await;
-            self.applied = self.version();
-            let file = self.path.display();
+            let is_retry = !self.changed(&latest, last_error.is_some()).await;
+            (self.applied, self.others) = (version(&self.path), others(&latest));
             let result = tokio::task::block_in_place(|| {
                 let settings = Settings::load(&self.path)?;
-                if settings
-                    .upstream
-                    .as_ref()
-                    .zip(admin)
-                    .is_some_and(|(uri, admin)| crate::settings::reaches(uri, admin))
-                {
-                    return Err("`upstream` leads to the running admin listener".into());
-                }
-                proxy.update(&settings)?;
-                layer.set_rules(settings.config.rules());
-                settings.config.renew_credentials(&limiter);
+                doors.update(&settings)?;
                 Ok::<_, BoxError>(settings)
             });
+            let error = result.as_ref().err().map(ToString::to_string);
+            if is_retry && error == last_error {
+                continue;
+            }
+            last_error = error;
             metrics::counter!("weir_reloads_total", "result" => if result.is_ok() { "ok" } else { "error" })
                 .increment(1);
             match result {
@@ -60,27 +61,39 @@ impl Reloader {
                     for setting in settings.need_restart(&running) {
                         tracing::warn!(setting, "this setting has changed, and needs a restart to apply");
                     }
-                    tracing::info!(%file, "reloaded");
+                    tracing::info!(file = %self.path.display(), "reloaded");
+                    latest = settings;
                 }
                 Err(error) => tracing::error!(%error, "cannot reload; the old rules stay"),
             }
         }
     }
 
-    /// Waits for a signal, or until a new version has stayed the same for two looks. A file that is half
-    /// written could otherwise load, with half of its limits.
-    async fn changed(&mut self) {
-        let mut seen = self.applied;
-        while tokio::time::timeout(POLL_INTERVAL, self.hangup.recv()).await.is_err() {
-            let before = std::mem::replace(&mut seen, self.version());
-            if seen != self.applied && seen == before {
-                return;
+    /// Waits for a signal, or until a new version has stayed the same for two looks. A file that is half written could
+    /// otherwise load, with half of its limits. If it `has_failed`, it also ends after a while, and then gives `false`.
+    async fn changed(&mut self, latest: &Settings, has_failed: bool) -> bool {
+        let applied = (self.applied, self.others.clone());
+        let (mut seen, mut polls) = (applied.clone(), 0);
+        while timeout(POLL_INTERVAL, self.hangup.recv()).await.is_err() {
+            let before = std::mem::replace(&mut seen, (version(&self.path), others(latest)));
+            polls += u32::from(has_failed);
+            if seen == before && (seen != applied || polls >= POLLS_TO_RETRY) {
+                return seen != applied;
             }
         }
+        true
     }
+}
 
-    fn version(&self) -> Version {
-        let file = std::fs::metadata(&self.path).ok()?;
-        Some((file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
-    }
+#[cfg_attr(not(feature = "envoy"), allow(unused_variables))]
+fn others(settings: &Settings) -> Vec<(PathBuf, Version)> {
+    #[cfg(feature = "envoy")]
+    return settings.envoy.files().into_iter().map(|path| (path.clone(), version(&path))).collect();
+    #[cfg(not(feature = "envoy"))]
+    Vec::new()
+}
+
+fn version(path: &Path) -> Version {
+    let file = std::fs::metadata(path).ok()?;
+    Some((file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
 }

@@ -1,93 +1,75 @@
 //! The gateway from start to stop.
 
-use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
-
-use http::Request;
-use hyper::{body::Incoming, service::service_fn};
-use tokio::signal::unix::{Signal, SignalKind, signal};
-use tower::{Layer, Service};
-use tower_weir::{BoxError, Limiter, PeerAddr, RateLimitLayer};
-
-use crate::{
-    admin,
-    listener::{Lifetime, Listener},
-    proxy::{Proxy, prepare_for_limiter},
-    reload::Reloader,
-    settings::Settings,
-    workers::Workers,
+use std::{
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
-pub(crate) async fn file(path: PathBuf, drain_timeout: Duration) -> Result<(), BoxError> {
+use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
+    time::{sleep, timeout},
+};
+use tower_weir::{BoxError, Limiter};
+
+use crate::{
+    admin, doors::Doors, listener::Lifetime, reload::Reloader, settings::Settings, workers::Workers,
+};
+
+pub(crate) async fn file(
+    path: PathBuf,
+    drain_delay: Duration,
+    drain_timeout: Duration,
+) -> Result<(), BoxError> {
     // Made first, so that a change or a SIGHUP during start-up is not missed.
     let reloader = Reloader::new(path.clone())?;
     let settings = Settings::load(&path)?;
-    let gateway = Gateway::start(&settings)?;
-    tokio::spawn(reloader.run(
-        settings,
-        gateway.admin,
-        gateway.limiter.clone(),
-        gateway.layer.clone(),
-        gateway.proxy.clone(),
-    ));
-    gateway.run_until_stopped(drain_timeout).await;
+    let gateway = Gateway::start(&settings).await?;
+    tokio::spawn(reloader.run(settings, gateway.doors.clone()));
+    gateway.run_until_stopped(drain_delay, drain_timeout).await;
     Ok(())
 }
 
 pub(crate) struct Gateway {
-    pub(crate) address: SocketAddr,
-    admin: Option<SocketAddr>,
+    pub(crate) doors: Arc<Doors>,
     limiter: Limiter,
-    layer: RateLimitLayer,
-    proxy: Arc<Proxy>,
+    is_ready: Arc<AtomicBool>,
     lifetime: Lifetime,
     stop_signals: [Signal; 2],
     _workers: Workers,
 }
 
 impl Gateway {
-    pub(crate) fn start(settings: &Settings) -> Result<Self, BoxError> {
+    pub(crate) async fn start(settings: &Settings) -> Result<Self, BoxError> {
+        if settings.listeners().next().is_none() {
+            return Err("`upstream` is missing; add upstream = \"http://127.0.0.1:3000\", or another front door: `forward_auth` or [envoy]".into());
+        }
         let stop_signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
-        let lifetime = Lifetime::default();
-        let proxy = Arc::new(Proxy::new(settings, lifetime.clone())?);
-        let workers = Workers::start()?;
-        let listener = Listener::bind(settings.listen)?.spread_over(&workers);
-        let admin = settings.admin.map(admin::start).transpose()?;
+        let (lifetime, workers, is_ready) =
+            (Lifetime::default(), Workers::start()?, Arc::new(AtomicBool::new(false)));
+        let admin = settings.admin.map(|address| admin::start(address, is_ready.clone())).transpose()?;
         let limiter = settings.config.limiter()?;
-        let layer = RateLimitLayer::new(limiter.clone(), settings.config.rules());
-        let gateway = Self {
-            address: listener.address,
-            admin,
-            limiter,
-            layer,
-            proxy,
-            lifetime,
-            stop_signals,
-            _workers: workers,
-        };
-
-        let (layer, proxy) = (gateway.layer.clone(), gateway.proxy.clone());
-        listener.serve(&gateway.lifetime, move |peer| {
-            let client = proxy.client(peer);
-            let limited = layer.layer(tower::service_fn(move |request| client.clone().forward(request)));
-            service_fn(move |mut request: Request<Incoming>| {
-                request.extensions_mut().insert(PeerAddr::new(peer));
-                prepare_for_limiter(&mut request);
-                // The proxy is always ready.
-                limited.clone().call(request)
-            })
-        });
-        let store = if settings.config.uses_redis() { "redis" } else { "memory" };
-        tracing::info!(address = %gateway.address, store, "listening");
-        Ok(gateway)
+        // The first requests should already have any live overrides. The limiter reports a Redis that is away.
+        let _ = timeout(Duration::from_secs(2), limiter.overrides()).await;
+        let doors = Arc::new(Doors::open(settings, &limiter, admin, &workers, &lifetime).await?);
+        is_ready.store(true, Relaxed);
+        Ok(Self { doors, limiter, is_ready, lifetime, stop_signals, _workers: workers })
     }
 
-    pub(crate) async fn run_until_stopped(mut self, drain_timeout: Duration) {
+    pub(crate) async fn run_until_stopped(mut self, drain_delay: Duration, drain_timeout: Duration) {
         let [terminate, interrupt] = &mut self.stop_signals;
         let mut stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
         stop().await;
-        tracing::info!(timeout = ?drain_timeout, "stopping; finishing the requests in flight");
+        self.is_ready.store(false, Relaxed);
+        self.doors.announce_stop().await;
+        tracing::info!(delay = ?drain_delay, timeout = ?drain_timeout, "stopping; finishing the requests in flight");
         let finish = async {
-            let is_drained = tokio::time::timeout(drain_timeout, self.lifetime.drain()).await.is_ok();
+            // A load balancer needs time to see that, and sends new connections until it has.
+            sleep(drain_delay).await;
+            let is_drained = timeout(drain_timeout, self.lifetime.drain()).await.is_ok();
             self.limiter.flush().await;
             is_drained
         };

@@ -1,5 +1,7 @@
 //! The top-level keys of the rules file.
 
+#[cfg(feature = "envoy")]
+use std::sync::Arc;
 use std::{
     net::{Ipv4Addr, SocketAddr, ToSocketAddrs},
     path::Path,
@@ -12,47 +14,120 @@ use tower_weir::{
     config::{Config, parse_duration},
 };
 
+#[cfg(feature = "envoy")]
+use crate::envoy;
+
 pub(crate) const DEFAULT_LISTEN: &str = "127.0.0.1:8080";
 
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub(crate) config: Config,
     pub(crate) listen: SocketAddr,
-    /// A file without one is still good for an application, and for every command but `serve`.
+    /// A file without a front door is still good for an application, and for every command but `serve`.
     pub(crate) upstream: Option<Uri>,
     pub(crate) upstream_timeout: Duration,
+    pub(crate) forward_auth: Option<SocketAddr>,
+    pub(crate) envoy_listen: Option<SocketAddr>,
+    #[cfg(feature = "envoy")]
+    pub(crate) envoy: Arc<envoy::Settings>,
     pub(crate) admin: Option<SocketAddr>,
+    /// What is doubtful in the gateway's own settings.
+    pub(crate) warnings: Vec<String>,
 }
 
 impl Settings {
     pub(crate) fn load(path: &Path) -> Result<Self, BoxError> {
-        Self::read(Config::load(path)?)
+        Self::read(Config::load(path)?, path)
     }
 
-    pub(crate) fn read(config: Config) -> Result<Self, BoxError> {
+    #[cfg_attr(not(feature = "envoy"), allow(unused_variables))]
+    pub(crate) fn read(config: Config, path: &Path) -> Result<Self, BoxError> {
         let listen =
             config.gateway_setting("listen", address)?.map_or_else(|| address(DEFAULT_LISTEN), Ok)?;
-        let admin = config.gateway_setting("admin", |text| match address(text)? {
-            admin if admin == listen && admin.port() != 0 => {
-                Err("it is the same as `listen`; choose another port".into())
-            }
-            admin => Ok::<_, String>(admin),
-        })?;
-        let upstream = config.gateway_setting("upstream", |text| upstream(text, [Some(listen), admin]))?;
+        let has_upstream = config.gateway_setting("upstream", |_| Ok::<_, String>(()))?.is_some();
+        let mut own = Vec::from_iter(has_upstream.then_some(("listen", listen)));
+        let mut listener = |key: &'static str| {
+            config.gateway_setting(key, |text| {
+                let address = address(text)?;
+                if let Some((other, _)) =
+                    own.iter().find(|(_, known)| *known == address && address.port() != 0)
+                {
+                    return Err(format!("it is the same as `{other}`; choose another port"));
+                }
+                own.push((key, address));
+                Ok(address)
+            })
+        };
+        let (admin, forward_auth, envoy_listen) =
+            (listener("admin")?, listener("forward_auth")?, listener("envoy.listen")?);
+        let upstream = config.gateway_setting("upstream", |text| upstream(text, &own))?;
         let upstream_timeout =
             config.gateway_setting("upstream_timeout", parse_duration)?.unwrap_or(Duration::from_secs(60));
-        Ok(Self { config, listen, upstream, upstream_timeout, admin })
+
+        let mut warnings = Vec::new();
+        if forward_auth.is_some() {
+            check_forward_auth(&config, has_upstream, &mut warnings)?;
+        }
+        #[cfg(not(feature = "envoy"))]
+        config.gateway_setting("envoy.listen", |_| {
+            Err::<(), _>(
+                "this `weir` was built without its `envoy` feature; build it with the default features",
+            )
+        })?;
+        #[cfg(feature = "envoy")]
+        let envoy = Arc::new(envoy::Settings::read(&config, path, &mut warnings)?);
+        Ok(Self {
+            config,
+            listen,
+            upstream,
+            upstream_timeout,
+            forward_auth,
+            envoy_listen,
+            #[cfg(feature = "envoy")]
+            envoy,
+            admin,
+            warnings,
+        })
+    }
+
+    /// The address of each front door.
+    pub(crate) fn listeners(&self) -> impl Iterator<Item = SocketAddr> {
+        [self.upstream.as_ref().map(|_| self.listen), self.forward_auth, self.envoy_listen]
+            .into_iter()
+            .flatten()
     }
 
     /// The settings that differ from `running` and cannot change while it runs.
     pub(crate) fn need_restart(&self, running: &Self) -> impl Iterator<Item = &'static str> {
         let settings = [
             ("listen", self.listen != running.listen),
+            ("upstream", self.upstream.is_some() != running.upstream.is_some()),
+            ("forward_auth", self.forward_auth != running.forward_auth),
+            ("envoy.listen", self.envoy_listen != running.envoy_listen),
             ("admin", self.admin != running.admin),
             ("[store]", self.config.needs_new_limiter(&running.config)),
         ];
         settings.into_iter().filter(|(_, has_changed)| *has_changed).map(|(name, _)| name)
     }
+}
+
+fn check_forward_auth(
+    config: &Config,
+    has_upstream: bool,
+    warnings: &mut Vec<String>,
+) -> Result<(), BoxError> {
+    config.gateway_setting("forward_auth", |_| match config.rules().client_ip().trusts_any() {
+        true => Ok(()),
+        false => Err(r#"only trusted proxies may call it; name yours in [client_ip], as in trusted_proxies = ["127.0.0.1"]"#),
+    })?;
+    if let Some(limit) = config.needs_response() {
+        let problem = format!("{limit}, which `forward_auth` cannot do, as it never sees the response");
+        if !has_upstream {
+            return Err(format!("{problem}; remove that, or use `upstream`").into());
+        }
+        warnings.push(format!("{problem}; the limit holds only for requests to `listen`"));
+    }
+    Ok(())
 }
 
 pub(crate) fn address(text: &str) -> Result<SocketAddr, String> {
@@ -65,7 +140,7 @@ pub(crate) fn address(text: &str) -> Result<SocketAddr, String> {
 }
 
 /// The text is never quoted back, as it may hold a password.
-fn upstream(text: &str, own: [Option<SocketAddr>; 2]) -> Result<Uri, &'static str> {
+fn upstream(text: &str, own: &[(&str, SocketAddr)]) -> Result<Uri, &'static str> {
     const FORM: &str = "write a scheme, a host and a port, such as \"http://127.0.0.1:3000\"";
     let uri: Uri = text.trim().parse().map_err(|_| FORM)?;
     let (Some("http" | "https"), Some(authority)) = (uri.scheme_str(), uri.authority()) else {
@@ -80,7 +155,7 @@ fn upstream(text: &str, own: [Option<SocketAddr>; 2]) -> Result<Uri, &'static st
     if authority.host().is_empty() || authority.as_str() != authority.host() && authority.port().is_none() {
         return Err(FORM);
     }
-    if own.into_iter().flatten().any(|own| reaches(&uri, own)) {
+    if own.iter().any(|(_, own)| reaches(&uri, *own)) {
         return Err("it leads back to this gateway's own listener; name the service behind it");
     }
     Ok(uri)

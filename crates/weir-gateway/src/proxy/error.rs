@@ -1,73 +1,98 @@
 //! The gateway's own error responses.
 
-use std::{
-    error::Error,
-    time::{Duration, Instant},
-};
+use std::error::Error;
 
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
-use http_body_util::Full;
-use hyper_util::client::legacy;
-use parking_lot::Mutex;
 use serde_json::json;
 use tower_weir::BoxError;
+
+use crate::seldom::Seldom;
 
 pub(super) enum ProxyError {
     /// The request does not name a path.
     Target,
+    Host,
     Body,
+    StalledBody,
+    CodedRequest,
+    CodedResponse,
     Unreachable(BoxError),
     UnaskedUpgrade,
     Silent,
 }
 
-impl From<legacy::Error> for ProxyError {
-    fn from(error: legacy::Error) -> Self {
-        // hyper blames its user, which is us, for a body that the client broke off.
-        let cause = error.source().and_then(|cause| cause.downcast_ref::<hyper::Error>());
-        if cause.is_some_and(hyper::Error::is_user) { Self::Body } else { Self::Unreachable(error.into()) }
-    }
-}
-
-impl From<hyper::Error> for ProxyError {
-    fn from(error: hyper::Error) -> Self {
-        if error.is_user() { Self::Body } else { Self::Unreachable(error.into()) }
-    }
-}
-
 impl ProxyError {
-    pub(super) fn into_response(self) -> Response<Full<Bytes>> {
-        let (status, detail) = match &self {
-            Self::Target => (StatusCode::BAD_REQUEST, "the request's target must be a path"),
-            Self::Body => (StatusCode::BAD_REQUEST, "the request's body could not be read"),
-            Self::Unreachable(_) => (StatusCode::BAD_GATEWAY, "the upstream failed"),
-            Self::UnaskedUpgrade => (StatusCode::BAD_GATEWAY, "the upstream switched protocols unasked"),
-            Self::Silent => (StatusCode::GATEWAY_TIMEOUT, "the upstream did not answer in time"),
+    pub(super) fn sending(error: BoxError) -> Self {
+        // hyper blames its user, which is us, for a body that the client broke off.
+        let is_ours = causes(&*error).any(|cause| cause.downcast_ref().is_some_and(hyper::Error::is_user));
+        if is_ours { Self::Body } else { Self::Unreachable(error) }
+    }
+
+    /// A gRPC call, which has this content type, gets a gRPC status.
+    pub(super) fn into_response(self, grpc: Option<HeaderValue>) -> Response<Bytes> {
+        const DEADLINE_EXCEEDED: u16 = 4;
+        const UNIMPLEMENTED: u16 = 12;
+        const INTERNAL: u16 = 13;
+        const UNAVAILABLE: u16 = 14;
+        let (status, code, detail) = match &self {
+            Self::Target => (StatusCode::BAD_REQUEST, INTERNAL, "the request's target must be a path"),
+            Self::Host => (StatusCode::BAD_REQUEST, INTERNAL, "the request must have one valid Host header"),
+            Self::Body => (StatusCode::BAD_REQUEST, INTERNAL, "the request's body could not be read"),
+            Self::StalledBody => {
+                (StatusCode::REQUEST_TIMEOUT, DEADLINE_EXCEEDED, "the request's body did not come in time")
+            }
+            Self::CodedRequest => (
+                StatusCode::NOT_IMPLEMENTED,
+                UNIMPLEMENTED,
+                "the only transfer coding is chunked; use Content-Encoding",
+            ),
+            Self::CodedResponse => (
+                StatusCode::BAD_GATEWAY,
+                UNAVAILABLE,
+                "the upstream used a transfer coding other than chunked",
+            ),
+            Self::Unreachable(_) => (StatusCode::BAD_GATEWAY, UNAVAILABLE, "the upstream failed"),
+            Self::UnaskedUpgrade => {
+                (StatusCode::BAD_GATEWAY, UNAVAILABLE, "the upstream switched protocols unasked")
+            }
+            Self::Silent => {
+                (StatusCode::GATEWAY_TIMEOUT, DEADLINE_EXCEEDED, "the upstream did not answer in time")
+            }
         };
-        if status.is_server_error() {
+        if matches!(status, StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT) {
             self.report(status, detail);
+        }
+
+        let mut response = Response::new(Bytes::new());
+        if let Some(content_type) = grpc {
+            response.headers_mut().insert(CONTENT_TYPE, content_type);
+            response.headers_mut().insert("grpc-status", code.into());
+            response.headers_mut().insert("grpc-message", HeaderValue::from_static(detail));
+            return response;
         }
         let title = status.canonical_reason();
         let json =
             json!({ "type": "about:blank", "title": title, "status": status.as_u16(), "detail": detail });
-        let mut response = Response::new(json.to_string().into());
-        *response.status_mut() = status;
+        (*response.status_mut(), *response.body_mut()) = (status, json.to_string().into());
         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
         response
     }
 
-    /// Logs at most a line a second, and nothing of the request, which may hold secrets.
+    /// Logs nothing of the request, which may hold secrets.
     fn report(&self, status: StatusCode, detail: &str) {
-        static LAST: Mutex<Option<Instant>> = Mutex::new(None);
+        static WARNING: Seldom = Seldom::new();
         metrics::counter!("weir_upstream_errors_total", "status" => status.as_u16().to_string()).increment(1);
-        let mut last = LAST.lock();
-        if last.is_none_or(|last| last.elapsed() >= Duration::from_secs(1)) {
-            *last = Some(Instant::now());
-            let first: Option<&dyn Error> =
-                if let Self::Unreachable(error) = self { Some(&**error) } else { None };
-            let cause = std::iter::successors(first, |&error| error.source()).last();
+        if WARNING.is_due() {
+            let cause = if let Self::Unreachable(error) = self { causes(&**error).last() } else { None };
             tracing::warn!(status = status.as_u16(), cause = cause.map(ToString::to_string), "{detail}");
         }
     }
+}
+
+/// An error, and then each that led to it.
+pub(super) fn causes<'a>(
+    error: &'a (dyn Error + 'static),
+) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| error.source())
 }

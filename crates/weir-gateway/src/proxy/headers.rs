@@ -3,13 +3,15 @@
 use std::net::IpAddr;
 
 use http::{
-    HeaderMap, HeaderName, HeaderValue, Request, Response, Version,
+    HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Version,
     header::{
-        CONNECTION, CONTENT_LENGTH, COOKIE, HOST, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE,
-        TRANSFER_ENCODING, UPGRADE,
+        CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, COOKIE, HOST, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE,
+        TRANSFER_ENCODING, UPGRADE, VIA,
     },
     request::Parts,
 };
+
+use super::error::ProxyError;
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
@@ -34,14 +36,37 @@ pub(super) fn asks_for_websocket<B>(request: &Request<B>) -> bool {
         && has_token(headers, CONNECTION, "upgrade")
 }
 
-/// Makes the changes that the limiter must see too, or it would count a key that the upstream never gets.
-pub(crate) fn prepare_for_limiter<B>(request: &mut Request<B>) {
-    // A host in the target wins over the Host header, and is no more than a name to pass on.
-    let authority = request.uri().authority().and_then(|authority| authority.as_str().rsplit('@').next());
-    if let Some(host) = authority.and_then(|host| host.parse().ok()) {
-        request.headers_mut().insert(HOST, host);
+/// Refuses a request that we and the upstream might read differently.
+pub(super) fn check(request: &Parts) -> Result<(), ProxyError> {
+    let mut hosts = request.headers.get_all(HOST).iter().map(HeaderValue::as_bytes);
+    let is_valid =
+        |host: &[u8]| host.iter().all(|byte| byte.is_ascii_graphic() && !b"/\\@?#,".contains(byte));
+    if !hosts.next().map_or(request.version != Version::HTTP_11, is_valid) || hosts.next().is_some() {
+        return Err(ProxyError::Host);
     }
-    remove_named_by_connection(request.headers_mut());
+    if is_coded(&request.headers) { Err(ProxyError::CodedRequest) } else { Ok(()) }
+}
+
+/// Whether the body has a transfer coding that hyper does not undo. Its label is hop-by-hop, and would be lost.
+pub(super) fn is_coded(headers: &HeaderMap) -> bool {
+    headers.contains_key(TRANSFER_ENCODING)
+        && !tokens(headers, TRANSFER_ENCODING).map(str::to_ascii_lowercase).eq(["chunked"])
+}
+
+/// The content type of a gRPC or gRPC-Web call.
+pub(super) fn grpc_type(request: &Parts) -> Option<&HeaderValue> {
+    let kind = (request.method == Method::POST).then(|| request.headers.get(CONTENT_TYPE))??;
+    kind.as_bytes().starts_with(b"application/grpc").then_some(kind)
+}
+
+/// Makes the changes that the limiter must see too, or it would count a key that the upstream never gets.
+pub(super) fn prepare_for_limiter(request: &mut Parts) {
+    // A host in the target wins over the Host header, and is no more than a name to pass on.
+    let authority = request.uri.authority().and_then(|authority| authority.as_str().rsplit('@').next());
+    if let Some(host) = authority.and_then(|host| host.parse().ok()) {
+        request.headers.insert(HOST, host);
+    }
+    remove_named_by_connection(&mut request.headers);
 }
 
 pub(super) fn prepare_request(request: &mut Parts, peer: &Peer, trusted: bool, websocket: bool) {
@@ -54,6 +79,13 @@ pub(super) fn prepare_request(request: &mut Parts, peer: &Peer, trusted: bool, w
     if request.version == Version::HTTP_2 {
         join(headers, COOKIE, "; ", None);
     }
+
+    let via = match request.version {
+        Version::HTTP_10 => "1.0 weir",
+        Version::HTTP_2 => "2 weir",
+        _ => "1.1 weir",
+    };
+    join(headers, VIA, ", ", Some(&HeaderValue::from_static(via)));
 
     if !trusted {
         for name in [FORWARDED_FOR, FORWARDED_HOST, FORWARDED_PROTO] {

@@ -1,4 +1,4 @@
-//! Forwards an admitted request to the upstream, and its response back.
+//! The proxy: it has each request decided, and forwards an admitted one to the upstream.
 
 mod download;
 mod error;
@@ -8,16 +8,22 @@ mod tunnel;
 mod upload;
 mod upstream;
 
-use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+use std::{convert::Infallible, future::poll_fn, net::SocketAddr, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
-use http::{Method, Request, Response, StatusCode};
+use http::{
+    HeaderValue, Method, Request, Response, StatusCode, Version,
+    header::{CONNECTION, EXPECT},
+};
 use http_body_util::{Either, Full};
-use hyper::body::Incoming;
-use tower_weir::{Allowed, BoxError, ClientIp};
+use hyper::{
+    body::Incoming,
+    service::{Service, service_fn},
+};
+use tower::Layer;
+use tower_weir::{Allowed, BoxError, ClientIp, PeerAddr, RateLimitLayer, ResponseBody};
 
-pub(crate) use self::headers::prepare_for_limiter;
 use self::{download::Download, error::ProxyError, headers::Peer, upload::Upload, upstream::Upstream};
 use crate::{listener::Lifetime, settings::Settings};
 
@@ -65,29 +71,67 @@ impl Proxy {
         Ok(())
     }
 
-    pub(crate) fn client(self: &Arc<Self>, peer: SocketAddr) -> Arc<Client> {
-        Arc::new(Client { proxy: self.clone(), peer: Peer::new(peer.ip()) })
+    /// The service for one connection.
+    pub(crate) fn service(
+        self: &Arc<Self>,
+        layer: &RateLimitLayer,
+        peer: SocketAddr,
+    ) -> impl Service<
+        Request<Incoming>,
+        Response = Response<ResponseBody<Body>>,
+        Error = Infallible,
+        Future: Send,
+    > + use<> {
+        let client = Arc::new(Client { proxy: self.clone(), peer: Peer::new(peer.ip()) });
+        let limited = layer.layer(tower::service_fn(move |request| client.clone().forward(request)));
+        service_fn(move |request: Request<Incoming>| {
+            let (mut head, body) = request.into_parts();
+            let (upload, is_http1) = (Upload::new(body), head.version < Version::HTTP_2);
+            // Reading the body would tell a client that has asked to go ahead and send it.
+            let reads_ahead = !upload.is_empty() && !head.headers.contains_key(EXPECT);
+            let limited = headers::check(&head).map(|()| {
+                head.extensions.insert(PeerAddr::new(peer));
+                headers::prepare_for_limiter(&mut head);
+                // The proxy is always ready.
+                tower::Service::call(&mut limited.clone(), Request::from_parts(head, upload.clone()))
+            });
+            async move {
+                let refusal = |error: ProxyError| error.into_response(None).map(ResponseBody::from);
+                let mut response = match limited {
+                    Ok(limited) => tokio::select! {
+                        biased;
+                        () = poll_fn(|cx| upload.poll_read_ahead(cx)), if reads_ahead => refusal(ProxyError::Body),
+                        Ok(response) = limited => response,
+                    },
+                    Err(error) => refusal(error),
+                };
+                // A client's pool must know that the connection ends with a body that was refused.
+                if is_http1 && response.status().as_u16() >= 400 && upload.is_far_from_read() {
+                    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                }
+                Ok(response)
+            }
+        })
     }
 }
 
 /// The proxy as one connection uses it.
-pub(crate) struct Client {
+struct Client {
     proxy: Arc<Proxy>,
     peer: Peer,
 }
 
 impl Client {
-    pub(crate) async fn forward(
-        self: Arc<Self>,
-        request: Request<Incoming>,
-    ) -> Result<Response<Body>, Infallible> {
-        Ok(match self.try_forward(request).await {
+    async fn forward(self: Arc<Self>, request: Request<Upload>) -> Result<Response<Body>, Infallible> {
+        let (head, upload) = request.into_parts();
+        let grpc = headers::grpc_type(&head).cloned();
+        Ok(match self.try_forward(Request::from_parts(head, upload)).await {
             Ok(response) => response.map(Either::Left),
-            Err(error) => error.into_response().map(Either::Right),
+            Err(error) => error.into_response(grpc).map(|body| Either::Right(body.into())),
         })
     }
 
-    async fn try_forward(&self, mut request: Request<Incoming>) -> Result<Response<Download>, ProxyError> {
+    async fn try_forward(&self, mut request: Request<Upload>) -> Result<Response<Download>, ProxyError> {
         if request.method() == Method::CONNECT {
             return Err(ProxyError::Target);
         }
@@ -95,14 +139,15 @@ impl Client {
         let downstream = headers::asks_for_websocket(&request).then(|| hyper::upgrade::on(&mut request));
         // A tunnel outlives its response, so it takes the request's slots along.
         let permit = downstream.as_ref().and_then(|_| request.extensions().get().map(Allowed::permit));
-        let (mut parts, body) = request.into_parts();
-        let (body, progress) = Upload::watch(body);
+        let (mut head, upload) = request.into_parts();
         let trusted = destination.client_ip.trusts(self.peer.address);
-        headers::prepare_request(&mut parts, &self.peer, trusted, downstream.is_some());
+        headers::prepare_request(&mut head, &self.peer, trusted, downstream.is_some());
 
-        let response = destination.upstream.send(Request::from_parts(parts, body));
-        let mut response =
-            progress.unless_stalled(destination.timeout, response).await.ok_or(ProxyError::Silent)??;
+        let response = destination.upstream.send(head, &upload);
+        let mut response = upload.unless_stalled(destination.timeout, response).await??;
+        if headers::is_coded(response.headers()) {
+            return Err(ProxyError::CodedResponse);
+        }
         let switching = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         if switching {
             let downstream = downstream.ok_or(ProxyError::UnaskedUpgrade)?;

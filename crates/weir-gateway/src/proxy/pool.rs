@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep};
 use tower::ServiceExt;
 use tower_weir::BoxError;
 
-use super::upload::Upload;
+use super::upload::Attempt;
 
 /// Servers such as Node's close after 5 s, and a POST that meets that close cannot be sent again.
 pub(super) const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
@@ -25,7 +25,7 @@ pub(super) const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 pub(super) struct Pool {
     connector: HttpsConnector<HttpConnector>,
     /// With when each expires, the earliest first.
-    idle: Mutex<Vec<(SendRequest<Upload>, Instant)>>,
+    idle: Mutex<Vec<(SendRequest<Attempt>, Instant)>>,
 }
 
 impl Pool {
@@ -51,7 +51,7 @@ impl Pool {
         Ok(Loan { sender: Some(sender), pool: self.clone() })
     }
 
-    fn put_back(&self, sender: SendRequest<Upload>) {
+    fn put_back(&self, sender: SendRequest<Attempt>) {
         self.idle.lock().push((sender, Instant::now() + IDLE_TIMEOUT));
     }
 }
@@ -68,12 +68,12 @@ async fn close_expired(pool: Weak<Pool>) {
 /// A connection, which returns to its pool on drop if it can take another request.
 pub(super) struct Loan {
     /// It is taken only on drop.
-    sender: Option<SendRequest<Upload>>,
+    sender: Option<SendRequest<Attempt>>,
     pool: Arc<Pool>,
 }
 
 impl Loan {
-    pub(super) fn sender(&mut self) -> Option<&mut SendRequest<Upload>> {
+    pub(super) fn sender(&mut self) -> Option<&mut SendRequest<Attempt>> {
         self.sender.as_mut()
     }
 }

@@ -1,4 +1,7 @@
-//! A request's body, watched so that a long upload is not taken for a silent upstream.
+//! A request's body on its way through.
+//!
+//! Its start is kept, so that it can be read while the request waits and sent again if the upstream drops it. Its
+//! progress is watched, so that a long upload is not taken for a silent upstream.
 
 use std::{
     pin::{Pin, pin},
@@ -8,64 +11,198 @@ use std::{
 };
 
 use bytes::Bytes;
+use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
+use tower_weir::BoxError;
 
-pub(super) struct Upload {
+use super::error::ProxyError;
+
+const MAX_KEPT: usize = 64 << 10;
+
+/// The body as the client sends it, if there is one.
+#[derive(Clone)]
+pub(super) struct Upload(Option<Arc<Mutex<Source>>>);
+
+struct Source {
     body: Incoming,
-    progress: Progress,
+    length: Option<u64>,
+    has_ended: bool,
+    kept: Vec<Piece>,
+    kept_bytes: usize,
+    /// Whether `kept` holds all that has been read.
+    is_whole: bool,
+    /// Only the latest attempt may read.
+    attempts: u32,
+    last_progress: Instant,
+    waits_for_client: bool,
 }
 
-/// When the upstream last took a piece of the body, if there is one.
 #[derive(Clone)]
-pub(super) struct Progress(Option<Arc<Mutex<Instant>>>);
+enum Piece {
+    Data(Bytes),
+    Trailers(HeaderMap),
+}
 
-impl Upload {
-    pub(super) fn watch(body: Incoming) -> (Self, Progress) {
-        let progress = Progress((!body.is_end_stream()).then(|| Arc::new(Mutex::new(Instant::now()))));
-        (Self { body, progress: progress.clone() }, progress)
+impl Source {
+    /// Reads one more piece from the client, and keeps it if `keeps`.
+    fn poll_piece(&mut self, cx: &mut Context<'_>, keeps: bool) -> Poll<Option<hyper::Result<Piece>>> {
+        if self.has_ended {
+            return Poll::Ready(None);
+        }
+        self.waits_for_client = true;
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose()?;
+        (self.waits_for_client, self.has_ended) = (false, frame.is_none() || self.body.is_end_stream());
+        let piece = frame.map(|frame| {
+            frame
+                .into_data()
+                .map_or_else(|frame| Piece::Trailers(frame.into_trailers().unwrap_or_default()), Piece::Data)
+        });
+        if let Some(piece) = &piece {
+            if keeps {
+                // Even an empty piece takes room.
+                self.kept_bytes += piece.len().max(64);
+                self.kept.push(piece.clone());
+            } else {
+                (self.is_whole, self.kept) = (false, Vec::new());
+            }
+        }
+        Poll::Ready(piece.map(Ok))
     }
 }
 
-impl Progress {
+impl Piece {
+    fn len(&self) -> usize {
+        if let Self::Data(data) = self { data.len() } else { 0 }
+    }
+}
+
+impl Upload {
+    pub(super) fn new(body: Incoming) -> Self {
+        Self((!body.is_end_stream()).then(|| {
+            Arc::new(Mutex::new(Source {
+                length: body.size_hint().exact(),
+                body,
+                has_ended: false,
+                kept: Vec::new(),
+                kept_bytes: 0,
+                is_whole: true,
+                attempts: 0,
+                last_progress: Instant::now(),
+                waits_for_client: false,
+            }))
+        }))
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// Whether so much is unread that the connection cannot take another request.
+    pub(super) fn is_far_from_read(&self) -> bool {
+        self.0
+            .as_ref()
+            .map(|source| source.lock())
+            .is_some_and(|source| !source.has_ended && source.length.is_none_or(|length| length > 8 << 10))
+    }
+
+    /// Reads the body's start until the first attempt, as only a read shows that the client has hung up. It is ready
+    /// only if the body is broken.
+    pub(super) fn poll_read_ahead(&self, cx: &mut Context<'_>) -> Poll<()> {
+        let Some(mut source) = self.0.as_ref().map(|source| source.lock()) else { return Poll::Pending };
+        while source.attempts == 0 && source.kept_bytes <= MAX_KEPT && !source.has_ended {
+            if let Some(Err(_)) = ready!(source.poll_piece(cx, true)) {
+                return Poll::Ready(());
+            }
+        }
+        Poll::Pending
+    }
+
+    /// The body from its start, unless that is no longer kept.
+    pub(super) fn attempt(&self) -> Option<Attempt> {
+        let mut number = 0;
+        if let Some(mut source) = self.0.as_ref().map(|source| source.lock()) {
+            if !source.is_whole {
+                return None;
+            }
+            number = source.attempts + 1;
+            (source.attempts, source.waits_for_client) = (number, false);
+        }
+        Some(Attempt { upload: self.clone(), number, pieces: 0, bytes: 0 })
+    }
+
     /// Waits for `response`, unless the upload stands still for `patience` first.
     pub(super) async fn unless_stalled<F: Future>(
-        self,
+        &self,
         patience: Duration,
         response: F,
-    ) -> Option<F::Output> {
+    ) -> Result<F::Output, ProxyError> {
         let (mut response, mut since) = (pin!(response), Instant::now());
         loop {
-            match timeout_at(since + patience, &mut response).await {
-                Ok(response) => return Some(response),
-                Err(_) => since = self.0.as_ref().map(|last| *last.lock()).filter(|last| *last > since)?,
+            if let Ok(response) = timeout_at(since + patience, &mut response).await {
+                return Ok(response);
+            }
+            match self.0.as_ref().map(|source| source.lock()) {
+                Some(source) if source.last_progress > since => since = source.last_progress,
+                Some(source) if source.waits_for_client => return Err(ProxyError::StalledBody),
+                _ => return Err(ProxyError::Silent),
             }
         }
     }
 }
 
-impl Body for Upload {
+/// The body as one attempt sends it to the upstream.
+pub(super) struct Attempt {
+    upload: Upload,
+    number: u32,
+    /// How much it has sent.
+    pieces: usize,
+    bytes: u64,
+}
+
+impl Body for Attempt {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = BoxError;
 
     fn poll_frame(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        if let Some(last) = &self.progress.0 {
-            *last.lock() = Instant::now();
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let Self { upload, number, pieces, bytes } = self.get_mut();
+        let Some(mut source) = upload.0.as_ref().map(|source| source.lock()) else {
+            return Poll::Ready(None);
+        };
+        if source.attempts != *number {
+            return Poll::Ready(Some(Err("the request has been sent again".into())));
         }
-        Poll::Ready(frame)
+        let keeps = source.is_whole && source.kept_bytes <= MAX_KEPT;
+        let piece = match source.kept.get(*pieces) {
+            Some(piece) => Some(piece.clone()),
+            None => ready!(source.poll_piece(cx, keeps)).transpose()?,
+        };
+        source.last_progress = Instant::now();
+        Poll::Ready(piece.map(|piece| {
+            (*pieces, *bytes) = (*pieces + 1, *bytes + piece.len() as u64);
+            Ok(match piece {
+                Piece::Data(data) => Frame::data(data),
+                Piece::Trailers(trailers) => Frame::trailers(trailers),
+            })
+        }))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.upload
+            .0
+            .as_ref()
+            .map(|source| source.lock())
+            .is_none_or(|source| source.has_ended && self.pieces >= source.kept.len())
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        let length = self.upload.0.as_ref().map_or(Some(0), |source| source.lock().length);
+        length
+            .map_or_else(SizeHint::default, |length| SizeHint::with_exact(length.saturating_sub(self.bytes)))
     }
 }

@@ -1,13 +1,14 @@
 //! Pooled connections to the one upstream: HTTP/2 for gRPC, and HTTP/1.1 for the rest.
 
-use std::{sync::Arc, time::Duration};
+use std::{error::Error, sync::Arc, time::Duration};
 
+use h2::Reason;
 use http::{
-    HeaderValue, Request, Response, Uri, Version,
-    header::{CONTENT_LENGTH, CONTENT_TYPE, HOST, TRANSFER_ENCODING},
+    Extensions, HeaderValue, Request, Response, Uri, Version,
+    header::{CONNECTION, CONTENT_LENGTH, HOST, TE, TRANSFER_ENCODING},
+    request::Parts,
     uri::Authority,
 };
-use http_body::Body;
 use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::{Client, connect::HttpConnector},
@@ -19,9 +20,10 @@ use tower_weir::BoxError;
 
 use super::{
     download::Download,
-    error::ProxyError,
+    error::{ProxyError, causes},
+    headers::grpc_type,
     pool::{IDLE_TIMEOUT, Pool},
-    upload::Upload,
+    upload::{Attempt, Upload},
 };
 
 pub(super) struct Upstream {
@@ -35,7 +37,7 @@ pub(super) struct Upstream {
 
 struct Pools {
     http1: Arc<Pool>,
-    http2: Client<HttpsConnector<HttpConnector>, Upload>,
+    http2: Client<HttpsConnector<HttpConnector>, Attempt>,
 }
 
 impl Pools {
@@ -67,51 +69,103 @@ impl Upstream {
         Ok(Self { uri, host, tls, pools: ThreadLocal::new() })
     }
 
-    pub(super) async fn send(&self, mut request: Request<Upload>) -> Result<Response<Download>, ProxyError> {
+    pub(super) async fn send(
+        &self,
+        mut head: Parts,
+        upload: &Upload,
+    ) -> Result<Response<Download>, ProxyError> {
         // Only the path and query come from the request, so it can never choose the server.
         let target =
-            request.uri().path_and_query().filter(|target| target.path().starts_with('/') || *target == "*");
+            head.uri.path_and_query().filter(|target| target.path().starts_with('/') || *target == "*");
         let target = target.cloned().ok_or(ProxyError::Target)?;
         let pools = self.pools.get_or(|| Pools::new(&self.tls));
-        if is_grpc(&request) {
+        head.extensions = Extensions::new();
+        if head.version == Version::HTTP_2
+            && grpc_type(&head).is_some_and(|kind| !kind.as_bytes().starts_with(b"application/grpc-web"))
+        {
             let mut uri = self.uri.clone().into_parts();
             uri.path_and_query = Some(target);
-            *request.uri_mut() = Uri::from_parts(uri).map_err(|_| ProxyError::Target)?;
+            head.uri = Uri::from_parts(uri).map_err(|_| ProxyError::Target)?;
             // HTTP/2 forbids a Host that differs from the authority.
-            request.headers_mut().remove(HOST);
-            return Ok(Box::pin(pools.http2.request(request)).await?.map(|body| Download::new(body, None)));
+            head.headers.remove(HOST);
+            return Box::pin(send_grpc(&pools.http2, head, upload)).await;
         }
 
-        (*request.uri_mut(), *request.version_mut()) = (target.into(), Version::HTTP_11);
-        request.headers_mut().entry(HOST).or_insert_with(|| self.host.clone());
-        // Otherwise hyper drops the body of a GET whose length it does not know.
-        if !request.body().is_end_stream() && !request.headers().contains_key(CONTENT_LENGTH) {
-            request.headers_mut().insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        (head.uri, head.version) = (target.into(), Version::HTTP_11);
+        head.headers.entry(HOST).or_insert_with(|| self.host.clone());
+        if head.headers.contains_key(TE) {
+            head.headers.append(CONNECTION, HeaderValue::from_static("te"));
         }
+        // Otherwise hyper drops the body of a GET whose length it does not know.
+        if !upload.is_empty() && !head.headers.contains_key(CONTENT_LENGTH) {
+            head.headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
+        self.send_http1(&pools.http1, head, upload).await
+    }
+
+    /// The upstream can close an idle connection just as a request arrives. That request goes again on a new one, if
+    /// it was never sent or is idempotent.
+    async fn send_http1(
+        &self,
+        pool: &Arc<Pool>,
+        head: Parts,
+        upload: &Upload,
+    ) -> Result<Response<Download>, ProxyError> {
+        let (mut request, mut reused) =
+            (Request::from_parts(head, upload.attempt().ok_or(ProxyError::Body)?), pool.reuse());
         loop {
-            let (mut loan, is_reused) = match pools.http1.reuse() {
-                Some(loan) => (loan, true),
-                None => {
-                    (Box::pin(pools.http1.connect(&self.uri)).await.map_err(ProxyError::Unreachable)?, false)
-                }
+            let is_reused = reused.is_some();
+            let mut loan = match reused.take() {
+                Some(loan) => loan,
+                None => Box::pin(pool.connect(&self.uri)).await.map_err(ProxyError::Unreachable)?,
             };
             let Some(sender) = loan.sender() else { continue };
-            match sender.try_send_request(request).await {
+            let (head, body) = request.into_parts();
+            let copy = (is_reused && head.method.is_idempotent()).then(|| head.clone());
+            let mut failure = match sender.try_send_request(Request::from_parts(head, body)).await {
                 Ok(response) => return Ok(response.map(|body| Download::new(body, Some(loan)))),
-                Err(mut error) => match error.take_message().filter(|_| is_reused) {
-                    Some(unsent) => request = unsent,
-                    None => return Err(error.into_error().into()),
-                },
-            }
+                Err(failure) => failure,
+            };
+            let (unsent, error) = (failure.take_message().filter(|_| is_reused), failure.into_error());
+            let again = || {
+                Some(Request::from_parts(
+                    copy.filter(|_| !error.is_user() && !error.is_parse())?,
+                    upload.attempt()?,
+                ))
+            };
+            request = unsent.or_else(again).ok_or_else(|| ProxyError::sending(error.into()))?;
         }
     }
 }
 
-fn is_grpc(request: &Request<Upload>) -> bool {
-    let grpc =
-        |kind: &[u8]| kind.starts_with(b"application/grpc") && !kind.starts_with(b"application/grpc-web");
-    request.version() == Version::HTTP_2
-        && request.headers().get(CONTENT_TYPE).is_some_and(|kind| grpc(kind.as_bytes()))
+/// An upstream retires a connection with GOAWAY, which says which calls it has not begun. Those go again.
+async fn send_grpc(
+    client: &Client<HttpsConnector<HttpConnector>, Attempt>,
+    head: Parts,
+    upload: &Upload,
+) -> Result<Response<Download>, ProxyError> {
+    const MAX_ATTEMPTS: u32 = 16;
+    let never_ran = |cause: &(dyn Error + 'static)| match (
+        cause.downcast_ref::<h2::Error>(),
+        cause.downcast_ref::<hyper::Error>(),
+    ) {
+        (Some(error), _) => {
+            error.is_remote()
+                && error.reason()
+                    == Some(if error.is_go_away() { Reason::NO_ERROR } else { Reason::REFUSED_STREAM })
+        }
+        (_, error) => error.is_some_and(|error| error.is_canceled() || error.is_closed()),
+    };
+    let (mut body, mut attempts) = (upload.attempt().ok_or(ProxyError::Body)?, 1);
+    loop {
+        let error = match client.request(Request::from_parts(head.clone(), body)).await {
+            Ok(response) => return Ok(response.map(|body| Download::new(body, None))),
+            Err(error) => error,
+        };
+        let again =
+            (attempts < MAX_ATTEMPTS && causes(&error).any(never_ran)).then(|| upload.attempt()).flatten();
+        (body, attempts) = (again.ok_or_else(|| ProxyError::sending(error.into()))?, attempts + 1);
+    }
 }
 
 /// A plain upstream must not need the machine to have root certificates.

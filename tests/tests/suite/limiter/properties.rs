@@ -73,6 +73,29 @@ async fn lua_and_rust_agree() {
                         store.reset(&limits[which], &key).await.unwrap();
                     }
                 }
+                24 | 25 => {
+                    let charge = || [Charge::new(&limits[which], &key).cost(turn % 4 * (scale / 8 + 1))];
+                    let mut seen = Vec::new();
+                    for store in &stores {
+                        let usage = if turn % 3 == 0 {
+                            store.record(charge()).await
+                        } else {
+                            store.refund(charge()).await
+                        };
+                        seen.push(
+                            usage
+                                .map(|usage| {
+                                    (
+                                        Seen::new(true, ms(0), usage.iter()),
+                                        usage[0].used(),
+                                        usage[0].crossed(0.5),
+                                    )
+                                })
+                                .unwrap(),
+                        );
+                    }
+                    assert_eq!(seen[0], seen[1], "{context}");
+                }
                 21..=23 => {
                     let peeks = join_all(stores.iter().map(|store| store.peek(&limits[which], &key))).await;
                     let [rust, lua] = [0, 1].map(|n| Seen::new(false, ms(0), peeks[n].iter()));

@@ -1,0 +1,57 @@
+//! `override` and `overrides`.
+
+use std::{path::Path, time::Duration};
+
+use tower_weir::{BoxError, Override};
+
+use super::{
+    catalog::Catalog,
+    note::note,
+    target::{Target, patiently},
+};
+use crate::cli::Counter;
+
+/// Sets the override, or without a `rate` clears it.
+pub(crate) async fn change(
+    counter: &Counter,
+    rate: Option<&str>,
+    time: Option<Duration>,
+) -> Result<String, BoxError> {
+    let Target { limiter, counters } = Target::find(counter).await?;
+    // An address stands for the client at it, as in the file. Otherwise anybody could claim the override by sending that text.
+    let (limit, key) = counters.last().ok_or("the KEY names no counter")?;
+    let name = limit.name().escape_debug();
+    let Some(rate) = rate else {
+        let had_one = patiently(async || limiter.clear_override(limit, key).await).await?;
+        return Ok(format!(
+            "{name} {key}: {}\n",
+            if had_one { "override cleared" } else { "there is no live override" }
+        ));
+    };
+    let (usual, quota) = (limit.quota(), limit.quota().with_rate(rate)?);
+    patiently(async || limiter.set_override(limit, key, quota, time).await).await?;
+    if !quota.is_unlimited() && (quota.period(), quota.algorithm()) != (usual.period(), usual.algorithm()) {
+        note(format_args!(
+            "the period or the algorithm differs from that of {usual:#}, so the key starts afresh, without any block"
+        ));
+    }
+    let live = limiter.overrides().await?;
+    Ok(live.iter().filter(|one| (one.limit(), one.key()) == (limit.name(), key)).map(line).collect())
+}
+
+pub(crate) async fn list(file: &Path) -> Result<String, BoxError> {
+    let limiter = Catalog::load(file)?.limiter()?;
+    let live = patiently(async || limiter.overrides().await).await?;
+    Ok(if live.is_empty() {
+        "there are no live overrides\n".to_owned()
+    } else {
+        live.iter().map(line).collect()
+    })
+}
+
+fn line(one: &Override) -> String {
+    let ends = one
+        .ends()
+        .map_or("it is cleared".to_owned(), |time| humantime::format_rfc3339_seconds(time).to_string());
+    format!("{} {}: {:#} until {ends}\n", one.limit().escape_debug(), one.key(), one.quota())
+}

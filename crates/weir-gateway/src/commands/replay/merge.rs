@@ -1,0 +1,67 @@
+//! Puts the requests of several logs in order of time, in bounded memory.
+
+use std::{
+    cmp::{Ordering, Reverse},
+    collections::BinaryHeap,
+};
+
+use super::{
+    line::{Line, Reader},
+    source::Source,
+};
+
+/// A line may stand this many places from where it belongs.
+pub(super) const WINDOW: usize = 32_768;
+
+pub(super) struct Merge {
+    pub(super) sources: Vec<Source>,
+    pub(super) reader: Reader,
+    /// The sources that have not ended, the one that is furthest behind first.
+    open: BinaryHeap<Reverse<(Option<u64>, usize)>>,
+    held: BinaryHeap<Held>,
+    count: u64,
+}
+
+/// A line, with its time and its number to keep equal times in order.
+struct Held((u64, u64), Box<Line>);
+
+impl Merge {
+    pub(super) fn new(sources: Vec<Source>, reader: Reader) -> Self {
+        let open = (0..sources.len()).map(|index| Reverse((None, index))).collect();
+        Self { sources, reader, open, held: BinaryHeap::new(), count: 0 }
+    }
+
+    pub(super) fn next(&mut self) -> Result<Option<Line>, String> {
+        while self.held.len() <= WINDOW
+            && let Some(Reverse((_, index))) = self.open.pop()
+        {
+            if let Some(line) = self.sources[index].next(&mut self.reader)? {
+                self.count += 1;
+                self.open.push(Reverse((Some(line.at), index)));
+                self.held.push(Held((line.at, self.count), Box::new(line)));
+            }
+        }
+        Ok(self.held.pop().map(|Held(_, line)| *line))
+    }
+}
+
+/// The earliest is the greatest, and so the first to leave the heap.
+impl Ord for Held {
+    fn cmp(&self, other: &Self) -> Ordering {
+        other.0.cmp(&self.0)
+    }
+}
+
+impl PartialOrd for Held {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Held {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl Eq for Held {}

@@ -1,0 +1,56 @@
+//! What the rules would have done to the traffic in access logs.
+//!
+//! Each `source` gives a `line` at a time, from the `combined` format or from `json`. `merge` puts them in order of
+//! time for the library to decide, and the `outcome` becomes a `report`, or `html`.
+
+mod combined;
+mod html;
+mod json;
+mod line;
+mod merge;
+mod outcome;
+mod report;
+mod source;
+
+use std::path::{Path, PathBuf};
+
+use tower_weir::{BoxError, config::Config, replay::Replay};
+
+use self::{line::Reader, merge::Merge, outcome::Outcome, source::Source};
+use super::note::note;
+
+pub(crate) fn run(
+    file: &Path,
+    logs: &[PathBuf],
+    as_json: bool,
+    html: Option<&Path>,
+) -> Result<String, BoxError> {
+    let mut replay = Replay::new(Config::load(file)?.rules());
+    let paths = if logs.is_empty() { &[PathBuf::from("-")][..] } else { logs };
+    if let Some(html) = html
+        .filter(|html| paths.iter().map(PathBuf::as_path).chain([file]).any(|path| is_same_file(path, html)))
+    {
+        return Err(format!("{} is being read; give --html a new file", html.display()).into());
+    }
+    let sources = paths.iter().map(|path| Source::open(path)).collect::<Result<_, _>>()?;
+    let (mut merge, mut outcome) = (Merge::new(sources, Reader::new(replay.headers())), Outcome::default());
+    while let Some(line) = merge.next()? {
+        let (at, status) = (line.at, line.status);
+        let is_admitted = replay.request(line.time(), &line.into_request(), status);
+        outcome.count(at, is_admitted);
+    }
+    outcome.finish(replay.finish(), merge);
+
+    if let Some(path) = html {
+        std::fs::write(path, html::page(&outcome))
+            .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+    }
+    if as_json {
+        outcome.notes.iter().for_each(note);
+    }
+    Ok(if as_json { report::json(&outcome) } else { report::text(&outcome) })
+}
+
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
+}

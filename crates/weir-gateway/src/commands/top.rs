@@ -1,0 +1,70 @@
+use std::{
+    io::{IsTerminal, Write, stderr},
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use serde_json::{Value, json};
+use tower_weir::{BoxError, Top, Usage};
+
+use super::{catalog::Catalog, note::note};
+
+pub(crate) async fn run(file: &Path, name: Option<&str>, as_json: bool) -> Result<String, BoxError> {
+    let catalog = Catalog::load(file)?;
+    let limits =
+        name.map_or_else(|| Ok(catalog.limits()), |name| catalog.limit(name).map(|limit| vec![limit]))?;
+    let (limiter, is_terminal, mut next_line) = (catalog.limiter()?, stderr().is_terminal(), Instant::now());
+    let progress = |read: u64| {
+        if is_terminal && Instant::now() >= next_line {
+            next_line = Instant::now() + Duration::from_millis(200);
+            let _ = write!(stderr(), "\r{read} counters read");
+        }
+    };
+    let tops = limiter.top(limits, |limit, key| catalog.quota_of(limit, key), progress).await;
+    if is_terminal {
+        let _ = write!(stderr(), "\r\x1b[K");
+    }
+
+    let tops = tops?;
+    for top in &tops {
+        let name = top.limit.name();
+        if top.limit.is_per_instance() {
+            note(format_args!(
+                "limit {name:?} is counted in each instance's memory, which this command cannot reach"
+            ));
+        } else if top.other_counters > 0 {
+            note(format_args!(
+                "limit {name:?} has {} more counters of another period or algorithm, which were not read",
+                top.other_counters
+            ));
+        }
+    }
+    if as_json {
+        return Ok(format!("{}\n", Value::from_iter(tops.iter().map(to_json))));
+    }
+    let caveat = "Quotas are the file's and those of live overrides. What an application's `quota_fn` gives a key is not known here.\n";
+    Ok(tops.iter().map(to_text).collect::<String>() + caveat)
+}
+
+fn to_json(top: &Top) -> Value {
+    let row = |usage: &Usage| json!({ "key": usage.key().to_string(), "used": usage.used(), "remaining": usage.remaining(), "blocked": usage.blocked_for().is_some() });
+    json!({ "limit": top.limit.name(), "keys": top.keys, "at_limit": top.at_limit, "top": Value::from_iter(top.usages.iter().map(row)) })
+}
+
+fn to_text(top: &Top) -> String {
+    let Top { limit, keys, at_limit, usages, .. } = top;
+    let mut text = format!(
+        "{} ({}): {keys} keys, {at_limit} at the limit\n",
+        limit.name().escape_debug(),
+        limit.quota()
+    );
+    if !usages.is_empty() {
+        text += "        used    remaining  key\n";
+    }
+    for usage in usages {
+        let block =
+            usage.blocked_for().map(|time| format!("  blocked for {} s", time.as_secs())).unwrap_or_default();
+        text += &format!("{:>12} {:>12}  {}{block}\n", usage.used(), usage.remaining(), usage.key());
+    }
+    text + "\n"
+}

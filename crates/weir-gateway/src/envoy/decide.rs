@@ -1,0 +1,205 @@
+//! Counts a request's descriptors. Unlike the limits of an HTTP request, each is counted by itself.
+
+use std::{
+    borrow::Cow,
+    time::{Duration, SystemTime},
+};
+
+use futures_util::future::join_all;
+use tower_weir::{Charge, DecidedBy, Key, Limit, Limiter, StoreError, Usage};
+
+use super::{
+    messages::{CurrentLimit, Descriptor, Entry, OK, OVER_LIMIT, OwnLimit, Request, Response, Status},
+    metadata,
+    settings::Settings,
+    tree::{Rule, limit_name},
+    unit::Unit,
+};
+
+const MAX_DESCRIPTORS: usize = 1000;
+
+pub(super) enum Failure {
+    BadRequest(String),
+    /// Envoy's `failure_mode_deny` decides what becomes of the request.
+    Store,
+}
+
+impl From<StoreError> for Failure {
+    fn from(_: StoreError) -> Self {
+        Self::Store
+    }
+}
+
+pub(super) struct Decider {
+    pub(super) limiter: Limiter,
+    pub(super) uses_redis: bool,
+}
+
+type Matched<'a> = (Cow<'a, Rule>, Key);
+
+/// How one descriptor stands.
+struct Counted {
+    usage: Option<Usage>,
+    is_over: bool,
+}
+
+impl Decider {
+    pub(super) async fn decide(&self, settings: &Settings, request: &Request) -> Result<Response, Failure> {
+        let matched = find_rules(settings, request).map_err(Failure::BadRequest)?;
+        let count = async |(descriptor, matched): (&Descriptor, &Option<Matched<'_>>)| {
+            let Some((rule, key)) = matched else { return Ok(Counted { usage: None, is_over: false }) };
+            let hits = descriptor.hits_addend.unwrap_or(request.hits_addend.max(1).into());
+            self.count(rule, Charge::new(&rule.limit, key).cost(hits), descriptor.is_negative_hits).await
+        };
+        let counted = join_all(request.descriptors.iter().zip(&matched).map(count)).await;
+
+        let (mut response, mut passed) = (Response::default(), Vec::new());
+        // For the ordinary descriptors and for those in quota mode, the wait of each that is over.
+        let (mut waits, mut quota_waits, mut quotas) = (Vec::new(), Vec::new(), 0);
+        for (matched, counted) in matched.iter().zip(counted) {
+            let (rule, counted) = (matched.as_ref().map(|(rule, _)| &**rule), counted?);
+            let status = status(rule, &counted);
+            let is_quota = (settings.is_quota || rule.is_some_and(|rule| rule.is_quota))
+                && (rule.is_none() || counted.usage.is_some());
+            quotas += usize::from(is_quota);
+            match (status.code, is_quota) {
+                (OK, _) => passed.extend(rule.filter(|_| counted.usage.is_some()).map(|rule| &rule.metadata)),
+                (_, true) => quota_waits.push(wait(&counted)),
+                (_, false) => waits.push(wait(&counted)),
+            }
+            if let Some(rule) = rule.filter(|rule| counted.is_over && (rule.is_shadow || settings.is_shadow))
+            {
+                metrics::counter!("weir_envoy_shadow_total", "limit" => rule.limit.name().to_owned())
+                    .increment(1);
+            }
+            response.statuses.push(status);
+        }
+        // One quota that has room is enough.
+        waits.extend(quota_waits.iter().min().filter(|_| quota_waits.len() == quotas));
+        let wait = waits.into_iter().max().filter(|_| !settings.is_shadow);
+        response.overall_code = if wait.is_some() { OVER_LIMIT } else { OK };
+        let retry_after =
+            |wait| Entry { key: "retry-after".to_owned(), value: seconds(wait).max(1).to_string().into() };
+        response.response_headers_to_add.extend(wait.filter(|wait| *wait != Duration::MAX).map(retry_after));
+        response.dynamic_metadata =
+            settings.sends_metadata.then(|| metadata::describe(request, passed.into_iter()));
+        Ok(response)
+    }
+
+    async fn count(&self, rule: &Rule, charge: Charge, is_refund: bool) -> Result<Counted, Failure> {
+        if is_refund {
+            let usage = self
+                .limiter
+                .refund([charge])
+                .await?
+                .pop()
+                .filter(|usage| !usage.limit().quota().is_unlimited());
+            return Ok(Counted { usage, is_over: false });
+        }
+        let denied = match self.limiter.check_all([charge.clone()]).await {
+            Ok(allowed) if allowed.decided_by() == DecidedBy::FailurePolicy => return Err(Failure::Store),
+            Ok(allowed) => return Ok(Counted { usage: allowed.usages().next().cloned(), is_over: false }),
+            Err(denied) => denied,
+        };
+        let usage = denied.usages().next().cloned().ok_or(Failure::Store)?;
+        let is_blocked = usage.blocked_for().is_some();
+        let is_in_outage = self.uses_redis && usage.decided_by() == DecidedBy::Local;
+        // A token budget is told the real cost afterwards. If a cost that does not fit were not counted, the budget
+        // would never be used up.
+        if rule.counts_denied && !is_blocked && !is_in_outage {
+            drop(self.limiter.record([charge]));
+        }
+        let is_over = is_blocked || usage.used().saturating_add(usage.cost()) > usage.limit().quota().burst();
+        Ok(Counted { usage: Some(usage), is_over })
+    }
+}
+
+/// Each descriptor's rule and key, less the rules that another replaces.
+fn find_rules<'a>(settings: &'a Settings, request: &Request) -> Result<Vec<Option<Matched<'a>>>, String> {
+    if request.domain.is_empty() || !(1..=MAX_DESCRIPTORS).contains(&request.descriptors.len()) {
+        return Err(format!("a request needs a domain, and from 1 to {MAX_DESCRIPTORS} descriptors"));
+    }
+    let find = |descriptor: &Descriptor| {
+        let Some(domain) = settings.domains.trees.get(&request.domain) else { return Ok(None) };
+        let entries =
+            descriptor.entries.iter().map(|entry| (&entry.key, String::from_utf8_lossy(&entry.value)));
+        let Some(own) = &descriptor.limit else {
+            return Ok(domain.root.find(entries).map(|(rule, key)| (Cow::Borrowed(rule), key)));
+        };
+        let key = Key::tuple(entries.flat_map(|(key, value)| [Key::id(key), Key::id(value)]));
+        Ok(Some((Cow::Owned(own_rule(settings, &request.domain, own)?), key)))
+    };
+    let mut matched = request.descriptors.iter().map(find).collect::<Result<Vec<_>, String>>()?;
+    let replaced = Vec::from_iter(matched.iter().flatten().flat_map(|(rule, _)| rule.replaces.clone()));
+    for one in &mut matched {
+        one.take_if(|(rule, _)| replaced.contains(&rule.name));
+    }
+    Ok(matched)
+}
+
+/// The rule for a descriptor that brings its own limit. Its keys are the caller's, so they are no part of the name.
+fn own_rule(settings: &Settings, domain: &str, own: &OwnLimit) -> Result<Rule, String> {
+    let unit = Unit::numbered(own.unit)
+        .ok_or("a descriptor's own limit has no known unit; give one such as MINUTE")?;
+    let multiplier = own.unit_multiplier.unwrap_or(1);
+    let quota = unit
+        .window(own.requests_per_unit, multiplier, settings.has_calendar_months)
+        .map_err(|error| error.to_string())?;
+    Ok(Rule {
+        limit: Limit::new(limit_name(&[domain.to_owned(), String::new()]), quota),
+        period: Some((unit, multiplier)),
+        name: String::new(),
+        replaces: Vec::new(),
+        counts_denied: true,
+        is_shadow: false,
+        is_quota: false,
+        metadata: serde_json::Map::new(),
+    })
+}
+
+fn status(rule: Option<&Rule>, Counted { usage, is_over }: &Counted) -> Status {
+    let Some(rule) = rule else { return Status { code: OK, ..Status::default() } };
+    let Some(usage) = usage else {
+        return Status { code: OK, limit_remaining: u32::MAX, ..Status::default() };
+    };
+    let (quota, small) = (usage.limit().quota(), |number: u64| u32::try_from(number).unwrap_or(u32::MAX));
+    // A live override may have another period than the file.
+    let (unit, multiplier) =
+        rule.period.filter(|_| quota.period() == rule.limit.quota().period()).unwrap_or_else(|| {
+            let (unit, multiplier) = Unit::of(quota);
+            (unit, small(multiplier))
+        });
+    Status {
+        code: if *is_over && !rule.is_shadow { OVER_LIMIT } else { OK },
+        current_limit: Some(CurrentLimit {
+            requests_per_unit: small(quota.limit()),
+            unit: unit.number,
+            name: rule.name.clone(),
+            unit_multiplier: (multiplier != 1).then_some(multiplier),
+        }),
+        limit_remaining: if *is_over { 0 } else { small(usage.remaining()) },
+        duration_until_reset: Some(prost_types::Duration {
+            seconds: seconds(until_reset(usage)) as i64,
+            nanos: 0,
+        }),
+    }
+}
+
+/// The original gives the end of a fixed window also when nothing is used.
+fn until_reset(usage: &Usage) -> Duration {
+    if !usage.reset().is_zero() {
+        return usage.reset();
+    }
+    let now = SystemTime::now();
+    usage.limit().quota().window_end(now).and_then(|end| end.duration_since(now).ok()).unwrap_or_default()
+}
+
+/// How long a descriptor that is over has to wait. The most stands for never.
+fn wait(counted: &Counted) -> Duration {
+    counted.usage.as_ref().and_then(Usage::retry_after).unwrap_or(Duration::MAX)
+}
+
+/// Envoy drops the fraction, so this rounds up.
+fn seconds(time: Duration) -> u64 {
+    time.as_secs() + u64::from(time.subsec_nanos() > 0)
+}

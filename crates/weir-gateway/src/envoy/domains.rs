@@ -1,0 +1,55 @@
+//! All the domains, and their limits as the commands name them.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use percent_encoding::percent_decode_str;
+use tower_weir::{Key, Limit, Quota};
+
+use super::tree::Node;
+
+#[derive(Default)]
+pub(crate) struct Domains {
+    pub(super) trees: HashMap<String, Domain>,
+    /// For each limit's name, the first such limit, and the domain and keys that lead to it.
+    pub(super) paths: BTreeMap<String, (Limit, Vec<String>)>,
+}
+
+pub(super) struct Domain {
+    pub(super) root: Node,
+    /// The file that first named it.
+    pub(super) file: String,
+}
+
+impl Domains {
+    pub(crate) fn limits(&self) -> impl Iterator<Item = Limit> {
+        self.paths.values().map(|(limit, _)| limit.clone())
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.paths.contains_key(name)
+    }
+
+    /// The counter of the descriptor that has the keys of the limit `name`, and these `values`.
+    pub(crate) fn counter(&self, name: &str, values: &[impl AsRef<str>]) -> Result<(Limit, Key), String> {
+        let (domain, keys) =
+            self.paths.get(name).and_then(|(_, path)| path.split_first()).ok_or("there is no such limit")?;
+        if keys.len() != values.len() {
+            return Err(format!("limit {name:?} is keyed by {keys:?}; give one value for each, in order"));
+        }
+        let found = self.trees.get(domain).and_then(|domain| domain.root.find(keys.iter().zip(values)));
+        found
+            .map(|(rule, key)| (rule.limit.clone(), key))
+            .ok_or_else(|| format!("no descriptor of limit {name:?} matches those values"))
+    }
+
+    /// The quota of a stored key, unless that is so long that it was hashed.
+    pub(crate) fn quota_of(&self, name: &str, key: &Key) -> Option<Quota> {
+        let text = key.to_string();
+        let parts = text.trim_matches(['(', ')']).split(',');
+        let values: Vec<_> = parts
+            .map(|part| Some(percent_decode_str(part.strip_prefix("id:")?).decode_utf8_lossy()))
+            .collect::<Option<_>>()?;
+        self.counter(name, &values).ok().map(|(limit, _)| limit.quota())
+    }
+}

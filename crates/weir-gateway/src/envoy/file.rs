@@ -1,0 +1,247 @@
+//! Reads one file's domain into the trees.
+
+use std::path::Path;
+
+use serde_json::{Map, Value};
+use tower_weir::{Algorithm, Limit, Quota};
+use wildcard::WildcardBuilder;
+
+use super::{
+    domains::{Domain, Domains},
+    fields::{Fields, Problem},
+    tree::{Node, Pattern, Rule, limit_name},
+    unit::Unit,
+    yaml,
+};
+
+const TOP: &[&str] = &["domain", "descriptors"];
+const DESCRIPTOR: &[&str] = &[
+    "key",
+    "value",
+    "rate_limit",
+    "shadow_mode",
+    "quota_mode",
+    "share_threshold",
+    "detailed_metric",
+    "value_to_metric",
+    "metadata",
+    "descriptors",
+];
+const RATE_LIMIT: &[&str] = &[
+    "unit",
+    "requests_per_unit",
+    "unlimited",
+    "name",
+    "replaces",
+    "unit_multiplier",
+    "algorithm",
+    "burst",
+    "count_denied",
+];
+
+/// The switches that change how a file is read.
+#[derive(Clone, Copy)]
+pub(super) struct Options {
+    pub(super) merges_domains: bool,
+    pub(super) has_calendar_months: bool,
+}
+
+struct Reader {
+    options: Options,
+    /// The domain, and the keys down to the node at hand.
+    path: Vec<String>,
+    limits: Vec<(Limit, Vec<String>)>,
+    warnings: Vec<Problem>,
+}
+
+pub(super) fn read(
+    path: &Path,
+    options: Options,
+    domains: &mut Domains,
+    warnings: &mut Vec<String>,
+) -> Result<(), String> {
+    let file = path.display().to_string();
+    let top = yaml::load(path)?
+        .ok_or_else(|| format!("{file}:1: the file is empty; start it with `domain: NAME`, or remove it"))?;
+    let mut reader = Reader { options, path: Vec::new(), limits: Vec::new(), warnings: Vec::new() };
+    reader.domain(&top, &file, domains).map_err(|(line, problem)| format!("{file}:{line}: {problem}"))?;
+    for (limit, path) in reader.limits {
+        domains.paths.entry(limit.name().to_owned()).or_insert((limit, path));
+    }
+    warnings.extend(reader.warnings.into_iter().map(|(line, warning)| format!("{file}:{line}: {warning}")));
+    Ok(())
+}
+
+impl Reader {
+    fn domain(&mut self, top: &yaml::Node, file: &str, domains: &mut Domains) -> Result<(), Problem> {
+        let fields = self.fields(top, TOP)?;
+        let name = fields
+            .text("domain")?
+            .ok_or((fields.line, "the domain is missing or empty; add `domain: NAME`".to_owned()))?;
+        if let Some(known) = domains.trees.get(name).filter(|_| !self.options.merges_domains) {
+            let problem = format!(
+                "the domain {name:?} is also in {}; rename one, or set merge_domain_config = true in [envoy]",
+                known.file
+            );
+            return Err((fields.line_of("domain"), problem));
+        }
+        self.path.push(name.to_owned());
+        let domain = domains
+            .trees
+            .entry(name.to_owned())
+            .or_insert_with(|| Domain { root: Node::default(), file: file.to_owned() });
+        fields.list("descriptors")?.try_for_each(|item| self.descriptor(item, &mut domain.root))
+    }
+
+    fn descriptor(&mut self, item: &yaml::Node, parent: &mut Node) -> Result<(), Problem> {
+        let fields = self.fields(item, DESCRIPTOR)?;
+        let key = fields
+            .text("key")?
+            .ok_or((fields.line, "the descriptor's key is missing or empty; add `key: NAME`".to_owned()))?;
+        self.path.push(key.to_owned());
+        let mut node = Node {
+            rule: fields.get("rate_limit").map(|limit| self.rule(limit, &fields)).transpose()?,
+            ..Node::default()
+        };
+        fields.list("descriptors")?.try_for_each(|item| self.descriptor(item, &mut node))?;
+        self.path.pop();
+
+        let (value, is_shared) = (fields.text("value")?, fields.flag("share_threshold")?.unwrap_or(false));
+        let siblings = parent.children.entry(key.to_owned()).or_default();
+        let is_twice = match value {
+            Some(text) if text.contains('*') => {
+                let wildcard = WildcardBuilder::from_owned(text.into())
+                    .without_one_metasymbol()
+                    .without_escape()
+                    .build();
+                let wildcard = wildcard.map_err(|error| (fields.line_of("value"), error.to_string()))?;
+                let is_twice = siblings.wildcards.iter().any(|(known, _)| known.text == text);
+                siblings.wildcards.push((Pattern { text: text.to_owned(), wildcard, is_shared }, node));
+                is_twice
+            }
+            _ if is_shared => {
+                return Err((
+                    fields.line_of("share_threshold"),
+                    "share_threshold needs a `*` in the value; add one, or remove it".to_owned(),
+                ));
+            }
+            Some(text) => siblings.exact.insert(text.to_owned(), node).is_some(),
+            None => siblings.any.replace(node).is_some(),
+        };
+        if is_twice {
+            return Err((
+                fields.line,
+                format!("another descriptor here has the key {key:?} and the same value; join the two"),
+            ));
+        }
+        Ok(())
+    }
+
+    fn rule(&mut self, node: &yaml::Node, descriptor: &Fields<'_>) -> Result<Rule, Problem> {
+        let fields = self.fields(node, RATE_LIMIT)?;
+        let (quota, period) = self.quota(&fields)?;
+        let name = fields.text("name")?.unwrap_or_default();
+        let replaced = |item: &yaml::Node| match self.fields(item, &["name"])?.text("name")? {
+            None => {
+                Err((item.line, "`replaces` has an empty name; give the name of another limit".to_owned()))
+            }
+            Some(other) if other == name => {
+                Err((item.line, format!("limit {name:?} replaces itself; remove that")))
+            }
+            Some(other) => Ok(other.to_owned()),
+        };
+        let replaces = fields.list("replaces")?.map(replaced).collect::<Result<_, _>>()?;
+        let limit = Limit::new(limit_name(&self.path), quota);
+        self.limits.push((limit.clone(), self.path.clone()));
+        Ok(Rule {
+            limit,
+            period,
+            name: name.to_owned(),
+            replaces,
+            counts_denied: fields
+                .flag("count_denied")?
+                .unwrap_or(quota.algorithm() == Algorithm::FixedWindow),
+            is_shadow: descriptor.flag("shadow_mode")?.unwrap_or(false),
+            is_quota: descriptor.flag("quota_mode")?.unwrap_or(false),
+            metadata: descriptor.get("metadata").map(object).transpose()?.unwrap_or_default(),
+        })
+    }
+
+    fn quota(&mut self, fields: &Fields<'_>) -> Result<(Quota, Option<(Unit, u32)>), Problem> {
+        const UNITS: &str = "write second, minute, hour, day, week, month or year";
+        let at =
+            |key: &str, problem: &dyn std::fmt::Display| (fields.line_of(key), format!("{key}: {problem}"));
+        let unit = match (fields.flag("unlimited")?.unwrap_or(false), fields.text("unit")?.map(Unit::named)) {
+            (true, Some(Some(_))) => {
+                return Err(at("unit", &"an unlimited limit has none; remove one of the two"));
+            }
+            (true, _) => return Ok((Quota::unlimited(), None)),
+            (false, Some(Some(unit))) => unit,
+            (false, _) => return Err(at("unit", &format_args!("it is missing or unknown; {UNITS}"))),
+        };
+        let requests = fields.number("requests_per_unit")?.unwrap_or_else(|| {
+            self.warnings
+                .push((fields.line, "`requests_per_unit` is missing, so every request is denied".to_owned()));
+            0
+        });
+        let multiplier = fields.number("unit_multiplier")?.unwrap_or(1);
+        let window = unit
+            .window(requests, multiplier, self.options.has_calendar_months)
+            .map_err(|error| at("unit_multiplier", &error))?;
+        let algorithm =
+            fields.text("algorithm")?.map(str::parse).transpose().map_err(|error| at("algorithm", &error))?;
+        let quota = match (algorithm, fields.number::<u32>("burst")?) {
+            (None, None) => Ok(window),
+            (Some(Algorithm::LeakyBucket | Algorithm::Concurrent), _) => {
+                return Err(at(
+                    "algorithm",
+                    &"Envoy can neither be told to delay a request, nor say when it ends; use token-bucket",
+                ));
+            }
+            (Some(Algorithm::TokenBucket), Some(burst)) => window.token_bucket(burst.into()),
+            (_, Some(_)) => return Err(at("burst", &"only a bucket has one; add `algorithm: token-bucket`")),
+            (Some(algorithm), None) => window.with_algorithm(algorithm),
+        };
+        Ok((quota.map_err(|error| at("algorithm", &error))?, Some((unit, multiplier))))
+    }
+
+    /// The original ignores a key that it knows from another level, so that is only a warning.
+    fn fields<'a>(&mut self, node: &'a yaml::Node, here: &[&str]) -> Result<Fields<'a>, Problem> {
+        let fields = Fields::of(node)?;
+        for &(key, line, _) in fields.entries.iter().filter(|(key, ..)| !here.contains(key)) {
+            let key: String = key.chars().take(64).collect();
+            if [TOP, DESCRIPTOR, RATE_LIMIT].concat().contains(&key.as_str()) {
+                self.warnings
+                    .push((line, format!("`{key}` is ignored at this level; check its indentation")));
+                continue;
+            }
+            let nearest = here
+                .iter()
+                .map(|known| (strsim::damerau_levenshtein(&key.to_lowercase(), known), known))
+                .min();
+            let fix = match nearest.filter(|(distance, known)| *distance <= known.len().div_ceil(3)) {
+                Some((_, known)) => format!("did you mean {known:?}?"),
+                None => format!("use one of {}", here.join(", ")),
+            };
+            return Err((line, format!("unknown key {key:?}; {fix}")));
+        }
+        Ok(fields)
+    }
+}
+
+fn object(node: &yaml::Node) -> Result<Map<String, Value>, Problem> {
+    Fields::of(node)?.entries.into_iter().map(|(key, _, value)| Ok((key.to_owned(), json(value)?))).collect()
+}
+
+fn json(node: &yaml::Node) -> Result<Value, Problem> {
+    Ok(match &node.value {
+        yaml::Value::Null => Value::Null,
+        yaml::Value::Text(text, is_plain) => {
+            let typed = is_plain
+                .then(|| text.parse::<Value>().ok().filter(|value| value.is_number() || value.is_boolean()));
+            typed.flatten().unwrap_or_else(|| text.as_str().into())
+        }
+        yaml::Value::List(items) => items.iter().map(|item| json(item)).collect::<Result<_, _>>()?,
+        yaml::Value::Map(_) => object(node)?.into(),
+    })
+}

@@ -1,0 +1,146 @@
+//! The door itself: gRPC, `POST /json`, and health.
+
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use arc_swap::ArcSwap;
+use http::{HeaderValue, Method, Request, Response, StatusCode, header::CONTENT_TYPE};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::{
+    body::Incoming,
+    service::{Service, service_fn},
+};
+use tonic::{Status, body::Body, server::Grpc};
+use tonic_health::{
+    ServingStatus,
+    pb::health_server::HealthServer,
+    server::{HealthReporter, HealthService},
+};
+use tonic_prost::ProstCodec;
+use tower::ServiceExt;
+use tower_weir::Limiter;
+
+use super::{
+    decide::{Decider, Failure},
+    json,
+    messages::{self, OK},
+    settings::Settings,
+};
+
+const METHOD: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+const MAX_MESSAGE_BYTES: usize = 1 << 20;
+const HEALTH_NAMES: [&str; 2] = ["", "ratelimit"];
+const STORE_FAILED: &str = "the rate limiter's store is unavailable";
+
+pub(crate) struct Envoy {
+    decider: Decider,
+    settings: ArcSwap<Settings>,
+    health: HealthReporter,
+    is_stopping: AtomicBool,
+}
+
+impl Envoy {
+    pub(crate) async fn new(limiter: Limiter, uses_redis: bool, settings: Arc<Settings>) -> Self {
+        let (decider, health) = (Decider { limiter, uses_redis }, HealthReporter::new());
+        let envoy = Self { decider, settings: settings.into(), health, is_stopping: AtomicBool::new(false) };
+        envoy.set_health(ServingStatus::Serving).await;
+        envoy
+    }
+
+    pub(crate) fn update(&self, settings: Arc<Settings>) {
+        self.settings.store(settings);
+    }
+
+    pub(crate) async fn announce_stop(&self) {
+        self.is_stopping.store(true, Relaxed);
+        self.set_health(ServingStatus::NotServing).await;
+    }
+
+    /// The service for one connection.
+    pub(crate) fn service(
+        self: &Arc<Self>,
+    ) -> impl Service<Request<Incoming>, Response = Response<Body>, Error = Infallible, Future: Send> + use<>
+    {
+        let envoy = self.clone();
+        service_fn(move |request| envoy.clone().answer(request))
+    }
+
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
+        Ok(match (request.method(), request.uri().path()) {
+            (&Method::POST, METHOD) => {
+                let mut grpc = Grpc::new(ProstCodec::default()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+                grpc.unary(tower::service_fn(|call| self.clone().call(call)), request).await
+            }
+            (&Method::POST, "/json") => Box::pin(self.call_with_json(request.into_body())).await,
+            (&Method::POST, path) if path.starts_with("/grpc.health.v1.Health/") => {
+                HealthServer::new(HealthService::from_health_reporter(self.health.clone()))
+                    .oneshot(request)
+                    .await?
+            }
+            (_, "/healthcheck") if self.is_stopping.load(Relaxed) => {
+                plain(StatusCode::SERVICE_UNAVAILABLE, "stopping")
+            }
+            (_, "/healthcheck") => plain(StatusCode::OK, "OK"),
+            _ if request
+                .headers()
+                .get(CONTENT_TYPE)
+                .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc")) =>
+            {
+                Status::unimplemented("the one method is version 3's ShouldRateLimit").into_http()
+            }
+            _ => plain(StatusCode::NOT_FOUND, "try POST /json or GET /healthcheck"),
+        })
+    }
+
+    async fn call(
+        self: Arc<Self>,
+        call: tonic::Request<messages::Request>,
+    ) -> Result<tonic::Response<messages::Response>, Status> {
+        match self.decider.decide(&self.settings.load_full(), call.get_ref()).await {
+            Ok(response) => Ok(response.into()),
+            Err(Failure::BadRequest(problem)) => Err(Status::invalid_argument(problem)),
+            Err(Failure::Store) => Err(Status::unavailable(STORE_FAILED)),
+        }
+    }
+
+    async fn call_with_json(&self, body: Incoming) -> Response<Body> {
+        let Ok(body) = Limited::new(body, MAX_MESSAGE_BYTES).collect().await else {
+            return plain(StatusCode::BAD_REQUEST, "the body is broken, or over 1 MiB");
+        };
+        let decided = match json::read_request(&body.to_bytes()) {
+            Ok(request) => self.decider.decide(&self.settings.load_full(), &request).await,
+            Err(problem) => Err(Failure::BadRequest(problem)),
+        };
+        match decided {
+            Ok(response) => {
+                let status =
+                    if response.overall_code == OK { StatusCode::OK } else { StatusCode::TOO_MANY_REQUESTS };
+                respond(status, "application/json", json::write_response(response))
+            }
+            Err(Failure::BadRequest(problem)) => plain(StatusCode::BAD_REQUEST, &problem),
+            Err(Failure::Store) => plain(StatusCode::SERVICE_UNAVAILABLE, STORE_FAILED),
+        }
+    }
+
+    async fn set_health(&self, status: ServingStatus) {
+        for name in HEALTH_NAMES {
+            self.health.set_service_status(name, status).await;
+        }
+    }
+}
+
+fn plain(status: StatusCode, text: &str) -> Response<Body> {
+    respond(status, "text/plain; charset=utf-8", text.to_owned())
+}
+
+fn respond(status: StatusCode, content_type: &'static str, text: String) -> Response<Body> {
+    let mut response = Response::new(Body::new(Full::<bytes::Bytes>::from(text)));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}

@@ -1,0 +1,128 @@
+//! A YAML file as values that know their lines. Its size is bounded, also once aliases are expanded.
+
+use std::{collections::HashMap, fs::File, io::Read, path::Path, rc::Rc};
+
+use saphyr_parser::{Event, Parser, ScalarStyle};
+
+const MAX_BYTES: u64 = 4 << 20;
+const MAX_DEPTH: usize = 64;
+const MAX_VALUES: usize = 500_000;
+
+pub(super) struct Node {
+    pub(super) line: usize,
+    pub(super) value: Value,
+    /// How many values it stands for and how deep they go, with aliases expanded.
+    size: (usize, usize),
+}
+
+pub(super) enum Value {
+    Null,
+    /// With whether it has no quotes, and so may be a number or a boolean.
+    Text(String, bool),
+    List(Vec<Rc<Node>>),
+    /// Keys and values, in turn.
+    Map(Vec<Rc<Node>>),
+}
+
+/// A list or a map that has not ended yet.
+struct Open {
+    line: usize,
+    anchor: usize,
+    items: Vec<Rc<Node>>,
+}
+
+/// Gives `None` for a file that holds nothing. An error has the file and the line.
+pub(super) fn load(path: &Path) -> Result<Option<Rc<Node>>, String> {
+    let (name, mut text) = (path.display(), String::new());
+    let read = |file: File| {
+        encoding_rs_io::DecodeReaderBytesBuilder::new()
+            .strip_bom(true)
+            .build(file)
+            .take(MAX_BYTES + 1)
+            .read_to_string(&mut text)
+    };
+    match File::open(path).and_then(read) {
+        Ok(length) if length as u64 > MAX_BYTES => {
+            Err(format!("{name}: the file is over 4 MiB; split it, or is it the right one?"))
+        }
+        Ok(_) => parse(&text).map_err(|(line, problem)| format!("{name}:{line}: {problem}")),
+        Err(error) => Err(format!("{name}: cannot read the file: {error}")),
+    }
+}
+
+fn parse(text: &str) -> Result<Option<Rc<Node>>, (usize, String)> {
+    let too_deep = |line| (line, format!("the file is nested over {MAX_DEPTH} deep; flatten it"));
+    let (mut open, mut anchors, mut root, mut values) =
+        (Vec::<Open>::new(), HashMap::<usize, Rc<Node>>::new(), None, 0);
+    for event in Parser::new_from_str(text) {
+        let (event, span) = event.map_err(|error| match error.info() {
+            problem if problem.contains("recursion limit") => too_deep(error.marker().line()),
+            problem => (error.marker().line(), format!("invalid YAML: {problem}")),
+        })?;
+        let line = span.start.line();
+        let (node, anchor) = match event {
+            Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) if open.len() < MAX_DEPTH => {
+                open.push(Open { line, anchor, items: Vec::new() });
+                continue;
+            }
+            Event::SequenceStart(..) | Event::MappingStart(..) => return Err(too_deep(line)),
+            Event::SequenceEnd | Event::MappingEnd => {
+                let Some(Open { line, anchor, items }) = open.pop() else { continue };
+                let size = items
+                    .iter()
+                    .fold((1, 1), |size, item| (size.0 + item.size.0, size.1.max(item.size.1 + 1)));
+                let value = if event == Event::MappingEnd { Value::Map(items) } else { Value::List(items) };
+                values += 1;
+                (Rc::new(Node { line, value, size }), anchor)
+            }
+            Event::Scalar(text, style, anchor, _) => {
+                // A long text counts as several values, so that aliases cannot multiply it either.
+                let (is_plain, size) = (style == ScalarStyle::Plain, (1 + text.len() / 64, 0));
+                let is_null = is_plain && ["", "~", "null", "Null", "NULL"].contains(&&*text);
+                values += size.0;
+                (
+                    Rc::new(Node {
+                        line,
+                        value: if is_null { Value::Null } else { Value::Text(text.into_owned(), is_plain) },
+                        size,
+                    }),
+                    anchor,
+                )
+            }
+            Event::Alias(anchor) => {
+                let node = anchors
+                    .get(&anchor)
+                    .ok_or((line, "an alias stands inside its own anchor; write the value out".to_owned()))?;
+                values += node.size.0;
+                (node.clone(), 0)
+            }
+            _ => continue,
+        };
+        if values > MAX_VALUES {
+            return Err((
+                line,
+                format!(
+                    "the file has over {MAX_VALUES} values, counting what its aliases stand for; split it"
+                ),
+            ));
+        }
+        if open.len() + node.size.1 > MAX_DEPTH {
+            return Err(too_deep(line));
+        }
+        if anchor != 0 {
+            anchors.insert(anchor, node.clone());
+        }
+        match open.last_mut() {
+            Some(parent) => parent.items.push(node),
+            None if matches!(node.value, Value::Null) => {}
+            None if root.is_some() => {
+                return Err((
+                    node.line,
+                    "a second document starts here; put each domain in a file of its own".to_owned(),
+                ));
+            }
+            None => root = Some(node),
+        }
+    }
+    Ok(root)
+}
