@@ -128,12 +128,15 @@ impl Waiting<'_> {
         }
         // While another counter is waited for, a line is held only for as long as it has itself held this request.
         // Any longer, and one slow key would stop a shared limit. Not at all, and a request that needs two would starve.
+        let mut early = Duration::ZERO;
         for (charge, imposed) in self.charges.iter().zip(&self.imposed) {
             if longest > Some(*imposed) {
                 self.waiter.leave(charge.counter, None);
+                // It asks again that much before its turn, and so takes its place there again in time.
+                early = early.max(*imposed);
             }
         }
-        Ok(longest.map(|wait| asked + wait))
+        Ok(longest.map(|wait| asked + (wait - early)))
     }
 
     /// Sleeps until it is woken or the `time` has come. Fails if the request's time is up first.
