@@ -47,7 +47,9 @@ impl Usage {
 
     /// The units that count against the key. In debt they are more than the quota.
     pub fn used(&self) -> u64 {
-        let (Reading { remaining, used, blocked, .. }, burst) = (self.reading, self.charge.quota().burst());
+        let (Reading { remaining, blocked, .. }, burst) = (self.reading, self.charge.quota().burst());
+        // The two stores count a debt alike only up to where it saturates.
+        let used = self.reading.used.min(crate::quota::MAX_UNITS);
         if remaining > 0 {
             burst.saturating_sub(remaining)
         } else if blocked > 0 {
