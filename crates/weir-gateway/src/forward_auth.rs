@@ -7,7 +7,7 @@ use std::{convert::Infallible, future::ready, net::SocketAddr, sync::Arc};
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::{
-    HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri,
+    HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode,
     header::{CONTENT_TYPE, HOST},
     request::Parts,
 };
@@ -19,7 +19,7 @@ use hyper::{
 use tower::Layer;
 use tower_weir::{ClientIp, PeerAddr, RateLimitLayer, ResponseBody};
 
-use crate::{seldom::Seldom, settings::Settings};
+use crate::{request_target, seldom::Seldom, settings::Settings};
 
 const FORWARDED: [HeaderName; 2] =
     [HeaderName::from_static("x-forwarded-method"), HeaderName::from_static("x-forwarded-uri")];
@@ -89,14 +89,14 @@ impl ForwardAuth {
                 let target =
                     call.uri.path_and_query().and_then(|target| target.as_str().strip_prefix("/envoy"));
                 call.uri = target
-                    .and_then(|target| read_target(target.as_bytes()))
+                    .and_then(|target| request_target::read(target.as_bytes()))
                     .ok_or((StatusCode::NOT_FOUND, "call /check, /nginx or /envoy/"))?;
                 call.extensions.insert(PeerAddr::new(peer));
                 return Ok(());
             }
         };
         let method = only(&call.headers, &method).and_then(|method| method.as_bytes().try_into().ok());
-        let target = only(&call.headers, &target).and_then(|target| read_target(target.as_bytes()));
+        let target = only(&call.headers, &target).and_then(|target| request_target::read(target.as_bytes()));
         let lacking = "the call needs one valid method and URI: X-Forwarded-Method and -Uri for /check, or X-Original-Method and -URI for /nginx";
         (call.method, call.uri) = method.zip(target).ok_or((StatusCode::BAD_REQUEST, lacking))?;
         call.extensions.insert(PeerAddr::new(peer));
@@ -108,15 +108,6 @@ impl ForwardAuth {
 fn only<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a HeaderValue> {
     let mut values = headers.get_all(name).iter();
     values.next().filter(|_| values.next().is_none())
-}
-
-/// A proxy passes on bytes that a URI may not hold, and the request must still be counted.
-fn read_target(bytes: &[u8]) -> Option<Uri> {
-    const UNSAFE: &percent_encoding::AsciiSet =
-        &percent_encoding::CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
-    let target =
-        Uri::try_from(bytes).or_else(|_| percent_encoding::percent_encode(bytes, UNSAFE).to_string().parse());
-    target.ok().filter(|target| target.path().starts_with('/') || target.path() == "*")
 }
 
 fn refuse((status, reason): Refusal, peer: SocketAddr) -> Answer {

@@ -14,6 +14,7 @@ mod listener;
 mod logging;
 mod proxy;
 mod reload;
+mod request_target;
 mod seldom;
 mod serve;
 mod settings;

@@ -34,13 +34,15 @@ pub(crate) struct Reloader {
 }
 
 impl Reloader {
+    /// Call it before the settings are loaded, so that a change or a SIGHUP during start-up is not missed.
     pub(crate) fn new(path: PathBuf) -> io::Result<Self> {
-        Ok(Self { applied: version(&path), others: Vec::new(), path, hangup: signal(SignalKind::hangup())? })
+        let (hangup, applied) = (signal(SignalKind::hangup())?, version(&path));
+        let others = Settings::load(&path).map(|settings| others(&settings)).unwrap_or_default();
+        Ok(Self { applied, others, path, hangup })
     }
 
     pub(crate) async fn run(mut self, running: Settings, doors: Arc<Doors>) {
         let (mut latest, mut last_error) = (running.clone(), None);
-        self.others = others(&latest);
         loop {
             let is_retry = !self.changed(&latest, last_error.is_some()).await;
             (self.applied, self.others) = (version(&self.path), others(&latest));

@@ -24,7 +24,6 @@ pub(crate) async fn file(
     drain_delay: Duration,
     drain_timeout: Duration,
 ) -> Result<(), BoxError> {
-    // Made first, so that a change or a SIGHUP during start-up is not missed.
     let reloader = Reloader::new(path.clone())?;
     let settings = Settings::load(&path)?;
     let gateway = Gateway::start(&settings).await?;

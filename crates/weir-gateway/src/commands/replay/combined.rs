@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use http::{Method, StatusCode};
 
 use super::line::{self, Line, Reader};
+use crate::request_target;
 
 pub(super) fn read(text: &str, reader: &mut Reader) -> Option<Line> {
     // The user's name may hold spaces and brackets, but no bare quote.
@@ -13,7 +14,7 @@ pub(super) fn read(text: &str, reader: &mut Reader) -> Option<Line> {
     let (request, rest) = quoted(rest)?;
     let (at, request) = (reader.common_time(time)?, unescape(request));
     let mut words = request.split(|&byte| byte == b' ');
-    let (method, target) = (Method::from_bytes(words.next()?).ok()?, line::target(words.next()?)?);
+    let (method, target) = (Method::from_bytes(words.next()?).ok()?, request_target::read(words.next()?)?);
     if words.next().is_some_and(|version| !version.starts_with(b"HTTP/")) {
         return None;
     }

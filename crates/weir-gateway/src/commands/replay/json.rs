@@ -8,6 +8,7 @@ use jiff::{Timestamp, civil::DateTime, tz::Offset};
 use serde_json::value::RawValue;
 
 use super::line::{self, Line, Reader};
+use crate::request_target;
 
 /// An object whose values are read only when they are asked for.
 struct Object<'a>(HashMap<&'a str, &'a RawValue>);
@@ -57,8 +58,10 @@ pub(super) fn read(text: &str, reader: &mut Reader) -> Option<Line> {
 
     // Traefik can give a whole forwarding chain, whose last address is the one that a proxy vouches for.
     let client = line::address(request.text(fields.client)?.rsplit(',').next()?.trim())?;
-    let (method, target) =
-        (request.text(fields.method)?.parse().ok()?, line::target(request.text(fields.target)?.as_bytes())?);
+    let (method, target) = (
+        request.text(fields.method)?.parse().ok()?,
+        request_target::read(request.text(fields.target)?.as_bytes())?,
+    );
     let status = top
         .0
         .get(status)

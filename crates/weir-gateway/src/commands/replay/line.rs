@@ -77,10 +77,6 @@ pub(super) fn address(text: &str) -> Option<IpAddr> {
     text.parse().ok().or_else(|| text.parse::<SocketAddr>().ok().map(|address| address.ip()))
 }
 
-pub(super) fn target(bytes: &[u8]) -> Option<Uri> {
-    Uri::try_from(bytes).ok().filter(|target| target.path().starts_with('/') || target.path() == "*")
-}
-
 /// Logs write these in place of a value that they lack or hide.
 pub(super) fn header_value(bytes: &[u8]) -> Option<HeaderValue> {
     HeaderValue::from_bytes(bytes).ok().filter(|_| !matches!(bytes, b"" | b"-" | b"REDACTED"))
