@@ -12,6 +12,17 @@ apt_install() {
     $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$1"
 }
 
+# Unpacks a Debian package in a folder of its own, as installing it would start its server.
+deb_install() {
+  local folder=$tools/deb-$1 sudo=
+  [ "$(id -u)" -eq 0 ] || sudo=sudo
+  if [ ! -d "$folder/usr/bin" ]; then
+    have apt-get && $sudo apt-get update -qq && mkdir -p "$folder" &&
+      (cd "$folder" && apt-get download -qq "$1" && dpkg -x ./*.deb . && rm ./*.deb) || return 1
+  fi
+  PATH=$PATH:$folder/usr/bin
+}
+
 brew_install() { have brew && brew install "$1"; }
 
 # Installs a conda-forge package in a folder of its own, and prints the folder's bin/.

@@ -1,0 +1,47 @@
+# Envoy asks Weir about each request, through ext_authz. If Weir is away, requests pass without a limit.
+# So do those that Weir answers with 503, unless you set failure_mode_allow to false.
+
+static_resources:
+  listeners:
+    - address: { socket_address: { address: 127.0.0.1, port_value: 8000 } }
+      filter_chains:
+        - filters:
+            - name: envoy.filters.network.http_connection_manager
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+                stat_prefix: ingress
+                # This appends the peer to X-Forwarded-For.
+                use_remote_address: true
+                route_config:
+                  virtual_hosts:
+                    - name: app
+                      domains: ["*"]
+                      routes: [{ match: { prefix: / }, route: { cluster: app } }]
+                http_filters:
+                  - name: envoy.filters.http.ext_authz
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.ext_authz.v3.ExtAuthz
+                      failure_mode_allow: true
+                      # Add every header that your keys and conditions read.
+                      allowed_headers: { patterns: [{ exact: x-forwarded-for }] }
+                      http_service:
+                        server_uri: { uri: weir, cluster: weir, timeout: 5s }
+                        path_prefix: /envoy
+                        authorization_response:
+                          allowed_client_headers_on_success: { patterns: [{ prefix: ratelimit }] }
+                  - name: envoy.filters.http.router
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+  clusters:
+    - name: app
+      load_assignment:
+        cluster_name: app
+        endpoints:
+          - lb_endpoints:
+              - endpoint: { address: { socket_address: { address: 127.0.0.1, port_value: 3000 } } }
+    - name: weir
+      load_assignment:
+        cluster_name: weir
+        endpoints:
+          - lb_endpoints:
+              - endpoint: { address: { socket_address: { address: 127.0.0.1, port_value: 8082 } } }
