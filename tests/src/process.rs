@@ -91,11 +91,11 @@ impl Drop for Process {
     }
 }
 
-/// The most bytes that a process has had resident. Linux only.
-pub fn peak_memory(id: u32) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{id}/status")).unwrap();
+/// The most bytes that a process has had resident, until it ends. Linux only.
+pub fn peak_memory(id: u32) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{id}/status")).ok()?;
     let kib = status
         .lines()
         .find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<u64>().ok());
-    kib.unwrap() * 1024
+    Some(kib? * 1024)
 }

@@ -102,7 +102,7 @@ async fn failed_reloads_and_upstream_errors_are_measured() {
     let mut gateway = Gateway::start(dead, "admin = '127.0.0.1:0'");
     let admin = Site::new(gateway.process.address_after("serving /metrics"));
     fs::write(gateway.path("weir.toml"), file(admin.address, "")).unwrap();
-    gateway.logs("leads to the running admin listener", 1).await;
+    gateway.logs("leads to one of the running listeners", 1).await;
     assert_eq!(gateway.site.get("/metrics").await.status, 502);
     let metrics = admin.get("/metrics").await.body;
     for line in [r#"weir_reloads_total{result="error"} 1"#, r#"weir_upstream_errors_total{status="502"} 1"#] {

@@ -1,16 +1,27 @@
 //! Tests that run the real binary.
 
-#![allow(clippy::unwrap_used)]
+#![allow(clippy::panic, clippy::unwrap_used)]
 
 mod check;
 mod commands;
+#[cfg(feature = "envoy")]
+mod envoy;
+mod forward_auth;
 mod lifecycle;
 mod limiting;
+mod lost_answers;
+mod monitoring;
 mod never_off;
+mod on_call;
+mod pressure;
 mod protocols;
+#[cfg(target_os = "linux")]
+mod proxies;
 mod proxying;
 mod released;
+mod replay;
 mod slots;
+mod strictness;
 
 use std::{
     fs,
@@ -52,8 +63,10 @@ impl Gateway {
     }
 
     fn launch(text: &str, adjust: impl FnOnce(&mut Command)) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("weir.toml"), text).unwrap();
+        Self::in_folder(folder_with(&[("weir.toml", text)]), adjust)
+    }
+
+    fn in_folder(folder: TempDir, adjust: impl FnOnce(&mut Command)) -> Self {
         let mut command = weir();
         adjust(command.arg("serve").arg(folder.path().join("weir.toml")));
         let mut process = Process::spawn(&mut command);
@@ -62,6 +75,11 @@ impl Gateway {
 
     fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
+    }
+
+    /// Runs a command on this gateway's file.
+    fn command(&self, line: &str) -> Output {
+        run_in(&self.folder, line)
     }
 
     async fn logs(&self, words: &str, times: usize) {
@@ -78,6 +96,53 @@ impl Gateway {
         let _ = tokio::time::timeout(PATIENCE, stream.read_to_end(&mut reply)).await.unwrap();
         String::from_utf8_lossy(&reply).into_owned()
     }
+}
+
+fn folder_with(files: &[(&str, &str)]) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, text) in files {
+        let path = folder.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+    folder
+}
+
+/// What a command has printed.
+#[derive(Debug)]
+struct Output {
+    code: i32,
+    out: String,
+    err: String,
+}
+
+impl Output {
+    fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { code: output.status.code().unwrap(), out: text(output.stdout), err: text(output.stderr) }
+    }
+
+    #[track_caller]
+    fn says(&self, code: i32, words: &[&str]) {
+        let is_there = |word: &&str| self.out.contains(word) || self.err.contains(word);
+        assert!(self.code == code && words.iter().all(is_there), "{self:?}");
+    }
+
+    #[track_caller]
+    fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.out).unwrap_or_else(|_| panic!("{self:?}"))
+    }
+}
+
+/// Runs a `line` such as `top --json`, with the folder's weir.toml as the command's file.
+fn run_in(folder: &TempDir, line: &str) -> Output {
+    let mut words = line.split(' ');
+    Output::of(weir().current_dir(folder).args(words.next()).arg("weir.toml").args(words))
+}
+
+fn store(redis: &weir_tests::Redis) -> String {
+    format!("\n[store]\nurl = '{}'\ntimeout = '30s'\n", redis.url())
 }
 
 fn file(upstream: SocketAddr, rest: &str) -> String {

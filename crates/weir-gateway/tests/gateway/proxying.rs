@@ -28,6 +28,7 @@ async fn everything_but_hop_by_hop_headers_passes_unchanged() {
         "line": "PUT //a/../%2e%2E/B%2f;v=1?q=a+b&q=%20", "body": "hello", "peer": null,
         "host": "shop.example", "x-two": "1 | 2", "content-length": "5",
         "x-forwarded-for": "127.0.0.1", "x-forwarded-proto": "http", "x-forwarded-host": "shop.example",
+        "via": "1.1 weir",
     });
     assert_eq!(seen, expected);
     assert!(
@@ -174,5 +175,5 @@ async fn a_gibibyte_passes_each_way_in_under_64_mib() {
     let response = gateway.site.open("POST /", &[], gibibyte()).await;
     assert_eq!(response.headers()["x-received"], (1 << 30).to_string());
     assert_eq!(length(Body::new(response.into_body())).await, 1 << 30);
-    assert!(weir_tests::peak_memory(gateway.process.id()) < 64 << 20);
+    assert!(weir_tests::peak_memory(gateway.process.id()).unwrap() < 64 << 20);
 }

@@ -1,5 +1,6 @@
 mod axum_extractors;
 mod client_ip;
+mod conditions;
 mod extractors;
 mod grpc;
 mod handlers;

@@ -1,0 +1,96 @@
+use std::fs;
+
+use weir_tests::{free_port, web::Site};
+
+use super::{Gateway, file, folder_with, limit, mirror, run_in};
+
+fn text(rest: &str) -> String {
+    format!("forward_auth = '127.0.0.1:0'\nclient_ip.trusted_proxies = '127.0.0.1'\n{rest}")
+}
+
+fn door(rest: &str) -> Gateway {
+    Gateway::launch(&text(rest), |_| {})
+}
+
+const CHECK: [&str; 2] = ["x-forwarded-method: POST", "x-forwarded-uri: /login?a=b"];
+const NGINX: [&str; 2] = ["x-original-method: POST", "x-original-uri: /login?a=b"];
+
+#[tokio::test]
+async fn each_dialect_asks_about_the_same_request() {
+    let door = door(&(limit("3/day") + "paths = '/login'\nmethods = 'POST'\nhosts = 'a.example'"));
+    let ask = async |line: &str, headers: &[&str], host: &str| {
+        door.site.send(line, &[headers, &[host, "x-forwarded-for: 192.0.2.1"]].concat(), ()).await
+    };
+    let all = async || {
+        [
+            ask("/check?a=b", &CHECK, "x-forwarded-host: a.example").await,
+            ask("POST /envoy/login?a=b", &[], "host: a.example").await,
+            ask("/nginx", &NGINX, "host: a.example").await,
+        ]
+    };
+    for (reply, remaining) in all().await.iter().zip(["2", "1", "0"]) {
+        assert_eq!((reply.status, &*reply.body, reply.header("ratelimit-remaining")), (200, "", remaining));
+    }
+    let denied = all().await;
+    assert_eq!(denied.each_ref().map(|reply| reply.status), [429, 429, 403]);
+    assert_eq!((denied[2].header("x-weir-status"), &*denied[2].body), ("429", ""));
+    assert!(denied.iter().all(|reply| !reply.header("retry-after").is_empty()));
+}
+
+#[tokio::test]
+async fn a_clients_own_headers_never_choose_the_dialect() {
+    let door = door(&(limit("0/day") + "paths = '/login'"));
+    let [forwarded, original] = ["forwarded", "original"].map(|name| format!("x-{name}-uri: /other"));
+    assert_eq!(door.site.send("/check", &[CHECK[0], CHECK[1], &original], ()).await.status, 429);
+    assert_eq!(door.site.send("/nginx", &[NGINX[0], NGINX[1], &forwarded], ()).await.status, 403);
+    assert_eq!(door.site.send("/envoy/login", &[&forwarded, &original], ()).await.status, 429);
+}
+
+#[tokio::test]
+async fn a_call_that_is_incomplete_or_from_a_stranger_is_refused() {
+    let door = door(&limit("9/day"));
+    for (path, headers, status) in [
+        ("/check", &CHECK[..1], 400),
+        ("/check", &NGINX[..], 400),
+        ("/check", &[CHECK[0], CHECK[1], "x-forwarded-uri: /"][..], 400),
+        ("/nginx", &CHECK[..], 403),
+        ("/", &CHECK[..], 404),
+    ] {
+        assert_eq!(door.site.send(path, headers, ()).await.status, status, "{path} {headers:?}");
+    }
+    fs::write(door.path("weir.toml"), text(&limit("9/day")).replace("'127.0.0.1'", "'192.0.2.1'")).unwrap();
+    door.logs("reloaded", 1).await;
+    let reply = door.site.send("/check", &CHECK, ()).await;
+    assert!(reply.status == 403 && reply.body.contains("trusted_proxies"));
+}
+
+#[tokio::test]
+async fn no_denial_is_a_2xx_and_no_body_is_waited_for() {
+    let closed = format!("store = {{ url = 'redis://127.0.0.1:{}', on_failure = 'closed' }}", free_port());
+    for (rest, status) in [(limit("0/day"), 429), (closed + &limit("5/day"), 503)] {
+        let door = door(&rest);
+        let grpc = [CHECK[0], CHECK[1], "content-type: application/grpc"];
+        assert_eq!(door.site.send("/check", &grpc, ()).await.status, status);
+        let call = "POST /envoy/a HTTP/1.1\r\nHost: a\r\nConnection: close\r\nContent-Length: 9\r\n\r\n";
+        assert!(door.raw(call).await.starts_with(&format!("HTTP/1.1 {status}")));
+    }
+}
+
+#[tokio::test]
+async fn the_doors_share_their_counts() {
+    let mut gateway = Gateway::start(mirror().await.0, &text(&limit("2/day")));
+    let door = Site::new(gateway.process.address_after("door=\"forward_auth\""));
+    assert_eq!(gateway.site.get("/").await.header("ratelimit-remaining"), "1");
+    assert_eq!(door.send("/check", &CHECK, ()).await.header("ratelimit-remaining"), "0");
+}
+
+#[test]
+fn limits_that_need_the_response_are_refused_if_this_is_the_only_door() {
+    let check = |text: &str| run_in(&folder_with(&[("weir.toml", text)]), "check");
+    for rest in [limit("5/day") + "count_statuses = 401", limit("3 concurrent")] {
+        check(&text(&rest)).says(1, &["weir.toml:", "never sees the response"]);
+        check(&file(([127, 0, 0, 1], 1).into(), &text(&rest)))
+            .says(0, &["warning: ", "never sees the response"]);
+    }
+    check("forward_auth = '127.0.0.1:8082'").says(1, &["weir.toml:1", "trusted_proxies"]);
+}
