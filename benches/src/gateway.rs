@@ -7,26 +7,33 @@ use weir_tests::{Nginx, Process, Redis, free_port};
 use crate::load::{grouped, quantile, table};
 
 /// Many and short, as the machine's speed drifts within seconds.
-const ROUNDS: usize = 31;
+pub const ROUNDS: usize = 31;
 
-/// Starts the gateway as `cargo install` builds it, and gives its port.
+/// The gateway as `cargo install` builds it.
+pub fn program() -> Command {
+    Command::new(std::env::current_exe().unwrap().with_file_name("../release/weir"))
+}
+
+/// Starts the gateway, and gives the proxy's port.
 pub fn weir(folder: &Path, upstream: u16, rest: &str) -> (Process, u16) {
-    let (port, program) = (free_port(), std::env::current_exe().unwrap().with_file_name("../release/weir"));
+    let port = free_port();
     let file = folder.join(format!("{port}.toml"));
     fs::write(
         &file,
         format!("listen = '127.0.0.1:{port}'\nupstream = 'http://127.0.0.1:{upstream}'\n{rest}"),
     )
     .unwrap();
-    let mut process = Process::spawn(Command::new(program).arg("serve").arg(file));
+    let mut process = Process::spawn(program().arg("serve").arg(file));
     process.address_after("listening");
     (process, port)
 }
 
 /// Requests a second, p50 and p99 in ms, and how many requests got a 2xx and how many did not.
-fn wrk(port: u16, seconds: u32) -> [f64; 5] {
-    let arguments =
-        ["-t1", "-c100", "--latency", &format!("-d{seconds}s"), &format!("http://127.0.0.1:{port}/")];
+pub fn wrk(port: u16, seconds: u32) -> [f64; 5] {
+    let url = format!("http://127.0.0.1:{port}/check");
+    // With this path and these headers, the request is also a forward-auth call.
+    let headers = ["-HX-Forwarded-Method: GET", "-HX-Forwarded-Uri: /"];
+    let arguments = ["-t1", "-c100", "--latency", &format!("-d{seconds}s"), headers[0], headers[1], &url];
     let report = String::from_utf8(Command::new("wrk").args(arguments).output().unwrap().stdout).unwrap();
     assert!(!report.contains("Socket errors"), "{report}");
     let after = |label: &str| report.lines().find_map(|line| Some(line.trim().strip_prefix(label)?.trim()));

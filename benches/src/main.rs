@@ -1,9 +1,12 @@
 //! Load benchmarks. Each starts its own servers on loopback, and prints Markdown.
 
 mod cluster;
+mod commands;
 mod compare;
 mod contenders;
+mod envoy;
 mod faults;
+mod forward_auth;
 mod gateway;
 mod leases;
 mod load;
@@ -47,6 +50,14 @@ enum Benchmark {
     Throttle,
     /// The gateway beside nginx
     Gateway,
+    /// nginx asking the gateway, and the gateway answering beside proxying
+    ForwardAuth,
+    /// Envoy's rate limit service beside the proxy
+    Envoy,
+    /// `weir replay` on long logs
+    Replay,
+    /// `weir top` on a million keys
+    Top,
     /// Draws docs/algorithms.svg
     Plot,
 }
@@ -67,6 +78,10 @@ async fn main() {
         Benchmark::Slots => slots::run().await,
         Benchmark::Throttle => throttle::run(),
         Benchmark::Gateway => gateway::run(),
+        Benchmark::ForwardAuth => forward_auth::run(),
+        Benchmark::Envoy => envoy::run().await,
+        Benchmark::Replay => commands::replay(),
+        Benchmark::Top => commands::top().await,
         Benchmark::Plot => plot::algorithms().await,
     }
 }

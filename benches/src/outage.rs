@@ -118,7 +118,7 @@ pub async fn memory() {
     let redis = Redis::start();
     let limiter = Limiter::builder().on_failure(FailurePolicy::Local).redis(redis.url()).unwrap();
     until("Redis decides", async || decided_by_redis(&limiter, &Key::global()).await).await;
-    let (before, end) = (peak_memory(std::process::id()), Instant::now() + ms(60_000));
+    let (before, end) = (peak_memory(std::process::id()).unwrap(), Instant::now() + ms(60_000));
     redis.process.signal("STOP");
     let caller = |limiter: Limiter| async move {
         let (limit, mut requests) = (limit(), 0_u32);
@@ -138,6 +138,6 @@ pub async fn memory() {
     println!(
         "| {} | {:.1} |",
         grouped(requests.into()),
-        (peak_memory(std::process::id()) - before) as f64 / f64::from(1 << 20)
+        (peak_memory(std::process::id()).unwrap() - before) as f64 / f64::from(1 << 20)
     );
 }

@@ -1,0 +1,98 @@
+//! `weir replay` on long logs, and `weir top` on a million keys.
+
+use std::{
+    fs::{self, File},
+    io::{BufWriter, Write},
+    path::Path,
+    time::Instant,
+};
+
+use futures_util::future::join_all;
+use tower_weir::{Key, Limit, Quota};
+use weir_tests::{Process, Redis, ms, peak_memory};
+
+use crate::{
+    gateway::program,
+    load::{ROUNDS, address, grouped, quantile, table},
+};
+
+/// Runs `weir`, and gives its seconds, its peak in MiB and its output.
+fn watch(folder: &Path, arguments: &[&str]) -> (f64, f64, String) {
+    let (start, mut peak) = (Instant::now(), 0);
+    let mut process = Process::spawn(program().current_dir(folder).args(arguments));
+    while process.exit_status().is_none() {
+        peak = peak_memory(process.id()).unwrap_or(peak);
+        std::thread::sleep(ms(2));
+    }
+    (start.elapsed().as_secs_f64(), peak as f64 / f64::from(1 << 20), process.output())
+}
+
+/// 10,000 clients send 200 requests a second, and a few of them send most.
+fn write_log(path: &Path, is_json: bool, lines: u32) {
+    const AGENT: &str = "Mozilla/5.0 (X11; Linux x86_64; rv:128.0) Gecko/20100101 Firefox/128.0";
+    let (mut log, mut rng) = (BufWriter::new(File::create(path).unwrap()), fastrand::Rng::with_seed(1));
+    for line in 0..lines {
+        let (client, second) = (address((rng.f64().powi(3) * 1e4) as u32), line / 200);
+        let (hour, minute) = (second / 3600, second / 60 % 60);
+        if is_json {
+            let request = format!(
+                r#""remote_ip":"{client}","proto":"HTTP/1.1","method":"GET","host":"a.example","uri":"/items/{line}","headers":{{"User-Agent":["{AGENT}"]}}"#
+            );
+            writeln!(log, r#"{{"level":"info","ts":{}.25,"request":{{{request}}},"size":512,"status":200}}"#, 1_760_000_000 + second)
+        } else {
+            let time = format!("10/Oct/2025:{hour:02}:{minute:02}:{:02} +0000", second % 60);
+            writeln!(log, r#"{client} - - [{time}] "GET /items/{line} HTTP/1.1" 200 512 "https://a.example/" "{AGENT}""#)
+        }
+        .unwrap();
+    }
+}
+
+pub fn replay() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("weir.toml"), "[[limit]]\nname = 'api'\nrate = '100/min'").unwrap();
+    table("10,000 clients, one limit", "format | lines | lines/s | peak MiB");
+    for (format, lines) in [("combined", 500_000), ("combined", 5_000_000), ("Caddy's JSON", 500_000)] {
+        write_log(&folder.path().join("log"), format != "combined", lines);
+        let runs = [(); ROUNDS].map(|()| watch(folder.path(), &["replay", "weir.toml", "log"]));
+        assert!(runs.iter().all(|(.., output)| output.starts_with(&format!("{lines} requests"))));
+        let rate = f64::from(lines) / quantile(&mut runs.each_ref().map(|run| run.0), 0.5);
+        let peak = quantile(&mut runs.each_ref().map(|run| run.1), 0.5);
+        println!("| {format} | {} | {} | {peak:.1} |", grouped(lines.into()), grouped(rate));
+    }
+}
+
+pub async fn top() {
+    let (folder, redis) = (tempfile::tempdir().unwrap(), Redis::start());
+    let file = format!("[store]\nurl = '{}'\n[[limit]]\nname = 'api'\nrate = '100/day'", redis.url());
+    fs::write(folder.path().join("weir.toml"), file).unwrap();
+    let (limiter, limit) = (redis.limiter(), Limit::new("api", Quota::per_day(100)));
+    table("weir top", "keys | seconds | peak MiB | Redis calls | over 1 ms | longest ms | writes");
+    for (from, to) in [(0, 100_000), (100_000, 1_000_000)] {
+        for first in (from..to).step_by(1000) {
+            let keys = Vec::from_iter((first..first + 1000).map(|client| Key::ip(address(client))));
+            assert!(
+                join_all(keys.iter().map(|key| limiter.check(&limit, key))).await.iter().all(Result::is_ok)
+            );
+        }
+        let commands =
+            ["CONFIG SET slowlog-log-slower-than 1000", "CONFIG SET slowlog-max-len 100000", "SLOWLOG RESET"];
+        commands.into_iter().for_each(|command| redis.run(command));
+        let counts = || {
+            [(redis.script_calls() + redis.calls("scan")) as f64, redis.number("rdb_changes_since_last_save")]
+        };
+        let before = counts();
+        let (seconds, peak, output) = watch(folder.path(), &["top", "weir.toml"]);
+        assert!(output.contains(&format!(": {to} keys")), "{output}");
+
+        let slow: Vec<Vec<redis::Value>> = redis.get("SLOWLOG GET 100000");
+        let longest = slow.iter().map(|entry| redis::from_redis_value_ref::<u32>(&entry[2]).unwrap()).max();
+        let [calls, writes] = [0, 1].map(|n| grouped(counts()[n] - before[n]));
+        let longest =
+            longest.map_or("under 1".to_owned(), |micros| format!("{:.1}", f64::from(micros) / 1e3));
+        println!(
+            "| {} | {seconds:.1} | {peak:.1} | {calls} | {} | {longest} | {writes} |",
+            grouped(to.into()),
+            slow.len()
+        );
+    }
+}
