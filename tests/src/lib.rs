@@ -75,16 +75,21 @@ pub fn block_until(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// Compiles the examples in the manual.
+/// Runs the Rust in the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/algorithms.md")]
+#[doc = include_str!("../../docs/file.md")]
 #[doc = include_str!("../../docs/handlers.md")]
+#[doc = include_str!("../../docs/headers.md")]
 #[doc = include_str!("../../docs/keys.md")]
+#[doc = include_str!("../../docs/leases.md")]
+#[doc = include_str!("../../docs/on-call.md")]
 #[doc = include_str!("../../docs/operations.md")]
 #[doc = include_str!("../../docs/plans.md")]
+#[doc = include_str!("../../docs/recipes.md")]
 #[doc = include_str!("../../docs/rules.md")]
-#[doc = include_str!("../../docs/testing.md")]
 #[doc = include_str!("../../docs/tower-governor.md")]
+#[doc = include_str!("../../docs/tutorial.md")]
 #[doc = include_str!("../../docs/waiting.md")]
 struct Manual;

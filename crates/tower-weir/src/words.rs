@@ -28,7 +28,7 @@ pub(crate) fn choose<T: Copy>(what: &str, text: &str, options: &[(&str, T)]) -> 
 
 /// The error for a word that is none of `known`.
 pub(crate) fn unknown<'a>(what: &str, text: &str, known: impl Iterator<Item = &'a str>) -> ConfigError {
-    const LISTED: usize = 20;
+    const LISTED: usize = 30;
     let known: Vec<&str> = known.collect();
     // Edit distance takes quadratic time, so only the start of a long text is compared.
     let typed: String = text.chars().take(64).collect::<String>().to_lowercase();

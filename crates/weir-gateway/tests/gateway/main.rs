@@ -10,6 +10,8 @@ mod forward_auth;
 mod lifecycle;
 mod limiting;
 mod lost_answers;
+#[cfg(feature = "envoy")]
+mod manual;
 mod monitoring;
 mod never_off;
 mod on_call;

@@ -1,4 +1,5 @@
 mod errors;
+mod reference;
 mod warnings;
 
 use axum::Router;

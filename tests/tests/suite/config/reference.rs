@@ -1,0 +1,20 @@
+use std::collections::BTreeSet;
+
+use tower_weir::config::Config;
+
+/// The keys that the parser takes below `prefix`. It lists them when it meets one that it does not know.
+fn accepted(prefix: &str) -> BTreeSet<String> {
+    let text = format!("limit.name = 'a'\nlimit.rate = '1/day'\n{prefix}zzzzzzzz = 1");
+    let error = Config::parse(&text).unwrap_err().to_string();
+    let Some((_, list)) = error.split_once("unknown key \"zzzzzzzz\"; use one of ") else {
+        return [prefix.trim_end_matches('.').to_owned()].into();
+    };
+    list.split(", ").flat_map(|key| accepted(&format!("{prefix}{}.", key.trim_matches('"')))).collect()
+}
+
+#[test]
+fn the_manual_lists_exactly_the_keys_that_the_parser_takes() {
+    let rows = include_str!("../../../../docs/file.md").lines().filter(|line| line.starts_with("| `"));
+    let keys = rows.flat_map(|row| row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2));
+    assert_eq!(BTreeSet::from_iter(keys.map(str::to_owned)), accepted(""));
+}
