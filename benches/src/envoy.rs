@@ -11,7 +11,7 @@ use crate::{
 
 #[derive(Clone)]
 enum Door {
-    Proxy(Site),
+    Proxy(Box<Site>),
     /// Envoy has one connection for each of its threads.
     Envoy(Vec<Site>),
 }
@@ -52,8 +52,10 @@ pub async fn run() {
     );
     let (_weir, proxy) = weir(folder.path(), upstream.port, &rules);
     let address = |port: u16| ([127, 0, 0, 1], port).into();
-    let doors =
-        [Door::Proxy(Site::new(address(proxy))), Door::Envoy([door; 2].map(address).map(Site::http2).into())];
+    let doors = [
+        Door::Proxy(Site::new(address(proxy)).into()),
+        Door::Envoy([door; 2].map(address).map(Site::http2).into()),
+    ];
 
     let figures = in_turn(&doors, Work { callers: 100, keys: Keys::Random(100_000) }, &redis).await;
     table("100 callers, 100,000 keys", &format!("door | {}", Figures::HEADER));

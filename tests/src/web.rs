@@ -88,11 +88,18 @@ pub struct Site {
 
 impl Site {
     pub fn new(address: SocketAddr) -> Self {
-        Self { address, client: Client::builder(TokioExecutor::new()).build_http() }
+        Self::speaking(address, false)
     }
 
     pub fn http2(address: SocketAddr) -> Self {
-        Self { address, client: Client::builder(TokioExecutor::new()).http2_only(true).build_http() }
+        Self::speaking(address, true)
+    }
+
+    fn speaking(address: SocketAddr, http2: bool) -> Self {
+        let mut tcp = HttpConnector::new();
+        // Otherwise a request can wait 40 ms for the acknowledgement of the one before.
+        tcp.set_nodelay(true);
+        Self { address, client: Client::builder(TokioExecutor::new()).http2_only(http2).build(tcp) }
     }
 
     pub async fn open(

@@ -94,6 +94,9 @@ impl Doors {
         if settings.upstream.as_ref().is_some_and(|upstream| own.any(|own| reaches(upstream, *own))) {
             return Err("`upstream` leads to one of the running listeners".into());
         }
+        if self.forward_auth.is_some() && settings.forward_auth.is_none() {
+            return Err("`forward_auth` is missing, and its door is open; put it back, or restart".into());
+        }
         #[cfg(feature = "envoy")]
         if self.envoy.is_some() && settings.envoy_listen.is_none() {
             return Err("[envoy] is missing, and its door is open; put it back, or restart".into());

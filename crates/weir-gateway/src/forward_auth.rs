@@ -79,8 +79,12 @@ impl ForwardAuth {
         }
         let [method, target] = match call.uri.path() {
             "/check" => {
-                if let Some(host) = only(&call.headers, &FORWARDED_HOST).cloned() {
-                    call.headers.insert(HOST, host);
+                if call.headers.contains_key(FORWARDED_HOST) {
+                    let host =
+                        only(&call.headers, &FORWARDED_HOST).filter(|host| !host.as_bytes().contains(&b','));
+                    let several =
+                        "X-Forwarded-Host names several hosts; have the proxy set it, and not append";
+                    call.headers.insert(HOST, host.cloned().ok_or((StatusCode::BAD_REQUEST, several))?);
                 }
                 FORWARDED
             }

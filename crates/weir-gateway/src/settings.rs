@@ -125,7 +125,7 @@ fn check_forward_auth(
         if !has_upstream {
             return Err(format!("{problem}; remove that, or use `upstream`").into());
         }
-        warnings.push(format!("{problem}; the limit holds only for requests to `listen`"));
+        warnings.push(format!("{problem}; there, every call counts as a 200 that ends at once"));
     }
     Ok(())
 }

@@ -15,6 +15,10 @@ pub(crate) fn hosts(request: &Parts) -> impl Iterator<Item = String> {
 /// A host without letter case, port or final dot.
 pub(crate) fn plain_host(host: &str) -> String {
     let host = host.trim();
-    let name = host.rsplit_once(':').filter(|(_, port)| !port.contains(']')).map_or(host, |(name, _)| name);
+    // Servers such as nginx end the name at its first colon, whatever follows.
+    let name = match host.split_inclusive(']').next().filter(|_| host.starts_with('[')) {
+        Some(address) => address,
+        None => host.split_once(':').map_or(host, |(name, _)| name),
+    };
     name.trim_end_matches('.').to_ascii_lowercase()
 }

@@ -1,6 +1,7 @@
 //! What a rule reads from a request: the client's address, and the key.
 //!
-//! A new source of keys is one more kind of [`KeyBy`].
+//! A new source of keys is one more kind of [`KeyBy`], and a word for it in `config/limit.rs`. An application's own
+//! comes as a [`KeyExtractor`], an async `lookup`, or an axum `extractor`.
 
 mod client_ip;
 mod collect;

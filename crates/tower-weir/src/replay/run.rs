@@ -166,6 +166,9 @@ fn notes(rule: &Outline<'_>, unseen: &[HeaderName], rules: &Rules) -> Vec<String
                 .to_owned(),
         );
     }
+    if rule.requires_key {
+        notes.push("a request without its key would get 400, and is not among the denials".to_owned());
+    }
     if rule.waits {
         notes.push("no request waited for its turn, so it would deny fewer".to_owned());
     }

@@ -10,7 +10,7 @@ use super::{
     explain,
     presentation::Presentation,
     resolve::KeyError,
-    rule::Mode,
+    rule::{MissingKey, Mode},
     select::{self, Occasion, Selected, Selection},
     set::{Routed, RuleSet},
     statuses::Counting,
@@ -54,6 +54,7 @@ pub(crate) struct Outline<'a> {
     pub(crate) headers: Vec<HeaderName>,
     pub(crate) counting: Option<Counting>,
     pub(crate) waits: bool,
+    pub(crate) requires_key: bool,
     pub(crate) has_slots: bool,
 }
 
@@ -149,6 +150,7 @@ impl Rules {
                 .chain(route.conditions.iter().filter_map(Condition::header))
                 .collect(),
             counting: rule.counting(),
+            requires_key: rule.missing_key == MissingKey::Reject && rule.key.can_be_missing(),
             waits: !rule.max_wait.is_zero(),
             has_slots: rule.overrides.values().chain([&rule.limit.quota()]).any(Quota::is_concurrent),
         })

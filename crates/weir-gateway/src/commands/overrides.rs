@@ -2,7 +2,7 @@
 
 use std::{path::Path, time::Duration};
 
-use tower_weir::{BoxError, Override};
+use tower_weir::{BoxError, Key, Limit, Override, Quota};
 
 use super::{
     catalog::Catalog,
@@ -17,6 +17,14 @@ pub(crate) async fn change(
     rate: Option<&str>,
     time: Option<Duration>,
 ) -> Result<String, BoxError> {
+    // An override can outlive its limit, whose name the file then no longer knows.
+    if let (None, true, [stored]) = (rate, counter.stored, &counter.key[..]) {
+        let (limit, key) = (Limit::new(&counter.limit, Quota::unlimited()), Key::from_stored(stored.trim())?);
+        let limiter = Catalog::load(&counter.file)?.limiter()?;
+        if patiently(async || limiter.clear_override(&limit, &key).await).await? {
+            return Ok(format!("{} {key}: override cleared\n", limit.name().escape_debug()));
+        }
+    }
     let Target { limiter, counters } = Target::find(counter).await?;
     // An address stands for the client at it, as in the file. Otherwise anybody could claim the override by sending that text.
     let (limit, key) = counters.last().ok_or("the KEY names no counter")?;
@@ -30,7 +38,9 @@ pub(crate) async fn change(
     };
     let (usual, quota) = (limit.quota(), limit.quota().with_rate(rate)?);
     patiently(async || limiter.set_override(limit, key, quota, time).await).await?;
-    if !quota.is_unlimited() && (quota.period(), quota.algorithm()) != (usual.period(), usual.algorithm()) {
+    if quota.is_unlimited() {
+        note("an unlimited key is not counted, and any block on it does not hold meanwhile");
+    } else if (quota.period(), quota.algorithm()) != (usual.period(), usual.algorithm()) {
         note(format_args!(
             "the period or the algorithm differs from that of {usual:#}, so the key starts afresh, without any block"
         ));

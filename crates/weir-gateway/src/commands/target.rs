@@ -32,6 +32,9 @@ impl Target {
                 if matches!(values[..], [value] if Key::from_stored(value).is_ok()) {
                     note("KEY looks like one that `top` or the log shows; if it is, add --stored");
                 }
+                if values.iter().any(|value| value.starts_with("--")) {
+                    note("a KEY starts with `--`, and is no flag of this command; is it a mistyped one?");
+                }
                 catalog.counters(&counter.limit, &values)?
             }
         };

@@ -96,18 +96,28 @@ impl Decider {
                 .filter(|usage| !usage.limit().quota().is_unlimited());
             return Ok(Counted { usage, is_over: false });
         }
+        let is_in_outage = |usage: &Usage| self.uses_redis && usage.decided_by() == DecidedBy::Local;
         let denied = match self.limiter.check_all([charge.clone()]).await {
             Ok(allowed) if allowed.decided_by() == DecidedBy::FailurePolicy => return Err(Failure::Store),
-            Ok(allowed) => return Ok(Counted { usage: allowed.usages().next().cloned(), is_over: false }),
+            Ok(allowed) => {
+                let usage = allowed.usages().next().cloned();
+                // The local policy keeps no debt, so a budget with nothing left counts as overspent.
+                let is_spent =
+                    |usage: &Usage| is_in_outage(usage) && usage.cost() == 0 && usage.remaining() == 0;
+                return Ok(Counted { is_over: usage.as_ref().is_some_and(is_spent), usage });
+            }
             Err(denied) => denied,
         };
         let usage = denied.usages().next().cloned().ok_or(Failure::Store)?;
         let is_blocked = usage.blocked_for().is_some();
-        let is_in_outage = self.uses_redis && usage.decided_by() == DecidedBy::Local;
         // A token budget is told the real cost afterwards. If a cost that does not fit were not counted, the budget
         // would never be used up.
-        if rule.counts_denied && !is_blocked && !is_in_outage {
-            drop(self.limiter.record([charge]));
+        if rule.counts_denied && !is_blocked {
+            if !is_in_outage(&usage) {
+                drop(self.limiter.record([charge]));
+            } else if usage.remaining() > 0 {
+                drop(self.limiter.check_all([charge.cost(usage.remaining())]).await);
+            }
         }
         let is_over = is_blocked || usage.used().saturating_add(usage.cost()) > usage.limit().quota().burst();
         Ok(Counted { usage: Some(usage), is_over })

@@ -11,8 +11,15 @@ use super::tree::Node;
 #[derive(Default)]
 pub(crate) struct Domains {
     pub(super) trees: HashMap<String, Domain>,
-    /// For each limit's name, the first such limit, and the domain and keys that lead to it.
-    pub(super) paths: BTreeMap<String, (Limit, Vec<String>)>,
+    /// By the name of their limits.
+    pub(super) paths: BTreeMap<String, KeyPath>,
+}
+
+pub(super) struct KeyPath {
+    /// The domain, and the keys that lead to the limits.
+    pub(super) parts: Vec<String>,
+    /// The limit that names the fewest values, and how many. It stands for a key whose values are not known.
+    pub(super) general: (Limit, usize),
 }
 
 pub(super) struct Domain {
@@ -22,8 +29,15 @@ pub(super) struct Domain {
 }
 
 impl Domains {
+    pub(super) fn add(&mut self, path: KeyPath) {
+        let name = path.general.0.name();
+        if self.paths.get(name).is_none_or(|known| path.general.1 < known.general.1) {
+            self.paths.insert(name.to_owned(), path);
+        }
+    }
+
     pub(crate) fn limits(&self) -> impl Iterator<Item = Limit> {
-        self.paths.values().map(|(limit, _)| limit.clone())
+        self.paths.values().map(|path| path.general.0.clone())
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
@@ -33,7 +47,7 @@ impl Domains {
     /// The counter of the descriptor that has the keys of the limit `name`, and these `values`.
     pub(crate) fn counter(&self, name: &str, values: &[impl AsRef<str>]) -> Result<(Limit, Key), String> {
         let (domain, keys) =
-            self.paths.get(name).and_then(|(_, path)| path.split_first()).ok_or("there is no such limit")?;
+            self.paths.get(name).and_then(|path| path.parts.split_first()).ok_or("there is no such limit")?;
         if keys.len() != values.len() {
             return Err(format!("limit {name:?} is keyed by {keys:?}; give one value for each, in order"));
         }

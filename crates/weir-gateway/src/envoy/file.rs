@@ -7,13 +7,15 @@ use tower_weir::{Algorithm, Limit, Quota};
 use wildcard::WildcardBuilder;
 
 use super::{
-    domains::{Domain, Domains},
+    domains::{Domain, Domains, KeyPath},
     fields::{Fields, Problem},
     tree::{Node, Pattern, Rule, limit_name},
     unit::Unit,
     yaml,
 };
 
+/// Every limit below them has them in its name.
+const MAX_PATH_BYTES: usize = 1024;
 const TOP: &[&str] = &["domain", "descriptors"];
 const DESCRIPTOR: &[&str] = &[
     "key",
@@ -50,7 +52,9 @@ struct Reader {
     options: Options,
     /// The domain, and the keys down to the node at hand.
     path: Vec<String>,
-    limits: Vec<(Limit, Vec<String>)>,
+    /// How many of those nodes name a value.
+    values: usize,
+    limits: Vec<KeyPath>,
     warnings: Vec<Problem>,
 }
 
@@ -63,11 +67,10 @@ pub(super) fn read(
     let file = path.display().to_string();
     let top = yaml::load(path)?
         .ok_or_else(|| format!("{file}:1: the file is empty; start it with `domain: NAME`, or remove it"))?;
-    let mut reader = Reader { options, path: Vec::new(), limits: Vec::new(), warnings: Vec::new() };
+    let mut reader =
+        Reader { options, path: Vec::new(), values: 0, limits: Vec::new(), warnings: Vec::new() };
     reader.domain(&top, &file, domains).map_err(|(line, problem)| format!("{file}:{line}: {problem}"))?;
-    for (limit, path) in reader.limits {
-        domains.paths.entry(limit.name().to_owned()).or_insert((limit, path));
-    }
+    reader.limits.into_iter().for_each(|path| domains.add(path));
     warnings.extend(reader.warnings.into_iter().map(|(line, warning)| format!("{file}:{line}: {warning}")));
     Ok(())
 }
@@ -98,15 +101,23 @@ impl Reader {
         let key = fields
             .text("key")?
             .ok_or((fields.line, "the descriptor's key is missing or empty; add `key: NAME`".to_owned()))?;
+        let (value, is_shared) = (fields.text("value")?, fields.flag("share_threshold")?.unwrap_or(false));
         self.path.push(key.to_owned());
+        self.values += usize::from(value.is_some());
+        if self.path.iter().map(String::len).sum::<usize>() > MAX_PATH_BYTES {
+            let problem = format!(
+                "the domain and the keys down to here have over {MAX_PATH_BYTES} bytes; shorten them"
+            );
+            return Err((fields.line, problem));
+        }
         let mut node = Node {
             rule: fields.get("rate_limit").map(|limit| self.rule(limit, &fields)).transpose()?,
             ..Node::default()
         };
         fields.list("descriptors")?.try_for_each(|item| self.descriptor(item, &mut node))?;
         self.path.pop();
+        self.values -= usize::from(value.is_some());
 
-        let (value, is_shared) = (fields.text("value")?, fields.flag("share_threshold")?.unwrap_or(false));
         let siblings = parent.children.entry(key.to_owned()).or_default();
         let is_twice = match value {
             Some(text) if text.contains('*') => {
@@ -115,9 +126,8 @@ impl Reader {
                     .without_escape()
                     .build();
                 let wildcard = wildcard.map_err(|error| (fields.line_of("value"), error.to_string()))?;
-                let is_twice = siblings.wildcards.iter().any(|(known, _)| known.text == text);
                 siblings.wildcards.push((Pattern { text: text.to_owned(), wildcard, is_shared }, node));
-                is_twice
+                !siblings.patterns.insert(text.to_owned())
             }
             _ if is_shared => {
                 return Err((
@@ -152,7 +162,7 @@ impl Reader {
         };
         let replaces = fields.list("replaces")?.map(replaced).collect::<Result<_, _>>()?;
         let limit = Limit::new(limit_name(&self.path), quota);
-        self.limits.push((limit.clone(), self.path.clone()));
+        self.limits.push(KeyPath { parts: self.path.clone(), general: (limit.clone(), self.values) });
         Ok(Rule {
             limit,
             period,

@@ -9,7 +9,10 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
-use http::{HeaderValue, Method, Request, Response, StatusCode, header::CONTENT_TYPE};
+use http::{
+    HeaderValue, Method, Request, Response, StatusCode,
+    header::{CONNECTION, CONTENT_TYPE},
+};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::{
     body::Incoming,
@@ -110,7 +113,10 @@ impl Envoy {
 
     async fn call_with_json(&self, body: Incoming) -> Response<Body> {
         let Ok(body) = Limited::new(body, MAX_MESSAGE_BYTES).collect().await else {
-            return plain(StatusCode::BAD_REQUEST, "the body is broken, or over 1 MiB");
+            // The rest is unread, so a client's pool must not use this connection again.
+            let mut refusal = plain(StatusCode::BAD_REQUEST, "the body is broken, or over 1 MiB");
+            refusal.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            return refusal;
         };
         let decided = match json::read_request(&body.to_bytes()) {
             Ok(request) => self.decider.decide(&self.settings.load_full(), &request).await,

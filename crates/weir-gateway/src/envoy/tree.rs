@@ -1,6 +1,6 @@
 //! One domain's limits, and which of them a descriptor has.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use serde_json::{Map, Value};
 use tower_weir::{Key, Limit};
 use wildcard::Wildcard;
@@ -19,6 +19,8 @@ pub(super) struct Node {
 pub(super) struct Children {
     pub(super) exact: HashMap<String, Node>,
     pub(super) wildcards: Vec<(Pattern, Node)>,
+    /// The wildcards' texts, to find one that stands twice.
+    pub(super) patterns: HashSet<String>,
     pub(super) any: Option<Node>,
 }
 

@@ -53,11 +53,16 @@ async fn a_call_that_is_incomplete_or_from_a_stranger_is_refused() {
         ("/check", &CHECK[..1], 400),
         ("/check", &NGINX[..], 400),
         ("/check", &[CHECK[0], CHECK[1], "x-forwarded-uri: /"][..], 400),
+        ("/check", &[CHECK[0], CHECK[1], "x-forwarded-host: a", "x-forwarded-host: b"][..], 400),
+        ("/check", &[CHECK[0], CHECK[1], "x-forwarded-host: a, b"][..], 400),
         ("/nginx", &CHECK[..], 403),
         ("/", &CHECK[..], 404),
     ] {
         assert_eq!(door.site.send(path, headers, ()).await.status, status, "{path} {headers:?}");
     }
+    fs::write(door.path("weir.toml"), limit("9/day")).unwrap();
+    door.logs("`forward_auth` is missing", 1).await;
+    assert_eq!(door.site.send("/check", &CHECK, ()).await.status, 200);
     fs::write(door.path("weir.toml"), text(&limit("9/day")).replace("'127.0.0.1'", "'192.0.2.1'")).unwrap();
     door.logs("reloaded", 1).await;
     let reply = door.site.send("/check", &CHECK, ()).await;

@@ -23,7 +23,8 @@ fn matches(expected: &str, actual: &str) -> bool {
 /// Gives how many commands it has run.
 fn run_page(page: &str, upstream: u16) -> usize {
     // A busy machine must not make a request fail open.
-    let mut page = page.replace("[store]\n", "[store]\ntimeout = '30s'\n").replace(":3000", &format!(":{upstream}"));
+    let mut page =
+        page.replace("[store]\n", "[store]\ntimeout = '30s'\n").replace(":3000", &format!(":{upstream}"));
     for port in [":8080", ":8081", ":8082"] {
         page = page.replace(port, &format!(":{}", free_port()));
     }
@@ -63,7 +64,9 @@ fn run_page(page: &str, upstream: u16) -> usize {
 #[tokio::test(flavor = "multi_thread")]
 async fn every_rules_file_in_the_manual_is_valid_and_every_command_prints_what_it_shows() {
     let upstream = serve(Router::new().fallback(async || "hello")).await.port();
-    let paths = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs")).unwrap().map(|entry| entry.unwrap().path());
+    let paths = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
     let pages = paths.filter(|path| path.extension().is_some_and(|extension| extension == "md"));
     assert!(pages.map(|path| run_page(&fs::read_to_string(path).unwrap(), upstream)).sum::<usize>() > 20);
 }

@@ -55,7 +55,7 @@ fn every_format_gives_the_same_request() {
         caddy("1760097336250"),
         caddy("1760097336250000000"),
         caddy(r#""2025-10-10T13:55:36.25+02:00""#),
-        r#"{"StartUTC":"2025-10-10T11:55:36.25Z","ClientHost":"10.9.9.9, 192.0.2.1","RequestMethod":"POST","RequestPath":"/a","DownstreamStatus":200}"#.to_owned(),
+        r#"{"StartUTC":"2025-10-10T11:55:36.25Z","ClientHost":"10.9.9.9, 192.0.2.1","RequestMethod":"POST","RequestPath":"/a","request_A\u0026b":"","DownstreamStatus":200}"#.to_owned(),
         r#"{"start_time":"2025-10-10T11:55:36.250Z","downstream_remote_address":"192.0.2.1:5000","method":"POST","x-envoy-origin-path":"/a",":authority":null,"response_code":200}"#.to_owned(),
     ];
     let rules = limit("0/min") + "paths = '/a'\nmethods = 'POST'";
@@ -116,7 +116,8 @@ fn a_file_in_another_format_is_refused_by_name() {
     for (log, words) in cases {
         replay(&limit("1/s"), log, "").says(1, &["log:1", words]);
     }
-    replay(&limit("1/s"), "", "").says(0, &["the log is empty"]);
+    replay(&limit("1/s"), "", "").says(0, &["the log has no requests"]);
+    replay(&limit("1/s"), &at(&["00:00"]).replace("GET / HTTP/1.1", "-"), "").says(0, &["1 lines skipped"]);
 }
 
 #[test]
@@ -127,6 +128,9 @@ fn what_the_log_lacks_is_said() {
     replay(&(limit("5/min") + "hosts = 'a.example'"), &log, "").says(0, &["needs the header host"]);
     replay(&limit("5/s"), &log, "").says(0, &["whole seconds"]);
     replay(&limit("5 concurrent"), &log, "").says(0, &["requests in flight"]);
+    replay(&(limit("5/min") + "key = 'query:k'\nmissing_key = 'reject'"), &log, "")
+        .says(0, &["would get 400"]);
+    replay("", &log, "").says(0, &["no [[limit]]"]);
     assert!(!replay(&limit("5/min"), &log, "").out.contains("note:"));
 }
 
@@ -167,4 +171,16 @@ fn the_page_stands_alone_and_keeps_text_as_text() {
 
     run_in(&folder, "replay log --html log").says(1, &["is being read"]);
     assert_eq!(fs::read_to_string(folder.path().join("log")).unwrap(), log);
+}
+
+#[test]
+fn one_line_from_the_future_does_not_hold_back_its_file() {
+    let line = |client: &str, minute: u64| {
+        let request = json!({ "remote_ip": client, "method": "GET", "uri": "/" });
+        format!("{}\n", json!({ "ts": 1_760_000_000 + 60 * minute, "request": request }))
+    };
+    let log = |client: &str| (0..40_000).map(|minute| line(client, minute)).collect::<String>();
+    let (one, other) = (line(CLIENT, 900_000) + &log(CLIENT), log("192.0.2.2"));
+    let folder = folder_with(&[("weir.toml", &limit("2/min")), ("one", &one), ("other", &other)]);
+    run_in(&folder, "replay one other").says(0, &["80001 requests", ": 0 would have been denied"]);
 }

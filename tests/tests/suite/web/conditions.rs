@@ -19,7 +19,13 @@ async fn hosts_match_without_letter_case_port_or_final_dot() {
     let route = Route::any().hosts(["API.example.com", "*.example.org"]);
     let in_code = in_memory(Rules::builder().route(route, rule("none", 0)).build().unwrap());
     for app in [in_code, from_file(&limit("0/min", "hosts = ['API.example.com', '*.example.org']"))] {
-        for host in ["api.example.com", "Api.Example.COM.:8443", "a.b.example.org"] {
+        for host in [
+            "api.example.com",
+            "Api.Example.COM.:8443",
+            "a.b.example.org",
+            "api.example.com:80:80",
+            "api.example.com:]",
+        ] {
             assert_eq!(call(&app, "/", &[&format!("host: {host}")]).await.status, 429, "{host}");
         }
         for host in ["example.com", "example.org", "badexample.org", "api.example.com.evil.example"] {

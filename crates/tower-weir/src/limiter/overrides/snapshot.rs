@@ -76,7 +76,9 @@ impl Snapshot {
         let limit = match now() {
             now if found.is_live(now) => charge.limit.with_quota(found.quota),
             now if found.is_forgotten(now) => return charge,
-            // What the override admitted was not borrowed, so it is no debt now.
+            // What the override admitted was not borrowed, so it is no debt now. But a cost of 0 is denied only in
+            // debt, and must still see that the quota has been overspent.
+            _ if charge.cost == 0 && charge.limit.debt_cap() != Some(0) => charge.limit.clone().max_debt(1),
             _ => charge.limit.clone().max_debt(0),
         };
         charge.under(limit)

@@ -1,4 +1,5 @@
-//! What Redis's errors mean for a job. A new kind of error is told apart in [`store_error`].
+//! What Redis's errors mean for a job. A new kind of error is told apart in [`store_error`], and may be sent
+//! again only if it is in [`BEFORE_ANY_WRITE`].
 
 use redis::{ErrorKind, RedisError};
 

@@ -46,6 +46,14 @@ pub(super) fn read(text: &str, reader: &mut Reader) -> Option<Line> {
     Some(Line { at, client: reader.client(client)?, method, target, headers, status })
 }
 
+/// Whether a line starts as this format's do, with a client and a time.
+pub(super) fn has_time(text: &str, reader: &mut Reader) -> bool {
+    let start = text.split_once("] \"").and_then(|(before, _)| before.rsplit_once('['));
+    start.is_some_and(|(before, time)| {
+        before.split(' ').next().and_then(line::address).is_some() && reader.common_time(time).is_some()
+    })
+}
+
 /// Splits `text` at its first quote that is not escaped.
 fn quoted(text: &str) -> Option<(&str, &str)> {
     let is_escaped = |at: usize| text[..at].bytes().rev().take_while(|&byte| byte == b'\\').count() % 2 == 1;

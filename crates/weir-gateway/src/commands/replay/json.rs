@@ -1,85 +1,76 @@
 //! The JSON lines of Caddy, Traefik and Envoy.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, collections::HashMap};
 
-use foldhash::HashMap;
 use http::{HeaderName, StatusCode, header::HOST};
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
+use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::line::{self, Line, Reader};
 use crate::request_target;
 
-/// An object whose values are read only when they are asked for.
-struct Object<'a>(HashMap<&'a str, &'a RawValue>);
+type Field<'a> = Option<&'a RawValue>;
 
-/// What one writer calls each field. The first that a line has counts.
-struct Fields {
-    client: &'static [&'static str],
-    method: &'static [&'static str],
-    target: &'static [&'static str],
-    host: &'static [&'static str],
-    /// What stands before a header's name.
-    header: &'static str,
+/// The fields of all three writers. A line has those of one.
+#[derive(Deserialize)]
+struct Record<'a> {
+    #[serde(borrow, alias = "StartUTC", alias = "start_time")]
+    ts: Field<'a>,
+    #[serde(alias = "DownstreamStatus", alias = "response_code")]
+    status: Field<'a>,
+    /// Caddy has the fields that follow in here.
+    request: Option<Box<Record<'a>>>,
+    #[serde(alias = "ClientHost", alias = "downstream_remote_address")]
+    client_ip: Field<'a>,
+    #[serde(alias = "remote_addr")]
+    remote_ip: Field<'a>,
+    #[serde(alias = "RequestMethod")]
+    method: Field<'a>,
+    #[serde(alias = "RequestPath", alias = "x-envoy-origin-path")]
+    uri: Field<'a>,
+    path: Field<'a>,
+    #[serde(alias = "RequestHost", alias = ":authority")]
+    host: Field<'a>,
+    authority: Field<'a>,
+    headers: Field<'a>,
 }
 
-const CADDY: Fields = Fields {
-    client: &["client_ip", "remote_ip", "remote_addr"],
-    method: &["method"],
-    target: &["uri"],
-    host: &["host"],
-    header: "",
-};
-const TRAEFIK: Fields = Fields {
-    client: &["ClientHost"],
-    method: &["RequestMethod"],
-    target: &["RequestPath"],
-    host: &["RequestHost"],
-    header: "request_",
-};
-const ENVOY: Fields = Fields {
-    client: &["downstream_remote_address"],
-    method: &["method"],
-    target: &["x-envoy-origin-path", "path"],
-    host: &[":authority", "authority"],
-    header: "",
-};
-
 pub(super) fn read(text: &str, reader: &mut Reader) -> Option<Line> {
-    let top = Object::parse(text)?;
-    let (name, at) =
-        ["StartUTC", "start_time", "ts"].into_iter().find_map(|name| Some((name, top.0.get(name)?)))?;
-    let (fields, status, nested) = match name {
-        "StartUTC" => (TRAEFIK, "DownstreamStatus", None),
-        "start_time" => (ENVOY, "response_code", None),
-        _ => (CADDY, "status", Some(top.object("request")?)),
-    };
-    let request = nested.as_ref().unwrap_or(&top);
+    let top: Record<'_> = serde_json::from_str(text).ok()?;
+    let request = top.request.as_deref().unwrap_or(&top);
 
     // Traefik can give a whole forwarding chain, whose last address is the one that a proxy vouches for.
-    let client = line::address(request.text(fields.client)?.rsplit(',').next()?.trim())?;
-    let (method, target) = (
-        request.text(fields.method)?.parse().ok()?,
-        request_target::read(request.text(fields.target)?.as_bytes())?,
-    );
-    let status = top
-        .0
-        .get(status)
-        .and_then(|code| StatusCode::from_bytes(code.get().trim_matches('"').as_bytes()).ok());
+    let client = line::address(first([request.client_ip, request.remote_ip])?.rsplit(',').next()?.trim())?;
+    let method = string(request.method?)?.parse().ok()?;
+    let target = request_target::read(first([request.uri, request.path])?.as_bytes())?;
+    let status =
+        top.status.and_then(|code| StatusCode::from_bytes(code.get().trim_matches('"').as_bytes()).ok());
     let mut headers = Vec::new();
     for name in &reader.wanted {
-        let values = match &nested {
-            _ if name == HOST => Vec::from_iter(request.text(fields.host).map(Cow::into_owned)),
-            Some(request) => {
-                request.object("headers").map(|headers| headers.header("", name)).unwrap_or_default()
-            }
-            None => request.header(fields.header, name),
+        let values = match name == HOST {
+            true => Vec::from_iter(first([request.host, request.authority]).map(Cow::into_owned)),
+            false => header(request.headers.map_or(text, RawValue::get), name).unwrap_or_default(),
         };
         headers.extend(
             values.iter().filter_map(|value| Some((name.clone(), line::header_value(value.as_bytes())?))),
         );
     }
-    Some(Line { at: time(at, reader)?, client, method, target, headers, status })
+    Some(Line { at: time(top.ts?, reader)?, client, method, target, headers, status })
+}
+
+/// The first of these fields that has some text.
+fn first(fields: [Field<'_>; 2]) -> Option<Cow<'_, str>> {
+    fields.into_iter().find_map(|field| string(field?).filter(|text| !text.is_empty()))
+}
+
+/// A header's values in a JSON `object`, where they may be a text or a list. Traefik puts `request_` before its name.
+fn header(object: &str, name: &HeaderName) -> Option<Vec<String>> {
+    let fields: HashMap<String, &RawValue> = serde_json::from_str(object).ok()?;
+    let is_it =
+        |field: &str| field.strip_prefix("request_").unwrap_or(field).eq_ignore_ascii_case(name.as_str());
+    let (_, value) = fields.into_iter().find(|(field, _)| is_it(field))?;
+    string(value).map(|text| vec![text.into_owned()]).or_else(|| serde_json::from_str(value.get()).ok())
 }
 
 fn time(value: &RawValue, reader: &mut Reader) -> Option<u64> {
@@ -103,31 +94,5 @@ fn string(value: &RawValue) -> Option<Cow<'_, str>> {
         serde_json::from_str(json).ok().map(Cow::Owned)
     } else {
         serde_json::from_str(json).ok().map(Cow::Borrowed)
-    }
-}
-
-impl<'a> Object<'a> {
-    fn parse(text: &'a str) -> Option<Self> {
-        serde_json::from_str(text).ok().map(Self)
-    }
-
-    fn object(&self, name: &str) -> Option<Self> {
-        Self::parse(self.0.get(name)?.get())
-    }
-
-    fn text(&self, names: &[&str]) -> Option<Cow<'a, str>> {
-        names.iter().find_map(|name| string(self.0.get(name)?).filter(|text| !text.is_empty()))
-    }
-
-    /// The values of a header, which may be a text or a list.
-    fn header(&self, prefix: &str, name: &HeaderName) -> Vec<String> {
-        let is_it = |field: &str| {
-            field.strip_prefix(prefix).is_some_and(|field| field.eq_ignore_ascii_case(name.as_str()))
-        };
-        let Some((_, value)) = self.0.iter().find(|(field, _)| is_it(field)) else { return Vec::new() };
-        string(value).map_or_else(
-            || serde_json::from_str(value.get()).unwrap_or_default(),
-            |text| vec![text.into_owned()],
-        )
     }
 }

@@ -35,9 +35,11 @@ impl Merge {
         while self.held.len() <= WINDOW
             && let Some(Reverse((_, index))) = self.open.pop()
         {
+            let before = self.sources[index].latest;
             if let Some(line) = self.sources[index].next(&mut self.reader)? {
                 self.count += 1;
-                self.open.push(Reverse((Some(line.at), index)));
+                // One line from the future must not hold back the rest of its file.
+                self.open.push(Reverse((before.min(Some(line.at)), index)));
                 self.held.push(Held((line.at, self.count), Box::new(line)));
             }
         }

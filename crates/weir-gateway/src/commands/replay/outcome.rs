@@ -67,7 +67,13 @@ impl Outcome {
             ));
         }
         if self.requests == 0 {
-            self.notes.push("the log is empty".to_owned());
+            self.notes.push("the log has no requests".to_owned());
+        }
+        if limits.is_empty() {
+            self.notes.push(
+                "the file has no [[limit]] to try; those of [envoy] need descriptors, which no log has"
+                    .to_owned(),
+            );
         }
         if self.late > 0 {
             self.notes.push(format!(

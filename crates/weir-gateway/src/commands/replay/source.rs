@@ -87,9 +87,12 @@ impl Source {
                 });
             }
         }
+        // A quiet hour's file may hold nothing but a scanner's junk, in a format that is known.
         match self.first_skipped.as_ref().filter(|_| self.latest.is_none()) {
-            Some((place, start)) => Err(unknown_format(place, start)),
-            None => Ok(None),
+            Some((place, start)) if self.skipped >= MAX_UNKNOWN || !combined::has_time(start, reader) => {
+                Err(unknown_format(place, start))
+            }
+            _ => Ok(None),
         }
     }
 }

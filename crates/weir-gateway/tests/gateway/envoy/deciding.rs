@@ -187,4 +187,31 @@ async fn the_commands_work_on_these_limits_and_no_value_becomes_a_label() {
     until("the block is lifted", async || ask(&service, &["user=big"]).await.status == 200).await;
     service.command("override d/user big --rate 50/day").says(0, &[]);
     until("the override applies", async || quota(&service, "user=big").await == 50).await;
+    service.command("override d/user big --clear").says(0, &[]);
+    until("the override has ended", async || quota(&service, "user=big").await == 9).await;
+    for hits in [500, 0] {
+        assert_eq!(spend(&service, "user=big", json!({ "hitsAddend": hits })).await, (429, 0));
+    }
+}
+
+#[tokio::test]
+async fn a_token_budget_holds_under_the_local_policy() {
+    let rest =
+        format!("[store]\nurl = 'redis://127.0.0.1:{}'\ntimeout = '30s'\non_failure = 'local'", free_port());
+    let service = service(&format!("- {{ key: a, {} }}", yearly(100)), &rest);
+    for (hits, expected) in [(90, (200, 10)), (500, (429, 0)), (0, (429, 0))] {
+        assert_eq!(spend(&service, "a=1", json!({ "hitsAddend": hits })).await, expected);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_key_so_long_that_it_is_hashed_has_the_quota_of_the_descriptor_without_a_value() {
+    let redis = Redis::start();
+    let descriptors = format!("- {{ key: u, value: vip, {} }}\n- {{ key: u, {} }}", yearly(1000), yearly(1));
+    let service = service(&descriptors, &store(&redis));
+    ask(&service, &[&format!("u={}", "x".repeat(64))]).await;
+    let top = service.command("top --json").json();
+    assert_eq!(top[0]["at_limit"], 1);
+    let line = format!("inspect d/u --stored {}", top[0]["top"][0]["key"].as_str().unwrap());
+    service.command(&line).says(0, &["0 of 1 remaining"]);
 }

@@ -15,6 +15,7 @@ fn a_mistake_is_refused_with_its_file_and_line() {
     for (descriptors, words) in [
         ("- key: a\n- value: b".to_owned(), "key is missing"),
         ("- key: a\n- key: a".to_owned(), "same value"),
+        ("- { key: a, value: b* }\n- { key: a, value: b* }".to_owned(), "same value"),
         ("- key: a\n  share_threshold: true".to_owned(), "needs a `*`"),
         ("- key: a\n  ratelimit: {}".to_owned(), "did you mean \"rate_limit\""),
         ("- key: a\n- b".to_owned(), "expected keys with values"),
@@ -50,6 +51,7 @@ fn a_file_that_is_huge_deep_or_full_of_aliases_is_refused_with_the_limit() {
     for opening in ["[", "{a: ", "- "] {
         check(&opening.repeat(100_000)).says(1, &["over 64 deep"]);
     }
+    check(&yaml(&format!("- key: {}", "k".repeat(100_000)))).says(1, &["d.yaml:3: ", "over 1024 bytes"]);
     let levels = (1..30).map(|n| format!("a{n}: &a{n} [{}]\n", format!("*a{}, ", n - 1).repeat(9)));
     check(&format!("a0: &a0 x\n{}", levels.collect::<String>())).says(1, &["over 500000 values"]);
 }
