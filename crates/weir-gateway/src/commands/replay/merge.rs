@@ -3,6 +3,8 @@
 use std::{
     cmp::{Ordering, Reverse},
     collections::BinaryHeap,
+    sync::mpsc,
+    thread,
 };
 
 use super::{
@@ -12,6 +14,7 @@ use super::{
 
 /// A line may stand this many places from where it belongs.
 pub(super) const WINDOW: usize = 32_768;
+const BATCH: usize = 1024;
 
 pub(super) struct Merge {
     pub(super) sources: Vec<Source>,
@@ -31,7 +34,28 @@ impl Merge {
         Self { sources, reader, open, held: BinaryHeap::new(), count: 0 }
     }
 
-    pub(super) fn next(&mut self) -> Result<Option<Line>, String> {
+    /// Hands each line to `visit`, in order. Reading costs about as much as deciding, so it has a thread of its own.
+    pub(super) fn for_each(&mut self, mut visit: impl FnMut(Line)) -> Result<(), String> {
+        let (sender, batches) = mpsc::sync_channel(2);
+        thread::scope(|scope| {
+            scope.spawn(move || {
+                loop {
+                    let lines = std::iter::from_fn(|| self.next().transpose()).take(BATCH);
+                    let batch: Result<Vec<Line>, String> = lines.collect();
+                    let is_full = batch.as_ref().is_ok_and(|lines| lines.len() == BATCH);
+                    if sender.send(batch).is_err() || !is_full {
+                        return;
+                    }
+                }
+            });
+            for batch in batches {
+                batch?.into_iter().for_each(&mut visit);
+            }
+            Ok(())
+        })
+    }
+
+    fn next(&mut self) -> Result<Option<Line>, String> {
         while self.held.len() <= WINDOW
             && let Some(Reverse((_, index))) = self.open.pop()
         {

@@ -34,11 +34,11 @@ pub(crate) fn run(
     }
     let sources = paths.iter().map(|path| Source::open(path)).collect::<Result<_, _>>()?;
     let (mut merge, mut outcome) = (Merge::new(sources, Reader::new(replay.headers())), Outcome::default());
-    while let Some(line) = merge.next()? {
+    merge.for_each(|line| {
         let (at, status) = (line.at, line.status);
         let is_admitted = replay.request(line.time(), &line.into_request(), status);
         outcome.count(at, is_admitted);
-    }
+    })?;
     outcome.finish(replay.finish(), merge);
 
     if let Some(path) = html {

@@ -20,7 +20,7 @@ const MAX_UNKNOWN: u64 = 10_000;
 
 pub(super) struct Source {
     name: String,
-    bytes: BufReader<Box<dyn Read>>,
+    bytes: BufReader<Box<dyn Read + Send>>,
     buffer: Vec<u8>,
     lines: u64,
     /// The time of its latest request.
@@ -34,11 +34,11 @@ impl Source {
     pub(super) fn open(path: &Path) -> Result<Self, String> {
         let name =
             if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() };
-        let open = || -> io::Result<Box<dyn Read>> {
-            let raw: Box<dyn Read> =
+        let open = || -> io::Result<Box<dyn Read + Send>> {
+            let raw: Box<dyn Read + Send> =
                 if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
             let mut raw = BufReader::new(raw);
-            let plain: Box<dyn Read> = if raw.fill_buf()?.starts_with(&[0x1f]) {
+            let plain: Box<dyn Read + Send> = if raw.fill_buf()?.starts_with(&[0x1f]) {
                 Box::new(MultiGzDecoder::new(raw))
             } else {
                 Box::new(raw)
