@@ -17,7 +17,7 @@ use crate::{
 };
 
 const LISTED: usize = 20;
-/// Reading so many takes Redis under a millisecond.
+/// Reading so many takes Redis about a millisecond.
 const PAGE: usize = 128;
 
 /// The keys that are using one limit. See [`Limiter::top`].

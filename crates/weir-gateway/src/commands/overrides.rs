@@ -46,7 +46,7 @@ pub(crate) async fn change(
         ));
     }
     let live = limiter.overrides().await?;
-    Ok(live.iter().filter(|one| (one.limit(), one.key()) == (limit.name(), key)).map(line).collect())
+    Ok(live.iter().filter(|one| (one.limit_name(), one.key()) == (limit.name(), key)).map(line).collect())
 }
 
 pub(crate) async fn list(file: &Path) -> Result<String, BoxError> {
@@ -63,5 +63,5 @@ fn line(one: &Override) -> String {
     let ends = one
         .ends()
         .map_or("it is cleared".to_owned(), |time| humantime::format_rfc3339_seconds(time).to_string());
-    format!("{} {}: {:#} until {ends}\n", one.limit().escape_debug(), one.key(), one.quota())
+    format!("{} {}: {:#} until {ends}\n", one.limit_name().escape_debug(), one.key(), one.quota())
 }

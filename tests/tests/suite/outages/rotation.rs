@@ -36,7 +36,7 @@ async fn a_password_file_is_read_at_each_connect() {
 async fn a_callback_is_asked_at_each_connect_on_every_node() {
     let (cluster, token) = (Cluster::with(false, |_| USER.to_owned()), Arc::new(Mutex::new(Ok("first"))));
     let current = token.clone();
-    let limiter = hasty(cluster.config().credentials_fn(move || {
+    let limiter = hasty(cluster.config().credentials_async_fn(move || {
         let token: Result<&str, &str> = *current.lock();
         async move { token.map(|token| Credentials::new("weir", token)) }
     }));

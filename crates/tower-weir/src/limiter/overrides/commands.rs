@@ -42,7 +42,8 @@ impl Limiter {
     ) -> Result<(), ChangeError> {
         let ms = time.map(|time| quota::whole_ms("time", time)).transpose()?;
         let live = self.overrides().await?;
-        if live.iter().filter(|one| (one.limit(), one.key()) != (limit.name(), key)).count() >= MAX_OVERRIDES
+        if live.iter().filter(|one| (one.limit_name(), one.key()) != (limit.name(), key)).count()
+            >= MAX_OVERRIDES
         {
             return Err(ConfigError::new(format!(
                 "there are {MAX_OVERRIDES} live overrides; clear some, and give plans in code or in the file"
@@ -63,7 +64,8 @@ impl Limiter {
     /// If live overrides are off, or the store fails.
     pub async fn clear_override(&self, limit: &Limit, key: &Key) -> Result<bool, ChangeError> {
         let live = self.overrides().await?;
-        let Some(old) = live.into_iter().find(|one| (one.limit(), one.key()) == (limit.name(), key)) else {
+        let Some(old) = live.into_iter().find(|one| (one.limit_name(), one.key()) == (limit.name(), key))
+        else {
             return Ok(false);
         };
         self.live()?.write(Override { ends_ms: Some(self.clock().wall_ms()), ..old }).await?;
@@ -81,7 +83,7 @@ impl Limiter {
         let now = self.clock().wall_ms();
         let mut live =
             Vec::from_iter(self.live()?.snapshot.load().all().filter(|one| one.is_live(now)).cloned());
-        live.sort_by(|a, b| (a.limit(), a.key.as_str()).cmp(&(b.limit(), b.key.as_str())));
+        live.sort_by(|a, b| (a.limit_name(), a.key.as_str()).cmp(&(b.limit_name(), b.key.as_str())));
         Ok(live)
     }
 

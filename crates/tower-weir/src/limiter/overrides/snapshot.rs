@@ -16,7 +16,7 @@ pub struct Override {
 
 impl Override {
     /// The limit's name.
-    pub fn limit(&self) -> &str {
+    pub fn limit_name(&self) -> &str {
         &self.limit
     }
 

@@ -116,10 +116,13 @@ impl RedisConfig {
     /// # use tower_weir::{Credentials, RedisConfig};
     /// # async fn fetch_token() -> std::io::Result<String> { Ok(String::new()) }
     /// let redis = RedisConfig::url("redis://127.0.0.1:6379")
-    ///     .credentials_fn(|| async { fetch_token().await.map(|token| Credentials::new("weir", token)) });
+    ///     .credentials_async_fn(|| async { fetch_token().await.map(|token| Credentials::new("weir", token)) });
     /// ```
     #[must_use]
-    pub fn credentials_fn<Fut, E>(mut self, credentials: impl Fn() -> Fut + Send + Sync + 'static) -> Self
+    pub fn credentials_async_fn<Fut, E>(
+        mut self,
+        credentials: impl Fn() -> Fut + Send + Sync + 'static,
+    ) -> Self
     where
         Fut: Future<Output = Result<Credentials, E>> + Send + 'static,
         E: Into<Box<dyn Error + Send + Sync>>,

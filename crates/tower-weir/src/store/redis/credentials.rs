@@ -5,7 +5,7 @@ use std::{fmt, path::PathBuf, sync::Arc};
 use futures_util::future::BoxFuture;
 use redis::RedisConnectionInfo;
 
-/// A password, with or without a user. See [`RedisConfig::credentials_fn`](crate::RedisConfig::credentials_fn).
+/// A password, with or without a user. See [`RedisConfig::credentials_async_fn`](crate::RedisConfig::credentials_async_fn).
 #[derive(Clone)]
 pub struct Credentials {
     username: Option<String>,
