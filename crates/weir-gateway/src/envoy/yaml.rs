@@ -57,7 +57,7 @@ fn parse(text: &str) -> Result<Option<Rc<Node>>, (usize, String)> {
     for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| match error.info() {
             problem if problem.contains("recursion limit") => too_deep(error.marker().line()),
-            problem => (error.marker().line(), format!("invalid YAML: {problem}")),
+            problem => (error.marker().line(), format!("invalid YAML: {problem}{}", likely_cause(text))),
         })?;
         let line = span.start.line();
         let (node, anchor) = match event {
@@ -125,4 +125,15 @@ fn parse(text: &str) -> Result<Option<Rc<Node>>, (usize, String)> {
         }
     }
     Ok(root)
+}
+
+/// What comes along when a file is pasted from a web page.
+fn likely_cause(text: &str) -> &'static str {
+    if text.lines().any(|line| line.starts_with("```")) {
+        "; the file has a Markdown fence, so remove those lines"
+    } else if text.contains('\u{a0}') {
+        "; the file has a non-breaking space, so replace that with a plain one"
+    } else {
+        ""
+    }
 }

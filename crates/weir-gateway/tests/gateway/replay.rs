@@ -116,6 +116,7 @@ fn a_file_in_another_format_is_refused_by_name() {
     for (log, words) in cases {
         replay(&limit("1/s"), log, "").says(1, &["log:1", words]);
     }
+    replay(&limit("1/s"), &at(&["00:00", "00:01"]).replace('\n', "\r"), "").says(1, &["CR alone"]);
     replay(&limit("1/s"), "", "").says(0, &["the log has no requests"]);
     replay(&limit("1/s"), &at(&["00:00"]).replace("GET / HTTP/1.1", "-"), "").says(0, &["1 lines skipped"]);
 }

@@ -74,6 +74,10 @@ impl Source {
             }
             let text = String::from_utf8_lossy(&self.buffer);
             let text = without_container_prefix(text.trim());
+            // Servers escape it, so it can only stand between requests, of which all but the first would be lost.
+            if text.contains('\r') && self.lines == 1 {
+                return Err(format!("{}:1: its lines end in CR alone; convert them to LF", self.name));
+            }
             let line =
                 if text.starts_with('{') { json::read(text, reader) } else { combined::read(text, reader) };
             if let Some(line) = line {

@@ -32,6 +32,8 @@ fn a_mistake_is_refused_with_its_file_and_line() {
     ] {
         check(&yaml(&descriptors)).says(1, &["d.yaml:4: ", words]);
     }
+    check("```yaml\ndomain: d\n```").says(1, &["Markdown fence"]);
+    check("domain:\u{a0}d\ndescriptors: []").says(1, &["non-breaking space"]);
     check("descriptors: []").says(1, &["d.yaml:1: ", "domain is missing"]);
     run_in(&folder_with(&[("weir.toml", SECTION)]), "check").says(1, &["weir.toml:3: ", "cannot read"]);
 }
