@@ -3,6 +3,7 @@ rule_files: [alerts.yml]
 
 tests:
   - name: a healthy instance with one short outage raises nothing
+    interval: 1m
     input_series:
       - { series: 'weir_breaker_open{server="a"}', values: 0x5 1 0x40 }
       - { series: 'weir_uncounted_total{reason="timeout"}', values: 0x5 900x40 }
@@ -13,6 +14,7 @@ tests:
       - { expr: 'count_over_time(ALERTS{alertstate="firing"}[45m])', eval_time: 45m, exp_samples: [] }
 
   - name: each fault raises its alert
+    interval: 1m
     input_series:
       - { series: 'weir_breaker_open{server="a"}', values: 1x45 }
       - { series: 'weir_store_errors_total{kind="auth"}', values: 0+5x45 }
