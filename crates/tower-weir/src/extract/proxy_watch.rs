@@ -29,6 +29,9 @@ pub(super) struct ProxyWatch {
     chains: Mutex<Chains>,
 }
 
+/// `ClientIp` is unwind safe, and a panic can at worst cost one of these warnings.
+impl std::panic::RefUnwindSafe for ProxyWatch {}
+
 #[derive(Debug, Default)]
 struct Chains {
     clients: HashSet<IpAddr>,
