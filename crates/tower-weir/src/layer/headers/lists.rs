@@ -149,7 +149,7 @@ fn finish(headers: &mut HeaderMap, name: HeaderName, mut list: String, theirs: &
     }
     for item in theirs {
         start_item(&mut list);
-        item.serialize_into(&mut list);
+        list.push_str(&item.serialize());
     }
     if let Ok(value) = HeaderValue::try_from(list) {
         headers.insert(name, value);
