@@ -1,4 +1,5 @@
-# Envoy asks Weir about each request, through ext_authz. If Weir is away, requests pass without a limit.
+# Envoy asks Weir about each request, through ext_authz. Run it with `envoy -c envoy.yaml`.
+# If Weir is away, requests pass without a limit.
 # So do those that Weir answers with 503, unless you set failure_mode_allow to false.
 
 static_resources:
