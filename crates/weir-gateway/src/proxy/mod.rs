@@ -3,6 +3,7 @@
 mod download;
 mod error;
 mod headers;
+mod last_words;
 mod pool;
 mod tunnel;
 mod upload;

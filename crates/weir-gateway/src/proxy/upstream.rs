@@ -22,6 +22,7 @@ use super::{
     download::Download,
     error::{ProxyError, causes},
     headers::grpc_type,
+    last_words,
     pool::{IDLE_TIMEOUT, Pool},
     upload::{Attempt, Upload},
 };
@@ -37,7 +38,7 @@ pub(super) struct Upstream {
 
 struct Pools {
     http1: Arc<Pool>,
-    http2: Client<HttpsConnector<HttpConnector>, Attempt>,
+    http2: Client<HttpsConnector<last_words::Connector>, Attempt>,
 }
 
 impl Pools {
@@ -57,7 +58,7 @@ impl Pools {
             .http2_initial_connection_window_size(i32::MAX as u32)
             .http2_initial_stream_window_size(256 << 10)
             .http2_only(true)
-            .build(connector().enable_http2().wrap_connector(tcp.clone()));
+            .build(connector().enable_http2().wrap_connector(last_words::connector(tcp.clone())));
         Self { http1: Pool::start(connector().enable_http1().wrap_connector(tcp)), http2 }
     }
 }
@@ -140,7 +141,7 @@ impl Upstream {
 
 /// An upstream retires a connection with GOAWAY, which says which calls it has not begun. Those go again.
 async fn send_grpc(
-    client: &Client<HttpsConnector<HttpConnector>, Attempt>,
+    client: &Client<HttpsConnector<last_words::Connector>, Attempt>,
     head: Parts,
     upload: &Upload,
 ) -> Result<Response<Download>, ProxyError> {
