@@ -12,7 +12,7 @@ use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     time::timeout,
 };
-use tower_weir::BoxError;
+use tower_weir::{BoxError, config::Config};
 
 use crate::{doors::Doors, settings::Settings};
 
@@ -37,7 +37,7 @@ impl Reloader {
     /// Call it before the settings are loaded, so that a change or a SIGHUP during start-up is not missed.
     pub(crate) fn new(path: PathBuf) -> io::Result<Self> {
         let (hangup, applied) = (signal(SignalKind::hangup())?, version(&path));
-        let others = Settings::load(&path).map(|settings| others(&settings)).unwrap_or_default();
+        let others = Config::load(&path).map(|config| others(&config, &path)).unwrap_or_default();
         Ok(Self { applied, others, path, hangup })
     }
 
@@ -45,7 +45,7 @@ impl Reloader {
         let (mut latest, mut last_error) = (running.clone(), None);
         loop {
             let is_retry = !self.changed(&latest, last_error.is_some()).await;
-            (self.applied, self.others) = (version(&self.path), others(&latest));
+            (self.applied, self.others) = (version(&self.path), others(&latest.config, &self.path));
             let result = tokio::task::block_in_place(|| {
                 let settings = Settings::load(&self.path)?;
                 doors.update(&settings)?;
@@ -77,7 +77,8 @@ impl Reloader {
         let applied = (self.applied, self.others.clone());
         let (mut seen, mut polls) = (applied.clone(), 0);
         while timeout(POLL_INTERVAL, self.hangup.recv()).await.is_err() {
-            let before = std::mem::replace(&mut seen, (version(&self.path), others(latest)));
+            let before =
+                std::mem::replace(&mut seen, (version(&self.path), others(&latest.config, &self.path)));
             polls += u32::from(has_failed);
             if seen == before && (seen != applied || polls >= POLLS_TO_RETRY) {
                 return seen != applied;
@@ -88,9 +89,12 @@ impl Reloader {
 }
 
 #[cfg_attr(not(feature = "envoy"), allow(unused_variables))]
-fn others(settings: &Settings) -> Vec<(PathBuf, Version)> {
+fn others(config: &Config, file: &Path) -> Vec<(PathBuf, Version)> {
     #[cfg(feature = "envoy")]
-    return settings.envoy.files().into_iter().map(|path| (path.clone(), version(&path))).collect();
+    return crate::envoy::files(config, file)
+        .into_iter()
+        .map(|path| (path.clone(), version(&path)))
+        .collect();
     #[cfg(not(feature = "envoy"))]
     Vec::new()
 }

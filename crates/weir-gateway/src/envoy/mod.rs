@@ -19,5 +19,5 @@ mod yaml;
 pub(crate) use self::{
     domains::Domains,
     service::Envoy,
-    settings::{Settings, load_domains},
+    settings::{Settings, files, load_domains},
 };

@@ -24,7 +24,6 @@ const SWITCHES: [&str; 5] = [
 
 #[derive(Default)]
 pub(crate) struct Settings {
-    rules: Option<PathBuf>,
     pub(super) domains: Domains,
     pub(super) is_shadow: bool,
     pub(super) is_quota: bool,
@@ -52,7 +51,6 @@ impl Settings {
                 .push("[envoy]: its files have no limit, so only a descriptor's own limits apply".to_owned());
         }
         Ok(Self {
-            rules: rules_path(config, file)?,
             domains,
             is_shadow: switch(config, "shadow_mode")?,
             is_quota: switch(config, "quota_mode")?,
@@ -60,11 +58,11 @@ impl Settings {
             has_calendar_months: switch(config, "use_calendar_month_rate_limit")?,
         })
     }
+}
 
-    /// The YAML files as they are now.
-    pub(crate) fn files(&self) -> Vec<PathBuf> {
-        self.rules.iter().flat_map(|rules| list(rules).unwrap_or_default()).collect()
-    }
+/// The YAML files that the rules `file` names, as they are now. None of them is read.
+pub(crate) fn files(config: &Config, file: &Path) -> Vec<PathBuf> {
+    rules_path(config, file).ok().flatten().and_then(|rules| list(&rules).ok()).unwrap_or_default()
 }
 
 /// Gives `None` if the file has no `[envoy]`.
