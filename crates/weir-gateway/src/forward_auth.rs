@@ -77,6 +77,7 @@ impl ForwardAuth {
                 "the caller is no trusted proxy; add it to trusted_proxies in [client_ip]",
             ));
         }
+        call.extensions.insert(PeerAddr::new(peer));
         let [method, target] = match call.uri.path() {
             "/check" => {
                 if call.headers.contains_key(FORWARDED_HOST) {
@@ -95,7 +96,6 @@ impl ForwardAuth {
                 call.uri = target
                     .and_then(|target| request_target::read(target.as_bytes()))
                     .ok_or((StatusCode::NOT_FOUND, "call /check, /nginx or /envoy/"))?;
-                call.extensions.insert(PeerAddr::new(peer));
                 return Ok(());
             }
         };
@@ -103,7 +103,6 @@ impl ForwardAuth {
         let target = only(&call.headers, &target).and_then(|target| request_target::read(target.as_bytes()));
         let lacking = "the call needs one valid method and URI: X-Forwarded-Method and -Uri for /check, or X-Original-Method and -URI for /nginx";
         (call.method, call.uri) = method.zip(target).ok_or((StatusCode::BAD_REQUEST, lacking))?;
-        call.extensions.insert(PeerAddr::new(peer));
         Ok(())
     }
 }

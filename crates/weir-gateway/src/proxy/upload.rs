@@ -14,7 +14,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, timeout_at};
 use tower_weir::BoxError;
 
@@ -96,22 +96,24 @@ impl Upload {
         }))
     }
 
+    fn source(&self) -> Option<MutexGuard<'_, Source>> {
+        self.0.as_ref().map(|source| source.lock())
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_none()
     }
 
     /// Whether so much is unread that the connection cannot take another request.
     pub(super) fn is_far_from_read(&self) -> bool {
-        self.0
-            .as_ref()
-            .map(|source| source.lock())
+        self.source()
             .is_some_and(|source| !source.has_ended && source.length.is_none_or(|length| length > 8 << 10))
     }
 
     /// Reads the body's start until the first attempt, as only a read shows that the client has hung up. It is ready
     /// only if the body is broken.
     pub(super) fn poll_read_ahead(&self, cx: &mut Context<'_>) -> Poll<()> {
-        let Some(mut source) = self.0.as_ref().map(|source| source.lock()) else { return Poll::Pending };
+        let Some(mut source) = self.source() else { return Poll::Pending };
         while source.attempts == 0 && source.kept_bytes <= MAX_KEPT && !source.has_ended {
             if let Some(Err(_)) = ready!(source.poll_piece(cx, true)) {
                 return Poll::Ready(());
@@ -123,7 +125,7 @@ impl Upload {
     /// The body from its start, unless that is no longer kept.
     pub(super) fn attempt(&self) -> Option<Attempt> {
         let mut number = 0;
-        if let Some(mut source) = self.0.as_ref().map(|source| source.lock()) {
+        if let Some(mut source) = self.source() {
             if !source.is_whole {
                 return None;
             }
@@ -144,7 +146,7 @@ impl Upload {
             if let Ok(response) = timeout_at(since + patience, &mut response).await {
                 return Ok(response);
             }
-            match self.0.as_ref().map(|source| source.lock()) {
+            match self.source() {
                 Some(source) if source.last_progress > since => since = source.last_progress,
                 Some(source) if source.waits_for_client => return Err(ProxyError::StalledBody),
                 _ => return Err(ProxyError::Silent),
@@ -171,7 +173,7 @@ impl Body for Attempt {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let Self { upload, number, pieces, bytes } = self.get_mut();
-        let Some(mut source) = upload.0.as_ref().map(|source| source.lock()) else {
+        let Some(mut source) = upload.source() else {
             return Poll::Ready(None);
         };
         if source.attempts != *number {
@@ -193,15 +195,11 @@ impl Body for Attempt {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.upload
-            .0
-            .as_ref()
-            .map(|source| source.lock())
-            .is_none_or(|source| source.has_ended && self.pieces >= source.kept.len())
+        self.upload.source().is_none_or(|source| source.has_ended && self.pieces >= source.kept.len())
     }
 
     fn size_hint(&self) -> SizeHint {
-        let length = self.upload.0.as_ref().map_or(Some(0), |source| source.lock().length);
+        let length = self.upload.source().map_or(Some(0), |source| source.length);
         length
             .map_or_else(SizeHint::default, |length| SizeHint::with_exact(length.saturating_sub(self.bytes)))
     }

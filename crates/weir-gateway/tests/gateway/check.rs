@@ -4,19 +4,15 @@ use std::fs;
 
 use weir_tests::{Cluster, Redis, Sentinels, Twemproxy, free_port};
 
-use super::{limit, weir};
+use super::{Output, limit, weir};
 
 #[track_caller]
 fn check(text: &str, flags: &[&str], code: i32, words: &[&str]) {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, text).unwrap();
-    let output = weir().arg("check").arg(file.path()).args(flags).output().unwrap();
-    let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-    assert!(
-        output.status.code() == Some(code) && words.iter().all(|word| printed.contains(word)),
-        "{printed}"
-    );
-    assert!(!printed.contains("hunter2"), "{printed}");
+    let output = Output::of(weir().arg("check").arg(file.path()).args(flags));
+    output.says(code, words);
+    assert!(!output.out.contains("hunter2") && !output.err.contains("hunter2"), "{output:?}");
 }
 
 #[track_caller]

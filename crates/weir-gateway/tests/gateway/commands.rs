@@ -2,15 +2,15 @@ use std::{fs, net::TcpListener};
 
 use weir_tests::{Redis, free_port, until};
 
-use super::{Gateway, limit, mirror, weir};
+use super::{Gateway, Output, limit, mirror, weir};
 
 const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/weir.toml");
 
 /// The exit code, and all that was printed.
 fn run(arguments: &[&str]) -> (i32, String) {
     let variables = [("REDIS_URL", "redis://127.0.0.1:1"), ("PARTNER_KEY", "partner")];
-    let output = weir().args(arguments).envs(variables).output().unwrap();
-    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    let Output { code, out, err } = Output::of(weir().args(arguments).envs(variables));
+    (code, out + &err)
 }
 
 #[track_caller]

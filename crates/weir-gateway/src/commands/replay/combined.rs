@@ -8,9 +8,7 @@ use super::line::{self, Line, Reader};
 use crate::request_target;
 
 pub(super) fn read(text: &str, reader: &mut Reader) -> Option<Line> {
-    // The user's name may hold spaces and brackets, but no bare quote.
-    let (before, rest) = text.split_once("] \"")?;
-    let (before, time) = before.rsplit_once('[')?;
+    let (before, time, rest) = around_time(text)?;
     let (request, rest) = quoted(rest)?;
     let (at, request) = (reader.common_time(time)?, unescape(request));
     let mut words = request.split(|&byte| byte == b' ');
@@ -48,10 +46,17 @@ pub(super) fn read(text: &str, reader: &mut Reader) -> Option<Line> {
 
 /// Whether a line starts as this format's do, with a client and a time.
 pub(super) fn has_time(text: &str, reader: &mut Reader) -> bool {
-    let start = text.split_once("] \"").and_then(|(before, _)| before.rsplit_once('['));
-    start.is_some_and(|(before, time)| {
+    around_time(text).is_some_and(|(before, time, _)| {
         before.split(' ').next().and_then(line::address).is_some() && reader.common_time(time).is_some()
     })
+}
+
+/// What stands before a line's time, the time, and the rest from the start of the request.
+fn around_time(text: &str) -> Option<(&str, &str, &str)> {
+    // The user's name may hold spaces and brackets, but no bare quote.
+    let (before, rest) = text.split_once("] \"")?;
+    let (before, time) = before.rsplit_once('[')?;
+    Some((before, time, rest))
 }
 
 /// Splits `text` at its first quote that is not escaped.

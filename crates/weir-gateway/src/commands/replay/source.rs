@@ -75,7 +75,7 @@ impl Source {
             let text = String::from_utf8_lossy(&self.buffer);
             let text = without_container_prefix(text.trim());
             // Servers escape it, so it can only stand between requests, of which all but the first would be lost.
-            if text.contains('\r') && self.lines == 1 {
+            if self.lines == 1 && text.contains('\r') {
                 return Err(format!("{}:1: its lines end in CR alone; convert them to LF", self.name));
             }
             let line =
