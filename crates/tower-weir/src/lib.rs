@@ -51,8 +51,8 @@ pub mod config;
 mod with_serde;
 
 mod layer;
-pub mod replay;
 pub mod throttle;
+mod tools;
 
 mod rules;
 
@@ -63,19 +63,10 @@ mod limiter;
 mod store;
 
 mod algorithm;
-mod table;
 
-mod charge;
-mod clock;
-mod error;
-mod holding;
-mod identity;
-mod key;
-mod limit;
 mod observe;
-mod problems;
-mod quota;
-mod words;
+
+mod model;
 
 /// The pool that [`RedisConfig::pool`] takes, and through it the matching `redis` crate.
 pub use deadpool_redis;
@@ -86,20 +77,19 @@ pub use metrics;
 #[cfg(feature = "axum")]
 pub use self::layer::ClientAddress;
 pub use self::{
-    charge::Charge,
-    clock::{Clock, ManualClock},
-    error::{ChangeError, ConfigError, StoreError, StoreErrorKind},
     extract::{BoxError, ClientIp, KeyBy, KeyExtractor, PeerAddr},
-    key::Key,
     layer::{AnyResponse, HookResponse, RateLimit, RateLimitLayer, Rejection, ResponseBody, ResponseFuture},
-    limit::{FailurePolicy, Limit},
     limiter::{
         Allowed, DecidedBy, Denied, Health, Limiter, LimiterBuilder, Override, Permit, Reservation, Top,
         Usage,
     },
-    problems::Problem,
-    quota::{Algorithm, Quota},
+    model::{
+        Algorithm, ChangeError, Charge, Clock, ConfigError, FailurePolicy, Key, Limit, ManualClock, Quota,
+        StoreError, StoreErrorKind,
+    },
+    observe::Problem,
     rules::{HeaderStyle, MissingKey, Mode, Route, Rule, Rules, RulesBuilder},
     store::redis::{Credentials, RedisConfig, ServerHealth, ServerState},
     throttle::ThrottleLayer,
+    tools::replay,
 };

@@ -8,12 +8,9 @@ use serde::{
 };
 
 use crate::{
-    error::ConfigError,
-    limit::FailurePolicy,
     limiter::Usage,
-    quota::{Algorithm, Quota},
+    model::{Algorithm, ConfigError, FailurePolicy, Quota, Word},
     rules::{HeaderStyle, MissingKey, Mode},
-    words::Word,
 };
 
 /// Reads a `T` from its text. The example is for the error about any other kind of value.

@@ -5,7 +5,7 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use tower_weir::config::parse_duration;
 
-use crate::{logging::Format, settings::DEFAULT_LISTEN};
+use crate::server::{DEFAULT_LISTEN, Format};
 
 /// A rate-limiting reverse proxy whose instances share their limits through Redis.
 ///

@@ -1,30 +1,22 @@
 //! `weir`: a rate-limiting reverse proxy, and a source of decisions for other proxies. It is
 //! built on the public API of `tower-weir`.
 
-mod admin;
-mod capacity;
 mod cli;
 mod commands;
-mod demo;
 mod doors;
-#[cfg(feature = "envoy")]
-mod envoy;
-mod forward_auth;
-mod listener;
-mod logging;
-mod proxy;
-mod reload;
+mod lifetime;
 mod request_target;
 mod seldom;
-mod serve;
-mod settings;
-mod workers;
+mod server;
 
 use std::{io::Write, process::ExitCode};
 
 use tower_weir::BoxError;
 
-use self::cli::{Cli, Command};
+use self::{
+    cli::{Cli, Command},
+    server::{demo, logging, serve},
+};
 
 fn main() -> ExitCode {
     let cli = Cli::read();

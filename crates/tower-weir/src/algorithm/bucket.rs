@@ -1,5 +1,5 @@
 use super::meter::{Meter, Taken};
-use crate::quota::{Algorithm, MAX_DRAIN_MS, MAX_UNITS, Quota};
+use crate::model::{Algorithm, MAX_DRAIN_MS, MAX_UNITS, Quota};
 
 /// `token-bucket` and `leaky-bucket`. The bucket is empty at `empty_at + fraction / rate`, where
 /// `rate` is the limit at the last admission.

@@ -10,7 +10,7 @@ use super::{
     sliding_counter::SlidingCounter,
     slots::Slots,
 };
-use crate::quota::{Algorithm, Bounds};
+use crate::model::{Algorithm, Bounds};
 
 /// A counter as one request saw it, after the decision. Times are milliseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,5 +1,5 @@
 use super::meter::{LATEST, Meter, Taken};
-use crate::quota::{MAX_UNITS, Quota};
+use crate::model::{MAX_UNITS, Quota};
 
 /// `fixed-window`, and the windows that follow a bill.
 #[derive(Debug, Default)]

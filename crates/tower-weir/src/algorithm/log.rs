@@ -1,7 +1,7 @@
 use std::collections::VecDeque;
 
 use super::meter::{LATEST, Meter, Taken};
-use crate::quota::{Algorithm, MAX_UNITS, Quota};
+use crate::model::{Algorithm, MAX_UNITS, Quota};
 
 /// Above a limit of this many, `sliding-window` rounds times up to this many steps in a period. That
 /// bounds the number of entries.

@@ -1,4 +1,4 @@
-use crate::quota::Quota;
+use crate::model::Quota;
 
 /// The mark for a refund of whatever was charged last.
 pub(super) const LATEST: u64 = 1 << 53;

@@ -1,5 +1,5 @@
 use super::meter::{LATEST, Meter, Taken, muldiv};
-use crate::quota::{MAX_UNITS, Quota};
+use crate::model::{MAX_UNITS, Quota};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct SlidingCounter {

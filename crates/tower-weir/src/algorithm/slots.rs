@@ -1,5 +1,5 @@
 use super::meter::{Meter, Taken};
-use crate::quota::Quota;
+use crate::model::Quota;
 
 /// Nobody knows when a slot will be free, so a client is told to try again after this long.
 const RETRY_MS: u64 = 1000;

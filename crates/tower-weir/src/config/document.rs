@@ -18,7 +18,10 @@ use toml::{
 };
 
 use super::expand::{self, expand};
-use crate::{error::ConfigError, extract::parse_networks, words};
+use crate::{
+    extract::parse_networks,
+    model::{ConfigError, words},
+};
 
 const MAX_BYTES: usize = 16 << 20;
 pub(super) const MAX_LIMITS: usize = 10_000;

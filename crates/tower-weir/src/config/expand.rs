@@ -2,7 +2,7 @@
 
 use std::env::VarError;
 
-use crate::error::ConfigError;
+use crate::model::ConfigError;
 
 /// Runs `parse` on the expanded text. A variable may be a secret, so an error shows the text as it was
 /// written, and not the value.

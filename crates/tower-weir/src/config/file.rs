@@ -2,15 +2,15 @@ use std::{fmt, path::Path};
 
 use super::{
     document::{Document, ENVOY_KEYS, GATEWAY_KEYS, read_file},
-    examine::{self, StoreReport},
     expand,
     rules::{self, Remark},
     store::Store,
 };
 use crate::{
-    error::{ConfigError, quote},
     limiter::Limiter,
+    model::{ConfigError, quote},
     rules::Rules,
+    tools::{StoreReport, examine},
 };
 
 const SECTIONS: [&str; 6] = ["envoy", "store", "client_ip", "response", "exempt", "limit"];

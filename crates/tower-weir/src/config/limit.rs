@@ -9,12 +9,9 @@ use super::{
     route, statuses,
 };
 use crate::{
-    error::{ConfigError, quote},
     extract::{ClientIp, KeyBy},
-    limit::{Limit, Scope},
-    quota::{self, Algorithm, Quota, Rate, Shape},
+    model::{Algorithm, ConfigError, Limit, Quota, Rate, Scope, Shape, quota, quote, words},
     rules::{Route, Rule},
-    words,
 };
 
 pub(super) const KEYS: [&str; 23] = [

@@ -19,7 +19,6 @@
 //! `docs/file.md` in the repository lists every key.
 
 mod document;
-mod examine;
 mod expand;
 mod file;
 mod limit;
@@ -28,5 +27,5 @@ mod rules;
 mod statuses;
 mod store;
 
-pub use self::{examine::StoreReport, file::Config};
-pub use crate::quota::duration as parse_duration;
+pub use self::file::Config;
+pub use crate::{model::quota::duration as parse_duration, tools::StoreReport};

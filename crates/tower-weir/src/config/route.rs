@@ -4,9 +4,8 @@ use http::Method;
 
 use super::document::{Field, Table, header_name};
 use crate::{
-    error::ConfigError,
+    model::{ConfigError, words},
     rules::{Pattern, Route},
-    words,
 };
 
 pub(super) fn read(table: &Table<'_>) -> Result<Route, ConfigError> {

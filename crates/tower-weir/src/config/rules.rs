@@ -5,8 +5,8 @@ use super::{
     limit,
 };
 use crate::{
-    error::{ConfigError, quote},
     extract::ClientIp,
+    model::{ConfigError, quote},
     rules::{Advice, LinkError, Rules, RulesBuilder, Subject},
 };
 

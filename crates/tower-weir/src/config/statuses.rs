@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use http::StatusCode;
 
 use super::document::Field;
-use crate::error::ConfigError;
+use crate::model::ConfigError;
 
 pub(super) fn read(field: Field<'_>) -> Result<Vec<StatusCode>, ConfigError> {
     let items = field.list(item)?;

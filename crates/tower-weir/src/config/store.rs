@@ -7,13 +7,9 @@ use std::{
 
 use super::document::{Field, Table, read_file};
 use crate::{
-    clock::Clock,
-    error::ConfigError,
-    limit::FailurePolicy,
     limiter::{Limiter, LimiterBuilder},
-    quota,
+    model::{Clock, ConfigError, FailurePolicy, quota, words},
     store::redis::RedisConfig,
-    words,
 };
 
 const KEYS: [&str; 16] = [

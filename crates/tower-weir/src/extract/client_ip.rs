@@ -4,10 +4,7 @@ use http::{HeaderName, request::Parts};
 use ipnet::{IpNet, Ipv4Net};
 
 use super::{forwarded, peer::peer, proxy_watch::ProxyWatch};
-use crate::{
-    error::ConfigError,
-    key::{IPV6_PREFIX, Key, embedded_ipv4},
-};
+use crate::model::{ConfigError, IPV6_PREFIX, Key, embedded_ipv4};
 
 /// How to find the client's address. The default trusts no proxy, and takes the peer's address.
 ///

@@ -11,7 +11,7 @@ use super::{
     found::{Found, Refusal},
     key_by::{Extract, KeyBy},
 };
-use crate::key::Key;
+use crate::model::Key;
 
 impl KeyBy {
     /// A key made from any axum extractor, such as the one that authenticates your users.

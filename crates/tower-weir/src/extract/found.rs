@@ -3,7 +3,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::Response;
 
-use crate::{error::StoreError, key::Key};
+use crate::model::{Key, StoreError};
 
 /// The response with which an extractor rejected a request.
 pub(crate) type Refusal = Arc<Response<Bytes>>;

@@ -3,7 +3,7 @@ use std::cell::OnceCell;
 use http::request::Parts;
 
 use super::client_ip::{Client, ClientIp};
-use crate::key::Key;
+use crate::model::Key;
 
 /// A request's head. Its client's address is worked out once, when a rule first needs it.
 pub(crate) struct Incoming<'a> {

@@ -10,7 +10,7 @@ use super::{
     lookup::{BoxError, Lookup, LookupResult},
     secret,
 };
-use crate::key::Key;
+use crate::model::Key;
 
 /// Finds a request's key. Implement it for an extractor that you want to name and reuse; for one
 /// that is used once, [`KeyBy::from_fn`] is shorter.

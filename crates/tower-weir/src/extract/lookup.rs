@@ -6,7 +6,7 @@ use futures_util::future::BoxFuture;
 use http::request::Parts;
 
 use crate::{
-    error::{StoreError, StoreErrorKind},
+    model::{StoreError, StoreErrorKind},
     observe::Throttle,
 };
 

@@ -11,7 +11,7 @@ use http::{
 use percent_encoding::percent_decode;
 
 use super::found::Found;
-use crate::key::Key;
+use crate::model::Key;
 
 pub(super) fn header(request: &Parts, name: &HeaderName) -> Found {
     only(request.headers.get_all(name).iter().map(|value| header_value(name, value.as_bytes())))

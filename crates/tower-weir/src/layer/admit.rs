@@ -7,7 +7,7 @@ use super::rejection::Rejection;
 use crate::{
     extract::Refusal,
     limiter::{Allowed, Begun, Denied, Limiter, Patience, Related, Shadow},
-    problems::Reason,
+    observe::Reason,
     rules::{Counting, Occasion, Rules, Selected, Selection},
 };
 

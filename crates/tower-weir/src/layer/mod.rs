@@ -9,11 +9,11 @@ mod admit;
 mod body;
 mod future;
 mod grpc;
-mod handle;
 mod headers;
 mod hooks;
 mod inner;
 mod presented;
+mod rate_limit_layer;
 mod refunds;
 mod rejection;
 mod reported;
@@ -27,6 +27,6 @@ mod with_tonic;
 #[cfg(feature = "axum")]
 pub use self::with_axum::ClientAddress;
 pub use self::{
-    body::ResponseBody, future::ResponseFuture, handle::RateLimitLayer, hooks::HookResponse,
+    body::ResponseBody, future::ResponseFuture, hooks::HookResponse, rate_limit_layer::RateLimitLayer,
     rejection::Rejection, reported::AnyResponse, service::RateLimit,
 };

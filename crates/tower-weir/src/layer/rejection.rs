@@ -7,9 +7,9 @@ use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
 
 use super::grpc::{self, Protocol};
 use crate::{
-    error::{ConfigError, StoreError},
     extract::NO_PEER,
     limiter::Denied,
+    model::{ConfigError, StoreError},
     rules::KeyError,
 };
 

@@ -7,8 +7,8 @@ use http::{Extensions, HeaderMap, Response};
 
 use super::headers::{self, DRAFT_6, Report};
 use crate::{
-    clock::Clock,
     limiter::{Allowed, Denied, Usage},
+    model::Clock,
     rules::Styles,
 };
 

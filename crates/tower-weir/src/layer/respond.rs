@@ -22,8 +22,8 @@ use super::{
     reported::Reported,
 };
 use crate::{
-    clock::Clock,
     limiter::Denied,
+    model::Clock,
     rules::{HeaderStyle, Styles},
 };
 

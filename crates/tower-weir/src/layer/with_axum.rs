@@ -14,9 +14,9 @@ use super::{
     reported::{AnyResponse, Reported, sealed},
 };
 use crate::{
-    error::ConfigError,
     extract::ClientIp,
     limiter::{Allowed, Denied},
+    model::ConfigError,
     rules::KeyError,
 };
 

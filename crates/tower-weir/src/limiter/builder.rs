@@ -3,14 +3,12 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 
 use super::{
-    engine::Engine, handle::Limiter, holdings::Holdings, lease::Leases, lines::Lines, names::Names,
-    outbox::Outbox, overrides::Overrides, policy::Policy, remote::Remote,
+    decide::Policy, engine::Engine, handle::Limiter, lease::Leases, names::Names, overrides::Overrides,
+    queues::Lines, remote::Remote, settle::Outbox, slots::Holdings,
 };
 use crate::{
-    clock::Clock,
-    error::{ConfigError, quote},
-    limit::FailurePolicy,
-    problems::Problems,
+    model::{Clock, ConfigError, FailurePolicy, quote},
+    observe::Problems,
     store::{
         memory::MemoryStore,
         redis::{Options, RedisConfig, RedisStore},

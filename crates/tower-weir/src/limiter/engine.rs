@@ -5,29 +5,24 @@ use std::{sync::Arc, time::Instant};
 use parking_lot::Mutex;
 
 use super::{
-    holdings::Holdings,
+    decide::{Account, Policy},
     lease::Leases,
-    lines::Lines,
     names::Names,
-    outbox::Outbox,
+    outcome::{DecidedBy, Usage},
     overrides::Overrides,
-    pending::Account,
-    policy::Policy,
+    queues::Lines,
     remote::Remote,
-    settlement::{self, Settling},
-    usage::{DecidedBy, Usage},
+    settle::{Outbox, Settling, settlement},
+    slots::Holdings,
 };
 use crate::{
     algorithm::Reading,
-    charge::Charge,
-    clock::Clock,
-    error::StoreError,
-    problems::Problems,
-    quota::MAX_UNITS,
+    model::{Charge, Clock, MAX_UNITS, StoreError},
+    observe::Problems,
     store::{Operation, memory::MemoryStore, redis::Caller},
 };
 
-pub(super) struct Engine {
+pub(crate) struct Engine {
     pub(super) memory: MemoryStore,
     pub(super) remote: Option<Arc<Remote>>,
     pub(super) leases: Option<Leases>,

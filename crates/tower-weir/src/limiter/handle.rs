@@ -3,26 +3,16 @@ use std::{fmt, sync::Arc, time::Duration};
 use futures_util::future::try_join_all;
 
 use super::{
-    allowed::{Allowed, Related},
-    decision::{Begun, Decision, Purpose},
-    denied::Denied,
+    decide::{Begun, Decision, Purpose, lone},
     engine::Engine,
     health::Health,
-    lone,
     names::Names,
-    reservation::Reservation,
-    shadow::Shadow,
-    usage::Usage,
+    outcome::{Allowed, Denied, Related, Reservation, Shadow, Usage},
 };
 use crate::{
     algorithm::Reading,
-    charge::{self, Charge, Charges},
-    clock::Clock,
-    error::{ChangeError, StoreError},
-    key::Key,
-    limit::Limit,
-    problems::Problems,
-    quota,
+    model::{ChangeError, Charge, Charges, Clock, Key, Limit, StoreError, charge, quota},
+    observe::Problems,
     store::Operation,
 };
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::engine::Engine;
 use crate::{
-    problems::{Problem, Reason},
+    observe::{Problem, Reason},
     store::redis::{ServerHealth, ServerState},
 };
 

@@ -1,50 +1,36 @@
 //! Decisions, without HTTP.
 //!
-//! The `handle` starts a `decision`, in which each charge is `pending` until a `step` has it decided: by a
-//! `lease`, by `recent` denials, in memory, in Redis, or by the failure `policy`. The result is a [`Denied`],
-//! or a `receipt` inside an [`Allowed`]. A `lone` charge takes a shorter way to the same result. Whatever
-//! happens after that goes through the `outbox`.
+//! The `handle` has `decide` turn a request's charges into an `outcome`, at once or after a `wait`. Both work on the
+//! `engine`, which holds the stores and a part for each feature: `slots`, `lease`, `overrides` and `settle`.
 
-mod allowed;
 mod builder;
-mod decision;
-mod denied;
+mod decide;
 mod engine;
 mod handle;
 mod health;
-mod holdings;
 mod lease;
-mod lines;
-mod lone;
 mod names;
-mod outbox;
+mod operate;
+mod outcome;
 mod overrides;
-mod pending;
-mod permit;
-mod policy;
-mod ready;
-mod receipt;
+mod queues;
 mod recent;
 mod remote;
-mod reservation;
-mod settlement;
-mod shadow;
-mod slot;
-mod step;
+mod settle;
+mod slots;
 mod top;
-mod usage;
-mod waiting;
+mod wait;
 
 pub use self::{
-    allowed::Allowed,
     builder::LimiterBuilder,
-    denied::Denied,
     handle::Limiter,
     health::Health,
+    outcome::{Allowed, DecidedBy, Denied, Permit, Reservation, Usage},
     overrides::Override,
-    permit::Permit,
-    reservation::Reservation,
     top::Top,
-    usage::{DecidedBy, Usage},
 };
-pub(crate) use self::{allowed::Related, decision::Begun, shadow::Shadow, waiting::Patience};
+pub(crate) use self::{
+    decide::Begun,
+    outcome::{Related, Shadow},
+    wait::Patience,
+};

@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 
 use parking_lot::RwLock;
 
-use crate::{error::quote, limit::Limit, observe::Throttle};
+use crate::{
+    model::{Limit, quote},
+    observe::Throttle,
+};
 
 #[derive(Default)]
 pub(crate) struct Names {

@@ -6,10 +6,11 @@ use smallvec::SmallVec;
 
 use crate::{
     algorithm::Reading,
-    charge::Charge,
-    clock::{Clock, Now},
-    store::Answer,
-    table::{Expiring, Table},
+    model::{Charge, Clock, Now},
+    store::{
+        Answer,
+        table::{Expiring, Table},
+    },
 };
 
 /// How long a reset or a refund on another instance can go unseen.

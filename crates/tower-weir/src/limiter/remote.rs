@@ -6,17 +6,15 @@ use tokio::time::Instant;
 
 use super::recent::Recent;
 use crate::{
-    charge::Charge,
-    clock::Clock,
-    error::StoreError,
-    problems::Problems,
+    model::{Charge, Clock, StoreError},
+    observe::Problems,
     store::{
         Answer, Operation,
         redis::{Caller, Failure, RedisStore},
     },
 };
 
-pub(super) struct Remote {
+pub(crate) struct Remote {
     pub(super) store: RedisStore,
     pub(super) recent: Recent,
     pub(super) clock: Clock,

@@ -5,14 +5,9 @@ use std::{cmp::Reverse, collections::HashMap, time::Duration};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
-use super::{handle::Limiter, usage::Usage};
 use crate::{
-    charge::Charge,
-    error::{StoreError, StoreErrorKind},
-    identity,
-    key::Key,
-    limit::Limit,
-    quota::Quota,
+    limiter::{handle::Limiter, outcome::Usage},
+    model::{Charge, Key, Limit, Quota, StoreError, StoreErrorKind, identity},
     store::redis::Aside,
 };
 

@@ -8,7 +8,10 @@ use super::{
     rule::{Mode, QuotaSource, Rule},
     set::{Routed, RuleSet},
 };
-use crate::{error::quote, extract::KNOWN_HEADERS, quota::Quota};
+use crate::{
+    extract::KNOWN_HEADERS,
+    model::{Quota, quote},
+};
 
 #[derive(Clone, Debug)]
 #[cfg_attr(not(feature = "toml"), allow(dead_code))]

@@ -3,7 +3,7 @@ use std::{collections::HashMap, sync::Arc};
 use http::request::Parts;
 
 use super::{
-    handle::Rules,
+    api::Rules,
     key_watch::KeyWatch,
     path::{Paths, Pattern},
     presentation, resolve,
@@ -13,9 +13,8 @@ use super::{
     style::{HeaderStyle, Styles},
 };
 use crate::{
-    error::{ConfigError, quote},
     extract::{ClientIp, parse_networks},
-    words,
+    model::{ConfigError, quote, words},
 };
 
 /// Gathers [`Rules`]. Mistakes are reported by [`build`](Self::build).

@@ -8,8 +8,8 @@ use wildcard::{Wildcard, WildcardBuilder};
 
 use super::coverage::Coverage;
 use crate::{
-    error::{ConfigError, quote},
     extract::{Incoming, hosts, plain_host},
+    model::{ConfigError, quote},
 };
 
 #[derive(Clone, Debug)]

@@ -9,9 +9,8 @@ use super::{
     set::{Match, RuleSet},
 };
 use crate::{
-    error::quote,
     extract::{Incoming, MatchedPattern},
-    limit::Scope,
+    model::{Scope, quote},
 };
 
 pub(super) fn explain(set: &RuleSet, parts: &Parts) -> String {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use http::{HeaderName, request::Parts};
 
 use super::rule::{MissingKey, Rule};
-use crate::observe;
+use crate::observe::metrics;
 
 /// The warning comes when this many requests, and no others, have lacked the key.
 const FIRST_REQUESTS: u32 = 10;
@@ -19,7 +19,7 @@ pub(super) struct KeyWatch {
 impl KeyWatch {
     pub(super) fn record(&self, rule: &Rule, request: &Parts, had_key: bool) {
         if !had_key && rule.missing_key != MissingKey::Reject {
-            observe::key_fallbacks(rule.limit.name(), 1);
+            metrics::key_fallbacks(rule.limit.name(), 1);
         }
         // Only a load, after the first requests, so that the cores do not contend for this.
         if self.is_settled.load(Relaxed) {

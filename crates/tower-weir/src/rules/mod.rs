@@ -4,12 +4,12 @@
 //! and has `resolve` turn each of the rest into a charge.
 
 mod advice;
+mod api;
 mod builder;
 mod condition;
 mod coverage;
 mod exempt;
 mod explain;
-mod handle;
 mod key_watch;
 mod method;
 mod path;
@@ -28,18 +28,18 @@ pub(crate) use self::{
     builder::LinkError,
     path::Pattern,
 };
-pub use self::{
-    builder::RulesBuilder,
-    handle::Rules,
-    route::Route,
-    rule::{MissingKey, Mode, Rule},
-    style::HeaderStyle,
-};
 pub(crate) use self::{
-    handle::Outline,
+    api::Outline,
     presentation::Presentation,
     resolve::KeyError,
     select::{Occasion, Selected, Selection},
     statuses::Counting,
     style::Styles,
+};
+pub use self::{
+    api::Rules,
+    builder::RulesBuilder,
+    route::Route,
+    rule::{MissingKey, Mode, Rule},
+    style::HeaderStyle,
 };

@@ -2,7 +2,7 @@
 
 use http::{HeaderValue, Uri};
 
-use crate::error::ConfigError;
+use crate::model::ConfigError;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Presentation {

@@ -5,11 +5,9 @@ use http::request::Parts;
 
 use super::rule::{MissingKey, QuotaSource, Rule};
 use crate::{
-    charge::Charge,
     extract::{Found, Incoming, LookupResult, MatchedPattern, Refusal},
-    key::Key,
-    observe,
-    quota::Quota,
+    model::{Charge, Key, Quota},
+    observe::metrics,
 };
 
 /// Why a request cannot be counted at all. The text says where the key should have been.
@@ -94,7 +92,7 @@ fn charge(
         (QuotaSource::Closure(quota), _) => quota(request.parts),
         (_, Some(Ok(quota))) => quota,
         (QuotaSource::Lookup(lookup), Some(Err(error))) if rule.falls_back_on_own_quota => {
-            observe::store_error(&error);
+            metrics::store_error(&error);
             if lookup.warning.due().is_some() {
                 tracing::warn!(limit = rule.limit.name(), %error, "a quota lookup failed, so the rule's own quota applies");
             }

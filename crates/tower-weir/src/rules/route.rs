@@ -6,7 +6,7 @@ use super::{
     condition::{Condition, Glob, host_pattern},
     coverage::Coverage,
 };
-use crate::{error::ConfigError, extract::parse_networks};
+use crate::{extract::parse_networks, model::ConfigError};
 
 /// Which requests a rule applies to, and which other rules it stands in for there. A path pattern
 /// converts into one.

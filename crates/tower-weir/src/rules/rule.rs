@@ -4,12 +4,8 @@ use http::{StatusCode, request::Parts};
 
 use super::{exempt::Predicate, statuses::Counting};
 use crate::{
-    error::{ConfigError, quote},
     extract::{BoxError, ClientIp, KeyBy, Lookup},
-    key::Key,
-    limit::Limit,
-    quota::Quota,
-    words::Word,
+    model::{ConfigError, Key, Limit, Quota, Word, quote},
 };
 
 /// What a [`Rule`] does with a request that has no key.

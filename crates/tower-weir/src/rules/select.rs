@@ -14,9 +14,8 @@ use super::{
     statuses::Counting,
 };
 use crate::{
-    charge::{Charge, Charges},
     extract::{Incoming, Refusal},
-    limit::Limit,
+    model::{Charge, Charges, Limit},
 };
 
 #[derive(Default)]

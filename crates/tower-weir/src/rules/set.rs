@@ -20,11 +20,8 @@ use super::{
     style::Styles,
 };
 use crate::{
-    error::ConfigError,
     extract::{ClientIp, Incoming, MatchedPattern},
-    key::Key,
-    limit::Limit,
-    words,
+    model::{ConfigError, Key, Limit, words},
 };
 
 #[derive(Debug, Default)]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::StatusCode;
 
-use crate::limit::Limit;
+use crate::model::Limit;
 
 /// A limit, and the statuses that it counts. A request with any other is refunded.
 pub(crate) struct Counting {

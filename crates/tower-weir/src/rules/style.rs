@@ -1,6 +1,6 @@
 use std::str::FromStr;
 
-use crate::{error::ConfigError, words::Word};
+use crate::model::{ConfigError, Word};
 
 /// Which headers tell clients about their quota. The examples are for `api` = 100/min.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -8,14 +8,14 @@ use std::sync::{
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
-use super::operation::{Answer, Operation};
+use super::{
+    operation::{Answer, Operation},
+    table::{Expiring, SHARDS, Shard, Table},
+};
 use crate::{
     algorithm::{Counter, Reading},
-    charge::Charge,
-    clock::{Clock, Now},
-    problems::Problems,
-    quota::{Algorithm, Quota},
-    table::{Expiring, SHARDS, Shard, Table},
+    model::{Algorithm, Charge, Clock, Now, Quota},
+    observe::Problems,
 };
 
 pub(crate) struct MemoryStore {

@@ -3,5 +3,6 @@
 pub(crate) mod memory;
 mod operation;
 pub(crate) mod redis;
+pub(crate) mod table;
 
 pub(crate) use self::operation::{Answer, Operation};

@@ -1,11 +1,11 @@
 //! Keeps a tower client under another service's limit, across all instances.
 
-mod handle;
+mod layer;
 mod retry_after;
 mod service;
 
 pub use self::{
-    handle::ThrottleLayer,
+    layer::ThrottleLayer,
     retry_after::retry_after,
     service::{AnyCall, HttpCall, Throttle, ThrottleFuture},
 };

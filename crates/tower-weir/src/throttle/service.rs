@@ -11,7 +11,11 @@ use http::{Request, Response, StatusCode, header::HOST, uri::Authority};
 use tower_service::Service;
 
 use super::retry_after::retry_after;
-use crate::{extract::BoxError, key::Key, limit::Limit, limiter::Limiter};
+use crate::{
+    extract::BoxError,
+    limiter::Limiter,
+    model::{Key, Limit},
+};
 
 /// The service that [`ThrottleLayer`](super::ThrottleLayer) makes. It is always ready.
 #[derive(Clone, Debug)]

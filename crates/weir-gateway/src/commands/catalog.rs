@@ -5,7 +5,7 @@ use std::path::Path;
 use tower_weir::{BoxError, Key, Limit, Limiter, Quota, Rule, Rules, config::Config};
 
 #[cfg(feature = "envoy")]
-use crate::envoy;
+use crate::doors::envoy;
 
 pub(super) struct Catalog {
     config: Config,

@@ -2,7 +2,7 @@ use std::{io::Write, path::Path};
 
 use tower_weir::BoxError;
 
-use crate::settings::Settings;
+use crate::server::Settings;
 
 pub(crate) async fn run(file: &Path, connect: bool) -> Result<String, BoxError> {
     let settings = Settings::load(file)?;

@@ -25,7 +25,6 @@ use std::time::Duration;
 
 pub use inputs::says;
 pub use keys::odd_keys;
-
 use tower_weir::{Allowed, Charge, Denied, Key, Limit, Limiter, ManualClock, Usage};
 use weir_tests::ms;
 

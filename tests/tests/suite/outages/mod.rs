@@ -13,8 +13,6 @@ mod sentinel;
 mod settlements;
 mod standalone;
 
-pub use policies::without_redis;
-
 use std::{
     collections::HashSet,
     sync::{
@@ -25,6 +23,7 @@ use std::{
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+pub use policies::without_redis;
 use tokio::task::JoinHandle;
 use tower_weir::{DecidedBy, FailurePolicy, Key, Limit, Limiter, Quota, RedisConfig, StoreErrorKind};
 use weir_tests::{PATIENCE, ms, until};

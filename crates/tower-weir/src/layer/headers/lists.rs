@@ -7,7 +7,7 @@ use super::{
     report::{Report, Usages},
     values::{POLICY, RATELIMIT, push_name, push_number, seconds, wait},
 };
-use crate::{limiter::Usage, quota::Algorithm, rules::HeaderStyle};
+use crate::{limiter::Usage, model::Algorithm, rules::HeaderStyle};
 
 /// Draft 6's policy, in which no quota may stand twice. Of two equal ones, ours stays if `ours_is_closest`.
 pub(super) fn write_quotas<'a>(

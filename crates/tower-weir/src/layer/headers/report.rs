@@ -3,8 +3,8 @@
 use std::{cmp::Reverse, time::Duration};
 
 use crate::{
-    clock::Clock,
     limiter::{Denied, Usage},
+    model::Clock,
 };
 
 pub(in crate::layer) trait Usages<'a>: Iterator<Item = &'a Usage> + Clone {}

@@ -5,7 +5,7 @@ use std::{fmt::Write, sync::LazyLock, time::Duration};
 use arrayvec::ArrayString;
 use http::{HeaderName, HeaderValue};
 
-use crate::{limiter::Usage, quota::Quota};
+use crate::{limiter::Usage, model::Quota};
 
 pub(super) const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
 pub(super) const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");

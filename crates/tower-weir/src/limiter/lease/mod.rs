@@ -3,24 +3,21 @@
 //! A request never waits for a lease: if none covers it, it goes to Redis as any other does.
 
 mod demand;
-mod holding;
+mod stock;
 mod units;
 
 use std::{sync::Arc, time::Duration};
 
-use self::holding::{Holding, Order, SHARE, term};
+use self::stock::{Holding, Order, SHARE, term};
 pub(super) use self::units::Lease;
 use super::{
-    outbox::{self, Outbox, Priority, Ticket},
     remote::Remote,
-    settlement,
+    settle::{Outbox, Priority, Ticket, outbox, settlement},
 };
 use crate::{
     algorithm::Reading,
-    charge::Charge,
-    quota::Algorithm,
-    store::{Answer, Operation, redis::Caller},
-    table::Table,
+    model::{Algorithm, Charge},
+    store::{Answer, Operation, redis::Caller, table::Table},
 };
 
 const BYTES: usize = 8 << 20;

@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 
 use crate::algorithm::Reading;
 
-pub(in crate::limiter) struct Lease {
+pub(crate) struct Lease {
     /// `None` once the lease has ended.
     left: Mutex<Option<u64>>,
     /// The counter as Redis reported it after granting the lease.
@@ -38,7 +38,7 @@ impl Lease {
     }
 
     /// Takes back spent units, unless the lease has ended.
-    pub(in crate::limiter) fn put_back(&self, units: u64) -> bool {
+    pub(crate) fn put_back(&self, units: u64) -> bool {
         let Some(left) = &mut *self.left.lock() else { return false };
         *left += units;
         true

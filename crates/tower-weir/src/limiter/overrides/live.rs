@@ -16,14 +16,16 @@ use super::{
     stored::Stored,
 };
 use crate::{
-    charge::Charge, clock::Clock, error::StoreError, limiter::remote::Remote, observe::Throttle,
+    limiter::remote::Remote,
+    model::{Charge, Clock, StoreError},
+    observe::Throttle,
     store::redis::Background,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-pub(in crate::limiter) struct Overrides {
-    pub(super) snapshot: ArcSwap<Snapshot>,
+pub(crate) struct Overrides {
+    pub(crate) snapshot: ArcSwap<Snapshot>,
     /// The lock keeps an older read from replacing a newer one. In memory there is only the snapshot.
     redis: Option<(Arc<Remote>, Mutex<Stored>)>,
     clock: Clock,
@@ -34,7 +36,7 @@ pub(in crate::limiter) struct Overrides {
 }
 
 impl Overrides {
-    pub(in crate::limiter) fn start(remote: Option<Arc<Remote>>, clock: Clock) -> Arc<Self> {
+    pub(crate) fn start(remote: Option<Arc<Remote>>, clock: Clock) -> Arc<Self> {
         let redis = remote.map(|remote| (remote.clone(), Mutex::new(Stored::new(&remote.store))));
         let (snapshot, poller, next_check) = Default::default();
         let overrides = Arc::new(Self { snapshot, redis, clock, poller, start: Instant::now(), next_check });
@@ -42,7 +44,7 @@ impl Overrides {
         overrides
     }
 
-    pub(in crate::limiter) fn apply(self: &Arc<Self>, charge: Charge) -> Charge {
+    pub(crate) fn apply(self: &Arc<Self>, charge: Charge) -> Charge {
         self.keep_polling();
         self.snapshot.load().apply(charge, || self.clock.wall_ms())
     }
@@ -59,7 +61,7 @@ impl Overrides {
     }
 
     /// Brings the snapshot up to date.
-    pub(in crate::limiter) async fn refresh(&self) -> Result<(), StoreError> {
+    pub(crate) async fn refresh(&self) -> Result<(), StoreError> {
         let Some((remote, stored)) = &self.redis else { return Ok(()) };
         let mut stored = stored.lock().await;
         let known = self.snapshot.load_full();
@@ -81,7 +83,7 @@ impl Overrides {
     }
 
     /// Sets `new` in place of its key's override, and drops those that are long over.
-    pub(super) async fn write(&self, new: Override) -> Result<(), StoreError> {
+    pub(crate) async fn write(&self, new: Override) -> Result<(), StoreError> {
         let now = self.clock.wall_ms();
         let Some((remote, stored)) = &self.redis else {
             self.snapshot.rcu(|old| {

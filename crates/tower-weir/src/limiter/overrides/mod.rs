@@ -3,7 +3,6 @@
 //! They are `stored` in Redis. Each instance polls for changes, and decides by a `snapshot` of its own, which costs
 //! a request no call and outlasts an outage.
 
-mod commands;
 mod live;
 mod snapshot;
 mod stored;

@@ -2,16 +2,16 @@ use std::time::{Duration, SystemTime};
 
 use foldhash::HashMap;
 
-use crate::{charge::Charge, key::Key, quota::Quota};
+use crate::model::{Charge, Key, Quota};
 
 /// A quota that one key has under one limit, for a time or until it is cleared. See
 /// [`Limiter::set_override`](crate::Limiter::set_override).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Override {
-    pub(super) limit: String,
-    pub(super) key: Key,
-    pub(super) quota: Quota,
-    pub(super) ends_ms: Option<u64>,
+    pub(crate) limit: String,
+    pub(crate) key: Key,
+    pub(crate) quota: Quota,
+    pub(crate) ends_ms: Option<u64>,
 }
 
 impl Override {
@@ -35,12 +35,12 @@ impl Override {
         self.ends_ms.map(|ms| SystemTime::UNIX_EPOCH + Duration::from_millis(ms))
     }
 
-    pub(super) fn is_live(&self, now: u64) -> bool {
+    pub(crate) fn is_live(&self, now: u64) -> bool {
         self.ends_ms.is_none_or(|ends| now < ends)
     }
 
     /// One that has ended is remembered until nothing that it admitted can still count.
-    pub(super) fn is_forgotten(&self, now: u64) -> bool {
+    pub(crate) fn is_forgotten(&self, now: u64) -> bool {
         let periods = self.quota.burst().div_ceil(self.quota.limit().max(1)).saturating_add(1);
         self.ends_ms
             .is_some_and(|ends| now >= ends.saturating_add(periods.saturating_mul(self.quota.period_ms())))
@@ -48,14 +48,14 @@ impl Override {
 }
 
 #[derive(Default)]
-pub(super) struct Snapshot {
+pub(crate) struct Snapshot {
     /// A random token that every change replaces. A counter could come back to an old value after a restart.
-    pub(super) version: Option<String>,
+    pub(crate) version: Option<String>,
     by_key: HashMap<Key, Vec<Override>>,
 }
 
 impl Snapshot {
-    pub(super) fn new(version: Option<String>, overrides: impl IntoIterator<Item = Override>) -> Self {
+    pub(crate) fn new(version: Option<String>, overrides: impl IntoIterator<Item = Override>) -> Self {
         let mut by_key: HashMap<Key, Vec<Override>> = HashMap::default();
         for one in overrides {
             by_key.entry(one.key.clone()).or_default().push(one);
@@ -63,7 +63,7 @@ impl Snapshot {
         Self { version, by_key }
     }
 
-    pub(super) fn all(&self) -> impl Iterator<Item = &Override> {
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Override> {
         self.by_key.values().flatten()
     }
 
@@ -71,7 +71,7 @@ impl Snapshot {
         self.by_key.get(key)?.iter().find(|one| one.limit == limit)
     }
 
-    pub(super) fn apply(&self, charge: Charge, now: impl FnOnce() -> u64) -> Charge {
+    pub(crate) fn apply(&self, charge: Charge, now: impl FnOnce() -> u64) -> Charge {
         let Some(found) = self.find(charge.limit.name(), &charge.key) else { return charge };
         let limit = match now() {
             now if found.is_live(now) => charge.limit.with_quota(found.quota),

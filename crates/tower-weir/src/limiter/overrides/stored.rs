@@ -7,10 +7,7 @@ use serde_json::{Value, json};
 
 use super::snapshot::{Override, Snapshot};
 use crate::{
-    clock::LATEST_MS,
-    error::StoreError,
-    identity,
-    key::Key,
+    model::{Key, LATEST_MS, StoreError, identity},
     store::redis::{Aside, RedisStore},
 };
 

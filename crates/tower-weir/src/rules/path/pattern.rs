@@ -1,7 +1,7 @@
 //! axum's path syntax.
 
 use super::normal;
-use crate::{error::ConfigError, extract::MatchedPattern};
+use crate::{extract::MatchedPattern, model::ConfigError};
 
 /// Bounds the depth of the trie, and so of the recursion through it.
 const MAX_SEGMENTS: usize = 64;

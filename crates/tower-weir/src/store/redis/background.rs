@@ -6,7 +6,7 @@ use tokio::{
     task::JoinHandle,
 };
 
-use crate::error::{StoreError, StoreErrorKind};
+use crate::model::{StoreError, StoreErrorKind};
 
 #[derive(Default)]
 pub(crate) struct Background(Mutex<Option<(JoinHandle<()>, runtime::Id)>>);

@@ -3,7 +3,7 @@
 
 use redis::{ErrorKind, RedisError};
 
-use crate::error::{StoreError, StoreErrorKind};
+use crate::model::{StoreError, StoreErrorKind};
 
 /// Each version of Redis words an ACL's refusal differently inside a script.
 const ACL_REFUSALS: [&str; 3] = ["NOPERM", "user executing the script", "ACL failure"];

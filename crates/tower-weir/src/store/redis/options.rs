@@ -9,7 +9,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
-use crate::clock::Clock;
+use crate::model::Clock;
 
 /// What all the servers of one store share.
 pub(crate) struct Options {

@@ -8,24 +8,17 @@ use futures_util::future::{BoxFuture, Either, FutureExt};
 use tokio::{runtime::Handle, time::Instant};
 
 #[cfg(feature = "cluster")]
-use super::cluster::Cluster;
+use super::topology::Cluster;
 #[cfg(feature = "sentinel")]
-use super::sentinel::Sentinel;
+use super::topology::Sentinel;
 use super::{
-    breaker::ServerHealth,
-    config::{Location, RedisConfig},
-    connector::Connector,
-    endpoint::Endpoint,
+    connect::{Connector, Endpoint, Location, RedisConfig},
+    driver::{Caller, Job, Server, ServerHealth, probe},
     failure::Failure,
-    job::{Caller, Job},
     options::Options,
-    probe,
-    server::Server,
 };
 use crate::{
-    charge::Charges,
-    error::{ConfigError, StoreError, StoreErrorKind},
-    key::Key,
+    model::{Charges, ConfigError, Key, StoreError, StoreErrorKind},
     observe::Throttle,
     store::{Answer, Operation},
 };
@@ -250,10 +243,10 @@ impl RedisStore {
 
     /// What each primary says about itself.
     #[cfg(feature = "toml")]
-    pub(crate) async fn facts(&self) -> Vec<(String, Result<super::facts::Facts, StoreError>)> {
+    pub(crate) async fn facts(&self) -> Vec<(String, Result<super::connect::facts::Facts, StoreError>)> {
         let mut facts = Vec::new();
         for server in self.servers() {
-            facts.push((server.shared.name.clone(), super::facts::read(&server.connector).await));
+            facts.push((server.shared.name.clone(), super::connect::facts::read(&server.connector).await));
         }
         facts
     }

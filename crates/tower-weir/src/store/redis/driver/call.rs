@@ -4,12 +4,14 @@ use foldhash::{HashMap, HashMapExt};
 use redis::{Pipeline, RedisError, Value};
 use tokio::time::Instant;
 
+use super::{
+    batch::Batch,
+    job::{Job, Queued, Sharing, Stall},
+};
 use crate::{
-    error::StoreError,
+    model::StoreError,
     store::redis::{
-        batch::Batch,
         failure::{Failure, unreadable},
-        job::{Job, Queued, Sharing, Stall},
         options::Options,
     },
 };

@@ -6,10 +6,8 @@ use futures_util::future::{BoxFuture, Fuse};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{
-    quota::Algorithm,
-    store::redis::job::{Caller, Job, Queued, Stall},
-};
+use super::job::{Caller, Job, Queued, Stall};
+use crate::model::Algorithm;
 
 /// A batch is full at this weight, where its script takes Redis about a millisecond.
 const FULL: usize = 2048;

@@ -6,24 +6,23 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::queue::Queue;
+use super::{breaker::Breaker, job::Queued, queue::Queue};
 use crate::{
-    error::StoreError,
-    key::Key,
-    store::redis::{background::Host, breaker::Breaker, failure::overloaded, job::Queued, options::Options},
+    model::{Key, StoreError},
+    store::redis::{background::Host, failure::overloaded, options::Options},
 };
 
-pub(in crate::store::redis) struct Shared {
-    pub(in crate::store::redis) name: String,
-    pub(in crate::store::redis) breaker: Breaker,
+pub(crate) struct Shared {
+    pub(crate) name: String,
+    pub(crate) breaker: Breaker,
     /// A key that this server holds, for probes to write under.
-    pub(in crate::store::redis) probe_key: Mutex<Key>,
+    pub(crate) probe_key: Mutex<Key>,
     pub(super) options: Arc<Options>,
     pub(super) queue: Mutex<Queue>,
 }
 
 impl Shared {
-    pub(in crate::store::redis) fn new(name: String, options: Arc<Options>) -> Self {
+    pub(crate) fn new(name: String, options: Arc<Options>) -> Self {
         Self {
             breaker: Breaker::new(name.clone()),
             name,
@@ -34,7 +33,7 @@ impl Shared {
     }
 
     /// Queues a job, unless the server is down or the queue is full.
-    pub(in crate::store::redis) fn submit(
+    pub(crate) fn submit(
         &self,
         queued: Queued,
         host: Host,
@@ -58,7 +57,7 @@ impl Shared {
     }
 
     /// Wakes the driver, and gives how many turns it has taken. That rises if its runtime is running.
-    pub(in crate::store::redis) fn poke_driver(&self) -> u64 {
+    pub(crate) fn poke_driver(&self) -> u64 {
         let mut queue = self.queue.lock();
         let (driver, turns) = (queue.driver.take(), queue.turns);
         drop(queue);
@@ -69,7 +68,7 @@ impl Shared {
     }
 
     /// Lets the driver end, once it has answered the jobs that it has.
-    pub(in crate::store::redis) fn close(&self) {
+    pub(crate) fn close(&self) {
         self.queue.lock().closed = true;
         self.poke_driver();
     }

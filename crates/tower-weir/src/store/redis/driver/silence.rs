@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::{
-    error::StoreError,
+    model::StoreError,
     store::redis::failure::{overloaded, timed_out},
 };
 
@@ -18,19 +18,19 @@ const LOOKS_PER_DEADLINE: u32 = 16;
 /// tokio's timers round up to this.
 const TIMER_STEP: Duration = Duration::from_millis(1);
 
-pub(in crate::store::redis) struct Silence {
+pub(crate) struct Silence {
     timeout: Duration,
     last_look: Instant,
     witnessed: Duration,
 }
 
 impl Silence {
-    pub(in crate::store::redis) fn new(timeout: Duration, now: Instant) -> Self {
+    pub(crate) fn new(timeout: Duration, now: Instant) -> Self {
         Self { timeout, last_look: now, witnessed: Duration::ZERO }
     }
 
     /// Counts the time since the last look as silence, except for a stall, whose length it gives.
-    pub(in crate::store::redis) fn look(&mut self, now: Instant) -> Duration {
+    pub(crate) fn look(&mut self, now: Instant) -> Duration {
         let gap = now.saturating_duration_since(self.last_look);
         let is_late = gap > 2 * (self.interval() + TIMER_STEP);
         // A late look still counts for one interval. Otherwise a process that is always short of CPU
@@ -46,7 +46,7 @@ impl Silence {
         *self = Self::new(self.timeout, at);
     }
 
-    pub(in crate::store::redis) fn next_look(&self) -> Instant {
+    pub(crate) fn next_look(&self) -> Instant {
         self.last_look + self.interval()
     }
 
@@ -57,7 +57,7 @@ impl Silence {
 
     /// The error for a job whose deadline has passed. Redis is to blame only if it was silent for half
     /// of a deadline. Otherwise the time went to a queue or a stall, and that must not open the gate.
-    pub(in crate::store::redis) fn blame(&self, server: &str) -> StoreError {
+    pub(crate) fn blame(&self, server: &str) -> StoreError {
         if self.witnessed >= self.timeout / 2 { timed_out(server) } else { overloaded(server) }
     }
 

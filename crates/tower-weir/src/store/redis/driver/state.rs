@@ -11,14 +11,17 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use redis::{Pipeline, Value};
 use tokio::time::Instant;
 
-use super::{call::Call, pacing::Pacing, shared::Shared, silence::Silence};
+use super::{
+    call::Call,
+    job::{Queued, Stall},
+    pacing::Pacing,
+    shared::Shared,
+    silence::Silence,
+};
 use crate::{
-    error::{StoreError, StoreErrorKind},
-    observe,
-    store::redis::{
-        failure::{Failure, driver_ended, timed_out},
-        job::{Queued, Stall},
-    },
+    model::{StoreError, StoreErrorKind},
+    observe::metrics,
+    store::redis::failure::{Failure, driver_ended, timed_out},
 };
 
 /// During an outage, the next attempt to connect comes this long after one has failed.
@@ -154,7 +157,7 @@ impl State {
         let Some(call) = self.calls.pop_front() else { return };
         self.jobs_in_flight -= call.jobs.len();
         self.pacing.record(now - call.sent);
-        observe::redis_call(call.jobs.len(), now - call.sent);
+        metrics::redis_call(call.jobs.len(), now - call.sent);
 
         self.shared.queue.lock().is_quiet = call.jobs.len() == 1 && self.calls.is_empty();
         let delivered = call.deliver(replies, &self.shared.name);

@@ -21,17 +21,16 @@ use tokio::{
 };
 
 use super::{
+    probe,
     queue::Turns,
     shared::Shared,
     state::{Action, State},
 };
 use crate::{
-    error::StoreError,
+    model::StoreError,
     store::redis::{
-        connector::{Connection, Connector},
-        facts,
+        connect::{Connection, Connector, facts},
         failure::store_error,
-        probe,
     },
 };
 
@@ -48,10 +47,7 @@ struct Task {
 }
 
 /// A new driver, which replaces any earlier one as soon as this is called.
-pub(in crate::store::redis) fn run(
-    shared: Arc<Shared>,
-    connector: Arc<Connector>,
-) -> impl Future<Output = ()> {
+pub(crate) fn run(shared: Arc<Shared>, connector: Arc<Connector>) -> impl Future<Output = ()> {
     let state = State::new(shared.clone(), Instant::now());
     let (attempts, calls) = (FuturesUnordered::new(), VecDeque::new());
     let task = Task {

@@ -14,11 +14,11 @@ use crate::{
             Caller, Failure, Options,
             background::Host,
             driver::{
-                Shared,
                 call::Call,
+                job::{Job, Queued, Reply},
+                shared::Shared,
                 state::{Action, State},
             },
-            job::{Job, Queued, Reply},
         },
     },
 };

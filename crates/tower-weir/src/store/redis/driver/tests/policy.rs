@@ -5,7 +5,7 @@ use crate::{
     StoreErrorKind::*,
     store::{
         Operation,
-        redis::{driver::state::Action, job::Reply},
+        redis::driver::{job::Reply, state::Action},
     },
 };
 

@@ -17,7 +17,7 @@ use crate::{
     Key, StoreError, StoreErrorKind,
     store::{
         Operation,
-        redis::{driver::state::Action, job::Reply},
+        redis::driver::{job::Reply, state::Action},
     },
 };
 

@@ -5,10 +5,10 @@ use fastrand::Rng;
 use super::bench::{Bench, Seen, seen};
 use crate::{
     Charge, Key, Limit, Quota,
-    holding::Holding,
+    model::Holding,
     store::{
         Operation,
-        redis::job::{Job, Reply},
+        redis::driver::job::{Job, Reply},
     },
 };
 

@@ -1,0 +1,307 @@
+//! Decides one request's charges, all or none.
+
+use std::sync::Arc;
+
+use futures_util::future::{BoxFuture, join_all};
+use smallvec::{SmallVec, smallvec};
+use tokio::time::Instant;
+
+use super::{
+    pending::{self, Account, Group, Pending, State, Turn},
+    step::{self, Groups, Step, next_step},
+};
+use crate::{
+    algorithm::Reading,
+    limiter::{
+        engine::Engine,
+        outcome::{Allowed, DecidedBy, Denied, Receipt, Related},
+        recent::Need,
+        slots::Slot,
+    },
+    model::{Algorithm, Charge, Charges, Scope},
+    observe::{Outcome, metrics},
+    store::{
+        Answer, Operation,
+        redis::{Caller, Failure},
+    },
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Enforce,
+    /// The result is only logged and measured, and no request waits for it.
+    Shadow,
+    /// A waiter asks whether it is its turn, so being over the quota is no denial.
+    Try,
+}
+
+/// A decision that has gone as far as it can without waiting.
+pub(crate) enum Begun {
+    Decided(Result<Allowed, Denied>),
+    Waiting(BoxFuture<'static, Result<Allowed, Denied>>),
+}
+
+impl Begun {
+    pub(crate) async fn finish(self) -> Result<Allowed, Denied> {
+        match self {
+            Self::Decided(result) => result,
+            Self::Waiting(result) => result.await,
+        }
+    }
+}
+
+pub(crate) struct Decision {
+    engine: Arc<Engine>,
+    pending: SmallVec<[Pending; 1]>,
+    purpose: Purpose,
+    /// The groups that go to Redis next. It is empty once the request is decided.
+    for_redis: Groups,
+}
+
+impl Decision {
+    /// Starts on charges that each have a counter of their own, and goes as far as it can without waiting.
+    pub(crate) fn begin(engine: Arc<Engine>, charges: Charges, purpose: Purpose) -> Self {
+        let pending = charges.into_iter().map(|charge| first_state(&engine, charge)).collect();
+        let mut decision = Self { engine, pending, purpose, for_redis: Groups::new() };
+        decision.recall_denials();
+        decision.take_local_steps();
+        decision
+    }
+
+    /// The decision on one charge that Redis has failed to decide. It needs Redis no more.
+    pub(crate) fn after(failure: Failure, engine: Arc<Engine>, charge: Charge) -> Self {
+        let pending = smallvec![Pending::new(charge, State::Waiting(Turn::Redis))];
+        let mut decision = Self { engine, pending, purpose: Purpose::Enforce, for_redis: Groups::new() };
+        decision.record_redis(&smallvec![0], Err(failure));
+        decision.take_local_steps();
+        decision
+    }
+
+    pub(crate) fn into_begun(self, related: Related) -> Begun {
+        if self.needs_redis() {
+            return Begun::Waiting(Box::pin(async move { Ok(Allowed::new(self.finish().await?, related)) }));
+        }
+        Begun::Decided(self.conclude().map(|receipt| Allowed::new(receipt, related)))
+    }
+
+    fn needs_redis(&self) -> bool {
+        !self.for_redis.is_empty()
+    }
+
+    /// Asks Redis, if that is needed, and gives the result.
+    pub(crate) async fn finish(mut self) -> Result<Receipt, Denied> {
+        let Some(remote) = self.engine.remote.as_deref().filter(|_| self.needs_redis()) else {
+            return self.conclude();
+        };
+        let deadline = remote.store.deadline();
+        // One script is all or none by itself, so the caller may drop the request while it waits for that. Slots
+        // need their answer, so that exactly what was granted is freed.
+        if self.for_redis[0].len() == self.counted().count() && !self.pending.iter().any(Pending::takes_slots)
+        {
+            self.take_redis_step(deadline).await;
+            if !self.needs_redis() {
+                return self.conclude();
+            }
+        }
+        // A client that hangs up between two steps must not leave half of its request charged.
+        let outbox = self.engine.outbox.clone();
+        let rest = async move {
+            while self.needs_redis() {
+                self.take_redis_step(deadline).await;
+            }
+            self.conclude()
+        };
+        outbox.finish_if_dropped(rest).await
+    }
+
+    /// The result of a decision that does not [need Redis](Self::needs_redis).
+    pub(super) fn conclude(mut self) -> Result<Receipt, Denied> {
+        let is_denied = self.pending.iter().any(Pending::denies);
+        if is_denied {
+            self.give_back();
+        }
+        let is_over = self
+            .pending
+            .iter()
+            .any(|pending| pending.denies() && !matches!(pending.state, State::FailedClosed));
+        for pending in self.counted().filter(|_| !(is_over && self.purpose == Purpose::Try)) {
+            observe(&pending.charge, &pending.reading(), pending.outcome(), self.purpose);
+            if let (Some(error), false, Purpose::Enforce | Purpose::Try) =
+                (&pending.error, is_denied, self.purpose)
+            {
+                metrics::uncounted(error.kind().label());
+            }
+        }
+        if !is_denied {
+            return Ok(Receipt::new(self.engine, self.pending));
+        }
+        // A quota that is known to be exceeded says more than an outage does.
+        let mut denying = self.pending.iter().filter(|pending| pending.denies());
+        if denying.clone().all(|pending| matches!(pending.state, State::FailedClosed))
+            && let Some(error) = denying.find_map(|pending| pending.error.clone())
+        {
+            return Err(Denied::unavailable(error));
+        }
+        Err(Denied::over_quota(self.pending.into_iter().filter_map(Pending::into_usage).collect()))
+    }
+
+    fn counted(&self) -> impl Iterator<Item = &Pending> {
+        self.pending.iter().filter(|pending| !matches!(pending.state, State::Unlimited))
+    }
+
+    /// Answers from what Redis has just said to the same charges, if it denied them.
+    fn recall_denials(&mut self) {
+        let Some(remote) = self.engine.remote.as_deref().filter(|remote| remote.recent.may_know_any()) else {
+            return;
+        };
+        for group in step::redis_groups(&self.pending, remote.store.is_sharded()) {
+            // Redis alone would answer a request that is one script, so its answer must be known whole.
+            // Any other request would first be charged elsewhere, so one known denial has to be enough.
+            // The same goes for one with slots, whose answers are never remembered.
+            let has_slots = self.pending.iter().any(Pending::takes_slots);
+            let need =
+                if group.len() == self.counted().count() && !has_slots { Need::All } else { Need::Any };
+            let Some(readings) = remote.recent.recall(pending::charges(&self.pending, &group), need) else {
+                continue;
+            };
+            for (&index, reading) in group.iter().zip(readings) {
+                if let Some(reading) = reading {
+                    self.pending[index].state = State::Read(reading, DecidedBy::Redis);
+                }
+            }
+        }
+    }
+
+    /// Takes every step until the next one is for Redis.
+    fn take_local_steps(&mut self) {
+        let sharded = self.engine.remote.as_ref().is_some_and(|remote| remote.store.is_sharded());
+        self.for_redis = loop {
+            match next_step(&self.pending, sharded) {
+                Some(Step::Test(group)) => {
+                    let fits = self.in_memory(Operation::Peek, &group).readings.iter().all(Reading::fits);
+                    // One that does not fit is charged at once, to get its denial and start its block.
+                    self.set_turn(&group, if fits { Turn::MemoryLast } else { Turn::Memory });
+                }
+                Some(Step::ChargeMemory(group)) => {
+                    let answer = self.in_memory(Operation::Charge, &group);
+                    pending::record(&mut self.pending, &group, &answer, &Account::Memory);
+                    for &index in &group {
+                        let pending = &mut self.pending[index];
+                        pending.slot = (answer.admitted && pending.takes_slots())
+                            .then(|| Slot::in_memory(&self.engine, &pending.charge));
+                    }
+                }
+                Some(Step::ChargeRedis(groups)) => break groups,
+                None => break Groups::new(),
+            }
+        };
+    }
+
+    async fn take_redis_step(&mut self, deadline: Instant) {
+        let groups = std::mem::take(&mut self.for_redis);
+        for &index in groups.iter().flatten() {
+            let pending = &mut self.pending[index];
+            if pending.takes_slots() {
+                pending.slot = Slot::ask(&self.engine, &mut pending.charge);
+            }
+        }
+        if let [only] = &groups[..] {
+            let result = self.in_redis(only, deadline).await;
+            self.record_redis(only, result);
+        } else {
+            let results = join_all(groups.iter().map(|group| self.in_redis(group, deadline))).await;
+            for (group, result) in groups.iter().zip(results) {
+                self.record_redis(group, result);
+            }
+        }
+        self.take_local_steps();
+    }
+
+    fn in_memory(&self, operation: Operation, group: &Group) -> Answer {
+        self.engine.memory.run(operation, pending::charges(&self.pending, group))
+    }
+
+    async fn in_redis(&self, group: &Group, deadline: Instant) -> Result<Answer, Failure> {
+        let Some(remote) = &self.engine.remote else { return Ok(self.in_memory(Operation::Charge, group)) };
+        let caller = if self.purpose == Purpose::Shadow { Caller::Background } else { Caller::Request };
+        remote.charge(pending::charges(&self.pending, group), deadline, caller).await
+    }
+
+    fn record_redis(&mut self, group: &Group, result: Result<Answer, Failure>) {
+        for &index in group {
+            let Pending { charge, slot, .. } = &mut self.pending[index];
+            charge.statement = None;
+            if let Err(failure) = &result {
+                // Dropping the slots unanswered tells Redis, in case it has granted them.
+                *slot = slot.take().filter(|_| !failure.may_have_run()).and_then(|slot| slot.answered(false));
+            }
+        }
+        match result {
+            Ok(answer) => pending::record(&mut self.pending, group, &answer, &Account::Redis),
+            Err(Failure::Split) if group.len() > 1 => self.set_turn(group, Turn::RedisAlone),
+            Err(failure) => {
+                let error = failure.into_error();
+                self.engine.problems.store_error(&error);
+                for &index in group {
+                    self.engine.policy.apply(&mut self.pending[index], error.clone());
+                }
+            }
+        }
+    }
+
+    fn set_turn(&mut self, group: &Group, turn: Turn) {
+        for &index in group {
+            self.pending[index].state = State::Waiting(turn);
+        }
+    }
+
+    /// Undoes the charges that were made before another one denied the request.
+    fn give_back(&mut self) {
+        for Pending { charge, state, slot, .. } in &mut self.pending {
+            let State::Paid(reading, account) = state else { continue };
+            self.engine.settle(charge, reading, account, 0);
+            (*slot, reading.taken) = (None, 0);
+            if charge.quota().algorithm() != Algorithm::LeakyBucket {
+                reading.remaining += charge.cost;
+            }
+            *state = State::Read(*reading, account.decided_by());
+        }
+    }
+}
+
+/// Counts and logs what became of a charge.
+pub(crate) fn observe(charge: &Charge, reading: &Reading, outcome: Outcome, purpose: Purpose) {
+    let (is_shadow, denies) = (purpose == Purpose::Shadow, outcome.denies());
+    charge.limit.decisions().count(is_shadow, outcome);
+    let (limit, key, outcome) = (&charge.limit, &charge.key, outcome.label());
+    if !denies {
+        tracing::trace!(limit = limit.name(), %key, outcome, remaining = reading.remaining, "limit checked");
+    } else if is_shadow {
+        tracing::info!(limit = limit.name(), %key, outcome, "a shadow limit would have denied the request");
+    } else {
+        tracing::debug!(limit = limit.name(), %key, outcome, retry_after = ?reading.retry_after(), "request denied");
+    }
+}
+
+/// Where a charge stands before any store is asked.
+fn first_state(engine: &Engine, mut charge: Charge) -> Pending {
+    if let Some(error) = charge.lookup_error.take() {
+        engine.problems.store_error(&error);
+        let mut pending = Pending::new(charge, State::FailedOpen);
+        engine.policy.apply(&mut pending, error);
+        return pending;
+    }
+    let state = if charge.quota().is_unlimited() {
+        State::Unlimited
+    } else if engine.remote_for(&charge).is_none() {
+        let is_leaky = charge.quota().algorithm() == Algorithm::LeakyBucket;
+        State::Waiting(if is_leaky { Turn::MemoryTest } else { Turn::Memory })
+    } else if let (Some(leases), Scope::Leased) = (&engine.leases, charge.limit.scope())
+        && let Some((reading, lease)) = leases.spend(&charge)
+    {
+        State::Paid(reading, Account::Lease(lease))
+    } else {
+        State::Waiting(Turn::Redis)
+    };
+    Pending::new(charge, state)
+}

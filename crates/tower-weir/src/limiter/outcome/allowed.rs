@@ -1,0 +1,108 @@
+use std::{fmt, sync::Arc, time::Duration};
+
+use super::{
+    receipt::Receipt,
+    shadow::Shadow,
+    usage::{DecidedBy, Usage},
+};
+use crate::model::StoreError;
+
+/// An admission. Cheap to clone. It holds any [slots](crate::Quota::concurrent) until the last clone is dropped.
+///
+/// [`RateLimitLayer`](crate::RateLimitLayer) puts one in the extensions of every request that it
+/// lets through, so an axum handler can take an `Allowed` or an `Extension<Allowed>`. Under stacked layers it describes
+/// the innermost, and only [`reservation`](Self::reservation) reaches the others.
+///
+/// To give a response its quota headers, return `(allowed, body)` in axum, or call [`add_to`](Self::add_to).
+#[derive(Clone)]
+pub struct Allowed(Arc<Admission>);
+
+struct Admission {
+    receipt: Receipt,
+    related: Related,
+}
+
+/// The charges beside a request's own that its handler can settle too.
+#[derive(Default)]
+pub(crate) struct Related {
+    pub(crate) shadows: Vec<Shadow>,
+    /// The admission of an enclosing layer.
+    pub(crate) outer: Option<Allowed>,
+}
+
+impl Allowed {
+    #[inline]
+    pub(crate) fn new(receipt: Receipt, related: Related) -> Self {
+        Self(Arc::new(Admission { receipt, related }))
+    }
+
+    /// The limits that counted the request. Unlimited ones, and those that failed open, are left out.
+    pub fn usages(&self) -> impl Iterator<Item = &Usage> + Clone {
+        self.0.receipt.usages()
+    }
+
+    /// The least that any limit has left, or `None` if none counted the request.
+    pub fn remaining(&self) -> Option<u64> {
+        self.usages().map(Usage::remaining).min()
+    }
+
+    /// How long a leaky bucket holds the request back. The layer waits for this by itself.
+    pub fn delay(&self) -> Duration {
+        Duration::from_millis(self.usages().map(|usage| usage.reading.delay).max().unwrap_or(0))
+    }
+
+    /// The least exact of the things that decided the request's limits.
+    pub fn decided_by(&self) -> DecidedBy {
+        self.0.receipt.decided_by()
+    }
+
+    /// The failure that made a limit fall back on its policy, if one did.
+    pub fn store_error(&self) -> Option<&StoreError> {
+        self.0.receipt.error.as_ref()
+    }
+
+    /// Whether dropping the last clone may free slots.
+    pub(crate) fn may_hold_slots(&self) -> bool {
+        // A shadow rule's plan is not known yet.
+        !self.0.receipt.slots.is_empty() || !self.0.related.shadows.is_empty()
+    }
+
+    /// Settles the limit of this `name`, or all, but none of an enclosing layer's.
+    pub(crate) fn settle(&self, name: Option<&str>, cost: u64) {
+        self.0.receipt.settle(name, cost);
+        for shadow in &self.0.related.shadows {
+            if name.is_none_or(|name| name == shadow.limit.name()) {
+                shadow.settle(cost);
+            }
+        }
+    }
+
+    /// Warns unless some limit has this `name`, whether or not it charged this request.
+    pub(super) fn check_name(&self, name: &str) {
+        let limits = || self.layers().flat_map(|layer| layer.receipt().limits());
+        let is_known = limits().any(|limit| limit.name() == name)
+            || self.layers().any(|layer| layer.receipt().engine.names.has(name));
+        if !is_known {
+            self.receipt().engine.names.warn_of_unknown(name, limits());
+        }
+    }
+
+    pub(crate) fn receipt(&self) -> &Receipt {
+        &self.0.receipt
+    }
+
+    /// This admission, and then those of the enclosing layers.
+    pub(crate) fn layers(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |allowed| allowed.0.related.outer.as_ref())
+    }
+}
+
+impl fmt::Debug for Allowed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Allowed")
+            .field("usages", &self.usages().collect::<Vec<_>>())
+            .field("decided_by", &self.decided_by())
+            .field("store_error", &self.store_error())
+            .finish()
+    }
+}

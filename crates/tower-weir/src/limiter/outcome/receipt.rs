@@ -1,0 +1,133 @@
+//! What an admitted request has paid, and where.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use smallvec::SmallVec;
+
+use super::usage::{DecidedBy, Usage};
+use crate::{
+    algorithm::Reading,
+    limiter::{
+        decide::{Account, Pending, State},
+        engine::Engine,
+        settle::Settling,
+        slots::Slot,
+    },
+    model::{Charge, Limit, StoreError},
+};
+
+pub(crate) struct Receipt {
+    pub(crate) engine: Arc<Engine>,
+    payments: SmallVec<[Payment; 1]>,
+    /// These are freed when the receipt is dropped.
+    #[allow(clippy::vec_box, reason = "they come boxed, so that a charge without any stays small")]
+    pub(crate) slots: Vec<Box<Slot>>,
+    /// The limits that were unlimited, or failed open.
+    unpaid: Vec<Limit>,
+    any_failed_open: bool,
+    /// The first failure that sent a charge to its policy.
+    pub(crate) error: Option<StoreError>,
+}
+
+struct Payment {
+    usage: Usage,
+    account: Account,
+    is_settled: AtomicBool,
+}
+
+impl Payment {
+    #[inline]
+    fn new(charge: Charge, reading: Reading, account: Account) -> Self {
+        let usage = Usage { charge, reading, decided_by: account.decided_by() };
+        Self { usage, account, is_settled: AtomicBool::new(false) }
+    }
+}
+
+impl Receipt {
+    /// Each charge of an admitted request was paid, unlimited, or let through by the open policy.
+    pub(crate) fn new(engine: Arc<Engine>, charges: impl IntoIterator<Item = Pending>) -> Self {
+        let mut receipt = Self {
+            engine,
+            payments: SmallVec::new(),
+            slots: Vec::new(),
+            unpaid: Vec::new(),
+            any_failed_open: false,
+            error: None,
+        };
+        for Pending { charge, state, error, slot } in charges {
+            receipt.slots.extend(slot);
+            if receipt.error.is_none() {
+                receipt.error = error;
+            }
+            let State::Paid(reading, account) = state else {
+                receipt.any_failed_open |= matches!(state, State::FailedOpen);
+                receipt.unpaid.push(charge.limit);
+                continue;
+            };
+            receipt.payments.push(Payment::new(charge, reading, account));
+        }
+        receipt
+    }
+
+    #[inline]
+    pub(crate) fn of_one(engine: Arc<Engine>, charge: Charge, reading: Reading, account: Account) -> Self {
+        let payments = [Payment::new(charge, reading, account)].into();
+        Self { engine, payments, slots: Vec::new(), unpaid: Vec::new(), any_failed_open: false, error: None }
+    }
+
+    pub(crate) fn usages(&self) -> impl Iterator<Item = &Usage> + Clone {
+        self.payments.iter().map(|payment| &payment.usage)
+    }
+
+    pub(crate) fn limits(&self) -> impl Iterator<Item = &Limit> {
+        self.usages().map(Usage::limit).chain(&self.unpaid)
+    }
+
+    /// The least exact of the things that decided the charges.
+    pub(crate) fn decided_by(&self) -> DecidedBy {
+        if self.any_failed_open {
+            return DecidedBy::FailurePolicy;
+        }
+        self.usages().map(Usage::decided_by).max_by_key(|by| *by as u8).unwrap_or(DecidedBy::Local)
+    }
+
+    /// Settles the limit of this `name`, or all.
+    pub(crate) fn settle(&self, name: Option<&str>, cost: u64) {
+        for payment in self.named(name) {
+            self.settle_once(payment, cost);
+        }
+    }
+
+    /// Settles as [`settle`](Self::settle) does, at once. Each future gives how one counter then stands.
+    pub(super) fn settle_and_watch<'a>(
+        &'a self,
+        name: Option<&'a str>,
+        cost: u64,
+    ) -> Vec<impl Future<Output = Result<Usage, StoreError>> + use<'a>> {
+        let watch = |payment: &'a Payment| {
+            let settling = self.settle_once(payment, cost);
+            self.engine.settled(payment.usage.charge.clone().cost(cost), &payment.account, settling)
+        };
+        self.named(name).map(watch).collect()
+    }
+
+    fn named(&self, name: Option<&str>) -> impl Iterator<Item = &Payment> {
+        self.payments
+            .iter()
+            .filter(move |payment| name.is_none_or(|name| name == payment.usage.limit().name()))
+    }
+
+    fn settle_once(&self, Payment { usage, account, is_settled }: &Payment, cost: u64) -> Settling {
+        if is_settled.swap(true, Relaxed) {
+            return Settling::Unneeded;
+        }
+        let settling = self.engine.settle(&usage.charge, &usage.reading, account, cost);
+        if cost < usage.cost() {
+            self.engine.lines.wake(usage.charge.counter);
+        }
+        settling
+    }
+}

@@ -1,0 +1,88 @@
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+
+use super::{allowed::Allowed, usage::Usage};
+use crate::model::StoreError;
+
+/// A charge whose real cost is not known yet. Cheap to clone.
+///
+/// If it is dropped unsettled, the estimate stands.
+///
+/// ```
+/// # use tower_weir::{Key, Limit, Limiter, Quota};
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let limiter = Limiter::in_memory();
+/// let (tokens, key) = (Limit::new("tokens", Quota::per_hour(1000)), Key::id("acme"));
+///
+/// let reservation = limiter.reserve(&tokens, &key, 800).await?;
+/// reservation.settle(150);
+/// assert_eq!(limiter.peek(&tokens, &key).await?.remaining(), 850);
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Reservation {
+    allowed: Allowed,
+    /// The one limit that this covers, or `None` for all.
+    limit: Option<Arc<str>>,
+}
+
+impl Allowed {
+    /// What the limit named `limit` charged, to be settled once the real cost is known. It also
+    /// finds shadow rules, and the limits of enclosing layers.
+    ///
+    /// If no such limit charged the request, because it was exempt, unlimited or let through by an
+    /// outage, settling does nothing. A name that no limit has gets a warning in the log.
+    pub fn reservation(&self, limit: &str) -> Reservation {
+        self.check_name(limit);
+        Reservation { allowed: self.clone(), limit: Some(limit.into()) }
+    }
+}
+
+impl Reservation {
+    pub(crate) fn of_all(allowed: Allowed) -> Self {
+        Self { allowed, limit: None }
+    }
+
+    /// The admission. Its [`reservation`](Allowed::reservation) settles one limit of several.
+    pub fn allowed(&self) -> &Allowed {
+        &self.allowed
+    }
+
+    /// Replaces the estimate with the real `cost`, under each limit that this covers. For each
+    /// limit, the first call wins.
+    ///
+    /// What was not used goes back to the window that it was taken from, if that still counts; a
+    /// leaky bucket returns nothing. An excess is charged now, even if it leaves the key in debt.
+    ///
+    /// This only queues the change, so it can be called from `Drop` or `poll_frame`. If Redis is
+    /// away, the change is kept and sent when it is back. Call [`flush`](crate::Limiter::flush) before the
+    /// process exits.
+    pub fn settle(&self, cost: u64) {
+        for layer in self.allowed.layers() {
+            layer.settle(self.limit.as_deref(), cost);
+        }
+    }
+
+    /// [Settles](Self::settle), waits until the store has the change, and gives how each limit then stands.
+    /// Shadow rules are settled too, but are neither waited for nor listed.
+    ///
+    /// # Errors
+    ///
+    /// If Redis did not confirm the change within the deadline. Do not settle again: a change that was
+    /// certainly not made is still kept and sent later.
+    pub async fn settle_and_wait(&self, cost: u64) -> Result<Vec<Usage>, StoreError> {
+        let layers = self.allowed.layers();
+        let settling = Vec::from_iter(
+            layers.flat_map(|layer| layer.receipt().settle_and_watch(self.limit.as_deref(), cost)),
+        );
+        // Only the shadow rules are left for this.
+        self.settle(cost);
+        try_join_all(settling).await
+    }
+
+    /// Settles at a cost of 0.
+    pub fn refund(&self) {
+        self.settle(0);
+    }
+}

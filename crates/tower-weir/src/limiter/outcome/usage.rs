@@ -1,0 +1,124 @@
+use std::time::Duration;
+
+use crate::{
+    algorithm::Reading,
+    model::{Algorithm, Charge, Clock, Key, Limit},
+};
+
+/// What made a decision, from the most exact to the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DecidedBy {
+    /// Redis, or its answer to the same request within the last 100 ms.
+    Redis,
+    /// Units that this instance had [leased](Limit::leased) from Redis.
+    Lease,
+    /// This instance's memory: the memory store, a per-instance limit, or the local failure policy.
+    Local,
+    /// The open failure policy. Nothing was counted.
+    FailurePolicy,
+}
+
+/// How one key stands under one limit, after a decision.
+#[derive(Clone, Debug)]
+pub struct Usage {
+    pub(crate) charge: Charge,
+    pub(crate) reading: Reading,
+    pub(crate) decided_by: DecidedBy,
+}
+
+impl Usage {
+    /// The limit, with the quota that was applied.
+    pub fn limit(&self) -> &Limit {
+        &self.charge.limit
+    }
+
+    /// The key.
+    pub fn key(&self) -> &Key {
+        &self.charge.key
+    }
+
+    /// What the request asked for.
+    pub fn cost(&self) -> u64 {
+        self.charge.cost
+    }
+
+    /// The units that are left.
+    pub fn remaining(&self) -> u64 {
+        self.reading.remaining
+    }
+
+    /// The units that count against the key. In debt they are more than the quota.
+    pub fn used(&self) -> u64 {
+        let (Reading { remaining, blocked, .. }, burst) = (self.reading, self.charge.quota().burst());
+        // The two stores count a debt alike only up to where it saturates.
+        let used = self.reading.used.min(crate::model::MAX_UNITS);
+        if remaining > 0 {
+            burst.saturating_sub(remaining)
+        } else if blocked > 0 {
+            used
+        } else {
+            used.max(burst)
+        }
+    }
+
+    /// Whether this charge, settlement or record took the key from below that `share` of its quota to it or past
+    /// it. Give 0.8 to warn a customer at 80%.
+    ///
+    /// In a fixed window or a billing period, that is true for at most one in the whole fleet, unless a refund
+    /// takes the key below the share again. It is never true for units from a lease.
+    pub fn crossed(&self, share: f64) -> bool {
+        let reaches = |used: u64| used as f64 / self.charge.quota().burst() as f64 >= share;
+        reaches(self.used()) && !reaches(self.used().saturating_sub(self.reading.taken))
+    }
+
+    /// The shortest wait after which more units are left. Zero if none are used, and for slots, which can be freed
+    /// at any time.
+    pub fn reset(&self) -> Duration {
+        Duration::from_millis(if self.charge.quota().is_concurrent() {
+            self.reading.blocked
+        } else {
+            self.reading.reset
+        })
+    }
+
+    /// The shortest wait after which this limit has room for the request: zero if it had, and
+    /// `None` if it never can.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.reading.retry_after()
+    }
+
+    /// How long the key stays [blocked](Limit::block_for), if it is.
+    pub fn blocked_for(&self) -> Option<Duration> {
+        (self.reading.blocked > 0).then(|| Duration::from_millis(self.reading.blocked))
+    }
+
+    /// What decided this limit.
+    pub fn decided_by(&self) -> DecidedBy {
+        self.decided_by
+    }
+
+    /// The time since the epoch at which a `wait` of this usage is over.
+    pub(crate) fn time_after(&self, wait: Duration, clock: &Clock) -> Duration {
+        let (quota, by_our_clock) = (self.charge.quota(), clock.wall_ms() + wait.as_millis() as u64);
+        // The wait was measured a moment ago, by Redis's clock. A fixed window's end is known exactly.
+        let ends_with_window =
+            quota.algorithm() == Algorithm::FixedWindow && self.reading.blocked == 0 && !wait.is_zero();
+        Duration::from_millis(match self.reading.mark {
+            _ if !ends_with_window => by_our_clock,
+            0 => {
+                let window = quota.window(by_our_clock);
+                if by_our_clock - window.start < window.end - by_our_clock {
+                    window.start
+                } else {
+                    window.end
+                }
+            }
+            window_start => quota.window(window_start).end,
+        })
+    }
+
+    pub(crate) fn is_violated(&self) -> bool {
+        !self.reading.fits()
+    }
+}

@@ -1,0 +1,153 @@
+//! The lines in which waiters stand, one for each counter that has any.
+//!
+//! Every line is in order of arrival at the limiter. So waiters that stand in several cannot block each other.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use tokio::{sync::Notify, time::Instant};
+
+use crate::model::{Charge, CounterId};
+
+#[derive(Default)]
+pub(super) struct Lines {
+    lines: Mutex<HashMap<CounterId, Line>>,
+    arrivals: AtomicU64,
+    /// The places that are taken, in all lines.
+    taken: AtomicUsize,
+}
+
+struct Line {
+    waiters: BTreeMap<u64, Arc<Notify>>,
+    /// The sum of their costs.
+    units: u64,
+    /// How many at the front may ask the store at once.
+    width: usize,
+    /// When the store last said that there would be room.
+    room_at: Instant,
+}
+
+impl Line {
+    fn wake_front(&self) {
+        self.waiters.values().take(self.width).for_each(|waiter| waiter.notify_one());
+    }
+}
+
+impl Lines {
+    pub(super) fn arrive(&self) -> Waiter<'_> {
+        Waiter {
+            lines: self,
+            number: self.arrivals.fetch_add(1, Relaxed),
+            bell: Arc::default(),
+            places: SmallVec::new(),
+        }
+    }
+
+    pub(super) fn taken(&self) -> usize {
+        self.taken.load(Relaxed)
+    }
+
+    /// The soonest that `charge` could be admitted from the back of its line, if there is a line.
+    pub(super) fn earliest_turn(&self, charge: &Charge) -> Option<Instant> {
+        let (room_at, ahead) =
+            self.lines.lock().get(&charge.counter).map(|line| (line.room_at, line.units))?;
+        let quota = charge.quota();
+        let (ahead, limit, period) =
+            (u128::from(ahead), u128::from(quota.limit().max(1)), u128::from(quota.period_ms()));
+        let ms = match quota.algorithm() {
+            _ if quota.is_concurrent() => 0,
+            algorithm if algorithm.is_bucket() => ahead * period / limit,
+            // A window can give back all its units at once.
+            _ => (ahead + u128::from(charge.cost)).saturating_sub(1) / limit * period,
+        };
+        Some(room_at + Duration::from_millis(ms.min(1 << 40) as u64))
+    }
+
+    /// Has the first in a counter's line ask again, as this instance has just made room there.
+    pub(super) fn wake(&self, counter: CounterId) {
+        if self.taken() > 0
+            && let Some(line) = self.lines.lock().get(&counter)
+        {
+            line.wake_front();
+        }
+    }
+}
+
+/// Leaves its lines when it is dropped.
+pub(super) struct Waiter<'a> {
+    lines: &'a Lines,
+    number: u64,
+    bell: Arc<Notify>,
+    /// Each line that it stands in, with its cost there.
+    places: SmallVec<[(CounterId, u64); 1]>,
+}
+
+impl Waiter<'_> {
+    pub(super) fn stands_in(&self, charge: &Charge) -> bool {
+        self.places.iter().any(|(counter, _)| *counter == charge.counter)
+    }
+
+    /// Takes a place, unless it has one. `room_at` is given if the store has just denied the charge.
+    pub(super) fn join(&mut self, charge: &Charge, room_at: Option<Instant>) {
+        let new = || Line { waiters: BTreeMap::new(), units: 0, width: 1, room_at: Instant::now() };
+        let mut lines = self.lines.lines.lock();
+        let line = lines.entry(charge.counter).or_insert_with(new);
+        if let Some(room_at) = room_at {
+            (line.room_at, line.width) = (room_at, 1);
+        }
+        if line.waiters.insert(self.number, self.bell.clone()).is_none() {
+            line.units = line.units.wrapping_add(charge.cost);
+            self.places.push((charge.counter, charge.cost));
+            self.lines.taken.fetch_add(1, Relaxed);
+        }
+    }
+
+    /// Gives up a place, if it has one. With a `width`, so many of the next may ask at once.
+    pub(super) fn leave(&mut self, counter: CounterId, width: Option<usize>) {
+        let Some(index) = self.places.iter().position(|(known, _)| *known == counter) else { return };
+        let (_, cost) = self.places.swap_remove(index);
+        self.lines.taken.fetch_sub(1, Relaxed);
+        let mut lines = self.lines.lines.lock();
+        let Some(line) = lines.get_mut(&counter) else { return };
+        let was_in_front = self.is_in_front_of(line);
+        line.waiters.remove(&self.number);
+        (line.units, line.width) = (line.units.wrapping_sub(cost), width.unwrap_or(line.width));
+        if line.waiters.is_empty() {
+            lines.remove(&counter);
+        } else if was_in_front || width.is_some() {
+            line.wake_front();
+        }
+    }
+
+    pub(super) fn has_its_turn(&self) -> bool {
+        self.places.iter().all(|(counter, _)| {
+            self.lines.lines.lock().get(counter).is_none_or(|line| self.is_in_front_of(line))
+        })
+    }
+
+    /// Ends when it may have come to the front, or there may be room.
+    pub(super) async fn woken(&self) {
+        self.bell.notified().await;
+    }
+
+    fn is_in_front_of(&self, line: &Line) -> bool {
+        line.waiters.keys().take(line.width).any(|number| *number == self.number)
+    }
+}
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        while let Some(&(counter, _)) = self.places.last() {
+            self.leave(counter, None);
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Owns the work that no request waits for: settlements, leases, shadow charges, and decisions whose
+//! caller has gone. It bounds that work, and knows when all of it is done.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll, Waker, ready},
+    time::Duration,
+};
+
+use futures_util::future::BoxFuture;
+use tokio::{runtime::Handle, sync::watch, time::timeout};
+
+/// Work that can be skipped is refused when this much is owed, which leaves room for the rest.
+const MAX_OPTIONAL: usize = 4096;
+const MAX_OWED: usize = 32_768;
+
+pub(crate) struct Outbox {
+    /// The value is the number of flushes under way, and each receiver is one piece of work.
+    flushes: watch::Sender<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Priority {
+    /// Counts stay right without it, so it is dropped first.
+    Optional,
+    /// Without it a key stays charged the wrong amount.
+    Owed,
+}
+
+/// A place in the outbox. The work counts as done when this is dropped.
+pub(crate) struct Ticket(watch::Receiver<usize>);
+
+impl Outbox {
+    pub(crate) fn new() -> Self {
+        Self { flushes: watch::Sender::new(0) }
+    }
+
+    /// A ticket, unless the outbox is too full for work of this priority.
+    pub(crate) fn admit(&self, priority: Priority) -> Option<Ticket> {
+        let bound = match priority {
+            Priority::Optional => MAX_OPTIONAL,
+            Priority::Owed => MAX_OWED,
+        };
+        (self.owed() < bound).then(|| Ticket(self.flushes.subscribe()))
+    }
+
+    pub(crate) fn owed(&self) -> usize {
+        self.flushes.receiver_count()
+    }
+
+    /// Wraps `work` so that, if its caller drops it, it is finished in the background.
+    pub(crate) fn finish_if_dropped<T: Send>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> Unstoppable<'_, T> {
+        Unstoppable { work: Some(Box::pin(work)), outbox: self }
+    }
+
+    /// Hurries all the work, and waits until it is done or `patience` has passed.
+    pub(crate) async fn flush(&self, patience: Duration) {
+        /// Ends the hurry also when the flush is cancelled.
+        struct Flushing<'a>(&'a watch::Sender<usize>);
+
+        impl Drop for Flushing<'_> {
+            fn drop(&mut self) {
+                self.0.send_modify(|flushes| *flushes -= 1);
+            }
+        }
+
+        if self.owed() > 0 {
+            self.flushes.send_modify(|flushes| *flushes += 1);
+            let _flushing = Flushing(&self.flushes);
+            let _ = timeout(patience, self.flushes.closed()).await;
+        }
+    }
+}
+
+impl Ticket {
+    /// Waits for `time`, but not while a flush is under way.
+    pub(crate) async fn wait_unless_flushing(&mut self, time: Duration) {
+        let _ = timeout(time, self.0.wait_for(|flushes| *flushes > 0)).await;
+    }
+
+    /// Waits before another try: for `time`, or only for a moment while a flush is under way.
+    pub(crate) async fn back_off(&mut self, time: Duration) {
+        const HURRIED: Duration = Duration::from_millis(10);
+        // The first poll happens wherever the work was started, which may have no timers.
+        tokio::task::yield_now().await;
+        tokio::time::sleep(HURRIED).await;
+        self.wait_unless_flushing(time.saturating_sub(HURRIED)).await;
+    }
+}
+
+/// Runs `work`, which holds a ticket, up to its first wait here, so that whatever it queues keeps its
+/// place in line. The rest goes to the caller's runtime, or for a plain thread to the `fallback`.
+pub(crate) fn start(
+    work: impl Future<Output = ()> + Send + 'static,
+    fallback: impl FnOnce() -> Option<Handle>,
+) {
+    let mut work = Box::pin(work);
+    if work.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending()
+        && let Some(runtime) = Handle::try_current().ok().or_else(fallback)
+    {
+        runtime.spawn(work);
+    }
+}
+
+pub(crate) struct Unstoppable<'a, T: Send + 'static> {
+    work: Option<BoxFuture<'static, T>>,
+    outbox: &'a Outbox,
+}
+
+impl<T: Send> Future for Unstoppable<'_, T> {
+    type Output = T;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
+        let Some(work) = &mut self.work else { return Poll::Pending };
+        let result = ready!(work.as_mut().poll(cx));
+        self.work = None;
+        Poll::Ready(result)
+    }
+}
+
+impl<T: Send> Drop for Unstoppable<'_, T> {
+    fn drop(&mut self) {
+        let Some(work) = self.work.take() else { return };
+        let Ok(runtime) = Handle::try_current() else { return };
+        // This is never refused, as the queue has already bounded the requests that can end here.
+        let ticket = Ticket(self.outbox.flushes.subscribe());
+        runtime.spawn(async move {
+            work.await;
+            drop(ticket);
+        });
+    }
+}

@@ -1,0 +1,116 @@
+//! Corrects a charge in Redis after the fact.
+//!
+//! A settlement that certainly did not run is tried again until its window has ended. One that may have
+//! run is never sent again, because running it twice would be worse than losing it.
+
+use std::{borrow::Cow, sync::Arc, time::Duration};
+
+use tokio::sync::oneshot;
+
+use super::outbox::{self, Outbox, Priority, Ticket};
+use crate::{
+    algorithm::Reading,
+    limiter::remote::Remote,
+    model::{Algorithm, Charge, StoreError, StoreErrorKind},
+    observe::{Reason, metrics},
+    store::{Operation, redis::Caller},
+};
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+
+/// How far a settlement has come when it is handed over.
+pub(crate) enum Settling {
+    /// The store already holds the right amount.
+    Unneeded,
+    Done(Reading),
+    Sent(FirstTry),
+}
+
+/// The result of a settlement's first try. Later tries go on whether or not anybody waits.
+pub(crate) struct FirstTry(oneshot::Receiver<Result<Reading, StoreError>>);
+
+impl FirstTry {
+    pub(crate) async fn wait(self, patience: Duration) -> Result<Reading, StoreError> {
+        match tokio::time::timeout(patience, self.0).await {
+            Ok(Ok(result)) => result,
+            Ok(Err(_)) => {
+                Err(StoreError::new(StoreErrorKind::Overloaded, "the settlement could not be queued"))
+            }
+            Err(_) => {
+                Err(StoreError::new(StoreErrorKind::Timeout, "Redis did not confirm the settlement in time"))
+            }
+        }
+    }
+}
+
+/// A refund or a forced charge. `charge` has the difference as its cost.
+struct Settlement {
+    remote: Arc<Remote>,
+    operation: Operation,
+    charge: Charge,
+    /// Why the settlement is lost if it is dropped now. It is `None` once Redis has run it.
+    loss: Option<Cow<'static, str>>,
+}
+
+/// Queues a settlement, without waiting for it.
+pub(crate) fn send(remote: &Arc<Remote>, outbox: &Outbox, operation: Operation, charge: Charge) -> Settling {
+    let (first_try, result) = oneshot::channel();
+    let loss = Some("too many are waiting for Redis".into());
+    let settlement = Settlement { remote: remote.clone(), operation, charge, loss };
+    if let Some(ticket) = outbox.admit(Priority::Owed) {
+        outbox::start(settlement.deliver(ticket, first_try), || remote.store.runtime());
+    }
+    Settling::Sent(FirstTry(result))
+}
+
+impl Settlement {
+    async fn deliver(mut self, mut ticket: Ticket, first_try: oneshot::Sender<Result<Reading, StoreError>>) {
+        let (window_ends, mut first_try) = (self.window_ends(), Some(first_try));
+        self.loss = Some("its runtime ended; call `Limiter::flush` before the process exits".into());
+        self.loss = loop {
+            let result = self.remote.run(self.operation, &self.charge, Caller::Background).await;
+            let may_have_run = result.as_ref().is_err_and(|failure| failure.may_have_run());
+            let result = match result {
+                Ok(answer) => Ok(answer.first()),
+                // Only the first failure is counted, as the tries after it are ours and not the application's.
+                Err(failure) if first_try.is_some() => Err(self.remote.report(failure)),
+                Err(failure) => Err(failure.into_error()),
+            };
+            if let Some(first_try) = first_try.take() {
+                let _ = first_try.send(result.clone());
+            }
+            let Err(error) = result else { break None };
+            if may_have_run {
+                break Some(format!("it may have run, so it is not sent again: {error}").into());
+            }
+            if error.kind() == StoreErrorKind::BadKey {
+                break Some(error.to_string().into());
+            }
+            ticket.back_off(RETRY_INTERVAL).await;
+            if self.remote.clock.steady_ms() >= window_ends {
+                break Some(format!("its window ended first: {error}").into());
+            }
+        };
+        // The loss is counted before the ticket tells a flush that the work is done.
+        drop(self);
+    }
+
+    /// After this time, on the steady clock, the units that it corrects no longer count.
+    fn window_ends(&self) -> u64 {
+        let (now, quota) = (self.remote.clock.now(), self.charge.quota());
+        let is_fixed = quota.algorithm() == Algorithm::FixedWindow;
+        now.steady + if is_fixed { quota.window(now.wall).end - now.wall } else { quota.period_ms() }
+    }
+}
+
+impl Drop for Settlement {
+    fn drop(&mut self) {
+        if let Some(cause) = &self.loss {
+            metrics::settlement_lost();
+            let (limit, key) = (self.charge.limit.name(), &self.charge.key);
+            self.remote
+                .problems
+                .uncounted(Reason::SettlementLost, format_args!("limit {limit:?}, key {key}: {cause}"));
+        }
+    }
+}

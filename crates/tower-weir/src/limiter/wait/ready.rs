@@ -1,0 +1,79 @@
+//! Waiting for a turn, for calls that go out.
+
+use super::turn::{self, Patience};
+use crate::{
+    limiter::{
+        decide::Begun,
+        handle::Limiter,
+        outcome::{Allowed, Denied, Related},
+    },
+    model::{Algorithm, Charge, Charges, FailurePolicy, Key, Limit},
+};
+
+impl Limiter {
+    /// Waits until `key` has room under `limit`, and then charges it one unit.
+    ///
+    /// Waiters are served in order within an instance. Dropping one costs nothing, so put a timeout around it if
+    /// you need one. It also waits out a leaky bucket's [delay](Allowed::delay). If Redis fails, the open policy
+    /// acts as the local one, so that no call goes out unthrottled.
+    ///
+    /// ```
+    /// # use tower_weir::{Key, Limit, Limiter, Quota};
+    /// # #[tokio::main] async fn main() -> Result<(), tower_weir::Denied> {
+    /// # let limiter = Limiter::in_memory();
+    /// let github = Limit::new("github", Quota::per_hour(5000));
+    /// limiter.until_ready(&github, &Key::global()).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the charge can never fit, or the store failed and the policy is closed.
+    pub async fn until_ready(&self, limit: &Limit, key: &Key) -> Result<Allowed, Denied> {
+        self.until_all_ready([Charge::new(limit, key)]).await
+    }
+
+    /// Waits as [`until_ready`](Self::until_ready) does until all the charges fit at once, and makes them.
+    ///
+    /// # Errors
+    ///
+    /// As for `until_ready`.
+    pub fn until_all_ready<I: IntoIterator<Item = Charge>>(
+        &self,
+        charges: I,
+    ) -> impl Future<Output = Result<Allowed, Denied>> + Send + use<'_, I> {
+        let charges = self.merged(charges).into_iter().map(|charge| self.going_out(charge)).collect();
+        async move {
+            let allowed =
+                Allowed::new(turn::wait(&self.engine, charges, Patience::Endless).await?, Related::default());
+            if !allowed.delay().is_zero() {
+                tokio::time::sleep(allowed.delay()).await;
+            }
+            Ok(allowed)
+        }
+    }
+
+    /// Starts on a request that may wait for some of its charges.
+    pub(crate) fn begin_waiting(&self, charges: Charges, patience: Patience, related: Related) -> Begun {
+        let (engine, charges) =
+            (self.engine.clone(), charges.into_iter().map(|charge| self.engine.overridden(charge)).collect());
+        Begun::Waiting(Box::pin(async move {
+            Ok(Allowed::new(turn::wait(&engine, charges, patience).await?, related))
+        }))
+    }
+
+    fn going_out(&self, mut charge: Charge) -> Charge {
+        if charge.limit.failure_policy().unwrap_or(self.engine.policy.default) == FailurePolicy::Open {
+            charge.limit = charge.limit.on_failure(FailurePolicy::Local);
+        }
+        // A leaky bucket's own queue is paid for in advance, and no block reaches it. One place in it is enough to
+        // keep the calls evenly spaced.
+        let quota = charge.quota();
+        if quota.algorithm() == Algorithm::LeakyBucket
+            && let Ok(short) = quota.leaky_bucket(quota.burst().min(2 * charge.cost))
+        {
+            charge.limit = charge.limit.with_quota(short);
+        }
+        charge
+    }
+}

@@ -1,0 +1,225 @@
+//! Waits until a request's charges fit, where a decision would deny them.
+//!
+//! Nothing is charged ahead of time. A waiter that is denied stands in that counter's line, and only the first in a
+//! line asks again. So one that gives up costs nothing, and a block that starts meanwhile holds them all.
+
+use std::{sync::Arc, time::Duration};
+
+use smallvec::{SmallVec, smallvec};
+use tokio::time::{Instant, timeout_at};
+
+use crate::{
+    algorithm::Reading,
+    limiter::{
+        decide::{Decision, Purpose, decision},
+        engine::Engine,
+        outcome::{DecidedBy, Denied, Receipt, Usage},
+        queues::Waiter,
+    },
+    model::{Charge, Charges},
+    observe::Outcome,
+};
+
+/// The first in a line asks at least this often, so that it sees a reset or a refund on another instance.
+const LONGEST_SLEEP: Duration = Duration::from_secs(5);
+/// Nothing says when another instance will free a slot.
+const SLOT_INTERVAL: Duration = Duration::from_millis(100);
+const MAX_WIDTH: u64 = 256;
+
+/// How long a request may wait.
+pub(crate) enum Patience {
+    Endless,
+    /// For the charges that have these indices. For any other it does not wait.
+    Each(Vec<(usize, Duration)>),
+}
+
+struct Waiting<'a> {
+    engine: &'a Arc<Engine>,
+    charges: Charges,
+    patience: Patience,
+    start: Instant,
+    waiter: Waiter<'a>,
+    /// For each charge, the longest that its counter has made this request wait.
+    imposed: SmallVec<[Duration; 1]>,
+}
+
+pub(crate) async fn wait(
+    engine: &Arc<Engine>,
+    charges: Charges,
+    patience: Patience,
+) -> Result<Receipt, Denied> {
+    let (imposed, waiter) = (smallvec![Duration::ZERO; charges.len()], engine.lines.arrive());
+    Waiting { engine, charges, patience, start: Instant::now(), waiter, imposed }.run().await
+}
+
+impl Waiting<'_> {
+    async fn run(mut self) -> Result<Receipt, Denied> {
+        self.join_the_longest_line()?;
+        let tries: Charges = self
+            .charges
+            .iter()
+            .map(|charge| Charge { limit: charge.limit.without_block(), ..charge.clone() })
+            .collect();
+        let mut losses = 0;
+        loop {
+            while !self.waiter.has_its_turn() {
+                self.sleep(None).await?;
+            }
+            let asked = Instant::now();
+            let denied = match try_once(self.engine, tries.clone()).await {
+                Ok(receipt) => {
+                    for usage in receipt.usages() {
+                        self.waiter.leave(usage.charge.counter, Some(width_after(usage, asked.elapsed())));
+                    }
+                    return Ok(receipt);
+                }
+                Err(denied) => denied,
+            };
+            let Some(room_at) = self.line_up(&denied, asked)? else { return self.give_up(denied).await };
+            if self.waiter.has_its_turn() {
+                losses += 1;
+                let shared = denied.violated().any(|usage| usage.decided_by == DecidedBy::Redis);
+                let turn = room_at + if shared { courtesy(room_at - asked, losses) } else { Duration::ZERO };
+                self.sleep(Some(turn.min(asked + LONGEST_SLEEP))).await?;
+            }
+        }
+    }
+
+    /// A newcomer must not overtake. It takes only one place, as it would hold up any other line while it waits here.
+    fn join_the_longest_line(&mut self) -> Result<(), Denied> {
+        if !self.charges.iter().all(|charge| charge.quota().could_fit(charge.cost)) {
+            return Ok(());
+        }
+        let patient = self.charges.iter().filter(|charge| self.deadline(charge) != Some(self.start));
+        let turns = patient.filter_map(|charge| Some((self.engine.lines.earliest_turn(charge)?, charge)));
+        let Some((turn, charge)) = turns.max_by_key(|(turn, _)| *turn) else { return Ok(()) };
+        if !self.can_wait(charge, turn) {
+            return Err(refuse(charge, turn));
+        }
+        self.waiter.join(charge, None);
+        Ok(())
+    }
+
+    /// Stands in the line of each counter that `denied`. Gives when to ask again, unless waiting is of no use.
+    fn line_up(&mut self, denied: &Denied, asked: Instant) -> Result<Option<Instant>, Denied> {
+        let mut longest = None;
+        for usage in denied.violated() {
+            let Some(index) = self.charges.iter().position(|charge| charge.counter == usage.charge.counter)
+            else {
+                continue;
+            };
+            let (charge, Some(retry)) = (&self.charges[index], usage.retry_after()) else { return Ok(None) };
+            let (least, wait) = match usage.blocked_for() {
+                None if charge.quota().is_concurrent() => (Duration::from_nanos(1), SLOT_INTERVAL),
+                _ => (retry, retry),
+            };
+            if !self.can_wait(charge, asked + least) {
+                return Ok(None);
+            }
+            let turn = self.engine.lines.earliest_turn(charge).filter(|_| !self.waiter.stands_in(charge));
+            if let Some(turn) = turn.filter(|turn| !self.can_wait(charge, *turn)) {
+                return Err(refuse(charge, turn));
+            }
+            self.waiter.join(charge, Some(asked + least));
+            self.imposed[index] = self.imposed[index].max(wait);
+            longest = longest.max(Some(wait));
+        }
+        // While another counter is waited for, a line is held only for as long as it has itself held this request.
+        // Any longer, and one slow key would stop a shared limit. Not at all, and a request that needs two would starve.
+        let mut early = Duration::ZERO;
+        for (charge, imposed) in self.charges.iter().zip(&self.imposed) {
+            if longest > Some(*imposed) {
+                self.waiter.leave(charge.counter, None);
+                // It asks again that much before its turn, and so takes its place there again in time.
+                early = early.max(*imposed);
+            }
+        }
+        Ok(longest.map(|wait| asked + (wait - early)))
+    }
+
+    /// Sleeps until it is woken or the `time` has come. Fails if the request's time is up first.
+    async fn sleep(&self, time: Option<Instant>) -> Result<(), Denied> {
+        let lines = self.charges.iter().filter(|charge| self.waiter.stands_in(charge));
+        let deadline = lines
+            .filter_map(|charge| Some((self.deadline(charge)?, charge)))
+            .min_by_key(|(deadline, _)| *deadline);
+        let Some(until) = time.into_iter().chain(deadline.map(|(deadline, _)| deadline)).min() else {
+            self.waiter.woken().await;
+            return Ok(());
+        };
+        match (timeout_at(until, self.waiter.woken()).await, deadline) {
+            // The first in line has one last try.
+            (Err(_), Some((_, charge))) if time.is_none() => {
+                Err(refuse(charge, self.engine.lines.earliest_turn(charge).unwrap_or(until)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Ends with the store's denial, which now counts as one.
+    async fn give_up(self, denied: Denied) -> Result<Receipt, Denied> {
+        let blocks = |usage: &Usage| {
+            self.charges
+                .iter()
+                .any(|charge| charge.counter == usage.charge.counter && charge.limit.block_ms() > 0)
+        };
+        if matches!(self.patience, Patience::Each(_)) && denied.violated().any(blocks) {
+            return Decision::begin(self.engine.clone(), self.charges, Purpose::Enforce).finish().await;
+        }
+        for usage in denied.usages() {
+            let outcome = if usage.is_violated() { Outcome::Denied } else { Outcome::NotCharged };
+            decision::observe(&usage.charge, &usage.reading, outcome, Purpose::Enforce);
+        }
+        Err(denied)
+    }
+
+    fn deadline(&self, charge: &Charge) -> Option<Instant> {
+        let Patience::Each(waits) = &self.patience else { return None };
+        let wait = waits.iter().find(|(index, _)| self.charges[*index].counter == charge.counter);
+        Some(self.start + wait.map_or(Duration::ZERO, |(_, wait)| *wait))
+    }
+
+    fn can_wait(&self, charge: &Charge, turn: Instant) -> bool {
+        let has_place = self.waiter.stands_in(charge) || self.engine.lines.taken() < self.engine.max_waiters;
+        self.deadline(charge).is_none_or(|deadline| has_place && turn <= deadline)
+    }
+}
+
+/// Asks the store. If the caller is dropped meanwhile, whatever that charged is given back.
+async fn try_once(engine: &Arc<Engine>, charges: Charges) -> Result<Receipt, Denied> {
+    struct Unclaimed(Option<Receipt>);
+
+    impl Drop for Unclaimed {
+        fn drop(&mut self) {
+            self.0.iter().for_each(|receipt| receipt.settle(None, 0));
+        }
+    }
+
+    let decision = Decision::begin(engine.clone(), charges, Purpose::Try);
+    let decided = async move { decision.finish().await.map(|receipt| Unclaimed(Some(receipt))) };
+    let receipt = engine.outbox.finish_if_dropped(decided).await?.0.take();
+    Ok(receipt.unwrap_or_else(|| Receipt::new(engine.clone(), [])))
+}
+
+/// One at a time keeps the order, but a line then moves by only one for each round trip. Under a faster limit,
+/// as many ask at once as it takes to keep up.
+fn width_after(usage: &Usage, round_trip: Duration) -> usize {
+    let (quota, cost) = (usage.charge.quota(), usage.cost().max(1));
+    let in_two_trips = 2.0 * round_trip.div_duration_f64(quota.period()) * quota.limit() as f64;
+    (usage.remaining().min(in_two_trips as u64) / cost).clamp(1, MAX_WIDTH) as usize
+}
+
+/// All instances learn of the same free unit, and the quickest would get every one. So each comes a little late,
+/// and the less so the more often it has lost.
+fn courtesy(wait: Duration, losses: u32) -> Duration {
+    let most = (wait / 16).min(Duration::from_millis(25));
+    most.mul_f64(0.5 + fastrand::f64() / 2.0) / losses.saturating_mul(losses)
+}
+
+/// The denial for a request whose `turn` would come too late, which no store has been asked for.
+fn refuse(charge: &Charge, turn: Instant) -> Denied {
+    let retry = (turn.saturating_duration_since(Instant::now()).as_millis() as u64).max(1);
+    let reading = Reading { retry, reset: retry, ..Reading::default() };
+    decision::observe(charge, &reading, Outcome::Denied, Purpose::Enforce);
+    Denied::over_quota([Usage { charge: charge.clone(), reading, decided_by: DecidedBy::Local }].into())
+}

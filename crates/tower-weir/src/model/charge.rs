@@ -1,0 +1,87 @@
+//! One limit's part in a request.
+
+use smallvec::SmallVec;
+
+use super::{
+    error::StoreError,
+    identity::CounterId,
+    key::Key,
+    limit::Limit,
+    quota::{MAX_UNITS, Quota},
+    share::Statement,
+};
+
+/// What one request costs one key under one limit, for [`check_all`](crate::Limiter::check_all)
+/// and [`reserve_all`](crate::Limiter::reserve_all).
+#[derive(Clone, Debug)]
+pub struct Charge {
+    pub(crate) limit: Limit,
+    pub(crate) key: Key,
+    pub(crate) cost: u64,
+    pub(crate) counter: CounterId,
+    /// Set if a rule could not look up the key or the quota. The failure policy then decides.
+    pub(crate) lookup_error: Option<StoreError>,
+    /// Set on a charge for slots while it goes to Redis.
+    pub(crate) statement: Option<Box<Statement>>,
+}
+
+/// The charges of one request, each on a counter of its own.
+pub(crate) type Charges = SmallVec<[Charge; 1]>;
+
+impl Charge {
+    /// A charge of one unit.
+    pub fn new(limit: &Limit, key: &Key) -> Self {
+        Self::of(limit.clone(), key.clone())
+    }
+
+    /// Sets the cost. A cost of 0 charges nothing, and is denied only while the key is in debt or
+    /// blocked.
+    #[must_use]
+    pub fn cost(mut self, units: u64) -> Self {
+        self.cost = units.min(MAX_UNITS);
+        self
+    }
+
+    pub(crate) fn of(limit: Limit, key: Key) -> Self {
+        Self {
+            counter: limit.series().counter_id(&key, limit.is_per_instance()),
+            limit,
+            key,
+            cost: 1,
+            lookup_error: None,
+            statement: None,
+        }
+    }
+
+    /// The same charge under another `limit`, which may have another counter.
+    pub(crate) fn under(self, limit: Limit) -> Self {
+        Self { cost: self.cost, lookup_error: self.lookup_error, ..Self::of(limit, self.key) }
+    }
+
+    pub(crate) fn quota(&self) -> Quota {
+        self.limit.quota()
+    }
+
+    /// Whether the store would treat the two alike.
+    pub(crate) fn equals(&self, other: &Self) -> bool {
+        (self.counter, self.cost, self.limit.bounds()) == (other.counter, other.cost, other.limit.bounds())
+    }
+}
+
+/// Makes one charge of those that are on the same counter, under the stricter terms of each.
+pub(crate) fn merge(charges: impl IntoIterator<Item = Charge>) -> Charges {
+    let mut merged = Charges::new();
+    for charge in charges {
+        let is_counted = |charge: &Charge| !charge.quota().is_unlimited();
+        let is_same =
+            |known: &&mut Charge| known.counter == charge.counter && is_counted(known) && is_counted(&charge);
+        match merged.iter_mut().find(is_same) {
+            Some(known) => {
+                known.limit = known.limit.stricter(&charge.limit);
+                known.cost = (known.cost + charge.cost).min(MAX_UNITS);
+            }
+            None => merged.push(charge),
+        }
+    }
+    merged
+}

@@ -1,0 +1,109 @@
+//! What makes two charges draw on the same counter.
+//!
+//! A counter belongs to one key under one [`Series`]. Its name in Redis and its id in this process are
+//! both made from the series' text, so the two stores cannot disagree on what is shared.
+
+use std::{
+    fmt::Write,
+    hash::{BuildHasher, Hasher, RandomState},
+    sync::LazyLock,
+};
+
+use arrayvec::ArrayString;
+use siphasher::sip128::{Hasher128, SipHasher13};
+
+use super::{
+    key::{self, Key},
+    quota::Quota,
+};
+
+/// The version of the state format. A change to what is stored needs a new one, and a migration.
+const FORMAT: &str = "v1";
+/// A limit's name is stored as a hash if it is longer than this.
+const LONGEST_NAME: usize = 64;
+
+/// The counters of one limit, written as `<name>:<tag of the quota>`, such as `api:sw60000`.
+#[derive(Clone)]
+pub(crate) struct Series {
+    text: ArrayString<{ LONGEST_NAME + 24 }>,
+    name_length: usize,
+    /// Has already hashed the text, so that a request only adds its key.
+    hasher: SipHasher13,
+}
+
+/// Stands for a counter in this process's tables. It is a 128-bit hash under a secret that is new in
+/// each process, so that nobody can aim at a collision.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct CounterId(u64, u64);
+
+impl Series {
+    pub(crate) fn new(name: &str, quota: Quota) -> Self {
+        let escaped = key::escape(name).to_string();
+        if escaped.len() > LONGEST_NAME {
+            return Self::with_stored_name(&format!("#{}", key::digest(name.as_bytes())), quota);
+        }
+        Self::with_stored_name(&escaped, quota)
+    }
+
+    /// The series of the same name for another quota.
+    pub(crate) fn with_quota(&self, quota: Quota) -> Self {
+        Self::with_stored_name(&self.text[..self.name_length], quota)
+    }
+
+    fn with_stored_name(name: &str, quota: Quota) -> Self {
+        static SECRET: LazyLock<SipHasher13> = LazyLock::new(|| {
+            let random = RandomState::new();
+            SipHasher13::new_with_keys(random.hash_one(0), random.hash_one(1))
+        });
+        let mut text = ArrayString::new();
+        // The longest name and the longest tag fit together.
+        let _ = write!(text, "{name}:{}", quota.tag());
+        let mut hasher = *SECRET;
+        hasher.write(text.as_bytes());
+        Self { text, name_length: name.len(), hasher }
+    }
+
+    /// A per-instance limit has counters of its own, apart from those of a shared limit of its name.
+    pub(crate) fn counter_id(&self, key: &Key, per_instance: bool) -> CounterId {
+        let mut hasher = self.hasher;
+        // Neither byte occurs in the text, so this also marks where the key starts.
+        hasher.write_u8(per_instance.into());
+        hasher.write(key.as_str().as_bytes());
+        let hash = hasher.finish128();
+        CounterId(hash.h1, hash.h2)
+    }
+
+    pub(crate) fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// The limit's name, as keys have it.
+    pub(crate) fn stored_name(&self) -> &str {
+        &self.text[..self.name_length]
+    }
+
+    /// Appends `<prefix>:v1:{<key>}:<series>`. The braces keep all of a key's counters on one shard.
+    pub(crate) fn write_redis_key(&self, out: &mut Vec<u8>, prefix: &str, key: &Key) {
+        for part in [prefix, ":", FORMAT, ":{", key.as_str(), "}:", &self.text] {
+            out.extend_from_slice(part.as_bytes());
+        }
+    }
+}
+
+/// What the name of every counter in Redis starts with.
+pub(crate) fn redis_key_start(prefix: &str) -> String {
+    format!("{prefix}:{FORMAT}:{{")
+}
+
+/// The key and the series in what follows that start.
+pub(crate) fn split_redis_key(rest: &str) -> Option<(Key, &str)> {
+    let (key, series) = rest.split_once("}:")?;
+    Some((Key::from_stored(key).ok()?, series))
+}
+
+impl CounterId {
+    /// Which of `shards` tables holds this counter.
+    pub(crate) fn shard(self, shards: usize) -> usize {
+        self.0 as usize % shards
+    }
+}

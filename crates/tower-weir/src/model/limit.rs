@@ -1,0 +1,299 @@
+//! A named quota, and what happens around it.
+
+use std::{fmt, str::FromStr, sync::Arc, time::Duration};
+
+use super::{
+    error::{ConfigError, quote},
+    identity::Series,
+    quota::{self, Algorithm, Bounds, MAX_UNITS, Quota},
+    words::Word,
+};
+use crate::observe::Decisions;
+
+/// What a limit does with a request when Redis cannot decide it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum FailurePolicy {
+    /// Admit it. If Redis is answering and only this instance is overloaded, act as `Local`.
+    #[default]
+    Open,
+    /// Refuse it as unavailable. This wins over the policies of the request's other limits.
+    Closed,
+    /// Count it in memory, against the quota divided by the
+    /// [number of instances](crate::LimiterBuilder::instances).
+    Local,
+}
+
+impl Word for FailurePolicy {
+    const SETTING: &str = "failure policy";
+    const WORDS: &[(&str, Self)] = &[("open", Self::Open), ("closed", Self::Closed), ("local", Self::Local)];
+}
+
+impl FromStr for FailurePolicy {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        Self::read(text)
+    }
+}
+
+/// Where a limit is counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scope {
+    Shared,
+    Leased,
+    Instance,
+}
+
+/// A named [`Quota`], with its failure policy and block time. Cheap to clone.
+///
+/// The name selects the counter: limits with equal names, algorithms and periods share each key's
+/// budget, in every instance. A changed limit or burst keeps the usage.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use tower_weir::{FailurePolicy, Limit};
+/// let logins = Limit::new("login", "5/15min".parse()?)
+///     .on_failure(FailurePolicy::Closed)
+///     .block_for(Duration::from_secs(900))?;
+/// # Ok::<(), tower_weir::ConfigError>(())
+/// ```
+#[derive(Clone)]
+pub struct Limit {
+    terms: Arc<Terms>,
+}
+
+#[derive(Clone)]
+struct Terms {
+    /// Shared with the limits that are derived from this one.
+    decisions: Arc<Decisions>,
+    quota: Quota,
+    series: Series,
+    on_failure: Option<FailurePolicy>,
+    block_ms: u64,
+    max_debt: Option<u64>,
+    slot_timeout_ms: u32,
+    scope: Scope,
+}
+
+impl Limit {
+    /// A limit that is shared between instances and follows the limiter's failure policy.
+    pub fn new(name: impl AsRef<str>, quota: Quota) -> Self {
+        let name = name.as_ref();
+        let terms = Terms {
+            decisions: Arc::new(Decisions::new(name)),
+            quota,
+            series: Series::new(name, quota),
+            on_failure: None,
+            block_ms: 0,
+            max_debt: None,
+            slot_timeout_ms: 15_000,
+            scope: Scope::Shared,
+        };
+        Self { terms: Arc::new(terms) }
+    }
+
+    /// The same limit with another quota, such as that of one customer's plan.
+    #[must_use]
+    pub fn with_quota(&self, quota: Quota) -> Self {
+        let mut limit = self.clone();
+        if quota != self.quota() {
+            let terms = Arc::make_mut(&mut limit.terms);
+            terms.quota = quota;
+            terms.series = terms.series.with_quota(quota);
+        }
+        limit
+    }
+
+    /// Overrides the limiter's failure policy.
+    #[must_use]
+    pub fn on_failure(mut self, policy: FailurePolicy) -> Self {
+        Arc::make_mut(&mut self.terms).on_failure = Some(policy);
+        self
+    }
+
+    /// Once this limit denies a request that could have fitted, denies the key for `time`, on every
+    /// instance. Denials never extend a block and refunds never lift it;
+    /// [`reset`](crate::Limiter::reset) does.
+    ///
+    /// # Errors
+    ///
+    /// If `time` is not from 1 ms to 366 days, or the limit is [leased](Self::leased).
+    pub fn block_for(mut self, time: Duration) -> Result<Self, ConfigError> {
+        Arc::make_mut(&mut self.terms).block_ms = quota::whole_ms("block", time)?;
+        self.checked()
+    }
+
+    /// Forgives whatever a key has used beyond its burst or limit and these many `units` more. Such debt
+    /// comes from settling above an estimate, and from lowering a quota. By default all of it is paid off.
+    ///
+    /// It matters most for the buckets, which can take very long to drain. In a window, what was used counts
+    /// for a period at most anyway.
+    #[must_use]
+    pub fn max_debt(mut self, units: u64) -> Self {
+        Arc::make_mut(&mut self.terms).max_debt = Some(units.min(MAX_UNITS));
+        self
+    }
+
+    /// For [requests in flight](Quota::concurrent): how long the slots of an instance that has died stay taken.
+    /// A live one renews its slots after half of this. The default is 15 s.
+    ///
+    /// # Errors
+    ///
+    /// If `time` is not from 100 ms to 1 hour.
+    pub fn slot_timeout(mut self, time: Duration) -> Result<Self, ConfigError> {
+        let ms = u32::try_from(time.as_millis()).ok().filter(|ms| (100..=3_600_000).contains(ms));
+        Arc::make_mut(&mut self.terms).slot_timeout_ms = ms.ok_or_else(|| {
+            ConfigError::new(format!(
+                "a slot timeout of {time:?} is out of range; use 100 ms to 1 hour, such as \"15s\""
+            ))
+        })?;
+        Ok(self)
+    }
+
+    /// Counts in this instance's memory, before Redis is asked about the request's other limits.
+    /// This replaces [`leased`](Self::leased).
+    #[must_use]
+    pub fn per_instance(mut self) -> Self {
+        Arc::make_mut(&mut self.terms).scope = Scope::Instance;
+        self
+    }
+
+    /// Lets a busy key pay Redis for many units in advance and spend them locally, so that its
+    /// requests do not wait for Redis.
+    ///
+    /// No more is admitted than Redis granted, but an admission can come up to a second after its
+    /// charge (a tenth of the period, if that is less).
+    ///
+    /// # Errors
+    ///
+    /// For a leaky bucket and for requests in flight, and with [`block_for`](Self::block_for) or
+    /// [`per_instance`](Self::per_instance).
+    pub fn leased(mut self) -> Result<Self, ConfigError> {
+        if self.scope() == Scope::Instance {
+            return Err(no_lease("a per-instance limit", "it never asks Redis"));
+        }
+        Arc::make_mut(&mut self.terms).scope = Scope::Leased;
+        self.checked()
+    }
+
+    /// The name.
+    pub fn name(&self) -> &str {
+        self.terms.decisions.limit()
+    }
+
+    /// The quota.
+    pub fn quota(&self) -> Quota {
+        self.terms.quota
+    }
+
+    /// Whether the limit is [counted in each instance](Self::per_instance).
+    pub fn is_per_instance(&self) -> bool {
+        self.scope() == Scope::Instance
+    }
+
+    /// One limit that stands for two on the same counter, with the stricter of each of their terms.
+    pub(crate) fn stricter(&self, other: &Self) -> Self {
+        let mut merged = self.with_quota(self.quota().stricter(other.quota()));
+        if other.failure_policy() == Some(FailurePolicy::Closed) {
+            merged = merged.on_failure(FailurePolicy::Closed);
+        }
+        if self.debt_cap() != other.debt_cap() {
+            Arc::make_mut(&mut merged.terms).max_debt =
+                self.debt_cap().zip(other.debt_cap()).map(|(a, b)| a.max(b));
+        }
+        if other.block_ms() > merged.block_ms() {
+            let terms = Arc::make_mut(&mut merged.terms);
+            terms.block_ms = other.block_ms();
+            // A limit that blocks cannot be leased.
+            terms.scope = other.scope();
+        }
+        merged
+    }
+
+    pub(crate) fn without_block(&self) -> Self {
+        let mut limit = self.clone();
+        if self.block_ms() > 0 {
+            Arc::make_mut(&mut limit.terms).block_ms = 0;
+        }
+        limit
+    }
+
+    pub(crate) fn check_can_block(&self) -> Result<(), ConfigError> {
+        let problem = match self.scope() {
+            _ if self.quota().is_unlimited() => {
+                "is unlimited, so it has no counter to block; give the key a quota, such as \"0/day\""
+            }
+            Scope::Leased => {
+                "is leased, and instances that hold a lease would admit a blocked key; give the key a quota of 0"
+            }
+            Scope::Shared | Scope::Instance => return Ok(()),
+        };
+        Err(ConfigError::new(format!("limit {} {problem}", quote(self.name()))))
+    }
+
+    fn checked(self) -> Result<Self, ConfigError> {
+        match self.scope() {
+            Scope::Leased if self.quota().algorithm() == Algorithm::LeakyBucket => {
+                Err(no_lease("leaky-bucket", "spacing requests evenly needs Redis to see each one"))
+            }
+            Scope::Leased if self.quota().is_concurrent() => Err(no_lease(
+                "requests in flight",
+                "a slot that one instance keeps in hand is lost to the others",
+            )),
+            Scope::Leased if self.block_ms() > 0 => {
+                Err(no_lease("block_for", "instances that hold a lease would admit a blocked key"))
+            }
+            _ => Ok(self),
+        }
+    }
+
+    pub(crate) fn decisions(&self) -> &Decisions {
+        &self.terms.decisions
+    }
+
+    pub(crate) fn series(&self) -> &Series {
+        &self.terms.series
+    }
+
+    pub(crate) fn failure_policy(&self) -> Option<FailurePolicy> {
+        self.terms.on_failure
+    }
+
+    pub(crate) fn block_ms(&self) -> u64 {
+        self.terms.block_ms
+    }
+
+    pub(crate) fn debt_cap(&self) -> Option<u64> {
+        self.terms.max_debt
+    }
+
+    /// All that a store needs to know of the limit.
+    pub(crate) fn bounds(&self) -> Bounds {
+        let Terms { quota, block_ms, max_debt, slot_timeout_ms, .. } = *self.terms;
+        let most_used =
+            max_debt.filter(|_| !quota.is_concurrent()).map(|debt| quota.burst().saturating_add(debt));
+        Bounds { quota, block_ms, slot_timeout_ms, most_used }
+    }
+
+    pub(crate) fn scope(&self) -> Scope {
+        self.terms.scope
+    }
+}
+
+impl fmt::Debug for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Limit")
+            .field("name", &self.name())
+            .field("quota", &self.quota())
+            .field("on_failure", &self.failure_policy())
+            .field("block_ms", &self.block_ms())
+            .field("max_debt", &self.debt_cap())
+            .field("scope", &self.scope())
+            .finish()
+    }
+}
+
+fn no_lease(other: &str, reason: &str) -> ConfigError {
+    ConfigError::new(format!("a lease cannot go with {other}, because {reason}; remove one of the two"))
+}

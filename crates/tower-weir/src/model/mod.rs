@@ -1,0 +1,33 @@
+//! The words that every other part uses. Nothing here does I/O, or knows HTTP or a store.
+
+pub(crate) mod charge;
+mod clock;
+mod error;
+pub(crate) mod identity;
+mod key;
+mod limit;
+pub(crate) mod quota;
+mod share;
+pub(crate) mod words;
+
+#[cfg(feature = "toml")]
+pub(crate) use self::quota::{Rate, Shape};
+pub use self::{
+    charge::Charge,
+    clock::{Clock, ManualClock},
+    error::{ChangeError, ConfigError, StoreError, StoreErrorKind},
+    key::Key,
+    limit::{FailurePolicy, Limit},
+    quota::{Algorithm, Quota},
+};
+pub(crate) use self::{
+    charge::Charges,
+    clock::{LATEST_MS, Now},
+    error::quote,
+    identity::CounterId,
+    key::{IPV6_PREFIX, embedded_ipv4},
+    limit::Scope,
+    quota::{Bounds, MAX_DRAIN_MS, MAX_UNITS},
+    share::{Holding, Statement},
+    words::Word,
+};

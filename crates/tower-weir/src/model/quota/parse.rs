@@ -1,0 +1,257 @@
+//! Rates as people write them.
+
+use std::{str::FromStr, time::Duration};
+
+use super::{
+    algorithm::Algorithm,
+    period::{self, number, split_number},
+    rate::Quota,
+};
+use crate::model::error::{ConfigError, quote};
+
+const RATE_FORM: &str = r#"write a count and a period, such as "100/min", "5/15min" or "unlimited""#;
+
+/// Reads rates such as `10/s`, `5/15min`, `1_000/day`, `100 per minute` and `unlimited`.
+///
+/// An algorithm and a burst may follow: `100/min fixed-window`, `5/s leaky-bucket burst 50`. A burst alone, as
+/// in `10/s burst 20`, makes a token bucket.
+///
+/// It also reads `3 concurrent`, `500 between 2026-01-15T00:00:00Z and 2026-02-15T00:00:00Z`, and with the
+/// `calendar` feature, `10000/month`, `5/year` and `100/week in Europe/Berlin starts sunday`.
+impl FromStr for Quota {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        let Rate { plain, shape } = text.parse()?;
+        shape.apply(plain).map_err(|error| ConfigError::invalid("rate", text, error))
+    }
+}
+
+impl Quota {
+    /// Reads another `rate` for this quota's limit, as an override does. It keeps the algorithm, the calendar and a
+    /// burst that differs from the limit, unless the text states its own.
+    ///
+    /// ```
+    /// # use tower_weir::Quota;
+    /// let quota: Quota = "100/min fixed-window".parse()?;
+    /// assert_eq!(quota.with_rate("5000/min")?, "5000/min fixed-window".parse()?);
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the text is no rate, or does not go with what it keeps.
+    pub fn with_rate(self, rate: &str) -> Result<Self, ConfigError> {
+        let has_burst = self.burst != self.limit || self.algorithm == Algorithm::LeakyBucket;
+        let algorithm = (!self.has_own_algorithm()).then_some(self.algorithm);
+        rate.parse::<Rate>()?.overriding(self, Shape { algorithm, burst: has_burst.then_some(self.burst) })
+    }
+}
+
+impl Rate {
+    /// The quota of an override, which has its `limit`'s calendar and `shape` but for what it states itself.
+    #[cfg_attr(not(feature = "calendar"), allow(unused_variables))]
+    pub(crate) fn overriding(self, limit: Quota, shape: Shape) -> Result<Quota, ConfigError> {
+        let shape = match self.shape {
+            own if self.plain.has_own_algorithm() => own,
+            Shape { algorithm: None, burst: None } => {
+                Shape { algorithm: shape.algorithm.filter(|it| *it != Algorithm::Concurrent), ..shape }
+            }
+            Shape { algorithm: None, burst } => {
+                Shape { algorithm: shape.algorithm.filter(|it| it.is_bucket()), burst }
+            }
+            own => own,
+        };
+        let quota = shape.apply(self.plain)?;
+        #[cfg(feature = "calendar")]
+        let quota = quota.on_calendar_of(limit);
+        Ok(quota)
+    }
+}
+
+/// A quota as it was written, before what it leaves out is filled in.
+pub(crate) struct Rate {
+    pub(crate) plain: Quota,
+    pub(crate) shape: Shape,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Shape {
+    pub(crate) algorithm: Option<Algorithm>,
+    pub(crate) burst: Option<u64>,
+}
+
+impl Shape {
+    pub(crate) fn apply(self, plain: Quota) -> Result<Quota, ConfigError> {
+        let implied = if self.burst.is_some() { Algorithm::TokenBucket } else { plain.algorithm() };
+        plain.shaped(self.algorithm.unwrap_or(implied), self.burst)
+    }
+}
+
+impl FromStr for Rate {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        let lower = text.to_lowercase();
+        let (rest, starts) = split_clause(lower.trim(), "starts");
+        let (rest, zone) = split_clause(rest, "in");
+        let (rate, shape) = split_shape(rest);
+        let read =
+            || Ok(Self { plain: on_calendar(read_rate(rate)?, zone, starts)?, shape: read_shape(shape)? });
+        read().map_err(|problem: String| ConfigError::invalid("rate", text, problem))
+    }
+}
+
+/// Splits off the end of `text`, if that is this `word` and one more.
+fn split_clause<'a>(text: &'a str, word: &str) -> (&'a str, Option<&'a str>) {
+    let split = || {
+        let (before, value) = text.rsplit_once(char::is_whitespace)?;
+        let before =
+            before.trim_end().strip_suffix(word).filter(|before| before.ends_with(char::is_whitespace))?;
+        Some((before.trim_end(), Some(value)))
+    };
+    split().unwrap_or((text, None))
+}
+
+#[cfg(feature = "calendar")]
+fn on_calendar(quota: Quota, zone: Option<&str>, starts: Option<&str>) -> Result<Quota, String> {
+    let zoned = zone.map_or(Ok(quota), |zone| quota.in_zone(zone));
+    zoned
+        .and_then(|quota| starts.map_or(Ok(quota), |day| quota.starting_on(day)))
+        .map_err(|error| error.to_string())
+}
+
+#[cfg(not(feature = "calendar"))]
+fn on_calendar(quota: Quota, zone: Option<&str>, starts: Option<&str>) -> Result<Quota, String> {
+    zone.or(starts).map_or(Ok(quota), |_| Err(super::billing::NEEDS_CALENDAR.to_owned()))
+}
+
+/// Reads the rates that have no slash: `3 concurrent`, and `500 between START and END`.
+fn read_without_period(text: &str) -> Option<Result<Quota, String>> {
+    let (count, rest) = split_number(text);
+    let limit = number(count)?;
+    let quota = match rest.split_whitespace().collect::<Vec<_>>()[..] {
+        ["concurrent"] => {
+            u32::try_from(limit).map(Quota::concurrent).map_err(|_| format!("use up to {} slots", u32::MAX))
+        }
+        ["concurrent", ..] => {
+            Err(format!("requests in flight take nothing more; write \"{limit} concurrent\""))
+        }
+        ["between", start, "and", end] => {
+            match [start, end].map(|time| humantime::parse_rfc3339(&time.to_uppercase())) {
+                [Ok(start), Ok(end)] => Quota::between(limit, start, end).map_err(|error| error.to_string()),
+                _ => Err("write the two times in UTC, such as 2026-01-15T00:00:00Z".to_owned()),
+            }
+        }
+        _ => return None,
+    };
+    Some(quota)
+}
+
+/// Reads `month` and `year`, which are no lengths of time.
+#[cfg_attr(not(feature = "calendar"), allow(unused_variables))]
+fn read_calendar(count: &str, per: &str) -> Option<Result<Quota, String>> {
+    let is_month = match split_number(per) {
+        ("" | "1", unit) if period::MONTH.contains(&unit) => true,
+        ("" | "1", unit) if period::YEAR.contains(&unit) => false,
+        _ => return None,
+    };
+    #[cfg(not(feature = "calendar"))]
+    return Some(Err(super::billing::NEEDS_CALENDAR.to_owned()));
+    #[cfg(feature = "calendar")]
+    {
+        use super::calendar::{Calendar, Unit};
+        let calendar = Calendar::new(if is_month { Unit::Month } else { Unit::Year });
+        let Some(limit) = number(count) else {
+            return Some(Err(format!(
+                "the count must be a whole number, with no `,` or `.`; write \"10_000/{calendar}\""
+            )));
+        };
+        Some(
+            Quota::new(limit, Duration::from_secs(1))
+                .map(|quota| quota.by(calendar))
+                .map_err(|error| error.to_string()),
+        )
+    }
+}
+
+/// Splits `text` at the first word after the period's unit.
+fn split_shape(text: &str) -> (&str, &str) {
+    let Some((_, period)) = text.rsplit_once('/').or_else(|| text.rsplit_once("per")) else {
+        return (text, "");
+    };
+    let after_unit = split_number(period).1.trim_start_matches(char::is_alphabetic);
+    let shape = after_unit.trim_start_matches(|c: char| c == ',' || c.is_whitespace());
+    if shape.starts_with(char::is_alphabetic) {
+        (&text[..text.len() - after_unit.len()], shape)
+    } else {
+        (text, "")
+    }
+}
+
+fn read_shape(text: &str) -> Result<Shape, String> {
+    let text = text.replace([',', '=', ':'], " ");
+    let (before, burst, after) = match text.split_once("burst") {
+        Some((before, rest)) => {
+            let (digits, after) = split_number(rest);
+            (
+                before,
+                Some(number(digits).ok_or(r#"write the burst as a whole number, such as "10/s burst 20""#)?),
+                after,
+            )
+        }
+        None => (text.as_str(), None, ""),
+    };
+    let name = before.split_whitespace().chain(after.split_whitespace()).collect::<Vec<_>>().join("-");
+    let algorithm = (!name.is_empty()).then(|| name.parse::<Algorithm>());
+    Ok(Shape { algorithm: algorithm.transpose().map_err(|error| error.to_string())?, burst })
+}
+
+fn read_rate(text: &str) -> Result<Quota, String> {
+    if text == "unlimited" {
+        return Ok(Quota::unlimited());
+    }
+    if let Some(quota) = read_without_period(text) {
+        return quota;
+    }
+    if text.matches('/').count() + text.matches(" per ").count() > 1 && text.contains([';', ',', '&', '|']) {
+        return Err(
+            "a limit has one rate; write a [[limit]] or a `Rule` for each, and all of them apply".to_owned()
+        );
+    }
+    let (count, per) = text.split_once('/').or_else(|| text.split_once("per")).ok_or(RATE_FORM)?;
+    let (count, noun) = split_number(count.trim());
+    if count.is_empty() || !["", "r", "req", "reqs", "request", "requests"].contains(&noun) {
+        return Err(RATE_FORM.to_owned());
+    }
+    if let Some(quota) = read_calendar(count, per.trim()) {
+        return quota;
+    }
+    let period = period::read(per.trim(), Some(1))?;
+    let limit = number(count).ok_or_else(|| unclear_count(count, period))?;
+    Quota::new(limit, period).map_err(|error| error.to_string())
+}
+
+/// Says how to write a count that has a separator in it.
+fn unclear_count(count: &str, period: Duration) -> String {
+    let written = |limit: u64, scale: u32| {
+        let quota = Quota::new(limit, period.checked_mul(scale)?).ok()?;
+        Some(quote(&quota.to_string()))
+    };
+    let advice = || {
+        let (_, fraction) = count.rsplit_once([',', '.'])?;
+        let digits = number(&count.replace([',', '.'], ""))?;
+        match fraction.len() {
+            3 => Some(format!("`,` and `.` are ambiguous; for {digits}, write {}", written(digits, 1)?)),
+            places => {
+                let scale = 10_u32.checked_pow(places.try_into().ok()?)?;
+                // 1.5 is 15 over 10, and the fix is that fraction in its lowest terms: 3 in 2 periods.
+                let common =
+                    (1..=scale.min(1000)).rfind(|n| scale % n == 0 && digits % u64::from(*n) == 0)?;
+                let fix = written(digits / u64::from(common), scale / common)?;
+                Some(format!("the count must be whole; write {fix}"))
+            }
+        }
+    };
+    advice().unwrap_or_else(|| format!("the count must be a whole number up to 10^12; {RATE_FORM}"))
+}

@@ -1,0 +1,275 @@
+use std::{
+    fmt,
+    time::{Duration, SystemTime},
+};
+
+use arrayvec::ArrayString;
+use humantime::{format_rfc3339_millis, format_rfc3339_seconds};
+
+use super::{
+    algorithm::Algorithm,
+    cycle::{Cycle, Edges, Window},
+    period::{self, DAY_MS, whole_ms},
+};
+use crate::model::error::ConfigError;
+
+const MAX_LIMIT: u64 = 1_000_000_000_000;
+const MAX_LOG_LIMIT: u64 = 10_000;
+/// A bucket holds no more than drains in 100 years.
+pub(crate) const MAX_DRAIN_MS: u64 = 36_525 * DAY_MS;
+
+/// How much: a count per period, an [`Algorithm`], and for the buckets a burst.
+///
+/// ```
+/// # use tower_weir::{Algorithm, Quota};
+/// assert_eq!("100/min".parse::<Quota>()?, Quota::per_minute(100));
+///
+/// let logins = "5/15min".parse::<Quota>()?.with_algorithm(Algorithm::SlidingLog)?;
+/// let bursty = Quota::per_second(20).token_bucket(40)?;
+/// assert_eq!(bursty, "20/s burst 40".parse()?);
+/// # Ok::<(), tower_weir::ConfigError>(())
+/// ```
+///
+/// Limits and bursts go up to 10<sup>12</sup>, and periods from 1 ms to 366 days. A limit of 0
+/// denies everything.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Quota {
+    pub(super) limit: u64,
+    pub(super) period_ms: u64,
+    pub(super) burst: u64,
+    pub(super) algorithm: Algorithm,
+    /// Set for a fixed window that follows a bill.
+    pub(super) cycle: Option<Cycle>,
+}
+
+impl Quota {
+    /// `limit` units in each `period`, which is rounded up to whole milliseconds.
+    ///
+    /// # Errors
+    ///
+    /// If either is out of range.
+    pub fn new(limit: u64, period: Duration) -> Result<Self, ConfigError> {
+        if limit > MAX_LIMIT {
+            return Err(ConfigError::new(format!(
+                "a limit of {limit} is out of range; use 0 to {MAX_LIMIT}, or \"unlimited\""
+            )));
+        }
+        Ok(Self::of(limit, whole_ms("period", period)?))
+    }
+
+    /// `limit` units in any one second.
+    pub const fn per_second(limit: u32) -> Self {
+        Self::of(limit as u64, 1000)
+    }
+
+    /// `limit` units in any one minute.
+    pub const fn per_minute(limit: u32) -> Self {
+        Self::of(limit as u64, 60_000)
+    }
+
+    /// `limit` units in any one hour.
+    pub const fn per_hour(limit: u32) -> Self {
+        Self::of(limit as u64, 3_600_000)
+    }
+
+    /// `limit` units in any 24 hours.
+    pub const fn per_day(limit: u32) -> Self {
+        Self::of(limit as u64, DAY_MS)
+    }
+
+    /// `slots` requests in flight at once. A request holds its cost in slots until its response ends, or its
+    /// [`Permit`](crate::Permit) or last [`Allowed`](crate::Allowed) is dropped.
+    pub const fn concurrent(slots: u32) -> Self {
+        Self { algorithm: Algorithm::Concurrent, ..Self::of(slots as u64, 1000) }
+    }
+
+    /// Admits everything, counts nothing and sends no headers.
+    pub const fn unlimited() -> Self {
+        Self::of(u64::MAX, 1000)
+    }
+
+    /// The same rate, counted by `algorithm`. A token bucket gets its limit as its burst.
+    ///
+    /// # Errors
+    ///
+    /// For a `SlidingLog` above 10,000, and for `LeakyBucket`, whose queue must be stated with
+    /// [`leaky_bucket`](Self::leaky_bucket).
+    pub fn with_algorithm(self, algorithm: Algorithm) -> Result<Self, ConfigError> {
+        self.shaped(algorithm, None)
+    }
+
+    /// The same rate as a token bucket that admits `burst` units at once.
+    ///
+    /// # Errors
+    ///
+    /// If the burst is 0, is out of range, or would take over 100 years to drain.
+    pub fn token_bucket(self, burst: u64) -> Result<Self, ConfigError> {
+        self.shaped(Algorithm::TokenBucket, Some(burst))
+    }
+
+    /// The same rate as a leaky bucket that queues `burst` units and releases them evenly.
+    ///
+    /// # Errors
+    ///
+    /// As for [`token_bucket`](Self::token_bucket).
+    pub fn leaky_bucket(self, burst: u64) -> Result<Self, ConfigError> {
+        self.shaped(Algorithm::LeakyBucket, Some(burst))
+    }
+
+    /// The units per period; `u64::MAX` if unlimited.
+    pub const fn limit(&self) -> u64 {
+        self.limit
+    }
+
+    /// The period. It is nominal for the calendar, with a month of 30 days, and one second for requests in flight.
+    pub const fn period(&self) -> Duration {
+        Duration::from_millis(self.period_ms)
+    }
+
+    /// The most units that are ever available at once: a bucket's burst, or else the limit.
+    pub const fn burst(&self) -> u64 {
+        self.burst
+    }
+
+    /// How the quota is counted.
+    pub const fn algorithm(&self) -> Algorithm {
+        self.algorithm
+    }
+
+    /// Whether this is [`Quota::unlimited`].
+    pub const fn is_unlimited(&self) -> bool {
+        self.limit == u64::MAX
+    }
+
+    const fn of(limit: u64, period_ms: u64) -> Self {
+        Self { limit, period_ms, burst: limit, algorithm: Algorithm::SlidingWindow, cycle: None }
+    }
+
+    pub(crate) fn shaped(self, algorithm: Algorithm, burst: Option<u64>) -> Result<Self, ConfigError> {
+        let limit = self.limit;
+        let problem = match (algorithm, burst) {
+            _ if self.is_unlimited() => return Ok(self),
+            (_, None) if algorithm == self.algorithm && self.has_own_algorithm() => return Ok(self),
+            _ if self.has_own_algorithm() => {
+                format!(
+                    "\"{self}\" takes no algorithm and no burst; leave them out, or write a rate such as \"100/30d\""
+                )
+            }
+            (Algorithm::Concurrent, _) => {
+                format!("requests in flight have no period; write \"{limit} concurrent\"")
+            }
+            (_, Some(_)) if !algorithm.is_bucket() => {
+                format!("{algorithm} has no burst; use token-bucket or leaky-bucket, or leave the burst out")
+            }
+            (Algorithm::SlidingLog, _) if limit > MAX_LOG_LIMIT => format!(
+                "sliding-log takes limits up to {MAX_LOG_LIMIT}, not {limit}; use sliding-window, which takes any"
+            ),
+            (Algorithm::LeakyBucket, None) => "leaky-bucket needs a burst, the size of its queue; \
+                 write `burst = 10`, or call `leaky_bucket(10)`"
+                .to_owned(),
+            (_, Some(burst)) if limit > 0 && !(1..=self.max_burst()).contains(&burst) => format!(
+                "a burst of {burst} is out of range; at {self} use 1 to {}, \
+                 as a burst is at most {MAX_LIMIT} and drains within 100 years",
+                self.max_burst()
+            ),
+            _ => {
+                let burst = burst.filter(|_| limit > 0).unwrap_or(limit);
+                return Ok(Self { algorithm, burst, ..self });
+            }
+        };
+        Err(ConfigError::new(problem))
+    }
+
+    /// Whether the rate itself says how it is counted, so that a default algorithm gives way.
+    pub(crate) fn has_own_algorithm(&self) -> bool {
+        self.cycle.is_some() || self.is_concurrent()
+    }
+
+    pub(crate) fn is_concurrent(&self) -> bool {
+        self.algorithm == Algorithm::Concurrent
+    }
+
+    /// For a quota that follows a bill, the edges of its windows around the time `at`.
+    pub(crate) fn edges(&self, at: impl FnOnce() -> u64) -> Option<Edges> {
+        self.cycle.map(|cycle| cycle.edges(self.period_ms, at()))
+    }
+
+    pub(crate) fn follows_a_bill(&self) -> bool {
+        self.cycle.is_some()
+    }
+
+    /// The fixed window that holds the time `at`.
+    pub(crate) fn window(&self, at: u64) -> Window {
+        let start = at - at % self.period_ms;
+        self.edges(|| at).map_or(Window { start, end: start + self.period_ms }, |edges| edges.window(at))
+    }
+
+    fn max_burst(&self) -> u64 {
+        let drains = u128::from(MAX_DRAIN_MS) * u128::from(self.limit) / u128::from(self.period_ms);
+        drains.min(MAX_LIMIT.into()) as u64
+    }
+
+    pub(crate) const fn period_ms(&self) -> u64 {
+        self.period_ms
+    }
+
+    /// Quotas with equal tags can take over each other's counts. The tag ends the name of a key in
+    /// Redis, so it is part of the state format.
+    pub(crate) fn tag(&self) -> ArrayString<20> {
+        let mut tag = ArrayString::new();
+        tag.push_str(self.cycle.map_or(self.algorithm.tag(), Cycle::tag));
+        if !self.has_own_algorithm() {
+            tag.push_str(itoa::Buffer::new().format(self.period_ms));
+        }
+        tag
+    }
+
+    /// Whether a request of this cost is admitted by an idle key.
+    pub(crate) const fn could_fit(&self, cost: u64) -> bool {
+        cost <= self.burst && self.burst > 0
+    }
+
+    /// The lower rate and the lower burst of two quotas that have the same tag.
+    pub(crate) fn stricter(self, other: Self) -> Self {
+        Self { limit: self.limit.min(other.limit), burst: self.burst.min(other.burst), ..self }
+    }
+
+    /// One instance's part of the quota, rounded up.
+    pub(crate) fn share(self, instances: u64) -> Self {
+        let share = Self { limit: self.limit.div_ceil(instances), ..self };
+        Self { burst: self.burst.div_ceil(instances).min(share.max_burst()), ..share }
+    }
+}
+
+/// Writes the rate, in a form that parses again. `{:#}` adds the algorithm and the burst.
+impl fmt::Display for Quota {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_unlimited() {
+            return f.write_str("unlimited");
+        }
+        match self.cycle {
+            Some(Cycle::From(start)) => {
+                let [start, end] = [start, start + self.period_ms].map(|ms| {
+                    let write = if ms % 1000 == 0 { format_rfc3339_seconds } else { format_rfc3339_millis };
+                    write(SystemTime::UNIX_EPOCH + Duration::from_millis(ms))
+                });
+                return write!(f, "{} between {start} and {end}", self.limit);
+            }
+            #[cfg(feature = "calendar")]
+            Some(Cycle::Calendar(calendar)) => return write!(f, "{}/{calendar}", self.limit),
+            None if self.is_concurrent() => return write!(f, "{} concurrent", self.limit),
+            None => {}
+        }
+        match period::largest_unit(self.period_ms) {
+            (1, unit) => write!(f, "{}/{unit}", self.limit)?,
+            (count, unit) => write!(f, "{}/{count}{unit}", self.limit)?,
+        }
+        match self.algorithm {
+            _ if !f.alternate() => Ok(()),
+            Algorithm::SlidingWindow => Ok(()),
+            Algorithm::TokenBucket if self.burst != self.limit => write!(f, " burst {}", self.burst),
+            Algorithm::LeakyBucket => write!(f, " leaky-bucket burst {}", self.burst),
+            algorithm => write!(f, " {algorithm}"),
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Metrics, and a brake on repeated log lines. Nothing here is ever labelled by identity.
+
+#![cfg_attr(not(feature = "metrics"), allow(unused_imports, unused_variables))]
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::model::{StoreError, StoreErrorKind};
+
+/// What became of one limit in one request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    Allowed,
+    AllowedLocally,
+    Denied,
+    DeniedLocally,
+    FailedOpen,
+    FailedClosed,
+    NotCharged,
+    /// A shadow limit was not asked, because too much background work was waiting.
+    Dropped,
+}
+
+impl Outcome {
+    const ALL: [Self; 8] = [
+        Self::Allowed,
+        Self::AllowedLocally,
+        Self::Denied,
+        Self::DeniedLocally,
+        Self::FailedOpen,
+        Self::FailedClosed,
+        Self::NotCharged,
+        Self::Dropped,
+    ];
+
+    pub(crate) fn denies(self) -> bool {
+        matches!(self, Self::Denied | Self::DeniedLocally | Self::FailedClosed)
+    }
+
+    pub(crate) fn label(self) -> &'static str {
+        match self {
+            Self::Allowed => "allowed",
+            Self::AllowedLocally => "allowed_locally",
+            Self::Denied => "denied",
+            Self::DeniedLocally => "denied_locally",
+            Self::FailedOpen => "failed_open",
+            Self::FailedClosed => "failed_closed",
+            Self::NotCharged => "not_charged",
+            Self::Dropped => "dropped",
+        }
+    }
+}
+
+/// Counts one limit's decisions. It keeps the metric keys, which are costly to make for each request.
+pub(crate) struct Decisions {
+    limit: String,
+    #[cfg(feature = "metrics")]
+    keys: [[std::sync::OnceLock<Box<metrics::Key>>; Outcome::ALL.len()]; 2],
+}
+
+impl Decisions {
+    pub(crate) fn new(limit: &str) -> Self {
+        Self {
+            limit: limit.to_owned(),
+            #[cfg(feature = "metrics")]
+            keys: Default::default(),
+        }
+    }
+
+    /// The limit's name.
+    pub(crate) fn limit(&self) -> &str {
+        &self.limit
+    }
+
+    pub(crate) fn count(&self, shadow: bool, outcome: Outcome) {
+        self.add(shadow, outcome, 1);
+    }
+
+    /// Makes the limit's series exist. An alert on a counter's increase misses one that starts at 1.
+    pub(crate) fn start_at_zero(&self, shadow: bool) {
+        for outcome in Outcome::ALL.into_iter().filter(|outcome| shadow || *outcome != Outcome::Dropped) {
+            self.add(shadow, outcome, 0);
+        }
+    }
+
+    fn add(&self, shadow: bool, outcome: Outcome, count: u64) {
+        #[cfg(feature = "metrics")]
+        {
+            use metrics::{Key, Level, Metadata};
+            static METADATA: Metadata<'_> = Metadata::new(module_path!(), Level::INFO, Some(module_path!()));
+            let key = self.keys[usize::from(shadow)][outcome as usize].get_or_init(|| {
+                let mode = if shadow { "shadow" } else { "enforce" };
+                let labels = [("limit", self.limit()), ("mode", mode), ("outcome", outcome.label())];
+                let labels = labels.map(|(name, value)| metrics::Label::new(name, value.to_owned()));
+                Box::new(Key::from_parts("weir_decisions_total", Vec::from(labels)))
+            });
+            metrics::with_recorder(|recorder| recorder.register_counter(key, &METADATA)).increment(count);
+        }
+    }
+}
+
+/// Describes the metrics, and makes the series exist that no limit's name is part of.
+pub(crate) fn start_at_zero(reasons: impl Iterator<Item = &'static str>) {
+    #[cfg(feature = "metrics")]
+    {
+        use metrics::{Unit, counter, describe_counter, describe_gauge, describe_histogram};
+        describe_counter!("weir_decisions_total", "Decisions, one for each limit of each request.");
+        describe_counter!(
+            "weir_uncounted_total",
+            "What passed without being counted in its store, by reason."
+        );
+        describe_counter!("weir_store_errors_total", "Calls to Redis, and lookups, that failed.");
+        describe_counter!("weir_settlements_lost_total", "Settlements and refunds that were given up.");
+        describe_counter!("weir_key_fallbacks_total", "Requests that lacked their rule's key.");
+        describe_gauge!("weir_breaker_open", "1 while a Redis server is in an outage.");
+        describe_histogram!("weir_redis_call_seconds", Unit::Seconds, "Round trips to Redis.");
+        describe_histogram!("weir_redis_batch_size", "Requests in one round trip to Redis.");
+
+        counter!("weir_settlements_lost_total").increment(0);
+        for reason in reasons {
+            counter!("weir_uncounted_total", "reason" => reason).increment(0);
+        }
+        for kind in StoreErrorKind::ALL {
+            counter!("weir_store_errors_total", "kind" => kind.label()).increment(0);
+        }
+    }
+}
+
+pub(crate) fn uncounted(reason: &'static str) {
+    #[cfg(feature = "metrics")]
+    metrics::counter!("weir_uncounted_total", "reason" => reason).increment(1);
+}
+
+pub(crate) fn settlement_lost() {
+    #[cfg(feature = "metrics")]
+    metrics::counter!("weir_settlements_lost_total").increment(1);
+}
+
+pub(crate) fn key_fallbacks(limit: &str, requests: u64) {
+    #[cfg(feature = "metrics")]
+    metrics::counter!("weir_key_fallbacks_total", "limit" => limit.to_owned()).increment(requests);
+}
+
+pub(crate) fn store_error(error: &StoreError) {
+    #[cfg(feature = "metrics")]
+    metrics::counter!("weir_store_errors_total", "kind" => error.kind().label()).increment(1);
+}
+
+pub(crate) fn redis_call(requests: usize, took: Duration) {
+    #[cfg(feature = "metrics")]
+    {
+        metrics::histogram!("weir_redis_batch_size").record(requests as f64);
+        metrics::histogram!("weir_redis_call_seconds").record(took);
+    }
+}
+
+pub(crate) fn breaker(server: &str, open: bool) {
+    #[cfg(feature = "metrics")]
+    metrics::gauge!("weir_breaker_open", "server" => server.to_owned()).set(u8::from(open));
+}
+
+/// Lets one log line through every 30 seconds.
+#[derive(Debug, Default)]
+pub(crate) struct Throttle(Mutex<Throttled>);
+
+#[derive(Debug, Default)]
+struct Throttled {
+    last_line: Option<Instant>,
+    events: u64,
+}
+
+impl Throttle {
+    pub(crate) const fn new() -> Self {
+        Self(Mutex::new(Throttled { last_line: None, events: 0 }))
+    }
+
+    /// Counts an event. If a line is due, gives the number of events since the last one.
+    pub(crate) fn due(&self) -> Option<u64> {
+        let mut state = self.0.lock();
+        state.events += 1;
+        if state.last_line.is_some_and(|last| last.elapsed() < Duration::from_secs(30)) {
+            return None;
+        }
+        state.last_line = Some(Instant::now());
+        Some(std::mem::take(&mut state.events))
+    }
+}

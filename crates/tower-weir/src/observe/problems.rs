@@ -1,0 +1,133 @@
+//! The reasons for which a limit is not enforced. Each one that occurs is logged and shown in `health`.
+
+use std::{
+    fmt,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+use super::metrics::{self, Throttle};
+use crate::model::{StoreError, StoreErrorKind};
+
+/// A problem shows in `health` for this long after it last occurred.
+const SHOWN_FOR: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reason {
+    Store(StoreErrorKind),
+    Evicted,
+    SettlementLost,
+    ShadowDropped,
+    NoLimits,
+}
+
+const REASONS: usize = StoreErrorKind::ALL.len() + 4;
+
+impl Reason {
+    fn all() -> impl Iterator<Item = Self> {
+        let others = [Self::Evicted, Self::SettlementLost, Self::ShadowDropped, Self::NoLimits];
+        StoreErrorKind::ALL.into_iter().map(Self::Store).chain(others)
+    }
+
+    /// The reason's name in metrics, logs and the manual.
+    pub(crate) fn label(self) -> &'static str {
+        match self {
+            Self::Store(kind) => kind.label(),
+            Self::Evicted => "evicted",
+            Self::SettlementLost => "settlement_lost",
+            Self::ShadowDropped => "shadow_dropped",
+            Self::NoLimits => "no_limits",
+        }
+    }
+
+    fn summary(self) -> &'static str {
+        match self {
+            Self::Store(StoreErrorKind::Lookup) => "a rule's lookup failed, so its failure policy applies",
+            Self::Store(_) => "Redis did not decide some requests, so their failure policy applies",
+            Self::Evicted => "counts that were still in use were evicted from memory",
+            Self::SettlementLost => "a settlement was lost, so its estimate stands",
+            Self::ShadowDropped => "a shadow rule skipped some requests",
+            Self::NoLimits => "requests pass, as there is no limit",
+        }
+    }
+}
+
+/// Something that has just kept a limit from being enforced. See [`Health`](crate::Health).
+#[derive(Clone, Debug)]
+pub struct Problem {
+    pub(crate) reason: Reason,
+    pub(crate) last_seen: Instant,
+    detail: String,
+}
+
+impl Problem {
+    /// The `reason` label of the metric `weir_uncounted_total`, such as `timeout` or `evicted`.
+    pub fn reason(&self) -> &'static str {
+        self.reason.label()
+    }
+}
+
+/// The reason, and its latest cause.
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.reason(), self.detail)
+    }
+}
+
+/// The recent problems of one limiter.
+pub(crate) struct Problems {
+    start: Instant,
+    records: [Record; REASONS],
+}
+
+#[derive(Default)]
+struct Record {
+    /// When `latest` is next brought up to date, in milliseconds from the start. In an outage every
+    /// request reports, and this spares most of them the lock and the text.
+    next_update: AtomicU64,
+    latest: Mutex<Option<Problem>>,
+    log: Throttle,
+}
+
+impl Problems {
+    pub(crate) fn new() -> Self {
+        metrics::start_at_zero(Reason::all().map(Reason::label));
+        Self { start: Instant::now(), records: Default::default() }
+    }
+
+    /// Counts and reports a store or a lookup that failed. Whether a request passes is its policy's to say.
+    pub(crate) fn store_error(&self, error: &StoreError) {
+        metrics::store_error(error);
+        self.report(Reason::Store(error.kind()), error);
+    }
+
+    /// Counts and reports something that has gone uncounted.
+    pub(crate) fn uncounted(&self, reason: Reason, detail: impl fmt::Display) {
+        metrics::uncounted(reason.label());
+        self.report(reason, detail);
+    }
+
+    fn report(&self, reason: Reason, detail: impl fmt::Display) {
+        let Some((_, record)) = Reason::all().zip(&self.records).find(|(known, _)| *known == reason) else {
+            return;
+        };
+        let last_seen = Instant::now();
+        let now_ms = (last_seen - self.start).as_millis() as u64;
+        if now_ms < record.next_update.load(Relaxed) {
+            return;
+        }
+        record.next_update.store(now_ms + 1, Relaxed);
+        let detail = detail.to_string();
+        if record.log.due().is_some() {
+            tracing::warn!(reason = reason.label(), cause = detail, "{}", reason.summary());
+        }
+        *record.latest.lock() = Some(Problem { reason, last_seen, detail });
+    }
+
+    pub(crate) fn recent(&self) -> Vec<Problem> {
+        let all = self.records.iter().filter_map(|record| record.latest.lock().clone());
+        all.filter(|problem| problem.last_seen.elapsed() < SHOWN_FOR).collect()
+    }
+}

@@ -1,0 +1,209 @@
+use std::sync::Arc;
+
+use http::{HeaderName, Method, request::Parts};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use smallvec::SmallVec;
+
+use super::{
+    advice::{self, Advice},
+    condition::Condition,
+    explain,
+    presentation::Presentation,
+    resolve::KeyError,
+    rule::{MissingKey, Mode},
+    select::{self, Occasion, Selected, Selection},
+    set::{Routed, RuleSet},
+    statuses::Counting,
+    style::Styles,
+};
+use crate::{
+    extract::{ClientIp, PeerAddr},
+    model::{Charge, ConfigError, Key, Limit, Quota},
+    observe::metrics,
+};
+
+/// A checked set of [`Rule`](crate::Rule)s, with their routes and exemptions. Cheap to clone.
+///
+/// Every rule that matches a request applies, and they are charged all or none.
+///
+/// ```
+/// # use http::Method;
+/// # use tower_weir::{Quota, Route, Rule, Rules};
+/// let rules = Rules::builder()
+///     .rule(Rule::new("default", Quota::per_minute(100)))
+///     .route("/search", Rule::new("search", Quota::per_second(2)))
+///     .route(
+///         Route::paths(["/files/{*path}"]).methods([Method::GET]).replaces(["default"]),
+///         Rule::new("files", Quota::per_minute(1000)),
+///     )
+///     .exempt_paths(["/healthz"])
+///     .build()?;
+/// # Ok::<(), tower_weir::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Rules(pub(super) Arc<RuleSet>);
+
+/// What one rule needs of a request and of its response.
+pub(crate) struct Outline<'a> {
+    pub(crate) limit: &'a Limit,
+    pub(crate) is_off: bool,
+    pub(crate) headers: Vec<HeaderName>,
+    pub(crate) counting: Option<Counting>,
+    pub(crate) waits: bool,
+    pub(crate) requires_key: bool,
+    pub(crate) has_slots: bool,
+}
+
+impl Rules {
+    /// How these rules find the client's address.
+    pub fn client_ip(&self) -> &ClientIp {
+        &self.0.client_ip
+    }
+
+    /// Says, a line for each rule, whether it applies to such a request and why. The text is for
+    /// people and may change. Closures are not consulted.
+    pub fn explain(&self, method: &Method, path: &str) -> String {
+        let (mut request, ()) = http::Request::new(()).into_parts();
+        const UNSENDABLE: &AsciiSet = &CONTROLS.add(b' ').add(b'<').add(b'>').add(b'`');
+        // Text that no request could send is explained as a client would have to escape it.
+        let escaped = || utf8_percent_encode(path, UNSENDABLE).to_string().parse();
+        (request.method, request.uri) =
+            (method.clone(), path.parse().or_else(|_| escaped()).unwrap_or_default());
+        self.explain_request(&request)
+    }
+
+    /// As [`explain`](Self::explain), for a whole request, whose host, headers, query and peer the conditions see.
+    pub fn explain_request(&self, request: &Parts) -> String {
+        let mut request = request.clone();
+        request.extensions.get_or_insert(PeerAddr::new(([0; 4], 0).into()));
+        explain::explain(&self.0, &request)
+    }
+
+    /// Each rule's limit, in order.
+    pub fn limits(&self) -> impl Iterator<Item = &Limit> {
+        self.0.rules.iter().map(|routed| &routed.rule.limit)
+    }
+
+    /// The limit of the rule named `rule`, with the quota that the rule gives `key`. A
+    /// [`quota_fn`](crate::Rule::quota_fn) is not consulted.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such rule.
+    pub fn limit_for(&self, rule: &str, key: &Key) -> Result<Limit, ConfigError> {
+        Ok(self.0.rules[self.0.index_of(rule)?].rule.limit_for(key, None))
+    }
+
+    /// The limit and key to [`peek`](crate::Limiter::peek) at or [`reset`](crate::Limiter::reset), for the rule
+    /// named `rule` and a key as a person would type it: an address or an API key, with one value for
+    /// each part of a tuple.
+    ///
+    /// An address gives two, if it could be either the key or the client that sent none. A
+    /// [`quota_fn`](crate::Rule::quota_fn) is not consulted; apply a plan with [`Limit::with_quota`].
+    ///
+    /// # Errors
+    ///
+    /// If there is no such rule, or the values do not fit its key. They never fit a key that your own
+    /// code makes; for that, use [`RateLimitLayer::peek`](crate::RateLimitLayer::peek).
+    pub fn counters(&self, rule: &str, values: &[&str]) -> Result<Vec<(Limit, Key)>, ConfigError> {
+        self.0.counters(rule, values)
+    }
+
+    pub(crate) fn advice(&self) -> Vec<Advice> {
+        advice::review(&self.0)
+    }
+
+    /// Logs the warnings about the rules, and starts their metrics at zero. Only the first call does anything.
+    pub(crate) fn announce(&self) {
+        /// Each limit has eight series, and few of those in a huge file ever see a request.
+        const MOST_LIMITS_AT_ZERO: usize = 1000;
+        self.0.announced.get_or_init(|| {
+            for advice in self.advice().iter().filter(|advice| advice.is_warning) {
+                tracing::warn!("{}", advice.text);
+            }
+            let rules = self.0.rules.iter().map(|routed| &routed.rule);
+            for rule in rules.filter(|rule| rule.mode != Mode::Off).take(MOST_LIMITS_AT_ZERO) {
+                rule.limit.decisions().start_at_zero(rule.mode == Mode::Shadow);
+                if rule.key.can_be_missing() {
+                    metrics::key_fallbacks(rule.limit.name(), 0);
+                }
+            }
+        });
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.rules.is_empty()
+    }
+
+    pub(crate) fn outlines(&self) -> impl Iterator<Item = Outline<'_>> {
+        self.0.rules.iter().map(|Routed { rule, route, .. }| Outline {
+            limit: &rule.limit,
+            is_off: rule.mode == Mode::Off,
+            headers: rule
+                .key
+                .all_headers()
+                .into_iter()
+                .chain(route.conditions.iter().filter_map(Condition::header))
+                .collect(),
+            counting: rule.counting(),
+            requires_key: rule.missing_key == MissingKey::Reject && rule.key.can_be_missing(),
+            waits: !rule.max_wait.is_zero(),
+            has_slots: rule.overrides.values().chain([&rule.limit.quota()]).any(Quota::is_concurrent),
+        })
+    }
+
+    /// What the request would pay if shadow rules were enforced, with the index of each charge's rule.
+    pub(crate) fn rehearse(&self, request: &Parts) -> SmallVec<[(usize, Charge); 2]> {
+        select::rehearse(&self.0, request)
+    }
+
+    pub(crate) fn presentation(&self) -> Option<&Arc<Presentation>> {
+        self.0.presentation.as_ref()
+    }
+
+    /// Warns of each limit whose counts will not carry over from the `old` rules.
+    pub(crate) fn warn_of_fresh_starts(&self, old: &Self) {
+        for warning in advice::fresh_starts(&old.0, &self.0) {
+            tracing::warn!("{warning}");
+        }
+    }
+
+    /// Whether only [`select`](Self::select) can tell what a request must pay.
+    pub(crate) fn wait(&self) -> bool {
+        self.0.waits
+    }
+
+    /// Whether a request may have to wait for its turn.
+    pub(crate) fn queue(&self) -> bool {
+        self.0.queues
+    }
+
+    /// What the request must pay, under rules that do not [wait](Self::wait).
+    #[inline]
+    pub(crate) fn select_now(&self, request: &Parts) -> Result<Selected, KeyError> {
+        select::select_now(&self.0, request)
+    }
+
+    /// What the request must pay. Extractors leave their values in it.
+    pub(crate) async fn select(
+        &self,
+        request: &mut Parts,
+        occasion: Occasion,
+    ) -> Result<Selection, KeyError> {
+        select::select(&self.0, request, occasion).await
+    }
+
+    /// What the request would pay under the rule of this `name`, whether or not that applies to it.
+    pub(crate) fn charge_under(
+        &self,
+        name: &str,
+        mut request: Parts,
+    ) -> Result<impl Future<Output = Result<Option<Charge>, KeyError>>, ConfigError> {
+        let index = self.0.index_of(name)?;
+        Ok(async move { select::charge_under(&self.0, index, &mut request).await })
+    }
+
+    pub(crate) fn styles(&self) -> Styles {
+        self.0.styles
+    }
+}

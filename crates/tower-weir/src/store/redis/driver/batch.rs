@@ -1,0 +1,230 @@
+//! One command that answers many jobs.
+
+use std::ops::Range;
+
+use foldhash::{HashMap, HashMapExt};
+use redis::{Cmd, Value};
+use smallvec::{SmallVec, smallvec};
+
+use super::{
+    job::{Job, Queued, Sharing},
+    script::{self, Argument, ChargeRecord, QuotaRecord, Row, Rows},
+};
+use crate::{
+    algorithm::Reading,
+    model::{Charge, Clock, CounterId, Statement, StoreError},
+    store::{
+        Answer, Operation,
+        redis::failure::{Failure, bad_key},
+    },
+};
+
+pub(super) struct Batch {
+    pub(crate) sharing: Sharing,
+    is_reset: bool,
+    manual_time: Option<u64>,
+    /// The names of the keys, end to end.
+    names: Vec<u8>,
+    keys: Vec<Range<usize>>,
+    quotas: Vec<QuotaRecord>,
+    statements: Vec<Statement>,
+    runs: Vec<Run>,
+    counters: HashMap<CounterId, Named>,
+}
+
+/// Equal jobs, which travel as one with a count.
+struct Run {
+    operation: Operation,
+    charges: SmallVec<[ChargeRecord; 1]>,
+    /// Indices among the jobs of the call.
+    jobs: SmallVec<[usize; 2]>,
+}
+
+/// Where a counter is named in the batch.
+#[derive(Clone, Copy, PartialEq)]
+struct Named {
+    key: usize,
+    last_run: usize,
+}
+
+impl Batch {
+    /// An empty batch for jobs like `first`, with room for about `jobs` of them.
+    pub(crate) fn new(first: &Job, jobs: usize) -> Self {
+        Self {
+            sharing: first.sharing,
+            is_reset: first.operation == Operation::Reset,
+            manual_time: first.manual_time,
+            names: Vec::with_capacity(jobs * 64),
+            keys: Vec::with_capacity(jobs),
+            quotas: Vec::new(),
+            statements: Vec::new(),
+            runs: Vec::with_capacity(jobs),
+            counters: HashMap::with_capacity(jobs),
+        }
+    }
+
+    /// Whether `job` must run after this batch and every earlier one. Nothing may overtake a reset, or
+    /// a job from another time.
+    pub(super) fn must_precede(&self, job: &Job) -> bool {
+        self.is_reset || job.operation == Operation::Reset || self.manual_time != job.manual_time
+    }
+
+    /// Adds the job that has this `index` in its call.
+    pub(super) fn add(&mut self, job: &Job, index: usize, prefix: &str) {
+        if let Some(run) = self.equal_run(job) {
+            self.runs[run].jobs.push(index);
+            return;
+        }
+        let mut charges = SmallVec::new();
+        for (position, charge) in job.charges.iter().enumerate() {
+            charges.push(self.record(charge, position, prefix));
+        }
+        self.runs.push(Run { operation: job.operation, charges, jobs: smallvec![index] });
+    }
+
+    /// A run of jobs equal to `job`, which it can join without overtaking anything on its counters.
+    fn equal_run(&self, job: &Job) -> Option<usize> {
+        let last_run = self.counters.get(&job.charges.first()?.counter)?.last_run;
+        let run = &self.runs[last_run];
+        let is_same = |(position, (charge, record)): (usize, (&Charge, &ChargeRecord))| {
+            self.counters.get(&charge.counter) == Some(&Named { key: record.key, last_run })
+                && charge.cost == record.cost
+                && charge.statement.is_none()
+                && record.statement.is_none()
+                && QuotaRecord::new(charge, position) == self.quotas[record.quota]
+        };
+        let equal = run.operation == job.operation
+            && !matches!(job.operation, Operation::Refund { .. })
+            && run.charges.len() == job.charges.len()
+            && job.charges.iter().zip(&run.charges).enumerate().all(is_same);
+        equal.then_some(last_run)
+    }
+
+    fn record(&mut self, charge: &Charge, position: usize, prefix: &str) -> ChargeRecord {
+        let named = self.counters.entry(charge.counter).or_insert_with(|| {
+            let start = self.names.len();
+            charge.limit.series().write_redis_key(&mut self.names, prefix, &charge.key);
+            self.keys.push(start..self.names.len());
+            Named { key: self.keys.len() - 1, last_run: 0 }
+        });
+        named.last_run = self.runs.len();
+        let wanted = QuotaRecord::new(charge, position);
+        let quota = self.quotas.iter().position(|quota| *quota == wanted).unwrap_or_else(|| {
+            self.quotas.push(wanted);
+            self.quotas.len() - 1
+        });
+        let statement = charge.statement.as_ref().map(|statement| {
+            self.statements.push(**statement);
+            self.statements.len() - 1
+        });
+        ChargeRecord { key: named.key, quota, statement, cost: charge.cost }
+    }
+
+    pub(super) fn key_count(&self) -> usize {
+        self.keys.len()
+    }
+
+    pub(super) fn runs_script(&self) -> bool {
+        !self.is_reset
+    }
+
+    /// The indices of the jobs in the batch.
+    pub(crate) fn jobs(&self) -> impl Iterator<Item = usize> {
+        self.runs.iter().flat_map(|run| run.jobs.iter().copied())
+    }
+
+    /// With the script's body, the command also caches the script on the server that it reaches.
+    pub(crate) fn command(&self, clock: &Clock, with_body: bool) -> Cmd {
+        let keys = self.keys.iter().map(|key| &self.names[key.clone()]);
+        if self.is_reset {
+            // A plain DEL also works when memory is full, and on a key that the script cannot read.
+            let mut command = redis::cmd("DEL");
+            command.arg(Vec::from_iter(keys));
+            return command;
+        }
+        let mut argument =
+            Argument::new(clock, self.manual_time, &self.quotas, &self.statements, self.runs.len());
+        for run in &self.runs {
+            argument.add_request(run.operation, &run.charges, run.jobs.len());
+        }
+        let mut command =
+            script::command(with_body, self.keys.len(), self.names.len() + argument.bytes().len());
+        for key in keys {
+            command.arg(key);
+        }
+        command.arg(argument.bytes());
+        command
+    }
+
+    /// Answers the batch's jobs from Redis's `reply`. Gives `None` if that is not the script's.
+    pub(super) fn deliver(&self, reply: &Value, jobs: &mut [Queued]) -> Option<()> {
+        if self.is_reset {
+            for index in self.jobs() {
+                jobs[index].reply(Ok(Answer::default()));
+            }
+            return Some(());
+        }
+        let mut rows = Rows::new(reply)?;
+        let mut answers = Vec::new();
+        for run in &self.runs {
+            answers.clear();
+            answers.resize_with(run.jobs.len(), Answer::default);
+            let result = self.read_answers(run, &mut rows, &mut answers)?;
+            for (&index, answer) in run.jobs.iter().zip(answers.drain(..)) {
+                jobs[index].reply(result.clone().map(|()| answer).map_err(Failure::NotRun));
+            }
+        }
+        Some(())
+    }
+
+    /// Fills in one answer for each job of `run`. The script reports a run's last charge first.
+    fn read_answers(
+        &self,
+        run: &Run,
+        rows: &mut Rows<'_>,
+        answers: &mut [Answer],
+    ) -> Option<Result<(), StoreError>> {
+        for charge in run.charges.iter().rev() {
+            let (mut unanswered, burst) = (&mut answers[..], self.quotas[charge.quota].bounds.quota.burst());
+            while !unanswered.is_empty() {
+                let (admitted, count, mut reading) = match rows.next(burst)? {
+                    Row::Admitted(count, reading) => (true, count, Reading { taken: charge.cost, ..reading }),
+                    Row::Rest(reading) if run.operation == Operation::Force => {
+                        share_out_forced(reading, charge.cost, burst, unanswered);
+                        break;
+                    }
+                    Row::Rest(reading) => (false, unanswered.len(), reading),
+                    Row::BadKey => return Some(Err(self.bad_key(run, rows.problem))),
+                };
+                let (covered, rest) = unanswered.split_at_mut_checked(count)?;
+                // The row is as the last of its jobs saw the counter, and each before it saw more left.
+                for answer in covered.iter_mut().rev() {
+                    answer.admitted = admitted;
+                    answer.readings.insert(0, reading);
+                    if admitted {
+                        reading.remaining += charge.cost;
+                    }
+                }
+                unanswered = rest;
+            }
+        }
+        Some(Ok(()))
+    }
+
+    fn bad_key(&self, run: &Run, problem: &[u8]) -> StoreError {
+        let name =
+            |charge: &ChargeRecord| String::from_utf8_lossy(&self.names[self.keys[charge.key].clone()]);
+        let keys = run.charges.iter().map(name).collect::<Vec<_>>().join(" or ");
+        bad_key(&keys, &String::from_utf8_lossy(problem))
+    }
+}
+
+/// Gives each of equal forced charges its own part of their sum. Their row has the usage before them as its `retry`.
+fn share_out_forced(sum: Reading, cost: u64, burst: u64, answers: &mut [Answer]) {
+    let (mut before, count) = (sum.retry.min(sum.used), answers.len());
+    for (number, answer) in (1..).zip(answers) {
+        let used = if number == count { sum.used } else { sum.used.min(before + cost) };
+        answer.readings.push(Reading { retry: 0, taken: used - before, ..sum }.with_used(used, burst));
+        before = used;
+    }
+}

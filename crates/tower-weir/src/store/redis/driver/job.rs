@@ -1,0 +1,109 @@
+//! An operation on its way to Redis.
+
+use tokio::{sync::oneshot, time::Instant};
+
+use crate::{
+    model::{Charges, Clock},
+    store::{Answer, Operation, redis::failure::Failure},
+};
+
+/// Who waits for a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Caller {
+    /// A request, which takes a place in the queue.
+    Request,
+    /// Work that the outbox has already bounded. It never takes a request's place.
+    Background,
+}
+
+#[derive(Clone)]
+pub(crate) struct Job {
+    pub(crate) operation: Operation,
+    pub(crate) charges: Charges,
+    pub(crate) deadline: Instant,
+    pub(crate) caller: Caller,
+    /// A manual clock's time when the job was made, so that tests do not race the queue.
+    pub(super) manual_time: Option<u64>,
+    pub(crate) sharing: Sharing,
+}
+
+/// Which other jobs may go in the same script. The last two are for a Cluster slot that is being moved.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[cfg_attr(not(feature = "cluster"), allow(dead_code))]
+pub(crate) enum Sharing {
+    Any,
+    /// Only those on the same counter.
+    Alone,
+    /// The same, and the script follows an `ASKING` command.
+    Asking,
+}
+
+impl Job {
+    pub(crate) fn new(
+        operation: Operation,
+        charges: Charges,
+        deadline: Instant,
+        caller: Caller,
+        clock: &Clock,
+    ) -> Self {
+        Self { operation, charges, deadline, caller, manual_time: clock.manual_ms(), sharing: Sharing::Any }
+    }
+
+    /// Whether this corrects an earlier charge, and so matters even if nobody waits for it.
+    pub(super) fn is_settlement(&self) -> bool {
+        matches!(self.operation, Operation::Force | Operation::Refund { .. })
+    }
+}
+
+/// A time for which this process stood still.
+#[derive(Clone, Copy)]
+pub(super) struct Stall {
+    pub(super) length: std::time::Duration,
+    /// The deadline of a job that was made after the stall. None is postponed beyond it.
+    pub(super) latest_deadline: Instant,
+}
+
+pub(super) type Reply = oneshot::Receiver<Result<Answer, Failure>>;
+
+/// A job in the driver's hands, with the way back to its caller.
+pub(crate) struct Queued {
+    pub(crate) job: Job,
+    /// `None` once the caller has its result.
+    sender: Option<oneshot::Sender<Result<Answer, Failure>>>,
+    postponed: bool,
+}
+
+impl Queued {
+    pub(crate) fn new(job: Job) -> (Self, Reply) {
+        let (sender, reply) = oneshot::channel();
+        (Self { job, sender: Some(sender), postponed: false }, reply)
+    }
+
+    /// Gives the caller its result, unless it already has one.
+    pub(crate) fn reply(&mut self, result: Result<Answer, Failure>) {
+        if let Some(sender) = self.sender.take() {
+            let _ = sender.send(result);
+        }
+    }
+
+    pub(super) fn is_answered(&self) -> bool {
+        self.sender.is_none()
+    }
+
+    /// Whether there is no reason left to send the job.
+    pub(super) fn is_abandoned(&self) -> bool {
+        match &self.sender {
+            Some(sender) => sender.is_closed() && !self.job.is_settlement(),
+            None => true,
+        }
+    }
+
+    /// Gives back the time for which this process stood still. It does so only once, so that a
+    /// process that is always short of CPU still ends its requests.
+    pub(super) fn postpone(&mut self, stall: Stall) {
+        if !self.postponed && self.job.deadline < stall.latest_deadline {
+            self.job.deadline = stall.latest_deadline.min(self.job.deadline + stall.length);
+            self.postponed = true;
+        }
+    }
+}

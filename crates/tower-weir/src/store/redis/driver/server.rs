@@ -1,0 +1,96 @@
+//! The handle on one Redis server.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    job::{Caller, Job, Queued, Reply},
+    shared::Shared,
+    task,
+};
+use crate::store::{
+    Answer,
+    redis::{
+        background::{Background, Host},
+        connect::Connector,
+        failure::{Failure, driver_ended},
+        options::Options,
+    },
+};
+
+/// How long a driver on another runtime has to show that it is running, once a deadline has passed.
+const SIGN_OF_LIFE: Duration = Duration::from_millis(25);
+
+pub(crate) struct Server {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) connector: Arc<Connector>,
+    driver: Background,
+}
+
+impl Server {
+    pub(crate) fn new(connector: Connector, options: Arc<Options>) -> Self {
+        let shared = Arc::new(Shared::new(connector.to_string(), options));
+        Self { shared, connector: Arc::new(connector), driver: Background::default() }
+    }
+
+    /// Queues the job at once, so that the future does not have to hold it.
+    pub(crate) fn run(&self, job: Job) -> impl Future<Output = Result<Answer, Failure>> {
+        let (deadline, caller) = (job.deadline, job.caller);
+        let submitted = self.driver.ensure(|| self.new_driver()).and_then(|host| {
+            let (queued, reply) = Queued::new(job);
+            self.shared.submit(queued, host, Instant::now).map(|()| (host, reply))
+        });
+        async move {
+            match submitted.map_err(Failure::NotRun)? {
+                (Host::OtherRuntime, reply) => {
+                    Box::pin(self.wait_on_other_runtime(reply, deadline, caller)).await
+                }
+                // The driver keeps the deadline, which spares each request a timer.
+                (Host::CallersRuntime | Host::Unknown, reply) => received(reply).await,
+            }
+        }
+    }
+
+    /// Leaves the deadline to the driver for as long as that shows signs of life. If its runtime stands
+    /// still, the driver moves to this one, so that only the requests until then are affected.
+    async fn wait_on_other_runtime(
+        &self,
+        reply: Reply,
+        deadline: Instant,
+        caller: Caller,
+    ) -> Result<Answer, Failure> {
+        if caller == Caller::Background {
+            // The first poll may be in a destructor, on a runtime that is ending and has no timers left.
+            tokio::task::yield_now().await;
+        }
+        let mut reply = std::pin::pin!(received(reply));
+        if let Ok(result) = timeout_at(deadline, &mut reply).await {
+            return result;
+        }
+        loop {
+            let turns = self.shared.poke_driver();
+            if let Ok(result) = timeout_at(Instant::now() + SIGN_OF_LIFE, &mut reply).await {
+                return result;
+            }
+            if self.shared.poke_driver() == turns {
+                self.driver.take_over(|| self.new_driver());
+                return Err(Failure::DriverStalled);
+            }
+        }
+    }
+
+    fn new_driver(&self) -> impl Future<Output = ()> + use<> {
+        task::run(self.shared.clone(), self.connector.clone())
+    }
+}
+
+async fn received(reply: Reply) -> Result<Answer, Failure> {
+    reply.await.unwrap_or_else(|_| Err(Failure::MayHaveRun(driver_ended())))
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.shared.close();
+    }
+}

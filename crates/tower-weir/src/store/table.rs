@@ -1,0 +1,175 @@
+//! The one kind of local table: sharded, capped in bytes, and self-cleaning.
+
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
+use quick_cache::{DefaultHashBuilder, Lifecycle, Weighter, unsync::Cache};
+
+use crate::{
+    model::{Clock, CounterId, Now},
+    observe::{Problems, Reason},
+};
+
+pub(crate) const SHARDS: usize = 16;
+/// The bytes of an entry's key, links and index, and of the memory of evicted keys.
+const OVERHEAD: usize = 96;
+
+/// What a [`Table`] needs to know of its values.
+pub(crate) trait Expiring {
+    /// Whether the entry can go without anybody noticing.
+    fn is_stale(&self, now: Now) -> bool;
+
+    fn heap_size(&self) -> usize {
+        0
+    }
+}
+
+/// When full, a table forgets the keys that were seen only once first, so a flood of one-time
+/// clients does not free a busy one.
+pub(crate) struct Table<V>([Mutex<Shard<V>>; SHARDS]);
+
+pub(crate) struct Shard<V> {
+    cache: Cache<CounterId, V, Bytes, DefaultHashBuilder, Evictions>,
+    inserts_until_sweep: usize,
+    clock: Clock,
+}
+
+#[derive(Clone)]
+struct Bytes;
+
+impl<V: Expiring> Weighter<CounterId, V> for Bytes {
+    fn weight(&self, _: &CounterId, value: &V) -> u64 {
+        (OVERHEAD + size_of::<V>() + value.heap_size()) as u64
+    }
+}
+
+/// Reports the entries that are evicted while they still matter.
+#[derive(Clone)]
+struct Evictions {
+    clock: Clock,
+    problems: Option<Arc<Problems>>,
+}
+
+impl<V: Expiring> Lifecycle<CounterId, V> for Evictions {
+    type RequestState = ();
+
+    fn on_evict(&self, (): &mut (), _: CounterId, value: V) {
+        if let Some(problems) = &self.problems
+            && !value.is_stale(self.clock.now())
+        {
+            problems.uncounted(
+                Reason::Evicted,
+                "the table is full; raise `LimiterBuilder::max_memory`, or count in Redis",
+            );
+        }
+    }
+}
+
+impl<V: Expiring> Table<V> {
+    /// A table whose entries only save work, so that evicting one is no loss.
+    pub(crate) fn new(bytes: usize, clock: &Clock) -> Self {
+        Self::reporting_evictions(bytes, clock, None)
+    }
+
+    pub(crate) fn reporting_evictions(bytes: usize, clock: &Clock, problems: Option<Arc<Problems>>) -> Self {
+        let bytes = bytes / SHARDS;
+        let entries = bytes / (OVERHEAD + size_of::<V>());
+        let evictions = Evictions { clock: clock.clone(), problems };
+        Self(std::array::from_fn(|_| {
+            let cache =
+                Cache::with(entries, bytes as u64, Bytes, DefaultHashBuilder::default(), evictions.clone());
+            Mutex::new(Shard { cache, inserts_until_sweep: 0, clock: clock.clone() })
+        }))
+    }
+
+    pub(crate) fn lock(&self, id: CounterId) -> MutexGuard<'_, Shard<V>> {
+        self.lock_shard(id.shard(SHARDS))
+    }
+
+    pub(crate) fn lock_shard(&self, index: usize) -> MutexGuard<'_, Shard<V>> {
+        self.0[index].lock()
+    }
+}
+
+impl<V: Expiring> Shard<V> {
+    /// Reads an entry without counting that as a use of it.
+    pub(crate) fn peek(&self, id: CounterId) -> Option<&V> {
+        self.cache.peek(&id)
+    }
+
+    pub(crate) fn update<R>(&mut self, id: CounterId, change: impl FnOnce(&mut V) -> R) -> Option<R> {
+        let result = self.cache.get_mut(&id).map(|mut value| change(&mut value));
+        // An entry that grows in place evicts nothing by itself.
+        if self.cache.weight() > self.cache.capacity() {
+            self.cache.set_capacity(self.cache.capacity());
+        }
+        result
+    }
+
+    pub(crate) fn insert(&mut self, id: CounterId, value: V) {
+        // Stale entries are swept out after a quarter as many inserts as there are entries. That needs no
+        // task, and costs each insert about four looks at an entry.
+        if self.inserts_until_sweep == 0 {
+            let now = self.clock.now();
+            self.cache.retain(|_, value| !value.is_stale(now));
+            self.inserts_until_sweep = 64 + self.cache.len() / 4;
+        }
+        self.inserts_until_sweep -= 1;
+        self.cache.insert(id, value);
+    }
+
+    pub(crate) fn remove(&mut self, id: CounterId) {
+        self.cache.remove(&id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Charge, Key, Limit, ManualClock, Quota};
+
+    /// When it goes stale, and the heap that it claims.
+    impl Expiring for (u64, usize) {
+        fn is_stale(&self, now: Now) -> bool {
+            self.0 <= now.steady
+        }
+
+        fn heap_size(&self) -> usize {
+            self.1
+        }
+    }
+
+    fn ids(count: usize) -> Vec<CounterId> {
+        let limit = Limit::new("test", Quota::per_day(1));
+        (0..count).map(|n| Charge::new(&limit, &Key::id(n)).counter).collect()
+    }
+
+    fn sum(table: &Table<(u64, usize)>, of: impl Fn(&Shard<(u64, usize)>) -> u64) -> u64 {
+        (0..SHARDS).map(|index| of(&table.lock_shard(index))).sum()
+    }
+
+    #[test]
+    fn stale_entries_go_long_before_the_cap() {
+        let clock = ManualClock::default();
+        let table = Table::new(1 << 30, &clock.clone().into());
+        for (now, id) in (0..).zip(ids(50_000)) {
+            clock.set(std::time::Duration::from_millis(now));
+            table.lock(id).insert(id, (now + 10, 0));
+        }
+        assert!(sum(&table, |shard| shard.cache.len() as u64) < 2000);
+    }
+
+    #[test]
+    fn cap_holds_for_new_and_for_growing_entries() {
+        let table = Table::new(1 << 20, &Clock::default());
+        let ids = ids(50_000);
+        for &id in &ids {
+            table.lock(id).insert(id, (u64::MAX, 0));
+        }
+        assert!(sum(&table, |shard| shard.cache.weight()) <= 1 << 20);
+        for &id in &ids {
+            table.lock(id).update(id, |entry| entry.1 = 1000);
+        }
+        assert!(sum(&table, |shard| shard.cache.weight()) <= 1 << 20);
+    }
+}

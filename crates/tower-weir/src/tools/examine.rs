@@ -1,0 +1,238 @@
+//! Tries the real script on the real store, to find out before a deploy whether limits would be enforced.
+
+use std::{
+    fmt,
+    hash::{BuildHasher, RandomState},
+    time::{Duration, Instant, SystemTime},
+};
+
+use crate::{
+    limiter::{Denied, Limiter},
+    model::{Algorithm, ChangeError, Charge, FailurePolicy, Key, Limit, Quota, StoreError, StoreErrorKind},
+    rules::Rules,
+    store::redis::RedisStore,
+};
+
+/// The file's deadline is meant for a warm connection, so a first one gets this long.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// What [`Config::examine_store`](super::Config::examine_store) found. `Display` gives a line for each
+/// finding. The text is for people, and may change.
+#[derive(Clone, Debug, Default)]
+pub struct StoreReport {
+    lines: Vec<String>,
+    error: Option<String>,
+}
+
+impl StoreReport {
+    /// Why limits would not be enforced, and the fix. `None` if they would be.
+    pub fn error(&self) -> Option<&str> {
+        self.error.as_deref()
+    }
+}
+
+impl fmt::Display for StoreReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.lines.iter().try_for_each(|line| writeln!(f, "{line}"))
+    }
+}
+
+pub(crate) async fn examine(limiter: &Limiter, rules: &Rules, uses_system_clock: bool) -> StoreReport {
+    let mut report = StoreReport::default();
+    match limiter.redis_store() {
+        Some(store) => {
+            let trial = Trial { limiter, store, run: RandomState::new().hash_one(0) };
+            report.error = trial.run(rules, uses_system_clock, &mut report.lines).await.err();
+        }
+        None => {
+            report.lines.push("store: this process's memory, so there is nothing to connect to".to_owned())
+        }
+    }
+    report
+}
+
+struct Trial<'a> {
+    limiter: &'a Limiter,
+    store: &'a RedisStore,
+    /// Keeps our counters apart from those of another trial.
+    run: u64,
+}
+
+impl Trial<'_> {
+    async fn run(
+        &self,
+        rules: &Rules,
+        uses_system_clock: bool,
+        lines: &mut Vec<String>,
+    ) -> Result<(), String> {
+        self.connect().await.map_err(|error| with_fix(&error))?;
+        self.describe_servers(uses_system_clock, lines).await;
+
+        // Slots use no command that the default algorithm does not.
+        let mut algorithms = vec![Algorithm::default()];
+        for limit in rules.limits().filter(|limit| !limit.is_per_instance() && !limit.quota().is_concurrent())
+        {
+            if !algorithms.contains(&limit.quota().algorithm()) {
+                algorithms.push(limit.quota().algorithm());
+            }
+        }
+        for &algorithm in &algorithms {
+            self.try_algorithm(algorithm).await.map_err(|error| format!("{algorithm}: {error}"))?;
+        }
+        let names = Vec::from_iter(algorithms.iter().map(Algorithm::to_string));
+        lines.push(format!("ACL: allows charging, settling and resetting under {}", names.join(", ")));
+
+        match self.limiter.overrides().await {
+            Ok(live) => lines.push(format!("live overrides: {}", live.len())),
+            Err(ChangeError::Store(error)) => return Err(error.to_string()),
+            Err(ChangeError::Invalid(_)) => {}
+        }
+        self.try_routing().await?;
+        lines.insert(0, format!("topology: {}", self.store.topology()));
+        self.time_round_trips(lines).await
+    }
+
+    async fn connect(&self) -> Result<(), StoreError> {
+        let start = Instant::now();
+        loop {
+            let result = self.limiter.ping().await;
+            let is_late = |error: &StoreError| {
+                matches!(error.kind(), StoreErrorKind::Timeout | StoreErrorKind::Overloaded)
+            };
+            if !result.as_ref().is_err_and(is_late) || start.elapsed() > PATIENCE {
+                return result;
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    async fn describe_servers(&self, uses_system_clock: bool, lines: &mut Vec<String>) {
+        let clock = if uses_system_clock { "this machine's" } else { "Redis's TIME" };
+        for (server, facts) in self.store.facts().await {
+            let Ok(facts) = facts else {
+                lines.push(format!(
+                    "{server}: does not answer INFO, so its version and eviction policy are unknown"
+                ));
+                lines.push(format!("{server}: clock: {clock}"));
+                continue;
+            };
+            let version = match facts.get("valkey_version") {
+                Some(version) => format!("Valkey {version}"),
+                None => format!("Redis {}", facts.get("redis_version").unwrap_or("of an unknown version")),
+            };
+            lines.push(format!("{server}: version: {version}"));
+            lines.push(format!(
+                "{server}: eviction policy: {}",
+                facts.get("maxmemory_policy").unwrap_or("unknown")
+            ));
+            if facts.evicts_by().is_some() {
+                lines.push(format!(
+                    "warning: {server} may evict limiter keys; set maxmemory-policy to noeviction"
+                ));
+            }
+            let theirs =
+                facts.get("server_time_usec").and_then(|time| time.parse().ok()).map(Duration::from_micros);
+            let apart = theirs.map(|theirs| {
+                theirs.abs_diff(facts.read_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
+            });
+            let apart_text =
+                apart.map(|apart| format!("; the two machines are {} ms apart", apart.as_millis()));
+            lines.push(format!("{server}: clock: {clock}{}", apart_text.unwrap_or_default()));
+            if uses_system_clock && apart.is_some_and(|apart| apart > Duration::from_secs(1)) {
+                lines.push(
+                    "warning: an instance whose clock runs ahead frees quota early; keep the clocks in step"
+                        .to_owned(),
+                );
+            }
+        }
+    }
+
+    /// Uses every command that the algorithm can need.
+    async fn try_algorithm(&self, algorithm: Algorithm) -> Result<(), String> {
+        let burst = algorithm.is_bucket().then_some(3);
+        let quota = Quota::per_hour(3).shaped(algorithm, burst).map_err(|error| error.to_string())?;
+        let (limit, key) = (probe_limit(0, quota), self.key(0));
+        let reservation = self.limiter.reserve(&limit, &key, 2).await.map_err(|denied| refusal(&denied))?;
+        let is_enforced =
+            self.limiter.reserve(&limit, &key, 2).await.is_err_and(|denied| denied.store_error().is_none());
+        let settled = reservation.settle_and_wait(0).await;
+        let reset = self.limiter.reset(&limit, &key).await;
+        settled.and(reset).map_err(|error| with_fix(&error))?;
+        if is_enforced { Ok(()) } else { Err("a request over its limit was not denied".to_owned()) }
+    }
+
+    /// A proxy may send a whole script to the shard of its first key. Counters that were charged together
+    /// are then missing when each is read by itself.
+    async fn try_routing(&self) -> Result<(), String> {
+        let quota = Quota::per_minute(1);
+        let by_key = Vec::from_iter((1..=16).map(|n| (probe_limit(0, quota), self.key(n))));
+        let by_limit = Vec::from_iter((1..=16).map(|n| (probe_limit(n, quota), self.key(0))));
+        let trials = [
+            (by_key, "set `sharded = true` in [store]"),
+            (by_limit, "have it route by what stands in braces, as twemproxy does with `hash_tag: \"{}\"`"),
+        ];
+        for (counters, fix) in trials {
+            let charges = counters.iter().map(|(limit, key)| Charge::new(limit, key));
+            self.limiter.check_all(charges).await.map_err(|denied| refusal(&denied))?;
+            for (limit, key) in &counters {
+                let usage = self.limiter.peek(limit, key).await.map_err(|error| with_fix(&error))?;
+                if usage.remaining() > 0 {
+                    return Err(format!(
+                        "this endpoint has shards behind it, and sends keys to the wrong ones; {fix}"
+                    ));
+                }
+                self.limiter.reset(limit, key).await.map_err(|error| with_fix(&error))?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn time_round_trips(&self, lines: &mut Vec<String>) -> Result<(), String> {
+        let (limit, mut times) = (probe_limit(0, Quota::per_minute(1)), Vec::new());
+        for n in 0..9 {
+            let start = Instant::now();
+            self.limiter.peek(&limit, &self.key(n)).await.map_err(|error| with_fix(&error))?;
+            times.push(start.elapsed());
+        }
+        times.sort();
+        let (median, deadline) = (times[times.len() / 2], self.store.timeout());
+        lines.push(format!(
+            "round trip: {:.2} ms, with a deadline of {deadline:?}",
+            median.as_secs_f64() * 1e3
+        ));
+        if median > deadline / 2 {
+            lines.push(
+                "warning: the round trip takes over half of the deadline; raise `timeout` in [store]"
+                    .to_owned(),
+            );
+        }
+        Ok(())
+    }
+
+    fn key(&self, n: u32) -> Key {
+        Key::id(format_args!("{:x}-{n}", self.run))
+    }
+}
+
+fn probe_limit(n: u32, quota: Quota) -> Limit {
+    Limit::new(format!("weir-probe-{n}"), quota).on_failure(FailurePolicy::Closed)
+}
+
+fn refusal(denied: &Denied) -> String {
+    denied.store_error().map_or_else(|| format!("a new counter had no room: {denied}"), with_fix)
+}
+
+/// Most errors name their own fix.
+fn with_fix(error: &StoreError) -> String {
+    let fix = match error.kind() {
+        StoreErrorKind::Connection => "; check the address, and whether it needs rediss://",
+        StoreErrorKind::Timeout | StoreErrorKind::Overloaded => {
+            "; check the address, or raise `timeout` in [store]"
+        }
+        StoreErrorKind::Server | StoreErrorKind::Auth => {
+            "; if the host refuses TIME in scripts, set clock = \"system\" in [store]"
+        }
+        _ => "",
+    };
+    format!("{error}{fix}")
+}

@@ -1,0 +1,8 @@
+//! What the commands of an operator are built on. Nothing on the way of a request imports it.
+
+#[cfg(feature = "toml")]
+pub(crate) mod examine;
+pub mod replay;
+
+#[cfg(feature = "toml")]
+pub use self::examine::StoreReport;

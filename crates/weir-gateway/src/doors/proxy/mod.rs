@@ -1,0 +1,164 @@
+//! The proxy: it has each request decided, and forwards an admitted one to the upstream.
+
+mod download;
+mod error;
+mod headers;
+mod pool;
+mod read_after_close;
+mod tunnel;
+mod upload;
+mod upstream;
+
+use std::{convert::Infallible, future::poll_fn, net::SocketAddr, sync::Arc, time::Duration};
+
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use http::{
+    HeaderValue, Method, Request, Response, StatusCode, Version,
+    header::{CONNECTION, EXPECT},
+};
+use http_body_util::{Either, Full};
+use hyper::{
+    body::Incoming,
+    service::{Service, service_fn},
+};
+use tower::Layer;
+use tower_weir::{Allowed, BoxError, ClientIp, PeerAddr, RateLimitLayer, ResponseBody};
+
+use self::{download::Download, error::ProxyError, headers::Peer, upload::Upload, upstream::Upstream};
+use crate::{lifetime::Lifetime, server::Settings};
+
+type Body = Either<Download, Full<Bytes>>;
+
+pub(crate) struct Proxy {
+    destination: ArcSwap<Destination>,
+    lifetime: Lifetime,
+}
+
+/// What a reload can change.
+struct Destination {
+    upstream: Arc<Upstream>,
+    timeout: Duration,
+    client_ip: ClientIp,
+}
+
+impl Destination {
+    /// Keeps the `current` upstream, with its connections, if that has not changed.
+    fn new(settings: &Settings, current: Option<&Arc<Upstream>>) -> Result<Self, BoxError> {
+        let uri = settings
+            .upstream
+            .as_ref()
+            .ok_or("`upstream` is missing; add upstream = \"http://127.0.0.1:3000\"")?;
+        let upstream = match current {
+            Some(upstream) if upstream.uri == *uri => upstream.clone(),
+            _ => Arc::new(Upstream::new(uri.clone())?),
+        };
+        Ok(Self {
+            upstream,
+            timeout: settings.upstream_timeout,
+            client_ip: settings.config.rules().client_ip().clone(),
+        })
+    }
+}
+
+impl Proxy {
+    pub(crate) fn new(settings: &Settings, lifetime: Lifetime) -> Result<Self, BoxError> {
+        Ok(Self { destination: ArcSwap::from_pointee(Destination::new(settings, None)?), lifetime })
+    }
+
+    pub(crate) fn update(&self, settings: &Settings) -> Result<(), BoxError> {
+        self.destination
+            .store(Arc::new(Destination::new(settings, Some(&self.destination.load().upstream))?));
+        Ok(())
+    }
+
+    /// The service for one connection.
+    pub(crate) fn service(
+        self: &Arc<Self>,
+        layer: &RateLimitLayer,
+        peer: SocketAddr,
+    ) -> impl Service<
+        Request<Incoming>,
+        Response = Response<ResponseBody<Body>>,
+        Error = Infallible,
+        Future: Send,
+    > + use<> {
+        let client = Arc::new(Client { proxy: self.clone(), peer: Peer::new(peer.ip()) });
+        let limited = layer.layer(tower::service_fn(move |request| client.clone().forward(request)));
+        service_fn(move |request: Request<Incoming>| {
+            let (mut head, body) = request.into_parts();
+            let (upload, is_http1) = (Upload::new(body), head.version < Version::HTTP_2);
+            // Reading the body would tell a client that has asked to go ahead and send it.
+            let reads_ahead = !upload.is_empty() && !head.headers.contains_key(EXPECT);
+            let limited = headers::check(&head).map(|()| {
+                head.extensions.insert(PeerAddr::new(peer));
+                headers::prepare_for_limiter(&mut head);
+                // The proxy is always ready.
+                tower::Service::call(&mut limited.clone(), Request::from_parts(head, upload.clone()))
+            });
+            async move {
+                let refusal = |error: ProxyError| error.into_response(None).map(ResponseBody::from);
+                let mut response = match limited {
+                    Ok(limited) => tokio::select! {
+                        biased;
+                        () = poll_fn(|cx| upload.poll_read_ahead(cx)), if reads_ahead => refusal(ProxyError::Body),
+                        Ok(response) = limited => response,
+                    },
+                    Err(error) => refusal(error),
+                };
+                // A client's pool must know that the connection ends with a body that was refused.
+                if is_http1 && response.status().as_u16() >= 400 && upload.is_far_from_read() {
+                    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                }
+                Ok(response)
+            }
+        })
+    }
+}
+
+/// The proxy as one connection uses it.
+struct Client {
+    proxy: Arc<Proxy>,
+    peer: Peer,
+}
+
+impl Client {
+    async fn forward(self: Arc<Self>, request: Request<Upload>) -> Result<Response<Body>, Infallible> {
+        let (head, upload) = request.into_parts();
+        let grpc = headers::grpc_type(&head).cloned();
+        Ok(match self.try_forward(Request::from_parts(head, upload)).await {
+            Ok(response) => response.map(Either::Left),
+            Err(error) => error.into_response(grpc).map(|body| Either::Right(body.into())),
+        })
+    }
+
+    async fn try_forward(&self, mut request: Request<Upload>) -> Result<Response<Download>, ProxyError> {
+        if request.method() == Method::CONNECT {
+            return Err(ProxyError::Target);
+        }
+        let destination = self.proxy.destination.load_full();
+        let downstream = headers::asks_for_websocket(&request).then(|| hyper::upgrade::on(&mut request));
+        // A tunnel outlives its response, so it takes the request's slots along.
+        let permit = downstream.as_ref().and_then(|_| request.extensions().get().map(Allowed::permit));
+        let (mut head, upload) = request.into_parts();
+        let trusted = destination.client_ip.trusts(self.peer.address);
+        headers::prepare_request(&mut head, &self.peer, trusted, downstream.is_some());
+
+        let response = destination.upstream.send(head, &upload);
+        let mut response = upload.unless_stalled(destination.timeout, response).await??;
+        if headers::is_coded(response.headers()) {
+            return Err(ProxyError::CodedResponse);
+        }
+        let switching = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+        if switching {
+            let downstream = downstream.ok_or(ProxyError::UnaskedUpgrade)?;
+            self.proxy.lifetime.tasks.spawn(tunnel::run(
+                downstream,
+                hyper::upgrade::on(&mut response),
+                permit,
+            ));
+        }
+        headers::prepare_response(&mut response, switching);
+        Ok(response)
+    }
+}

@@ -1,0 +1,184 @@
+//! Pooled connections to the one upstream: HTTP/2 for gRPC, and HTTP/1.1 for the rest.
+
+use std::{error::Error, sync::Arc, time::Duration};
+
+use h2::Reason;
+use http::{
+    Extensions, HeaderValue, Request, Response, Uri, Version,
+    header::{CONNECTION, CONTENT_LENGTH, HOST, TE, TRANSFER_ENCODING},
+    request::Parts,
+    uri::Authority,
+};
+use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::{TokioExecutor, TokioTimer},
+};
+use rustls::{ClientConfig, RootCertStore};
+use thread_local::ThreadLocal;
+use tower_weir::BoxError;
+
+use super::{
+    download::Download,
+    error::{ProxyError, causes},
+    headers::grpc_type,
+    pool::{IDLE_TIMEOUT, Pool},
+    read_after_close,
+    upload::{Attempt, Upload},
+};
+
+pub(super) struct Upstream {
+    pub(super) uri: Uri,
+    /// For a request that names no host.
+    host: HeaderValue,
+    tls: ClientConfig,
+    /// Each worker has its own, so that a request never leaves its thread.
+    pools: ThreadLocal<Pools>,
+}
+
+struct Pools {
+    http1: Arc<Pool>,
+    http2: Client<HttpsConnector<read_after_close::Connector>, Attempt>,
+}
+
+impl Pools {
+    fn new(tls: &ClientConfig) -> Self {
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        tcp.set_keepalive(Some(Duration::from_secs(30)));
+        tcp.set_connect_timeout(Some(Duration::from_secs(10)));
+
+        let connector = || HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_or_http();
+        let http2 = Client::builder(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            // Calls share a connection, so clients that stop reading must not use up its window.
+            .http2_initial_connection_window_size(i32::MAX as u32)
+            .http2_initial_stream_window_size(256 << 10)
+            .http2_only(true)
+            .build(connector().enable_http2().wrap_connector(read_after_close::connector(tcp.clone())));
+        Self { http1: Pool::start(connector().enable_http1().wrap_connector(tcp)), http2 }
+    }
+}
+
+impl Upstream {
+    pub(super) fn new(uri: Uri) -> Result<Self, BoxError> {
+        let tls = tls_config(uri.scheme_str() == Some("https"))?;
+        let host = uri.authority().map_or("", Authority::as_str).parse()?;
+        Ok(Self { uri, host, tls, pools: ThreadLocal::new() })
+    }
+
+    pub(super) async fn send(
+        &self,
+        mut head: Parts,
+        upload: &Upload,
+    ) -> Result<Response<Download>, ProxyError> {
+        // Only the path and query come from the request, so it can never choose the server.
+        let target =
+            head.uri.path_and_query().filter(|target| target.path().starts_with('/') || *target == "*");
+        let target = target.cloned().ok_or(ProxyError::Target)?;
+        let pools = self.pools.get_or(|| Pools::new(&self.tls));
+        head.extensions = Extensions::new();
+        if head.version == Version::HTTP_2
+            && grpc_type(&head).is_some_and(|kind| !kind.as_bytes().starts_with(b"application/grpc-web"))
+        {
+            let mut uri = self.uri.clone().into_parts();
+            uri.path_and_query = Some(target);
+            head.uri = Uri::from_parts(uri).map_err(|_| ProxyError::Target)?;
+            // HTTP/2 forbids a Host that differs from the authority.
+            head.headers.remove(HOST);
+            return Box::pin(send_grpc(&pools.http2, head, upload)).await;
+        }
+
+        (head.uri, head.version) = (target.into(), Version::HTTP_11);
+        head.headers.entry(HOST).or_insert_with(|| self.host.clone());
+        if head.headers.contains_key(TE) {
+            head.headers.append(CONNECTION, HeaderValue::from_static("te"));
+        }
+        // Otherwise hyper drops the body of a GET whose length it does not know.
+        if !upload.is_empty() && !head.headers.contains_key(CONTENT_LENGTH) {
+            head.headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
+        self.send_http1(&pools.http1, head, upload).await
+    }
+
+    /// The upstream can close an idle connection just as a request arrives. That request goes again on a new one, if
+    /// it was never sent or is idempotent.
+    async fn send_http1(
+        &self,
+        pool: &Arc<Pool>,
+        head: Parts,
+        upload: &Upload,
+    ) -> Result<Response<Download>, ProxyError> {
+        let (mut request, mut reused) =
+            (Request::from_parts(head, upload.attempt().ok_or(ProxyError::Body)?), pool.reuse());
+        loop {
+            let is_reused = reused.is_some();
+            let mut loan = match reused.take() {
+                Some(loan) => loan,
+                None => Box::pin(pool.connect(&self.uri)).await.map_err(ProxyError::Unreachable)?,
+            };
+            let Some(sender) = loan.sender() else { continue };
+            let (head, body) = request.into_parts();
+            let copy = (is_reused && head.method.is_idempotent()).then(|| head.clone());
+            let mut failure = match sender.try_send_request(Request::from_parts(head, body)).await {
+                Ok(response) => return Ok(response.map(|body| Download::new(body, Some(loan)))),
+                Err(failure) => failure,
+            };
+            let (unsent, error) = (failure.take_message().filter(|_| is_reused), failure.into_error());
+            let again = || {
+                Some(Request::from_parts(
+                    copy.filter(|_| !error.is_user() && !error.is_parse())?,
+                    upload.attempt()?,
+                ))
+            };
+            request = unsent.or_else(again).ok_or_else(|| ProxyError::sending(error.into()))?;
+        }
+    }
+}
+
+/// An upstream retires a connection with GOAWAY, which says which calls it has not begun. Those go again.
+async fn send_grpc(
+    client: &Client<HttpsConnector<read_after_close::Connector>, Attempt>,
+    head: Parts,
+    upload: &Upload,
+) -> Result<Response<Download>, ProxyError> {
+    const MAX_ATTEMPTS: u32 = 16;
+    let never_ran = |cause: &(dyn Error + 'static)| match (
+        cause.downcast_ref::<h2::Error>(),
+        cause.downcast_ref::<hyper::Error>(),
+    ) {
+        (Some(error), _) => {
+            error.is_remote()
+                && error.reason()
+                    == Some(if error.is_go_away() { Reason::NO_ERROR } else { Reason::REFUSED_STREAM })
+        }
+        (_, error) => error.is_some_and(|error| error.is_canceled() || error.is_closed()),
+    };
+    let (mut body, mut attempts) = (upload.attempt().ok_or(ProxyError::Body)?, 1);
+    loop {
+        let error = match client.request(Request::from_parts(head.clone(), body)).await {
+            Ok(response) => return Ok(response.map(|body| Download::new(body, None))),
+            Err(error) => error,
+        };
+        let again =
+            (attempts < MAX_ATTEMPTS && causes(&error).any(never_ran)).then(|| upload.attempt()).flatten();
+        (body, attempts) = (again.ok_or_else(|| ProxyError::sending(error.into()))?, attempts + 1);
+    }
+}
+
+/// A plain upstream must not need the machine to have root certificates.
+fn tls_config(https: bool) -> Result<ClientConfig, BoxError> {
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+    let builder = if https {
+        builder
+            .with_native_roots()
+            .map_err(|error| format!("{error}; install root certificates, or set SSL_CERT_FILE"))?
+    } else {
+        builder.with_root_certificates(RootCertStore::empty())
+    };
+    Ok(builder.with_no_client_auth())
+}

@@ -1,0 +1,36 @@
+//! Bare `weir`: the real gateway, in front of an upstream of its own.
+
+use std::{convert::Infallible, io::Write, path::Path, time::Duration};
+
+use http::Response;
+use http_body_util::Full;
+use hyper::body::Bytes;
+use tower_weir::{BoxError, config::Config};
+
+use super::{
+    listener::Listener,
+    serve::Gateway,
+    settings::{self, Settings},
+};
+use crate::lifetime::Lifetime;
+
+pub(crate) async fn run(listen: &str) -> Result<(), BoxError> {
+    let listen = settings::address(listen)?;
+    let upstream = Listener::bind(([127, 0, 0, 1], 0).into())?;
+    let config = Config::parse(&format!(
+        "listen = '{listen}'\nupstream = 'http://{}'\n[[limit]]\nname = 'demo'\nrate = '10/min'\n",
+        upstream.address
+    ))?;
+    let hello =
+        async |_| Ok::<_, Infallible>(Response::new(Full::new(Bytes::from("Hello from behind the weir.\n"))));
+    upstream.serve(&Lifetime::default(), move |_| hyper::service::service_fn(hello));
+
+    let gateway = Gateway::start(&Settings::read(config, Path::new(""))?).await?;
+    let _ = writeln!(
+        std::io::stdout(),
+        "Each client gets 10 requests a minute. Run this 11 times:\n\n    curl -i http://{}/\n",
+        gateway.doors.addresses[0]
+    );
+    gateway.run_until_stopped(Duration::ZERO, Duration::from_secs(1)).await;
+    Ok(())
+}

@@ -1,0 +1,17 @@
+//! A running gateway: starting, accepting, reloading and stopping, for every front door alike.
+
+mod admin;
+mod capacity;
+pub(crate) mod demo;
+mod listener;
+pub(crate) mod logging;
+mod open_doors;
+mod reload;
+pub(crate) mod serve;
+mod settings;
+mod workers;
+
+pub(crate) use self::{
+    logging::Format,
+    settings::{DEFAULT_LISTEN, Settings},
+};

@@ -1,0 +1,131 @@
+//! The front doors of a running gateway. They share one limiter, one set of workers, and one way to stop.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use tower_weir::{BoxError, Limiter, RateLimitLayer};
+
+use super::{
+    capacity::Capacity,
+    listener::Listener,
+    settings::{Settings, reaches},
+    workers::Workers,
+};
+#[cfg(feature = "envoy")]
+use crate::doors::Envoy;
+use crate::{
+    doors::{ForwardAuth, Proxy},
+    lifetime::Lifetime,
+};
+
+pub(crate) struct Doors {
+    /// Where each listens, the proxy first.
+    pub(crate) addresses: Vec<SocketAddr>,
+    admin: Option<SocketAddr>,
+    limiter: Limiter,
+    /// Envoy's door has no use for one.
+    layer: Option<RateLimitLayer>,
+    proxy: Option<Arc<Proxy>>,
+    forward_auth: Option<Arc<ForwardAuth>>,
+    #[cfg(feature = "envoy")]
+    envoy: Option<Arc<Envoy>>,
+}
+
+impl Doors {
+    pub(crate) async fn open(
+        settings: &Settings,
+        limiter: &Limiter,
+        admin: Option<SocketAddr>,
+        workers: &Workers,
+        lifetime: &Lifetime,
+    ) -> Result<Self, BoxError> {
+        let capacity = Capacity::from_file_limit();
+        let bind = |address| Listener::bind(address).map(|listener| listener.spread_over(workers, &capacity));
+        // All are bound before any serves, so that a port that is taken stops the start.
+        let listeners = settings.listeners().map(bind).collect::<Result<Vec<_>, _>>()?;
+        let has_http = settings.upstream.is_some() || settings.forward_auth.is_some();
+        let doors = Self {
+            addresses: listeners.iter().map(|listener| listener.address).collect(),
+            admin,
+            limiter: limiter.clone(),
+            layer: has_http.then(|| RateLimitLayer::new(limiter.clone(), settings.config.rules())),
+            proxy: settings
+                .upstream
+                .as_ref()
+                .map(|_| Proxy::new(settings, lifetime.clone()))
+                .transpose()?
+                .map(Arc::new),
+            forward_auth: settings.forward_auth.map(|_| Arc::new(ForwardAuth::new(settings))),
+            #[cfg(feature = "envoy")]
+            envoy: match settings.envoy_listen {
+                Some(_) => Some(Arc::new(
+                    Envoy::new(limiter.clone(), settings.config.uses_redis(), settings.envoy.clone()).await,
+                )),
+                None => None,
+            },
+        };
+
+        log_warnings(settings);
+        let (store, mut listeners) =
+            (if settings.config.uses_redis() { "redis" } else { "memory" }, listeners.into_iter());
+        let mut next = |door: &str| {
+            listeners
+                .next()
+                .inspect(|listener| tracing::info!(address = %listener.address, door, store, "listening"))
+        };
+        if let Some((proxy, layer)) = doors.proxy.clone().zip(doors.layer.clone())
+            && let Some(listener) = next("proxy")
+        {
+            listener.serve(lifetime, move |peer| proxy.service(&layer, peer));
+        }
+        if let Some((forward_auth, layer)) = doors.forward_auth.clone().zip(doors.layer.clone())
+            && let Some(listener) = next("forward_auth")
+        {
+            listener.serve(lifetime, move |peer| forward_auth.service(&layer, peer));
+        }
+        #[cfg(feature = "envoy")]
+        if let Some((envoy, listener)) = doors.envoy.clone().zip(next("envoy")) {
+            listener.serve(lifetime, move |_| envoy.service());
+        }
+        Ok(doors)
+    }
+
+    /// Applies all of the new settings, or none.
+    pub(crate) fn update(&self, settings: &Settings) -> Result<(), BoxError> {
+        // The file may name other listeners than those that run.
+        let mut own = self.addresses.iter().chain(&self.admin);
+        if settings.upstream.as_ref().is_some_and(|upstream| own.any(|own| reaches(upstream, *own))) {
+            return Err("`upstream` leads to one of the running listeners".into());
+        }
+        if self.forward_auth.is_some() && settings.forward_auth.is_none() {
+            return Err("`forward_auth` is missing, and its door is open; put it back, or restart".into());
+        }
+        #[cfg(feature = "envoy")]
+        if self.envoy.is_some() && settings.envoy_listen.is_none() {
+            return Err("[envoy] is missing, and its door is open; put it back, or restart".into());
+        }
+        if let Some(proxy) = &self.proxy {
+            proxy.update(settings)?;
+        }
+        self.forward_auth.iter().for_each(|door| door.update(settings));
+        self.layer.iter().for_each(|layer| layer.set_rules(settings.config.rules()));
+        #[cfg(feature = "envoy")]
+        self.envoy.iter().for_each(|door| door.update(settings.envoy.clone()));
+        settings.config.renew_credentials(&self.limiter);
+        log_warnings(settings);
+        Ok(())
+    }
+
+    /// Tells those who ask about health that a stop is coming.
+    pub(crate) async fn announce_stop(&self) {
+        #[cfg(feature = "envoy")]
+        if let Some(envoy) = &self.envoy {
+            envoy.announce_stop().await;
+        }
+    }
+}
+
+fn log_warnings(settings: &Settings) {
+    for warning in &settings.warnings {
+        tracing::warn!("{warning}");
+    }
+}

@@ -1,0 +1,82 @@
+//! The gateway from start to stop.
+
+use std::{
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
+    time::{sleep, timeout},
+};
+use tower_weir::{BoxError, Limiter};
+
+use super::{admin, open_doors::Doors, reload::Reloader, settings::Settings, workers::Workers};
+use crate::lifetime::Lifetime;
+
+pub(crate) async fn file(
+    path: PathBuf,
+    drain_delay: Duration,
+    drain_timeout: Duration,
+) -> Result<(), BoxError> {
+    let reloader = Reloader::new(path.clone())?;
+    let settings = Settings::load(&path)?;
+    let gateway = Gateway::start(&settings).await?;
+    tokio::spawn(reloader.run(settings, gateway.doors.clone()));
+    gateway.run_until_stopped(drain_delay, drain_timeout).await;
+    Ok(())
+}
+
+pub(crate) struct Gateway {
+    pub(crate) doors: Arc<Doors>,
+    limiter: Limiter,
+    is_ready: Arc<AtomicBool>,
+    lifetime: Lifetime,
+    stop_signals: [Signal; 2],
+    _workers: Workers,
+}
+
+impl Gateway {
+    pub(crate) async fn start(settings: &Settings) -> Result<Self, BoxError> {
+        if settings.listeners().next().is_none() {
+            return Err("`upstream` is missing; add upstream = \"http://127.0.0.1:3000\", or another front door: `forward_auth` or [envoy]".into());
+        }
+        let stop_signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+        let (lifetime, workers, is_ready) =
+            (Lifetime::default(), Workers::start()?, Arc::new(AtomicBool::new(false)));
+        let admin = settings.admin.map(|address| admin::start(address, is_ready.clone())).transpose()?;
+        let limiter = settings.config.limiter()?;
+        // The first requests should already have any live overrides. The limiter reports a Redis that is away.
+        let _ = timeout(Duration::from_secs(2), limiter.overrides()).await;
+        let doors = Arc::new(Doors::open(settings, &limiter, admin, &workers, &lifetime).await?);
+        is_ready.store(true, Relaxed);
+        Ok(Self { doors, limiter, is_ready, lifetime, stop_signals, _workers: workers })
+    }
+
+    pub(crate) async fn run_until_stopped(mut self, drain_delay: Duration, drain_timeout: Duration) {
+        let [terminate, interrupt] = &mut self.stop_signals;
+        let mut stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+        stop().await;
+        self.is_ready.store(false, Relaxed);
+        self.doors.announce_stop().await;
+        tracing::info!(delay = ?drain_delay, timeout = ?drain_timeout, "stopping; finishing the requests in flight");
+        let finish = async {
+            // A load balancer needs time to see that, and sends new connections until it has.
+            sleep(drain_delay).await;
+            let is_drained = timeout(drain_timeout, self.lifetime.drain()).await.is_ok();
+            self.limiter.flush().await;
+            is_drained
+        };
+        tokio::select! {
+            is_drained = finish => match is_drained {
+                true => tracing::info!("stopped"),
+                false => tracing::warn!("stopped, cutting off the requests that were left"),
+            },
+            () = stop() => tracing::warn!("stopped at once on a second signal"),
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! The top-level keys of the rules file.
+
+#[cfg(feature = "envoy")]
+use std::sync::Arc;
+use std::{
+    net::{Ipv4Addr, SocketAddr, ToSocketAddrs},
+    path::Path,
+    time::Duration,
+};
+
+use http::Uri;
+use tower_weir::{
+    BoxError,
+    config::{Config, parse_duration},
+};
+
+#[cfg(feature = "envoy")]
+use crate::doors::envoy;
+
+pub(crate) const DEFAULT_LISTEN: &str = "127.0.0.1:8080";
+
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub(crate) config: Config,
+    pub(crate) listen: SocketAddr,
+    /// A file without a front door is still good for an application, and for every command but `serve`.
+    pub(crate) upstream: Option<Uri>,
+    pub(crate) upstream_timeout: Duration,
+    pub(crate) forward_auth: Option<SocketAddr>,
+    pub(crate) envoy_listen: Option<SocketAddr>,
+    #[cfg(feature = "envoy")]
+    pub(crate) envoy: Arc<envoy::Settings>,
+    pub(crate) admin: Option<SocketAddr>,
+    /// What is doubtful in the gateway's own settings.
+    pub(crate) warnings: Vec<String>,
+}
+
+impl Settings {
+    pub(crate) fn load(path: &Path) -> Result<Self, BoxError> {
+        Self::read(Config::load(path)?, path)
+    }
+
+    #[cfg_attr(not(feature = "envoy"), allow(unused_variables))]
+    pub(crate) fn read(config: Config, path: &Path) -> Result<Self, BoxError> {
+        let listen =
+            config.gateway_setting("listen", address)?.map_or_else(|| address(DEFAULT_LISTEN), Ok)?;
+        let has_upstream = config.gateway_setting("upstream", |_| Ok::<_, String>(()))?.is_some();
+        let mut own = Vec::from_iter(has_upstream.then_some(("listen", listen)));
+        let mut listener = |key: &'static str| {
+            config.gateway_setting(key, |text| {
+                let address = address(text)?;
+                if let Some((other, _)) =
+                    own.iter().find(|(_, known)| *known == address && address.port() != 0)
+                {
+                    return Err(format!("it is the same as `{other}`; choose another port"));
+                }
+                own.push((key, address));
+                Ok(address)
+            })
+        };
+        let (admin, forward_auth, envoy_listen) =
+            (listener("admin")?, listener("forward_auth")?, listener("envoy.listen")?);
+        let upstream = config.gateway_setting("upstream", |text| upstream(text, &own))?;
+        let upstream_timeout =
+            config.gateway_setting("upstream_timeout", parse_duration)?.unwrap_or(Duration::from_secs(60));
+
+        let mut warnings = Vec::new();
+        if forward_auth.is_some() {
+            check_forward_auth(&config, has_upstream, &mut warnings)?;
+        }
+        #[cfg(not(feature = "envoy"))]
+        config.gateway_setting("envoy.listen", |_| {
+            Err::<(), _>(
+                "this `weir` was built without its `envoy` feature; build it with the default features",
+            )
+        })?;
+        #[cfg(feature = "envoy")]
+        let envoy = Arc::new(envoy::Settings::read(&config, path, &mut warnings)?);
+        Ok(Self {
+            config,
+            listen,
+            upstream,
+            upstream_timeout,
+            forward_auth,
+            envoy_listen,
+            #[cfg(feature = "envoy")]
+            envoy,
+            admin,
+            warnings,
+        })
+    }
+
+    /// The address of each front door.
+    pub(crate) fn listeners(&self) -> impl Iterator<Item = SocketAddr> {
+        [self.upstream.as_ref().map(|_| self.listen), self.forward_auth, self.envoy_listen]
+            .into_iter()
+            .flatten()
+    }
+
+    /// The settings that differ from `running` and cannot change while it runs.
+    pub(crate) fn need_restart(&self, running: &Self) -> impl Iterator<Item = &'static str> {
+        let settings = [
+            ("listen", self.listen != running.listen),
+            ("upstream", self.upstream.is_some() != running.upstream.is_some()),
+            ("forward_auth", self.forward_auth != running.forward_auth),
+            ("envoy.listen", self.envoy_listen != running.envoy_listen),
+            ("admin", self.admin != running.admin),
+            ("[store]", self.config.needs_new_limiter(&running.config)),
+        ];
+        settings.into_iter().filter(|(_, has_changed)| *has_changed).map(|(name, _)| name)
+    }
+}
+
+fn check_forward_auth(
+    config: &Config,
+    has_upstream: bool,
+    warnings: &mut Vec<String>,
+) -> Result<(), BoxError> {
+    config.gateway_setting("forward_auth", |_| match config.rules().client_ip().trusts_any() {
+        true => Ok(()),
+        false => Err(r#"only trusted proxies may call it; name yours in [client_ip], as in trusted_proxies = ["127.0.0.1"]"#),
+    })?;
+    if let Some(limit) = config.needs_response() {
+        let problem = format!("{limit}, which `forward_auth` cannot do, as it never sees the response");
+        if !has_upstream {
+            return Err(format!("{problem}; remove that, or use `upstream`").into());
+        }
+        warnings.push(format!("{problem}; there, every call counts as a 200 that ends at once"));
+    }
+    Ok(())
+}
+
+pub(crate) fn address(text: &str) -> Result<SocketAddr, String> {
+    let text = text.trim();
+    let local = text.strip_prefix("localhost:").and_then(|port| port.parse().ok());
+    let parsed = local.map_or_else(|| text.parse(), |port| Ok((Ipv4Addr::LOCALHOST, port).into()));
+    parsed.map_err(|_| {
+        format!("invalid address {text:?}; write an IP address and a port, such as \"0.0.0.0:8080\"")
+    })
+}
+
+/// The text is never quoted back, as it may hold a password.
+fn upstream(text: &str, own: &[(&str, SocketAddr)]) -> Result<Uri, &'static str> {
+    const FORM: &str = "write a scheme, a host and a port, such as \"http://127.0.0.1:3000\"";
+    let uri: Uri = text.trim().parse().map_err(|_| FORM)?;
+    let (Some("http" | "https"), Some(authority)) = (uri.scheme_str(), uri.authority()) else {
+        return Err(FORM);
+    };
+    if authority.as_str().contains('@') {
+        return Err("it cannot hold a user or a password; remove them");
+    }
+    if uri.path() != "/" || uri.query().is_some() {
+        return Err("requests keep their own path and query; remove what follows the port");
+    }
+    if authority.host().is_empty() || authority.as_str() != authority.host() && authority.port().is_none() {
+        return Err(FORM);
+    }
+    if own.iter().any(|(_, own)| reaches(&uri, *own)) {
+        return Err("it leads back to this gateway's own listener; name the service behind it");
+    }
+    Ok(uri)
+}
+
+pub(crate) fn reaches(upstream: &Uri, own: SocketAddr) -> bool {
+    let port = upstream.port_u16().unwrap_or(if upstream.scheme_str() == Some("https") { 443 } else { 80 });
+    let host = upstream.host().unwrap_or_default().trim_matches(['[', ']']);
+    let is_local = |to: SocketAddr| std::net::UdpSocket::bind((to.ip(), 0)).is_ok();
+    // Only a clash of ports is worth a name lookup.
+    port == own.port()
+        && (host, port).to_socket_addrs().into_iter().flatten().any(|to| {
+            to.ip().to_canonical() == own.ip()
+                || to.ip().is_unspecified()
+                || own.ip().is_unspecified() && is_local(to)
+        })
+}
