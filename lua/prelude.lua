@@ -6,7 +6,7 @@
 --          QUOTA records: algorithm, position in its request, limit, period, capacity, block time,
 --          and the most units that count as used (0: all do)
 --          Four EDGES follow the quota of a window that follows a bill. For slots, the period is their timeout.
---          STATEMENT records of slots, as `holding.rs` describes them
+--          STATEMENT records of slots, as `share.rs` describes them
 --          PART records, one per limit of a request: operation, 1 if this is the request's last
 --          part, index in KEYS, offset of the quota, how many equal requests, cost, mark
 --          For slots, the mark is the offset of the statement, or 0.

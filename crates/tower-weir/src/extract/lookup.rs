@@ -7,7 +7,7 @@ use http::request::Parts;
 
 use crate::{
     model::{StoreError, StoreErrorKind},
-    observe::Throttle,
+    observe::LogInterval,
 };
 
 /// Any error. An async lookup can fail with whatever converts into one.
@@ -20,7 +20,7 @@ type Start<T> = dyn Fn(&Parts) -> BoxFuture<'static, LookupResult<T>> + Send + S
 #[derive(Clone)]
 pub(crate) struct Lookup<T> {
     start: Arc<Start<T>>,
-    pub(crate) warning: Arc<Throttle>,
+    pub(crate) warning: Arc<LogInterval>,
 }
 
 impl<T: 'static> Lookup<T> {

@@ -12,7 +12,7 @@ use std::{
 use http::{HeaderMap, HeaderName};
 
 use super::peer::NO_PEER;
-use crate::observe::Throttle;
+use crate::observe::LogInterval;
 
 /// A balancer has few addresses of its own. With more clients than this, the header is being read right.
 const FEW_CLIENTS: usize = 3;
@@ -20,7 +20,7 @@ const MANY_ORIGINS: usize = 10;
 
 #[derive(Debug)]
 pub(super) struct ProxyWatch {
-    no_peer: Throttle,
+    no_peer: LogInterval,
     untrusted: Once,
     no_header: Once,
     other_header: Once,
@@ -42,7 +42,7 @@ struct Chains {
 impl ProxyWatch {
     pub(super) fn new() -> Self {
         Self {
-            no_peer: Throttle::new(),
+            no_peer: LogInterval::new(),
             untrusted: Once::new(),
             no_header: Once::new(),
             other_header: Once::new(),

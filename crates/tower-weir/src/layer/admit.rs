@@ -6,7 +6,7 @@ use http::request::Parts;
 use super::rejection::Rejection;
 use crate::{
     extract::Refusal,
-    limiter::{Allowed, Begun, Denied, Limiter, Patience, Related, Shadow},
+    limiter::{Allowed, Begun, Denied, Limiter, MaxWait, Related, Shadow},
     observe::Reason,
     rules::{Counting, Occasion, Rules, Selected, Selection},
 };
@@ -35,24 +35,24 @@ impl Rest {
     }
 }
 
-pub(super) enum Admission {
+pub(super) enum Progress {
     Decided(Verdict),
     Waiting(BoxFuture<'static, Result<Allowed, Denied>>, Rest),
 }
 
 /// For rules that have nothing to wait for.
-pub(super) fn admit(limiter: &Limiter, rules: &Rules, head: &Parts) -> Admission {
+pub(super) fn admit(limiter: &Limiter, rules: &Rules, head: &Parts) -> Progress {
     if rules.is_empty() {
         limiter.problems().uncounted(Reason::NoLimits, "the layer has no rules; add a limit");
     }
     let (begun, rest) = match rules.select_now(head) {
         Ok(Selected::One(charge)) => (limiter.begin_one(charge, related(Vec::new(), head)), Rest::default()),
         Ok(Selected::Any(selection)) => begin(limiter, *selection, head),
-        Err(error) => return Admission::Decided(Err(error.into())),
+        Err(error) => return Progress::Decided(Err(error.into())),
     };
     match begun {
-        Begun::Decided(decided) => Admission::Decided(rest.verdict(decided)),
-        Begun::Waiting(decision) => Admission::Waiting(decision, rest),
+        Begun::Decided(decided) => Progress::Decided(rest.verdict(decided)),
+        Begun::Waiting(decision) => Progress::Waiting(decision, rest),
     }
 }
 
@@ -71,7 +71,7 @@ fn begin(limiter: &Limiter, selection: Selection, head: &Parts) -> (Begun, Rest)
     let related = related(shadows.collect(), head);
     let begun = match max_waits.is_empty() {
         true => limiter.begin(charges, related),
-        false => limiter.begin_waiting(charges, Patience::Each(max_waits), related),
+        false => limiter.begin_waiting(charges, MaxWait::Each(max_waits), related),
     };
     (begun, Rest { counting, refusal })
 }

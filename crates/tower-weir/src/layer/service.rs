@@ -9,7 +9,7 @@ use http::{Request, Response};
 use tower_service::Service;
 
 use super::{
-    admit::{Admission, admit, look_up_and_admit},
+    admit::{Progress, admit, look_up_and_admit},
     body::ResponseBody,
     future::{ResponseFuture, State},
     grpc::Protocol,
@@ -63,22 +63,23 @@ where
             presented: rules.presentation().map(|presentation| Presented::new(presentation, &head)),
             request: None,
         };
-        let take =
-            |polled: &mut S| if rules.queue() { Inner::take(polled).release() } else { Inner::take(polled) };
-        if rules.wait() {
+        let take = |polled: &mut S| {
+            if rules.has_max_wait() { Inner::take(polled).release() } else { Inner::take(polled) }
+        };
+        if rules.has_async_steps() {
             let verdict = Box::pin(look_up_and_admit(limiter.clone(), Rules::clone(&rules), head));
             let state = State::LookingUp { verdict, inner: take(&mut self.inner), body };
             return ResponseFuture::new(state, responder);
         }
         let state = match admit(limiter, &rules, &head) {
-            Admission::Decided(Ok(pass)) if pass.allowed.delay().is_zero() => {
+            Progress::Decided(Ok(pass)) if pass.allowed.delay().is_zero() => {
                 responder.remember(&head);
                 State::calling(&mut self.inner, Request::from_parts(head, body), pass)
             }
-            Admission::Decided(verdict) => {
+            Progress::Decided(verdict) => {
                 State::decided(Inner::take(&mut self.inner), (head, body), verdict, &mut responder)
             }
-            Admission::Waiting(decision, rest) => {
+            Progress::Waiting(decision, rest) => {
                 State::Deciding { decision, rest, inner: take(&mut self.inner), head, body }
             }
         };

@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 
 use super::{
     decide::Policy, engine::Engine, handle::Limiter, lease::Leases, names::Names, overrides::Overrides,
-    queues::Lines, remote::Remote, settle::Outbox, slots::Holdings,
+    queues::WaitQueues, remote::Remote, settle::Outbox, slots::Shares,
 };
 use crate::{
     model::{Clock, ConfigError, FailurePolicy, quote},
@@ -184,10 +184,10 @@ impl LimiterBuilder {
             // With less than 8 MiB, a shard of the table could not hold one full sliding log.
             memory: MemoryStore::new(self.max_memory.max(8 << 20), self.clock.clone(), &problems),
             leases: remote.clone().map(|remote| Leases::new(remote, outbox.clone())),
-            holdings: remote.clone().map(|remote| Arc::new(Holdings::new(remote, outbox.clone()))),
+            shares: remote.clone().map(|remote| Arc::new(Shares::new(remote, outbox.clone()))),
             outbox,
             overrides: self.live_overrides.then(|| Overrides::start(remote.clone(), self.clock.clone())),
-            lines: Lines::default(),
+            queues: WaitQueues::default(),
             max_waiters: self.max_waiters,
             problems,
             names: Names::default(),

@@ -257,7 +257,7 @@ impl Limiter {
         }
         for charge in self.engine.both_counters(charge) {
             self.engine.reset(&charge).await?;
-            self.engine.lines.wake(charge.counter);
+            self.engine.queues.wake(charge.counter);
         }
         Ok(())
     }

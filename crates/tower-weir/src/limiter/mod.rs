@@ -32,5 +32,5 @@ pub use self::{
 pub(crate) use self::{
     decide::Begun,
     outcome::{Related, Shadow},
-    wait::Patience,
+    wait::MaxWait,
 };

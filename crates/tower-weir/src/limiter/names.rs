@@ -6,13 +6,13 @@ use parking_lot::RwLock;
 
 use crate::{
     model::{Limit, quote},
-    observe::Throttle,
+    observe::LogInterval,
 };
 
 #[derive(Default)]
 pub(crate) struct Names {
     known: RwLock<BTreeSet<String>>,
-    warning: Throttle,
+    warning: LogInterval,
 }
 
 impl Names {

@@ -1,6 +1,6 @@
-//! The lines in which waiters stand, one for each counter that has any.
+//! The queues in which waiters stand, one for each counter that has any.
 //!
-//! Every line is in order of arrival at the limiter. So waiters that stand in several cannot block each other.
+//! Every queue is in order of arrival at the limiter. So waiters that stand in several cannot block each other.
 
 use std::{
     collections::BTreeMap,
@@ -19,14 +19,14 @@ use tokio::{sync::Notify, time::Instant};
 use crate::model::{Charge, CounterId};
 
 #[derive(Default)]
-pub(super) struct Lines {
-    lines: Mutex<HashMap<CounterId, Line>>,
+pub(super) struct WaitQueues {
+    queues: Mutex<HashMap<CounterId, WaitQueue>>,
     arrivals: AtomicU64,
-    /// The places that are taken, in all lines.
+    /// The places that are taken, in all queues.
     taken: AtomicUsize,
 }
 
-struct Line {
+struct WaitQueue {
     waiters: BTreeMap<u64, Arc<Notify>>,
     /// The sum of their costs.
     units: u64,
@@ -36,16 +36,16 @@ struct Line {
     room_at: Instant,
 }
 
-impl Line {
+impl WaitQueue {
     fn wake_front(&self) {
         self.waiters.values().take(self.width).for_each(|waiter| waiter.notify_one());
     }
 }
 
-impl Lines {
+impl WaitQueues {
     pub(super) fn arrive(&self) -> Waiter<'_> {
         Waiter {
-            lines: self,
+            queues: self,
             number: self.arrivals.fetch_add(1, Relaxed),
             bell: Arc::default(),
             places: SmallVec::new(),
@@ -56,10 +56,10 @@ impl Lines {
         self.taken.load(Relaxed)
     }
 
-    /// The soonest that `charge` could be admitted from the back of its line, if there is a line.
+    /// The soonest that `charge` could be admitted from the back of its queue, if there is a queue.
     pub(super) fn earliest_turn(&self, charge: &Charge) -> Option<Instant> {
         let (room_at, ahead) =
-            self.lines.lock().get(&charge.counter).map(|line| (line.room_at, line.units))?;
+            self.queues.lock().get(&charge.counter).map(|queue| (queue.room_at, queue.units))?;
         let quota = charge.quota();
         let (ahead, limit, period) =
             (u128::from(ahead), u128::from(quota.limit().max(1)), u128::from(quota.period_ms()));
@@ -72,22 +72,22 @@ impl Lines {
         Some(room_at + Duration::from_millis(ms.min(1 << 40) as u64))
     }
 
-    /// Has the first in a counter's line ask again, as this instance has just made room there.
+    /// Has the first in a counter's queue ask again, as this instance has just made room there.
     pub(super) fn wake(&self, counter: CounterId) {
         if self.taken() > 0
-            && let Some(line) = self.lines.lock().get(&counter)
+            && let Some(queue) = self.queues.lock().get(&counter)
         {
-            line.wake_front();
+            queue.wake_front();
         }
     }
 }
 
-/// Leaves its lines when it is dropped.
+/// Leaves its queues when it is dropped.
 pub(super) struct Waiter<'a> {
-    lines: &'a Lines,
+    queues: &'a WaitQueues,
     number: u64,
     bell: Arc<Notify>,
-    /// Each line that it stands in, with its cost there.
+    /// Each queue that it stands in, with its cost there.
     places: SmallVec<[(CounterId, u64); 1]>,
 }
 
@@ -98,16 +98,16 @@ impl Waiter<'_> {
 
     /// Takes a place, unless it has one. `room_at` is given if the store has just denied the charge.
     pub(super) fn join(&mut self, charge: &Charge, room_at: Option<Instant>) {
-        let new = || Line { waiters: BTreeMap::new(), units: 0, width: 1, room_at: Instant::now() };
-        let mut lines = self.lines.lines.lock();
-        let line = lines.entry(charge.counter).or_insert_with(new);
+        let new = || WaitQueue { waiters: BTreeMap::new(), units: 0, width: 1, room_at: Instant::now() };
+        let mut queues = self.queues.queues.lock();
+        let queue = queues.entry(charge.counter).or_insert_with(new);
         if let Some(room_at) = room_at {
-            (line.room_at, line.width) = (room_at, 1);
+            (queue.room_at, queue.width) = (room_at, 1);
         }
-        if line.waiters.insert(self.number, self.bell.clone()).is_none() {
-            line.units = line.units.wrapping_add(charge.cost);
+        if queue.waiters.insert(self.number, self.bell.clone()).is_none() {
+            queue.units = queue.units.wrapping_add(charge.cost);
             self.places.push((charge.counter, charge.cost));
-            self.lines.taken.fetch_add(1, Relaxed);
+            self.queues.taken.fetch_add(1, Relaxed);
         }
     }
 
@@ -115,22 +115,22 @@ impl Waiter<'_> {
     pub(super) fn leave(&mut self, counter: CounterId, width: Option<usize>) {
         let Some(index) = self.places.iter().position(|(known, _)| *known == counter) else { return };
         let (_, cost) = self.places.swap_remove(index);
-        self.lines.taken.fetch_sub(1, Relaxed);
-        let mut lines = self.lines.lines.lock();
-        let Some(line) = lines.get_mut(&counter) else { return };
-        let was_in_front = self.is_in_front_of(line);
-        line.waiters.remove(&self.number);
-        (line.units, line.width) = (line.units.wrapping_sub(cost), width.unwrap_or(line.width));
-        if line.waiters.is_empty() {
-            lines.remove(&counter);
+        self.queues.taken.fetch_sub(1, Relaxed);
+        let mut queues = self.queues.queues.lock();
+        let Some(queue) = queues.get_mut(&counter) else { return };
+        let was_in_front = self.is_in_front_of(queue);
+        queue.waiters.remove(&self.number);
+        (queue.units, queue.width) = (queue.units.wrapping_sub(cost), width.unwrap_or(queue.width));
+        if queue.waiters.is_empty() {
+            queues.remove(&counter);
         } else if was_in_front || width.is_some() {
-            line.wake_front();
+            queue.wake_front();
         }
     }
 
     pub(super) fn has_its_turn(&self) -> bool {
         self.places.iter().all(|(counter, _)| {
-            self.lines.lines.lock().get(counter).is_none_or(|line| self.is_in_front_of(line))
+            self.queues.queues.lock().get(counter).is_none_or(|queue| self.is_in_front_of(queue))
         })
     }
 
@@ -139,8 +139,8 @@ impl Waiter<'_> {
         self.bell.notified().await;
     }
 
-    fn is_in_front_of(&self, line: &Line) -> bool {
-        line.waiters.keys().take(line.width).any(|number| *number == self.number)
+    fn is_in_front_of(&self, queue: &WaitQueue) -> bool {
+        queue.waiters.keys().take(queue.width).any(|number| *number == self.number)
     }
 }
 

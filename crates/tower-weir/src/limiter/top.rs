@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use crate::{
     limiter::{handle::Limiter, outcome::Usage},
     model::{Charge, Key, Limit, Quota, StoreError, StoreErrorKind, identity},
-    store::redis::Aside,
+    store::redis::SideConnection,
 };
 
 const LISTED: usize = 20;
@@ -79,7 +79,7 @@ impl Limiter {
         let pattern = start.chars().flat_map(|c| ['\\', c]).chain(['*']).collect::<String>();
 
         let mut read = 0;
-        for mut primary in Aside::to_each(&remote.store).await? {
+        for mut primary in SideConnection::to_each(&remote.store).await? {
             let mut cursor = Some("0".to_owned());
             while let Some(at) = cursor {
                 let began = Instant::now();

@@ -28,6 +28,6 @@ pub(crate) use self::{
     key::{IPV6_PREFIX, embedded_ipv4},
     limit::Scope,
     quota::{Bounds, MAX_DRAIN_MS, MAX_UNITS},
-    share::{Holding, Statement},
+    share::{Share, Statement},
     words::Word,
 };

@@ -8,14 +8,14 @@ const STORED: u64 = (1 << 48) - 1;
 
 /// The totals of one instance for one counter.
 #[derive(Debug, Default)]
-pub(crate) struct Holding {
+pub(crate) struct Share {
     held: u64,
     /// Acquires that are under way. Redis may or may not have granted them yet.
     asked: u64,
     released: u64,
 }
 
-/// A [`Holding`] at one moment.
+/// A [`Share`] at one moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Statement {
     pub(crate) instance: u64,
@@ -29,7 +29,7 @@ pub(crate) struct Statement {
     pub(crate) most: u64,
 }
 
-impl Holding {
+impl Share {
     pub(crate) fn statement(&self, instance: u64, sequence: u64) -> Statement {
         let [instance, sequence, released] =
             [instance, sequence, self.released].map(|number| number & STORED);

@@ -162,7 +162,7 @@ pub(crate) fn breaker(server: &str, open: bool) {
 
 /// Lets one log line through every 30 seconds.
 #[derive(Debug, Default)]
-pub(crate) struct Throttle(Mutex<Throttled>);
+pub(crate) struct LogInterval(Mutex<Throttled>);
 
 #[derive(Debug, Default)]
 struct Throttled {
@@ -170,7 +170,7 @@ struct Throttled {
     events: u64,
 }
 
-impl Throttle {
+impl LogInterval {
     pub(crate) const fn new() -> Self {
         Self(Mutex::new(Throttled { last_line: None, events: 0 }))
     }

@@ -5,6 +5,6 @@ mod problems;
 
 pub use self::problems::Problem;
 pub(crate) use self::{
-    metrics::{Decisions, Outcome, Throttle},
+    metrics::{Decisions, LogInterval, Outcome},
     problems::{Problems, Reason},
 };

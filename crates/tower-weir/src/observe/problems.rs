@@ -8,7 +8,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::metrics::{self, Throttle};
+use super::metrics::{self, LogInterval};
 use crate::model::{StoreError, StoreErrorKind};
 
 /// A problem shows in `health` for this long after it last occurred.
@@ -88,7 +88,7 @@ struct Record {
     /// request reports, and this spares most of them the lock and the text.
     next_update: AtomicU64,
     latest: Mutex<Option<Problem>>,
-    log: Throttle,
+    log: LogInterval,
 }
 
 impl Problems {

@@ -169,16 +169,16 @@ impl Rules {
     }
 
     /// Whether only [`select`](Self::select) can tell what a request must pay.
-    pub(crate) fn wait(&self) -> bool {
-        self.0.waits
+    pub(crate) fn has_async_steps(&self) -> bool {
+        self.0.has_async_steps
     }
 
     /// Whether a request may have to wait for its turn.
-    pub(crate) fn queue(&self) -> bool {
-        self.0.queues
+    pub(crate) fn has_max_wait(&self) -> bool {
+        self.0.has_max_wait
     }
 
-    /// What the request must pay, under rules that do not [wait](Self::wait).
+    /// What the request must pay, under rules that have no [async steps](Self::has_async_steps).
     #[inline]
     pub(crate) fn select_now(&self, request: &Parts) -> Result<Selected, KeyError> {
         select::select_now(&self.0, request)

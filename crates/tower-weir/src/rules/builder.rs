@@ -65,8 +65,8 @@ impl RulesBuilder {
                 None => set.everywhere.push(set.rules.len()),
             }
             set.has_methods |= route.methods.is_some();
-            set.queues |= !rule.max_wait.is_zero();
-            set.waits |= rule.key.has_extractors() || rule.mode == Mode::Enforce && resolve::has_lookups(&rule);
+            set.has_max_wait |= !rule.max_wait.is_zero();
+            set.has_async_steps |= rule.key.has_extractors() || rule.mode == Mode::Enforce && resolve::has_lookups(&rule);
             set.rules.push(Routed { rule, route, replaces: Vec::new(), key_watch: KeyWatch::default() });
             Ok(())
         })

@@ -46,7 +46,7 @@ pub(crate) enum Selected {
     Any(Box<Selection>),
 }
 
-/// Selects under rules that have nothing to [wait for](RuleSet::waits).
+/// Selects under rules that have no [async steps](RuleSet::has_async_steps).
 #[inline]
 pub(super) fn select_now(set: &Arc<RuleSet>, parts: &Parts) -> Result<Selected, KeyError> {
     let request = Incoming::new(parts, &set.client_ip);

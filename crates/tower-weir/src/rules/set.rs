@@ -37,9 +37,9 @@ pub(super) struct RuleSet {
     /// Whether any rule is only for some methods.
     pub(super) has_methods: bool,
     /// Whether any rule has an extractor, or a lookup that a request waits for.
-    pub(super) waits: bool,
+    pub(super) has_async_steps: bool,
     /// Whether any rule lets a request wait for its turn.
-    pub(super) queues: bool,
+    pub(super) has_max_wait: bool,
     /// What only the reader of the rules file could see.
     pub(super) advice_from_file: Vec<Advice>,
     pub(super) announced: OnceLock<()>,

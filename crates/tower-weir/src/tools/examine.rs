@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The file's deadline is meant for a warm connection, so a first one gets this long.
-const PATIENCE: Duration = Duration::from_secs(5);
+const FIRST_CONNECT: Duration = Duration::from_secs(5);
 
 /// What [`Config::examine_store`](super::Config::examine_store) found. `Display` gives a line for each
 /// finding. The text is for people, and may change.
@@ -99,7 +99,7 @@ impl Trial<'_> {
             let is_late = |error: &StoreError| {
                 matches!(error.kind(), StoreErrorKind::Timeout | StoreErrorKind::Overloaded)
             };
-            if !result.as_ref().is_err_and(is_late) || start.elapsed() > PATIENCE {
+            if !result.as_ref().is_err_and(is_late) || start.elapsed() > FIRST_CONNECT {
                 return result;
             }
             tokio::time::sleep(Duration::from_millis(100)).await;

@@ -8,7 +8,7 @@ mod units;
 
 use std::{sync::Arc, time::Duration};
 
-use self::stock::{Holding, Order, SHARE, term};
+use self::stock::{Order, SHARE, Stock, term};
 pub(super) use self::units::Lease;
 use super::{
     remote::Remote,
@@ -24,7 +24,7 @@ const BYTES: usize = 8 << 20;
 
 #[derive(Clone)]
 pub(super) struct Leases {
-    table: Arc<Table<Holding>>,
+    table: Arc<Table<Stock>>,
     remote: Arc<Remote>,
     outbox: Arc<Outbox>,
 }
@@ -42,12 +42,12 @@ impl Leases {
             return None;
         }
         let mut shard = self.table.lock(charge.counter);
-        // The clock is read under the lock, so that a holding never sees the time go back.
+        // The clock is read under the lock, so that a stock never sees the time go back.
         let now = self.now();
         let Some((spent, order)) =
-            shard.update(charge.counter, |holding| (holding.spend(charge, now), holding.order(now)))
+            shard.update(charge.counter, |stock| (stock.spend(charge, now), stock.order(now)))
         else {
-            shard.insert(charge.counter, Holding::new(quota, now));
+            shard.insert(charge.counter, Stock::new(quota, now));
             return None;
         };
         drop(shard);
@@ -61,7 +61,7 @@ impl Leases {
 
     /// Drops what is held and what is on its way, because the counter that paid for it is being reset.
     pub(super) fn cancel(&self, charge: &Charge) {
-        self.table.lock(charge.counter).update(charge.counter, Holding::cancel);
+        self.table.lock(charge.counter).update(charge.counter, Stock::cancel);
     }
 
     /// Buys one lease, holds it for its term, and gives back what is left.
@@ -74,7 +74,7 @@ impl Leases {
             if order.is_cancelled() {
                 return;
             }
-            shard.update(charge.counter, |holding| holding.receive(lease.clone(), charge.quota(), now));
+            shard.update(charge.counter, |stock| stock.receive(lease.clone(), charge.quota(), now));
         }
         let Some(lease) = lease else { return };
         let time_left = lease.ends.saturating_sub(now).min(term(charge.quota()));

@@ -20,7 +20,7 @@ pub(super) fn term(quota: Quota) -> u64 {
     (quota.period_ms() / 10).min(1000)
 }
 
-pub(super) struct Holding {
+pub(super) struct Stock {
     /// The leases are of this quota. A changed one starts afresh.
     quota: Quota,
     /// Oldest first.
@@ -47,7 +47,7 @@ impl Order {
     }
 }
 
-impl Expiring for Holding {
+impl Expiring for Stock {
     fn is_stale(&self, now: Now) -> bool {
         let now = now.steady;
         self.demand.is_over(now)
@@ -56,7 +56,7 @@ impl Expiring for Holding {
     }
 }
 
-impl Holding {
+impl Stock {
     pub(super) fn new(quota: Quota, now: u64) -> Self {
         let demand = Demand::new(now, term(quota) / 4);
         Self { quota, leases: Vec::new(), demand, next_order: 0, cancelled: Arc::default() }

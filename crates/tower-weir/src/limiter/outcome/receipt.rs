@@ -126,7 +126,7 @@ impl Receipt {
         }
         let settling = self.engine.settle(&usage.charge, &usage.reading, account, cost);
         if cost < usage.cost() {
-            self.engine.lines.wake(usage.charge.counter);
+            self.engine.queues.wake(usage.charge.counter);
         }
         settling
     }

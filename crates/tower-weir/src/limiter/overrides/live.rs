@@ -18,7 +18,7 @@ use super::{
 use crate::{
     limiter::remote::Remote,
     model::{Charge, Clock, StoreError},
-    observe::Throttle,
+    observe::LogInterval,
     store::redis::Background,
 };
 
@@ -106,7 +106,7 @@ impl Overrides {
 
 /// Runs until the limiter is gone.
 async fn poll(overrides: Weak<Overrides>) {
-    let warning = Throttle::new();
+    let warning = LogInterval::new();
     while let Some(overrides) = overrides.upgrade() {
         if let Err(error) = overrides.refresh().await
             && warning.due().is_some()

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::snapshot::{Override, Snapshot};
 use crate::{
     model::{Key, LATEST_MS, StoreError, identity},
-    store::redis::{Aside, RedisStore},
+    store::redis::{RedisStore, SideConnection},
 };
 
 const VERSION: &str = "version";
@@ -19,7 +19,7 @@ const DELETE_IF_UNCHANGED: &str =
 pub(super) struct Stored {
     name: String,
     /// It is dropped after an error, so that the next command finds its server afresh.
-    aside: Option<Aside>,
+    connection: Option<SideConnection>,
 }
 
 impl Stored {
@@ -27,7 +27,7 @@ impl Stored {
         // A counter's name has a colon after the braces and another after that, so none can be this.
         Self {
             name: format!("{}{}}}:overrides", identity::redis_key_start(store.prefix()), Key::global()),
-            aside: None,
+            connection: None,
         }
     }
 
@@ -66,12 +66,12 @@ impl Stored {
         store: &RedisStore,
         command: &Cmd,
     ) -> Result<T, StoreError> {
-        let mut aside = Aside::to_owner(store, &Key::global(), self.aside.take()).await?;
-        let value = aside
+        let mut connection = SideConnection::to_owner(store, &Key::global(), self.connection.take()).await?;
+        let value = connection
             .query(command)
             .await
             .map_err(|error| error.needing("live overrides need +hget +hgetall +hset +hdel"))?;
-        self.aside = Some(aside);
+        self.connection = Some(connection);
         Ok(value)
     }
 }

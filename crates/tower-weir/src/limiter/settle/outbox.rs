@@ -56,8 +56,8 @@ impl Outbox {
         Unstoppable { work: Some(Box::pin(work)), outbox: self }
     }
 
-    /// Hurries all the work, and waits until it is done or `patience` has passed.
-    pub(crate) async fn flush(&self, patience: Duration) {
+    /// Hurries all the work, and waits until it is done or `deadline` has passed.
+    pub(crate) async fn flush(&self, deadline: Duration) {
         /// Ends the hurry also when the flush is cancelled.
         struct Flushing<'a>(&'a watch::Sender<usize>);
 
@@ -70,7 +70,7 @@ impl Outbox {
         if self.owed() > 0 {
             self.flushes.send_modify(|flushes| *flushes += 1);
             let _flushing = Flushing(&self.flushes);
-            let _ = timeout(patience, self.flushes.closed()).await;
+            let _ = timeout(deadline, self.flushes.closed()).await;
         }
     }
 }

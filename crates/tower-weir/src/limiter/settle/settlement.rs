@@ -30,8 +30,8 @@ pub(crate) enum Settling {
 pub(crate) struct FirstTry(oneshot::Receiver<Result<Reading, StoreError>>);
 
 impl FirstTry {
-    pub(crate) async fn wait(self, patience: Duration) -> Result<Reading, StoreError> {
-        match tokio::time::timeout(patience, self.0).await {
+    pub(crate) async fn wait(self, deadline: Duration) -> Result<Reading, StoreError> {
+        match tokio::time::timeout(deadline, self.0).await {
             Ok(Ok(result)) => result,
             Ok(Err(_)) => {
                 Err(StoreError::new(StoreErrorKind::Overloaded, "the settlement could not be queued"))

@@ -3,4 +3,4 @@
 mod shares;
 mod slot;
 
-pub(crate) use self::{shares::Holdings, slot::Slot};
+pub(crate) use self::{shares::Shares, slot::Slot};

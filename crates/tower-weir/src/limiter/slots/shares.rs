@@ -16,7 +16,7 @@ use crate::{
         remote::Remote,
         settle::{Outbox, Priority, outbox},
     },
-    model::{Charge, CounterId, Holding, Statement},
+    model::{Charge, CounterId, Share, Statement},
     store::{
         Operation,
         redis::{Background, Caller},
@@ -29,7 +29,7 @@ const TICKS_PER_TIMEOUT: u32 = 12;
 const RENEWALS_AT_ONCE: usize = 1024;
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
-pub(crate) struct Holdings {
+pub(crate) struct Shares {
     instance: u64,
     book: Mutex<Book>,
     remote: Arc<Remote>,
@@ -46,7 +46,7 @@ struct Book {
 }
 
 struct Entry {
-    holding: Holding,
+    share: Share,
     /// Names the counter and its limit.
     charge: Charge,
     renew_at: u64,
@@ -62,7 +62,7 @@ pub(super) enum Change {
     Released,
 }
 
-impl Holdings {
+impl Shares {
     pub(crate) fn new(remote: Arc<Remote>, outbox: Arc<Outbox>) -> Self {
         let book =
             Book { entries: HashMap::default(), sequence: 0, shortest_timeout: Duration::from_secs(3600) };
@@ -87,14 +87,11 @@ impl Holdings {
             self.hurry.notify_one();
         }
         let sequence = book.next_sequence();
-        let new = || Entry {
-            holding: Holding::default(),
-            charge: charge.clone(),
-            renew_at: self.next_renewal(charge),
-        };
-        let holding = &mut book.entries.entry(charge.counter).or_insert_with(new).holding;
-        let statement = holding.statement(self.instance, sequence);
-        holding.ask(charge.cost);
+        let new =
+            || Entry { share: Share::default(), charge: charge.clone(), renew_at: self.next_renewal(charge) };
+        let share = &mut book.entries.entry(charge.counter).or_insert_with(new).share;
+        let statement = share.statement(self.instance, sequence);
+        share.ask(charge.cost);
         statement
     }
 
@@ -102,13 +99,13 @@ impl Holdings {
     pub(super) fn note(&self, charge: &Charge, change: Change) {
         let mut book = self.book.lock();
         let sequence = book.next_sequence();
-        let Some(Entry { holding, .. }) = book.entries.get_mut(&charge.counter) else { return };
+        let Some(Entry { share, .. }) = book.entries.get_mut(&charge.counter) else { return };
         match change {
-            Change::Released => holding.release(charge.cost),
-            _ => holding.answer(charge.cost, change == Change::Granted),
+            Change::Released => share.release(charge.cost),
+            _ => share.answer(charge.cost, change == Change::Granted),
         }
-        let statement = holding.statement(self.instance, sequence);
-        if holding.is_empty() {
+        let statement = share.statement(self.instance, sequence);
+        if share.is_empty() {
             book.entries.remove(&charge.counter);
         }
         drop(book);
@@ -145,7 +142,7 @@ impl Holdings {
             let mut book = self.book.lock();
             let sequence = book.next_sequence();
             let Some(entry) = book.entries.get(&counter) else { return };
-            stating(&entry.charge, entry.holding.statement(self.instance, sequence))
+            stating(&entry.charge, entry.share.statement(self.instance, sequence))
         };
         let renew_at = self.next_renewal(&charge);
         match self.remote.run(Operation::Restate, &charge, Caller::Background).await {
@@ -169,11 +166,11 @@ impl Book {
 }
 
 /// Runs until the limiter is gone.
-async fn keep_renewing(holdings: Weak<Holdings>, hurry: Arc<Notify>) {
-    while let Some(holdings) = holdings.upgrade() {
-        holdings.renew_due().await;
-        let tick = holdings.book.lock().shortest_timeout / TICKS_PER_TIMEOUT;
-        drop(holdings);
+async fn keep_renewing(shares: Weak<Shares>, hurry: Arc<Notify>) {
+    while let Some(shares) = shares.upgrade() {
+        shares.renew_due().await;
+        let tick = shares.book.lock().shortest_timeout / TICKS_PER_TIMEOUT;
+        drop(shares);
         let _ = timeout(tick, hurry.notified()).await;
     }
 }

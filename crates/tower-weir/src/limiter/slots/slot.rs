@@ -19,7 +19,7 @@ impl Slot {
 
     /// Slots that are about to be asked of Redis. `charge` gets the statement that must go with it.
     pub(crate) fn ask(engine: &Arc<Engine>, charge: &mut Charge) -> Option<Box<Self>> {
-        let statement = engine.holdings.as_ref()?.ask(charge);
+        let statement = engine.shares.as_ref()?.ask(charge);
         let slot = Self { engine: engine.clone(), charge: charge.clone(), on_drop: Some(Change::Unanswered) };
         charge.statement = Some(Box::new(statement));
         Some(Box::new(slot))
@@ -28,19 +28,19 @@ impl Slot {
     /// Takes in Redis's answer, and gives the slots if they were `granted`.
     pub(crate) fn answered(mut self: Box<Self>, granted: bool) -> Option<Box<Self>> {
         self.on_drop = Some(if granted { Change::Released } else { Change::Refused });
-        self.engine.holdings.as_ref().filter(|_| granted)?.note(&self.charge, Change::Granted);
+        self.engine.shares.as_ref().filter(|_| granted)?.note(&self.charge, Change::Granted);
         Some(self)
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        match self.on_drop.zip(self.engine.holdings.as_ref()) {
-            Some((change, holdings)) => holdings.note(&self.charge, change),
+        match self.on_drop.zip(self.engine.shares.as_ref()) {
+            Some((change, shares)) => shares.note(&self.charge, change),
             None => _ = self.engine.memory.run_one(Operation::Refund { mark: 0 }, &self.charge),
         }
         if matches!(self.on_drop, None | Some(Change::Released)) {
-            self.engine.lines.wake(self.charge.counter);
+            self.engine.queues.wake(self.charge.counter);
         }
     }
 }

@@ -3,4 +3,4 @@
 mod ready;
 mod turn;
 
-pub(crate) use self::turn::Patience;
+pub(crate) use self::turn::MaxWait;

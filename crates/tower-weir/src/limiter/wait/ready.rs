@@ -1,6 +1,6 @@
 //! Waiting for a turn, for calls that go out.
 
-use super::turn::{self, Patience};
+use super::turn::{self, MaxWait};
 use crate::{
     limiter::{
         decide::Begun,
@@ -45,7 +45,7 @@ impl Limiter {
         let charges = self.merged(charges).into_iter().map(|charge| self.going_out(charge)).collect();
         async move {
             let allowed =
-                Allowed::new(turn::wait(&self.engine, charges, Patience::Endless).await?, Related::default());
+                Allowed::new(turn::wait(&self.engine, charges, MaxWait::Endless).await?, Related::default());
             if !allowed.delay().is_zero() {
                 tokio::time::sleep(allowed.delay()).await;
             }
@@ -54,11 +54,11 @@ impl Limiter {
     }
 
     /// Starts on a request that may wait for some of its charges.
-    pub(crate) fn begin_waiting(&self, charges: Charges, patience: Patience, related: Related) -> Begun {
+    pub(crate) fn begin_waiting(&self, charges: Charges, max_wait: MaxWait, related: Related) -> Begun {
         let (engine, charges) =
             (self.engine.clone(), charges.into_iter().map(|charge| self.engine.overridden(charge)).collect());
         Begun::Waiting(Box::pin(async move {
-            Ok(Allowed::new(turn::wait(&engine, charges, patience).await?, related))
+            Ok(Allowed::new(turn::wait(&engine, charges, max_wait).await?, related))
         }))
     }
 

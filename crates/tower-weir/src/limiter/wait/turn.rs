@@ -1,7 +1,7 @@
 //! Waits until a request's charges fit, where a decision would deny them.
 //!
-//! Nothing is charged ahead of time. A waiter that is denied stands in that counter's line, and only the first in a
-//! line asks again. So one that gives up costs nothing, and a block that starts meanwhile holds them all.
+//! Nothing is charged ahead of time. A waiter that is denied stands in that counter's queue, and only the first in a
+//! queue asks again. So one that gives up costs nothing, and a block that starts meanwhile holds them all.
 
 use std::{sync::Arc, time::Duration};
 
@@ -20,14 +20,14 @@ use crate::{
     observe::Outcome,
 };
 
-/// The first in a line asks at least this often, so that it sees a reset or a refund on another instance.
+/// The first in a queue asks at least this often, so that it sees a reset or a refund on another instance.
 const LONGEST_SLEEP: Duration = Duration::from_secs(5);
 /// Nothing says when another instance will free a slot.
 const SLOT_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_WIDTH: u64 = 256;
 
 /// How long a request may wait.
-pub(crate) enum Patience {
+pub(crate) enum MaxWait {
     Endless,
     /// For the charges that have these indices. For any other it does not wait.
     Each(Vec<(usize, Duration)>),
@@ -36,7 +36,7 @@ pub(crate) enum Patience {
 struct Waiting<'a> {
     engine: &'a Arc<Engine>,
     charges: Charges,
-    patience: Patience,
+    max_wait: MaxWait,
     start: Instant,
     waiter: Waiter<'a>,
     /// For each charge, the longest that its counter has made this request wait.
@@ -46,15 +46,15 @@ struct Waiting<'a> {
 pub(crate) async fn wait(
     engine: &Arc<Engine>,
     charges: Charges,
-    patience: Patience,
+    max_wait: MaxWait,
 ) -> Result<Receipt, Denied> {
-    let (imposed, waiter) = (smallvec![Duration::ZERO; charges.len()], engine.lines.arrive());
-    Waiting { engine, charges, patience, start: Instant::now(), waiter, imposed }.run().await
+    let (imposed, waiter) = (smallvec![Duration::ZERO; charges.len()], engine.queues.arrive());
+    Waiting { engine, charges, max_wait, start: Instant::now(), waiter, imposed }.run().await
 }
 
 impl Waiting<'_> {
     async fn run(mut self) -> Result<Receipt, Denied> {
-        self.join_the_longest_line()?;
+        self.join_the_longest_queue()?;
         let tries: Charges = self
             .charges
             .iter()
@@ -75,7 +75,7 @@ impl Waiting<'_> {
                 }
                 Err(denied) => denied,
             };
-            let Some(room_at) = self.line_up(&denied, asked)? else { return self.give_up(denied).await };
+            let Some(room_at) = self.queue_up(&denied, asked)? else { return self.give_up(denied).await };
             if self.waiter.has_its_turn() {
                 losses += 1;
                 let shared = denied.violated().any(|usage| usage.decided_by == DecidedBy::Redis);
@@ -85,13 +85,13 @@ impl Waiting<'_> {
         }
     }
 
-    /// A newcomer must not overtake. It takes only one place, as it would hold up any other line while it waits here.
-    fn join_the_longest_line(&mut self) -> Result<(), Denied> {
+    /// A newcomer must not overtake. It takes only one place, as it would hold up any other queue while it waits here.
+    fn join_the_longest_queue(&mut self) -> Result<(), Denied> {
         if !self.charges.iter().all(|charge| charge.quota().could_fit(charge.cost)) {
             return Ok(());
         }
-        let patient = self.charges.iter().filter(|charge| self.deadline(charge) != Some(self.start));
-        let turns = patient.filter_map(|charge| Some((self.engine.lines.earliest_turn(charge)?, charge)));
+        let may_wait = self.charges.iter().filter(|charge| self.deadline(charge) != Some(self.start));
+        let turns = may_wait.filter_map(|charge| Some((self.engine.queues.earliest_turn(charge)?, charge)));
         let Some((turn, charge)) = turns.max_by_key(|(turn, _)| *turn) else { return Ok(()) };
         if !self.can_wait(charge, turn) {
             return Err(refuse(charge, turn));
@@ -100,8 +100,8 @@ impl Waiting<'_> {
         Ok(())
     }
 
-    /// Stands in the line of each counter that `denied`. Gives when to ask again, unless waiting is of no use.
-    fn line_up(&mut self, denied: &Denied, asked: Instant) -> Result<Option<Instant>, Denied> {
+    /// Stands in the queue of each counter that `denied`. Gives when to ask again, unless waiting is of no use.
+    fn queue_up(&mut self, denied: &Denied, asked: Instant) -> Result<Option<Instant>, Denied> {
         let mut longest = None;
         for usage in denied.violated() {
             let Some(index) = self.charges.iter().position(|charge| charge.counter == usage.charge.counter)
@@ -116,7 +116,7 @@ impl Waiting<'_> {
             if !self.can_wait(charge, asked + least) {
                 return Ok(None);
             }
-            let turn = self.engine.lines.earliest_turn(charge).filter(|_| !self.waiter.stands_in(charge));
+            let turn = self.engine.queues.earliest_turn(charge).filter(|_| !self.waiter.stands_in(charge));
             if let Some(turn) = turn.filter(|turn| !self.can_wait(charge, *turn)) {
                 return Err(refuse(charge, turn));
             }
@@ -124,7 +124,7 @@ impl Waiting<'_> {
             self.imposed[index] = self.imposed[index].max(wait);
             longest = longest.max(Some(wait));
         }
-        // While another counter is waited for, a line is held only for as long as it has itself held this request.
+        // While another counter is waited for, a queue is held only for as long as it has itself held this request.
         // Any longer, and one slow key would stop a shared limit. Not at all, and a request that needs two would starve.
         let mut early = Duration::ZERO;
         for (charge, imposed) in self.charges.iter().zip(&self.imposed) {
@@ -139,8 +139,8 @@ impl Waiting<'_> {
 
     /// Sleeps until it is woken or the `time` has come. Fails if the request's time is up first.
     async fn sleep(&self, time: Option<Instant>) -> Result<(), Denied> {
-        let lines = self.charges.iter().filter(|charge| self.waiter.stands_in(charge));
-        let deadline = lines
+        let queues = self.charges.iter().filter(|charge| self.waiter.stands_in(charge));
+        let deadline = queues
             .filter_map(|charge| Some((self.deadline(charge)?, charge)))
             .min_by_key(|(deadline, _)| *deadline);
         let Some(until) = time.into_iter().chain(deadline.map(|(deadline, _)| deadline)).min() else {
@@ -148,9 +148,9 @@ impl Waiting<'_> {
             return Ok(());
         };
         match (timeout_at(until, self.waiter.woken()).await, deadline) {
-            // The first in line has one last try.
+            // The first in the queue has one last try.
             (Err(_), Some((_, charge))) if time.is_none() => {
-                Err(refuse(charge, self.engine.lines.earliest_turn(charge).unwrap_or(until)))
+                Err(refuse(charge, self.engine.queues.earliest_turn(charge).unwrap_or(until)))
             }
             _ => Ok(()),
         }
@@ -163,7 +163,7 @@ impl Waiting<'_> {
                 .iter()
                 .any(|charge| charge.counter == usage.charge.counter && charge.limit.block_ms() > 0)
         };
-        if matches!(self.patience, Patience::Each(_)) && denied.violated().any(blocks) {
+        if matches!(self.max_wait, MaxWait::Each(_)) && denied.violated().any(blocks) {
             return Decision::begin(self.engine.clone(), self.charges, Purpose::Enforce).finish().await;
         }
         for usage in denied.usages() {
@@ -174,13 +174,13 @@ impl Waiting<'_> {
     }
 
     fn deadline(&self, charge: &Charge) -> Option<Instant> {
-        let Patience::Each(waits) = &self.patience else { return None };
+        let MaxWait::Each(waits) = &self.max_wait else { return None };
         let wait = waits.iter().find(|(index, _)| self.charges[*index].counter == charge.counter);
         Some(self.start + wait.map_or(Duration::ZERO, |(_, wait)| *wait))
     }
 
     fn can_wait(&self, charge: &Charge, turn: Instant) -> bool {
-        let has_place = self.waiter.stands_in(charge) || self.engine.lines.taken() < self.engine.max_waiters;
+        let has_place = self.waiter.stands_in(charge) || self.engine.queues.taken() < self.engine.max_waiters;
         self.deadline(charge).is_none_or(|deadline| has_place && turn <= deadline)
     }
 }
@@ -201,7 +201,7 @@ async fn try_once(engine: &Arc<Engine>, charges: Charges) -> Result<Receipt, Den
     Ok(receipt.unwrap_or_else(|| Receipt::new(engine.clone(), [])))
 }
 
-/// One at a time keeps the order, but a line then moves by only one for each round trip. Under a faster limit,
+/// One at a time keeps the order, but a queue then moves by only one for each round trip. Under a faster limit,
 /// as many ask at once as it takes to keep up.
 fn width_after(usage: &Usage, round_trip: Duration) -> usize {
     let (quota, cost) = (usage.charge.quota(), usage.cost().max(1));

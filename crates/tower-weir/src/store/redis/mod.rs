@@ -15,7 +15,7 @@ mod store;
 mod topology;
 
 pub(crate) use self::{
-    background::Background, driver::Caller, failure::Failure, options::Options, side::Aside,
+    background::Background, driver::Caller, failure::Failure, options::Options, side::SideConnection,
     store::RedisStore,
 };
 pub use self::{

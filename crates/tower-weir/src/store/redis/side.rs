@@ -19,13 +19,13 @@ use crate::model::{Key, StoreError};
 
 const LEAST_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub(crate) struct Aside {
+pub(crate) struct SideConnection {
     server: Weak<Server>,
     connection: Option<Connection>,
     timeout: Duration,
 }
 
-impl Aside {
+impl SideConnection {
     /// One for each primary.
     pub(crate) async fn to_each(store: &RedisStore) -> Result<Vec<Self>, StoreError> {
         store.server_for(&Key::global()).await?;

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     model::{Charges, ConfigError, Key, StoreError, StoreErrorKind},
-    observe::Throttle,
+    observe::LogInterval,
     store::{Answer, Operation},
 };
 
@@ -31,7 +31,7 @@ pub(crate) struct RedisStore {
     /// Set once a single server has turned out to be a node of a Cluster.
     #[cfg(feature = "cluster")]
     found_cluster: OnceLock<Arc<Cluster>>,
-    cluster_error: Throttle,
+    cluster_error: LogInterval,
     options: Arc<Options>,
 }
 
@@ -71,7 +71,7 @@ impl RedisStore {
             endpoints,
             #[cfg(feature = "cluster")]
             found_cluster: OnceLock::new(),
-            cluster_error: Throttle::new(),
+            cluster_error: LogInterval::new(),
             options,
         })
     }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::{
     model::StoreError,
-    observe::{Throttle, metrics},
+    observe::{LogInterval, metrics},
 };
 
 const FAILURES_TO_OPEN: u32 = 3;
@@ -35,7 +35,7 @@ struct Outage {
     since: Instant,
     error: StoreError,
     skipped: u64,
-    summary: Throttle,
+    summary: LogInterval,
 }
 
 /// One Redis server, as this instance has last seen it. See [`Health`](crate::Health).
@@ -114,7 +114,7 @@ impl Breaker {
         if let Some(outage) = &mut state.outage {
             outage.error = error.clone();
         } else if state.failures >= FAILURES_TO_OPEN {
-            let summary = Throttle::new();
+            let summary = LogInterval::new();
             // The line below is the first, so the next is not due for a while.
             summary.due();
             state.outage = Some(Outage { since: Instant::now(), error: error.clone(), skipped: 0, summary });

@@ -98,8 +98,8 @@ impl Queued {
         }
     }
 
-    /// Gives back the time for which this process stood still. It does so only once, so that a
-    /// process that is always short of CPU still ends its requests.
+    /// Extends the deadline by the time for which this process stood still, as the job would otherwise time out
+    /// on a healthy Redis. It does so only once, or a process that is always short of CPU would never end a request.
     pub(super) fn postpone(&mut self, stall: Stall) {
         if !self.postponed && self.job.deadline < stall.latest_deadline {
             self.job.deadline = stall.latest_deadline.min(self.job.deadline + stall.length);

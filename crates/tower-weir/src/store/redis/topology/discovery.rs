@@ -11,7 +11,7 @@ use tokio::{
 
 use crate::{
     model::StoreError,
-    observe::Throttle,
+    observe::LogInterval,
     store::redis::{
         background::{Background, Host},
         connect::{CONNECT_TIMEOUT, Endpoint},
@@ -31,7 +31,7 @@ pub(super) struct Discovered<T> {
     /// Spares requests the wait, while nothing has ever been found.
     breaker: Breaker,
     watcher: Background,
-    warning: Throttle,
+    warning: LogInterval,
 }
 
 impl<T> Discovered<T> {
@@ -42,7 +42,7 @@ impl<T> Discovered<T> {
             current: watch::Sender::new(None),
             last_error: Mutex::new(None),
             watcher: Background::default(),
-            warning: Throttle::new(),
+            warning: LogInterval::new(),
         }
     }
 

@@ -7,7 +7,7 @@ use redis::Value;
 use super::discovery;
 use crate::{
     model::{Key, StoreError, StoreErrorKind},
-    observe::Throttle,
+    observe::LogInterval,
     store::redis::{
         connect::{Endpoint, Node},
         failure::{Address, unreadable},
@@ -99,7 +99,7 @@ fn node(announced: &Value, asked: &str) -> Option<Node> {
     let usable =
         [Some(host.clone()), others.remove("ip")].into_iter().flatten().find(|host| !is_unknown(host));
 
-    static WARNING: Throttle = Throttle::new();
+    static WARNING: LogInterval = LogInterval::new();
     // An empty host is the documented way to mean the one that was asked. The others are mistakes.
     if usable.is_none() && !host.is_empty() && WARNING.due().is_some() {
         tracing::warn!(

@@ -5,7 +5,7 @@ use fastrand::Rng;
 use super::bench::{Bench, Seen, seen};
 use crate::{
     Charge, Key, Limit, Quota,
-    model::Holding,
+    model::Share,
     store::{
         Operation,
         redis::driver::job::{Job, Reply},
@@ -14,7 +14,7 @@ use crate::{
 
 #[derive(Default)]
 pub(super) struct Slots {
-    holding: Holding,
+    holding: Share,
     sequence: u64,
     acquires: Vec<Reply>,
     /// Kept so that the driver does not take them for abandoned.
