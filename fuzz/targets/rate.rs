@@ -7,5 +7,5 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Ok(quota) = text.parse::<Quota>() {
         assert_eq!(quota.to_string().parse(), Ok(quota));
     }
-    let _ = tower_weir::config::parse_duration(text);
+    let _ = tower_weir::internal::parse_duration(text);
 });

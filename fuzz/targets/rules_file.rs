@@ -9,7 +9,9 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         return;
     }
     match Config::parse(text) {
-        Ok(config) => drop(config.rules().explain(&http::Method::POST, "/login")),
+        Ok(config) => drop(
+            config.rules().explain_request(&http::Request::post("/login").body(()).unwrap().into_parts().0),
+        ),
         Err(error) => assert!(error.to_string().starts_with("<rules>:")),
     }
 });

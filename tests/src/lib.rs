@@ -15,7 +15,7 @@ pub mod web;
 
 use std::time::{Duration, Instant};
 
-use tower_weir::{Algorithm, Limiter, LimiterBuilder, Quota};
+use tower_weir::{Algorithm, Level, Limiter, LimiterBuilder, Quota, config::Config};
 
 pub use self::{
     certificates::Certificates,
@@ -57,6 +57,11 @@ pub fn quota(algorithm: Algorithm, limit: u64, period_ms: u64) -> Quota {
         Algorithm::LeakyBucket => rate.leaky_bucket(limit).unwrap(),
         _ => rate.with_algorithm(algorithm).unwrap(),
     }
+}
+
+/// The texts of a file's diagnostics at this `level`, each with its line.
+pub fn diagnostics(config: &Config, level: Level) -> Vec<String> {
+    config.diagnostics().iter().filter(|one| one.level() == level).map(ToString::to_string).collect()
 }
 
 pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {

@@ -155,3 +155,11 @@ pub async fn chat(address: SocketAddr, path: &str) -> Result<(), u16> {
     }
     Ok(())
 }
+
+/// What `rules` say about a request such as `"POST /login"`.
+pub fn explain(rules: &tower_weir::Rules, line: &str) -> String {
+    let (method, target) = line.split_once(' ').unwrap();
+    rules.explain_request(
+        &http::Request::builder().method(method).uri(target).body(()).unwrap().into_parts().0,
+    )
+}

@@ -39,12 +39,16 @@
 //! | `tonic` | The peer from `TcpConnectInfo`, and `Denied` as a `Status`. |
 //! | `calendar` | Quotas for a month or a year, and days and weeks in a time zone. |
 //! | `tls` | `rediss://`, through rustls. |
-//! | `cluster`, `sentinel` | Those kinds of [`RedisConfig`]. |
+//! | `cluster` (default), `sentinel` | Those kinds of [`RedisConfig`]. |
 //! | `metrics` | Counters and histograms, through version 0.25 of the `metrics` crate. |
 //! | `serde` | Quotas, algorithms, policies and modes in your own settings, and `Usage` as JSON. |
 //! | `toml` | The rules file, in the `config` module. |
 
 // Imports point down this list. Nothing below `extract` knows HTTP.
+#[cfg(feature = "toml")]
+#[doc(hidden)]
+pub mod internal;
+
 #[cfg(feature = "toml")]
 pub mod config;
 #[cfg(feature = "serde")]
@@ -80,16 +84,15 @@ pub use self::{
     extract::{BoxError, ClientIp, KeyBy, KeyExtractor, PeerAddr},
     layer::{AnyResponse, HookResponse, RateLimit, RateLimitLayer, Rejection, ResponseBody, ResponseFuture},
     limiter::{
-        Allowed, DecidedBy, Denied, Health, Limiter, LimiterBuilder, Override, Permit, Reservation, Top,
-        Usage,
+        Allowed, DecidedBy, Denied, Health, Limiter, LimiterBuilder, Override, Permit, Reservation, Usage,
     },
     model::{
-        Algorithm, ChangeError, Charge, Clock, ConfigError, FailurePolicy, Key, Limit, ManualClock, Quota,
-        StoreError, StoreErrorKind,
+        Algorithm, ChangeError, Charge, Clock, ConfigError, Diagnostic, FailurePolicy, Key, Level, Limit,
+        ManualClock, Quota, StoreError, StoreErrorKind,
     },
     observe::Problem,
     rules::{HeaderStyle, MissingKey, Mode, Route, Rule, Rules, RulesBuilder},
     store::redis::{Credentials, RedisConfig, ServerHealth, ServerState},
     throttle::ThrottleLayer,
-    tools::replay,
+    tools::{Top, replay},
 };

@@ -3,7 +3,7 @@
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
-use tower_weir::config::parse_duration;
+use tower_weir::internal::parse_duration;
 
 use crate::server::{DEFAULT_LISTEN, Format};
 

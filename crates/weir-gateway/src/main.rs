@@ -1,12 +1,11 @@
 //! `weir`: a rate-limiting reverse proxy, and a source of decisions for other proxies. It is
-//! built on the public API of `tower-weir`.
+//! built on `tower-weir`.
 
 mod cli;
 mod commands;
 mod doors;
 mod lifetime;
 mod request_target;
-mod seldom;
 mod server;
 
 use std::{io::Write, process::ExitCode};

@@ -28,16 +28,6 @@ pub(super) const MAX_LIMITS: usize = 10_000;
 /// These stand at the top of the file, above every section.
 pub(super) const GATEWAY_KEYS: [&str; 5] =
     ["listen", "upstream", "upstream_timeout", "admin", "forward_auth"];
-/// The keys of `[envoy]`, which the gateway reads too.
-pub(super) const ENVOY_KEYS: [&str; 7] = [
-    "listen",
-    "rules",
-    "shadow_mode",
-    "quota_mode",
-    "merge_domain_config",
-    "response_dynamic_metadata",
-    "use_calendar_month_rate_limit",
-];
 
 /// Reads at most one byte more than a file may have, so that an endless file ends too.
 pub(super) fn read_file(path: &Path) -> io::Result<Vec<u8>> {
@@ -116,6 +106,14 @@ impl<'a> Document<'a> {
     fn location(&self, offset: usize) -> String {
         format!("{}:{}", self.name, self.line(offset))
     }
+}
+
+pub(super) fn unknown_key(location: &str, key: &str, known: &[&str]) -> ConfigError {
+    ConfigError::new(if GATEWAY_KEYS.contains(&key) {
+        format!("{location}: `{key}` belongs at the top of the file; move it above the first [section]")
+    } else {
+        format!("{location}: {}", words::unknown("key", key, known.iter().copied()))
+    })
 }
 
 pub(super) fn too_many_limits() -> String {
@@ -278,6 +276,15 @@ impl<'a> Field<'a> {
         entries.iter().map(entry).collect()
     }
 
+    /// The values of a table whose keys another crate knows, in the order of the file.
+    pub(super) fn fields(self) -> Result<Vec<(&'a str, Self)>, ConfigError> {
+        let entries = self.value.get_ref().as_table().ok_or_else(|| self.expected("a table"))?;
+        let mut fields =
+            Vec::from_iter(entries.iter().map(|(key, value)| Self { key: key.get_ref(), value, ..self }));
+        fields.sort_by_key(|field| field.value.span().start);
+        Ok(fields.into_iter().map(|field| (field.key, field)).collect())
+    }
+
     /// The value of `key`, if this is a table that has it.
     pub(super) fn entry(self, key: &'a str) -> Option<Self> {
         Some(Self { key, value: self.value.get_ref().as_table()?.get(key)?, ..self })
@@ -288,13 +295,7 @@ impl<'a> Field<'a> {
         let unknown = entries.keys().filter(|key| !keys.contains(&key.get_ref().as_ref()));
         if let Some(key) = unknown.min_by_key(|key| key.span().start) {
             let (location, key) = (self.document.location(key.span().start), key.get_ref().as_ref());
-            return Err(ConfigError::new(if GATEWAY_KEYS.contains(&key) {
-                format!(
-                    "{location}: `{key}` belongs at the top of the file; move it above the first [section]"
-                )
-            } else {
-                format!("{location}: {}", words::unknown("key", key, keys.iter().copied()))
-            }));
+            return Err(unknown_key(&location, key, keys));
         }
         Ok(Table { field: self, entries })
     }

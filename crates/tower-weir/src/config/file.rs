@@ -1,14 +1,14 @@
 use std::{fmt, path::Path};
 
 use super::{
-    document::{Document, ENVOY_KEYS, GATEWAY_KEYS, read_file},
-    expand,
-    rules::{self, Remark},
+    document::{Document, GATEWAY_KEYS, read_file},
+    gateway::GatewayKeys,
+    rules,
     store::Store,
 };
 use crate::{
     limiter::Limiter,
-    model::{ConfigError, quote},
+    model::{ConfigError, Diagnostic},
     rules::Rules,
     tools::{StoreReport, examine},
 };
@@ -19,19 +19,10 @@ const SECTIONS: [&str; 6] = ["envoy", "store", "client_ip", "response", "exempt"
 #[derive(Clone)]
 pub struct Config {
     rules: Rules,
-    store: Store,
-    remarks: Vec<Remark>,
-    needs_response: Option<String>,
-    gateway_settings: Vec<GatewaySetting>,
-}
-
-/// One of the gateway's keys, which is not read until the gateway asks for it.
-#[derive(Clone)]
-struct GatewaySetting {
-    key: String,
-    /// The file and the line.
-    location: String,
-    unexpanded: String,
+    pub(crate) store: Store,
+    diagnostics: Vec<Diagnostic>,
+    pub(crate) needs_response: Option<String>,
+    pub(crate) gateway: GatewayKeys,
 }
 
 impl Config {
@@ -71,17 +62,7 @@ impl Config {
     ///
     /// As for [`Limiter::redis`], though loading has checked the same things.
     pub fn limiter(&self) -> Result<Limiter, ConfigError> {
-        self.store.limiter()
-    }
-
-    /// Whether the file names a Redis.
-    pub fn uses_redis(&self) -> bool {
-        self.store.uses_redis()
-    }
-
-    /// Whether the two files have the same `[store]`. If not, swapping the rules is not enough.
-    pub fn same_store(&self, other: &Self) -> bool {
-        self.store == other.store
+        self.store.limiter(None)
     }
 
     /// Gives a running `limiter` this file's credentials and certificates, for its next connection. Call it
@@ -92,27 +73,10 @@ impl Config {
         }
     }
 
-    /// Whether `[store]` differs from that of the `running` file in more than
-    /// [`renew_credentials`](Self::renew_credentials) can change.
-    pub fn needs_new_limiter(&self, running: &Self) -> bool {
-        !self.store.is_same_but_for_logins(&running.store)
-    }
-
-    /// What was accepted and is probably a mistake, each with its file and line. The layer and the
-    /// limiter log the same when they are made.
-    pub fn warnings(&self) -> impl Iterator<Item = &str> {
-        self.remarks.iter().filter(|remark| remark.is_warning).map(|remark| remark.text.as_str())
-    }
-
-    /// What is often meant in another way, and may well be right.
-    pub fn notes(&self) -> impl Iterator<Item = &str> {
-        self.remarks.iter().filter(|remark| !remark.is_warning).map(|remark| remark.text.as_str())
-    }
-
-    /// The first limit that works only where the response is seen, with its file and line. That is one with
-    /// `count_statuses` or with slots, which a service that only answers a proxy's questions cannot enforce.
-    pub fn needs_response(&self) -> Option<&str> {
-        self.needs_response.as_deref()
+    /// What was accepted and may be a mistake, each with its file and line. The layer and the limiter log the warnings
+    /// among them when they are made.
+    pub fn diagnostics(&self) -> &[Diagnostic] {
+        &self.diagnostics
     }
 
     /// Connects to the file's `[store]`, and tries the real script there on counters of its own.
@@ -124,67 +88,23 @@ impl Config {
         Ok(examine::examine(&self.limiter()?, &self.rules, self.store.uses_system_clock()).await)
     }
 
-    /// One of the gateway's keys, such as `listen` or `envoy.rules`, expanded and then
-    /// read by `parse`. They are not looked at until then, so an application can ignore them.
-    ///
-    /// # Errors
-    ///
-    /// If a variable is not set, or with the error from `parse`, and with the file and line.
-    pub fn gateway_setting<T, E: fmt::Display>(
-        &self,
-        key: &str,
-        parse: impl FnOnce(&str) -> Result<T, E>,
-    ) -> Result<Option<T>, ConfigError> {
-        let Some(setting) = self.gateway_settings.iter().find(|setting| setting.key == key) else {
-            return Ok(None);
-        };
-        let parsed = expand::parse(&setting.unexpanded, |value| {
-            // The message is not ours, and may quote the value with or without the spaces around it.
-            let explain = |error: E| error.to_string().replace(&quote(value), &quote(value.trim()));
-            parse(value).map_err(|error| ConfigError::quoting(value.trim(), |_| explain(error)))
-        });
-        parsed.map(Some).map_err(|error| ConfigError::new(format!("{}: {key}: {error}", setting.location)))
-    }
-
     fn from_bytes(bytes: &[u8], name: &str, folder: &Path) -> Result<Self, ConfigError> {
         let document = Document::new(bytes, name)?;
         let tree = document.parse()?;
         let top = document.top(&tree, &[&GATEWAY_KEYS[..], &SECTIONS].concat())?;
-        let mut gateway_settings = Vec::new();
-        for key in GATEWAY_KEYS {
-            if let Some(field) = top.get(key) {
-                let unexpanded = field.raw_text()?.to_owned();
-                gateway_settings.push(GatewaySetting {
-                    key: key.to_owned(),
-                    location: field.location(),
-                    unexpanded,
-                });
-            }
-        }
-        if let Some(envoy) = top.read("envoy", |field| field.table(&ENVOY_KEYS))? {
-            envoy.require("listen", r#""127.0.0.1:8081""#)?;
-            envoy.require("rules", r#""ratelimit""#)?;
-            for (key, field) in ENVOY_KEYS.into_iter().filter_map(|key| Some((key, envoy.get(key)?))) {
-                let unexpanded = field.raw_text_or_flag()?.to_owned();
-                gateway_settings.push(GatewaySetting {
-                    key: format!("envoy.{key}"),
-                    location: field.location(),
-                    unexpanded,
-                });
-            }
-        }
-        let mut store_warnings = Vec::new();
-        let store = Store::read(&top, folder, &mut store_warnings)?;
-        let rules::Read { rules, mut remarks, needs_response } = rules::read(&top)?;
+        let gateway = GatewayKeys::read(&top)?;
+        let mut about_store = Vec::new();
+        let store = Store::read(&top, folder, &mut about_store)?;
+        let rules::Read { rules, mut diagnostics, needs_response } = rules::read(&top)?;
         // Envoy's limits are in files of their own.
         if top.get("envoy").is_some()
             && rules.is_empty()
             && ["upstream", "forward_auth"].iter().all(|key| top.get(key).is_none())
         {
-            remarks.clear();
+            diagnostics.clear();
         }
-        remarks.extend(store_warnings.into_iter().map(|text| Remark { is_warning: true, text }));
-        Ok(Self { rules, store, remarks, needs_response, gateway_settings })
+        diagnostics.extend(about_store);
+        Ok(Self { rules, store, diagnostics, needs_response, gateway })
     }
 }
 

@@ -10,7 +10,9 @@ use super::{
 };
 use crate::{
     extract::{ClientIp, KeyBy},
-    model::{Algorithm, ConfigError, Limit, Quota, Rate, Scope, Shape, quota, quote, words},
+    model::{
+        Algorithm, ConfigError, Diagnostic, Limit, Place, Quota, Rate, Scope, Shape, quota, quote, words,
+    },
     rules::{Route, Rule},
 };
 
@@ -74,8 +76,8 @@ pub(super) fn read(table: &Table<'_>, client_ip: &ClientIp) -> Result<(Route, Ru
     Ok((route::read(table)?, rule))
 }
 
-/// Warnings about text that was accepted and may have been meant otherwise, each with its key.
-pub(super) fn doubts(table: &Table<'_>, rule: &Rule) -> Vec<(&'static str, String)> {
+/// Warnings about text that was accepted and may have been meant otherwise.
+pub(super) fn doubts(table: &Table<'_>, index: usize, rule: &Rule) -> Vec<Diagnostic> {
     let overrides = table.get("overrides").and_then(|field| field.entries().ok()).unwrap_or_default();
     let own_times = ["rate", "block_for"].into_iter().filter_map(|key| Some((key, table.get(key)?)));
     let mut doubts = Vec::new();
@@ -95,7 +97,12 @@ pub(super) fn doubts(table: &Table<'_>, rule: &Rule) -> Vec<(&'static str, Strin
     }
     doubts
         .into_iter()
-        .map(|(key, text)| (key, format!("limit {}: {text}", quote(rule.limit().name()))))
+        .map(|(key, text)| {
+            Diagnostic::warning(
+                Place::Limit { index, key },
+                format!("limit {}: {text}", quote(rule.limit().name())),
+            )
+        })
         .collect()
 }
 

@@ -21,6 +21,7 @@
 mod document;
 mod expand;
 mod file;
+mod gateway;
 mod limit;
 mod route;
 mod rules;
@@ -28,4 +29,4 @@ mod statuses;
 mod store;
 
 pub use self::file::Config;
-pub use crate::{model::quota::duration as parse_duration, tools::StoreReport};
+pub use crate::tools::StoreReport;

@@ -6,20 +6,13 @@ use super::{
 };
 use crate::{
     extract::ClientIp,
-    model::{ConfigError, quote},
-    rules::{Advice, LinkError, Rules, RulesBuilder, Subject},
+    model::{ConfigError, Diagnostic, Place, quote},
+    rules::{LinkError, Rules, RulesBuilder},
 };
-
-/// A piece of advice, with its file and line.
-#[derive(Clone)]
-pub(super) struct Remark {
-    pub(super) is_warning: bool,
-    pub(super) text: String,
-}
 
 pub(super) struct Read {
     pub(super) rules: Rules,
-    pub(super) remarks: Vec<Remark>,
+    pub(super) diagnostics: Vec<Diagnostic>,
     /// The first setting that works only where the response is seen, with its file and line.
     pub(super) needs_response: Option<String>,
 }
@@ -41,8 +34,8 @@ pub(super) fn read(top: &Table<'_>) -> Result<Read, ConfigError> {
     let tables = limits.into_iter().map(|field| field.table(&limit::KEYS)).collect::<Result<Vec<_>, _>>()?;
     for (index, table) in tables.iter().enumerate() {
         let (route, rule) = limit::read(table, &client_ip)?;
-        for (key, text) in limit::doubts(table, &rule) {
-            builder.advise(Advice::warning(Subject::Limit { index, key }, text));
+        for diagnostic in limit::doubts(table, index, &rule) {
+            builder.add_diagnostic(diagnostic);
         }
         builder = table.field.check(builder.route(route, rule).checked())?;
     }
@@ -50,17 +43,17 @@ pub(super) fn read(top: &Table<'_>) -> Result<Read, ConfigError> {
         tables[rule].get(setting).unwrap_or(tables[rule].field).error(error)
     })?;
 
-    let remark = |Advice { is_warning, subject, text }| {
-        let location = match subject {
-            Subject::Everything => top.field.location(),
-            Subject::Limit { index, key } => tables[index].location_of(key),
-            Subject::Section { name, key } => {
+    let mut diagnostics = rules.diagnostics();
+    for Diagnostic { place, .. } in &mut diagnostics {
+        *place = Place::Line(match *place {
+            Place::Everything => top.field.location(),
+            Place::Limit { index, key } => tables[index].location_of(key),
+            Place::Section { name, key } => {
                 top.get(name).and_then(|section| section.entry(key)).unwrap_or(top.field).location()
             }
-        };
-        Remark { is_warning, text: format!("{location}: {text}") }
-    };
-    let remarks = rules.advice().into_iter().map(remark).collect();
+            Place::Line(_) => continue,
+        });
+    }
     let needs_response =
         rules.outlines().zip(&tables).filter(|(rule, _)| !rule.is_off).find_map(|(rule, table)| {
             let (key, what) = match (rule.counting, rule.has_slots) {
@@ -70,7 +63,7 @@ pub(super) fn read(top: &Table<'_>) -> Result<Read, ConfigError> {
             };
             Some(format!("{}: limit {} {what}", table.location_of(key), quote(rule.limit.name())))
         });
-    Ok(Read { rules, remarks, needs_response })
+    Ok(Read { rules, diagnostics, needs_response })
 }
 
 fn client_ip(field: Field<'_>) -> Result<ClientIp, ConfigError> {

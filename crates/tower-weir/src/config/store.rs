@@ -8,7 +8,7 @@ use std::{
 use super::document::{Field, Table, read_file};
 use crate::{
     limiter::{Limiter, LimiterBuilder},
-    model::{Clock, ConfigError, FailurePolicy, quota, words},
+    model::{Clock, ConfigError, Diagnostic, FailurePolicy, Place, quota, words},
     store::redis::RedisConfig,
 };
 
@@ -32,8 +32,8 @@ const KEYS: [&str; 16] = [
 ];
 
 /// Plain values, so that two files can be compared.
-#[derive(Clone, Default, PartialEq)]
-pub(super) struct Store {
+#[derive(Clone, Default)]
+pub(crate) struct Store {
     servers: Option<Servers>,
     username: Option<String>,
     password: Option<String>,
@@ -57,11 +57,11 @@ enum Servers {
 }
 
 impl Store {
-    /// Adds what is doubtful in the section to `warnings`.
+    /// Adds what is doubtful in the section to `diagnostics`.
     pub(super) fn read(
         top: &Table<'_>,
         folder: &Path,
-        warnings: &mut Vec<String>,
+        diagnostics: &mut Vec<Diagnostic>,
     ) -> Result<Self, ConfigError> {
         let Some(table) = top.read("store", |field| field.table(&KEYS))? else { return Ok(Self::default()) };
         let file = |field: Field<'_>| {
@@ -107,23 +107,24 @@ impl Store {
                 .error("no Redis is named; add `url`, or remove [store] to count in memory"));
         };
         if let Some(redis) = servers_field.check(store.redis())? {
-            for warning in servers_field.check(redis.check())? {
-                warnings.push(format!("{}: {warning}", servers_field.location()));
+            for mut diagnostic in servers_field.check(redis.check())? {
+                diagnostic.place = Place::Line(servers_field.location());
+                diagnostics.push(diagnostic);
             }
         }
         Ok(store)
     }
 
-    pub(super) fn uses_redis(&self) -> bool {
+    pub(crate) fn uses_redis(&self) -> bool {
         self.servers.is_some()
     }
 
-    pub(super) fn limiter(&self) -> Result<Limiter, ConfigError> {
+    pub(crate) fn limiter(&self, least_timeout: Option<Duration>) -> Result<Limiter, ConfigError> {
         let mut builder = Limiter::builder();
         if let Some(prefix) = &self.prefix {
             builder = builder.prefix(prefix);
         }
-        if let Some(timeout) = self.timeout {
+        if let Some(timeout) = self.timeout.max(least_timeout) {
             builder = builder.timeout(timeout);
         }
         if let Some(policy) = self.on_failure {
@@ -145,7 +146,7 @@ impl Store {
     }
 
     /// Whether the two differ in nothing but their credentials and certificates.
-    pub(super) fn is_same_but_for_logins(&self, other: &Self) -> bool {
+    pub(crate) fn is_same_but_for_logins(&self, other: &Self) -> bool {
         let rest = |store: &Self| {
             let master = match &store.servers {
                 Some(Servers::Sentinel(master, _)) => Some(master.clone()),

@@ -113,12 +113,12 @@ impl ClientIp {
     }
 
     /// Whether a peer at `address` is a trusted proxy. With [hops](Self::behind_hops), every peer is.
-    pub fn trusts(&self, address: IpAddr) -> bool {
+    pub(crate) fn trusts(&self, address: IpAddr) -> bool {
         self.trusts_at(0, address)
     }
 
     /// Whether any proxy is trusted.
-    pub fn trusts_any(&self) -> bool {
+    pub(crate) fn trusts_any(&self) -> bool {
         self.hops > 0 || !self.trusted.is_empty()
     }
 

@@ -5,7 +5,7 @@ use http::{HeaderName, request::Parts};
 
 use super::{
     found::Found,
-    host::{hosts, plain_host},
+    host::hosts,
     incoming::{Incoming, MatchedPattern},
     lookup::{BoxError, Lookup, LookupResult},
     secret,
@@ -211,6 +211,7 @@ impl KeyBy {
     }
 
     /// Whether the application's own code makes the key, so that no typed value can stand for it.
+    #[cfg(feature = "toml")]
     pub(crate) fn is_custom(&self) -> bool {
         self.has_leaf(|kind| {
             matches!(kind, Kind::Extension { .. } | Kind::Closure(_) | Kind::Lookup(_) | Kind::Extractor(_))
@@ -281,6 +282,7 @@ impl KeyBy {
     }
 
     /// The key for values as a person would type them, one for each part that needs one.
+    #[cfg(feature = "toml")]
     pub(crate) fn read(
         &self,
         values: &mut dyn Iterator<Item = &str>,
@@ -289,7 +291,7 @@ impl KeyBy {
         Some(match &self.0 {
             Kind::Ip => ip_key(values.next()?)?,
             Kind::Global => Key::global(),
-            Kind::Host => Key::id(plain_host(values.next()?)),
+            Kind::Host => Key::id(super::host::plain_host(values.next()?)),
             Kind::PathParameter(_) => Key::id(values.next()?.to_lowercase().replace('/', "%2f")),
             Kind::HeaderId(_) => Key::id(values.next()?),
             Kind::Route => Key::route(values.next()?),

@@ -4,12 +4,13 @@ use std::{
     collections::HashSet,
     net::IpAddr,
     sync::{
-        Mutex, Once,
+        Once,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
 
 use http::{HeaderMap, HeaderName};
+use parking_lot::Mutex;
 
 use super::peer::NO_PEER;
 use crate::observe::LogInterval;
@@ -28,9 +29,6 @@ pub(super) struct ProxyWatch {
     has_judged_chains: AtomicBool,
     chains: Mutex<Chains>,
 }
-
-/// `ClientIp` is unwind safe, and a panic can at worst cost one of these warnings.
-impl std::panic::RefUnwindSafe for ProxyWatch {}
 
 #[derive(Debug, Default)]
 struct Chains {
@@ -53,7 +51,7 @@ impl ProxyWatch {
     }
 
     pub(super) fn no_peer(&self) {
-        if self.no_peer.due().is_some() {
+        if self.no_peer.is_due() {
             tracing::error!("{NO_PEER}");
         }
     }
@@ -108,7 +106,7 @@ impl ProxyWatch {
         if self.has_judged_chains.load(Relaxed) {
             return;
         }
-        let Ok(mut chains) = self.chains.try_lock() else { return };
+        let Some(mut chains) = self.chains.try_lock() else { return };
         chains.clients.insert(client);
         chains.origins.extend(origin());
         if chains.clients.len() > FEW_CLIENTS {

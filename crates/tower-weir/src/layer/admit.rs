@@ -46,7 +46,9 @@ pub(super) fn admit(limiter: &Limiter, rules: &Rules, head: &Parts) -> Progress 
         limiter.problems().uncounted(Reason::NoLimits, "the layer has no rules; add a limit");
     }
     let (begun, rest) = match rules.select_now(head) {
-        Ok(Selected::One(charge)) => (limiter.begin_one(charge, related(Vec::new(), head)), Rest::default()),
+        Ok(Selected::One(charge)) => {
+            (limiter.attempt([charge].into()).decide(related(Vec::new(), head)), Rest::default())
+        }
         Ok(Selected::Any(selection)) => begin(limiter, *selection, head),
         Err(error) => return Progress::Decided(Err(error.into())),
     };
@@ -69,9 +71,11 @@ fn begin(limiter: &Limiter, selection: Selection, head: &Parts) -> (Begun, Rest)
     let Selection { charges, shadows, counting, max_waits, refusal } = selection;
     let shadows = shadows.into_iter().map(|(limit, charge)| limiter.shadow(limit, charge));
     let related = related(shadows.collect(), head);
-    let begun = match max_waits.is_empty() {
-        true => limiter.begin(charges, related),
-        false => limiter.begin_waiting(charges, MaxWait::Each(max_waits), related),
+    let attempt = limiter.attempt(charges);
+    let begun = if max_waits.is_empty() {
+        attempt.decide(related)
+    } else {
+        attempt.wait(MaxWait::Each(max_waits), related)
     };
     (begun, Rest { counting, refusal })
 }

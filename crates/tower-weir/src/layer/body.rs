@@ -1,5 +1,4 @@
 use std::{
-    panic::AssertUnwindSafe,
     pin::Pin,
     task::{Context, Poll, ready},
 };
@@ -22,10 +21,10 @@ pin_project! {
         #[pin]
         inner: Option<B>,
         own: Bytes,
-        // These wait for a gRPC status. A panic cannot leave them half changed, so the body stays unwind safe.
-        at_trailers: Option<Box<AssertUnwindSafe<Refunds>>>,
+        // These wait for a gRPC status.
+        at_trailers: Option<Box<Refunds>>,
         // Holds the request's slots until the body ends.
-        admission: Option<AssertUnwindSafe<Allowed>>,
+        admission: Option<Allowed>,
     }
 }
 
@@ -39,11 +38,11 @@ impl<B> ResponseBody<B> {
     }
 
     pub(super) fn hold(&mut self, allowed: Allowed) {
-        self.admission = Some(AssertUnwindSafe(allowed));
+        self.admission = Some(allowed);
     }
 
     pub(super) fn refund_at_trailers(&mut self, refunds: Refunds) {
-        self.at_trailers = Some(Box::new(AssertUnwindSafe(refunds)));
+        self.at_trailers = Some(Box::new(refunds));
     }
 }
 

@@ -1,7 +1,6 @@
 use std::{
     fmt,
     pin::Pin,
-    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -18,7 +17,10 @@ use super::{
     inner::Inner,
     respond::{Finished, Responder},
 };
-use crate::limiter::{Allowed, Denied};
+use crate::{
+    extract::Refusal,
+    limiter::{Allowed, Denied},
+};
 
 pin_project! {
     /// The future of a [`RateLimit`](crate::RateLimit) service.
@@ -49,27 +51,27 @@ pin_project! {
         Delayed { delay: Option<Pin<Box<Sleep>>>, inner: S, request: Box<Request<B>>, pass: Pass },
         Calling { #[pin] response: F, pass: Pass },
         // The limits admitted the request, and an extractor has answered it.
-        Refused { pass: Pass },
+        Refused { refusal: Refusal, pass: Pass },
         Rejected { response: Response<OwnBody> },
         Done,
     }
 }
 
-impl<S: Service<Request<B>>, B> State<S, B, S::Future> {
+impl<S: Service<Request<B>> + Clone, B> State<S, B, S::Future> {
     pub(super) fn decided(
         mut inner: Inner<S>,
         (head, body): (Parts, B),
         verdict: Verdict,
         responder: &mut Responder,
     ) -> Self {
-        let pass = match verdict {
+        let mut pass = match verdict {
             Ok(pass) => pass,
             Err(rejection) => return Self::Rejected { response: responder.reject(&rejection, &head) },
         };
         responder.remember(&head);
         let request = Request::from_parts(head, body);
-        if pass.refusal.is_some() {
-            Self::Refused { pass }
+        if let Some(refusal) = pass.refusal.take() {
+            Self::Refused { refusal, pass }
         } else if inner.is_ready && pass.allowed.delay().is_zero() {
             Self::calling(&mut inner.service, request, pass)
         } else {
@@ -91,7 +93,7 @@ impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
 
 impl<S, ReqBody, ResBody> Future for ResponseFuture<S, ReqBody>
 where
-    S: Service<Request<ReqBody>, Response = Response<ResBody>>,
+    S: Service<Request<ReqBody>, Response = Response<ResBody>> + Clone,
 {
     type Output = Result<Response<ResponseBody<ResBody>>, S::Error>;
 
@@ -134,10 +136,9 @@ where
                 Projected::Calling { response, pass } => {
                     (ready!(response.poll(cx))?.map(ResponseBody::inner), pass)
                 }
-                Projected::Refused { pass } => (
-                    Arc::unwrap_or_clone(pass.refusal.take().unwrap_or_default()).map(ResponseBody::own),
-                    pass,
-                ),
+                Projected::Refused { refusal, pass } => {
+                    (Response::clone(refusal).map(ResponseBody::own), pass)
+                }
                 Projected::Rejected { response } => {
                     ready!(Pin::new(response.body_mut()).poll(cx));
                     let bytes = Pin::new(response.body_mut()).take_output().unwrap_or_default();

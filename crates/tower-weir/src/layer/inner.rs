@@ -1,23 +1,19 @@
 //! The inner service, as a request takes it along.
 
-/// The future's bounds do not say that the service can be cloned, so this brings the function.
 pub(super) struct Inner<S> {
     pub(super) service: S,
     pub(super) is_ready: bool,
-    clone: fn(&S) -> S,
 }
 
 impl<S: Clone> Inner<S> {
     /// Takes a service that was polled, along with whatever it has reserved, and leaves a fresh clone.
     pub(super) fn take(polled: &mut S) -> Self {
         let fresh = polled.clone();
-        Self { service: std::mem::replace(polled, fresh), is_ready: true, clone: S::clone }
+        Self { service: std::mem::replace(polled, fresh), is_ready: true }
     }
-}
 
-impl<S> Inner<S> {
     /// Gives up what the service has reserved, so that a request that waits holds no permit meanwhile.
     pub(super) fn release(self) -> Self {
-        Self { service: (self.clone)(&self.service), is_ready: false, clone: self.clone }
+        Self { service: self.service.clone(), is_ready: false }
     }
 }

@@ -118,7 +118,8 @@ impl RateLimitLayer {
     pub async fn peek(&self, request: &Parts) -> Result<Vec<Usage>, Rejection> {
         let rules = self.shared.rules.load_full();
         let charges = rules.select(&mut request.clone(), Occasion::Question).await?.charges;
-        let usages = try_join_all(charges.into_iter().map(|charge| self.shared.limiter.peek_at(charge)));
+        let attempt = self.shared.limiter.attempt(charges);
+        let usages = try_join_all(attempt.charges.iter().map(|charge| attempt.peek(charge)));
         usages.await.map_err(Rejection::unavailable)
     }
 

@@ -3,8 +3,15 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 
 use super::{
-    decide::Policy, engine::Engine, handle::Limiter, lease::Leases, names::Names, overrides::Overrides,
-    queues::WaitQueues, remote::Remote, settle::Outbox, slots::Shares,
+    engine::Engine,
+    handle::Limiter,
+    lease::Leases,
+    names::Names,
+    overrides::Overrides,
+    queues::WaitQueues,
+    remote::Remote,
+    settle::Outbox,
+    slots::{Shares, Slots},
 };
 use crate::{
     model::{Clock, ConfigError, FailurePolicy, quote},
@@ -180,20 +187,24 @@ impl LimiterBuilder {
         let problems = Arc::new(Problems::new());
         let remote = store.map(|store| Arc::new(Remote::new(store, self.clock.clone(), problems.clone())));
         let outbox = Arc::new(Outbox::new());
+        // With less than 8 MiB, a shard of the table could not hold one full sliding log.
+        let memory = Arc::new(MemoryStore::new(self.max_memory.max(8 << 20), self.clock.clone(), &problems));
+        let queues = Arc::new(WaitQueues::default());
+        let shares = remote.clone().map(|remote| Arc::new(Shares::new(remote, outbox.clone())));
         let engine = Engine {
-            // With less than 8 MiB, a shard of the table could not hold one full sliding log.
-            memory: MemoryStore::new(self.max_memory.max(8 << 20), self.clock.clone(), &problems),
+            slots: Arc::new(Slots { memory: memory.clone(), shares, queues: queues.clone() }),
+            memory,
             leases: remote.clone().map(|remote| Leases::new(remote, outbox.clone())),
-            shares: remote.clone().map(|remote| Arc::new(Shares::new(remote, outbox.clone()))),
             outbox,
             overrides: self.live_overrides.then(|| Overrides::start(remote.clone(), self.clock.clone())),
-            queues: WaitQueues::default(),
+            queues,
             max_waiters: self.max_waiters,
             problems,
             names: Names::default(),
             last_ping: Mutex::new(None),
             remote,
-            policy: Policy { default: self.on_failure, instances: self.instances.max(1).into() },
+            on_failure: self.on_failure,
+            instances: self.instances.max(1).into(),
             clock: self.clock,
         };
         Limiter { engine: Arc::new(engine) }

@@ -5,33 +5,33 @@ use std::{sync::Arc, time::Instant};
 use parking_lot::Mutex;
 
 use super::{
-    decide::{Account, Policy},
+    account::Account,
     lease::Leases,
     names::Names,
-    outcome::{DecidedBy, Usage},
     overrides::Overrides,
     queues::WaitQueues,
     remote::Remote,
     settle::{Outbox, Settling, settlement},
-    slots::Shares,
+    slots::Slots,
 };
 use crate::{
     algorithm::Reading,
-    model::{Charge, Clock, MAX_UNITS, StoreError},
+    model::{Charge, Clock, FailurePolicy, Limit, MAX_UNITS, StoreError},
     observe::Problems,
     store::{Operation, memory::MemoryStore, redis::Caller},
 };
 
 pub(crate) struct Engine {
-    pub(super) memory: MemoryStore,
+    pub(super) memory: Arc<MemoryStore>,
     pub(super) remote: Option<Arc<Remote>>,
     pub(super) leases: Option<Leases>,
-    pub(super) shares: Option<Arc<Shares>>,
+    pub(super) slots: Arc<Slots>,
     pub(super) outbox: Arc<Outbox>,
     pub(super) overrides: Option<Arc<Overrides>>,
-    pub(super) queues: WaitQueues,
+    pub(super) queues: Arc<WaitQueues>,
     pub(super) max_waiters: usize,
-    pub(super) policy: Policy,
+    pub(super) on_failure: FailurePolicy,
+    pub(super) instances: u64,
     pub(super) clock: Clock,
     pub(super) problems: Arc<Problems>,
     pub(super) names: Names,
@@ -41,31 +41,12 @@ pub(crate) struct Engine {
 
 impl Engine {
     /// Redis, if that is where `charge` is counted.
-    pub(super) fn remote_for(&self, charge: &Charge) -> Option<&Remote> {
-        self.remote.as_deref().filter(|_| !charge.limit.is_per_instance())
+    pub(super) fn remote_for(&self, charge: &Charge) -> Option<&Arc<Remote>> {
+        self.remote.as_ref().filter(|_| !charge.limit.is_per_instance())
     }
 
-    /// The charge under its key's live override, if it has one.
-    #[inline]
-    pub(super) fn overridden(&self, charge: Charge) -> Charge {
-        match &self.overrides {
-            Some(overrides) => overrides.apply(charge),
-            None => charge,
-        }
-    }
-
-    pub(super) async fn refresh_overrides(&self) -> Result<(), StoreError> {
-        let Some(overrides) = &self.overrides else { return Ok(()) };
-        overrides.refresh().await
-    }
-
-    /// The counter of `charge` under a live override, and then its own, which applies again when that ends.
-    pub(super) fn both_counters(&self, charge: Charge) -> impl Iterator<Item = Charge> + use<> {
-        let overridden = self.overridden(charge.clone());
-        let is_another = overridden.counter != charge.counter || overridden.quota().is_unlimited();
-        [Some(overridden), (is_another && !charge.quota().is_unlimited()).then_some(charge)]
-            .into_iter()
-            .flatten()
+    pub(super) fn policy_of(&self, limit: &Limit) -> FailurePolicy {
+        limit.failure_policy().unwrap_or(self.on_failure)
     }
 
     /// Corrects a charge that was `paid` to its real `cost`, without waiting.
@@ -93,8 +74,7 @@ impl Engine {
 
     /// Forces or refunds a charge that no admission stands behind, without waiting.
     pub(super) fn adjust(&self, operation: Operation, charge: &Charge) -> (Account, Settling) {
-        let (quota, remote) =
-            (charge.quota(), self.remote.as_ref().filter(|_| !charge.limit.is_per_instance()));
+        let (quota, remote) = (charge.quota(), self.remote_for(charge));
         // What has happened holds no slot, and a bucket that never drains has no way to store a level.
         let cannot_count = quota.is_concurrent() || quota.algorithm().is_bucket() && quota.limit() == 0;
         let settling = match remote {
@@ -117,35 +97,32 @@ impl Engine {
     /// How a counter stands once `settling` is done.
     pub(super) async fn settled(
         &self,
-        charge: Charge,
+        charge: &Charge,
         account: &Account,
         settling: Settling,
-    ) -> Result<Usage, StoreError> {
+    ) -> Result<Reading, StoreError> {
         let reading = match (settling, account, &self.remote) {
             (Settling::Done(reading), ..) => reading,
             (Settling::Sent(first_try), _, Some(remote)) => first_try.wait(remote.store.timeout()).await?,
             (_, Account::Memory, _) if !charge.quota().is_unlimited() => {
-                self.memory.run_one(Operation::Peek, &charge).1
+                self.memory.run_one(Operation::Peek, charge).1
             }
-            _ => self.peek(charge.clone()).await?.reading,
+            _ => self.peek(charge).await?.0,
         };
         // The cost has been paid, so there is nothing to retry.
-        Ok(Usage { charge, reading: Reading { retry: 0, ..reading }, decided_by: account.decided_by() })
+        Ok(Reading { retry: 0, ..reading })
     }
 
-    pub(super) async fn peek(&self, charge: Charge) -> Result<Usage, StoreError> {
+    /// How a counter stands, and where that was read.
+    pub(super) async fn peek(&self, charge: &Charge) -> Result<(Reading, Account), StoreError> {
         if charge.quota().is_unlimited() {
-            let reading = Reading { remaining: u64::MAX, ..Reading::default() };
-            return Ok(Usage { charge, reading, decided_by: DecidedBy::Local });
+            return Ok((Reading { remaining: u64::MAX, ..Reading::default() }, Account::Memory));
         }
-        let (reading, decided_by) = match self.remote_for(&charge) {
-            Some(remote) => {
-                let result = remote.run(Operation::Peek, &charge, Caller::Request).await;
-                (result.map_err(|failure| remote.report(failure))?.first(), DecidedBy::Redis)
-            }
-            None => (self.memory.run_one(Operation::Peek, &charge).1, DecidedBy::Local),
+        let Some(remote) = self.remote_for(charge) else {
+            return Ok((self.memory.run_one(Operation::Peek, charge).1, Account::Memory));
         };
-        Ok(Usage { charge, reading, decided_by })
+        let result = remote.run(Operation::Peek, charge, Caller::Request).await;
+        Ok((result.map_err(|failure| remote.report(failure))?.first(), Account::Redis))
     }
 
     pub(super) async fn reset(&self, charge: &Charge) -> Result<(), StoreError> {

@@ -1,19 +1,18 @@
-use std::{fmt, sync::Arc, time::Duration};
-
-use futures_util::future::try_join_all;
+use std::{fmt, sync::Arc};
 
 use super::{
-    decide::{Begun, Decision, Purpose, lone},
+    attempt::Attempt,
     engine::Engine,
     health::Health,
     names::Names,
-    outcome::{Allowed, Denied, Related, Reservation, Shadow, Usage},
+    outcome::{Allowed, Denied, Permit, Related, Reservation, Shadow, Usage},
+    settle::{Priority, outbox},
 };
 use crate::{
     algorithm::Reading,
-    model::{ChangeError, Charge, Charges, Clock, Key, Limit, StoreError, charge, quota},
-    observe::Problems,
-    store::Operation,
+    model::{Charge, Charges, Clock, Key, Limit, StoreError},
+    observe::{Outcome, Problems, Reason, metrics},
+    store::{Operation, redis::RedisStore},
 };
 
 /// A cheap, cloneable handle on a store of counters.
@@ -70,8 +69,17 @@ impl Limiter {
         &self,
         charges: I,
     ) -> impl Future<Output = Result<Allowed, Denied>> + Send + use<'_, I> {
-        let charges = self.merged(charges);
-        async move { self.begin(charges, Related::default()).finish().await }
+        let attempt = self.attempt(charges.into_iter().collect()).merged();
+        async move { attempt.decide(Related::default()).finish().await }
+    }
+
+    /// Takes one of `key`'s slots under a [concurrent](crate::Quota::concurrent) `limit`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`check`](Self::check).
+    pub async fn acquire(&self, limit: &Limit, key: &Key) -> Result<Permit, Denied> {
+        self.check(limit, key).await.map(|allowed| allowed.permit())
     }
 
     /// Charges an `estimate` now, to be [settled](Reservation::settle) when the real cost is known.
@@ -121,7 +129,7 @@ impl Limiter {
         &self,
         charges: I,
     ) -> impl Future<Output = Result<Vec<Usage>, StoreError>> + Send + use<'_, I> {
-        self.adjust(Operation::Force, charges)
+        self.attempt(charges.into_iter().collect()).adjust(Operation::Force)
     }
 
     /// Gives back units that were charged lately, the latest first and down to zero, and gives how each counter then
@@ -136,36 +144,7 @@ impl Limiter {
         &self,
         charges: I,
     ) -> impl Future<Output = Result<Vec<Usage>, StoreError>> + Send + use<'_, I> {
-        self.adjust(Operation::Refund { mark: Reading::LATEST }, charges)
-    }
-
-    fn adjust<I: IntoIterator<Item = Charge>>(
-        &self,
-        operation: Operation,
-        charges: I,
-    ) -> impl Future<Output = Result<Vec<Usage>, StoreError>> + Send + use<'_, I> {
-        try_join_all(Vec::from_iter(charges.into_iter().map(|charge| {
-            let charge = self.engine.overridden(charge);
-            let (account, settling) = self.engine.adjust(operation, &charge);
-            async move { self.engine.settled(charge, &account, settling).await }
-        })))
-    }
-
-    /// Denies `key` under `limit` for `time`, on every instance, whether or not it has a count. Of two blocks the
-    /// longer wins, and [`reset`](Self::reset) lifts it.
-    ///
-    /// A block belongs to one counter, so it does not reach a plan that has another period or algorithm. It is set
-    /// under the key's live override too.
-    ///
-    /// # Errors
-    ///
-    /// If `time` is not from 1 ms to 366 days, the limit is unlimited or [leased](Limit::leased), or the store fails.
-    pub async fn block(&self, limit: &Limit, key: &Key, time: Duration) -> Result<(), ChangeError> {
-        let charge = Charge::new(limit, key).cost(quota::whole_ms("block", time)?);
-        let counters = Vec::from_iter(self.engine.both_counters(charge));
-        counters.iter().try_for_each(|charge| charge.limit.check_can_block())?;
-        try_join_all(counters.iter().map(|charge| self.engine.block(charge))).await?;
-        Ok(())
+        self.attempt(charges.into_iter().collect()).adjust(Operation::Refund { mark: Reading::LATEST })
     }
 
     /// How `key` stands under `limit`. Charges nothing, and always asks the store.
@@ -174,17 +153,8 @@ impl Limiter {
     ///
     /// If the store fails. No failure policy applies.
     pub async fn peek(&self, limit: &Limit, key: &Key) -> Result<Usage, StoreError> {
-        self.peek_at(Charge::new(limit, key)).await
-    }
-
-    /// Forgets what `key` has used under `limit`, and lifts its block. Other instances that have
-    /// just denied the key follow within 100 ms.
-    ///
-    /// # Errors
-    ///
-    /// If the store fails. No failure policy applies.
-    pub async fn reset(&self, limit: &Limit, key: &Key) -> Result<(), StoreError> {
-        self.reset_at(Charge::new(limit, key)).await
+        let attempt = self.attempt([Charge::new(limit, key)].into());
+        attempt.peek(&attempt.charges[0]).await
     }
 
     /// Whether limits are being enforced, by what this instance has seen. It does no I/O.
@@ -218,53 +188,34 @@ impl Limiter {
         }
     }
 
-    /// Starts to decide charges that each have a counter of their own.
-    pub(crate) fn begin(&self, charges: Charges, related: Related) -> Begun {
-        match charges.into_inner() {
-            Ok([only]) => self.begin_one(only, related),
-            Err(charges) => {
-                let charges = charges.into_iter().map(|charge| self.engine.overridden(charge)).collect();
-                Decision::begin(self.engine.clone(), charges, Purpose::Enforce).into_begun(related)
-            }
-        }
-    }
-
     #[inline]
-    pub(crate) fn begin_one(&self, charge: Charge, related: Related) -> Begun {
-        lone::begin(&self.engine, self.engine.overridden(charge), related)
+    pub(crate) fn attempt(&self, charges: Charges) -> Attempt<'_> {
+        Attempt::start(&self.engine, charges)
     }
 
-    /// Has a shadow rule's `charge` decided on the side, once it is known.
+    /// Has a shadow rule's `charge` decided on the side once it is known, unless the outbox is too full.
     pub(crate) fn shadow(
         &self,
         limit: Limit,
         charge: impl Future<Output = Option<Charge>> + Send + 'static,
     ) -> Shadow {
-        Shadow::start(&self.engine, limit, charge)
-    }
-
-    /// How the counter of a rule's `charge` stands.
-    pub(crate) async fn peek_at(&self, mut charge: Charge) -> Result<Usage, StoreError> {
-        match charge.lookup_error.take() {
-            Some(error) => Err(error),
-            None => self.engine.peek(self.engine.overridden(charge)).await,
-        }
-    }
-
-    pub(crate) async fn reset_at(&self, mut charge: Charge) -> Result<(), StoreError> {
-        if let Some(error) = charge.lookup_error.take() {
-            return Err(error);
-        }
-        for charge in self.engine.both_counters(charge) {
-            self.engine.reset(&charge).await?;
-            self.engine.queues.wake(charge.counter);
-        }
-        Ok(())
-    }
-
-    /// One charge for each counter, once live overrides have been applied.
-    pub(super) fn merged(&self, charges: impl IntoIterator<Item = Charge>) -> Charges {
-        charge::merge(charges.into_iter().map(|charge| self.engine.overridden(charge)))
+        let Some(ticket) = self.engine.outbox.admit(Priority::Optional) else {
+            metrics::decision(&limit, true, Outcome::Dropped);
+            let detail = format_args!("limit {:?}: too much background work waits for Redis", limit.name());
+            self.engine.problems.uncounted(Reason::ShadowDropped, detail);
+            return Shadow::undecided(limit);
+        };
+        let shadow = Shadow::undecided(limit);
+        let (limiter, own) = (self.clone(), shadow.clone());
+        let decide = async move {
+            let charges = charge.await.into_iter().collect();
+            if let Ok(receipt) = limiter.attempt(charges).decide_in_shadow().await {
+                own.paid(receipt);
+            }
+            drop(ticket);
+        };
+        outbox::start(decide, || None);
+        shadow
     }
 
     pub(crate) fn names(&self) -> &Names {
@@ -275,8 +226,7 @@ impl Limiter {
         &self.engine.problems
     }
 
-    #[cfg(feature = "toml")]
-    pub(crate) fn redis_store(&self) -> Option<&crate::store::redis::RedisStore> {
+    pub(crate) fn redis_store(&self) -> Option<&RedisStore> {
         self.engine.remote.as_ref().map(|remote| &remote.store)
     }
 

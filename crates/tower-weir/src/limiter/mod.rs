@@ -1,8 +1,10 @@
 //! Decisions, without HTTP.
 //!
-//! The `handle` has `decide` turn a request's charges into an `outcome`, at once or after a `wait`. Both work on the
+//! The `handle` starts an `attempt`, which `decide` turns into an `outcome`, at once or after a `wait`. They work on the
 //! `engine`, which holds the stores and a part for each feature: `slots`, `lease`, `overrides` and `settle`.
 
+mod account;
+mod attempt;
 mod builder;
 mod decide;
 mod engine;
@@ -18,19 +20,18 @@ mod recent;
 mod remote;
 mod settle;
 mod slots;
-mod top;
 mod wait;
 
+pub(crate) use self::{
+    attempt::Attempt,
+    decide::Begun,
+    outcome::{Related, Shadow},
+    wait::MaxWait,
+};
 pub use self::{
     builder::LimiterBuilder,
     handle::Limiter,
     health::Health,
     outcome::{Allowed, DecidedBy, Denied, Permit, Reservation, Usage},
     overrides::Override,
-    top::Top,
-};
-pub(crate) use self::{
-    decide::Begun,
-    outcome::{Related, Shadow},
-    wait::MaxWait,
 };

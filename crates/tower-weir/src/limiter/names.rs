@@ -28,7 +28,7 @@ impl Names {
     /// `others` are the limits of the request, which may not come from a layer.
     pub(super) fn warn_of_unknown<'a>(&self, name: &str, others: impl Iterator<Item = &'a Limit>) {
         const LISTED: usize = 20;
-        if self.warning.due().is_none() {
+        if !self.warning.is_due() {
             return;
         }
         let mut names = Vec::from_iter(others.map(|limit| quote(limit.name())));

@@ -1,15 +1,67 @@
+//! What an operator does to one key: blocks, resets and live overrides.
+
 use std::time::Duration;
+
+use futures_util::future::try_join_all;
 
 use super::{
     handle::Limiter,
     overrides::{Override, Overrides},
 };
-use crate::model::{ChangeError, ConfigError, Key, Limit, Quota, quota};
+use crate::model::{ChangeError, Charge, Charges, ConfigError, Key, Limit, Quota, StoreError, quota};
 
 /// Every instance reads them all after each change.
 const MAX_OVERRIDES: usize = 10_000;
 
 impl Limiter {
+    /// Denies `key` under `limit` for `time`, on every instance, whether or not it has a count. Of two blocks the
+    /// longer wins, and [`reset`](Self::reset) lifts it.
+    ///
+    /// A block belongs to one counter, so it does not reach a plan that has another period or algorithm. It is set
+    /// under the key's live override too.
+    ///
+    /// # Errors
+    ///
+    /// If `time` is not from 1 ms to 366 days, the limit is unlimited or [leased](Limit::leased), or the store fails.
+    pub async fn block(&self, limit: &Limit, key: &Key, time: Duration) -> Result<(), ChangeError> {
+        let charge = Charge::new(limit, key).cost(quota::whole_ms("block", time)?);
+        let counters = self.both_counters(charge);
+        counters.iter().try_for_each(|charge| charge.limit.check_can_block())?;
+        try_join_all(counters.iter().map(|charge| self.engine.block(charge))).await?;
+        Ok(())
+    }
+
+    /// Forgets what `key` has used under `limit`, and lifts its block. Other instances that have
+    /// just denied the key follow within 100 ms.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails. No failure policy applies.
+    pub async fn reset(&self, limit: &Limit, key: &Key) -> Result<(), StoreError> {
+        self.reset_at(Charge::new(limit, key)).await
+    }
+
+    pub(crate) async fn reset_at(&self, charge: Charge) -> Result<(), StoreError> {
+        if let Some(error) = charge.lookup_error {
+            return Err(error);
+        }
+        for charge in self.both_counters(charge) {
+            self.engine.reset(&charge).await?;
+            self.engine.queues.wake(charge.counter);
+        }
+        Ok(())
+    }
+
+    /// The counter of `own` under a live override, and then its own, which applies again when that ends.
+    fn both_counters(&self, own: Charge) -> Charges {
+        let mut counters = self.attempt([own.clone()].into()).charges;
+        let is_another = |current: &Charge| current.counter != own.counter || current.quota().is_unlimited();
+        if counters.iter().all(is_another) && !own.quota().is_unlimited() {
+            counters.push(own);
+        }
+        counters
+    }
+
     /// Gives `key` another `quota` under `limit`, for a `time` or until it is cleared. It reaches every instance that
     /// has [live overrides](crate::LimiterBuilder::live_overrides) within 2 s, and wins over any other quota.
     ///
@@ -82,6 +134,12 @@ impl Limiter {
             Vec::from_iter(self.live()?.snapshot.load().all().filter(|one| one.is_live(now)).cloned());
         live.sort_by(|a, b| (a.limit_name(), a.key.as_str()).cmp(&(b.limit_name(), b.key.as_str())));
         Ok(live)
+    }
+
+    /// Reads the live overrides now, if they are on.
+    pub(crate) async fn refresh_overrides(&self) -> Result<(), StoreError> {
+        let Some(overrides) = &self.engine.overrides else { return Ok(()) };
+        overrides.refresh().await
     }
 
     fn live(&self) -> Result<&Overrides, ConfigError> {

@@ -19,7 +19,7 @@ use tokio::{sync::Notify, time::Instant};
 use crate::model::{Charge, CounterId};
 
 #[derive(Default)]
-pub(super) struct WaitQueues {
+pub(crate) struct WaitQueues {
     queues: Mutex<HashMap<CounterId, WaitQueue>>,
     arrivals: AtomicU64,
     /// The places that are taken, in all queues.

@@ -5,10 +5,10 @@ use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 use super::{
     error::{ConfigError, quote},
     identity::Series,
+    name::Name,
     quota::{self, Algorithm, Bounds, MAX_UNITS, Quota},
     words::Word,
 };
-use crate::observe::Decisions;
 
 /// What a limit does with a request when Redis cannot decide it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -65,8 +65,7 @@ pub struct Limit {
 
 #[derive(Clone)]
 struct Terms {
-    /// Shared with the limits that are derived from this one.
-    decisions: Arc<Decisions>,
+    name: Arc<Name>,
     quota: Quota,
     series: Series,
     on_failure: Option<FailurePolicy>,
@@ -81,7 +80,7 @@ impl Limit {
     pub fn new(name: impl AsRef<str>, quota: Quota) -> Self {
         let name = name.as_ref();
         let terms = Terms {
-            decisions: Arc::new(Decisions::new(name)),
+            name: Arc::new(Name::new(name)),
             quota,
             series: Series::new(name, quota),
             on_failure: None,
@@ -179,7 +178,7 @@ impl Limit {
 
     /// The name.
     pub fn name(&self) -> &str {
-        self.terms.decisions.limit()
+        &self.terms.name.text
     }
 
     /// The quota.
@@ -188,7 +187,7 @@ impl Limit {
     }
 
     /// Whether the limit is [counted in each instance](Self::per_instance).
-    pub fn is_per_instance(&self) -> bool {
+    pub(crate) fn is_per_instance(&self) -> bool {
         self.scope() == Scope::Instance
     }
 
@@ -248,8 +247,9 @@ impl Limit {
         }
     }
 
-    pub(crate) fn decisions(&self) -> &Decisions {
-        &self.terms.decisions
+    #[cfg(feature = "metrics")]
+    pub(crate) fn metric_keys(&self) -> &[std::sync::OnceLock<Box<metrics::Key>>] {
+        &self.terms.name.metric_keys
     }
 
     pub(crate) fn series(&self) -> &Series {

@@ -2,10 +2,12 @@
 
 pub(crate) mod charge;
 mod clock;
+mod diagnostic;
 mod error;
 pub(crate) mod identity;
 mod key;
 mod limit;
+mod name;
 pub(crate) mod quota;
 mod share;
 pub(crate) mod words;
@@ -15,6 +17,7 @@ pub(crate) use self::quota::{Rate, Shape};
 pub use self::{
     charge::Charge,
     clock::{Clock, ManualClock},
+    diagnostic::{Diagnostic, Level},
     error::{ChangeError, ConfigError, StoreError, StoreErrorKind},
     key::Key,
     limit::{FailurePolicy, Limit},
@@ -23,6 +26,7 @@ pub use self::{
 pub(crate) use self::{
     charge::Charges,
     clock::{LATEST_MS, Now},
+    diagnostic::Place,
     error::quote,
     identity::CounterId,
     key::{IPV6_PREFIX, embedded_ipv4},

@@ -13,7 +13,9 @@ pub(crate) trait Word: Copy + PartialEq + 'static {
     }
 
     fn word(self) -> &'static str {
-        Self::WORDS.iter().find(|(_, value)| *value == self).map_or("", |(word, _)| word)
+        let found = Self::WORDS.iter().find(|(_, value)| *value == self);
+        debug_assert!(found.is_some(), "a {} lacks its word", Self::SETTING);
+        found.map_or("", |(word, _)| word)
     }
 }
 

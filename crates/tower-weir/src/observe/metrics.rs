@@ -1,12 +1,10 @@
-//! Metrics, and a brake on repeated log lines. Nothing here is ever labelled by identity.
+//! Metrics. Nothing here is ever labelled by identity.
 
 #![cfg_attr(not(feature = "metrics"), allow(unused_imports, unused_variables))]
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use parking_lot::Mutex;
-
-use crate::model::{StoreError, StoreErrorKind};
+use crate::model::{Limit, StoreError, StoreErrorKind};
 
 /// What became of one limit in one request.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,51 +50,29 @@ impl Outcome {
     }
 }
 
-/// Counts one limit's decisions. It keeps the metric keys, which are costly to make for each request.
-pub(crate) struct Decisions {
-    limit: String,
-    #[cfg(feature = "metrics")]
-    keys: [[std::sync::OnceLock<Box<metrics::Key>>; Outcome::ALL.len()]; 2],
+pub(crate) fn decision(limit: &Limit, shadow: bool, outcome: Outcome) {
+    add_decisions(limit, shadow, outcome, 1);
 }
 
-impl Decisions {
-    pub(crate) fn new(limit: &str) -> Self {
-        Self {
-            limit: limit.to_owned(),
-            #[cfg(feature = "metrics")]
-            keys: Default::default(),
-        }
+/// Makes a limit's series exist. An alert on a counter's increase misses one that starts at 1.
+pub(crate) fn start_decisions_at_zero(limit: &Limit, shadow: bool) {
+    for outcome in Outcome::ALL.into_iter().filter(|outcome| shadow || *outcome != Outcome::Dropped) {
+        add_decisions(limit, shadow, outcome, 0);
     }
+}
 
-    /// The limit's name.
-    pub(crate) fn limit(&self) -> &str {
-        &self.limit
-    }
-
-    pub(crate) fn count(&self, shadow: bool, outcome: Outcome) {
-        self.add(shadow, outcome, 1);
-    }
-
-    /// Makes the limit's series exist. An alert on a counter's increase misses one that starts at 1.
-    pub(crate) fn start_at_zero(&self, shadow: bool) {
-        for outcome in Outcome::ALL.into_iter().filter(|outcome| shadow || *outcome != Outcome::Dropped) {
-            self.add(shadow, outcome, 0);
-        }
-    }
-
-    fn add(&self, shadow: bool, outcome: Outcome, count: u64) {
-        #[cfg(feature = "metrics")]
-        {
-            use metrics::{Key, Level, Metadata};
-            static METADATA: Metadata<'_> = Metadata::new(module_path!(), Level::INFO, Some(module_path!()));
-            let key = self.keys[usize::from(shadow)][outcome as usize].get_or_init(|| {
-                let mode = if shadow { "shadow" } else { "enforce" };
-                let labels = [("limit", self.limit()), ("mode", mode), ("outcome", outcome.label())];
-                let labels = labels.map(|(name, value)| metrics::Label::new(name, value.to_owned()));
-                Box::new(Key::from_parts("weir_decisions_total", Vec::from(labels)))
-            });
-            metrics::with_recorder(|recorder| recorder.register_counter(key, &METADATA)).increment(count);
-        }
+fn add_decisions(limit: &Limit, shadow: bool, outcome: Outcome, count: u64) {
+    #[cfg(feature = "metrics")]
+    {
+        use metrics::{Key, Level, Metadata};
+        static METADATA: Metadata<'_> = Metadata::new(module_path!(), Level::INFO, Some(module_path!()));
+        let key = limit.metric_keys()[2 * outcome as usize + usize::from(shadow)].get_or_init(|| {
+            let mode = if shadow { "shadow" } else { "enforce" };
+            let labels = [("limit", limit.name()), ("mode", mode), ("outcome", outcome.label())];
+            let labels = labels.map(|(name, value)| metrics::Label::new(name, value.to_owned()));
+            Box::new(Key::from_parts("weir_decisions_total", Vec::from(labels)))
+        });
+        metrics::with_recorder(|recorder| recorder.register_counter(key, &METADATA)).increment(count);
     }
 }
 
@@ -158,31 +134,4 @@ pub(crate) fn redis_call(requests: usize, took: Duration) {
 pub(crate) fn breaker(server: &str, open: bool) {
     #[cfg(feature = "metrics")]
     metrics::gauge!("weir_breaker_open", "server" => server.to_owned()).set(u8::from(open));
-}
-
-/// Lets one log line through every 30 seconds.
-#[derive(Debug, Default)]
-pub(crate) struct LogInterval(Mutex<Throttled>);
-
-#[derive(Debug, Default)]
-struct Throttled {
-    last_line: Option<Instant>,
-    events: u64,
-}
-
-impl LogInterval {
-    pub(crate) const fn new() -> Self {
-        Self(Mutex::new(Throttled { last_line: None, events: 0 }))
-    }
-
-    /// Counts an event. If a line is due, gives the number of events since the last one.
-    pub(crate) fn due(&self) -> Option<u64> {
-        let mut state = self.0.lock();
-        state.events += 1;
-        if state.last_line.is_some_and(|last| last.elapsed() < Duration::from_secs(30)) {
-            return None;
-        }
-        state.last_line = Some(Instant::now());
-        Some(std::mem::take(&mut state.events))
-    }
 }

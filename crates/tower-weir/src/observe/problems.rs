@@ -8,7 +8,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::metrics::{self, LogInterval};
+use super::{log_interval::LogInterval, metrics};
 use crate::model::{StoreError, StoreErrorKind};
 
 /// A problem shows in `health` for this long after it last occurred.
@@ -111,6 +111,7 @@ impl Problems {
 
     fn report(&self, reason: Reason, detail: impl fmt::Display) {
         let Some((_, record)) = Reason::all().zip(&self.records).find(|(known, _)| *known == reason) else {
+            debug_assert!(false, "{reason:?} is missing from `Reason::all`");
             return;
         };
         let last_seen = Instant::now();
@@ -120,7 +121,7 @@ impl Problems {
         }
         record.next_update.store(now_ms + 1, Relaxed);
         let detail = detail.to_string();
-        if record.log.due().is_some() {
+        if record.log.is_due() {
             tracing::warn!(reason = reason.label(), cause = detail, "{}", reason.summary());
         }
         *record.latest.lock() = Some(Problem { reason, last_seen, detail });

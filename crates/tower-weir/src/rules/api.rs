@@ -1,24 +1,23 @@
 use std::sync::Arc;
 
-use http::{HeaderName, Method, request::Parts};
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use http::{HeaderName, request::Parts};
 use smallvec::SmallVec;
 
 use super::{
-    advice::{self, Advice},
     condition::Condition,
     explain,
     presentation::Presentation,
     resolve::KeyError,
+    review,
     rule::{MissingKey, Mode},
-    select::{self, Occasion, Selected, Selection},
-    set::{Routed, RuleSet},
+    select::{self, Selected, Selection},
+    set::{Occasion, Routed, RuleSet},
     statuses::Counting,
     style::Styles,
 };
 use crate::{
     extract::{ClientIp, PeerAddr},
-    model::{Charge, ConfigError, Key, Limit, Quota},
+    model::{Charge, ConfigError, Diagnostic, Limit, Quota},
     observe::metrics,
 };
 
@@ -56,23 +55,11 @@ pub(crate) struct Outline<'a> {
 
 impl Rules {
     /// How these rules find the client's address.
-    pub fn client_ip(&self) -> &ClientIp {
+    pub(crate) fn client_ip(&self) -> &ClientIp {
         &self.0.client_ip
     }
 
-    /// Says, a line for each rule, whether it applies to such a request and why. The text is for
-    /// people and may change. Closures are not consulted.
-    pub fn explain(&self, method: &Method, path: &str) -> String {
-        let (mut request, ()) = http::Request::new(()).into_parts();
-        const UNSENDABLE: &AsciiSet = &CONTROLS.add(b' ').add(b'<').add(b'>').add(b'`');
-        // Text that no request could send is explained as a client would have to escape it.
-        let escaped = || utf8_percent_encode(path, UNSENDABLE).to_string().parse();
-        (request.method, request.uri) =
-            (method.clone(), path.parse().or_else(|_| escaped()).unwrap_or_default());
-        self.explain_request(&request)
-    }
-
-    /// As [`explain`](Self::explain), for a whole request, whose host, headers, query and peer the conditions see.
+    /// Says, a line for each rule, whether it applies to this request and why. The text is for people and may change.
     pub fn explain_request(&self, request: &Parts) -> String {
         let mut request = request.clone();
         request.extensions.get_or_insert(PeerAddr::new(([0; 4], 0).into()));
@@ -80,37 +67,17 @@ impl Rules {
     }
 
     /// Each rule's limit, in order.
-    pub fn limits(&self) -> impl Iterator<Item = &Limit> {
+    pub(crate) fn limits(&self) -> impl Iterator<Item = &Limit> {
         self.0.rules.iter().map(|routed| &routed.rule.limit)
     }
 
-    /// The limit of the rule named `rule`, with the quota that the rule gives `key`. A
-    /// [`quota_fn`](crate::Rule::quota_fn) is not consulted.
-    ///
-    /// # Errors
-    ///
-    /// If there is no such rule.
-    pub fn limit_for(&self, rule: &str, key: &Key) -> Result<Limit, ConfigError> {
-        Ok(self.0.rules[self.0.index_of(rule)?].rule.limit_for(key, None))
+    #[cfg(feature = "toml")]
+    pub(crate) fn rule(&self, name: &str) -> Result<&super::Rule, ConfigError> {
+        Ok(&self.0.rules[self.0.index_of(name)?].rule)
     }
 
-    /// The limit and key to [`peek`](crate::Limiter::peek) at or [`reset`](crate::Limiter::reset), for the rule
-    /// named `rule` and a key as a person would type it: an address or an API key, with one value for
-    /// each part of a tuple.
-    ///
-    /// An address gives two, if it could be either the key or the client that sent none. A
-    /// [`quota_fn`](crate::Rule::quota_fn) is not consulted; apply a plan with [`Limit::with_quota`].
-    ///
-    /// # Errors
-    ///
-    /// If there is no such rule, or the values do not fit its key. They never fit a key that your own
-    /// code makes; for that, use [`RateLimitLayer::peek`](crate::RateLimitLayer::peek).
-    pub fn counters(&self, rule: &str, values: &[&str]) -> Result<Vec<(Limit, Key)>, ConfigError> {
-        self.0.counters(rule, values)
-    }
-
-    pub(crate) fn advice(&self) -> Vec<Advice> {
-        advice::review(&self.0)
+    pub(crate) fn diagnostics(&self) -> Vec<Diagnostic> {
+        review::review(&self.0)
     }
 
     /// Logs the warnings about the rules, and starts their metrics at zero. Only the first call does anything.
@@ -118,12 +85,10 @@ impl Rules {
         /// Each limit has eight series, and few of those in a huge file ever see a request.
         const MOST_LIMITS_AT_ZERO: usize = 1000;
         self.0.announced.get_or_init(|| {
-            for advice in self.advice().iter().filter(|advice| advice.is_warning) {
-                tracing::warn!("{}", advice.text);
-            }
+            self.diagnostics().iter().for_each(Diagnostic::log);
             let rules = self.0.rules.iter().map(|routed| &routed.rule);
             for rule in rules.filter(|rule| rule.mode != Mode::Off).take(MOST_LIMITS_AT_ZERO) {
-                rule.limit.decisions().start_at_zero(rule.mode == Mode::Shadow);
+                metrics::start_decisions_at_zero(&rule.limit, rule.mode == Mode::Shadow);
                 if rule.key.can_be_missing() {
                     metrics::key_fallbacks(rule.limit.name(), 0);
                 }
@@ -163,9 +128,7 @@ impl Rules {
 
     /// Warns of each limit whose counts will not carry over from the `old` rules.
     pub(crate) fn warn_of_fresh_starts(&self, old: &Self) {
-        for warning in advice::fresh_starts(&old.0, &self.0) {
-            tracing::warn!("{warning}");
-        }
+        review::fresh_starts(&old.0, &self.0).iter().for_each(Diagnostic::log);
     }
 
     /// Whether only [`select`](Self::select) can tell what a request must pay.

@@ -173,8 +173,8 @@ impl RulesBuilder {
     }
 
     #[cfg(feature = "toml")]
-    pub(crate) fn advise(&mut self, advice: super::advice::Advice) {
-        self.set.advice_from_file.push(advice);
+    pub(crate) fn add_diagnostic(&mut self, diagnostic: crate::model::Diagnostic) {
+        self.set.file_diagnostics.push(diagnostic);
     }
 
     /// Resolves the names by which rules replace each other.

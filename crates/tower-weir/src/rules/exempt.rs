@@ -26,17 +26,31 @@ pub(super) struct Exemptions {
     pub(super) predicates: Vec<Predicate>,
 }
 
+/// Why no rule sees a request.
+pub(super) enum Exemption<'a> {
+    /// Its path matches this pattern.
+    Path(&'a str),
+    Preflight,
+    Client,
+    Predicate,
+}
+
 impl Exemptions {
-    pub(super) fn cover(&self, request: &Incoming<'_>) -> bool {
-        let parts = request.parts;
-        self.cover_target(parts)
-            || !self.networks.is_empty() && self.cover_client(request)
-            || self.predicates.iter().any(|predicate| predicate(parts))
+    #[inline]
+    pub(super) fn find(&self, request: &Incoming<'_>) -> Option<Exemption<'_>> {
+        if let Some(exemption) = self.of_target(request.parts) {
+            Some(exemption)
+        } else if !self.networks.is_empty() && self.cover_client(request) {
+            Some(Exemption::Client)
+        } else {
+            self.predicates.iter().any(|predicate| predicate(request.parts)).then_some(Exemption::Predicate)
+        }
     }
 
-    /// Whether the request is exempt whoever sends it.
-    pub(super) fn cover_target(&self, parts: &Parts) -> bool {
-        self.pattern_for(parts.uri.path()).is_some() || self.preflights && is_preflight(parts)
+    /// The exemption that the request has whoever sends it.
+    pub(super) fn of_target(&self, parts: &Parts) -> Option<Exemption<'_>> {
+        let preflight = || (self.preflights && is_preflight(parts)).then_some(Exemption::Preflight);
+        self.pattern_for(parts.uri.path()).map(Exemption::Path).or_else(preflight)
     }
 
     fn cover_client(&self, request: &Incoming<'_>) -> bool {
@@ -52,7 +66,7 @@ impl Exemptions {
             && method::overrides(parts).is_empty()
     }
 
-    pub(super) fn pattern_for(&self, path: &str) -> Option<&str> {
+    fn pattern_for(&self, path: &str) -> Option<&str> {
         self.paths.find(path).iter().find(|hit| hit.in_every_reading).map(|hit| self.paths.text(hit.pattern))
     }
 }

@@ -3,10 +3,12 @@
 use http::{Method, request::Parts};
 
 use super::{
-    advice::not_a_prefix,
     coverage::Coverage,
+    exempt::Exemption,
+    review::not_a_prefix,
     rule::{MissingKey, Mode, Rule},
-    set::{Match, RuleSet},
+    set::{Match, Occasion, Routed, RuleSet},
+    walk::{Omission, walk},
 };
 use crate::{
     extract::{Incoming, MatchedPattern},
@@ -14,40 +16,18 @@ use crate::{
 };
 
 pub(super) fn explain(set: &RuleSet, parts: &Parts) -> String {
-    let (method, path, request) = (&parts.method, parts.uri.path(), Incoming::new(parts, &set.client_ip));
-    if let Some(pattern) = set.exemptions.pattern_for(path) {
-        return format!("exempt: the path matches {pattern}, so no limit applies\n");
-    }
-    let (routed_to, is_asset) = (set.matches(method, &[], path), set.exemptions.cover_extension(parts));
-    let mut matches = routed_to.clone();
-    matches.retain(|found| set.sees(found, &request, is_asset));
+    let request = Incoming::new(parts, &set.client_ip);
+    let mut omissions = vec![None; set.rules.len()];
+    let matches = match walk(set, &request, |index, omission| omissions[index] = Some(omission)) {
+        Ok(matches) => matches,
+        Err(exemption) => return format!("exempt: {}, so no limit applies\n", exempted(exemption)),
+    };
 
     let mut lines = Vec::new();
     for (index, routed) in set.rules.iter().enumerate() {
         let verdict = match matches.iter().find(|found| found.index == index) {
             Some(found) => matched(set, found, &matches),
-            None if routed.rule.mode == Mode::Off => "does not apply: it is off".to_owned(),
-            None if routed_to.iter().any(|found| found.index == index) => {
-                let unmet = routed
-                    .route
-                    .conditions
-                    .iter()
-                    .filter(|condition| condition.covers(&request) == Coverage::None);
-                match Vec::from_iter(unmet.map(ToString::to_string)).join(", and ") {
-                    unmet if unmet.is_empty() => "does not apply: the extension is exempt".to_owned(),
-                    unmet => format!("does not apply: it needs {unmet}"),
-                }
-            }
-            None if routed.route.covers(method, &[]) == Coverage::None => {
-                "does not apply: it is for other methods".to_owned()
-            }
-            None => {
-                let mut prefixes =
-                    routed.route.paths.iter().flatten().filter(|pattern| path.starts_with(*pattern));
-                let hint =
-                    prefixes.find_map(|pattern| not_a_prefix(pattern)).map(|hint| format!(" ({hint})"));
-                format!("does not apply: it is for other paths{}", hint.unwrap_or_default())
-            }
+            None => format!("does not apply: {}", omitted(routed, omissions[index], &request)),
         };
         lines.push(format!("{}: {verdict}\n", routed.rule.limit.name().escape_debug()));
     }
@@ -55,16 +35,52 @@ pub(super) fn explain(set: &RuleSet, parts: &Parts) -> String {
         lines.push("no limit applies\n".to_owned());
     }
     lines.extend(set.exemptions.networks.iter().map(|network| format!("exempt: clients in {network}\n")));
-    if set.exemptions.preflights && method == Method::OPTIONS {
+    if set.exemptions.preflights && parts.method == Method::OPTIONS {
         lines.push("exempt: CORS preflights\n".to_owned());
     }
     lines.concat()
 }
 
+fn exempted(exemption: Exemption<'_>) -> String {
+    match exemption {
+        Exemption::Path(pattern) => format!("the path matches {pattern}"),
+        Exemption::Preflight => "it is a CORS preflight".to_owned(),
+        Exemption::Client => "the client is in an exempt network".to_owned(),
+        Exemption::Predicate => "`exempt_if` accepts it".to_owned(),
+    }
+}
+
+/// Without an `omission`, the walk never came to the rule, as it does not cover the path.
+fn omitted(
+    Routed { rule, route, .. }: &Routed,
+    omission: Option<Omission>,
+    request: &Incoming<'_>,
+) -> String {
+    match (rule.mode == Mode::Off).then_some(Omission::Off).or(omission) {
+        Some(Omission::Off) => "it is off".to_owned(),
+        Some(Omission::Method) => "it is for other methods".to_owned(),
+        Some(Omission::Extension) => "the extension is exempt".to_owned(),
+        Some(Omission::Skipped) => "its `skip_if` accepts the request".to_owned(),
+        Some(Omission::Conditions) => {
+            let unmet =
+                route.conditions.iter().filter(|condition| condition.covers(request) == Coverage::None);
+            format!("it needs {}", Vec::from_iter(unmet.map(ToString::to_string)).join(", and "))
+        }
+        None => {
+            let path = request.parts.uri.path();
+            let mut prefixes = route.paths.iter().flatten().filter(|pattern| path.starts_with(*pattern));
+            let hint = prefixes.find_map(|pattern| not_a_prefix(pattern)).map(|hint| format!(" ({hint})"));
+            format!("it is for other paths{}", hint.unwrap_or_default())
+        }
+    }
+}
+
 fn matched(set: &RuleSet, found: &Match, matches: &[Match]) -> String {
     let rule = set.rule(found);
     let skippable = |rule: &Rule| rule.missing_key == MissingKey::Skip && rule.key.can_be_missing();
-    let replacers = matches.iter().filter(|other| set.replaced_by(other).any(|index| index == found.index));
+    let replacers = matches
+        .iter()
+        .filter(|other| set.replaced_by(other, Occasion::Question).any(|index| index == found.index));
     let applies = match replacers.map(|other| set.rule(other)).min_by_key(|other| skippable(other)) {
         Some(other) if !skippable(other) => {
             return format!("does not apply: {} replaces it", quote(other.limit.name()));

@@ -1,9 +1,8 @@
 //! Which limits apply to a request, and what it must pay under each. Nothing here calls the limiter.
 //!
-//! The `set` finds the rules whose `route` matches. `select` leaves out those that are exempt or replaced,
-//! and has `resolve` turn each of the rest into a charge.
+//! The `walk` finds the rules of the `set` that see a request. `select` has `resolve` turn each into a charge, and
+//! leaves out those that are replaced.
 
-mod advice;
 mod api;
 mod builder;
 mod condition;
@@ -15,24 +14,21 @@ mod method;
 mod path;
 mod presentation;
 mod resolve;
+mod review;
 mod route;
 mod rule;
 mod select;
 mod set;
 mod statuses;
 mod style;
+mod walk;
 
-#[cfg(feature = "toml")]
-pub(crate) use self::{
-    advice::{Advice, Subject},
-    builder::LinkError,
-    path::Pattern,
-};
 pub(crate) use self::{
     api::Outline,
     presentation::Presentation,
     resolve::KeyError,
-    select::{Occasion, Selected, Selection},
+    select::{Selected, Selection},
+    set::Occasion,
     statuses::Counting,
     style::Styles,
 };
@@ -43,3 +39,5 @@ pub use self::{
     rule::{MissingKey, Mode, Rule},
     style::HeaderStyle,
 };
+#[cfg(feature = "toml")]
+pub(crate) use self::{builder::LinkError, path::Pattern};

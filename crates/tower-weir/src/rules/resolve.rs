@@ -93,7 +93,7 @@ fn charge(
         (_, Some(Ok(quota))) => quota,
         (QuotaSource::Lookup(lookup), Some(Err(error))) if rule.falls_back_on_own_quota => {
             metrics::store_error(&error);
-            if lookup.warning.due().is_some() {
+            if lookup.warning.is_due() {
                 tracing::warn!(limit = rule.limit.name(), %error, "a quota lookup failed, so the rule's own quota applies");
             }
             None

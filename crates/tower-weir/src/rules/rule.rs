@@ -1,11 +1,11 @@
-use std::{collections::HashMap, net::IpAddr, str::FromStr, sync::Arc, time::Duration};
+use std::{collections::HashMap, str::FromStr, sync::Arc, time::Duration};
 
 use http::{StatusCode, request::Parts};
 
 use super::{exempt::Predicate, statuses::Counting};
 use crate::{
-    extract::{BoxError, ClientIp, KeyBy, Lookup},
-    model::{ConfigError, Key, Limit, Quota, Word, quote},
+    extract::{BoxError, KeyBy, Lookup},
+    model::{ConfigError, Key, Limit, Quota, Word},
 };
 
 /// What a [`Rule`] does with a request that has no key.
@@ -231,7 +231,7 @@ impl Rule {
     }
 
     /// The limit for `key`, whose request would otherwise have the `chosen` quota.
-    pub(super) fn limit_for(&self, key: &Key, chosen: Option<Quota>) -> Limit {
+    pub(crate) fn limit_for(&self, key: &Key, chosen: Option<Quota>) -> Limit {
         let quota = self.overrides.get(key).copied().or(chosen);
         self.limit.with_quota(quota.unwrap_or(self.limit.quota()))
     }
@@ -242,8 +242,16 @@ impl Rule {
     }
 
     /// The keys that plain `values` can stand for: the rule's own, and the address it falls back on.
-    pub(crate) fn read_keys(&self, values: &[&str], client_ip: &ClientIp) -> Result<Vec<Key>, ConfigError> {
-        let ip_key = |text: &str| text.trim().parse::<IpAddr>().ok().map(|address| client_ip.key(address));
+    #[cfg(feature = "toml")]
+    pub(crate) fn read_keys(
+        &self,
+        values: &[&str],
+        client_ip: &crate::ClientIp,
+    ) -> Result<Vec<Key>, ConfigError> {
+        use crate::model::quote;
+
+        let ip_key =
+            |text: &str| text.trim().parse::<std::net::IpAddr>().ok().map(|address| client_ip.key(address));
         let mut rest = values.iter().copied();
         let own = self.key.read(&mut rest, &ip_key).filter(|_| rest.next().is_none());
         let fallback = match values {

@@ -7,11 +7,11 @@ use http::request::Parts;
 use smallvec::SmallVec;
 
 use super::{
-    method,
     resolve::{self, KeyError, LookedUp, Resolved, resolve},
     rule::Mode,
-    set::{Match, Matches, Routed, RuleSet},
+    set::{Match, Matches, Occasion, Routed, RuleSet},
     statuses::Counting,
+    walk::{routed, walk},
 };
 use crate::{
     extract::{Incoming, Refusal},
@@ -30,14 +30,6 @@ pub(crate) struct Selection {
     pub(crate) max_waits: Vec<(usize, Duration)>,
     /// If the charges are admitted, the request gets this in place of the inner service's response.
     pub(crate) refusal: Option<Refusal>,
-}
-
-/// Why the rules are applied to a request.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Occasion {
-    Traffic,
-    /// The application asks about it, so a missing key is not counted or warned of.
-    Question,
 }
 
 pub(crate) enum Selected {
@@ -71,8 +63,8 @@ pub(super) async fn select(
     parts: &mut Parts,
     occasion: Occasion,
 ) -> Result<Selection, KeyError> {
-    if !set.exemptions.cover_target(parts) {
-        for found in routed(set, parts) {
+    if set.exemptions.of_target(parts).is_none() {
+        for found in routed(set, parts, |_, _| {}) {
             set.rule(&found).key.run_extractors(parts).await;
         }
     }
@@ -95,46 +87,56 @@ pub(super) async fn charge_under(
     let rule = &set.rules[index].rule;
     rule.key.run_extractors(parts).await;
     let looked_up = resolve::start_lookups(rule, parts).await;
-    let pattern =
-        routed(set, parts).iter().find(|found| found.index == index).and_then(|found| set.pattern(found));
+    let pattern = routed(set, parts, |_, _| {})
+        .iter()
+        .find(|found| found.index == index)
+        .and_then(|found| set.pattern(found));
     resolve(rule, &Incoming::new(parts, &set.client_ip), pattern, looked_up).charge
 }
 
-/// The charges if shadow rules were enforced, each with the index of its rule. Nothing is looked up, and a rule that
-/// would reject the request for its key is left out.
+/// The charges if shadow rules were enforced, each with the index of its rule. A rule that would reject the request
+/// for its key is left out.
 pub(super) fn rehearse(set: &RuleSet, parts: &Parts) -> SmallVec<[(usize, Charge); 2]> {
     let request = Incoming::new(parts, &set.client_ip);
-    let (mut charges, mut replaced) = (SmallVec::<[_; 2]>::new(), Vec::new());
-    for found in matching(set, &request) {
-        if let Ok(Some(charge)) =
-            resolve(set.rule(&found), &request, set.pattern(&found), LookedUp::default()).charge
-        {
-            charges.push((found.index, charge));
-            replaced.extend_from_slice(set.replaced_if_enforced(&found));
-        }
-    }
-    charges.retain(|(index, _)| !replaced.contains(index));
-    charges
+    let resolved = resolve_all(set, &request, &matching(set, &request), Vec::new(), Occasion::Replay);
+    resolved
+        .into_iter()
+        .filter_map(|(found, resolved)| Some((found.index, resolved?.charge.ok()??)))
+        .collect()
 }
 
-/// The rules whose route matches.
-fn routed(set: &RuleSet, parts: &Parts) -> Matches {
-    let overrides = if set.has_methods { method::overrides(parts) } else { Vec::new() };
-    set.matches(&parts.method, &overrides, parts.uri.path())
-}
-
-/// The rules that see the request.
+#[inline]
 fn matching(set: &RuleSet, request: &Incoming<'_>) -> Matches {
-    if set.exemptions.cover(request) {
-        return Matches::new();
-    }
-    let mut matches = routed(set, request.parts);
-    let is_asset = set.exemptions.cover_extension(request.parts);
-    matches.retain(|found| set.sees(found, request, is_asset) && !set.rule(found).skips(request.parts));
-    matches
+    walk(set, request, |_, _| {}).unwrap_or_default()
 }
 
-/// `looked_up` has one result for each of the `matches`, or is empty.
+/// Resolves the `matches`, and leaves out those that another replaces. A shadow rule that has lookups stays unresolved,
+/// as no request may wait for it. `looked_up` has one result for each of the `matches`, or is empty.
+fn resolve_all(
+    set: &RuleSet,
+    request: &Incoming<'_>,
+    matches: &Matches,
+    looked_up: Vec<LookedUp>,
+    occasion: Occasion,
+) -> SmallVec<[(Match, Option<Resolved>); 1]> {
+    let mut looked_up = looked_up.into_iter();
+    let mut resolved = SmallVec::<[_; 1]>::new();
+    let mut replaced = SmallVec::<[usize; 4]>::new();
+    for found in matches {
+        let (rule, looked_up) = (set.rule(found), looked_up.next().unwrap_or_default());
+        let is_deferred =
+            rule.mode == Mode::Shadow && occasion != Occasion::Replay && resolve::has_lookups(rule);
+        let one = (!is_deferred).then(|| resolve(rule, request, set.pattern(found), looked_up));
+        // A rule that skips the request, or whose lookup failed, may count nothing. So it replaces nothing.
+        if one.as_ref().is_none_or(|one| matches!(one.charge, Ok(Some(Charge { lookup_error: None, .. })))) {
+            replaced.extend(set.replaced_by(found, occasion));
+        }
+        resolved.push((*found, one));
+    }
+    resolved.retain(|(found, _)| !replaced.contains(&found.index));
+    resolved
+}
+
 fn gather(
     set: &Arc<RuleSet>,
     request: &Incoming<'_>,
@@ -142,26 +144,12 @@ fn gather(
     looked_up: Vec<LookedUp>,
     occasion: Occasion,
 ) -> Result<Selection, KeyError> {
-    let mut looked_up = looked_up.into_iter();
-    let mut resolved = SmallVec::<[_; 1]>::new();
-    let mut replaced = SmallVec::<[usize; 4]>::new();
-    for found in matches {
-        let (rule, looked_up) = (set.rule(found), looked_up.next().unwrap_or_default());
-        let is_deferred = rule.mode == Mode::Shadow && resolve::has_lookups(rule);
-        let one = (!is_deferred).then(|| resolve(rule, request, set.pattern(found), looked_up));
-        // A rule that skips the request, or whose lookup failed, may count nothing. So it replaces nothing.
-        if one.as_ref().is_none_or(|one| matches!(one.charge, Ok(Some(Charge { lookup_error: None, .. })))) {
-            replaced.extend(set.replaced_by(found));
-        }
-        resolved.push((found, one));
-    }
-
     let mut selection = Selection::default();
-    for (found, resolved) in resolved.into_iter().filter(|(found, _)| !replaced.contains(&found.index)) {
-        let rule = set.rule(found);
+    for (found, resolved) in resolve_all(set, request, matches, looked_up, occasion) {
+        let rule = set.rule(&found);
         selection.counting.extend(rule.counting());
         let Some(Resolved { charge, had_key, refusal }) = resolved else {
-            let charge = shadow_after_lookups(set.clone(), request.parts.clone(), *found);
+            let charge = shadow_after_lookups(set.clone(), request.parts.clone(), found);
             selection.shadows.push((rule.limit.clone(), Box::pin(charge)));
             continue;
         };
@@ -170,8 +158,8 @@ fn gather(
         }
         if rule.mode == Mode::Enforce {
             let charge = charge?;
-            let patient = charge.as_ref().filter(|_| !rule.max_wait.is_zero());
-            selection.max_waits.extend(patient.map(|_| (selection.charges.len(), rule.max_wait)));
+            let may_wait = charge.as_ref().filter(|_| !rule.max_wait.is_zero());
+            selection.max_waits.extend(may_wait.map(|_| (selection.charges.len(), rule.max_wait)));
             selection.charges.extend(charge);
             selection.refusal = selection.refusal.or(refusal);
         } else {

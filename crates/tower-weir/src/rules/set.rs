@@ -1,15 +1,10 @@
-//! A checked set of rules, and which of them a request matches.
+//! A checked set of rules.
 
-use std::{
-    borrow::Cow,
-    sync::{Arc, OnceLock},
-};
+use std::sync::{Arc, OnceLock};
 
-use http::Method;
 use smallvec::SmallVec;
 
 use super::{
-    advice::Advice,
     coverage::Coverage,
     exempt::Exemptions,
     key_watch::KeyWatch,
@@ -20,8 +15,8 @@ use super::{
     style::Styles,
 };
 use crate::{
-    extract::{ClientIp, Incoming, MatchedPattern},
-    model::{ConfigError, Key, Limit, words},
+    extract::{ClientIp, MatchedPattern},
+    model::{ConfigError, Diagnostic, words},
 };
 
 #[derive(Debug, Default)]
@@ -41,7 +36,7 @@ pub(super) struct RuleSet {
     /// Whether any rule lets a request wait for its turn.
     pub(super) has_max_wait: bool,
     /// What only the reader of the rules file could see.
-    pub(super) advice_from_file: Vec<Advice>,
+    pub(super) file_diagnostics: Vec<Diagnostic>,
     pub(super) announced: OnceLock<()>,
 }
 
@@ -64,34 +59,29 @@ pub(crate) struct Match {
 
 pub(crate) type Matches = SmallVec<[Match; 2]>;
 
+/// Why the rules are applied to a request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Occasion {
+    Traffic,
+    /// The application asks about it, so a missing key is not counted or warned of.
+    Question,
+    /// It comes from a log. Shadow rules count as enforced, and nothing is looked up.
+    Replay,
+}
+
 impl RuleSet {
-    /// The rules whose route matches, in the order that they were added.
-    pub(super) fn matches(&self, method: &Method, overrides: &[Cow<'_, str>], path: &str) -> Matches {
+    /// The rules that cover this `path`, in the order that they were added.
+    pub(super) fn covering(&self, path: &str) -> Matches {
         let mut matches = Matches::new();
-        let mut add = |index: usize, pattern: Option<PatternId>, of_path: Coverage| {
-            let coverage = self.rules[index].route.covers(method, overrides).min(of_path);
-            if coverage != Coverage::None {
-                matches.push(Match { index, pattern, coverage });
-            }
-        };
         for &index in &self.everywhere {
-            add(index, None, Coverage::EveryReading);
+            matches.push(Match { index, pattern: None, coverage: Coverage::EveryReading });
         }
         for hit in self.paths.find(path) {
             let coverage = if hit.in_every_reading { Coverage::EveryReading } else { Coverage::SomeReading };
-            add(hit.owner, Some(hit.pattern), coverage);
+            matches.push(Match { index: hit.owner, pattern: Some(hit.pattern), coverage });
         }
         matches.sort_unstable_by_key(|found| found.index);
         matches
-    }
-
-    /// Whether the rule that was `found` sees the request, given its conditions and whether the request `is_asset`.
-    pub(super) fn sees(&self, found: &mut Match, request: &Incoming<'_>, is_asset: bool) -> bool {
-        let Routed { rule, route, .. } = &self.rules[found.index];
-        for condition in &route.conditions {
-            found.coverage = found.coverage.min(condition.covers(request));
-        }
-        found.coverage != Coverage::None && rule.mode != Mode::Off && (route.paths.is_some() || !is_asset)
     }
 
     pub(super) fn rule(&self, found: &Match) -> &Rule {
@@ -105,28 +95,20 @@ impl RuleSet {
 
     /// The indices of the rules that `found` leaves out, unless it is skipped. If the upstream might read
     /// the request as another route's, that route's limit must stay.
-    pub(super) fn replaced_by(&self, found: &Match) -> impl Iterator<Item = usize> {
-        let (rule, replaces) = (self.rule(found), self.replaced_if_enforced(found));
+    pub(super) fn replaced_by(&self, found: &Match, occasion: Occasion) -> impl Iterator<Item = usize> {
+        let Routed { rule, replaces, .. } = &self.rules[found.index];
+        let replaces = if found.coverage == Coverage::EveryReading { &replaces[..] } else { &[] };
         // A shadow rule changes nothing that is enforced. It does replace other shadow rules, so that
         // together they log what enforcing them would do.
+        let is_enforced = rule.mode == Mode::Enforce || occasion == Occasion::Replay;
         replaces
             .iter()
             .copied()
-            .filter(|&other| rule.mode == Mode::Enforce || self.rules[other].rule.mode == Mode::Shadow)
-    }
-
-    pub(super) fn replaced_if_enforced(&self, found: &Match) -> &[usize] {
-        if found.coverage == Coverage::EveryReading { &self.rules[found.index].replaces } else { &[] }
+            .filter(move |&other| is_enforced || self.rules[other].rule.mode == Mode::Shadow)
     }
 
     pub(super) fn index_of(&self, name: &str) -> Result<usize, ConfigError> {
         let names = || self.rules.iter().map(|routed| routed.rule.limit.name());
         names().position(|known| known == name).ok_or_else(|| words::unknown("limit", name, names()))
-    }
-
-    pub(super) fn counters(&self, name: &str, values: &[&str]) -> Result<Vec<(Limit, Key)>, ConfigError> {
-        let rule = &self.rules[self.index_of(name)?].rule;
-        let keys = rule.read_keys(values, &self.client_ip)?;
-        Ok(keys.into_iter().map(|key| (rule.limit_for(&key, None), key)).collect())
     }
 }

@@ -32,6 +32,7 @@ pub(crate) struct Answer {
 impl Answer {
     /// The reading of an operation on one counter.
     pub(crate) fn first(&self) -> Reading {
+        debug_assert!(!self.readings.is_empty(), "only a reset has no reading");
         self.readings.first().copied().unwrap_or_default()
     }
 }

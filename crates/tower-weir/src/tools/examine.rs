@@ -8,7 +8,10 @@ use std::{
 
 use crate::{
     limiter::{Denied, Limiter},
-    model::{Algorithm, ChangeError, Charge, FailurePolicy, Key, Limit, Quota, StoreError, StoreErrorKind},
+    model::{
+        Algorithm, ChangeError, Charge, Diagnostic, FailurePolicy, Key, Limit, Place, Quota, StoreError,
+        StoreErrorKind,
+    },
     rules::Rules,
     store::redis::RedisStore,
 };
@@ -16,11 +19,12 @@ use crate::{
 /// The file's deadline is meant for a warm connection, so a first one gets this long.
 const FIRST_CONNECT: Duration = Duration::from_secs(5);
 
-/// What [`Config::examine_store`](super::Config::examine_store) found. `Display` gives a line for each
+/// What [`Config::examine_store`](crate::config::Config::examine_store) found. `Display` gives a line for each
 /// finding. The text is for people, and may change.
 #[derive(Clone, Debug, Default)]
 pub struct StoreReport {
     lines: Vec<String>,
+    diagnostics: Vec<Diagnostic>,
     error: Option<String>,
 }
 
@@ -29,11 +33,21 @@ impl StoreReport {
     pub fn error(&self) -> Option<&str> {
         self.error.as_deref()
     }
+
+    /// What works, and may lose counts or time out.
+    pub fn diagnostics(&self) -> &[Diagnostic] {
+        &self.diagnostics
+    }
+
+    fn warn(&mut self, text: impl Into<String>) {
+        self.diagnostics.push(Diagnostic::warning(Place::Everything, text));
+    }
 }
 
 impl fmt::Display for StoreReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.lines.iter().try_for_each(|line| writeln!(f, "{line}"))
+        self.lines.iter().try_for_each(|line| writeln!(f, "{line}"))?;
+        self.diagnostics.iter().try_for_each(|diagnostic| writeln!(f, "{}: {diagnostic}", diagnostic.level()))
     }
 }
 
@@ -42,7 +56,7 @@ pub(crate) async fn examine(limiter: &Limiter, rules: &Rules, uses_system_clock:
     match limiter.redis_store() {
         Some(store) => {
             let trial = Trial { limiter, store, run: RandomState::new().hash_one(0) };
-            report.error = trial.run(rules, uses_system_clock, &mut report.lines).await.err();
+            report.error = trial.run(rules, uses_system_clock, &mut report).await.err();
         }
         None => {
             report.lines.push("store: this process's memory, so there is nothing to connect to".to_owned())
@@ -63,10 +77,10 @@ impl Trial<'_> {
         &self,
         rules: &Rules,
         uses_system_clock: bool,
-        lines: &mut Vec<String>,
+        report: &mut StoreReport,
     ) -> Result<(), String> {
         self.connect().await.map_err(|error| with_fix(&error))?;
-        self.describe_servers(uses_system_clock, lines).await;
+        self.describe_servers(uses_system_clock, report).await;
 
         // Slots use no command that the default algorithm does not.
         let mut algorithms = vec![Algorithm::default()];
@@ -80,16 +94,16 @@ impl Trial<'_> {
             self.try_algorithm(algorithm).await.map_err(|error| format!("{algorithm}: {error}"))?;
         }
         let names = Vec::from_iter(algorithms.iter().map(Algorithm::to_string));
-        lines.push(format!("ACL: allows charging, settling and resetting under {}", names.join(", ")));
+        report.lines.push(format!("ACL: allows charging, settling and resetting under {}", names.join(", ")));
 
         match self.limiter.overrides().await {
-            Ok(live) => lines.push(format!("live overrides: {}", live.len())),
+            Ok(live) => report.lines.push(format!("live overrides: {}", live.len())),
             Err(ChangeError::Store(error)) => return Err(error.to_string()),
             Err(ChangeError::Invalid(_)) => {}
         }
         self.try_routing().await?;
-        lines.insert(0, format!("topology: {}", self.store.topology()));
-        self.time_round_trips(lines).await
+        report.lines.insert(0, format!("topology: {}", self.store.topology()));
+        self.time_round_trips(report).await
     }
 
     async fn connect(&self) -> Result<(), StoreError> {
@@ -106,29 +120,27 @@ impl Trial<'_> {
         }
     }
 
-    async fn describe_servers(&self, uses_system_clock: bool, lines: &mut Vec<String>) {
+    async fn describe_servers(&self, uses_system_clock: bool, report: &mut StoreReport) {
         let clock = if uses_system_clock { "this machine's" } else { "Redis's TIME" };
         for (server, facts) in self.store.facts().await {
             let Ok(facts) = facts else {
-                lines.push(format!(
+                report.lines.push(format!(
                     "{server}: does not answer INFO, so its version and eviction policy are unknown"
                 ));
-                lines.push(format!("{server}: clock: {clock}"));
+                report.lines.push(format!("{server}: clock: {clock}"));
                 continue;
             };
             let version = match facts.get("valkey_version") {
                 Some(version) => format!("Valkey {version}"),
                 None => format!("Redis {}", facts.get("redis_version").unwrap_or("of an unknown version")),
             };
-            lines.push(format!("{server}: version: {version}"));
-            lines.push(format!(
+            report.lines.push(format!("{server}: version: {version}"));
+            report.lines.push(format!(
                 "{server}: eviction policy: {}",
                 facts.get("maxmemory_policy").unwrap_or("unknown")
             ));
             if facts.evicts_by().is_some() {
-                lines.push(format!(
-                    "warning: {server} may evict limiter keys; set maxmemory-policy to noeviction"
-                ));
+                report.warn(format!("{server} may evict limiter keys; set maxmemory-policy to noeviction"));
             }
             let theirs =
                 facts.get("server_time_usec").and_then(|time| time.parse().ok()).map(Duration::from_micros);
@@ -137,12 +149,9 @@ impl Trial<'_> {
             });
             let apart_text =
                 apart.map(|apart| format!("; the two machines are {} ms apart", apart.as_millis()));
-            lines.push(format!("{server}: clock: {clock}{}", apart_text.unwrap_or_default()));
+            report.lines.push(format!("{server}: clock: {clock}{}", apart_text.unwrap_or_default()));
             if uses_system_clock && apart.is_some_and(|apart| apart > Duration::from_secs(1)) {
-                lines.push(
-                    "warning: an instance whose clock runs ahead frees quota early; keep the clocks in step"
-                        .to_owned(),
-                );
+                report.warn("an instance whose clock runs ahead frees quota early; keep the clocks in step");
             }
         }
     }
@@ -187,7 +196,7 @@ impl Trial<'_> {
         Ok(())
     }
 
-    async fn time_round_trips(&self, lines: &mut Vec<String>) -> Result<(), String> {
+    async fn time_round_trips(&self, report: &mut StoreReport) -> Result<(), String> {
         let (limit, mut times) = (probe_limit(0, Quota::per_minute(1)), Vec::new());
         for n in 0..9 {
             let start = Instant::now();
@@ -196,15 +205,12 @@ impl Trial<'_> {
         }
         times.sort();
         let (median, deadline) = (times[times.len() / 2], self.store.timeout());
-        lines.push(format!(
+        report.lines.push(format!(
             "round trip: {:.2} ms, with a deadline of {deadline:?}",
             median.as_secs_f64() * 1e3
         ));
         if median > deadline / 2 {
-            lines.push(
-                "warning: the round trip takes over half of the deadline; raise `timeout` in [store]"
-                    .to_owned(),
-            );
+            report.warn("the round trip takes over half of the deadline; raise `timeout` in [store]");
         }
         Ok(())
     }

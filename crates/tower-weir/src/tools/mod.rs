@@ -3,6 +3,8 @@
 #[cfg(feature = "toml")]
 pub(crate) mod examine;
 pub mod replay;
+mod top;
 
 #[cfg(feature = "toml")]
 pub use self::examine::StoreReport;
+pub use self::top::Top;

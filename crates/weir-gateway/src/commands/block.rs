@@ -2,14 +2,14 @@ use std::time::Duration;
 
 use tower_weir::BoxError;
 
-use super::target::{Target, heading, patiently};
+use super::target::{Target, heading};
 use crate::cli::Counter;
 
 pub(crate) async fn run(counter: &Counter, time: Duration) -> Result<String, BoxError> {
     let (target, mut report) = (Target::shared(counter).await?, String::new());
     for (limit, key) in &target.counters {
-        patiently(async || target.limiter.block(limit, key, time).await).await?;
-        let usage = target.peek(limit, key).await?;
+        target.limiter.block(limit, key, time).await?;
+        let usage = target.limiter.peek(limit, key).await?;
         let seconds = usage.blocked_for().unwrap_or_default().as_secs_f64().ceil();
         report += &format!(
             "{}: blocked for {}\n",

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tower_weir::{BoxError, Key, Limit, Limiter, Quota, Rule, Rules, config::Config};
+use tower_weir::{BoxError, Key, Limit, Limiter, Quota, Rules, config::Config, internal};
 
 #[cfg(feature = "envoy")]
 use crate::doors::envoy;
@@ -27,17 +27,18 @@ impl Catalog {
     }
 
     pub(super) fn limits(&self) -> Vec<Limit> {
-        let limits = self.rules.limits().cloned();
+        let limits = internal::limits(&self.rules).cloned();
         #[cfg(feature = "envoy")]
         let limits = limits.chain(self.domains.limits());
         limits.collect()
     }
 
-    /// The limit of this `name`. The library's error suggests the nearest.
     pub(super) fn limit(&self, name: &str) -> Result<Limit, BoxError> {
-        let all =
-            self.limits().into_iter().map(Rule::from).fold(Rules::builder(), |rules, rule| rules.rule(rule));
-        Ok(all.build()?.limit_for(name, &Key::global())?)
+        let limits = self.limits();
+        match limits.iter().find(|limit| limit.name() == name) {
+            Some(limit) => Ok(limit.clone()),
+            None => Err(internal::unknown_word("limit", name, limits.iter().map(Limit::name)).into()),
+        }
     }
 
     /// The quota that the files give `key`.
@@ -46,7 +47,7 @@ impl Catalog {
         if self.domains.has(limit.name()) {
             return self.domains.quota_of(limit.name(), key).unwrap_or(limit.quota());
         }
-        self.rules.limit_for(limit.name(), key).map_or(limit.quota(), |limit| limit.quota())
+        internal::quota_for(&self.rules, limit.name(), key).unwrap_or(limit.quota())
     }
 
     /// The counters that plain `values` can stand for.
@@ -55,14 +56,14 @@ impl Catalog {
         if self.domains.has(name) {
             return Ok(vec![self.domains.counter(name, values)?]);
         }
-        Ok(self.rules.counters(name, values)?)
+        Ok(internal::counters(&self.rules, name, values)?)
     }
 
     /// A limiter on the file's Redis.
     pub(super) fn limiter(&self) -> Result<Limiter, BoxError> {
-        if !self.config.uses_redis() {
+        if !internal::uses_redis(&self.config) {
             return Err("the limits are counted in each gateway's memory, which this command cannot reach; it needs a [store]".into());
         }
-        Ok(self.config.limiter()?)
+        Ok(internal::limiter_for_command(&self.config)?)
     }
 }

@@ -1,15 +1,16 @@
 use std::{io::Write, path::Path};
 
-use tower_weir::BoxError;
+use tower_weir::{BoxError, internal};
 
+use super::note::line;
 use crate::server::Settings;
 
 pub(crate) async fn run(file: &Path, connect: bool) -> Result<String, BoxError> {
     let settings = Settings::load(file)?;
     let config = &settings.config;
-    let warnings = config.warnings().chain(settings.warnings.iter().map(String::as_str));
-    let warnings = warnings.map(|warning| format!("warning: {warning}\n"));
-    let mut report: String = warnings.chain(config.notes().map(|note| format!("note: {note}\n"))).collect();
+    let mut diagnostics = Vec::from_iter(config.diagnostics().iter().chain(&settings.diagnostics));
+    diagnostics.sort_by_key(|diagnostic| diagnostic.level());
+    let mut report: String = diagnostics.into_iter().map(line).collect();
     if connect {
         let examined = config.examine_store().await?;
         report += &examined.to_string();
@@ -18,7 +19,7 @@ pub(crate) async fn run(file: &Path, connect: bool) -> Result<String, BoxError> 
             return Err(format!("limits would not be enforced: {error}").into());
         }
     }
-    let store = if config.uses_redis() { "in Redis" } else { "in memory" };
+    let store = if internal::uses_redis(config) { "in Redis" } else { "in memory" };
     let note = if settings.listeners().next().is_some() {
         ""
     } else {

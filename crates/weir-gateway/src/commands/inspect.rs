@@ -6,7 +6,7 @@ use crate::cli::Counter;
 pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
     let (target, mut report) = (Target::shared(counter).await?, String::new());
     for (limit, key) in &target.counters {
-        let usage = target.peek(limit, key).await?;
+        let usage = target.limiter.peek(limit, key).await?;
         let quota = usage.limit().quota();
         let left = format!("{} of {} remaining", usage.remaining(), quota.burst());
         let standing = match usage.blocked_for() {

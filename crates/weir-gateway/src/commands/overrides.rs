@@ -4,11 +4,7 @@ use std::{path::Path, time::Duration};
 
 use tower_weir::{BoxError, Key, Limit, Override, Quota};
 
-use super::{
-    catalog::Catalog,
-    note::note,
-    target::{Target, patiently},
-};
+use super::{catalog::Catalog, note::note, target::Target};
 use crate::cli::Counter;
 
 /// Sets the override, or without a `rate` clears it.
@@ -21,7 +17,7 @@ pub(crate) async fn change(
     if let (None, true, [stored]) = (rate, counter.stored, &counter.key[..]) {
         let (limit, key) = (Limit::new(&counter.limit, Quota::unlimited()), Key::from_stored(stored.trim())?);
         let limiter = Catalog::load(&counter.file)?.limiter()?;
-        if patiently(async || limiter.clear_override(&limit, &key).await).await? {
+        if limiter.clear_override(&limit, &key).await? {
             return Ok(format!("{} {key}: override cleared\n", limit.name().escape_debug()));
         }
     }
@@ -30,14 +26,14 @@ pub(crate) async fn change(
     let (limit, key) = counters.last().ok_or("the KEY names no counter")?;
     let name = limit.name().escape_debug();
     let Some(rate) = rate else {
-        let had_one = patiently(async || limiter.clear_override(limit, key).await).await?;
+        let had_one = limiter.clear_override(limit, key).await?;
         return Ok(format!(
             "{name} {key}: {}\n",
             if had_one { "override cleared" } else { "there is no live override" }
         ));
     };
     let (usual, quota) = (limit.quota(), limit.quota().with_rate(rate)?);
-    patiently(async || limiter.set_override(limit, key, quota, time).await).await?;
+    limiter.set_override(limit, key, quota, time).await?;
     if quota.is_unlimited() {
         note("an unlimited key is not counted, and any block on it does not hold meanwhile");
     } else if (quota.period(), quota.algorithm()) != (usual.period(), usual.algorithm()) {
@@ -51,7 +47,7 @@ pub(crate) async fn change(
 
 pub(crate) async fn list(file: &Path) -> Result<String, BoxError> {
     let limiter = Catalog::load(file)?.limiter()?;
-    let live = patiently(async || limiter.overrides().await).await?;
+    let live = limiter.overrides().await?;
     Ok(if live.is_empty() {
         "there are no live overrides\n".to_owned()
     } else {

@@ -1,8 +1,6 @@
 //! The counters that a command's LIMIT and KEY name.
 
-use std::time::{Duration, Instant};
-
-use tower_weir::{BoxError, ChangeError, Key, Limit, Limiter, StoreErrorKind, Usage};
+use tower_weir::{BoxError, ChangeError, Key, Limit, Limiter, Usage, internal};
 
 use super::{catalog::Catalog, note::note};
 use crate::cli::Counter;
@@ -46,15 +44,11 @@ impl Target {
     /// For the commands that work on counts, which must be in Redis.
     pub(super) async fn shared(counter: &Counter) -> Result<Self, BoxError> {
         let target = Self::find(counter).await?;
-        if target.counters.iter().any(|(limit, _)| limit.is_per_instance()) {
+        if target.counters.iter().any(|(limit, _)| internal::is_per_instance(limit)) {
             let name = &counter.limit;
             return Err(format!("limit {name:?} is counted in each gateway's memory, which this command cannot reach; it needs a shared scope").into());
         }
         Ok(target)
-    }
-
-    pub(super) async fn peek(&self, limit: &Limit, key: &Key) -> Result<Usage, ChangeError> {
-        patiently(async || Ok(self.limiter.peek(limit, key).await?)).await
     }
 }
 
@@ -69,21 +63,8 @@ pub(super) fn is_idle(usage: &Usage) -> bool {
 
 /// Reads the live overrides, if the file has them on.
 async fn load_overrides(limiter: &Limiter) -> Result<(), ChangeError> {
-    match patiently(async || limiter.overrides().await).await {
+    match limiter.overrides().await {
         Ok(_) | Err(ChangeError::Invalid(_)) => Ok(()),
         Err(error) => Err(error),
-    }
-}
-
-/// Tries again for a while after a timeout, as the file's deadline leaves no time for a slow first connection.
-pub(super) async fn patiently<T>(ask: impl AsyncFn() -> Result<T, ChangeError>) -> Result<T, ChangeError> {
-    let start = Instant::now();
-    loop {
-        let result = ask().await;
-        let is_late = matches!(&result, Err(ChangeError::Store(error)) if matches!(error.kind(), StoreErrorKind::Timeout | StoreErrorKind::Overloaded));
-        if !is_late || start.elapsed() > Duration::from_secs(5) {
-            return result;
-        }
-        tokio::time::sleep(Duration::from_millis(100)).await;
     }
 }

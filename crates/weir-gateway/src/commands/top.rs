@@ -5,7 +5,7 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use tower_weir::{BoxError, Top, Usage};
+use tower_weir::{BoxError, Top, Usage, internal};
 
 use super::{catalog::Catalog, note::note};
 
@@ -28,7 +28,7 @@ pub(crate) async fn run(file: &Path, name: Option<&str>, as_json: bool) -> Resul
     let tops = tops?;
     for top in &tops {
         let name = top.limit.name();
-        if top.limit.is_per_instance() {
+        if internal::is_per_instance(&top.limit) {
             note(format_args!(
                 "limit {name:?} is counted in each instance's memory, which this command cannot reach"
             ));

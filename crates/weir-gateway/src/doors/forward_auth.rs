@@ -17,9 +17,9 @@ use hyper::{
     service::{Service, service_fn},
 };
 use tower::Layer;
-use tower_weir::{ClientIp, PeerAddr, RateLimitLayer, ResponseBody};
+use tower_weir::{ClientIp, PeerAddr, RateLimitLayer, ResponseBody, internal};
 
-use crate::{request_target, seldom::Seldom, server::Settings};
+use crate::request_target;
 
 const FORWARDED: [HeaderName; 2] =
     [HeaderName::from_static("x-forwarded-method"), HeaderName::from_static("x-forwarded-uri")];
@@ -35,12 +35,12 @@ pub(crate) struct ForwardAuth {
 }
 
 impl ForwardAuth {
-    pub(crate) fn new(settings: &Settings) -> Self {
-        Self { client_ip: ArcSwap::from_pointee(settings.config.rules().client_ip().clone()) }
+    pub(crate) fn new(client_ip: ClientIp) -> Self {
+        Self { client_ip: ArcSwap::from_pointee(client_ip) }
     }
 
-    pub(crate) fn update(&self, settings: &Settings) {
-        self.client_ip.store(Arc::new(settings.config.rules().client_ip().clone()));
+    pub(crate) fn update(&self, client_ip: ClientIp) {
+        self.client_ip.store(Arc::new(client_ip));
     }
 
     /// The service for one connection.
@@ -71,7 +71,7 @@ impl ForwardAuth {
 
     /// Turns the proxy's call into the request that it asks about.
     fn restore(&self, call: &mut Parts, peer: SocketAddr) -> Result<(), Refusal> {
-        if !self.client_ip.load().trusts(peer.ip()) {
+        if !internal::trusts(&self.client_ip.load(), peer.ip()) {
             return Err((
                 StatusCode::FORBIDDEN,
                 "the caller is no trusted proxy; add it to trusted_proxies in [client_ip]",
@@ -114,7 +114,7 @@ fn only<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a HeaderValue
 }
 
 fn refuse((status, reason): Refusal, peer: SocketAddr) -> Answer {
-    static WARNING: Seldom = Seldom::new();
+    static WARNING: internal::LogInterval = internal::LogInterval::of(std::time::Duration::from_secs(1));
     metrics::counter!("weir_forward_auth_refusals_total").increment(1);
     if WARNING.is_due() {
         tracing::warn!(%peer, "refusing a forward-auth call: {reason}");

@@ -1,7 +1,10 @@
 //! The three ways in which a request can reach the limiter.
 
+#[cfg(feature = "envoy")]
 pub(crate) mod envoy;
 mod forward_auth;
-mod proxy;
+pub(crate) mod proxy;
 
-pub(crate) use self::{envoy::Envoy, forward_auth::ForwardAuth, proxy::Proxy};
+#[cfg(feature = "envoy")]
+pub(crate) use self::envoy::Envoy;
+pub(crate) use self::{forward_auth::ForwardAuth, proxy::Proxy};

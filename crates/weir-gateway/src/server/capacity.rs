@@ -3,8 +3,7 @@
 use std::{num::NonZero, sync::Arc, thread::available_parallelism};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-
-use crate::seldom::Seldom;
+use tower_weir::internal;
 
 /// With the last descriptor gone, the gateway could reach neither its upstream, nor Redis, nor its own file.
 #[derive(Clone)]
@@ -24,7 +23,7 @@ impl Capacity {
 
     /// Waits until there is room for one more client.
     pub(crate) async fn room(&self) -> Option<OwnedSemaphorePermit> {
-        static WARNING: Seldom = Seldom::new();
+        static WARNING: internal::LogInterval = internal::LogInterval::of(std::time::Duration::from_secs(1));
         if self.is_full() && WARNING.is_due() {
             tracing::warn!("the limit on open files allows no more clients, so new ones wait; raise it");
         }

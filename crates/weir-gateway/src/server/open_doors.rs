@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use tower_weir::{BoxError, Limiter, RateLimitLayer};
+use tower_weir::{BoxError, Limiter, RateLimitLayer, internal};
 
 use super::{
     capacity::Capacity,
@@ -13,7 +13,7 @@ use super::{
 #[cfg(feature = "envoy")]
 use crate::doors::Envoy;
 use crate::{
-    doors::{ForwardAuth, Proxy},
+    doors::{ForwardAuth, Proxy, proxy},
     lifetime::Lifetime,
 };
 
@@ -51,14 +51,19 @@ impl Doors {
             proxy: settings
                 .upstream
                 .as_ref()
-                .map(|_| Proxy::new(settings, lifetime.clone()))
+                .map(|_| Proxy::new(for_proxy(settings)?, lifetime.clone()))
                 .transpose()?
                 .map(Arc::new),
-            forward_auth: settings.forward_auth.map(|_| Arc::new(ForwardAuth::new(settings))),
+            forward_auth: settings.forward_auth.map(|_| Arc::new(ForwardAuth::new(settings.client_ip()))),
             #[cfg(feature = "envoy")]
             envoy: match settings.envoy_listen {
                 Some(_) => Some(Arc::new(
-                    Envoy::new(limiter.clone(), settings.config.uses_redis(), settings.envoy.clone()).await,
+                    Envoy::new(
+                        limiter.clone(),
+                        internal::uses_redis(&settings.config),
+                        settings.envoy.clone(),
+                    )
+                    .await,
                 )),
                 None => None,
             },
@@ -66,7 +71,7 @@ impl Doors {
 
         log_warnings(settings);
         let (store, mut listeners) =
-            (if settings.config.uses_redis() { "redis" } else { "memory" }, listeners.into_iter());
+            (if internal::uses_redis(&settings.config) { "redis" } else { "memory" }, listeners.into_iter());
         let mut next = |door: &str| {
             listeners
                 .next()
@@ -104,9 +109,9 @@ impl Doors {
             return Err("[envoy] is missing, and its door is open; put it back, or restart".into());
         }
         if let Some(proxy) = &self.proxy {
-            proxy.update(settings)?;
+            proxy.update(for_proxy(settings)?)?;
         }
-        self.forward_auth.iter().for_each(|door| door.update(settings));
+        self.forward_auth.iter().for_each(|door| door.update(settings.client_ip()));
         self.layer.iter().for_each(|layer| layer.set_rules(settings.config.rules()));
         #[cfg(feature = "envoy")]
         self.envoy.iter().for_each(|door| door.update(settings.envoy.clone()));
@@ -124,8 +129,14 @@ impl Doors {
     }
 }
 
+fn for_proxy(settings: &Settings) -> Result<proxy::Settings, BoxError> {
+    let uri =
+        settings.upstream.clone().ok_or("`upstream` is missing; add upstream = \"http://127.0.0.1:3000\"")?;
+    Ok(proxy::Settings { uri, timeout: settings.upstream_timeout, client_ip: settings.client_ip() })
+}
+
 fn log_warnings(settings: &Settings) {
-    for warning in &settings.warnings {
+    for warning in &settings.diagnostics {
         tracing::warn!("{warning}");
     }
 }

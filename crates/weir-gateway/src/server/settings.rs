@@ -9,10 +9,7 @@ use std::{
 };
 
 use http::Uri;
-use tower_weir::{
-    BoxError,
-    config::{Config, parse_duration},
-};
+use tower_weir::{BoxError, ClientIp, Diagnostic, Level, config::Config, internal, internal::parse_duration};
 
 #[cfg(feature = "envoy")]
 use crate::doors::envoy;
@@ -32,7 +29,7 @@ pub(crate) struct Settings {
     pub(crate) envoy: Arc<envoy::Settings>,
     pub(crate) admin: Option<SocketAddr>,
     /// What is doubtful in the gateway's own settings.
-    pub(crate) warnings: Vec<String>,
+    pub(crate) diagnostics: Vec<Diagnostic>,
 }
 
 impl Settings {
@@ -42,12 +39,14 @@ impl Settings {
 
     #[cfg_attr(not(feature = "envoy"), allow(unused_variables))]
     pub(crate) fn read(config: Config, path: &Path) -> Result<Self, BoxError> {
+        #[cfg(feature = "envoy")]
+        envoy::check_keys(&config)?;
         let listen =
-            config.gateway_setting("listen", address)?.map_or_else(|| address(DEFAULT_LISTEN), Ok)?;
-        let has_upstream = config.gateway_setting("upstream", |_| Ok::<_, String>(()))?.is_some();
+            internal::setting(&config, "listen", address)?.map_or_else(|| address(DEFAULT_LISTEN), Ok)?;
+        let has_upstream = internal::setting(&config, "upstream", |_| Ok::<_, String>(()))?.is_some();
         let mut own = Vec::from_iter(has_upstream.then_some(("listen", listen)));
         let mut listener = |key: &'static str| {
-            config.gateway_setting(key, |text| {
+            internal::setting(&config, key, |text| {
                 let address = address(text)?;
                 if let Some((other, _)) =
                     own.iter().find(|(_, known)| *known == address && address.port() != 0)
@@ -60,22 +59,22 @@ impl Settings {
         };
         let (admin, forward_auth, envoy_listen) =
             (listener("admin")?, listener("forward_auth")?, listener("envoy.listen")?);
-        let upstream = config.gateway_setting("upstream", |text| upstream(text, &own))?;
-        let upstream_timeout =
-            config.gateway_setting("upstream_timeout", parse_duration)?.unwrap_or(Duration::from_secs(60));
+        let upstream = internal::setting(&config, "upstream", |text| upstream(text, &own))?;
+        let upstream_timeout = internal::setting(&config, "upstream_timeout", parse_duration)?
+            .unwrap_or(Duration::from_secs(60));
 
-        let mut warnings = Vec::new();
+        let mut diagnostics = Vec::new();
         if forward_auth.is_some() {
-            check_forward_auth(&config, has_upstream, &mut warnings)?;
+            check_forward_auth(&config, has_upstream, &mut diagnostics)?;
         }
         #[cfg(not(feature = "envoy"))]
-        config.gateway_setting("envoy.listen", |_| {
+        internal::setting(&config, "envoy.listen", |_| {
             Err::<(), _>(
                 "this `weir` was built without its `envoy` feature; build it with the default features",
             )
         })?;
         #[cfg(feature = "envoy")]
-        let envoy = Arc::new(envoy::Settings::read(&config, path, &mut warnings)?);
+        let envoy = Arc::new(envoy::Settings::read(&config, path, &mut diagnostics)?);
         Ok(Self {
             config,
             listen,
@@ -86,8 +85,12 @@ impl Settings {
             #[cfg(feature = "envoy")]
             envoy,
             admin,
-            warnings,
+            diagnostics,
         })
+    }
+
+    pub(crate) fn client_ip(&self) -> ClientIp {
+        internal::client_ip(&self.config.rules()).clone()
     }
 
     /// The address of each front door.
@@ -105,7 +108,7 @@ impl Settings {
             ("forward_auth", self.forward_auth != running.forward_auth),
             ("envoy.listen", self.envoy_listen != running.envoy_listen),
             ("admin", self.admin != running.admin),
-            ("[store]", self.config.needs_new_limiter(&running.config)),
+            ("[store]", internal::needs_new_limiter(&self.config, &running.config)),
         ];
         settings.into_iter().filter(|(_, has_changed)| *has_changed).map(|(name, _)| name)
     }
@@ -114,18 +117,23 @@ impl Settings {
 fn check_forward_auth(
     config: &Config,
     has_upstream: bool,
-    warnings: &mut Vec<String>,
+    diagnostics: &mut Vec<Diagnostic>,
 ) -> Result<(), BoxError> {
-    config.gateway_setting("forward_auth", |_| match config.rules().client_ip().trusts_any() {
-        true => Ok(()),
-        false => Err(r#"only trusted proxies may call it; name yours in [client_ip], as in trusted_proxies = ["127.0.0.1"]"#),
+    internal::setting(config, "forward_auth", |_| {
+        match internal::trusts_any(internal::client_ip(&config.rules())) {
+            true => Ok(()),
+            false => Err(
+                r#"only trusted proxies may call it; name yours in [client_ip], as in trusted_proxies = ["127.0.0.1"]"#,
+            ),
+        }
     })?;
-    if let Some(limit) = config.needs_response() {
+    if let Some(limit) = internal::needs_response(config) {
         let problem = format!("{limit}, which `forward_auth` cannot do, as it never sees the response");
         if !has_upstream {
             return Err(format!("{problem}; remove that, or use `upstream`").into());
         }
-        warnings.push(format!("{problem}; there, every call counts as a 200 that ends at once"));
+        let text = format!("{problem}; there, every call counts as a 200 that ends at once");
+        diagnostics.push(internal::diagnostic(Level::Warning, None, text));
     }
     Ok(())
 }

@@ -21,7 +21,7 @@ use tokio::{
     sync::Notify,
 };
 use weir_tests::{
-    Nginx, PATIENCE, ms, until,
+    Nginx, PATIENCE, until,
     web::{Site, serve},
 };
 
@@ -179,14 +179,18 @@ async fn uploads_that_wait_hold_up_no_other_request_on_their_http2_connection() 
 #[tokio::test]
 async fn a_waiting_client_that_hangs_up_is_noticed_and_nothing_is_forwarded() {
     let (upstream, reached) = mirror().await;
-    let gateway = Gateway::start(upstream, &queue("h"));
+    let redis = weir_tests::Redis::start();
+    let store = format!("\n[store]\nurl = '{}'\ntimeout = '30s'", redis.url());
+    let gateway = Gateway::start(upstream, &(queue("h") + &store));
     gateway.site.get("/slow").await;
     for sent in [20_000, 12_000] {
         let mut stream = TcpStream::connect(gateway.site.address).await.unwrap();
         let request =
             format!("POST /slow HTTP/1.1\r\nHost: a\r\nContent-Length: 20000\r\n\r\n{}", "x".repeat(sent));
+        // Each decision reads Redis's clock.
+        let decisions = redis.calls("time");
         stream.write_all(request.as_bytes()).await.unwrap();
-        tokio::time::sleep(ms(100)).await;
+        weir_tests::until("it waits for its turn", async || redis.calls("time") > decisions).await;
         stream.shutdown().await.unwrap();
         let _ = tokio::time::timeout(PATIENCE, stream.read_to_end(&mut Vec::new())).await.unwrap();
     }

@@ -89,25 +89,18 @@ async fn the_gateways_own_counters_start_at_zero() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_stop_waits_for_the_refunds_that_are_owed() {
-    let redis = Redis::start();
-    let relay = Relay::start(redis.port, Fault::None);
-    let redis = std::sync::Arc::new(redis);
-    let (shared, port) = (redis.clone(), relay.port);
-    // With the connection gone and the next one slow, the refund cannot have left when the response does.
-    let upstream = serve(Router::new().fallback({
-        let relay = std::sync::Arc::new(relay);
-        async move || {
-            relay.set(Fault::SlowHandshake(ms(500)));
-            shared.run("CLIENT KILL USER weir");
-            tokio::time::sleep(ms(100)).await;
-        }
-    }))
-    .await;
-    redis.run("ACL SETUSER weir on >secret ~* +@all");
-    let store = format!("[store]\nurl = 'redis://weir:secret@127.0.0.1:{port}'\ntimeout = '30s'");
+    let redis = std::sync::Arc::new(Redis::start());
+    let shared = redis.clone();
+    // A full Redis refuses the refund, so it is still owed when the response has left.
+    let upstream = serve(Router::new().fallback(async move || shared.run("CONFIG SET maxmemory 1"))).await;
+    let store = format!("[store]\nurl = '{}'\ntimeout = '30s'", redis.url());
     let mut gateway = Gateway::start(upstream, &format!("{store}{}count_statuses = [401]", limit("5/h")));
     assert_eq!(gateway.site.get("/").await.header("ratelimit-remaining"), "4");
     gateway.process.signal("TERM");
+    gateway.logs("stopping", 1).await;
+    let calls = redis.script_calls();
+    until("it has kept trying", async || redis.script_calls() > calls + 2).await;
+    redis.run("CONFIG SET maxmemory 0");
     tokio::task::block_in_place(|| block_until("it has stopped", || gateway.process.exit_status().is_some()));
     let api = tower_weir::Limit::new("api", tower_weir::Quota::per_hour(5));
     assert_eq!(

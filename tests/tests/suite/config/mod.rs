@@ -3,11 +3,10 @@ mod reference;
 mod warnings;
 
 use axum::Router;
-use http::Method;
 use tower_weir::{RateLimitLayer, config::Config};
 use weir_tests::{
     Certificates, Redis, free_port,
-    web::{call, call_from},
+    web::{call, call_from, explain},
 };
 
 use crate::web::{budget, echo, statuses};
@@ -165,7 +164,7 @@ fn what_people_type_means_the_same() {
     let explained = |bytes: &[u8]| {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
-        Config::load(&file).unwrap().rules().explain(&Method::POST, "/a")
+        explain(&Config::load(&file).unwrap().rules(), "POST /a")
     };
     let expected = "a: applies: the path matches /a (1000/min per header:x-api-key, token-bucket, burst 2000, in shadow)\n";
     for bytes in [tidy.as_bytes(), typed.as_bytes(), marked.as_bytes(), &utf16] {

@@ -1,8 +1,7 @@
 //! Files that are accepted, and yet would not do what their authors meant.
 
-use http::Method;
-use tower_weir::{RateLimitLayer, config::Config};
-use weir_tests::Logs;
+use tower_weir::{Level, RateLimitLayer, config::Config, internal};
+use weir_tests::{Logs, diagnostics, web::explain};
 
 const LIMIT: &str = "[[limit]]\nname = 'api'\nrate = '2/s'\n";
 
@@ -34,9 +33,9 @@ fn each_is_warned_of_with_its_line_and_in_the_log() {
     ];
     for (text, line, words) in cases {
         let (config, logs) = (Config::parse(&text).unwrap(), Logs::capture());
-        let warnings = Vec::from_iter(config.warnings());
+        let warnings = diagnostics(&config, Level::Warning);
         assert!(
-            matches!(warnings[..], [only] if only.starts_with(&format!("<rules>:{line}: ")) && only.contains(words)),
+            matches!(&warnings[..], [only] if only.starts_with(&format!("<rules>:{line}: ")) && only.contains(words)),
             "{text}\ngives {warnings:?}"
         );
         let _layer = RateLimitLayer::new(config.limiter().unwrap(), config.rules());
@@ -49,16 +48,19 @@ fn what_is_usual_gets_no_warning() {
     for rest in
         ["", "paths = '/files/report(1).pdf'", "paths = '/login/'", "cost = 2", "block_for = '15 MIN'"]
     {
-        assert_eq!(Config::parse(&format!("{LIMIT}{rest}")).unwrap().warnings().next(), None);
+        assert_eq!(diagnostics(&Config::parse(&format!("{LIMIT}{rest}")).unwrap(), Level::Warning), [""; 0]);
     }
-    assert_eq!(Config::parse("[[limit]]\nname = 'closed'\nrate = '0/s'").unwrap().warnings().next(), None);
+    assert_eq!(
+        diagnostics(&Config::parse("[[limit]]\nname = 'closed'\nrate = '0/s'").unwrap(), Level::Warning),
+        [""; 0]
+    );
 }
 
 #[test]
 fn a_path_that_may_be_meant_as_a_prefix_gets_a_note() {
     let config = Config::parse(&format!("{LIMIT}paths = '/api/'")).unwrap();
-    assert!(config.notes().next().unwrap().contains("/api/{*rest}"));
-    assert!(config.rules().explain(&Method::GET, "/api/users").contains("/api/{*rest}"));
+    assert!(diagnostics(&config, Level::Note)[0].contains("/api/{*rest}"));
+    assert!(explain(&config.rules(), "GET /api/users").contains("/api/{*rest}"));
 }
 
 #[test]
@@ -66,8 +68,10 @@ fn a_variable_may_have_a_default_and_hold_a_list() {
     let text = "[client_ip]\ntrusted_proxies = '${WEIR_UNSET:-10.0.0.1, 10.1.0.0/16}'\n\
                 [[limit]]\nname = '${CARGO_PKG_NAME:-other}'\nrate = '${WEIR_UNSET:-60}/min'";
     let rules = Config::parse(text).unwrap().rules();
-    assert!(rules.client_ip().trusts([10, 0, 0, 1].into()) && rules.client_ip().trusts([10, 1, 2, 3].into()));
     assert!(
-        rules.explain(&Method::GET, "/").starts_with("weir-tests: applies: it covers every path (60/min")
+        [[10, 0, 0, 1], [10, 1, 2, 3]]
+            .iter()
+            .all(|&ip| internal::trusts(internal::client_ip(&rules), ip.into()))
     );
+    assert!(explain(&rules, "GET /").starts_with("weir-tests: applies: it covers every path (60/min"));
 }

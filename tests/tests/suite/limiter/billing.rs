@@ -3,7 +3,7 @@
 use std::{path::Path, time::SystemTime};
 
 use serde_json::Value;
-use tower_weir::{Algorithm, Key, Limit, ManualClock, Quota, config::Config};
+use tower_weir::{Algorithm, Key, Limit, ManualClock, Quota, config::Config, internal::counters};
 use weir_tests::{Redis, ms};
 
 use super::{DAY, START, charge, clock, key, remaining, says};
@@ -26,10 +26,7 @@ async fn calendar_windows_start_and_end_where_the_file_says() {
             "[[limit]]\nname = '{line}'\nrate = {}\ncalendar = {{ zone = {}{starts} }}",
             case["rate"], case["zone"]
         );
-        let (limit, _) = Config::parse(&file)
-            .unwrap()
-            .rules()
-            .counters(&line.to_string(), &["192.0.2.1"])
+        let (limit, _) = counters(&Config::parse(&file).unwrap().rules(), &line.to_string(), &["192.0.2.1"])
             .unwrap()
             .remove(0);
         assert_eq!(limit.quota().to_string().parse(), Ok(limit.quota()));
@@ -139,7 +136,7 @@ fn an_override_follows_its_limits_calendar() {
                 overrides = { b = '9/month', c = '9/day', d = '9/min', e = '9/month in Europe/Rome', f = '2 concurrent' }";
     let rules = Config::parse(file).unwrap().rules();
     let quota = |key| {
-        let counters = rules.counters("a", &[key]).unwrap();
+        let counters = counters(&rules, "a", &[key]).unwrap();
         assert_eq!(counters[0].1, Key::secret(key));
         counters[0].0.quota().to_string()
     };

@@ -143,6 +143,31 @@ async fn the_short_ways_agree_with_the_general_one() {
     }
 }
 
+/// The script has a shortcut for slots of which no other instance has a share, even an empty one.
+#[tokio::test]
+async fn the_short_way_for_slots_agrees_with_the_general_one() {
+    let (redis, clock) = (Redis::start(), clock());
+    let (limiter, other) = (redis.limiter_at(&clock), redis.limiter_at(&clock));
+    for seed in 0..20 {
+        let rng = &mut Rng::with_seed(seed);
+        let limit = Limit::new("streams", Quota::concurrent(rng.u32(1..8)));
+        let keys = ["short", "general"].map(|way| Key::id(format!("{way}{seed}")));
+        drop(other.acquire(&limit, &keys[1]).await.unwrap());
+        other.flush().await;
+        let mut held = Vec::new();
+        for turn in 0..150 {
+            if rng.bool() && !held.is_empty() {
+                drop(held.swap_remove(rng.usize(..held.len())));
+            }
+            let cost = rng.u64(..4);
+            let one = limiter.check_all([Charge::new(&limit, &keys[0]).cost(cost)]).await;
+            let another = limiter.check_all([Charge::new(&limit, &keys[1]).cost(cost)]).await;
+            assert_eq!(Seen::of(&one), Seen::of(&another), "seed {seed}, turn {turn}");
+            held.extend(one.ok().zip(another.ok()));
+        }
+    }
+}
+
 /// The most units that the algorithm may admit in any one period.
 pub fn bound(quota: Quota) -> u64 {
     match quota.algorithm() {

@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use serde_json::{from_value, json, to_value};
-use tower_weir::{Algorithm, FailurePolicy, HeaderStyle, MissingKey, Mode, Quota, config::Config};
-use weir_tests::{ALGORITHMS, ms, quota};
+use tower_weir::{
+    Algorithm, FailurePolicy, HeaderStyle, MissingKey, Mode, Quota, config::Config, internal::counters,
+};
+use weir_tests::{ALGORITHMS, ms, quota, web::explain};
 
 use super::says;
 
@@ -62,10 +64,10 @@ fn the_file_takes_the_same_form_and_overrides_may_have_their_own() {
                 overrides = { '192.0.2.1' = '1/s', '192.0.2.2' = '1/s burst 2', '192.0.2.3' = '1/s fixed-window' }";
     let rules = Config::parse(file).unwrap().rules();
     let quota = |client: u8| {
-        format!("{:#}", rules.counters("a", &[&format!("192.0.2.{client}")]).unwrap()[0].0.quota())
+        format!("{:#}", counters(&rules, "a", &[&format!("192.0.2.{client}")]).unwrap()[0].0.quota())
     };
     assert_eq!([0, 1, 2, 3].map(quota), ["10/s burst 20", "1/s burst 20", "1/s burst 2", "1/s fixed-window"]);
-    assert!(rules.explain(&http::Method::GET, "/").contains("debt up to 0"));
+    assert!(explain(&rules, "GET /").contains("debt up to 0"));
     says(Config::parse(&file.replace("max_debt = 0", "burst = 30")), &[":3: rate", "remove one"]);
 }
 

@@ -3,7 +3,7 @@
 use std::{fs, sync::Arc};
 
 use parking_lot::Mutex;
-use tower_weir::{Credentials, RedisConfig, config::Config};
+use tower_weir::{Credentials, RedisConfig, config::Config, internal::needs_new_limiter};
 use weir_tests::{Cluster, Redis};
 
 use super::{hasty, is_exact, reports};
@@ -58,7 +58,7 @@ async fn a_reloaded_file_gives_its_password_only_to_the_server_that_it_names() {
     let (running, moved, rotated) = (file(&redis, "first"), file(&other, "second"), file(&redis, "second"));
     let limiter = running.limiter().unwrap();
     is_exact(&limiter).await;
-    assert!(moved.needs_new_limiter(&running) && !rotated.needs_new_limiter(&running));
+    assert!(needs_new_limiter(&moved, &running) && !needs_new_limiter(&rotated, &running));
 
     moved.renew_credentials(&limiter);
     rotate(&redis);

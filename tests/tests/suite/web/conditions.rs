@@ -1,8 +1,11 @@
 //! Rules that choose by host, header, query and client, and the keys that go with them.
 
 use http::header::USER_AGENT;
-use tower_weir::{KeyBy, Route, Rules, config::Config};
-use weir_tests::web::{call, call_from, request};
+use tower_weir::{KeyBy, Level, Route, Rules, config::Config};
+use weir_tests::{
+    diagnostics,
+    web::{call, call_from, request},
+};
 
 use super::{budget, in_memory, rule, statuses};
 
@@ -61,12 +64,16 @@ async fn a_replacement_needs_every_value_of_a_repeated_header_to_match_and_gets_
     let text = limit("1/min", "") + &limit("5/min", "when.headers.x-plan = 'pro'\nreplaces = '1/min'");
     assert_eq!(budget(&from_file(&text), "/", &["x-plan: pro"]).await, 5);
     assert_eq!(budget(&from_file(&text), "/", &["x-plan: pro", "x-plan: free"]).await, 1);
-    assert!(Config::parse(&text).unwrap().warnings().any(|warning| warning.contains("any client can send")));
+    assert!(
+        diagnostics(&Config::parse(&text).unwrap(), Level::Warning)
+            .iter()
+            .any(|warning| warning.contains("any client can send"))
+    );
     assert_eq!(
         Config::parse(&text.replace("replaces", "when.ips = '10.0.0.0/8'\nreplaces"))
             .unwrap()
-            .warnings()
-            .count(),
+            .diagnostics()
+            .len(),
         0
     );
 }

@@ -193,3 +193,20 @@ async fn a_handlers_denial_is_rendered_as_the_layers_own() {
     assert_eq!(quota_headers(&inner), expected);
     assert_eq!((outer.status, &*outer.body, outer.header("retry-after")), (420, "layer", "60"));
 }
+
+/// One rule is selected by a shortcut, and so are its headers if the response has none like them.
+#[tokio::test]
+async fn the_short_ways_for_one_rule_agree_with_the_general_ones() {
+    for algorithm in weir_tests::ALGORITHMS {
+        let api = Rule::new("api", quota(algorithm, 3, 3));
+        let short = in_memory(api.clone());
+        let rules = styled(&[HeaderStyle::Draft6], [api, Rule::new("beside", Quota::unlimited())]);
+        let layer = RateLimitLayer::new(patient().clock(crate::limiter::clock()).in_memory(), rules);
+        let general = Router::new().fallback(async || [("ratelimit-other", "1")]).layer(layer);
+        for _ in 0..5 {
+            let (one, mut other) = (call(&short, "/", &[]).await, call(&general, "/", &[]).await);
+            other.headers.remove("ratelimit-other");
+            assert_eq!((one.status, one.headers, one.body), (other.status, other.headers, other.body));
+        }
+    }
+}

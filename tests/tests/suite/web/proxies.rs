@@ -2,8 +2,8 @@
 
 use axum::Router;
 use http::HeaderName;
-use tower_weir::{ClientIp, Key, Rules};
-use weir_tests::{Logs, web::call_from};
+use tower_weir::{ClientIp, Key, Level, Rules, internal};
+use weir_tests::{Logs, diagnostics, web::call_from};
 
 use super::{in_memory, rule};
 
@@ -89,8 +89,8 @@ fn hops_are_counted_from_the_peer_whatever_their_addresses() {
             weir_tests::web::request("/", &[&format!("x-forwarded-for: {chain}")]).into_parts();
         head.extensions.insert(tower_weir::PeerAddr::new(([203, 0, 113, 9], 1).into()));
         let file = tower_weir::config::Config::parse(&format!("[client_ip]\ntrusted_hops = {hops}")).unwrap();
-        assert!(file.notes().next().unwrap().contains("safe only if"));
-        for client_ip in [&ClientIp::behind_hops(hops).unwrap(), file.rules().client_ip()] {
+        assert!(diagnostics(&file, Level::Note)[0].contains("safe only if"));
+        for client_ip in [&ClientIp::behind_hops(hops).unwrap(), internal::client_ip(&file.rules())] {
             assert_eq!(client_ip.address(&head).unwrap().to_string(), client, "{chain}");
         }
     }

@@ -2,7 +2,10 @@
 
 use http::Method;
 use tower_weir::{Mode, Route, Rules};
-use weir_tests::{Logs, web::call};
+use weir_tests::{
+    Logs,
+    web::{call, explain},
+};
 
 use super::{budget, in_memory, rule};
 
@@ -41,7 +44,7 @@ async fn an_override_cannot_claim_a_looser_limit_or_an_exemption() {
 async fn a_path_that_is_not_ascii_is_exempt_as_a_request_carries_it() {
     let rules = Rules::builder().exempt_paths(["/é"]).rule(rule("api", 1)).build().unwrap();
     for path in ["/%C3%A9", "/%c3%a9", "/é"] {
-        assert!(rules.explain(&Method::GET, path).starts_with("exempt"), "{path}");
+        assert!(explain(&rules, &format!("GET {path}")).starts_with("exempt"), "{path}");
         assert_eq!(budget(&in_memory(rules.clone()), path, &[]).await, 50, "{path}");
     }
 }

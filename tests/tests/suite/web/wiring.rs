@@ -6,6 +6,7 @@ use axum::{Extension, Router, extract::connect_info::MockConnectInfo};
 use tower::ServiceExt;
 use tower_weir::{
     Algorithm, Allowed, Charge, Key, KeyBy, Limit, Limiter, Quota, RateLimitLayer, Rule, Rules,
+    internal::counters,
 };
 use weir_tests::{
     Logs,
@@ -72,7 +73,7 @@ fn counters_for_a_key_that_the_application_makes() {
     assert_eq!(by_customer().limit().quota(), Quota::per_minute(100));
     for values in [&["7"][..], &[]] {
         says(
-            Rules::from(by_customer()).counters("plan", values),
+            counters(&Rules::from(by_customer()), "plan", values),
             &["no value can stand for it", "layer.peek"],
         );
     }

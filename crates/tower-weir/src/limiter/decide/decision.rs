@@ -2,53 +2,33 @@
 
 use std::sync::Arc;
 
-use futures_util::future::{BoxFuture, join_all};
+use futures_util::future::join_all;
 use smallvec::{SmallVec, smallvec};
 use tokio::time::Instant;
 
 use super::{
-    pending::{self, Account, Group, Pending, State, Turn},
+    pending::{self, Group, Pending, State, Turn},
+    policy,
+    report::{Purpose, report},
     step::{self, Groups, Step, next_step},
 };
 use crate::{
     algorithm::Reading,
     limiter::{
+        account::Account,
         engine::Engine,
-        outcome::{Allowed, DecidedBy, Denied, Receipt, Related},
+        outcome::{DecidedBy, Denied, Receipt},
         recent::Need,
+        remote::Remote,
         slots::Slot,
     },
     model::{Algorithm, Charge, Charges, Scope},
-    observe::{Outcome, metrics},
+    observe::metrics,
     store::{
         Answer, Operation,
         redis::{Caller, Failure},
     },
 };
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Purpose {
-    Enforce,
-    /// The result is only logged and measured, and no request waits for it.
-    Shadow,
-    /// A waiter asks whether it is its turn, so being over the quota is no denial.
-    Try,
-}
-
-/// A decision that has gone as far as it can without waiting.
-pub(crate) enum Begun {
-    Decided(Result<Allowed, Denied>),
-    Waiting(BoxFuture<'static, Result<Allowed, Denied>>),
-}
-
-impl Begun {
-    pub(crate) async fn finish(self) -> Result<Allowed, Denied> {
-        match self {
-            Self::Decided(result) => result,
-            Self::Waiting(result) => result.await,
-        }
-    }
-}
 
 pub(crate) struct Decision {
     engine: Arc<Engine>,
@@ -77,20 +57,13 @@ impl Decision {
         decision
     }
 
-    pub(crate) fn into_begun(self, related: Related) -> Begun {
-        if self.needs_redis() {
-            return Begun::Waiting(Box::pin(async move { Ok(Allowed::new(self.finish().await?, related)) }));
-        }
-        Begun::Decided(self.conclude().map(|receipt| Allowed::new(receipt, related)))
-    }
-
-    fn needs_redis(&self) -> bool {
+    pub(super) fn needs_redis(&self) -> bool {
         !self.for_redis.is_empty()
     }
 
     /// Asks Redis, if that is needed, and gives the result.
     pub(crate) async fn finish(mut self) -> Result<Receipt, Denied> {
-        let Some(remote) = self.engine.remote.as_deref().filter(|_| self.needs_redis()) else {
+        let Some(remote) = self.engine.remote.clone().filter(|_| self.needs_redis()) else {
             return self.conclude();
         };
         let deadline = remote.store.deadline();
@@ -98,7 +71,7 @@ impl Decision {
         // need their answer, so that exactly what was granted is freed.
         if self.for_redis[0].len() == self.counted().count() && !self.pending.iter().any(Pending::takes_slots)
         {
-            self.take_redis_step(deadline).await;
+            self.take_redis_step(&remote, deadline).await;
             if !self.needs_redis() {
                 return self.conclude();
             }
@@ -107,7 +80,7 @@ impl Decision {
         let outbox = self.engine.outbox.clone();
         let rest = async move {
             while self.needs_redis() {
-                self.take_redis_step(deadline).await;
+                self.take_redis_step(&remote, deadline).await;
             }
             self.conclude()
         };
@@ -125,7 +98,7 @@ impl Decision {
             .iter()
             .any(|pending| pending.denies() && !matches!(pending.state, State::FailedClosed));
         for pending in self.counted().filter(|_| !(is_over && self.purpose == Purpose::Try)) {
-            observe(&pending.charge, &pending.reading(), pending.outcome(), self.purpose);
+            report(&pending.charge, &pending.reading(), pending.outcome(), self.purpose);
             if let (Some(error), false, Purpose::Enforce | Purpose::Try) =
                 (&pending.error, is_denied, self.purpose)
             {
@@ -133,7 +106,7 @@ impl Decision {
             }
         }
         if !is_denied {
-            return Ok(Receipt::new(self.engine, self.pending));
+            return Ok(self.into_receipt());
         }
         // A quota that is known to be exceeded says more than an outage does.
         let mut denying = self.pending.iter().filter(|pending| pending.denies());
@@ -143,6 +116,20 @@ impl Decision {
             return Err(Denied::unavailable(error));
         }
         Err(Denied::over_quota(self.pending.into_iter().filter_map(Pending::into_usage).collect()))
+    }
+
+    /// Each charge of an admitted request was paid, unlimited, or let through by the open policy.
+    fn into_receipt(self) -> Receipt {
+        let mut receipt = Receipt::new(self.engine);
+        for Pending { charge, state, error, slot } in self.pending {
+            receipt.slots.extend(slot);
+            receipt.error = receipt.error.or(error);
+            match state {
+                State::Paid(reading, account) => receipt.add_payment(charge, reading, account),
+                state => receipt.add_unpaid(charge.limit, matches!(state, State::FailedOpen)),
+            }
+        }
+        receipt
     }
 
     fn counted(&self) -> impl Iterator<Item = &Pending> {
@@ -188,7 +175,7 @@ impl Decision {
                     for &index in &group {
                         let pending = &mut self.pending[index];
                         pending.slot = (answer.admitted && pending.takes_slots())
-                            .then(|| Slot::in_memory(&self.engine, &pending.charge));
+                            .then(|| Slot::in_memory(&self.engine.slots, &pending.charge));
                     }
                 }
                 Some(Step::ChargeRedis(groups)) => break groups,
@@ -197,19 +184,19 @@ impl Decision {
         };
     }
 
-    async fn take_redis_step(&mut self, deadline: Instant) {
+    async fn take_redis_step(&mut self, remote: &Remote, deadline: Instant) {
         let groups = std::mem::take(&mut self.for_redis);
         for &index in groups.iter().flatten() {
             let pending = &mut self.pending[index];
             if pending.takes_slots() {
-                pending.slot = Slot::ask(&self.engine, &mut pending.charge);
+                pending.slot = Slot::ask(&self.engine.slots, &mut pending.charge);
             }
         }
         if let [only] = &groups[..] {
-            let result = self.in_redis(only, deadline).await;
+            let result = self.in_redis(remote, only, deadline).await;
             self.record_redis(only, result);
         } else {
-            let results = join_all(groups.iter().map(|group| self.in_redis(group, deadline))).await;
+            let results = join_all(groups.iter().map(|group| self.in_redis(remote, group, deadline))).await;
             for (group, result) in groups.iter().zip(results) {
                 self.record_redis(group, result);
             }
@@ -221,8 +208,7 @@ impl Decision {
         self.engine.memory.run(operation, pending::charges(&self.pending, group))
     }
 
-    async fn in_redis(&self, group: &Group, deadline: Instant) -> Result<Answer, Failure> {
-        let Some(remote) = &self.engine.remote else { return Ok(self.in_memory(Operation::Charge, group)) };
+    async fn in_redis(&self, remote: &Remote, group: &Group, deadline: Instant) -> Result<Answer, Failure> {
         let caller = if self.purpose == Purpose::Shadow { Caller::Background } else { Caller::Request };
         remote.charge(pending::charges(&self.pending, group), deadline, caller).await
     }
@@ -243,7 +229,7 @@ impl Decision {
                 let error = failure.into_error();
                 self.engine.problems.store_error(&error);
                 for &index in group {
-                    self.engine.policy.apply(&mut self.pending[index], error.clone());
+                    policy::apply(&self.engine, &mut self.pending[index], error.clone());
                 }
             }
         }
@@ -264,22 +250,8 @@ impl Decision {
             if charge.quota().algorithm() != Algorithm::LeakyBucket {
                 reading.remaining += charge.cost;
             }
-            *state = State::Read(*reading, account.decided_by());
+            *state = State::Read(*reading, DecidedBy::of(account));
         }
-    }
-}
-
-/// Counts and logs what became of a charge.
-pub(crate) fn observe(charge: &Charge, reading: &Reading, outcome: Outcome, purpose: Purpose) {
-    let (is_shadow, denies) = (purpose == Purpose::Shadow, outcome.denies());
-    charge.limit.decisions().count(is_shadow, outcome);
-    let (limit, key, outcome) = (&charge.limit, &charge.key, outcome.label());
-    if !denies {
-        tracing::trace!(limit = limit.name(), %key, outcome, remaining = reading.remaining, "limit checked");
-    } else if is_shadow {
-        tracing::info!(limit = limit.name(), %key, outcome, "a shadow limit would have denied the request");
-    } else {
-        tracing::debug!(limit = limit.name(), %key, outcome, retry_after = ?reading.retry_after(), "request denied");
     }
 }
 
@@ -288,7 +260,7 @@ fn first_state(engine: &Engine, mut charge: Charge) -> Pending {
     if let Some(error) = charge.lookup_error.take() {
         engine.problems.store_error(&error);
         let mut pending = Pending::new(charge, State::FailedOpen);
-        engine.policy.apply(&mut pending, error);
+        policy::apply(engine, &mut pending, error);
         return pending;
     }
     let state = if charge.quota().is_unlimited() {

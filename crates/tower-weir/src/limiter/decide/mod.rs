@@ -3,14 +3,18 @@
 //! In a `decision`, each charge is `pending` until a `step` has it decided: by a lease, by a recent denial, in memory, in
 //! Redis, or by the failure `policy`. A request with one plain charge, as most are, takes the `lone` way instead.
 
-pub(crate) mod decision;
-pub(crate) mod lone;
+mod begin;
+mod begun;
+mod decision;
+mod lone;
 mod pending;
 mod policy;
+mod report;
 mod step;
 
 pub(crate) use self::{
-    decision::{Begun, Decision, Purpose},
-    pending::{Account, Pending, State},
-    policy::Policy,
+    begin::begin,
+    begun::Begun,
+    decision::Decision,
+    report::{Purpose, report},
 };

@@ -1,13 +1,11 @@
 //! One charge's progress through a decision.
 
-use std::sync::Arc;
-
 use smallvec::SmallVec;
 
 use crate::{
     algorithm::Reading,
     limiter::{
-        lease::Lease,
+        account::Account,
         outcome::{DecidedBy, Usage},
         slots::Slot,
     },
@@ -19,16 +17,16 @@ use crate::{
 /// The indices of charges that one store decides together, atomically.
 pub(super) type Group = SmallVec<[usize; 4]>;
 
-pub(crate) struct Pending {
-    pub(crate) charge: Charge,
-    pub(crate) state: State,
+pub(super) struct Pending {
+    pub(super) charge: Charge,
+    pub(super) state: State,
     /// Why the charge went to its failure policy, if it did.
-    pub(crate) error: Option<StoreError>,
+    pub(super) error: Option<StoreError>,
     /// The slots that it has asked for or holds.
-    pub(crate) slot: Option<Box<Slot>>,
+    pub(super) slot: Option<Box<Slot>>,
 }
 
-pub(crate) enum State {
+pub(super) enum State {
     Waiting(Turn),
     /// Its store has answered, and has not charged it.
     Read(Reading, DecidedBy),
@@ -40,7 +38,7 @@ pub(crate) enum State {
 
 /// What a charge is waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Turn {
+pub(super) enum Turn {
     Memory,
     /// A leaky bucket in memory takes nothing back. So if Redis has a say too, the bucket is only
     /// tested first, and is charged last.
@@ -51,26 +49,8 @@ pub(crate) enum Turn {
     RedisAlone,
 }
 
-/// Where a charge was paid, and so where its settlement goes.
-#[derive(Clone)]
-pub(crate) enum Account {
-    Memory,
-    Redis,
-    Lease(Arc<Lease>),
-}
-
-impl Account {
-    pub(crate) fn decided_by(&self) -> DecidedBy {
-        match self {
-            Self::Memory => DecidedBy::Local,
-            Self::Redis => DecidedBy::Redis,
-            Self::Lease(_) => DecidedBy::Lease,
-        }
-    }
-}
-
 impl Pending {
-    pub(crate) fn new(charge: Charge, state: State) -> Self {
+    pub(super) fn new(charge: Charge, state: State) -> Self {
         Self { charge, state, error: None, slot: None }
     }
 
@@ -78,7 +58,7 @@ impl Pending {
         self.charge.quota().is_concurrent() && self.charge.cost > 0
     }
 
-    pub(crate) fn turn(&self) -> Option<Turn> {
+    pub(super) fn turn(&self) -> Option<Turn> {
         match self.state {
             State::Waiting(turn) => Some(turn),
             _ => None,
@@ -86,7 +66,7 @@ impl Pending {
     }
 
     /// Whether this charge alone is reason to deny the request.
-    pub(crate) fn denies(&self) -> bool {
+    pub(super) fn denies(&self) -> bool {
         match &self.state {
             State::Read(reading, _) => !reading.fits(),
             State::FailedClosed => true,
@@ -94,7 +74,7 @@ impl Pending {
         }
     }
 
-    pub(crate) fn outcome(&self) -> Outcome {
+    pub(super) fn outcome(&self) -> Outcome {
         let by_policy = self.error.is_some();
         match self.state {
             State::Paid(..) if by_policy => Outcome::AllowedLocally,
@@ -108,7 +88,7 @@ impl Pending {
     }
 
     /// What its store said, or zeros.
-    pub(crate) fn reading(&self) -> Reading {
+    pub(super) fn reading(&self) -> Reading {
         match &self.state {
             State::Read(reading, _) | State::Paid(reading, _) => *reading,
             _ => Reading::default(),
@@ -119,14 +99,14 @@ impl Pending {
     pub(super) fn into_usage(self) -> Option<Usage> {
         let (reading, decided_by) = match self.state {
             State::Read(reading, decided_by) => (reading, decided_by),
-            State::Paid(reading, account) => (reading, account.decided_by()),
+            State::Paid(reading, account) => (reading, DecidedBy::of(&account)),
             State::Waiting(_) | State::Unlimited | State::FailedOpen | State::FailedClosed => return None,
         };
         Some(Usage { charge: self.charge, reading, decided_by })
     }
 }
 
-pub(crate) fn charges<'a>(
+pub(super) fn charges<'a>(
     pending: &'a [Pending],
     group: &'a [usize],
 ) -> impl Iterator<Item = &'a Charge> + Clone {
@@ -134,12 +114,12 @@ pub(crate) fn charges<'a>(
 }
 
 /// Takes in a store's answer to the charges of `group`.
-pub(crate) fn record(pending: &mut [Pending], group: &[usize], answer: &Answer, account: &Account) {
+pub(super) fn record(pending: &mut [Pending], group: &[usize], answer: &Answer, account: &Account) {
     for (&index, &reading) in group.iter().zip(&answer.readings) {
         pending[index].slot = pending[index].slot.take().and_then(|slot| slot.answered(answer.admitted));
         pending[index].state = match answer.admitted {
             true => State::Paid(reading, account.clone()),
-            false => State::Read(reading, account.decided_by()),
+            false => State::Read(reading, DecidedBy::of(account)),
         };
     }
 }

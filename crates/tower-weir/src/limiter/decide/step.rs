@@ -54,10 +54,6 @@ pub(super) fn next_step(pending: &[Pending], sharded: bool) -> Option<Step> {
 
 /// The charges that wait for Redis, in as few scripts as it allows.
 pub(super) fn redis_groups(pending: &[Pending], sharded: bool) -> Groups {
-    if let [only] = pending {
-        let waits = matches!(only.turn(), Some(Turn::Redis | Turn::RedisAlone));
-        return if waits { smallvec![smallvec![0]] } else { Groups::new() };
-    }
     let (mut groups, mut open_groups) = (Groups::new(), HashMap::new());
     for (index, one) in pending.iter().enumerate() {
         match one.turn() {
@@ -107,7 +103,11 @@ impl Refund {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Key, Limit, Quota, algorithm::Reading, limiter::decide::State};
+    use crate::{
+        Key, Limit, Quota,
+        algorithm::Reading,
+        limiter::{account::Account, decide::pending::State},
+    };
 
     fn waiting(turn: Turn, key: u32, quota: Quota) -> Pending {
         let charge = Charge::new(&Limit::new("test", quota), &Key::id(key));
@@ -125,7 +125,7 @@ mod tests {
             for index in indices {
                 pending[index].state = match step {
                     Step::Test(_) => State::Waiting(Turn::MemoryLast),
-                    _ => State::Paid(Reading::default(), pending::Account::Redis),
+                    _ => State::Paid(Reading::default(), Account::Redis),
                 };
             }
             steps.push(step);

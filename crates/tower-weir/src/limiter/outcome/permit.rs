@@ -1,8 +1,4 @@
-use super::{allowed::Allowed, denied::Denied};
-use crate::{
-    limiter::handle::Limiter,
-    model::{Key, Limit},
-};
+use super::allowed::Allowed;
 
 /// Holds slots for [requests in flight](crate::Quota::concurrent), until it and its clones are dropped.
 ///
@@ -26,17 +22,6 @@ impl Permit {
     /// The admission.
     pub fn allowed(&self) -> &Allowed {
         &self.0
-    }
-}
-
-impl Limiter {
-    /// Takes one of `key`'s slots under a [concurrent](crate::Quota::concurrent) `limit`.
-    ///
-    /// # Errors
-    ///
-    /// As for [`check`](Self::check).
-    pub async fn acquire(&self, limit: &Limit, key: &Key) -> Result<Permit, Denied> {
-        self.check(limit, key).await.map(Permit)
     }
 }
 

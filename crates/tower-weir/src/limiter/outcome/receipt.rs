@@ -10,12 +10,7 @@ use smallvec::SmallVec;
 use super::usage::{DecidedBy, Usage};
 use crate::{
     algorithm::Reading,
-    limiter::{
-        decide::{Account, Pending, State},
-        engine::Engine,
-        settle::Settling,
-        slots::Slot,
-    },
+    limiter::{account::Account, engine::Engine, settle::Settling, slots::Slot},
     model::{Charge, Limit, StoreError},
 };
 
@@ -41,41 +36,32 @@ struct Payment {
 impl Payment {
     #[inline]
     fn new(charge: Charge, reading: Reading, account: Account) -> Self {
-        let usage = Usage { charge, reading, decided_by: account.decided_by() };
-        Self { usage, account, is_settled: AtomicBool::new(false) }
+        Self { usage: Usage::new(charge, reading, &account), account, is_settled: AtomicBool::new(false) }
     }
 }
 
 impl Receipt {
-    /// Each charge of an admitted request was paid, unlimited, or let through by the open policy.
-    pub(crate) fn new(engine: Arc<Engine>, charges: impl IntoIterator<Item = Pending>) -> Self {
-        let mut receipt = Self {
-            engine,
-            payments: SmallVec::new(),
-            slots: Vec::new(),
-            unpaid: Vec::new(),
-            any_failed_open: false,
-            error: None,
-        };
-        for Pending { charge, state, error, slot } in charges {
-            receipt.slots.extend(slot);
-            if receipt.error.is_none() {
-                receipt.error = error;
-            }
-            let State::Paid(reading, account) = state else {
-                receipt.any_failed_open |= matches!(state, State::FailedOpen);
-                receipt.unpaid.push(charge.limit);
-                continue;
-            };
-            receipt.payments.push(Payment::new(charge, reading, account));
-        }
-        receipt
+    pub(crate) fn new(engine: Arc<Engine>) -> Self {
+        Self::with_payments(engine, SmallVec::new())
     }
 
     #[inline]
     pub(crate) fn of_one(engine: Arc<Engine>, charge: Charge, reading: Reading, account: Account) -> Self {
-        let payments = [Payment::new(charge, reading, account)].into();
+        Self::with_payments(engine, [Payment::new(charge, reading, account)].into())
+    }
+
+    #[inline]
+    fn with_payments(engine: Arc<Engine>, payments: SmallVec<[Payment; 1]>) -> Self {
         Self { engine, payments, slots: Vec::new(), unpaid: Vec::new(), any_failed_open: false, error: None }
+    }
+
+    pub(crate) fn add_payment(&mut self, charge: Charge, reading: Reading, account: Account) {
+        self.payments.push(Payment::new(charge, reading, account));
+    }
+
+    pub(crate) fn add_unpaid(&mut self, limit: Limit, failed_open: bool) {
+        self.unpaid.push(limit);
+        self.any_failed_open |= failed_open;
     }
 
     pub(crate) fn usages(&self) -> impl Iterator<Item = &Usage> + Clone {
@@ -109,7 +95,11 @@ impl Receipt {
     ) -> Vec<impl Future<Output = Result<Usage, StoreError>> + use<'a>> {
         let watch = |payment: &'a Payment| {
             let settling = self.settle_once(payment, cost);
-            self.engine.settled(payment.usage.charge.clone().cost(cost), &payment.account, settling)
+            let charge = payment.usage.charge.clone().cost(cost);
+            async move {
+                let reading = self.engine.settled(&charge, &payment.account, settling).await?;
+                Ok(Usage::new(charge, reading, &payment.account))
+            }
         };
         self.named(name).map(watch).collect()
     }

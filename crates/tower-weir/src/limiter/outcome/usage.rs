@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use crate::{
     algorithm::Reading,
+    limiter::account::Account,
     model::{Algorithm, Charge, Clock, Key, Limit},
 };
 
@@ -28,6 +29,11 @@ pub struct Usage {
 }
 
 impl Usage {
+    #[inline]
+    pub(crate) fn new(charge: Charge, reading: Reading, account: &Account) -> Self {
+        Self { charge, reading, decided_by: DecidedBy::of(account) }
+    }
+
     /// The limit, with the quota that was applied.
     pub fn limit(&self) -> &Limit {
         &self.charge.limit
@@ -120,5 +126,15 @@ impl Usage {
 
     pub(crate) fn is_violated(&self) -> bool {
         !self.reading.fits()
+    }
+}
+
+impl DecidedBy {
+    pub(crate) fn of(account: &Account) -> Self {
+        match account {
+            Account::Memory => Self::Local,
+            Account::Redis => Self::Redis,
+            Account::Lease(_) => Self::Lease,
+        }
     }
 }

@@ -109,7 +109,7 @@ async fn poll(overrides: Weak<Overrides>) {
     let warning = LogInterval::new();
     while let Some(overrides) = overrides.upgrade() {
         if let Err(error) = overrides.refresh().await
-            && warning.due().is_some()
+            && warning.is_due()
         {
             tracing::warn!(%error, "cannot read the live overrides; those that are known still apply");
         }

@@ -3,4 +3,7 @@
 mod shares;
 mod slot;
 
-pub(crate) use self::{shares::Shares, slot::Slot};
+pub(crate) use self::{
+    shares::Shares,
+    slot::{Slot, Slots},
+};

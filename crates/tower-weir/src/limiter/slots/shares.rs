@@ -99,7 +99,10 @@ impl Shares {
     pub(super) fn note(&self, charge: &Charge, change: Change) {
         let mut book = self.book.lock();
         let sequence = book.next_sequence();
-        let Some(Entry { share, .. }) = book.entries.get_mut(&charge.counter) else { return };
+        let Some(Entry { share, .. }) = book.entries.get_mut(&charge.counter) else {
+            debug_assert!(false, "an entry stays for as long as any of its slots is asked for or held");
+            return;
+        };
         match change {
             Change::Released => share.release(charge.cost),
             _ => share.answer(charge.cost, change == Change::Granted),

@@ -3,11 +3,12 @@
 use super::turn::{self, MaxWait};
 use crate::{
     limiter::{
+        attempt::Attempt,
         decide::Begun,
         handle::Limiter,
         outcome::{Allowed, Denied, Related},
     },
-    model::{Algorithm, Charge, Charges, FailurePolicy, Key, Limit},
+    model::{Algorithm, Charge, FailurePolicy, Key, Limit},
 };
 
 impl Limiter {
@@ -42,7 +43,13 @@ impl Limiter {
         &self,
         charges: I,
     ) -> impl Future<Output = Result<Allowed, Denied>> + Send + use<'_, I> {
-        let charges = self.merged(charges).into_iter().map(|charge| self.going_out(charge)).collect();
+        let charges = self
+            .attempt(charges.into_iter().collect())
+            .merged()
+            .charges
+            .into_iter()
+            .map(|charge| self.going_out(charge))
+            .collect();
         async move {
             let allowed =
                 Allowed::new(turn::wait(&self.engine, charges, MaxWait::Endless).await?, Related::default());
@@ -53,17 +60,8 @@ impl Limiter {
         }
     }
 
-    /// Starts on a request that may wait for some of its charges.
-    pub(crate) fn begin_waiting(&self, charges: Charges, max_wait: MaxWait, related: Related) -> Begun {
-        let (engine, charges) =
-            (self.engine.clone(), charges.into_iter().map(|charge| self.engine.overridden(charge)).collect());
-        Begun::Waiting(Box::pin(async move {
-            Ok(Allowed::new(turn::wait(&engine, charges, max_wait).await?, related))
-        }))
-    }
-
     fn going_out(&self, mut charge: Charge) -> Charge {
-        if charge.limit.failure_policy().unwrap_or(self.engine.policy.default) == FailurePolicy::Open {
+        if self.engine.policy_of(&charge.limit) == FailurePolicy::Open {
             charge.limit = charge.limit.on_failure(FailurePolicy::Local);
         }
         // A leaky bucket's own queue is paid for in advance, and no block reaches it. One place in it is enough to
@@ -75,5 +73,15 @@ impl Limiter {
             charge.limit = charge.limit.with_quota(short);
         }
         charge
+    }
+}
+
+impl Attempt<'_> {
+    /// Starts on a request that may wait for some of its charges.
+    pub(crate) fn wait(self, max_wait: MaxWait, related: Related) -> Begun {
+        let (engine, charges) = (self.engine.clone(), self.charges);
+        Begun::Waiting(Box::pin(async move {
+            Ok(Allowed::new(turn::wait(&engine, charges, max_wait).await?, related))
+        }))
     }
 }

@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout_at};
 use crate::{
     algorithm::Reading,
     limiter::{
-        decide::{Decision, Purpose, decision},
+        decide::{Decision, Purpose, report},
         engine::Engine,
         outcome::{DecidedBy, Denied, Receipt, Usage},
         queues::Waiter,
@@ -168,7 +168,7 @@ impl Waiting<'_> {
         }
         for usage in denied.usages() {
             let outcome = if usage.is_violated() { Outcome::Denied } else { Outcome::NotCharged };
-            decision::observe(&usage.charge, &usage.reading, outcome, Purpose::Enforce);
+            report(&usage.charge, &usage.reading, outcome, Purpose::Enforce);
         }
         Err(denied)
     }
@@ -187,18 +187,18 @@ impl Waiting<'_> {
 
 /// Asks the store. If the caller is dropped meanwhile, whatever that charged is given back.
 async fn try_once(engine: &Arc<Engine>, charges: Charges) -> Result<Receipt, Denied> {
-    struct Unclaimed(Option<Receipt>);
+    struct Unclaimed(Receipt);
 
     impl Drop for Unclaimed {
         fn drop(&mut self) {
-            self.0.iter().for_each(|receipt| receipt.settle(None, 0));
+            self.0.settle(None, 0);
         }
     }
 
     let decision = Decision::begin(engine.clone(), charges, Purpose::Try);
-    let decided = async move { decision.finish().await.map(|receipt| Unclaimed(Some(receipt))) };
-    let receipt = engine.outbox.finish_if_dropped(decided).await?.0.take();
-    Ok(receipt.unwrap_or_else(|| Receipt::new(engine.clone(), [])))
+    let decided = async move { decision.finish().await.map(Unclaimed) };
+    let mut unclaimed = engine.outbox.finish_if_dropped(decided).await?;
+    Ok(std::mem::replace(&mut unclaimed.0, Receipt::new(engine.clone())))
 }
 
 /// One at a time keeps the order, but a queue then moves by only one for each round trip. Under a faster limit,
@@ -220,6 +220,6 @@ fn courtesy(wait: Duration, losses: u32) -> Duration {
 fn refuse(charge: &Charge, turn: Instant) -> Denied {
     let retry = (turn.saturating_duration_since(Instant::now()).as_millis() as u64).max(1);
     let reading = Reading { retry, reset: retry, ..Reading::default() };
-    decision::observe(charge, &reading, Outcome::Denied, Purpose::Enforce);
+    report(charge, &reading, Outcome::Denied, Purpose::Enforce);
     Denied::over_quota([Usage { charge: charge.clone(), reading, decided_by: DecidedBy::Local }].into())
 }

@@ -32,13 +32,6 @@ impl Quota {
         }
     }
 
-    /// For a fixed window or a billing period, when the one that holds this `time` ends.
-    pub fn window_end(&self, time: SystemTime) -> Option<SystemTime> {
-        let at = time.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_millis().min(LATEST_MS.into()) as u64;
-        (self.algorithm == Algorithm::FixedWindow)
-            .then(|| SystemTime::UNIX_EPOCH + Duration::from_millis(self.window(at).end))
-    }
-
     const fn in_cycle(self, cycle: Cycle, period_ms: u64) -> Self {
         Self { algorithm: Algorithm::FixedWindow, cycle: Some(cycle), period_ms, ..self }
     }

@@ -18,7 +18,7 @@ use super::{
     options::Options,
 };
 use crate::{
-    model::{Charges, ConfigError, Key, StoreError, StoreErrorKind},
+    model::{Charges, ConfigError, Diagnostic, Key, StoreError, StoreErrorKind},
     observe::LogInterval,
     store::{Answer, Operation},
 };
@@ -46,9 +46,7 @@ enum Topology {
 impl RedisStore {
     pub(crate) fn new(config: &RedisConfig, options: Options) -> Result<Self, ConfigError> {
         let (logins, options) = (config.logins()?, Arc::new(options));
-        for warning in &logins.warnings {
-            tracing::warn!("{warning}");
-        }
+        logins.warnings.iter().for_each(Diagnostic::log);
         if config.sharded {
             options.set_sharded();
         }
@@ -142,7 +140,7 @@ impl RedisStore {
         }
         let problem = "this Redis is part of a Cluster; enable tower-weir's `cluster` feature, and give its URLs to \
                        `RedisConfig::cluster`, or as `cluster = [...]` in [store]";
-        if self.cluster_error.due().is_some() {
+        if self.cluster_error.is_due() {
             tracing::error!("{problem}");
         }
         Failure::NotRun(StoreError::new(StoreErrorKind::Server, problem))

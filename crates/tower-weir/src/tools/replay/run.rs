@@ -6,7 +6,7 @@ use http::{HeaderName, StatusCode, request::Parts};
 use super::peak::Peak;
 use crate::{
     limiter::{Begun, Limiter, Related},
-    model::{Key, Limit, ManualClock},
+    model::{Diagnostic, Key, Limit, ManualClock, Place, quote},
     rules::{Counting, Outline, Rules},
 };
 
@@ -40,7 +40,7 @@ pub struct LimitReport {
     /// Every key that it saw, the most denied first.
     pub keys: Vec<KeyReport>,
     /// Why these figures may be off, for people.
-    pub notes: Vec<String>,
+    pub diagnostics: Vec<Diagnostic>,
 }
 
 /// What one key asked of one limit.
@@ -99,9 +99,12 @@ impl Replay {
         charges.retain(|(_, charge)| !charge.quota().is_concurrent());
         let begun = self
             .limiter
-            .begin(charges.iter().map(|(_, charge)| charge.clone()).collect(), Related::default());
-        // Memory never has to be waited for.
-        let Begun::Decided(decision) = begun else { return true };
+            .attempt(charges.iter().map(|(_, charge)| charge.clone()).collect())
+            .decide(Related::default());
+        let Begun::Decided(decision) = begun else {
+            debug_assert!(false, "memory never has to be waited for");
+            return true;
+        };
 
         for (index, charge) in charges {
             let (tally, period) = (&mut self.tallies[index], charge.quota().period_ms());
@@ -138,15 +141,15 @@ impl Replay {
                 (Reverse((a.denied, a.peak)), a.key.as_str())
                     .cmp(&(Reverse((b.denied, b.peak)), b.key.as_str()))
             });
-            let (denied, notes) =
+            let (denied, diagnostics) =
                 (keys.iter().map(|key| key.denied).sum(), notes(&rule, &self.unseen, &self.rules));
-            LimitReport { limit: rule.limit.clone(), denied, keys, notes }
+            LimitReport { limit: rule.limit.clone(), denied, keys, diagnostics }
         };
         self.rules.outlines().zip(self.tallies).filter(|(rule, _)| !rule.is_off).map(report).collect()
     }
 }
 
-fn notes(rule: &Outline<'_>, unseen: &[HeaderName], rules: &Rules) -> Vec<String> {
+fn notes(rule: &Outline<'_>, unseen: &[HeaderName], rules: &Rules) -> Vec<Diagnostic> {
     let lacking = rule.headers.iter().filter(|name| unseen.contains(name));
     let mut notes = Vec::from_iter(lacking.map(|name| {
         format!("it needs the header {name}, which no request has, so it was judged as if no client sent one")
@@ -170,7 +173,8 @@ fn notes(rule: &Outline<'_>, unseen: &[HeaderName], rules: &Rules) -> Vec<String
     if rule.waits {
         notes.push("no request waited for its turn, so it would deny fewer".to_owned());
     }
-    notes
+    let name = quote(rule.limit.name());
+    notes.iter().map(|note| Diagnostic::note(Place::Everything, format!("limit {name}: {note}"))).collect()
 }
 
 impl fmt::Debug for Replay {

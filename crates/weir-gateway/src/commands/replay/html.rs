@@ -25,7 +25,9 @@ pub(super) fn page(outcome: &Outcome) -> String {
         "{}<p>Of {requests} requests, {denied} would have been denied. {skipped} lines were skipped.</p>\n",
         include_str!("head.html")
     );
-    page.extend(outcome.notes.iter().map(|note| format!("<p>Note: {}</p>\n", escape(note))));
+    page.extend(
+        outcome.diagnostics.iter().map(|note| format!("<p>Note: {}</p>\n", escape(&note.to_string()))),
+    );
     page += &timeline(outcome);
     for report in &outcome.limits {
         let Summary { denied_keys, peaks: [p50, p99, max] } = summary(report);

@@ -46,7 +46,7 @@ pub(crate) fn run(
             .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
     }
     if as_json {
-        outcome.notes.iter().for_each(note);
+        outcome.diagnostics.iter().for_each(note);
     }
     Ok(if as_json { report::json(&outcome) } else { report::text(&outcome) })
 }

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use foldhash::HashMap;
-use tower_weir::{Algorithm, Key, replay::LimitReport};
+use tower_weir::{Algorithm, Diagnostic, Key, replay::LimitReport};
 
 use super::merge::{Merge, WINDOW};
+use crate::commands::note::new_note;
 
 const MAX_SPANS: u64 = 160;
 
@@ -15,7 +16,7 @@ pub(super) struct Outcome {
     pub(super) denied: u64,
     pub(super) skipped: u64,
     pub(super) limits: Vec<LimitReport>,
-    pub(super) notes: Vec<String>,
+    pub(super) diagnostics: Vec<Diagnostic>,
     /// The first and the last request's time, in milliseconds since the epoch.
     pub(super) times: Option<(u64, u64)>,
     /// The requests and denials in each span of time.
@@ -61,40 +62,44 @@ impl Outcome {
     pub(super) fn finish(&mut self, limits: Vec<LimitReport>, merge: Merge) {
         self.skipped = merge.sources.iter().map(|source| source.skipped).sum();
         if let Some((place, start)) = merge.sources.iter().find_map(|source| source.first_skipped.as_ref()) {
-            self.notes.push(format!(
+            self.note(format!(
                 "skipped lines that are no HTTP requests: {}; the first is {place}: {start:?}",
                 self.skipped
             ));
         }
         if self.requests == 0 {
-            self.notes.push("the log has no requests".to_owned());
+            self.note("the log has no requests");
         }
         if limits.is_empty() {
-            self.notes.push(
-                "the file has no [[limit]] to try; those of [envoy] need descriptors, which no log has"
-                    .to_owned(),
+            self.note(
+                "the file has no [[limit]] to try; those of [envoy] need descriptors, which no log has",
             );
         }
         if self.late > 0 {
-            self.notes.push(format!(
+            self.note(format!(
                 "{} lines were over {WINDOW} places out of order, and were counted late; sort the log",
                 self.late
             ));
         }
-        for LimitReport { limit, notes, .. } in limits.iter().filter(|_| self.requests > 0) {
+        let has_requests = self.requests > 0;
+        for LimitReport { limit, diagnostics, .. } in limits.iter().filter(|_| has_requests) {
             let (name, quota) = (limit.name(), limit.quota());
-            self.notes.extend(notes.iter().map(|note| format!("limit {name:?}: {note}")));
+            self.diagnostics.extend_from_slice(diagnostics);
             let is_short = quota.period() <= Duration::from_secs(1)
                 && !quota.is_unlimited()
                 && quota.algorithm() != Algorithm::Concurrent;
             if is_short && !self.has_fractions {
-                self.notes.push(format!(
+                self.note(format!(
                     "limit {name:?}: the log has only whole seconds, so a period this short is judged roughly"
                 ));
             }
         }
         self.names = merge.reader.names.into_iter().map(|(name, address)| (Key::ip(address), name)).collect();
         self.limits = limits;
+    }
+
+    fn note(&mut self, text: impl std::fmt::Display) {
+        self.diagnostics.push(new_note(text));
     }
 
     /// A key as `top` shows it, or the name by which the log gave its client.

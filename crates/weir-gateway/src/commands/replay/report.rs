@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 use tower_weir::replay::LimitReport;
 
 use super::outcome::{Outcome, Summary, summary, time};
+use crate::commands::note::line;
 
 pub(super) fn text(outcome: &Outcome) -> String {
     let Outcome { requests, denied, skipped, .. } = outcome;
@@ -36,7 +37,7 @@ pub(super) fn text(outcome: &Outcome) -> String {
             );
         }
     }
-    outcome.notes.iter().fold(text + "\n", |text, note| text + "note: " + note + "\n")
+    outcome.diagnostics.iter().fold(text + "\n", |text, note| text + &line(note))
 }
 
 pub(super) fn json(outcome: &Outcome) -> String {

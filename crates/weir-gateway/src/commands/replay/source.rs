@@ -34,21 +34,22 @@ impl Source {
     pub(super) fn open(path: &Path) -> Result<Self, String> {
         let name =
             if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() };
-        let open = || -> io::Result<Box<dyn Read + Send>> {
-            let raw: Box<dyn Read + Send> =
-                if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
-            let mut raw = BufReader::new(raw);
-            let plain: Box<dyn Read + Send> = if raw.fill_buf()?.starts_with(&[0x1f]) {
-                Box::new(MultiGzDecoder::new(raw))
-            } else {
-                Box::new(raw)
-            };
-            Ok(Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain)))
+        let raw: Box<dyn Read + Send> = if path == Path::new("-") {
+            Box::new(io::stdin())
+        } else {
+            Box::new(File::open(path).map_err(|error| format!("cannot read {name}: {error}"))?)
         };
-        let bytes = BufReader::with_capacity(
-            1 << 16,
-            open().map_err(|error| format!("cannot read {name}: {error}"))?,
-        );
+        Self::new(name, raw)
+    }
+
+    pub(super) fn new(name: String, raw: Box<dyn Read + Send>) -> Result<Self, String> {
+        let mut raw = BufReader::new(raw);
+        let is_gzip =
+            raw.fill_buf().map_err(|error| format!("cannot read {name}: {error}"))?.starts_with(&[0x1f]);
+        let plain: Box<dyn Read + Send> =
+            if is_gzip { Box::new(MultiGzDecoder::new(raw)) } else { Box::new(raw) };
+        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain);
+        let bytes = BufReader::with_capacity(1 << 16, Box::new(text) as _);
         Ok(Self { name, bytes, buffer: Vec::new(), lines: 0, latest: None, skipped: 0, first_skipped: None })
     }
 

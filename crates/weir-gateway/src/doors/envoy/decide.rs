@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use tower_weir::{Charge, DecidedBy, Key, Limit, Limiter, StoreError, Usage};
+use tower_weir::{Charge, DecidedBy, Key, Limit, Limiter, StoreError, Usage, internal};
 
 use super::{
     messages::{CurrentLimit, Descriptor, Entry, OK, OVER_LIMIT, OwnLimit, Request, Response, Status},
@@ -201,7 +201,9 @@ fn until_reset(usage: &Usage) -> Duration {
         return usage.reset();
     }
     let now = SystemTime::now();
-    usage.limit().quota().window_end(now).and_then(|end| end.duration_since(now).ok()).unwrap_or_default()
+    internal::window_end(usage.limit().quota(), now)
+        .and_then(|end| end.duration_since(now).ok())
+        .unwrap_or_default()
 }
 
 /// How long a descriptor that is over has to wait. The most stands for never.

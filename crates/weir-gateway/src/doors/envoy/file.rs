@@ -1,9 +1,7 @@
 //! Reads one file's domain into the trees.
 
-use std::path::Path;
-
 use serde_json::{Map, Value};
-use tower_weir::{Algorithm, Limit, Quota};
+use tower_weir::{Algorithm, Diagnostic, Level, Limit, Quota, internal};
 use wildcard::WildcardBuilder;
 
 use super::{
@@ -59,19 +57,23 @@ struct Reader {
 }
 
 pub(super) fn read(
-    path: &Path,
+    file: &str,
+    text: &str,
     options: Options,
     domains: &mut Domains,
-    warnings: &mut Vec<String>,
+    diagnostics: &mut Vec<Diagnostic>,
 ) -> Result<(), String> {
-    let file = path.display().to_string();
-    let top = yaml::load(path)?
+    let at_its_line = |(line, problem): Problem| format!("{file}:{line}: {problem}");
+    let top = yaml::parse(text)
+        .map_err(at_its_line)?
         .ok_or_else(|| format!("{file}:1: the file is empty; start it with `domain: NAME`, or remove it"))?;
     let mut reader =
         Reader { options, path: Vec::new(), values: 0, limits: Vec::new(), warnings: Vec::new() };
-    reader.domain(&top, &file, domains).map_err(|(line, problem)| format!("{file}:{line}: {problem}"))?;
+    reader.domain(&top, file, domains).map_err(at_its_line)?;
     reader.limits.into_iter().for_each(|path| domains.add(path));
-    warnings.extend(reader.warnings.into_iter().map(|(line, warning)| format!("{file}:{line}: {warning}")));
+    for (line, text) in reader.warnings {
+        diagnostics.push(internal::diagnostic(Level::Warning, Some(format!("{file}:{line}")), text));
+    }
     Ok(())
 }
 
@@ -225,15 +227,7 @@ impl Reader {
                     .push((line, format!("`{key}` is ignored at this level; check its indentation")));
                 continue;
             }
-            let nearest = here
-                .iter()
-                .map(|known| (strsim::damerau_levenshtein(&key.to_lowercase(), known), known))
-                .min();
-            let fix = match nearest.filter(|(distance, known)| *distance <= known.len().div_ceil(3)) {
-                Some((_, known)) => format!("did you mean {known:?}?"),
-                None => format!("use one of {}", here.join(", ")),
-            };
-            return Err((line, format!("unknown key {key:?}; {fix}")));
+            return Err((line, internal::unknown_word("key", &key, here.iter().copied()).to_string()));
         }
         Ok(fields)
     }

@@ -1,129 +1,88 @@
-//! The messages as proto3 JSON.
+//! Where proto3's JSON differs from what serde does by itself.
 
-use serde_json::{Map, Value, json};
+use prost_types::{Duration, Struct, value::Kind};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
+use serde_json::Value;
 
-use super::{
-    messages::{CurrentLimit, Descriptor, Entry, OK, OwnLimit, Request, Response, Status},
-    metadata,
-    unit::Unit,
-};
+use super::unit::Unit;
 
-pub(super) fn read_request(bytes: &[u8]) -> Result<Request, String> {
-    let value = serde_json::from_slice(bytes).map_err(|error| format!("invalid JSON: {error}"))?;
-    let [domain, descriptors, hits] = fields(value, ["domain", "descriptors", "hits_addend"])?;
-    Ok(Request {
-        domain: text(domain)?,
-        descriptors: list(descriptors, descriptor)?,
-        hits_addend: number(&hits)?.unwrap_or(0),
-    })
+/// A null stands for the field's default.
+pub(super) fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    json: D,
+) -> Result<T, D::Error> {
+    Ok(Option::deserialize(json)?.unwrap_or_default())
 }
 
-fn descriptor(value: Value) -> Result<Descriptor, String> {
-    let [entries, limit, hits, is_negative] =
-        fields(value, ["entries", "limit", "hits_addend", "is_negative_hits"])?;
-    let entry = |value: Value| {
-        let [key, value] = fields(value, ["key", "value"])?;
-        Ok(Entry { key: text(key)?, value: text(value)?.into() })
-    };
-    Ok(Descriptor {
-        entries: list(entries, entry)?,
-        limit: (!limit.is_null()).then(|| own_limit(limit)).transpose()?,
-        hits_addend: number(&hits)?,
-        is_negative_hits: !is_negative.is_null()
-            && is_negative.as_bool().ok_or("isNegativeHits must be true or false")?,
-    })
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
-fn own_limit(value: Value) -> Result<OwnLimit, String> {
-    let [requests, unit, multiplier] = fields(value, ["requests_per_unit", "unit", "unit_multiplier"])?;
-    let unit = unit.as_str().and_then(Unit::named).map(|unit| unit.number).or_else(|| number(&unit).ok()?);
-    Ok(OwnLimit {
-        requests_per_unit: number(&requests)?.unwrap_or(0),
-        unit: unit.unwrap_or(0),
-        unit_multiplier: number(&multiplier)?,
-    })
+pub(super) fn count<'de, D: Deserializer<'de>>(json: D) -> Result<u32, D::Error> {
+    Ok(optional_count(json)?.unwrap_or(0))
 }
 
-/// The values of an object's fields, which may also be spelled in camel case.
-fn fields<const N: usize>(value: Value, names: [&str; N]) -> Result<[Value; N], String> {
-    let Value::Object(object) = value else {
-        return Err(format!("expected an object with {}", names.join(", ")));
-    };
-    let mut values = names.map(|_| Value::Null);
-    for (key, value) in object {
-        let index =
-            names.iter().position(|name| *name == key || name.replace('_', "").eq_ignore_ascii_case(&key));
-        values
-            [index.ok_or_else(|| format!("unknown field {key:.64?}; use one of {}", names.join(", ")))?] =
-            value;
-    }
-    Ok(values)
-}
-
-fn list<T>(value: Value, read: impl Fn(Value) -> Result<T, String>) -> Result<Vec<T>, String> {
-    match value {
-        Value::Null => Ok(Vec::new()),
-        Value::Array(items) => items.into_iter().map(read).collect(),
-        _ => Err("descriptors and entries must be lists".to_owned()),
-    }
-}
-
-fn text(value: Value) -> Result<String, String> {
-    match value {
-        Value::Null => Ok(String::new()),
-        Value::String(text) => Ok(text),
-        _ => Err("a domain, a key and a value must be text in quotes".to_owned()),
-    }
+pub(super) fn optional_count<'de, D: Deserializer<'de>, T: TryFrom<u64>>(
+    json: D,
+) -> Result<Option<T>, D::Error> {
+    let invalid = || D::Error::custom("a count must be a whole number from 0 up, within its field's range");
+    Option::<Value>::deserialize(json)?.map(|value| whole_number(&value).ok_or_else(invalid)).transpose()
 }
 
 /// A number may be in quotes, as one of 64 bits usually is.
-fn number<T: TryFrom<u64>>(value: &Value) -> Result<Option<T>, String> {
-    let whole =
-        value.as_u64().or_else(|| value.as_str()?.parse().ok()).and_then(|number| number.try_into().ok());
-    if whole.is_none() && !value.is_null() {
-        Err("a count must be a whole number from 0 up, within its field's range".to_owned())
-    } else {
-        Ok(whole)
+fn whole_number<T: TryFrom<u64>>(value: &Value) -> Option<T> {
+    value.as_u64().or_else(|| value.as_str()?.parse().ok())?.try_into().ok()
+}
+
+/// A unit's name or its number. Anything else is Envoy's UNKNOWN, which is refused where it is used.
+pub(super) fn read_unit<'de, D: Deserializer<'de>>(json: D) -> Result<i32, D::Error> {
+    let value = Value::deserialize(json)?;
+    Ok(value
+        .as_str()
+        .and_then(Unit::named)
+        .map(|unit| unit.number)
+        .or_else(|| whole_number(&value))
+        .unwrap_or(0))
+}
+
+pub(super) fn write_unit<S: Serializer>(unit: &i32, json: S) -> Result<S::Ok, S::Error> {
+    Unit::numbered(*unit).map(|unit| unit.name.to_uppercase()).serialize(json)
+}
+
+pub(super) fn read_text<'de, D: Deserializer<'de>>(json: D) -> Result<Vec<u8>, D::Error> {
+    or_default(json).map(String::into_bytes)
+}
+
+pub(super) fn write_text<S: Serializer>(bytes: &[u8], json: S) -> Result<S::Ok, S::Error> {
+    json.serialize_str(&String::from_utf8_lossy(bytes))
+}
+
+pub(super) fn write_code<S: Serializer>(code: &i32, json: S) -> Result<S::Ok, S::Error> {
+    json.serialize_str(match code {
+        1 => "OK",
+        _ => "OVER_LIMIT",
+    })
+}
+
+pub(super) fn write_duration<S: Serializer>(time: &Option<Duration>, json: S) -> Result<S::Ok, S::Error> {
+    time.map(|time| format!("{}s", time.seconds)).serialize(json)
+}
+
+pub(super) fn write_metadata<S: Serializer>(fields: &Option<Struct>, json: S) -> Result<S::Ok, S::Error> {
+    fields.clone().map(to_json).serialize(json)
+}
+
+fn to_json(fields: Struct) -> Value {
+    fields.fields.into_iter().map(|(key, value)| (key, value_to_json(value))).collect()
+}
+
+fn value_to_json(value: prost_types::Value) -> Value {
+    match value.kind {
+        None | Some(Kind::NullValue(_)) => Value::Null,
+        Some(Kind::BoolValue(flag)) => flag.into(),
+        Some(Kind::NumberValue(number)) if number as i64 as f64 == number => (number as i64).into(),
+        Some(Kind::NumberValue(number)) => number.into(),
+        Some(Kind::StringValue(text)) => text.into(),
+        Some(Kind::ListValue(list)) => list.values.into_iter().map(value_to_json).collect(),
+        Some(Kind::StructValue(fields)) => to_json(fields),
     }
-}
-
-pub(super) fn write_response(response: Response) -> String {
-    let header =
-        |header: Entry| json!({ "key": header.key, "value": String::from_utf8_lossy(&header.value) });
-    let json = without_defaults([
-        ("overallCode", code(response.overall_code)),
-        ("statuses", response.statuses.into_iter().map(status).collect()),
-        ("responseHeadersToAdd", response.response_headers_to_add.into_iter().map(header).collect()),
-        ("dynamicMetadata", response.dynamic_metadata.map(metadata::to_json).into()),
-    ]);
-    json.to_string()
-}
-
-fn status(status: Status) -> Value {
-    let limit = |limit: CurrentLimit| {
-        without_defaults([
-            ("name", limit.name.into()),
-            ("requestsPerUnit", limit.requests_per_unit.into()),
-            ("unit", Unit::numbered(limit.unit).map(|unit| unit.name.to_uppercase()).into()),
-            ("unitMultiplier", limit.unit_multiplier.into()),
-        ])
-    };
-    without_defaults([
-        ("code", code(status.code)),
-        ("currentLimit", status.current_limit.map(limit).into()),
-        ("limitRemaining", status.limit_remaining.into()),
-        ("durationUntilReset", status.duration_until_reset.map(|time| format!("{}s", time.seconds)).into()),
-    ])
-}
-
-fn code(code: i32) -> Value {
-    if code == OK { "OK" } else { "OVER_LIMIT" }.into()
-}
-
-fn without_defaults<const N: usize>(fields: [(&str, Value); N]) -> Value {
-    let is_set = |value: &Value| ![Value::Null, json!(0), json!(""), json!([])].contains(value);
-    Map::from_iter(
-        fields.into_iter().filter(|(_, value)| is_set(value)).map(|(name, value)| (name.to_owned(), value)),
-    )
-    .into()
 }

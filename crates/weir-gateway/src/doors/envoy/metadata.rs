@@ -72,19 +72,3 @@ fn to_value(value: Value) -> prost_types::Value {
     };
     prost_types::Value { kind: Some(kind) }
 }
-
-pub(super) fn to_json(fields: Struct) -> Value {
-    fields.fields.into_iter().map(|(key, value)| (key, value_to_json(value))).collect()
-}
-
-fn value_to_json(value: prost_types::Value) -> Value {
-    match value.kind {
-        None | Some(Kind::NullValue(_)) => Value::Null,
-        Some(Kind::BoolValue(flag)) => flag.into(),
-        Some(Kind::NumberValue(number)) if number as i64 as f64 == number => (number as i64).into(),
-        Some(Kind::NumberValue(number)) => number.into(),
-        Some(Kind::StringValue(text)) => text.into(),
-        Some(Kind::ListValue(list)) => list.values.into_iter().map(value_to_json).collect(),
-        Some(Kind::StructValue(fields)) => to_json(fields),
-    }
-}

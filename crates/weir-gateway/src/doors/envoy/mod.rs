@@ -19,5 +19,5 @@ mod yaml;
 pub(crate) use self::{
     domains::Domains,
     service::Envoy,
-    settings::{Settings, files, load_domains},
+    settings::{Settings, check_keys, files, load_domains},
 };

@@ -30,7 +30,6 @@ use tower_weir::Limiter;
 
 use super::{
     decide::{Decider, Failure},
-    json,
     messages::{self, OK},
     settings::Settings,
 };
@@ -118,15 +117,16 @@ impl Envoy {
             refusal.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             return refusal;
         };
-        let decided = match json::read_request(&body.to_bytes()) {
+        let decided = match serde_json::from_slice(&body.to_bytes()) {
             Ok(request) => self.decider.decide(&self.settings.load_full(), &request).await,
-            Err(problem) => Err(Failure::BadRequest(problem)),
+            // The error can quote any part of the request, so it is cut short.
+            Err(error) => Err(Failure::BadRequest(format!("invalid JSON: {:.300}", error.to_string()))),
         };
         match decided {
             Ok(response) => {
                 let status =
                     if response.overall_code == OK { StatusCode::OK } else { StatusCode::TOO_MANY_REQUESTS };
-                respond(status, "application/json", json::write_response(response))
+                respond(status, "application/json", serde_json::json!(response).to_string())
             }
             Err(Failure::BadRequest(problem)) => plain(StatusCode::BAD_REQUEST, &problem),
             Err(Failure::Store) => plain(StatusCode::SERVICE_UNAVAILABLE, STORE_FAILED),

@@ -5,12 +5,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use tower_weir::{BoxError, config::Config};
+use tower_weir::{BoxError, ConfigError, Diagnostic, Level, config::Config, internal};
 
 use super::{
     domains::Domains,
     fields::flag,
     file::{self, Options},
+    yaml,
 };
 
 /// The original reads these from its environment, in capitals.
@@ -33,22 +34,27 @@ pub(crate) struct Settings {
 
 impl Settings {
     /// `file` is the rules file, which paths are relative to.
-    pub(crate) fn read(config: &Config, file: &Path, warnings: &mut Vec<String>) -> Result<Self, BoxError> {
-        let Some(domains) = load_domains(config, file, warnings)? else { return Ok(Self::default()) };
+    pub(crate) fn read(
+        config: &Config,
+        file: &Path,
+        diagnostics: &mut Vec<Diagnostic>,
+    ) -> Result<Self, BoxError> {
+        let Some(domains) = load_domains(config, file, diagnostics)? else { return Ok(Self::default()) };
         for key in SWITCHES {
             let (variable, ours) = (
                 key.to_uppercase(),
-                config.gateway_setting(&format!("envoy.{key}"), |_| Ok::<_, String>(()))?,
+                internal::setting(config, &format!("envoy.{key}"), |_| Ok::<_, String>(()))?,
             );
             if ours.is_none() && std::env::var_os(&variable).is_some() {
-                warnings.push(format!(
+                let text = format!(
                     "{variable} is set in the environment, which Weir does not read; set `{key}` in [envoy]"
-                ));
+                );
+                diagnostics.push(internal::diagnostic(Level::Warning, None, text));
             }
         }
         if domains.paths.is_empty() {
-            warnings
-                .push("[envoy]: its files have no limit, so only a descriptor's own limits apply".to_owned());
+            let text = "[envoy]: its files have no limit, so only a descriptor's own limits apply";
+            diagnostics.push(internal::diagnostic(Level::Warning, None, text));
         }
         Ok(Self {
             domains,
@@ -60,6 +66,11 @@ impl Settings {
     }
 }
 
+pub(crate) fn check_keys(config: &Config) -> Result<(), ConfigError> {
+    let required = [("listen", "127.0.0.1:8081"), ("rules", "ratelimit")];
+    internal::check_envoy_keys(config, &[&required.map(|(key, _)| key)[..], &SWITCHES].concat(), &required)
+}
+
 /// The YAML files that the rules `file` names, as they are now. None of them is read.
 pub(crate) fn files(config: &Config, file: &Path) -> Vec<PathBuf> {
     rules_path(config, file).ok().flatten().and_then(|rules| list(&rules).ok()).unwrap_or_default()
@@ -69,10 +80,11 @@ pub(crate) fn files(config: &Config, file: &Path) -> Vec<PathBuf> {
 pub(crate) fn load_domains(
     config: &Config,
     file: &Path,
-    warnings: &mut Vec<String>,
+    diagnostics: &mut Vec<Diagnostic>,
 ) -> Result<Option<Domains>, BoxError> {
+    check_keys(config)?;
     let Some(rules) = rules_path(config, file)? else { return Ok(None) };
-    let files = config.gateway_setting("envoy.rules", |_| {
+    let files = internal::setting(config, "envoy.rules", |_| {
         list(&rules).map_err(|error| format!("cannot read {}: {error}", rules.display()))
     })?;
     let options = Options {
@@ -81,9 +93,15 @@ pub(crate) fn load_domains(
     };
     let mut domains = Domains::default();
     for path in files.unwrap_or_default() {
-        file::read(&path, options, &mut domains, warnings)?;
+        file::read(
+            &path.display().to_string(),
+            &yaml::read_text(&path)?,
+            options,
+            &mut domains,
+            diagnostics,
+        )?;
     }
-    if let Some(limit) = config.rules().limits().find(|limit| domains.has(limit.name())) {
+    if let Some(limit) = internal::limits(&config.rules()).find(|limit| domains.has(limit.name())) {
         return Err(format!(
             "{}: limit {:?} has the name of one of Envoy's; rename it",
             file.display(),
@@ -95,15 +113,14 @@ pub(crate) fn load_domains(
 }
 
 fn rules_path(config: &Config, file: &Path) -> Result<Option<PathBuf>, BoxError> {
-    Ok(config.gateway_setting("envoy.rules", |path| match path.trim() {
+    Ok(internal::setting(config, "envoy.rules", |path| match path.trim() {
         "" => Err("it is empty; name a YAML file, or a folder of them"),
         path => Ok(file.parent().unwrap_or(Path::new("")).join(path)),
     })?)
 }
 
 fn switch(config: &Config, key: &str) -> Result<bool, BoxError> {
-    Ok(config
-        .gateway_setting(&format!("envoy.{key}"), |text| flag(text).ok_or("write true or false"))?
+    Ok(internal::setting(config, &format!("envoy.{key}"), |text| flag(text).ok_or("write true or false"))?
         .unwrap_or(false))
 }
 

@@ -31,8 +31,7 @@ struct Open {
     items: Vec<Rc<Node>>,
 }
 
-/// Gives `None` for a file that holds nothing. An error has the file and the line.
-pub(super) fn load(path: &Path) -> Result<Option<Rc<Node>>, String> {
+pub(super) fn read_text(path: &Path) -> Result<String, String> {
     let (name, mut text) = (path.display(), String::new());
     let read = |file: File| {
         encoding_rs_io::DecodeReaderBytesBuilder::new()
@@ -45,12 +44,13 @@ pub(super) fn load(path: &Path) -> Result<Option<Rc<Node>>, String> {
         Ok(length) if length as u64 > MAX_BYTES => {
             Err(format!("{name}: the file is over 4 MiB; split it, or is it the right one?"))
         }
-        Ok(_) => parse(&text).map_err(|(line, problem)| format!("{name}:{line}: {problem}")),
+        Ok(_) => Ok(text),
         Err(error) => Err(format!("{name}: cannot read the file: {error}")),
     }
 }
 
-fn parse(text: &str) -> Result<Option<Rc<Node>>, (usize, String)> {
+/// Gives `None` for a text that holds nothing. An error has the line.
+pub(super) fn parse(text: &str) -> Result<Option<Rc<Node>>, (usize, String)> {
     let too_deep = |line| (line, format!("the file is nested over {MAX_DEPTH} deep; flatten it"));
     let (mut open, mut anchors, mut root, mut values) =
         (Vec::<Open>::new(), HashMap::<usize, Rc<Node>>::new(), None, 0);

@@ -5,9 +5,7 @@ use std::error::Error;
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
 use serde_json::json;
-use tower_weir::BoxError;
-
-use crate::seldom::Seldom;
+use tower_weir::{BoxError, internal};
 
 pub(super) enum ProxyError {
     /// The request does not name a path.
@@ -81,7 +79,7 @@ impl ProxyError {
 
     /// Logs nothing of the request, which may hold secrets.
     fn report(&self, status: StatusCode, detail: &str) {
-        static WARNING: Seldom = Seldom::new();
+        static WARNING: internal::LogInterval = internal::LogInterval::of(std::time::Duration::from_secs(1));
         metrics::counter!("weir_upstream_errors_total", "status" => status.as_u16().to_string()).increment(1);
         if WARNING.is_due() {
             let cause = if let Self::Unreachable(error) = self { causes(&**error).last() } else { None };

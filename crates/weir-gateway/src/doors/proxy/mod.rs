@@ -23,10 +23,10 @@ use hyper::{
     service::{Service, service_fn},
 };
 use tower::Layer;
-use tower_weir::{Allowed, BoxError, ClientIp, PeerAddr, RateLimitLayer, ResponseBody};
+use tower_weir::{Allowed, BoxError, ClientIp, PeerAddr, RateLimitLayer, ResponseBody, internal};
 
 use self::{download::Download, error::ProxyError, headers::Peer, upload::Upload, upstream::Upstream};
-use crate::{lifetime::Lifetime, server::Settings};
+use crate::lifetime::Lifetime;
 
 type Body = Either<Download, Full<Bytes>>;
 
@@ -42,31 +42,31 @@ struct Destination {
     client_ip: ClientIp,
 }
 
+/// What the rules file says about the proxy.
+pub(crate) struct Settings {
+    pub(crate) uri: http::Uri,
+    pub(crate) timeout: Duration,
+    pub(crate) client_ip: ClientIp,
+}
+
 impl Destination {
     /// Keeps the `current` upstream, with its connections, if that has not changed.
-    fn new(settings: &Settings, current: Option<&Arc<Upstream>>) -> Result<Self, BoxError> {
-        let uri = settings
-            .upstream
-            .as_ref()
-            .ok_or("`upstream` is missing; add upstream = \"http://127.0.0.1:3000\"")?;
+    fn new(settings: Settings, current: Option<&Arc<Upstream>>) -> Result<Self, BoxError> {
+        let Settings { uri, timeout, client_ip } = settings;
         let upstream = match current {
-            Some(upstream) if upstream.uri == *uri => upstream.clone(),
-            _ => Arc::new(Upstream::new(uri.clone())?),
+            Some(upstream) if upstream.uri == uri => upstream.clone(),
+            _ => Arc::new(Upstream::new(uri)?),
         };
-        Ok(Self {
-            upstream,
-            timeout: settings.upstream_timeout,
-            client_ip: settings.config.rules().client_ip().clone(),
-        })
+        Ok(Self { upstream, timeout, client_ip })
     }
 }
 
 impl Proxy {
-    pub(crate) fn new(settings: &Settings, lifetime: Lifetime) -> Result<Self, BoxError> {
+    pub(crate) fn new(settings: Settings, lifetime: Lifetime) -> Result<Self, BoxError> {
         Ok(Self { destination: ArcSwap::from_pointee(Destination::new(settings, None)?), lifetime })
     }
 
-    pub(crate) fn update(&self, settings: &Settings) -> Result<(), BoxError> {
+    pub(crate) fn update(&self, settings: Settings) -> Result<(), BoxError> {
         self.destination
             .store(Arc::new(Destination::new(settings, Some(&self.destination.load().upstream))?));
         Ok(())
@@ -141,7 +141,7 @@ impl Client {
         // A tunnel outlives its response, so it takes the request's slots along.
         let permit = downstream.as_ref().and_then(|_| request.extensions().get().map(Allowed::permit));
         let (mut head, upload) = request.into_parts();
-        let trusted = destination.client_ip.trusts(self.peer.address);
+        let trusted = internal::trusts(&destination.client_ip, self.peer.address);
         headers::prepare_request(&mut head, &self.peer, trusted, downstream.is_some());
 
         let response = destination.upstream.send(head, &upload);

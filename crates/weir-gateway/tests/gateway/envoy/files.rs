@@ -104,3 +104,20 @@ async fn files_reload_through_a_config_maps_links_and_one_bad_file_keeps_the_old
     fs::remove_file(path("other.yaml")).unwrap();
     until("the mended set applies", async || quota(&service, "a=1").await == 40).await;
 }
+
+#[test]
+fn the_manual_lists_exactly_the_keys_of_the_section() {
+    let error = |section: &str| {
+        let output = run_in(&folder_with(&[("weir.toml", section), ("rules/d.yaml", "domain: d")]), "check");
+        output.err
+    };
+    let unknown = error(&format!("{SECTION}zzzzzzzz = true"));
+    let (_, list) = unknown.trim().split_once("weir.toml:4: unknown key \"zzzzzzzz\"; use one of ").unwrap();
+    let rows =
+        include_str!("../../../../../docs/file.md").lines().filter_map(|line| line.strip_prefix("| `envoy."));
+    assert_eq!(
+        Vec::from_iter(rows.map(|row| format!("{:?}", row.split('`').next().unwrap()))).join(", "),
+        list
+    );
+    assert!(error("[envoy]\nrules = 'rules'").contains("weir.toml:1: envoy: `listen` is missing"));
+}

@@ -9,7 +9,7 @@ use super::{
     login::Login,
     url,
 };
-use crate::model::ConfigError;
+use crate::model::{ConfigError, Diagnostic};
 
 /// Where Redis is, and how to log in. A URL or a [`deadpool_redis::Pool`] converts into one.
 ///
@@ -49,7 +49,7 @@ pub(crate) struct Logins {
     pub(crate) data: Option<Login>,
     /// For the servers that are asked where those are: a Cluster's first nodes, or the Sentinels.
     pub(crate) seeds: Vec<Login>,
-    pub(crate) warnings: Vec<String>,
+    pub(crate) warnings: Vec<Diagnostic>,
 }
 
 impl RedisConfig {
@@ -205,7 +205,7 @@ impl RedisConfig {
 
     /// Gives the error or the warnings that making a store would, without making one.
     #[cfg(feature = "toml")]
-    pub(crate) fn check(&self) -> Result<Vec<String>, ConfigError> {
+    pub(crate) fn check(&self) -> Result<Vec<Diagnostic>, ConfigError> {
         Ok(self.logins()?.warnings)
     }
 
@@ -221,7 +221,7 @@ impl RedisConfig {
     }
 
     /// `url` with these certificates, and with its own credentials.
-    fn server(&self, url: &str, warnings: &mut Vec<String>) -> Result<Login, ConfigError> {
+    fn server(&self, url: &str, warnings: &mut Vec<Diagnostic>) -> Result<Login, ConfigError> {
         let login = Login::new(url::parse(url, warnings)?);
         #[cfg(feature = "tls")]
         if self.has_certificates() {

@@ -30,13 +30,13 @@ impl Facts {
     }
 }
 
-/// Uses a connection of its own, because a proxy may hang up on a command that it does not know.
+/// Uses a connection of its own, because a proxy may hang up on a command that it does not know. A pool does not get
+/// it back: if the server was demoted meanwhile, it would be the one connection that the driver could not evict.
 pub(crate) async fn read(connector: &Connector) -> Result<Facts, StoreError> {
     let (mut connection, name) = (connector.connect().await?, connector.to_string());
     let info = redis::cmd("INFO");
     let reply = tokio::time::timeout(CONNECT_TIMEOUT, info.query_async(&mut connection.client)).await;
     let info = reply.map_err(|_| timed_out(&name))?.map_err(|error| store_error(&name, &error))?;
-    connection.give_back();
     Ok(Facts { info, read_at: SystemTime::now() })
 }
 

@@ -2,13 +2,13 @@
 
 use redis::{ConnectionInfo, IntoConnectionInfo};
 
-use crate::model::{ConfigError, quote};
+use crate::model::{ConfigError, Diagnostic, Place, quote};
 
 const USUAL_FORMS: &str = "write \"redis://user:password@host:6379/0\", \"rediss://host:6380\" or \
                            \"unix:///run/redis.sock\", with any / ? # @ in the password percent-encoded";
 
 /// Reads `text` and its options. What is ignored is added to the `warnings`.
-pub(crate) fn parse(text: &str, warnings: &mut Vec<String>) -> Result<ConnectionInfo, ConfigError> {
+pub(crate) fn parse(text: &str, warnings: &mut Vec<Diagnostic>) -> Result<ConnectionInfo, ConfigError> {
     let text = text.trim();
     let invalid = |problem: &str| {
         ConfigError::invalid("Redis URL", &redacted(text), format!("{problem}; {USUAL_FORMS}"))
@@ -22,8 +22,12 @@ pub(crate) fn parse(text: &str, warnings: &mut Vec<String>) -> Result<Connection
         let named = options.iter().rfind(|(name, _)| names.contains(&name.to_ascii_lowercase().as_str()));
         named.map(|(_, value)| value.as_str())
     };
-    let mut ignore =
-        |what: String| warnings.push(format!("the Redis URL {}: {what}", quote(&redacted(text))));
+    let mut ignore = |what: String| {
+        warnings.push(Diagnostic::warning(
+            Place::Everything,
+            format!("the Redis URL {}: {what}", quote(&redacted(text))),
+        ))
+    };
 
     let is_tcp = !url.scheme().ends_with("unix");
     let mut is_tls = matches!(url.scheme(), "rediss" | "valkeys");

@@ -96,7 +96,7 @@ impl Breaker {
         let mut state = self.state.lock();
         let Some(outage) = &mut state.outage else { return Ok(()) };
         outage.skipped += 1;
-        if outage.summary.due().is_some() {
+        if outage.summary.is_due() {
             let (seconds, requests) = (outage.since.elapsed().as_secs(), outage.skipped);
             tracing::warn!(server = %self.server, seconds, requests, error = %outage.error, "Redis is still unavailable");
         }
@@ -116,7 +116,7 @@ impl Breaker {
         } else if state.failures >= FAILURES_TO_OPEN {
             let summary = LogInterval::new();
             // The line below is the first, so the next is not due for a while.
-            summary.due();
+            summary.is_due();
             state.outage = Some(Outage { since: Instant::now(), error: error.clone(), skipped: 0, summary });
             self.set_open(true);
             let kind = error.kind().label();

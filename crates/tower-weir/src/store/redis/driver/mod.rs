@@ -2,6 +2,9 @@
 //!
 //! A caller hands the `server` a `job`. Jobs are packed into a `batch`, as the `script` expects, and batches into a `call`.
 //!
+//! Redis runs scripts on one core, so its time for each decision is the ceiling of the whole fleet. One script call therefore
+//! decides many requests, and equal requests travel as one with a count. More connections would not make it faster.
+//!
 //! All the policy is in `state`, a state machine that is given events and the time and does no I/O. It
 //! asks `silence` whether Redis or this process is the slow one, and `pacing` when a batch is worth
 //! sending. The `task` around it only carries out its actions.

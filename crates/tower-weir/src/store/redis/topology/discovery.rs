@@ -108,7 +108,7 @@ impl<T> Discovered<T> {
     }
 
     pub(crate) fn failed(&self, error: StoreError) {
-        if self.warning.due().is_some() {
+        if self.warning.is_due() {
             tracing::warn!(%error, "cannot ask a server for the Redis topology");
         }
         *self.last_error.lock() = Some(error);

@@ -101,7 +101,7 @@ fn node(announced: &Value, asked: &str) -> Option<Node> {
 
     static WARNING: LogInterval = LogInterval::new();
     // An empty host is the documented way to mean the one that was asked. The others are mistakes.
-    if usable.is_none() && !host.is_empty() && WARNING.due().is_some() {
+    if usable.is_none() && !host.is_empty() && WARNING.is_due() {
         tracing::warn!(
             announced = host,
             using = asked,

@@ -2,11 +2,11 @@
 
 use std::{cmp::Reverse, collections::HashMap, time::Duration};
 
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    limiter::{handle::Limiter, outcome::Usage},
+    limiter::{Attempt, Limiter, Usage},
     model::{Charge, Key, Limit, Quota, StoreError, StoreErrorKind, identity},
     store::redis::SideConnection,
 };
@@ -71,15 +71,15 @@ impl Limiter {
             other_counters: 0,
             usages: Vec::new(),
         }));
-        let Some(remote) = &self.engine.remote else { return Ok(tops) };
-        self.engine.refresh_overrides().await?;
+        let Some(store) = self.redis_store() else { return Ok(tops) };
+        self.refresh_overrides().await?;
         let places: HashMap<String, usize> =
             tops.iter().map(|top| top.limit.series().stored_name().to_owned()).zip(0..).collect();
-        let start = identity::redis_key_start(remote.store.prefix());
+        let start = identity::redis_key_start(store.prefix());
         let pattern = start.chars().flat_map(|c| ['\\', c]).chain(['*']).collect::<String>();
 
         let mut read = 0;
-        for mut primary in SideConnection::to_each(&remote.store).await? {
+        for mut primary in SideConnection::to_each(store).await? {
             let mut cursor = Some("0".to_owned());
             while let Some(at) = cursor {
                 let began = Instant::now();
@@ -90,24 +90,27 @@ impl Limiter {
                     scan.map_err(|error| error.needing("add +scan to it"))?;
                 cursor = (next != "0").then_some(next);
 
-                let mut counter = |name: &Vec<u8>| {
+                let counter = |name: &Vec<u8>| {
                     let (key, series) =
                         identity::split_redis_key(str::from_utf8(name).ok()?.strip_prefix(&start)?)?;
                     let place = *places.get(series.rsplit_once(':')?.0)?;
                     let limit = &tops[place].limit;
-                    let charge =
-                        self.engine.overridden(Charge::of(limit.with_quota(quota_of(limit, &key)), key));
-                    let is_its_counter =
-                        charge.limit.series().text() == series && !charge.quota().is_unlimited();
-                    tops[place].other_counters += u64::from(!is_its_counter);
-                    is_its_counter.then_some((place, charge))
+                    Some((
+                        (place, series.to_owned()),
+                        Charge::of(limit.with_quota(quota_of(limit, &key)), key),
+                    ))
                 };
-                let (found, charges): (Vec<usize>, Vec<Charge>) =
-                    names.iter().filter_map(&mut counter).unzip();
-                for (place, usage) in found
-                    .into_iter()
-                    .zip(join_all(charges.into_iter().map(|charge| self.read_patiently(charge))).await)
-                {
+                let (found, charges): (Vec<_>, _) = names.iter().filter_map(counter).unzip();
+                let attempt = self.attempt(charges);
+                let mut reads = Vec::new();
+                for ((place, series), charge) in found.into_iter().zip(&attempt.charges) {
+                    if charge.limit.series().text() == series && !charge.quota().is_unlimited() {
+                        reads.push(read_with_retries(&attempt, charge).map(move |usage| (place, usage)));
+                    } else {
+                        tops[place].other_counters += 1;
+                    }
+                }
+                for (place, usage) in join_all(reads).await {
                     if let Some(usage) = usage? {
                         tops[place].add(usage);
                     }
@@ -119,17 +122,17 @@ impl Limiter {
         }
         Ok(tops)
     }
+}
 
-    /// A long scan must not end at one slow reply, or at one key that is not ours.
-    async fn read_patiently(&self, charge: Charge) -> Result<Option<Usage>, StoreError> {
-        let mut tries = 0;
-        loop {
-            tries += 1;
-            match self.engine.peek(charge.clone()).await {
-                Err(error) if error.kind() == StoreErrorKind::BadKey => return Ok(None),
-                Err(_) if tries < 4 => sleep(Duration::from_millis(250)).await,
-                result => return result.map(Some),
-            }
+/// A long scan must not end at one slow reply, or at one key that is not ours.
+async fn read_with_retries(attempt: &Attempt<'_>, charge: &Charge) -> Result<Option<Usage>, StoreError> {
+    let mut tries = 0;
+    loop {
+        tries += 1;
+        match attempt.peek(charge).await {
+            Err(error) if error.kind() == StoreErrorKind::BadKey => return Ok(None),
+            Err(_) if tries < 4 => sleep(Duration::from_millis(250)).await,
+            result => return result.map(Some),
         }
     }
 }

@@ -10,35 +10,11 @@ use super::{
 };
 use crate::{
     extract::KNOWN_HEADERS,
-    model::{Quota, quote},
+    model::{Diagnostic, Level, Place, Quota, quote},
 };
 
-#[derive(Clone, Debug)]
-#[cfg_attr(not(feature = "toml"), allow(dead_code))]
-pub(crate) struct Advice {
-    /// A warning is logged. Anything else is only a note for whoever checks the file.
-    pub(crate) is_warning: bool,
-    pub(crate) subject: Subject,
-    pub(crate) text: String,
-}
-
-/// The setting that a piece of advice is about, as the rules file names it.
-#[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(feature = "toml"), allow(dead_code))]
-pub(crate) enum Subject {
-    Everything,
-    Limit { index: usize, key: &'static str },
-    Section { name: &'static str, key: &'static str },
-}
-
-impl Advice {
-    pub(crate) fn warning(subject: Subject, text: String) -> Self {
-        Self { is_warning: true, subject, text }
-    }
-}
-
-pub(super) fn review(set: &RuleSet) -> Vec<Advice> {
-    let mut advice = set.advice_from_file.clone();
+pub(super) fn review(set: &RuleSet) -> Vec<Diagnostic> {
+    let mut found = set.file_diagnostics.clone();
     let can_deny = |Routed { rule, .. }: &Routed| {
         let has_other_quotas = !rule.overrides.is_empty() || !matches!(rule.quota_source, QuotaSource::Own);
         rule.mode == Mode::Enforce && (has_other_quotas || !rule.limit.quota().is_unlimited())
@@ -49,47 +25,47 @@ pub(super) fn review(set: &RuleSet) -> Vec<Advice> {
         } else {
             "every limit is off, unlimited or in shadow"
         };
-        advice.push(Advice::warning(Subject::Everything, format!("nothing is limited, because {cause}")));
+        found.push(Diagnostic::warning(Place::Everything, format!("nothing is limited, because {cause}")));
     }
     for (index, routed) in set.rules.iter().enumerate().filter(|(_, routed)| routed.rule.mode != Mode::Off) {
-        review_rule(index, routed, &mut advice);
-        advice.extend(
+        review_rule(index, routed, &mut found);
+        found.extend(
             chosen_by_client(set, routed)
-                .map(|text| Advice::warning(Subject::Limit { index, key: "when" }, text)),
+                .map(|text| Diagnostic::warning(Place::Limit { index, key: "when" }, text)),
         );
     }
     for pattern in set.exemptions.paths.texts() {
         if let Some(text) = foreign_syntax(pattern) {
-            advice.push(Advice::warning(Subject::Section { name: "exempt", key: "paths" }, text));
+            found.push(Diagnostic::warning(Place::Section { name: "exempt", key: "paths" }, text));
         }
     }
-    review_proxies(set, &mut advice);
-    advice
+    review_proxies(set, &mut found);
+    found
 }
 
-fn review_rule(index: usize, Routed { rule, route, .. }: &Routed, advice: &mut Vec<Advice>) {
-    let mut add = |is_warning: bool, key: &'static str, text: String| {
+fn review_rule(index: usize, Routed { rule, route, .. }: &Routed, found: &mut Vec<Diagnostic>) {
+    let mut add = |level: Level, key: &'static str, text: String| {
         let text = format!("limit {}: {text}", quote(rule.limit.name()));
-        advice.push(Advice { is_warning, subject: Subject::Limit { index, key }, text });
+        found.push(Diagnostic::new(level, Place::Limit { index, key }, text));
     };
     for pattern in route.paths.iter().flatten() {
         if let Some(text) = foreign_syntax(pattern) {
-            add(true, "paths", text);
+            add(Level::Warning, "paths", text);
         } else if let Some(text) = not_a_prefix(pattern) {
-            add(false, "paths", text);
+            add(Level::Note, "paths", text);
         }
     }
     for header in rule.key.headers() {
         if KNOWN_HEADERS.contains(&plain_name(header).as_str()) {
             let fix = r#"use key = "ip", and name your proxies in [client_ip] or `ClientIp`"#;
             add(
-                true,
+                Level::Warning,
                 "key",
                 format!("a client can forge {header}, and each forged value is a new budget; {fix}"),
             );
         } else if header.as_str().starts_with("http_") {
             add(
-                true,
+                Level::Warning,
                 "key",
                 format!("no client sends {header}; did you mean \"header:{}\"?", plain_name(header)),
             );
@@ -98,7 +74,7 @@ fn review_rule(index: usize, Routed { rule, route, .. }: &Routed, advice: &mut V
     let (quota, cost) = (rule.limit.quota(), rule.cost);
     if quota.is_concurrent() && !rule.counts_every_status() {
         add(
-            true,
+            Level::Warning,
             "count_statuses",
             "a slot is held whatever the status, so `count_statuses` does nothing".to_owned(),
         );
@@ -108,7 +84,7 @@ fn review_rule(index: usize, Routed { rule, route, .. }: &Routed, advice: &mut V
     if is_fixed && quota.burst() > 0 && !quota.could_fit(cost) {
         let most = quota.burst();
         add(
-            true,
+            Level::Warning,
             "cost",
             format!(
                 "a cost of {cost} can never fit, as at most {most} are available at once, so all are denied"
@@ -143,8 +119,8 @@ fn chosen_by_client(set: &RuleSet, Routed { rule, route, replaces, .. }: &Routed
     ))
 }
 
-/// A line for each limit that keeps its name from the `old` rules to the `new`, but not its counters.
-pub(super) fn fresh_starts(old: &RuleSet, new: &RuleSet) -> Vec<String> {
+/// A warning for each limit that keeps its name from the `old` rules to the `new`, but not its counters.
+pub(super) fn fresh_starts(old: &RuleSet, new: &RuleSet) -> Vec<Diagnostic> {
     let old: HashMap<&str, &Rule> =
         old.rules.iter().map(|routed| (routed.rule.limit.name(), &routed.rule)).collect();
     let fresh_start = |Routed { rule: new, .. }: &Routed| {
@@ -159,31 +135,29 @@ pub(super) fn fresh_starts(old: &RuleSet, new: &RuleSet) -> Vec<String> {
         } else {
             return None;
         };
-        Some(format!(
-            "limit {} has changed its {change}, so every key starts afresh",
-            quote(new.limit.name())
-        ))
+        let text =
+            format!("limit {} has changed its {change}, so every key starts afresh", quote(new.limit.name()));
+        Some(Diagnostic::warning(Place::Everything, text))
     };
     new.rules.iter().filter_map(fresh_start).collect()
 }
 
-fn review_proxies(set: &RuleSet, advice: &mut Vec<Advice>) {
+fn review_proxies(set: &RuleSet, found: &mut Vec<Diagnostic>) {
     if set.client_ip.hops() > 0 {
-        advice.push(Advice {
-            is_warning: false,
-            subject: Subject::Section { name: "client_ip", key: "trusted_hops" },
-            text: "hops are safe only if nothing but the proxies can reach this service; any other peer can name its \
-                   own address"
-                .to_owned(),
-        });
+        found.push(Diagnostic::note(
+            Place::Section { name: "client_ip", key: "trusted_hops" },
+            "hops are safe only if nothing but the proxies can reach this service; any other peer can name its own address",
+        ));
     }
     for trusted in set.client_ip.trusted() {
         if trusted.prefix_len() == 0 {
             let text = format!(
                 "{trusted} is trusted, so any client can name its own address; trust only your proxies"
             );
-            advice
-                .push(Advice::warning(Subject::Section { name: "client_ip", key: "trusted_proxies" }, text));
+            found.push(Diagnostic::warning(
+                Place::Section { name: "client_ip", key: "trusted_proxies" },
+                text,
+            ));
         }
         if let Some(exempt) =
             set.exemptions.networks.iter().find(|net| net.contains(trusted) || trusted.contains(*net))
@@ -192,7 +166,7 @@ fn review_proxies(set: &RuleSet, advice: &mut Vec<Advice>) {
                 "{exempt} is exempt and overlaps the trusted proxies, so a request from there with no forwarding header \
                  is exempt; if the proxy ever stops setting that header, every client is exempt"
             );
-            advice.push(Advice::warning(Subject::Section { name: "exempt", key: "ips" }, text));
+            found.push(Diagnostic::warning(Place::Section { name: "exempt", key: "ips" }, text));
         }
     }
 }

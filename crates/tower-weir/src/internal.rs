@@ -1,0 +1,112 @@
+//! What only the gateway needs. It is released together with this crate, so any of this may change in any version.
+
+use std::{
+    fmt::Display,
+    net::IpAddr,
+    time::{Duration, SystemTime},
+};
+
+use crate::{
+    config::Config,
+    extract::ClientIp,
+    limiter::Limiter,
+    model::{Algorithm, ConfigError, Diagnostic, Key, LATEST_MS, Level, Limit, Place, Quota, words},
+    rules::Rules,
+};
+pub use crate::{model::quota::duration as parse_duration, observe::LogInterval};
+
+/// One of the gateway's keys, such as `listen` or `envoy.rules`, expanded and then read by `parse`. An error has the
+/// file and the line.
+pub fn setting<T, E: Display>(
+    config: &Config,
+    key: &str,
+    parse: impl FnOnce(&str) -> Result<T, E>,
+) -> Result<Option<T>, ConfigError> {
+    config.gateway.get(key, parse)
+}
+
+/// Fails if `[envoy]` has a key that is not `known`, or lacks one that is `required`. Each of those has an example.
+pub fn check_envoy_keys(
+    config: &Config,
+    known: &[&str],
+    required: &[(&str, &str)],
+) -> Result<(), ConfigError> {
+    config.gateway.check_envoy(known, required)
+}
+
+/// Whether the file names a Redis.
+pub fn uses_redis(config: &Config) -> bool {
+    config.store.uses_redis()
+}
+
+/// A limiter on the file's `[store]` for a command. The file's deadline is meant for a warm connection, and a command's
+/// first call has to connect too.
+pub fn limiter_for_command(config: &Config) -> Result<Limiter, ConfigError> {
+    config.store.limiter(Some(Duration::from_secs(5)))
+}
+
+/// Whether `[store]` differs from that of the `running` file in more than [`Config::renew_credentials`] can change.
+pub fn needs_new_limiter(config: &Config, running: &Config) -> bool {
+    !config.store.is_same_but_for_logins(&running.store)
+}
+
+/// The first limit that works only where the response is seen, with its file and line. That is one with
+/// `count_statuses` or with slots.
+pub fn needs_response(config: &Config) -> Option<&str> {
+    config.needs_response.as_deref()
+}
+
+/// Each rule's limit, in order.
+pub fn limits(rules: &Rules) -> impl Iterator<Item = &Limit> {
+    rules.limits()
+}
+
+/// The quota that the rule of this `name` gives `key`, without any `quota_fn`. It is `None` if there is no such rule.
+pub fn quota_for(rules: &Rules, name: &str, key: &Key) -> Option<Quota> {
+    Some(rules.rule(name).ok()?.limit_for(key, None).quota())
+}
+
+/// The counters that a key stands for under the rule of this `name`, when it is given as a person would type it: one
+/// value for each part of a tuple. An address gives two, if it could be either the key or a client that sent none.
+pub fn counters(rules: &Rules, name: &str, values: &[&str]) -> Result<Vec<(Limit, Key)>, ConfigError> {
+    let rule = rules.rule(name)?;
+    let keys = rule.read_keys(values, rules.client_ip())?;
+    Ok(keys.into_iter().map(|key| (rule.limit_for(&key, None), key)).collect())
+}
+
+/// How the rules find the client's address.
+pub fn client_ip(rules: &Rules) -> &ClientIp {
+    rules.client_ip()
+}
+
+/// Whether a peer at `address` is a trusted proxy.
+pub fn trusts(client_ip: &ClientIp, address: IpAddr) -> bool {
+    client_ip.trusts(address)
+}
+
+/// Whether any proxy is trusted.
+pub fn trusts_any(client_ip: &ClientIp) -> bool {
+    client_ip.trusts_any()
+}
+
+/// Whether the limit is counted in each instance's memory.
+pub fn is_per_instance(limit: &Limit) -> bool {
+    limit.is_per_instance()
+}
+
+/// For a fixed window or a billing period, when the one that holds this `time` ends.
+pub fn window_end(quota: Quota, time: SystemTime) -> Option<SystemTime> {
+    let at = time.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_millis().min(LATEST_MS.into()) as u64;
+    (quota.algorithm() == Algorithm::FixedWindow)
+        .then(|| SystemTime::UNIX_EPOCH + Duration::from_millis(quota.window(at).end))
+}
+
+/// A diagnostic of the gateway's own. `line` is a file and a line, such as `weir.toml:7`.
+pub fn diagnostic(level: Level, line: Option<String>, text: impl Into<String>) -> Diagnostic {
+    Diagnostic::new(level, line.map_or(Place::Everything, Place::Line), text)
+}
+
+/// The error for a word that is none of the `known` ones. It suggests the nearest.
+pub fn unknown_word<'a>(what: &str, text: &str, known: impl Iterator<Item = &'a str>) -> ConfigError {
+    words::unknown(what, text, known)
+}

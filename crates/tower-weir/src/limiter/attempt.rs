@@ -1,0 +1,71 @@
+//! Where everything that is done to a counter starts.
+
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+
+use super::{
+    decide::{self, Begun, Decision, Purpose},
+    engine::Engine,
+    outcome::{Denied, Receipt, Related, Usage},
+};
+use crate::{
+    model::{Charge, Charges, StoreError, charge},
+    store::Operation,
+};
+
+/// Charges under the quotas that are in force now. Live overrides are applied here and nowhere else, so nothing
+/// that reaches a store can miss one, or get one twice.
+pub(crate) struct Attempt<'a> {
+    pub(super) engine: &'a Arc<Engine>,
+    pub(crate) charges: Charges,
+}
+
+impl<'a> Attempt<'a> {
+    #[inline]
+    pub(super) fn start(engine: &'a Arc<Engine>, mut charges: Charges) -> Self {
+        if let Some(overrides) = &engine.overrides {
+            charges = charges.into_iter().map(|charge| overrides.apply(charge)).collect();
+        }
+        Self { engine, charges }
+    }
+
+    /// With one charge for each counter, as a decision needs. The charges of a set of rules are so already.
+    pub(super) fn merged(self) -> Self {
+        Self { charges: charge::merge(self.charges), ..self }
+    }
+
+    /// Starts to enforce the charges, all or none.
+    #[inline]
+    pub(crate) fn decide(self, related: Related) -> Begun {
+        decide::begin(self.engine, self.charges, related)
+    }
+
+    pub(super) async fn decide_in_shadow(self) -> Result<Receipt, Denied> {
+        Decision::begin(self.engine.clone(), self.charges, Purpose::Shadow).finish().await
+    }
+
+    /// How the counter of one of the charges stands.
+    pub(crate) async fn peek(&self, charge: &Charge) -> Result<Usage, StoreError> {
+        if let Some(error) = &charge.lookup_error {
+            return Err(error.clone());
+        }
+        let (reading, account) = self.engine.peek(charge).await?;
+        Ok(Usage::new(charge.clone(), reading, &account))
+    }
+
+    /// Forces or refunds each charge by itself. They are queued at once, and the future gives how each counter then stands.
+    pub(super) fn adjust(
+        self,
+        operation: Operation,
+    ) -> impl Future<Output = Result<Vec<Usage>, StoreError>> + use<'a> {
+        let engine = self.engine;
+        try_join_all(Vec::from_iter(self.charges.into_iter().map(|charge| {
+            let (account, settling) = engine.adjust(operation, &charge);
+            async move {
+                let reading = engine.settled(&charge, &account, settling).await?;
+                Ok(Usage::new(charge, reading, &account))
+            }
+        })))
+    }
+}
