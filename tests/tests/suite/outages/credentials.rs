@@ -113,3 +113,13 @@ async fn a_pool_that_the_application_has_exhausted_is_load() {
     drop(held);
     is_exact(&limiter).await;
 }
+
+#[test]
+fn a_password_that_looks_like_options_is_refused_and_not_shown() {
+    let refused =
+        tower_weir::Limiter::redis("redis://user:?c=d&s3cretpw=1@host:6379").unwrap_err().to_string();
+    assert!(refused.contains("%3F") && !refused.contains("s3cretpw"), "{refused}");
+    let config =
+        tower_weir::config::Config::parse("store.url = 'redis://user:?s3cretpw=1&password=x@host'").unwrap();
+    assert!(!format!("{:?}", config.diagnostics()).contains("s3cretpw"));
+}

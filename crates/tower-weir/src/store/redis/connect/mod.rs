@@ -8,9 +8,11 @@ pub(crate) mod facts;
 mod login;
 mod url;
 
+#[cfg(any(feature = "cluster", feature = "sentinel"))]
+pub(crate) use self::endpoint::{CONNECT_TIMEOUT, Node};
 pub(crate) use self::{
     config::Location,
     connector::{Connection, Connector},
-    endpoint::{CONNECT_TIMEOUT, Endpoint, Node},
+    endpoint::Endpoint,
 };
 pub use self::{config::RedisConfig, credentials::Credentials};

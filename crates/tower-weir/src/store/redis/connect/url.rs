@@ -48,8 +48,12 @@ pub(crate) fn parse(text: &str, warnings: &mut Vec<Diagnostic>) -> Result<Connec
     for (name, value) in &options {
         let is_known =
             [TLS, DATABASE, USERNAME, PASSWORD].concat().contains(&name.to_ascii_lowercase().as_str());
-        // Text with no value may be the end of a password, so it is not shown.
-        let shown = if value.is_empty() { "without a value".to_owned() } else { quote(name) };
+        // Text with no value may be the end of a password, and so may any that an @ follows. Neither is shown.
+        let shown = match (value.is_empty(), url.query().is_some_and(|query| query.contains('@'))) {
+            (true, _) => "without a value".to_owned(),
+            (false, true) => "that Weir does not know".to_owned(),
+            (false, false) => quote(name),
+        };
         if !is_known && name != "protocol" {
             ignore(format!(
                 "its option {shown} is ignored; Weir reads ssl, db, username, password and protocol"
@@ -103,10 +107,12 @@ fn known_mistake(text: &str) -> Option<&'static str> {
         );
     }
     // The host ends at the first of these, so a later @ shows that the password was cut there. In the
-    // value of an option it is harmless.
+    // value of a credential's option it is harmless.
     let after_host = &rest[rest.find(['/', '?', '#']).unwrap_or(rest.len())..];
     let (before_at, _) = after_host.split_once('@').filter(|_| !scheme.ends_with("unix"))?;
-    let is_in_option = before_at.contains('?') && before_at.contains('=') && !before_at.contains('#');
+    let option = before_at.split_once('?').and_then(|(_, query)| query.rsplit('&').next()?.split_once('='));
+    let is_in_option = option.is_some_and(|(name, _)| USERNAME.contains(&name) || PASSWORD.contains(&name))
+        && !before_at.contains('#');
     (!is_in_option)
         .then_some("its password has a #, ? or /, so it would name another server; write %23, %3F or %2F")
 }
