@@ -81,7 +81,8 @@ local function decide(offset, most)
   if fits < count then
     local before = operation == FORCE and used
     if before then
-      used, changed = meter.take(math.min(cost * count, MAX_USED)), true
+      -- Late units must not land in the window after their own.
+      if mark == 0 or at < mark then used, changed = meter.take(math.min(cost * count, MAX_USED)), true end
     elseif operation == BLOCK then
       blocked, changed = math.max(blocked, at + cost), true
     elseif operation == RESTATE then

@@ -9,7 +9,8 @@
 --          STATEMENT records of slots, as `share.rs` describes them
 --          PART records, one per limit of a request: operation, 1 if this is the request's last
 --          part, index in KEYS, offset of the quota, how many equal requests, cost, mark
---          For slots, the mark is the offset of the statement, or 0.
+--          For slots, the mark is the offset of the statement, or 0. For a forced charge, it is the time
+--          from which that is too late to count, or 0.
 --
 -- Result   ROW records or, if a request failed, { ROW records, the last error }
 --          Each request has rows for its last part, then for the one before, and so on:

@@ -93,7 +93,7 @@ pub async fn run() {
     let admins = [(); 3].map(|()| free_port());
     let instances = admins.map(|admin| {
         let file = format!(
-            "admin = '127.0.0.1:{admin}'\n[store]\nurl = '{}'\n\
+            "admin = '127.0.0.1:{admin}'\n[store]\nurl = '{}'\non_failure = 'open'\n\
              [[limit]]\nname = 'api'\nrate = '{LIMIT}/366d'\nalgorithm = 'fixed-window'\nkey = 'query:key'",
             redis.url()
         );

@@ -16,6 +16,7 @@ mod peers;
 mod plot;
 mod scale;
 mod slots;
+mod standing;
 mod svg;
 mod throttle;
 
@@ -38,6 +39,10 @@ enum Benchmark {
     Outage,
     /// The process's memory in a 60 s outage with a million keys
     OutageMemory,
+    /// What it costs to remember each key's standing while Redis is up
+    Remembering,
+    /// Three instances and 100,000 monthly keys, through an outage of a minute
+    CatchUp,
     /// Three gateways for a minute, with random pauses and kills of Redis
     Faults,
     /// How decisions spread over three shards
@@ -72,6 +77,8 @@ async fn main() {
         Benchmark::Size => scale::size().await,
         Benchmark::Outage => outage::timing().await,
         Benchmark::OutageMemory => outage::memory().await,
+        Benchmark::Remembering => standing::cost().await,
+        Benchmark::CatchUp => standing::catch_up().await,
         Benchmark::Faults => faults::run().await,
         Benchmark::Cluster => cluster::run().await,
         Benchmark::Leases => leases::run().await,

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use tower_weir::{DecidedBy, FailurePolicy, Key, Limit, Limiter, Quota, RedisConfig};
+use tower_weir::{DecidedBy, Key, Limit, Limiter, Quota, RedisConfig};
 use weir_tests::{Cluster, Redis, Sentinels, block_until, ms, peak_memory, until};
 
 use crate::load::{grouped, quantile, table};
@@ -116,7 +116,7 @@ pub async fn timing() {
 
 pub async fn memory() {
     let redis = Redis::start();
-    let limiter = Limiter::builder().on_failure(FailurePolicy::Local).redis(redis.url()).unwrap();
+    let limiter = Limiter::redis(redis.url()).unwrap();
     until("Redis decides", async || decided_by_redis(&limiter, &Key::global()).await).await;
     let (before, end) = (peak_memory(std::process::id()).unwrap(), Instant::now() + ms(60_000));
     redis.process.signal("STOP");

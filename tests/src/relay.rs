@@ -1,15 +1,15 @@
 use std::{
     io::{self, Read, Write},
     net::{Shutdown, TcpListener, TcpStream},
-    sync::{Arc, mpsc},
+    sync::{Arc, Weak, mpsc},
     thread,
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
 
-/// What a [`Relay`] does to the server's replies.
-#[derive(Clone, Copy)]
+/// What a [`Relay`] does. All but the last two touch only the server's replies.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     None,
     /// Holds each back for the first time, and up to the second more.
@@ -22,23 +22,36 @@ pub enum Fault {
     Cut,
     /// Never sends anything again on the connection.
     Silence,
+    /// Holds requests back for as long as it lasts, so that the server runs them late.
+    Freeze,
+    /// Hangs up on every connection, old or new, before it passes anything on.
+    Down,
 }
 
 /// A TCP proxy in front of a real server. It runs on threads, whose timers are finer than tokio's.
 pub struct Relay {
     pub port: u16,
     fault: Arc<Mutex<Fault>>,
+    clients: Arc<Mutex<Vec<Weak<TcpStream>>>>,
 }
 
 impl Relay {
     pub fn start(server: u16, fault: Fault) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let relay = Self { port: listener.local_addr().unwrap().port(), fault: Arc::new(Mutex::new(fault)) };
-        let fault = Arc::downgrade(&relay.fault);
+        let relay = Self {
+            port: listener.local_addr().unwrap().port(),
+            fault: Arc::new(Mutex::new(fault)),
+            clients: Arc::default(),
+        };
+        let (fault, clients) = (Arc::downgrade(&relay.fault), relay.clients.clone());
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let Some(fault) = fault.upgrade() else { return };
-                thread::spawn(move || connect(client, server, &fault));
+                let (client, mut clients) = (Arc::new(client), clients.lock());
+                if *fault.lock() != Fault::Down {
+                    clients.push(Arc::downgrade(&client));
+                    thread::spawn(move || connect(client, server, fault));
+                }
             }
         });
         relay
@@ -46,6 +59,11 @@ impl Relay {
 
     pub fn set(&self, fault: Fault) {
         *self.fault.lock() = fault;
+        if fault == Fault::Down {
+            for client in self.clients.lock().drain(..).filter_map(|client| client.upgrade()) {
+                let _ = client.shutdown(Shutdown::Both);
+            }
+        }
     }
 
     pub fn url(&self) -> String {
@@ -53,20 +71,20 @@ impl Relay {
     }
 }
 
-fn connect(mut client: TcpStream, port: u16, fault: &Mutex<Fault>) -> io::Result<()> {
+fn connect(client: Arc<TcpStream>, port: u16, fault: Arc<Mutex<Fault>>) -> io::Result<()> {
     let mut server = TcpStream::connect(("127.0.0.1", port))?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
-    let (mut requests, mut to_server) = (client.try_clone()?, server.try_clone()?);
+    let (requests, to_server, its_fault) = (client.clone(), server.try_clone()?, fault.clone());
     thread::spawn(move || {
-        let _ = io::copy(&mut requests, &mut to_server);
+        let _ = forward(&requests, &to_server, &its_fault);
         to_server.shutdown(Shutdown::Both)
     });
     let (sender, replies) = mpsc::channel::<(Instant, Vec<u8>)>();
     thread::spawn(move || {
         for (due, bytes) in replies {
             thread::sleep(due.saturating_duration_since(Instant::now()));
-            client.write_all(&bytes)?;
+            (&*client).write_all(&bytes)?;
         }
         client.shutdown(Shutdown::Both)
     });
@@ -93,5 +111,23 @@ fn connect(mut client: TcpStream, port: u16, fault: &Mutex<Fault>) -> io::Result
         if read == 0 || length < read {
             return Ok(());
         }
+    }
+}
+
+fn forward(mut client: &TcpStream, mut server: &TcpStream, fault: &Mutex<Fault>) -> io::Result<()> {
+    let mut buffer = vec![0; 1 << 16];
+    while let read @ 1.. = client.read(&mut buffer)? {
+        while *fault.lock() == Fault::Freeze {
+            thread::sleep(Duration::from_millis(1));
+        }
+        server.write_all(&buffer[..read])?;
+    }
+    Ok(())
+}
+
+/// Nothing stays frozen after a test.
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.set(Fault::None);
     }
 }

@@ -24,6 +24,11 @@ impl Redis {
         Self::launch(free_port(), config, &[])
     }
 
+    /// One that keeps its data when it is killed.
+    pub fn durable() -> Self {
+        Self::with("appendonly yes\nappendfsync no")
+    }
+
     pub fn on_port(port: u16, config: &str) -> Self {
         Self::launch(port, config, &[])
     }
@@ -110,8 +115,9 @@ impl Redis {
         self.calls("evalsha") + self.calls("eval")
     }
 
+    /// Every key but the markers, which come in the background.
     pub fn keys(&self) -> Vec<String> {
-        self.get("KEYS *")
+        self.get::<Vec<String>>("KEYS *").into_iter().filter(|key| !key.ends_with("}:marker")).collect()
     }
 
     /// Whether the server knows this setting, which tells its version apart.

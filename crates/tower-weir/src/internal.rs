@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    config::Config,
+    config::{Config, StoreReport},
     extract::ClientIp,
     limiter::Limiter,
     model::{Algorithm, ConfigError, Diagnostic, Key, LATEST_MS, Level, Limit, Place, Quota, words},
@@ -43,6 +43,11 @@ pub fn uses_redis(config: &Config) -> bool {
 /// first call has to connect too.
 pub fn limiter_for_command(config: &Config) -> Result<Limiter, ConfigError> {
     config.store.limiter(Some(Duration::from_secs(5)))
+}
+
+/// As [`Config::examine_store`], for the file's limits and these `others`.
+pub async fn examine_store(config: &Config, others: Vec<Limit>) -> Result<StoreReport, ConfigError> {
+    config.examine_store_with(others).await
 }
 
 /// Whether `[store]` differs from that of the `running` file in more than [`Config::renew_credentials`] can change.
@@ -92,6 +97,11 @@ pub fn trusts_any(client_ip: &ClientIp) -> bool {
 /// Whether the limit is counted in each instance's memory.
 pub fn is_per_instance(limit: &Limit) -> bool {
     limit.is_per_instance()
+}
+
+/// Whether the local policy follows the quota's usage through an outage, and has Redis record it afterwards.
+pub fn is_long_window(quota: Quota) -> bool {
+    quota.is_long_window()
 }
 
 /// For a fixed window or a billing period, when the one that holds this `time` ends.

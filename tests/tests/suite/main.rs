@@ -1,6 +1,7 @@
 //! The library's tests, linked into one binary to keep builds short.
 
 mod config;
+mod fleet;
 mod limiter;
 mod outages;
 mod released;

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     limiter::Limiter,
-    model::{ConfigError, Diagnostic},
+    model::{ConfigError, Diagnostic, Limit},
     rules::Rules,
     tools::{StoreReport, examine},
 };
@@ -85,7 +85,16 @@ impl Config {
     ///
     /// As for [`limiter`](Self::limiter). Whatever is wrong with Redis is in the report.
     pub async fn examine_store(&self) -> Result<StoreReport, ConfigError> {
-        Ok(examine::examine(&self.limiter()?, &self.rules, self.store.uses_system_clock()).await)
+        self.examine_store_with(Vec::new()).await
+    }
+
+    /// The same, for the file's limits and these others.
+    pub(crate) async fn examine_store_with(
+        &self,
+        mut limits: Vec<Limit>,
+    ) -> Result<StoreReport, ConfigError> {
+        limits.extend(self.rules.limits().cloned());
+        Ok(examine::examine(&self.limiter()?, &limits, self.store.uses_system_clock()).await)
     }
 
     fn from_bytes(bytes: &[u8], name: &str, folder: &Path) -> Result<Self, ConfigError> {

@@ -46,7 +46,7 @@ pub(crate) struct Store {
     on_failure: Option<FailurePolicy>,
     instances: Option<u32>,
     system_clock: bool,
-    overrides: bool,
+    without_overrides: bool,
 }
 
 #[derive(Clone, PartialEq)]
@@ -97,7 +97,7 @@ impl Store {
             on_failure: table.read("on_failure", Field::parsed)?,
             instances: table
                 .read("instances", |field| checked(field, field.number()?, LimiterBuilder::instances))?,
-            overrides: table.read("overrides", Field::flag)?.unwrap_or(false),
+            without_overrides: table.read("overrides", Field::flag)? == Some(false),
             system_clock: table.read("clock", clock)?.unwrap_or(false),
         };
         // Counting in memory by accident would multiply every quota by the number of instances.
@@ -133,8 +133,8 @@ impl Store {
         if let Some(instances) = self.instances {
             builder = builder.instances(instances);
         }
-        if self.overrides {
-            builder = builder.live_overrides();
+        if self.without_overrides {
+            builder = builder.without_live_overrides();
         }
         if self.system_clock {
             builder = builder.clock(Clock::system());
@@ -160,7 +160,7 @@ impl Store {
                 store.on_failure,
                 store.instances,
                 store.system_clock,
-                store.overrides,
+                store.without_overrides,
             )
         };
         let same_servers = match (self.redis(), other.redis()) {

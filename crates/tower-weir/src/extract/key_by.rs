@@ -1,4 +1,4 @@
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use http::{HeaderName, request::Parts};
@@ -163,8 +163,8 @@ impl KeyBy {
     }
 
     /// A key that an async closure looks up. If it fails, the rule's failure policy applies, so a bad token
-    /// must not be an error: give `Ok(None)`, or use `KeyBy::extractor`. The limiter's deadline does not
-    /// cover it, so give it a timeout of its own.
+    /// must not be an error: give `Ok(None)`, or use `KeyBy::extractor`. It has failed too if it takes over
+    /// [2 s](crate::Rule::lookup_timeout).
     ///
     /// ```
     /// # use tower_weir::{Key, KeyBy};
@@ -235,10 +235,14 @@ impl KeyBy {
     }
 
     /// Starts the async lookups, in the order in which [`find`](Self::find) takes their results.
-    pub(crate) fn start_lookups(&self, parts: &Parts) -> Vec<BoxFuture<'static, LookupResult<Key>>> {
+    pub(crate) fn start_lookups(
+        &self,
+        parts: &Parts,
+        timeout: Duration,
+    ) -> Vec<BoxFuture<'static, LookupResult<Key>>> {
         match &self.0 {
-            Kind::Lookup(lookup) => vec![lookup.start(parts)],
-            Kind::Tuple(all) => all.iter().flat_map(|part| part.start_lookups(parts)).collect(),
+            Kind::Lookup(lookup) => vec![lookup.start(parts, timeout)],
+            Kind::Tuple(all) => all.iter().flat_map(|part| part.start_lookups(parts, timeout)).collect(),
             _ => Vec::new(),
         }
     }

@@ -1,9 +1,10 @@
 //! A user's async closure that finds something for a request.
 
-use std::sync::Arc;
+use std::{future::poll_fn, sync::Arc, task::Poll, time::Duration};
 
 use futures_util::future::BoxFuture;
 use http::request::Parts;
+use tokio::runtime::Handle;
 
 use crate::{
     model::{StoreError, StoreErrorKind},
@@ -23,7 +24,7 @@ pub(crate) struct Lookup<T> {
     pub(crate) warning: Arc<LogInterval>,
 }
 
-impl<T: 'static> Lookup<T> {
+impl<T: Send + 'static> Lookup<T> {
     pub(crate) fn new<Fut, E>(start: impl Fn(&Parts) -> Fut + Send + Sync + 'static) -> Self
     where
         Fut: Future<Output = Result<Option<T>, E>> + Send + 'static,
@@ -36,8 +37,24 @@ impl<T: 'static> Lookup<T> {
         Self { start: Arc::new(start), warning: Arc::default() }
     }
 
-    pub(crate) fn start(&self, parts: &Parts) -> BoxFuture<'static, LookupResult<T>> {
-        (self.start)(parts)
+    /// A lookup that takes longer than `timeout` has failed, as it would otherwise hang its request.
+    pub(crate) fn start(&self, parts: &Parts, timeout: Duration) -> BoxFuture<'static, LookupResult<T>> {
+        let mut lookup = (self.start)(parts);
+        Box::pin(async move {
+            // One that is answered from a cache needs no timer, and outside tokio there is none.
+            if let Poll::Ready(result) = poll_fn(|cx| Poll::Ready(lookup.as_mut().poll(cx))).await {
+                return result;
+            }
+            if Handle::try_current().is_err() {
+                return lookup.await;
+            }
+            let late = |_| {
+                failed(
+                    &format!("it took over {timeout:?}; speed it up, or raise `Rule::lookup_timeout`").into(),
+                )
+            };
+            tokio::time::timeout(timeout, lookup).await.map_err(late)?
+        })
     }
 }
 

@@ -60,7 +60,7 @@ pub(super) fn admit(limiter: &Limiter, rules: &Rules, head: &Parts) -> Progress 
 
 /// For rules with extractors or lookups. The request's head comes back with the verdict.
 pub(super) async fn look_up_and_admit(limiter: Limiter, rules: Rules, mut head: Parts) -> (Parts, Verdict) {
-    let (begun, rest) = match rules.select(&mut head, Occasion::Traffic).await {
+    let (begun, rest) = match rules.select(&mut head, Occasion::Traffic, limiter.default_policy()).await {
         Ok(selection) => begin(&limiter, selection, &head),
         Err(error) => return (head, Err(error.into())),
     };

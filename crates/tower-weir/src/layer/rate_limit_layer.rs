@@ -117,7 +117,10 @@ impl RateLimitLayer {
     /// its key.
     pub async fn peek(&self, request: &Parts) -> Result<Vec<Usage>, Rejection> {
         let rules = self.shared.rules.load_full();
-        let charges = rules.select(&mut request.clone(), Occasion::Question).await?.charges;
+        let charges = rules
+            .select(&mut request.clone(), Occasion::Question, self.shared.limiter.default_policy())
+            .await?
+            .charges;
         let attempt = self.shared.limiter.attempt(charges);
         let usages = try_join_all(attempt.charges.iter().map(|charge| attempt.peek(charge)));
         usages.await.map_err(Rejection::unavailable)

@@ -10,11 +10,11 @@ use super::{
     outcome::{Denied, Receipt, Related, Usage},
 };
 use crate::{
-    model::{Charge, Charges, StoreError, charge},
+    model::{Charge, Charges, FailurePolicy, LookupState, StoreError, charge},
     store::Operation,
 };
 
-/// Charges under the quotas that are in force now. Live overrides are applied here and nowhere else, so nothing
+/// Charges under the quotas that are in force now. Remembered plans and live overrides are applied here and nowhere else, so nothing
 /// that reaches a store can miss one, or get one twice.
 pub(crate) struct Attempt<'a> {
     pub(super) engine: &'a Arc<Engine>,
@@ -24,8 +24,19 @@ pub(crate) struct Attempt<'a> {
 impl<'a> Attempt<'a> {
     #[inline]
     pub(super) fn start(engine: &'a Arc<Engine>, mut charges: Charges) -> Self {
+        for charge in &mut charges {
+            match charge.lookup {
+                LookupState::FoundQuota => engine.plans.remember(charge),
+                LookupState::QuotaFailed(_) if engine.policy_of(&charge.limit) == FailurePolicy::Local => {
+                    if let Some(quota) = engine.plans.recall(charge) {
+                        *charge = charge.clone().with_known_quota(quota);
+                    }
+                }
+                _ => {}
+            }
+        }
         if let Some(overrides) = &engine.overrides {
-            charges = charges.into_iter().map(|charge| overrides.apply(charge)).collect();
+            overrides.apply(&mut charges);
         }
         Self { engine, charges }
     }
@@ -47,7 +58,7 @@ impl<'a> Attempt<'a> {
 
     /// How the counter of one of the charges stands.
     pub(crate) async fn peek(&self, charge: &Charge) -> Result<Usage, StoreError> {
-        if let Some(error) = &charge.lookup_error {
+        if let Some(error) = charge.lookup.error() {
             return Err(error.clone());
         }
         let (reading, account) = self.engine.peek(charge).await?;

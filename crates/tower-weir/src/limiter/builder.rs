@@ -7,10 +7,11 @@ use super::{
     handle::Limiter,
     lease::Leases,
     names::Names,
+    outage::{Plans, Standing},
+    outbox::Outbox,
     overrides::Overrides,
     queues::WaitQueues,
     remote::Remote,
-    settle::Outbox,
     slots::{Shares, Slots},
 };
 use crate::{
@@ -22,6 +23,9 @@ use crate::{
     },
 };
 
+/// With less, a shard of the table could not hold one full sliding log.
+const LEAST_MEMORY: usize = 8 << 20;
+
 /// The settings of a [`Limiter`]. Finish with [`redis`](Self::redis) or
 /// [`in_memory`](Self::in_memory).
 ///
@@ -31,8 +35,7 @@ use crate::{
 /// let limiter = Limiter::builder()
 ///     .prefix("shop")
 ///     .timeout(Duration::from_millis(100))
-///     .on_failure(FailurePolicy::Local)
-///     .instances(4)
+///     .on_failure(FailurePolicy::Closed)
 ///     .redis("redis://127.0.0.1:6379")?;
 /// # Ok::<(), tower_weir::ConfigError>(())
 /// ```
@@ -44,7 +47,7 @@ pub struct LimiterBuilder {
     on_failure: FailurePolicy,
     instances: u32,
     queue_capacity: usize,
-    max_memory: usize,
+    max_memory: Option<usize>,
     max_waiters: usize,
     live_overrides: bool,
     clock: Clock,
@@ -76,12 +79,12 @@ impl Default for LimiterBuilder {
         Self {
             prefix: "rl".to_owned(),
             timeout: Duration::from_millis(250),
-            on_failure: FailurePolicy::Open,
+            on_failure: FailurePolicy::Local,
             instances: 1,
             queue_capacity: 32_768,
-            max_memory: 64 << 20,
+            max_memory: None,
             max_waiters: 10_000,
-            live_overrides: false,
+            live_overrides: true,
             clock: Clock::default(),
         }
     }
@@ -101,14 +104,14 @@ impl LimiterBuilder {
         self
     }
 
-    /// The policy for limits that have none of their own. The default is open.
+    /// The policy for limits that have none of their own. The default is [local](FailurePolicy::Local).
     pub fn on_failure(mut self, policy: FailurePolicy) -> Self {
         self.on_failure = policy;
         self
     }
 
-    /// How many instances share the quotas, which [`FailurePolicy::Local`] divides them by. The
-    /// default is 1.
+    /// What [`FailurePolicy::Local`] divides each quota by, so that a fleet of this size admits no more in an outage than one
+    /// instance would. A client whose requests all come to one instance is then refused early. The default is 1.
     pub fn instances(mut self, instances: u32) -> Self {
         self.instances = instances;
         self
@@ -121,10 +124,13 @@ impl LimiterBuilder {
         self
     }
 
-    /// The cap on counters kept in this process, in bytes. At the cap, the keys that were seen only
-    /// once are forgotten first, and blocks last. The default is 64 MiB, about 300,000 keys, and the least is 8 MiB.
+    /// The cap on what this process keeps of keys, in bytes. At the cap, the keys that were seen only once are forgotten
+    /// first, and blocks last.
+    ///
+    /// In memory the default is 64 MiB, about 300,000 keys, and the least is 8 MiB. With Redis both are twice that, as
+    /// half is for what an outage starts from and leaves owed.
     pub fn max_memory(mut self, bytes: usize) -> Self {
-        self.max_memory = bytes;
+        self.max_memory = Some(bytes);
         self
     }
 
@@ -135,10 +141,16 @@ impl LimiterBuilder {
         self
     }
 
-    /// Obeys [live overrides](Limiter::set_override), which takes one more connection to Redis and two reads a
-    /// second. The ACL needs `+hget +hgetall`, and to set one `+hset +hdel`.
+    /// Obeys [live overrides](Limiter::set_override), as it does by default. That takes two reads a second. Once there is
+    /// one, the ACL needs `+hget +hgetall`, and to set one `+hset +hdel`.
     pub fn live_overrides(mut self) -> Self {
         self.live_overrides = true;
+        self
+    }
+
+    /// Ignores live overrides, and never asks for them.
+    pub fn without_live_overrides(mut self) -> Self {
+        self.live_overrides = false;
         self
     }
 
@@ -150,7 +162,9 @@ impl LimiterBuilder {
 
     /// A limiter that counts in this process.
     pub fn in_memory(self) -> Limiter {
-        self.build(None)
+        let (problems, bytes) = (Arc::new(Problems::new()), self.max_memory.unwrap_or(64 << 20));
+        let memory = self.memory_store(bytes - bytes / 16, &problems);
+        self.build(memory, bytes / 16, None, problems)
     }
 
     /// A limiter that shares its counters through Redis.
@@ -160,9 +174,32 @@ impl LimiterBuilder {
     /// If a setting, a URL or a certificate is malformed. A Redis that is down is no error.
     pub fn redis(self, redis: impl Into<RedisConfig>) -> Result<Limiter, ConfigError> {
         self.check()?;
-        let options = Options::new(&self.prefix, self.timeout, self.queue_capacity, self.clock.clone());
-        let store = RedisStore::new(&redis.into(), options)?;
-        Ok(self.build(Some(store)))
+        let (problems, half) = (
+            Arc::new(Problems::new()),
+            self.max_memory.map_or(64 << 20, |bytes| LEAST_MEMORY.max(bytes / 2)),
+        );
+        let memory = self.memory_store(half, &problems);
+        let standing = Arc::new(Standing::new(
+            half - half / 8,
+            memory.clone(),
+            self.on_failure,
+            self.clock.clone(),
+            problems.clone(),
+        ));
+        let options = Options::new(
+            &self.prefix,
+            self.timeout,
+            self.queue_capacity,
+            self.clock.clone(),
+            standing.clone(),
+        );
+        let remote = Remote::new(
+            RedisStore::new(&redis.into(), options)?,
+            standing,
+            self.clock.clone(),
+            problems.clone(),
+        );
+        Ok(self.build(memory, half / 8, Some(Arc::new(remote)), problems))
     }
 
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
@@ -183,12 +220,18 @@ impl LimiterBuilder {
         Err(ConfigError::new(problem))
     }
 
-    fn build(self, store: Option<RedisStore>) -> Limiter {
-        let problems = Arc::new(Problems::new());
-        let remote = store.map(|store| Arc::new(Remote::new(store, self.clock.clone(), problems.clone())));
+    fn memory_store(&self, bytes: usize, problems: &Arc<Problems>) -> Arc<MemoryStore> {
+        Arc::new(MemoryStore::new(bytes.max(LEAST_MEMORY), self.clock.clone(), problems))
+    }
+
+    fn build(
+        self,
+        memory: Arc<MemoryStore>,
+        bytes_for_plans: usize,
+        remote: Option<Arc<Remote>>,
+        problems: Arc<Problems>,
+    ) -> Limiter {
         let outbox = Arc::new(Outbox::new());
-        // With less than 8 MiB, a shard of the table could not hold one full sliding log.
-        let memory = Arc::new(MemoryStore::new(self.max_memory.max(8 << 20), self.clock.clone(), &problems));
         let queues = Arc::new(WaitQueues::default());
         let shares = remote.clone().map(|remote| Arc::new(Shares::new(remote, outbox.clone())));
         let engine = Engine {
@@ -205,6 +248,7 @@ impl LimiterBuilder {
             remote,
             on_failure: self.on_failure,
             instances: self.instances.max(1).into(),
+            plans: Plans::new(bytes_for_plans.max(LEAST_MEMORY / 16), &self.clock),
             clock: self.clock,
         };
         Limiter { engine: Arc::new(engine) }

@@ -8,10 +8,12 @@ use super::{
     account::Account,
     lease::Leases,
     names::Names,
+    outage::Plans,
+    outbox::Outbox,
     overrides::Overrides,
     queues::WaitQueues,
     remote::Remote,
-    settle::{Outbox, Settling, settlement},
+    settle::{Settling, settlement},
     slots::Slots,
 };
 use crate::{
@@ -32,6 +34,7 @@ pub(crate) struct Engine {
     pub(super) max_waiters: usize,
     pub(super) on_failure: FailurePolicy,
     pub(super) instances: u64,
+    pub(super) plans: Plans,
     pub(super) clock: Clock,
     pub(super) problems: Arc<Problems>,
     pub(super) names: Names,
@@ -64,11 +67,28 @@ impl Engine {
             return Settling::Unneeded;
         }
         let correction = paid.clone().cost(difference);
-        match (account, &self.remote) {
-            (Account::Redis | Account::Lease(_), Some(remote)) => {
+        let in_memory = |charge: &Charge| Settling::Done(self.memory.run_one(operation, charge).1);
+        let Some(remote) = &self.remote else { return in_memory(&correction) };
+        match account {
+            Account::Memory => in_memory(&correction),
+            Account::Paced(limit) => in_memory(&correction.under(limit.clone())),
+            Account::Redis | Account::Lease(_) => {
                 settlement::send(remote, &self.outbox, operation, correction)
             }
-            _ => Settling::Done(self.memory.run_one(operation, &correction).1),
+            Account::MemoryAndBacklog => {
+                remote.standing().owe(operation, &correction);
+                in_memory(&correction)
+            }
+            Account::Backlog | Account::InDoubt => {
+                match (account, operation) {
+                    // Sending this could take off units that Redis never had.
+                    (Account::InDoubt, Operation::Refund { .. }) => {
+                        remote.standing().count_unsent(paid, -(difference as i64))
+                    }
+                    _ => remote.standing().owe(operation, &correction),
+                }
+                Settling::Done(remote.standing().peek_long(paid))
+            }
         }
     }
 
@@ -87,9 +107,11 @@ impl Engine {
 
     /// Blocks a counter for as many milliseconds as the charge's cost.
     pub(super) async fn block(&self, charge: &Charge) -> Result<(), StoreError> {
-        // For a shared limit, this keeps the block for the local policy, should Redis fail.
-        self.memory.run_one(Operation::Block, charge);
-        let Some(remote) = self.remote_for(charge) else { return Ok(()) };
+        let Some(remote) = self.remote_for(charge) else {
+            self.memory.run_one(Operation::Block, charge);
+            return Ok(());
+        };
+        remote.standing().start_block(charge, charge.cost);
         let result = remote.run(Operation::Block, charge, Caller::Request).await;
         result.map(drop).map_err(|failure| remote.report(failure))
     }
@@ -104,7 +126,11 @@ impl Engine {
         let reading = match (settling, account, &self.remote) {
             (Settling::Done(reading), ..) => reading,
             (Settling::Sent(first_try), _, Some(remote)) => first_try.wait(remote.store.timeout()).await?,
-            (_, Account::Memory, _) if !charge.quota().is_unlimited() => {
+            (_, Account::Backlog | Account::InDoubt, Some(remote)) => remote.standing().peek_long(charge),
+            (_, Account::Paced(limit), _) => {
+                self.memory.run_one(Operation::Peek, &charge.clone().under(limit.clone())).1
+            }
+            (_, Account::Memory | Account::MemoryAndBacklog, _) if !charge.quota().is_unlimited() => {
                 self.memory.run_one(Operation::Peek, charge).1
             }
             _ => self.peek(charge).await?.0,
@@ -129,13 +155,22 @@ impl Engine {
         if charge.quota().is_unlimited() {
             return Ok(());
         }
-        // For a shared limit, this clears what the local policy has counted.
-        self.memory.run_one(Operation::Reset, charge);
-        let (Some(remote), Some(leases)) = (self.remote_for(charge), &self.leases) else { return Ok(()) };
+        let (Some(remote), Some(leases)) = (self.remote_for(charge), &self.leases) else {
+            self.memory.run_one(Operation::Reset, charge);
+            return Ok(());
+        };
+        // The local policy starts afresh too, even if Redis is away.
+        remote.standing().forget(charge);
+        remote.recovery.note_reset(charge).await.inspect_err(|error| self.problems.store_error(error))?;
         leases.cancel(charge);
         let result = remote.run(Operation::Reset, charge, Caller::Request).await;
         // Another thread may have bought a lease just ahead of the reset.
         leases.cancel(charge);
         result.map(drop).map_err(|failure| remote.report(failure))
+    }
+
+    /// How many pieces of work, sums and blocks Redis has not had yet.
+    pub(super) fn owed(&self) -> usize {
+        self.outbox.owed() + self.remote.as_ref().map_or(0, |remote| remote.standing().owed())
     }
 }

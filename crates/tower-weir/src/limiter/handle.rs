@@ -5,14 +5,18 @@ use super::{
     engine::Engine,
     health::Health,
     names::Names,
+    outbox,
+    outbox::Priority,
     outcome::{Allowed, Denied, Permit, Related, Reservation, Shadow, Usage},
-    settle::{Priority, outbox},
 };
 use crate::{
     algorithm::Reading,
-    model::{Charge, Charges, Clock, Key, Limit, StoreError},
+    model::{Charge, Charges, Clock, FailurePolicy, Key, Limit, StoreError},
     observe::{Outcome, Problems, Reason, metrics},
-    store::{Operation, redis::RedisStore},
+    store::{
+        Operation,
+        redis::{RedisStore, ServerState},
+    },
 };
 
 /// A cheap, cloneable handle on a store of counters.
@@ -175,15 +179,21 @@ impl Limiter {
         Ok(())
     }
 
-    /// Waits until what is owed to Redis has reached it, or the deadline has passed. Call it before the
-    /// process exits.
+    /// Waits until what is [owed](Health::owed) to Redis has reached it, or nothing has for one deadline. Call it before
+    /// the process exits.
     ///
-    /// That is the settlements and refunds that are still on their way, the charges of shadow rules, freed slots, and
+    /// That is the usage and the blocks from an outage, settlements and refunds, the charges of shadow rules, freed slots, and
     /// the unspent part of every lease.
     pub async fn flush(&self) {
         let Some(remote) = &self.engine.remote else { return };
-        self.engine.outbox.flush(remote.store.timeout()).await;
-        if let owed @ 1.. = self.engine.outbox.owed() {
+        // A settlement that Redis refuses moves from the first to the second.
+        tokio::join!(self.engine.outbox.flush(remote.store.timeout()), remote.recovery.flush());
+        if remote.standing().owed() > 0
+            && self.health().servers().iter().any(|server| server.state() == ServerState::Up)
+        {
+            remote.recovery.flush().await;
+        }
+        if let owed @ 1.. = self.engine.owed() {
             tracing::warn!(owed, "not everything that is owed to Redis has reached it");
         }
     }
@@ -227,7 +237,11 @@ impl Limiter {
     }
 
     pub(crate) fn redis_store(&self) -> Option<&RedisStore> {
-        self.engine.remote.as_ref().map(|remote| &remote.store)
+        self.engine.remote.as_ref().map(|remote| &*remote.store)
+    }
+
+    pub(crate) fn default_policy(&self) -> FailurePolicy {
+        self.engine.on_failure
     }
 
     pub(crate) fn clock(&self) -> &Clock {

@@ -19,6 +19,7 @@ use crate::{
 pub struct Health {
     servers: Vec<ServerHealth>,
     problems: Vec<Problem>,
+    owed: usize,
 }
 
 impl Health {
@@ -34,7 +35,7 @@ impl Health {
             }
             _ => true,
         });
-        Self { servers, problems }
+        Self { servers, problems, owed: engine.owed() }
     }
 
     /// Whether no server is down and there is no [problem](Self::problems). A limiter that has not been
@@ -52,6 +53,12 @@ impl Health {
     /// once the server has taken a write again.
     pub fn problems(&self) -> &[Problem] {
         &self.problems
+    }
+
+    /// How many things have yet to reach Redis: each counter's usage or block from an outage, and each settlement, freed
+    /// slot, shadow charge and lease. [`flush`](crate::Limiter::flush) waits for them.
+    pub fn owed(&self) -> usize {
+        self.owed
     }
 
     fn down(&self) -> impl Iterator<Item = &ServerHealth> {

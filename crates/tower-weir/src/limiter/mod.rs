@@ -1,7 +1,7 @@
 //! Decisions, without HTTP.
 //!
 //! The `handle` starts an `attempt`, which `decide` turns into an `outcome`, at once or after a `wait`. They work on the
-//! `engine`, which holds the stores and a part for each feature: `slots`, `lease`, `overrides` and `settle`.
+//! `engine`, which holds the stores and a part for each feature: `slots`, `lease`, `overrides`, `settle` and `outage`.
 
 mod account;
 mod attempt;
@@ -13,6 +13,8 @@ mod health;
 mod lease;
 mod names;
 mod operate;
+mod outage;
+mod outbox;
 mod outcome;
 mod overrides;
 mod queues;

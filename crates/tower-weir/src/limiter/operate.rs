@@ -23,6 +23,7 @@ impl Limiter {
     /// # Errors
     ///
     /// If `time` is not from 1 ms to 366 days, the limit is unlimited or [leased](Limit::leased), or the store fails.
+    /// In that last case the block holds in this instance, and reaches Redis when that is back.
     pub async fn block(&self, limit: &Limit, key: &Key, time: Duration) -> Result<(), ChangeError> {
         let charge = Charge::new(limit, key).cost(quota::whole_ms("block", time)?);
         let counters = self.both_counters(charge);
@@ -42,8 +43,8 @@ impl Limiter {
     }
 
     pub(crate) async fn reset_at(&self, charge: Charge) -> Result<(), StoreError> {
-        if let Some(error) = charge.lookup_error {
-            return Err(error);
+        if let Some(error) = charge.lookup.error() {
+            return Err(error.clone());
         }
         for charge in self.both_counters(charge) {
             self.engine.reset(&charge).await?;
@@ -62,8 +63,8 @@ impl Limiter {
         counters
     }
 
-    /// Gives `key` another `quota` under `limit`, for a `time` or until it is cleared. It reaches every instance that
-    /// has [live overrides](crate::LimiterBuilder::live_overrides) within 2 s, and wins over any other quota.
+    /// Gives `key` another `quota` under `limit`, for a `time` or until it is cleared. It reaches every instance
+    /// within 2 s, and wins over any other quota.
     ///
     /// The key keeps its usage if the period and the algorithm stay the same, as [`Quota::with_rate`] helps with.
     ///
@@ -71,7 +72,7 @@ impl Limiter {
     /// # use std::time::Duration;
     /// # use tower_weir::{Key, Limit, Limiter, Quota};
     /// # #[tokio::main] async fn main() -> Result<(), tower_weir::BoxError> {
-    /// let limiter = Limiter::builder().live_overrides().in_memory();
+    /// let limiter = Limiter::in_memory();
     /// let (api, key) = (Limit::new("api", Quota::per_minute(100)), Key::id("acme"));
     ///
     /// limiter.set_override(&api, &key, Quota::per_minute(5000), Some(Duration::from_secs(6 * 3600))).await?;
@@ -145,8 +146,8 @@ impl Limiter {
     fn live(&self) -> Result<&Overrides, ConfigError> {
         self.engine.overrides.as_deref().ok_or_else(|| {
             ConfigError::new(
-                "live overrides are off; set `overrides = true` in [store], or call `LimiterBuilder::live_overrides`, for \
-                 every instance",
+                "live overrides are off; remove `overrides = false` from [store], or the call to \
+                 `LimiterBuilder::without_live_overrides`, for every instance",
             )
         })
     }

@@ -1,10 +1,13 @@
-//! Redis as the limiter uses it: every change also reaches the table of recent denials.
+//! Redis as the limiter uses it: what a counter is owed goes first, and every change reaches the table of recent denials.
 
 use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::recent::Recent;
+use super::{
+    outage::{Recovery, Standing},
+    recent::Recent,
+};
 use crate::{
     model::{Charge, Clock, StoreError},
     observe::Problems,
@@ -15,15 +18,23 @@ use crate::{
 };
 
 pub(crate) struct Remote {
-    pub(super) store: RedisStore,
+    pub(super) store: Arc<RedisStore>,
+    pub(crate) recovery: Arc<Recovery>,
     pub(super) recent: Recent,
     pub(super) clock: Clock,
     pub(super) problems: Arc<Problems>,
 }
 
 impl Remote {
-    pub(super) fn new(store: RedisStore, clock: Clock, problems: Arc<Problems>) -> Self {
-        Self { store, recent: Recent::new(clock.clone()), clock, problems }
+    pub(super) fn new(
+        store: RedisStore,
+        standing: Arc<Standing>,
+        clock: Clock,
+        problems: Arc<Problems>,
+    ) -> Self {
+        let store = Arc::new(store);
+        let recovery = Arc::new(Recovery::new(store.clone(), standing));
+        Self { store, recovery, recent: Recent::new(clock.clone()), clock, problems }
     }
 
     /// Makes the charges of one script, all or none.
@@ -65,6 +76,9 @@ impl Remote {
         deadline: Instant,
         caller: Caller,
     ) -> Result<Answer, Failure> {
+        if let Some(first) = self.recovery.prepare(operation, charges.clone(), deadline) {
+            first.await?;
+        }
         loop {
             match self.store.run(operation, charges.clone().cloned().collect(), deadline, caller).await {
                 // This happens at most once to a job, as the store stays a Cluster.
@@ -72,6 +86,10 @@ impl Remote {
                 result => return result,
             }
         }
+    }
+
+    pub(crate) fn standing(&self) -> &Standing {
+        &self.recovery.standing
     }
 
     /// Counts and logs a failure.

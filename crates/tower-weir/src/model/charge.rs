@@ -19,10 +19,31 @@ pub struct Charge {
     pub(crate) key: Key,
     pub(crate) cost: u64,
     pub(crate) counter: CounterId,
-    /// Set if a rule could not look up the key or the quota. The failure policy then decides.
-    pub(crate) lookup_error: Option<StoreError>,
+    pub(crate) lookup: LookupState,
     /// Set on a charge for slots while it goes to Redis.
     pub(crate) statement: Option<Box<Statement>>,
+}
+
+/// What came of a rule's async lookups for a charge.
+#[derive(Clone, Debug)]
+pub(crate) enum LookupState {
+    Unneeded,
+    FoundQuota,
+    /// The charge has the client's address in place of its key, and goes to its failure policy.
+    KeyFailed(StoreError),
+    /// The charge has its rule's own quota, and goes to its failure policy.
+    QuotaFailed(StoreError),
+    /// The lookup failed, but the quota is known from an earlier one or from a live override.
+    QuotaRecalled(StoreError),
+}
+
+impl LookupState {
+    pub(crate) fn error(&self) -> Option<&StoreError> {
+        match self {
+            Self::Unneeded | Self::FoundQuota => None,
+            Self::KeyFailed(error) | Self::QuotaFailed(error) | Self::QuotaRecalled(error) => Some(error),
+        }
+    }
 }
 
 /// The charges of one request, each on a counter of its own.
@@ -48,14 +69,23 @@ impl Charge {
             limit,
             key,
             cost: 1,
-            lookup_error: None,
+            lookup: LookupState::Unneeded,
             statement: None,
         }
     }
 
     /// The same charge under another `limit`, which may have another counter.
     pub(crate) fn under(self, limit: Limit) -> Self {
-        Self { cost: self.cost, lookup_error: self.lookup_error, ..Self::of(limit, self.key) }
+        Self { cost: self.cost, lookup: self.lookup, ..Self::of(limit, self.key) }
+    }
+
+    /// The same charge under the `quota` that its key is known to have, so that a failure to look one up does not matter.
+    pub(crate) fn with_known_quota(mut self, quota: Quota) -> Self {
+        if let LookupState::QuotaFailed(error) = self.lookup {
+            self.lookup = LookupState::QuotaRecalled(error);
+        }
+        let limit = self.limit.with_quota(quota);
+        self.under(limit)
     }
 
     pub(crate) fn quota(&self) -> Quota {

@@ -22,6 +22,11 @@ const FORMAT: &str = "v1";
 /// A limit's name is stored as a hash if it is longer than this.
 const LONGEST_NAME: usize = 64;
 
+static SECRET: LazyLock<SipHasher13> = LazyLock::new(|| {
+    let random = RandomState::new();
+    SipHasher13::new_with_keys(random.hash_one(0), random.hash_one(1))
+});
+
 /// The counters of one limit, written as `<name>:<tag of the quota>`, such as `api:sw60000`.
 #[derive(Clone)]
 pub(crate) struct Series {
@@ -33,7 +38,7 @@ pub(crate) struct Series {
 
 /// Stands for a counter in this process's tables. It is a 128-bit hash under a secret that is new in
 /// each process, so that nobody can aim at a collision.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct CounterId(u64, u64);
 
 impl Series {
@@ -51,10 +56,6 @@ impl Series {
     }
 
     fn with_stored_name(name: &str, quota: Quota) -> Self {
-        static SECRET: LazyLock<SipHasher13> = LazyLock::new(|| {
-            let random = RandomState::new();
-            SipHasher13::new_with_keys(random.hash_one(0), random.hash_one(1))
-        });
         let mut text = ArrayString::new();
         // The longest name and the longest tag fit together.
         let _ = write!(text, "{name}:{}", quota.tag());
@@ -69,6 +70,16 @@ impl Series {
         // Neither byte occurs in the text, so this also marks where the key starts.
         hasher.write_u8(per_instance.into());
         hasher.write(key.as_str().as_bytes());
+        let hash = hasher.finish128();
+        CounterId(hash.h1, hash.h2)
+    }
+
+    /// Stands for the key under the limit's name, whatever its quota.
+    pub(crate) fn id_by_name(&self, key: &Key) -> CounterId {
+        let mut hasher = *SECRET;
+        for part in [self.stored_name(), "\0", key.as_str()] {
+            hasher.write(part.as_bytes());
+        }
         let hash = hasher.finish128();
         CounterId(hash.h1, hash.h2)
     }
@@ -88,6 +99,12 @@ impl Series {
             out.extend_from_slice(part.as_bytes());
         }
     }
+}
+
+/// The name of something other than a counter, in the Cluster slot of `key`. A counter's name has a colon in what
+/// follows the braces, so none can be this.
+pub(crate) fn redis_key_beside(prefix: &str, key: &Key, name: &str) -> String {
+    format!("{}{key}}}:{}", redis_key_start(prefix), name.replace(':', "="))
 }
 
 /// What the name of every counter in Redis starts with.

@@ -15,12 +15,12 @@ use super::{
 #[non_exhaustive]
 pub enum FailurePolicy {
     /// Admit it. If Redis is answering and only this instance is overloaded, act as `Local`.
-    #[default]
     Open,
     /// Refuse it as unavailable. This wins over the policies of the request's other limits.
     Closed,
-    /// Count it in memory, against the quota divided by the
-    /// [number of instances](crate::LimiterBuilder::instances).
+    /// Count it in this instance, from what Redis last said of the key: its block, its denial, and its usage of a
+    /// billing period or a fixed window of an hour or more. Such usage, and any new block, reach Redis afterwards.
+    #[default]
     Local,
 }
 
@@ -76,6 +76,9 @@ struct Terms {
 }
 
 impl Limit {
+    /// What a limit takes on the heap. Clones share that.
+    pub(crate) const HEAP_SIZE: usize = size_of::<Terms>() + 16;
+
     /// A limit that is shared between instances and follows the limiter's failure policy.
     pub fn new(name: impl AsRef<str>, quota: Quota) -> Self {
         let name = name.as_ref();
@@ -208,6 +211,12 @@ impl Limit {
             terms.scope = other.scope();
         }
         merged
+    }
+
+    /// Whether a store would treat the two alike.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.terms, &other.terms)
+            || self.bounds() == other.bounds() && self.name() == other.name()
     }
 
     pub(crate) fn without_block(&self) -> Self {

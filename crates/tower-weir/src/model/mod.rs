@@ -24,14 +24,14 @@ pub use self::{
     quota::{Algorithm, Quota},
 };
 pub(crate) use self::{
-    charge::Charges,
+    charge::{Charges, LookupState},
     clock::{LATEST_MS, Now},
     diagnostic::Place,
     error::quote,
     identity::CounterId,
     key::{IPV6_PREFIX, embedded_ipv4},
     limit::Scope,
-    quota::{Bounds, MAX_DRAIN_MS, MAX_UNITS},
+    quota::{Bounds, MAX_DRAIN_MS, MAX_UNITS, Window},
     share::{Share, Statement},
     words::Word,
 };

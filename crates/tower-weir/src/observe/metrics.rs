@@ -87,13 +87,18 @@ pub(crate) fn start_at_zero(reasons: impl Iterator<Item = &'static str>) {
             "What passed without being counted in its store, by reason."
         );
         describe_counter!("weir_store_errors_total", "Calls to Redis, and lookups, that failed.");
-        describe_counter!("weir_settlements_lost_total", "Settlements and refunds that were given up.");
+        describe_counter!(
+            "weir_settlements_lost_total",
+            "Settlements, refunds and usage from an outage that were given up."
+        );
         describe_counter!("weir_key_fallbacks_total", "Requests that lacked their rule's key.");
         describe_gauge!("weir_breaker_open", "1 while a Redis server is in an outage.");
+        describe_gauge!("weir_backlog", "Counters whose usage from an outage has not reached Redis yet.");
         describe_histogram!("weir_redis_call_seconds", Unit::Seconds, "Round trips to Redis.");
         describe_histogram!("weir_redis_batch_size", "Requests in one round trip to Redis.");
 
         counter!("weir_settlements_lost_total").increment(0);
+        metrics::gauge!("weir_backlog").increment(0);
         for reason in reasons {
             counter!("weir_uncounted_total", "reason" => reason).increment(0);
         }
@@ -129,6 +134,12 @@ pub(crate) fn redis_call(requests: usize, took: Duration) {
         metrics::histogram!("weir_redis_batch_size").record(requests as f64);
         metrics::histogram!("weir_redis_call_seconds").record(took);
     }
+}
+
+/// Several limiters can share the gauge, so each adds only its own `change`.
+pub(crate) fn backlog(change: f64) {
+    #[cfg(feature = "metrics")]
+    metrics::gauge!("weir_backlog").increment(change);
 }
 
 pub(crate) fn breaker(server: &str, open: bool) {

@@ -9,7 +9,7 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{log_interval::LogInterval, metrics};
-use crate::model::{StoreError, StoreErrorKind};
+use crate::model::{Key, Limit, StoreError, StoreErrorKind};
 
 /// A problem shows in `health` for this long after it last occurred.
 const SHOWN_FOR: Duration = Duration::from_secs(5);
@@ -18,16 +18,18 @@ const SHOWN_FOR: Duration = Duration::from_secs(5);
 pub(crate) enum Reason {
     Store(StoreErrorKind),
     Evicted,
+    StoreLost,
     SettlementLost,
     ShadowDropped,
     NoLimits,
 }
 
-const REASONS: usize = StoreErrorKind::ALL.len() + 4;
+const REASONS: usize = StoreErrorKind::ALL.len() + 5;
 
 impl Reason {
     fn all() -> impl Iterator<Item = Self> {
-        let others = [Self::Evicted, Self::SettlementLost, Self::ShadowDropped, Self::NoLimits];
+        let others =
+            [Self::Evicted, Self::StoreLost, Self::SettlementLost, Self::ShadowDropped, Self::NoLimits];
         StoreErrorKind::ALL.into_iter().map(Self::Store).chain(others)
     }
 
@@ -36,6 +38,7 @@ impl Reason {
         match self {
             Self::Store(kind) => kind.label(),
             Self::Evicted => "evicted",
+            Self::StoreLost => "store_lost",
             Self::SettlementLost => "settlement_lost",
             Self::ShadowDropped => "shadow_dropped",
             Self::NoLimits => "no_limits",
@@ -44,10 +47,13 @@ impl Reason {
 
     fn summary(self) -> &'static str {
         match self {
-            Self::Store(StoreErrorKind::Lookup) => "a rule's lookup failed, so its failure policy applies",
+            Self::Store(StoreErrorKind::Lookup) => {
+                "a rule's lookup failed, so its last quota or its failure policy applies"
+            }
             Self::Store(_) => "Redis did not decide some requests, so their failure policy applies",
             Self::Evicted => "counts that were still in use were evicted from memory",
-            Self::SettlementLost => "a settlement was lost, so its estimate stands",
+            Self::StoreLost => "Redis has lost data, so quotas have refilled early",
+            Self::SettlementLost => "a settlement, or usage from an outage, may not have reached Redis",
             Self::ShadowDropped => "a shadow rule skipped some requests",
             Self::NoLimits => "requests pass, as there is no limit",
         }
@@ -109,6 +115,12 @@ impl Problems {
         self.report(reason, detail);
     }
 
+    /// Counts and reports units that will not reach Redis, or may not have.
+    pub(crate) fn settlement_lost(&self, limit: &Limit, key: &Key, cause: impl fmt::Display) {
+        metrics::settlement_lost();
+        self.uncounted(Reason::SettlementLost, format_args!("limit {:?}, key {key}: {cause}", limit.name()));
+    }
+
     fn report(&self, reason: Reason, detail: impl fmt::Display) {
         let Some((_, record)) = Reason::all().zip(&self.records).find(|(known, _)| *known == reason) else {
             debug_assert!(false, "{reason:?} is missing from `Reason::all`");
@@ -121,8 +133,12 @@ impl Problems {
         }
         record.next_update.store(now_ms + 1, Relaxed);
         let detail = detail.to_string();
-        if record.log.is_due() {
-            tracing::warn!(reason = reason.label(), cause = detail, "{}", reason.summary());
+        match (record.log.is_due(), reason) {
+            (true, Reason::StoreLost) => {
+                tracing::error!(reason = reason.label(), cause = detail, "{}", reason.summary())
+            }
+            (true, _) => tracing::warn!(reason = reason.label(), cause = detail, "{}", reason.summary()),
+            (false, _) => {}
         }
         *record.latest.lock() = Some(Problem { reason, last_seen, detail });
     }

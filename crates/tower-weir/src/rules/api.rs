@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     extract::{ClientIp, PeerAddr},
-    model::{Charge, ConfigError, Diagnostic, Limit, Quota},
+    model::{Charge, ConfigError, Diagnostic, FailurePolicy, Limit, Quota},
     observe::metrics,
 };
 
@@ -152,8 +152,9 @@ impl Rules {
         &self,
         request: &mut Parts,
         occasion: Occasion,
+        default_policy: FailurePolicy,
     ) -> Result<Selection, KeyError> {
-        select::select(&self.0, request, occasion).await
+        select::select(&self.0, request, occasion, default_policy).await
     }
 
     /// What the request would pay under the rule of this `name`, whether or not that applies to it.

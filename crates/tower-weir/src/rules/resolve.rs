@@ -6,7 +6,7 @@ use http::request::Parts;
 use super::rule::{MissingKey, QuotaSource, Rule};
 use crate::{
     extract::{Found, Incoming, LookupResult, MatchedPattern, Refusal},
-    model::{Charge, Key, Quota},
+    model::{Charge, Key, LookupState, Quota},
     observe::metrics,
 };
 
@@ -31,9 +31,9 @@ pub(super) fn has_lookups(rule: &Rule) -> bool {
 
 /// Starts all of a rule's lookups, to run side by side.
 pub(super) fn start_lookups(rule: &Rule, request: &Parts) -> impl Future<Output = LookedUp> + use<> {
-    let keys = join_all(rule.key.start_lookups(request));
+    let keys = join_all(rule.key.start_lookups(request, rule.lookup_timeout));
     let quota = OptionFuture::from(match &rule.quota_source {
-        QuotaSource::Lookup(lookup) => Some(lookup.start(request)),
+        QuotaSource::Lookup(lookup) => Some(lookup.start(request, rule.lookup_timeout)),
         QuotaSource::Own | QuotaSource::Closure(_) => None,
     });
     async {
@@ -72,7 +72,7 @@ fn charge(
     found: Found,
     looked_up_quota: Option<LookupResult<Quota>>,
 ) -> Result<Option<Charge>, KeyError> {
-    let mut lookup_error = None;
+    let mut lookup = LookupState::Unneeded;
     let key = match (found, rule.missing_key) {
         (Found::Key(key), _) => key,
         (Found::Missing, MissingKey::Ip) | (Found::Unclear | Found::Refused(_), _) => {
@@ -83,28 +83,33 @@ fn charge(
         (Found::Conflict, _) => return Err(KeyError::Conflicting(rule.key.to_string())),
         (Found::NoPeer, _) => return Err(KeyError::NoPeer),
         (Found::LookupFailed(error), _) => {
-            lookup_error = Some(error);
+            lookup = LookupState::KeyFailed(error);
             // The local failure policy still needs something to count by.
             request.ip_key().unwrap_or_else(Key::global)
         }
     };
     let chosen = match (&rule.quota_source, looked_up_quota) {
         (QuotaSource::Closure(quota), _) => quota(request.parts),
-        (_, Some(Ok(quota))) => quota,
-        (QuotaSource::Lookup(lookup), Some(Err(error))) if rule.falls_back_on_own_quota => {
+        (_, Some(Ok(quota))) => {
+            if lookup.error().is_none() {
+                lookup = LookupState::FoundQuota;
+            }
+            quota
+        }
+        (QuotaSource::Lookup(source), Some(Err(error))) if rule.falls_back_on_own_quota => {
             metrics::store_error(&error);
-            if lookup.warning.is_due() {
+            if source.warning.is_due() {
                 tracing::warn!(limit = rule.limit.name(), %error, "a quota lookup failed, so the rule's own quota applies");
             }
             None
         }
-        (_, Some(Err(error))) if !rule.overrides.contains_key(&key) => {
-            lookup_error.get_or_insert(error);
+        (_, Some(Err(error))) if !rule.overrides.contains_key(&key) && lookup.error().is_none() => {
+            lookup = LookupState::QuotaFailed(error);
             None
         }
         _ => None,
     };
     let cost = rule.cost_fn.as_ref().map_or(rule.cost, |cost| cost(request.parts));
     let charge = Charge::of(rule.limit_for(&key, chosen), key).cost(cost);
-    Ok(Some(Charge { lookup_error, ..charge }))
+    Ok(Some(Charge { lookup, ..charge }))
 }

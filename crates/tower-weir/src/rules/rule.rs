@@ -5,7 +5,7 @@ use http::{StatusCode, request::Parts};
 use super::{exempt::Predicate, statuses::Counting};
 use crate::{
     extract::{BoxError, KeyBy, Lookup},
-    model::{ConfigError, Key, Limit, Quota, Word},
+    model::{ConfigError, FailurePolicy, Key, Limit, Quota, Word},
 };
 
 /// What a [`Rule`] does with a request that has no key.
@@ -84,7 +84,7 @@ pub(super) enum QuotaSource {
 ///     .quota_fn(|request| request.extensions.get::<Customer>().map(|customer| customer.plan));
 /// ```
 ///
-/// For a failure policy, a block or a lease, make the `Limit` first and use `Rule::from`.
+/// For a block or a lease, make the `Limit` first and use `Rule::from`.
 #[derive(Clone)]
 #[must_use]
 pub struct Rule {
@@ -96,6 +96,7 @@ pub struct Rule {
     pub(super) cost_fn: Option<Arc<CostFn>>,
     pub(super) quota_source: QuotaSource,
     pub(super) falls_back_on_own_quota: bool,
+    pub(super) lookup_timeout: Duration,
     pub(super) overrides: HashMap<Key, Quota>,
     pub(super) max_wait: Duration,
     skip_if: Option<Predicate>,
@@ -154,11 +155,10 @@ impl Rule {
         self
     }
 
-    /// As [`quota_fn`](Self::quota_fn), with an async lookup. The limiter's deadline does not cover it,
-    /// so give it a timeout of its own.
+    /// As [`quota_fn`](Self::quota_fn), with an async lookup.
     ///
-    /// If the lookup fails, the failure policy applies, and **the default policy admits the request without
-    /// counting it**. See [`fall_back_on_own_quota`](Self::fall_back_on_own_quota) for the alternative.
+    /// If the lookup fails or takes over [2 s](Self::lookup_timeout), the failure policy applies. Under the default, the
+    /// key keeps the quota that this instance last got for it. If there is none, the rule's own is counted in this instance.
     pub fn quota_async_fn<Fut, E>(mut self, quota: impl Fn(&Parts) -> Fut + Send + Sync + 'static) -> Self
     where
         Fut: Future<Output = Result<Option<Quota>, E>> + Send + 'static,
@@ -172,6 +172,18 @@ impl Rule {
     /// own quota, in place of the failure policy. The failure is still logged and measured.
     pub fn fall_back_on_own_quota(mut self) -> Self {
         self.falls_back_on_own_quota = true;
+        self
+    }
+
+    /// How long an async lookup of the key or the quota may take before it has failed. The default is 2 s.
+    pub fn lookup_timeout(mut self, time: Duration) -> Self {
+        self.lookup_timeout = time;
+        self
+    }
+
+    /// Overrides the limiter's failure policy, as [`Limit::on_failure`] does.
+    pub fn on_failure(mut self, policy: FailurePolicy) -> Self {
+        self.limit = self.limit.on_failure(policy);
         self
     }
 
@@ -291,6 +303,7 @@ impl From<Limit> for Rule {
             cost_fn: None,
             quota_source: QuotaSource::Own,
             falls_back_on_own_quota: false,
+            lookup_timeout: Duration::from_secs(2),
             overrides: HashMap::new(),
             max_wait: Duration::ZERO,
             skip_if: None,

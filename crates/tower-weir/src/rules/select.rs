@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     extract::{Incoming, Refusal},
-    model::{Charge, Charges, Limit},
+    model::{Charge, Charges, FailurePolicy, Limit, LookupState},
 };
 
 #[derive(Default)]
@@ -30,6 +30,15 @@ pub(crate) struct Selection {
     pub(crate) max_waits: Vec<(usize, Duration)>,
     /// If the charges are admitted, the request gets this in place of the inner service's response.
     pub(crate) refusal: Option<Refusal>,
+}
+
+/// What came of a request's async lookups, if it had any.
+#[derive(Default)]
+struct Lookups {
+    /// One for each rule that sees the request.
+    results: Vec<LookedUp>,
+    /// The limiter's policy, which says whether a rule still counts when its lookup has failed.
+    default_policy: Option<FailurePolicy>,
 }
 
 pub(crate) enum Selected {
@@ -54,7 +63,7 @@ pub(super) fn select_now(set: &Arc<RuleSet>, parts: &Parts) -> Result<Selected, 
         key_watch.record(rule, parts, had_key);
         return Ok(charge?.map_or_else(|| Selected::Any(Box::default()), Selected::One));
     }
-    Ok(Selected::Any(Box::new(gather(set, &request, &matches, Vec::new(), Occasion::Traffic)?)))
+    Ok(Selected::Any(Box::new(gather(set, &request, &matches, Lookups::default(), Occasion::Traffic)?)))
 }
 
 /// Runs the extractors, then the lookups side by side, and selects.
@@ -62,6 +71,7 @@ pub(super) async fn select(
     set: &Arc<RuleSet>,
     parts: &mut Parts,
     occasion: Occasion,
+    default_policy: FailurePolicy,
 ) -> Result<Selection, KeyError> {
     if set.exemptions.of_target(parts).is_none() {
         for found in routed(set, parts, |_, _| {}) {
@@ -74,7 +84,8 @@ pub(super) async fn select(
         OptionFuture::from((rule.mode == Mode::Enforce).then(|| resolve::start_lookups(rule, parts)))
     };
     let lookups = join_all(matches.iter().map(start));
-    let looked_up = lookups.await.into_iter().map(Option::unwrap_or_default).collect();
+    let results = lookups.await.into_iter().map(Option::unwrap_or_default).collect();
+    let looked_up = Lookups { results, default_policy: Some(default_policy) };
     gather(set, &Incoming::new(parts, &set.client_ip), &matches, looked_up, occasion)
 }
 
@@ -98,7 +109,7 @@ pub(super) async fn charge_under(
 /// for its key is left out.
 pub(super) fn rehearse(set: &RuleSet, parts: &Parts) -> SmallVec<[(usize, Charge); 2]> {
     let request = Incoming::new(parts, &set.client_ip);
-    let resolved = resolve_all(set, &request, &matching(set, &request), Vec::new(), Occasion::Replay);
+    let resolved = resolve_all(set, &request, &matching(set, &request), Lookups::default(), Occasion::Replay);
     resolved
         .into_iter()
         .filter_map(|(found, resolved)| Some((found.index, resolved?.charge.ok()??)))
@@ -111,15 +122,23 @@ fn matching(set: &RuleSet, request: &Incoming<'_>) -> Matches {
 }
 
 /// Resolves the `matches`, and leaves out those that another replaces. A shadow rule that has lookups stays unresolved,
-/// as no request may wait for it. `looked_up` has one result for each of the `matches`, or is empty.
+/// as no request may wait for it.
 fn resolve_all(
     set: &RuleSet,
     request: &Incoming<'_>,
     matches: &Matches,
-    looked_up: Vec<LookedUp>,
+    looked_up: Lookups,
     occasion: Occasion,
 ) -> SmallVec<[(Match, Option<Resolved>); 1]> {
-    let mut looked_up = looked_up.into_iter();
+    // A rule that skips the request or may count nothing replaces nothing. Nor does one whose key could not be looked up,
+    // as a client may be able to bring that about.
+    let is_counted = |charge: &Charge| match charge.lookup {
+        LookupState::QuotaFailed(_) => {
+            charge.limit.failure_policy().or(looked_up.default_policy) == Some(FailurePolicy::Local)
+        }
+        _ => charge.lookup.error().is_none(),
+    };
+    let mut looked_up = looked_up.results.into_iter();
     let mut resolved = SmallVec::<[_; 1]>::new();
     let mut replaced = SmallVec::<[usize; 4]>::new();
     for found in matches {
@@ -127,8 +146,10 @@ fn resolve_all(
         let is_deferred =
             rule.mode == Mode::Shadow && occasion != Occasion::Replay && resolve::has_lookups(rule);
         let one = (!is_deferred).then(|| resolve(rule, request, set.pattern(found), looked_up));
-        // A rule that skips the request, or whose lookup failed, may count nothing. So it replaces nothing.
-        if one.as_ref().is_none_or(|one| matches!(one.charge, Ok(Some(Charge { lookup_error: None, .. })))) {
+        if one
+            .as_ref()
+            .is_none_or(|one| one.charge.as_ref().is_ok_and(|charge| charge.as_ref().is_some_and(is_counted)))
+        {
             replaced.extend(set.replaced_by(found, occasion));
         }
         resolved.push((*found, one));
@@ -141,7 +162,7 @@ fn gather(
     set: &Arc<RuleSet>,
     request: &Incoming<'_>,
     matches: &Matches,
-    looked_up: Vec<LookedUp>,
+    looked_up: Lookups,
     occasion: Occasion,
 ) -> Result<Selection, KeyError> {
     let mut selection = Selection::default();

@@ -131,7 +131,10 @@ impl MemoryStore {
                 }
                 Operation::Force => return (false, counter.force(now, bounds, cost)),
                 Operation::Refund { mark } => counter.refund(now, bounds, cost, mark),
-                Operation::Peek | Operation::Restate | Operation::Reset => {}
+                Operation::Peek | Operation::Reset => {}
+                Operation::Restate | Operation::Late { .. } => {
+                    debug_assert!(false, "{operation:?} is only for Redis")
+                }
             }
             (false, counter.peek(now, bounds, cost))
         };

@@ -5,4 +5,4 @@ mod operation;
 pub(crate) mod redis;
 pub(crate) mod table;
 
-pub(crate) use self::operation::{Answer, Operation};
+pub(crate) use self::operation::{Answer, Listener, Operation};

@@ -2,7 +2,10 @@
 
 use smallvec::SmallVec;
 
-use crate::algorithm::Reading;
+use crate::{
+    algorithm::Reading,
+    model::{Charge, Window},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Operation {
@@ -15,11 +18,22 @@ pub(crate) enum Operation {
     Refund {
         mark: u64,
     },
+    /// Take or return what a long window saw during an outage, unless that window has ended.
+    Late {
+        window: Window,
+        is_refund: bool,
+    },
     /// Deny the key for as many milliseconds as the cost, unless it is blocked for longer.
     Block,
     /// Take in the charge's statement of slots, and renew them.
     Restate,
     Reset,
+}
+
+/// Is told of Redis's answers in the order in which Redis gave them, also of those that came too late for their caller.
+/// Of equal requests that travelled as one, it hears the last.
+pub(crate) trait Listener: Send + Sync {
+    fn heard(&self, operation: Operation, charges: &[Charge], answer: &Answer);
 }
 
 #[derive(Debug, Default)]

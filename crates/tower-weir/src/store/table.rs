@@ -22,6 +22,11 @@ pub(crate) trait Expiring {
     fn heap_size(&self) -> usize {
         0
     }
+
+    /// Whether the entry is only a copy of what Redis holds, so that evicting it loses no count.
+    fn is_a_copy(&self) -> bool {
+        false
+    }
 }
 
 /// When full, a table forgets the keys that were seen only once first, so a flood of one-time
@@ -55,6 +60,7 @@ impl<V: Expiring> Lifecycle<CounterId, V> for Evictions {
 
     fn on_evict(&self, (): &mut (), _: CounterId, value: V) {
         if let Some(problems) = &self.problems
+            && !value.is_a_copy()
             && !value.is_stale(self.clock.now())
         {
             problems.uncounted(
@@ -106,6 +112,10 @@ impl<V: Expiring> Shard<V> {
         result
     }
 
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (CounterId, &V)> {
+        self.cache.iter().map(|(id, value)| (*id, value))
+    }
+
     pub(crate) fn insert(&mut self, id: CounterId, value: V) {
         // Stale entries are swept out after a quarter as many inserts as there are entries. That needs no
         // task, and costs each insert about four looks at an entry.
@@ -116,6 +126,15 @@ impl<V: Expiring> Shard<V> {
         }
         self.inserts_until_sweep -= 1;
         self.cache.insert(id, value);
+    }
+
+    /// Inserts an entry or replaces it, which counts as a use of it.
+    pub(crate) fn put(&mut self, id: CounterId, value: V) {
+        let mut value = Some(value);
+        self.update(id, |known| value.take().map(|value| *known = value));
+        if let Some(value) = value {
+            self.insert(id, value);
+        }
     }
 
     pub(crate) fn remove(&mut self, id: CounterId) {

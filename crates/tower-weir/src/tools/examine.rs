@@ -1,6 +1,7 @@
 //! Tries the real script on the real store, to find out before a deploy whether limits would be enforced.
 
 use std::{
+    collections::HashMap,
     fmt,
     hash::{BuildHasher, RandomState},
     time::{Duration, Instant, SystemTime},
@@ -10,9 +11,8 @@ use crate::{
     limiter::{Denied, Limiter},
     model::{
         Algorithm, ChangeError, Charge, Diagnostic, FailurePolicy, Key, Limit, Place, Quota, StoreError,
-        StoreErrorKind,
+        StoreErrorKind, quote,
     },
-    rules::Rules,
     store::redis::RedisStore,
 };
 
@@ -51,12 +51,12 @@ impl fmt::Display for StoreReport {
     }
 }
 
-pub(crate) async fn examine(limiter: &Limiter, rules: &Rules, uses_system_clock: bool) -> StoreReport {
+pub(crate) async fn examine(limiter: &Limiter, limits: &[Limit], uses_system_clock: bool) -> StoreReport {
     let mut report = StoreReport::default();
     match limiter.redis_store() {
         Some(store) => {
             let trial = Trial { limiter, store, run: RandomState::new().hash_one(0) };
-            report.error = trial.run(rules, uses_system_clock, &mut report).await.err();
+            report.error = trial.run(limits, uses_system_clock, &mut report).await.err();
         }
         None => {
             report.lines.push("store: this process's memory, so there is nothing to connect to".to_owned())
@@ -75,17 +75,20 @@ struct Trial<'a> {
 impl Trial<'_> {
     async fn run(
         &self,
-        rules: &Rules,
+        limits: &[Limit],
         uses_system_clock: bool,
         report: &mut StoreReport,
     ) -> Result<(), String> {
         self.connect().await.map_err(|error| with_fix(&error))?;
-        self.describe_servers(uses_system_clock, report).await;
+        let shared = || limits.iter().filter(|limit| !limit.is_per_instance());
+        let long = shared().find(|limit| {
+            limit.quota().follows_a_bill() || limit.quota().period() >= Duration::from_secs(86_400)
+        });
+        self.describe_servers(uses_system_clock, long, report).await;
 
         // Slots use no command that the default algorithm does not.
         let mut algorithms = vec![Algorithm::default()];
-        for limit in rules.limits().filter(|limit| !limit.is_per_instance() && !limit.quota().is_concurrent())
-        {
+        for limit in shared().filter(|limit| !limit.quota().is_concurrent()) {
             if !algorithms.contains(&limit.quota().algorithm()) {
                 algorithms.push(limit.quota().algorithm());
             }
@@ -120,10 +123,18 @@ impl Trial<'_> {
         }
     }
 
-    async fn describe_servers(&self, uses_system_clock: bool, report: &mut StoreReport) {
+    /// `long` is a limit whose counts have to last a day or more.
+    async fn describe_servers(
+        &self,
+        uses_system_clock: bool,
+        long: Option<&Limit>,
+        report: &mut StoreReport,
+    ) {
         let clock = if uses_system_clock { "this machine's" } else { "Redis's TIME" };
-        for (server, facts) in self.store.facts().await {
-            let Ok(facts) = facts else {
+        for primary in self.store.primaries() {
+            let (server, facts, read_at) =
+                (primary.name(), primary.facts("default").await, SystemTime::now());
+            let Ok(Some(facts)) = facts else {
                 report.lines.push(format!(
                     "{server}: does not answer INFO, so its version and eviction policy are unknown"
                 ));
@@ -142,10 +153,19 @@ impl Trial<'_> {
             if facts.evicts_by().is_some() {
                 report.warn(format!("{server} may evict limiter keys; set maxmemory-policy to noeviction"));
             }
+            if let Some(limit) = long
+                && facts.get("aof_enabled") == Some("0")
+                && primary
+                    .query::<HashMap<String, String>>(redis::cmd("CONFIG").arg("GET").arg("save"))
+                    .await
+                    .is_ok_and(|found| found.get("save").is_some_and(String::is_empty))
+            {
+                report.warn(format!("{server} has no persistence, so a restart would refill limit {} early; set appendonly to yes", quote(limit.name())));
+            }
             let theirs =
                 facts.get("server_time_usec").and_then(|time| time.parse().ok()).map(Duration::from_micros);
             let apart = theirs.map(|theirs| {
-                theirs.abs_diff(facts.read_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
+                theirs.abs_diff(read_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
             });
             let apart_text =
                 apart.map(|apart| format!("; the two machines are {} ms apart", apart.as_millis()));

@@ -8,7 +8,6 @@ use tokio::time::{Instant, sleep};
 use crate::{
     limiter::{Attempt, Limiter, Usage},
     model::{Charge, Key, Limit, Quota, StoreError, StoreErrorKind, identity},
-    store::redis::SideConnection,
 };
 
 const LISTED: usize = 20;
@@ -79,7 +78,8 @@ impl Limiter {
         let pattern = start.chars().flat_map(|c| ['\\', c]).chain(['*']).collect::<String>();
 
         let mut read = 0;
-        for mut primary in SideConnection::to_each(store).await? {
+        store.discover().await?;
+        for primary in store.primaries() {
             let mut cursor = Some("0".to_owned());
             while let Some(at) = cursor {
                 let began = Instant::now();

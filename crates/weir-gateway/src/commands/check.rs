@@ -12,7 +12,7 @@ pub(crate) async fn run(file: &Path, connect: bool) -> Result<String, BoxError> 
     diagnostics.sort_by_key(|diagnostic| diagnostic.level());
     let mut report: String = diagnostics.into_iter().map(line).collect();
     if connect {
-        let examined = config.examine_store().await?;
+        let examined = internal::examine_store(config, settings.envoy_limits()).await?;
         report += &examined.to_string();
         if let Some(error) = examined.error() {
             let _ = std::io::stdout().write_all(report.as_bytes());

@@ -9,7 +9,9 @@ use std::{
 };
 
 use http::Uri;
-use tower_weir::{BoxError, ClientIp, Diagnostic, Level, config::Config, internal, internal::parse_duration};
+use tower_weir::{
+    BoxError, ClientIp, Diagnostic, Level, Limit, config::Config, internal, internal::parse_duration,
+};
 
 #[cfg(feature = "envoy")]
 use crate::doors::envoy;
@@ -87,6 +89,13 @@ impl Settings {
             admin,
             diagnostics,
         })
+    }
+
+    pub(crate) fn envoy_limits(&self) -> Vec<Limit> {
+        #[cfg(feature = "envoy")]
+        return self.envoy.domains.limits().collect();
+        #[cfg(not(feature = "envoy"))]
+        Vec::new()
     }
 
     pub(crate) fn client_ip(&self) -> ClientIp {

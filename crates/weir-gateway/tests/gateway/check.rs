@@ -71,9 +71,22 @@ fn a_store_that_would_not_enforce_exits_1_with_the_fix() {
 }
 
 #[test]
-fn a_proxy_that_misroutes_without_an_error_is_found_out() {
+fn a_proxy_with_shards_is_recognised_and_must_route_by_hash_tag() {
     let (tagged, untagged) = (Twemproxy::start(), Twemproxy::with(""));
-    connect(&url(tagged.url()), 1, &["sharded = true"]);
+    connect(&url(tagged.url()), 0, &["shards behind it"]);
     connect(&(url(tagged.url()) + "\nsharded = true"), 0, &["shards behind it"]);
-    connect(&(url(untagged.url()) + "\nsharded = true"), 1, &["hash_tag"]);
+    connect(&url(untagged.url()), 1, &["hash_tag"]);
+}
+
+#[test]
+fn a_long_quota_on_a_redis_without_persistence_gets_a_warning() {
+    let warns = |redis: &Redis, rate: &str| {
+        let folder = super::folder_with(&[("weir.toml", &(super::store(redis) + &limit(rate)))]);
+        super::run_in(&folder, "check --connect").out.contains("no persistence")
+    };
+    let (bare, hidden) = (Redis::start(), Redis::with("rename-command CONFIG \"\""));
+    assert!(warns(&bare, "5/day") && warns(&bare, "5/month") && !warns(&bare, "5/h"));
+    assert!(
+        ![Redis::durable(), Redis::with("save 60 1"), hidden].iter().any(|redis| warns(redis, "5/month"))
+    );
 }

@@ -55,7 +55,7 @@ async fn the_demo_needs_no_file_and_no_redis() {
 async fn the_admin_listener_is_apart_and_does_not_depend_on_redis() {
     let upstream = mirror().await.0;
     let rest = format!(
-        "admin = '127.0.0.1:0'\n[store]\nurl = 'redis://127.0.0.1:{}'\ntimeout = '30s'{}",
+        "admin = '127.0.0.1:0'\n[store]\nurl = 'redis://127.0.0.1:{}'\ntimeout = '30s'\non_failure = 'open'{}",
         free_port(),
         limit("1/day")
     );
@@ -98,8 +98,8 @@ async fn json_logs_hold_no_secret_at_any_level() {
         429
     );
     drop(redis);
-    for _ in 0..4 {
-        assert_eq!(send("hunter2-too").await, 200);
+    for status in [200, 429, 429, 429] {
+        assert_eq!(send("hunter2-too").await, status);
     }
     gateway.logs("Redis is unavailable", 1).await;
     let log = gateway.process.output();

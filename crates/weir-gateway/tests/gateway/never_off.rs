@@ -108,3 +108,29 @@ async fn a_stop_waits_for_the_refunds_that_are_owed() {
         5
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn by_default_a_spent_month_and_a_block_hold_through_an_outage_at_each_door_of_a_fleet() {
+    let (mut redis, upstream) = (Redis::start(), mirror().await.0);
+    let rest = format!(
+        "client_ip.trusted_proxies = '127.0.0.1'\n{}{}key = 'id:x-tenant'",
+        super::store(&redis),
+        limit("10/month")
+    );
+    let forward_auth = Gateway::launch(&format!("forward_auth = '127.0.0.1:0'\n{rest}"), |_| {});
+    let fleet = [Gateway::start(upstream, &rest), Gateway::start(upstream, &rest), forward_auth];
+    let admitted = async |tenant: &str, each: usize| {
+        let (header, mut count) = (format!("x-tenant: {tenant}"), 0);
+        for gateway in fleet.iter().cycle().take(3 * each) {
+            count += usize::from(gateway.site.send("/envoy/", &[&header], ()).await.status == 200);
+        }
+        count
+    };
+    fleet[0].command("block api rogue --for 1h").says(0, &["blocked"]);
+    assert_eq!([admitted("spent", 5).await, admitted("rogue", 1).await], [10, 0]);
+    redis.process.kill();
+    assert_eq!(
+        [admitted("spent", 10).await, admitted("rogue", 10).await, admitted("honest", 3).await],
+        [0, 0, 9]
+    );
+}

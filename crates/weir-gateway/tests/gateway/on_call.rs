@@ -6,11 +6,8 @@ use weir_tests::{Redis, until};
 use super::{Gateway, folder_with, limit, mirror, run_in, store};
 
 async fn fleet(redis: &Redis) -> [Gateway; 2] {
-    let rest = format!(
-        "{}overrides = true{}key = 'id:x-tenant'\noverrides = {{ big = '50/week' }}",
-        store(redis),
-        limit("3/day")
-    );
+    let rest =
+        format!("{}{}key = 'id:x-tenant'\noverrides = {{ big = '50/week' }}", store(redis), limit("3/day"));
     let upstream = mirror().await.0;
     [(); 2].map(|()| Gateway::start(upstream, &rest))
 }
@@ -94,7 +91,7 @@ async fn an_override_reaches_running_and_new_gateways_until_it_is_cleared() {
 fn mistakes_get_the_fix() {
     let redis = Redis::start();
     let text = format!(
-        "{}{}\n[[limit]]\nname = 'local'\nrate = '1/s'\nscope = 'instance'\n[[limit]]\nname = 'free'\nrate = 'unlimited'",
+        "{}overrides = false{}\n[[limit]]\nname = 'local'\nrate = '1/s'\nscope = 'instance'\n[[limit]]\nname = 'free'\nrate = 'unlimited'",
         store(&redis),
         limit("3/day")
     );
@@ -102,7 +99,7 @@ fn mistakes_get_the_fix() {
     for line in ["top apo", "block apo 192.0.2.1 --for 1h", "override apo 192.0.2.1 --rate 1/s"] {
         run_in(&folder, line).says(1, &["did you mean \"api\""]);
     }
-    run_in(&folder, "override api 192.0.2.1 --rate 5/day").says(1, &["overrides = true"]);
+    run_in(&folder, "override api 192.0.2.1 --rate 5/day").says(1, &["overrides = false"]);
     run_in(&folder, "override api 192.0.2.1 --rate 1,000/day").says(1, &["write \"1000/d\""]);
     run_in(&folder, "block api 192.0.2.1").says(2, &["--for"]);
     run_in(&folder, "block local 192.0.2.1 --for 1h").says(1, &["memory"]);

@@ -11,7 +11,7 @@ fn api() -> Limit {
 }
 
 fn instance(redis: impl Into<RedisConfig>) -> Limiter {
-    patient().live_overrides().redis(redis).unwrap()
+    patient().redis(redis).unwrap()
 }
 
 /// Waits until the limiter's own polling has brought it this quota.
@@ -49,7 +49,7 @@ async fn an_override_reaches_another_instance_and_keeps_the_usage() {
 #[tokio::test]
 async fn an_override_ends_at_its_time_and_leaves_no_debt() {
     let (redis, clock) = (Redis::start(), clock());
-    let builder = || patient().live_overrides().clock(clock.clone());
+    let builder = || patient().clock(clock.clone());
     let limit = Limit::new("api", "1/10min burst 5".parse().unwrap());
     for limiter in [builder().in_memory(), builder().redis(redis.url()).unwrap()] {
         let raised = limit.quota().token_bucket(200).unwrap();
@@ -64,7 +64,7 @@ async fn an_override_ends_at_its_time_and_leaves_no_debt() {
 
 #[tokio::test]
 async fn an_override_wins_over_every_other_quota() {
-    let limiter = patient().live_overrides().in_memory();
+    let limiter = patient().in_memory();
     let rule = Rule::from(api()).key(key());
     let rules =
         [rule.clone().quota_for(key(), Quota::per_day(20)), rule.quota_fn(|_| Some(Quota::unlimited()))];
@@ -108,7 +108,7 @@ async fn overrides_follow_a_failover() {
 #[tokio::test]
 async fn the_stored_form_is_read_and_written_as_the_manual_says() {
     let (redis, clock, name) = (Redis::start(), clock(), "rl:v1:{global}:overrides");
-    let limiter = patient().live_overrides().clock(clock.clone()).redis(redis.url()).unwrap();
+    let limiter = patient().clock(clock.clone()).redis(redis.url()).unwrap();
     let limit = Limit::new("a b", Quota::per_day(3));
     limiter.set_override(&limit, &key(), "10/s burst 20".parse().unwrap(), Some(ms(DAY))).await.unwrap();
     let mut fields: std::collections::BTreeMap<String, String> = redis.get(&format!("HGETALL {name}"));
@@ -129,13 +129,15 @@ async fn the_stored_form_is_read_and_written_as_the_manual_says() {
 }
 
 #[tokio::test]
-async fn without_the_switch_nothing_is_read_and_setting_one_names_it() {
+async fn switched_off_nothing_is_read_and_setting_one_names_the_switch() {
     let redis = Redis::start();
-    let limiter = redis.limiter();
+    redis.limiter().set_override(&api(), &key(), Quota::per_day(9), None).await.unwrap();
+    let reads = redis.calls("hget");
+    let limiter = patient().without_live_overrides().redis(redis.url()).unwrap();
     let error = limiter.set_override(&api(), &key(), Quota::per_day(8), None).await.unwrap_err();
-    assert!(matches!(error, ChangeError::Invalid(_)) && error.to_string().contains("overrides = true"));
+    assert!(matches!(error, ChangeError::Invalid(_)) && error.to_string().contains("overrides = false"));
     assert_eq!(burst(&limiter, &api(), &key(), 10).await, 3);
-    assert_eq!(redis.calls("hget"), 0);
+    assert_eq!(redis.calls("hget"), reads);
 }
 
 #[tokio::test]
@@ -149,10 +151,30 @@ async fn the_manuals_acl_is_enough_and_its_lack_gets_the_fix() {
     let (plain, limiter) = (patient().redis(config.clone()).unwrap(), instance(config));
     let top = async || plain.top([api()], |limit, _| limit.quota(), |_| {}).await;
     assert!(top().await.unwrap_err().to_string().contains("+scan"));
+    assert_eq!(limiter.overrides().await.unwrap(), []);
+    redis.limiter().set_override(&api(), &Key::id("other"), Quota::per_day(8), None).await.unwrap();
     assert!(limiter.overrides().await.unwrap_err().to_string().contains("+hgetall"));
     assert_eq!(burst(&limiter, &api(), &key(), 10).await, 3);
 
     redis.run(&format!("ACL SETUSER weir {}", acl(include_str!("../../../../docs/on-call.md"))));
     limiter.set_override(&api(), &key(), Quota::per_day(8), None).await.unwrap();
     assert_eq!(top().await.unwrap()[0].keys, 1);
+}
+
+#[tokio::test]
+async fn overrides_work_while_their_slot_is_being_moved() {
+    let cluster = weir_tests::Cluster::start(false);
+    let (slot, id) = (cluster.slot(&Key::global()), |node: &Redis| node.get::<String>("CLUSTER MYID"));
+    let (from, to) = (&cluster.nodes[slot * 3 / 16384], &cluster.nodes[(slot * 3 / 16384 + 1) % 3]);
+    let (operator, server) = (instance(cluster.config()), instance(cluster.nodes[0].url()));
+    to.run(&format!("CLUSTER SETSLOT {slot} IMPORTING {}", id(from)));
+    from.run(&format!("CLUSTER SETSLOT {slot} MIGRATING {}", id(to)));
+    operator.set_override(&api(), &key(), Quota::per_day(8), None).await.unwrap();
+    assert_eq!(to.keys(), ["rl:v1:{global}:overrides"]);
+    assert_eq!(server.overrides().await.unwrap().len(), 1);
+    cluster
+        .nodes
+        .iter()
+        .for_each(|node| _ = node.try_get::<()>(&format!("CLUSTER SETSLOT {slot} NODE {}", id(to))));
+    assert!(operator.clear_override(&api(), &key()).await.unwrap());
 }

@@ -21,14 +21,14 @@ fn tls_url(port: u16) -> String {
 }
 
 /// The ACL as the manual prints it, as a line of `redis.conf`.
-fn minimal_acl(topology: &str) -> String {
+pub fn minimal_acl(topology: &str) -> String {
     let manual = include_str!("../../../../docs/operations.md");
     let rules = manual.lines().filter_map(|line| line.strip_prefix("ACL SETUSER weir "));
     let rules: Vec<&str> = rules.filter(|rule| topology == "Cluster" || !rule.contains("+asking")).collect();
     format!("user weir {}", rules.join(" "))
 }
 
-fn as_weir(config: RedisConfig) -> RedisConfig {
+pub fn as_weir(config: RedisConfig) -> RedisConfig {
     config.username("weir").password("PASSWORD")
 }
 
@@ -161,7 +161,8 @@ async fn a_demotion_evicts_all_the_idle_connections_of_the_applications_pool() {
     let pool = deadpool_redis::Pool::builder(manager).max_size(16).build().unwrap();
     drop(join_all((0..16).map(|_| pool.get())).await);
     redis.run(&format!("REPLICAOF 127.0.0.1 {}", free_port()));
-    let limiter = patient().redis(pool.clone()).unwrap();
+    // Asking for overrides would keep putting a new connection in the pool.
+    let limiter = patient().without_live_overrides().redis(pool.clone()).unwrap();
     let allowed = limiter.check(&super::limit(), &key()).await.unwrap();
     assert_eq!(allowed.store_error().unwrap().kind(), StoreErrorKind::ReadOnly);
     until("the pool is empty", async || pool.status().size == 0).await;

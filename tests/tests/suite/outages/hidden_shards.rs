@@ -2,7 +2,7 @@
 
 use futures_util::{StreamExt, stream};
 use tower_weir::{Charge, DecidedBy, Key, Limit, Limiter, Quota, RedisConfig};
-use weir_tests::{Cluster, Logs, Twemproxy, patient, until};
+use weir_tests::{Cluster, Logs, Twemproxy, patient};
 
 /// 20 keys at 10/h, from 32 callers at once. Redis must decide every request.
 async fn admitted(limiter: &Limiter) -> usize {
@@ -40,9 +40,15 @@ async fn twemproxy_is_exact_when_it_is_declared() {
 }
 
 #[tokio::test]
-async fn twemproxy_is_warned_of_when_it_is_not() {
+async fn twemproxy_is_exact_when_it_is_not() {
     let (proxy, logs) = (Twemproxy::start(), Logs::capture());
-    let limiter = patient().redis(proxy.url()).unwrap();
-    limiter.ping().await.unwrap();
-    until("it warns", async || logs.count("sharded = true") == 1).await;
+    assert_eq!(admitted(&patient().redis(proxy.url()).unwrap()).await, 200);
+
+    // This is the first request of its limiter, so it is made before the shards are known.
+    let (limiter, limit) = (patient().redis(proxy.url()).unwrap(), Limit::new("wide", Quota::per_hour(1)));
+    limiter.check_all((0..16).map(|n| Charge::new(&limit, &Key::id(n)))).await.unwrap();
+    for n in 0..16 {
+        assert_eq!(limiter.peek(&limit, &Key::id(n)).await.unwrap().remaining(), 0);
+    }
+    assert_eq!(logs.count("WARN"), 0, "{}", logs.text());
 }

@@ -4,7 +4,10 @@ mod connections;
 mod credentials;
 mod health;
 mod hidden_shards;
+mod lookups;
+mod loss;
 mod observability;
+mod outgoing;
 mod overload;
 mod policies;
 mod reasons;
@@ -12,6 +15,7 @@ mod rotation;
 mod sentinel;
 mod settlements;
 mod standalone;
+mod standing;
 
 use std::{
     collections::HashSet,
@@ -37,6 +41,20 @@ pub fn hasty(redis: impl Into<RedisConfig>) -> Limiter {
 async fn reports(limiter: &Limiter, cause: &str) {
     let error = async || limiter.peek(&limit(), &Key::global()).await.unwrap_err().to_string();
     until("the cause is known", async || error().await.contains(cause)).await;
+}
+
+/// Makes requests until Redis is taken to be down, so that no later one is in doubt.
+pub async fn knows_of_outage(limiter: &Limiter) {
+    until("the outage is known", async || {
+        let _ = limiter.ping().await;
+        limiter.health().servers().iter().any(|server| server.state() == tower_weir::ServerState::Down)
+    })
+    .await;
+}
+
+/// Waits until Redis takes writes and is owed nothing.
+pub async fn has_caught_up(limiter: &Limiter) {
+    until("it has caught up", async || limiter.ping().await.is_ok() && limiter.health().owed() == 0).await;
 }
 
 fn limit() -> Limit {

@@ -3,7 +3,7 @@ use tower_weir::{Charge, FailurePolicy, Limit, Quota, StoreErrorKind};
 use weir_tests::{Logs, Redis, until};
 
 use super::{Traffic, hasty, is_exact};
-use crate::limiter::{burst, charge, key};
+use crate::limiter::{burst, key};
 
 #[tokio::test]
 async fn an_outage_logs_once_at_its_start_and_once_at_its_end() {
@@ -53,7 +53,9 @@ async fn metrics_count_every_request_and_name_no_identity() {
     redis.process.kill();
     for policy in [FailurePolicy::Open, FailurePolicy::Closed, FailurePolicy::Local] {
         for _ in 0..3 {
-            let _ = charge(&limiter, &limit.clone().on_failure(policy), 2).await;
+            let charge =
+                Charge::new(&limit.clone().on_failure(policy), &tower_weir::Key::id("alice2")).cost(2);
+            let _ = limiter.check_all([charge]).await;
         }
     }
 

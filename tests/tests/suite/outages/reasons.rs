@@ -57,6 +57,12 @@ async fn provoke(reason: &str) -> Limiter {
             limiter.flush().await;
             relay.set(Fault::None);
         }
+        "store_lost" => {
+            limiter.check(&limit(), &key()).await.unwrap();
+            super::loss::is_marked(&redis).await;
+            redis.run("FLUSHALL");
+            until("it is noticed", async || !limiter.health().is_ok()).await;
+        }
         "evicted" => {
             limiter = Limiter::builder().max_memory(8 << 20).in_memory();
             let limit = limit();
@@ -64,10 +70,14 @@ async fn provoke(reason: &str) -> Limiter {
                 limiter.check(&limit, &Key::id(n)).await.unwrap();
             }
         }
-        "lookup" => return through_layer(rule("api", 1).quota_async_fn(|_| async { Err("down") }), 2).await,
+        "lookup" => return through_layer(rule("api", 1).quota_async_fn(|_| async { Err("down") }), 1).await,
         "shadow_dropped" => {
             let never = KeyBy::from_async_fn(|_| std::future::pending::<std::io::Result<Option<Key>>>());
-            return through_layer(rule("trial", 1).key(never).mode(Mode::Shadow), 4100).await;
+            return through_layer(
+                rule("trial", 1).key(never).lookup_timeout(weir_tests::PATIENCE).mode(Mode::Shadow),
+                4100,
+            )
+            .await;
         }
         "no_limits" => return through_layer(Rules::builder().build().unwrap(), 1).await,
         other => panic!("the manual lists {other}, which no test provokes"),
@@ -87,8 +97,9 @@ async fn each_reason_in_the_manual_is_measured_logged_and_shown_in_health() {
             (recorder.handle().render(), format!("weir_uncounted_total{{reason=\"{reason}\"}} "));
         let count = text.lines().find_map(|line| line.strip_prefix(&series)?.parse::<u64>().ok());
         assert!(count > Some(0), "{reason}: {text}");
+        let level = if reason == "store_lost" { "ERROR" } else { "WARN" };
         let is_its_warning =
-            |line: &&str| line.contains("WARN") && line.contains(&format!("reason=\"{reason}\""));
+            |line: &&str| line.contains(level) && line.contains(&format!("reason=\"{reason}\""));
         assert_eq!(logs.text().lines().filter(is_its_warning).count(), 1, "{reason}: {}", logs.text());
         assert!(
             !health.is_ok() && health.problems().iter().any(|problem| problem.reason() == reason),

@@ -198,7 +198,8 @@ async fn a_foreign_key_fails_alone_and_is_left_as_it_is() {
                 join_all(keys[1..].iter().map(|key| limiter.check(&limit, key))).await.iter().enumerate()
             {
                 let allowed = allowed.as_ref().unwrap();
-                let expected = if n % 2 == 0 { (None, Some(BadKey)) } else { (Some(5 - round), None) };
+                let expected =
+                    if n % 2 == 0 { (Some(5 - round), Some(BadKey)) } else { (Some(5 - round), None) };
                 assert_eq!((allowed.remaining(), allowed.store_error().map(|error| error.kind())), expected);
             }
         }
@@ -220,6 +221,8 @@ async fn damaged_state_never_fails_its_batch() {
             (redis.limiter_at(&clock), Limit::new("damaged", quota(algorithm, 10_000, DAY)));
         for round in 1..=150 {
             redis.run("FLUSHALL");
+            // Noise can read as a block, which would outlast the flush.
+            limiter.reset(&limit, &crate::limiter::key()).await.unwrap();
             let reservation = limiter.reserve(&limit, &crate::limiter::key(), 2).await.unwrap();
             let name = redis.keys().remove(0);
             let mut noise =

@@ -43,7 +43,11 @@ async fn every_spelling_of_a_scheme_has_the_budget_of_the_usual_one() {
 #[tokio::test]
 async fn a_failed_quota_lookup_is_logged_and_can_fall_back_on_the_rules_quota() {
     let failing = || rule("api", 2).quota_async_fn(|_| async { Err("the plans are away") });
-    for (rule, admitted) in [(failing(), 50), (failing().fall_back_on_own_quota(), 2)] {
+    for (rule, admitted) in [
+        (failing().on_failure(tower_weir::FailurePolicy::Open), 50),
+        (failing(), 2),
+        (failing().fall_back_on_own_quota(), 2),
+    ] {
         let (bench, logs) = (Bench::new(), Logs::capture());
         assert_eq!(budget(&bench.app(rule), "/", &[]).await, admitted);
         assert_eq!([logs.count("WARN"), logs.count("the plans are away")], [1, 1], "{}", logs.text());

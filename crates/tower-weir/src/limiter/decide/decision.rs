@@ -22,7 +22,7 @@ use crate::{
         remote::Remote,
         slots::Slot,
     },
-    model::{Algorithm, Charge, Charges, Scope},
+    model::{Algorithm, Charge, Charges, FailurePolicy, Scope},
     observe::metrics,
     store::{
         Answer, Operation,
@@ -41,7 +41,7 @@ pub(crate) struct Decision {
 impl Decision {
     /// Starts on charges that each have a counter of their own, and goes as far as it can without waiting.
     pub(crate) fn begin(engine: Arc<Engine>, charges: Charges, purpose: Purpose) -> Self {
-        let pending = charges.into_iter().map(|charge| first_state(&engine, charge)).collect();
+        let pending = charges.into_iter().map(|charge| first_state(&engine, charge, purpose)).collect();
         let mut decision = Self { engine, pending, purpose, for_redis: Groups::new() };
         decision.recall_denials();
         decision.take_local_steps();
@@ -97,9 +97,9 @@ impl Decision {
             .pending
             .iter()
             .any(|pending| pending.denies() && !matches!(pending.state, State::FailedClosed));
-        for pending in self.counted().filter(|_| !(is_over && self.purpose == Purpose::Try)) {
+        for pending in self.counted().filter(|_| !(is_over && self.purpose.is_a_try())) {
             report(&pending.charge, &pending.reading(), pending.outcome(), self.purpose);
-            if let (Some(error), false, Purpose::Enforce | Purpose::Try) =
+            if let (Some(error), false, Purpose::Enforce | Purpose::Try | Purpose::TryOutgoing) =
                 (&pending.error, is_denied, self.purpose)
             {
                 metrics::uncounted(error.kind().label());
@@ -108,20 +108,23 @@ impl Decision {
         if !is_denied {
             return Ok(self.into_receipt());
         }
+        let is_in_doubt = self.pending.iter().any(|pending| pending.is_in_doubt);
         // A quota that is known to be exceeded says more than an outage does.
         let mut denying = self.pending.iter().filter(|pending| pending.denies());
         if denying.clone().all(|pending| matches!(pending.state, State::FailedClosed))
             && let Some(error) = denying.find_map(|pending| pending.error.clone())
         {
-            return Err(Denied::unavailable(error));
+            return Err(Denied::unavailable(error).in_doubt(is_in_doubt));
         }
-        Err(Denied::over_quota(self.pending.into_iter().filter_map(Pending::into_usage).collect()))
+        Err(Denied::over_quota(self.pending.into_iter().filter_map(Pending::into_usage).collect())
+            .in_doubt(is_in_doubt))
     }
 
     /// Each charge of an admitted request was paid, unlimited, or let through by the open policy.
     fn into_receipt(self) -> Receipt {
         let mut receipt = Receipt::new(self.engine);
-        for Pending { charge, state, error, slot } in self.pending {
+        for Pending { charge, state, error, is_in_doubt, slot } in self.pending {
+            receipt.is_in_doubt |= is_in_doubt;
             receipt.slots.extend(slot);
             receipt.error = receipt.error.or(error);
             match state {
@@ -176,6 +179,7 @@ impl Decision {
                         let pending = &mut self.pending[index];
                         pending.slot = (answer.admitted && pending.takes_slots())
                             .then(|| Slot::in_memory(&self.engine.slots, &pending.charge));
+                        policy::after_memory(&self.engine, pending);
                     }
                 }
                 Some(Step::ChargeRedis(groups)) => break groups,
@@ -226,10 +230,11 @@ impl Decision {
             Ok(answer) => pending::record(&mut self.pending, group, &answer, &Account::Redis),
             Err(Failure::Split) if group.len() > 1 => self.set_turn(group, Turn::RedisAlone),
             Err(failure) => {
-                let error = failure.into_error();
+                let (is_in_doubt, error) = (failure.may_have_run(), failure.into_error());
                 self.engine.problems.store_error(&error);
                 for &index in group {
-                    policy::apply(&self.engine, &mut self.pending[index], error.clone());
+                    self.pending[index].is_in_doubt = is_in_doubt;
+                    policy::apply(&self.engine, &mut self.pending[index], error.clone(), self.purpose);
                 }
             }
         }
@@ -256,12 +261,19 @@ impl Decision {
 }
 
 /// Where a charge stands before any store is asked.
-fn first_state(engine: &Engine, mut charge: Charge) -> Pending {
-    if let Some(error) = charge.lookup_error.take() {
+fn first_state(engine: &Engine, charge: Charge, purpose: Purpose) -> Pending {
+    if let Some(error) = charge.lookup.error().cloned() {
         engine.problems.store_error(&error);
-        let mut pending = Pending::new(charge, State::FailedOpen);
-        policy::apply(engine, &mut pending, error);
-        return pending;
+        if policy::has_failed_lookup(&charge.lookup) {
+            let mut pending = Pending::new(charge, State::FailedOpen);
+            policy::apply(engine, &mut pending, error, purpose);
+            return pending;
+        }
+    }
+    if let (Purpose::TryOutgoing, Some(remote)) = (purpose, engine.remote_for(&charge))
+        && engine.policy_of(&charge.limit) == FailurePolicy::Local
+    {
+        remote.recovery.note_call(&charge.limit);
     }
     let state = if charge.quota().is_unlimited() {
         State::Unlimited

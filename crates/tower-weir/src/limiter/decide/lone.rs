@@ -25,7 +25,7 @@ use crate::{
 /// Whether one operation of one store decides the charge.
 pub(super) fn is_plain(charge: &Charge) -> bool {
     let quota = charge.quota();
-    charge.lookup_error.is_none()
+    charge.lookup.error().is_none()
         && !quota.is_unlimited()
         && !quota.is_concurrent()
         && charge.limit.scope() != Scope::Leased

@@ -22,6 +22,8 @@ pub(super) struct Pending {
     pub(super) state: State,
     /// Why the charge went to its failure policy, if it did.
     pub(super) error: Option<StoreError>,
+    /// Whether Redis may have charged it without answering.
+    pub(super) is_in_doubt: bool,
     /// The slots that it has asked for or holds.
     pub(super) slot: Option<Box<Slot>>,
 }
@@ -51,7 +53,7 @@ pub(super) enum Turn {
 
 impl Pending {
     pub(super) fn new(charge: Charge, state: State) -> Self {
-        Self { charge, state, error: None, slot: None }
+        Self { charge, state, error: None, is_in_doubt: false, slot: None }
     }
 
     pub(super) fn takes_slots(&self) -> bool {

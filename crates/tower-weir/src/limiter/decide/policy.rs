@@ -1,26 +1,87 @@
-//! What becomes of a charge that could not be checked.
+//! What becomes of a charge that Redis did not decide, or whose lookup failed.
 
-use super::pending::{Pending, State, Turn};
+use super::{
+    pending::{Pending, State, Turn},
+    report::Purpose,
+};
 use crate::{
-    limiter::engine::Engine,
-    model::{FailurePolicy, StoreError, StoreErrorKind},
+    algorithm::Reading,
+    limiter::{account::Account, engine::Engine, outcome::DecidedBy},
+    model::{FailurePolicy, LookupState, StoreError, StoreErrorKind},
+    store::Operation,
 };
 
-pub(super) fn apply(engine: &Engine, pending: &mut Pending, error: StoreError) {
-    let charge = &mut pending.charge;
-    let (quota, share) = (charge.quota(), charge.quota().share(engine.instances));
-    let could_fit = quota.could_fit(charge.cost);
-    pending.state = match engine.policy_of(&charge.limit) {
+pub(super) fn apply(engine: &Engine, pending: &mut Pending, error: StoreError, purpose: Purpose) {
+    let (quota, cost) = (pending.charge.quota(), pending.charge.cost);
+    pending.state = match engine.policy_of(&pending.charge.limit) {
         FailurePolicy::Closed => State::FailedClosed,
         _ if quota.is_unlimited() => State::FailedOpen,
         // Load alone must not open the gate, and what can never fit needs no store to deny.
-        FailurePolicy::Open if error.kind() != StoreErrorKind::Overloaded && could_fit => State::FailedOpen,
-        // It is too large only for this instance's share, so the client should try again later.
-        _ if could_fit && !share.could_fit(charge.cost) => State::FailedClosed,
-        _ => {
-            charge.limit = charge.limit.with_quota(share);
-            State::Waiting(Turn::Memory)
+        FailurePolicy::Open if error.kind() != StoreErrorKind::Overloaded && quota.could_fit(cost) => {
+            State::FailedOpen
         }
+        _ => locally(engine, pending, purpose),
     };
     pending.error = Some(error);
+}
+
+/// The local policy.
+fn locally(engine: &Engine, Pending { charge, is_in_doubt, .. }: &mut Pending, purpose: Purpose) -> State {
+    let (quota, cost, remote) = (charge.quota(), charge.cost, engine.remote_for(charge));
+    let is_outgoing = purpose == Purpose::TryOutgoing;
+    let callers = remote.filter(|_| is_outgoing).map_or(1, |remote| remote.recovery.callers(&charge.limit));
+    let instances = engine.instances.max(callers);
+    let share = quota.share(instances);
+    if quota.could_fit(cost) && !share.could_fit(cost) && (!is_outgoing || quota.is_concurrent()) {
+        // It is too large only for this instance's share, so the client should try again later.
+        return State::FailedClosed;
+    }
+
+    if let Some(remote) = remote {
+        let standing = remote.standing();
+        // After a failed lookup the quota is only a guess, so the key's usage in Redis must not be held to it.
+        if quota.is_long_window() && !has_failed_lookup(&charge.lookup) {
+            // Another service's limit must hold, so the parts of it are rounded down.
+            let part = |left: u64| if is_outgoing { left / instances } else { left.div_ceil(instances) };
+            let account = if *is_in_doubt { Account::InDoubt } else { Account::Backlog };
+            return decided(standing.charge_long(charge, part, *is_in_doubt), account);
+        }
+        if let Some(reading) = standing.refusal(charge) {
+            return State::Read(reading, DecidedBy::Local);
+        }
+        standing.counts_in_memory(charge);
+    }
+    if is_outgoing && instances > 1 && quota.could_fit(cost) && !quota.is_concurrent() {
+        let paced = charge.limit.with_quota(quota.paced(instances, cost));
+        let (admitted, reading) =
+            engine.memory.run_one(Operation::Charge, &charge.clone().under(paced.clone()));
+        return decided((admitted, Reading { taken: 0, ..reading }), Account::Paced(paced));
+    }
+    charge.limit = charge.limit.with_quota(share);
+    State::Waiting(Turn::Memory)
+}
+
+/// Owes Redis what came of a charge that the local policy has had decided in memory.
+pub(super) fn after_memory(engine: &Engine, Pending { charge, state, error, .. }: &mut Pending) {
+    let Some(remote) = engine.remote_for(charge).filter(|_| error.is_some()) else { return };
+    match (state, &charge.lookup) {
+        (State::Paid(_, account), LookupState::QuotaFailed(_)) if charge.quota().is_long_window() => {
+            remote.standing().owe(Operation::Force, charge);
+            remote.recovery.keep_running();
+            *account = Account::MemoryAndBacklog;
+        }
+        // A block under a guessed quota stays here, or a failed lookup would lock a paying customer out everywhere.
+        (State::Read(reading, _), lookup) if reading.blocked > 0 && !has_failed_lookup(lookup) => {
+            remote.standing().start_block(charge, reading.blocked);
+        }
+        _ => {}
+    }
+}
+
+pub(super) fn has_failed_lookup(lookup: &LookupState) -> bool {
+    matches!(lookup, LookupState::KeyFailed(_) | LookupState::QuotaFailed(_))
+}
+
+fn decided((admitted, reading): (bool, Reading), account: Account) -> State {
+    if admitted { State::Paid(reading, account) } else { State::Read(reading, DecidedBy::Local) }
 }

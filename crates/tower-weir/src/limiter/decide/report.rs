@@ -14,6 +14,14 @@ pub(crate) enum Purpose {
     Shadow,
     /// A waiter asks whether it is its turn, so being over the quota is no denial.
     Try,
+    /// The same, for a call that goes out.
+    TryOutgoing,
+}
+
+impl Purpose {
+    pub(super) fn is_a_try(self) -> bool {
+        matches!(self, Self::Try | Self::TryOutgoing)
+    }
 }
 
 pub(crate) fn report(charge: &Charge, reading: &Reading, outcome: Outcome, purpose: Purpose) {

@@ -11,8 +11,10 @@ use std::{sync::Arc, time::Duration};
 use self::stock::{Order, SHARE, Stock, term};
 pub(super) use self::units::Lease;
 use super::{
+    outbox,
+    outbox::{Outbox, Priority, Ticket},
     remote::Remote,
-    settle::{Outbox, Priority, Ticket, outbox, settlement},
+    settle::settlement,
 };
 use crate::{
     algorithm::Reading,

@@ -61,6 +61,12 @@ impl Allowed {
         self.0.receipt.error.as_ref()
     }
 
+    /// Whether a call went to Redis and got no answer, so that Redis may or may not have charged the request. Weir does
+    /// not charge it again.
+    pub fn is_in_doubt(&self) -> bool {
+        self.0.receipt.is_in_doubt
+    }
+
     /// Whether dropping the last clone may free slots.
     pub(crate) fn may_hold_slots(&self) -> bool {
         // A shadow rule's plan is not known yet.

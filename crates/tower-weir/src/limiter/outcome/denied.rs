@@ -11,7 +11,10 @@ use crate::model::StoreError;
 /// enclosing [`RateLimitLayer`](crate::RateLimitLayer) renders an axum handler's as it does its own. For a
 /// response of your own, return `(denied.status(), denied, body)` in axum, or call [`add_to`](Self::add_to).
 #[derive(Clone, Debug)]
-pub struct Denied(Arc<Reason>);
+pub struct Denied {
+    reason: Arc<Reason>,
+    is_in_doubt: bool,
+}
 
 #[derive(Debug)]
 enum Reason {
@@ -21,11 +24,20 @@ enum Reason {
 
 impl Denied {
     pub(crate) fn over_quota(usages: SmallVec<[Usage; 1]>) -> Self {
-        Self(Arc::new(Reason::OverQuota(usages)))
+        Self { reason: Arc::new(Reason::OverQuota(usages)), is_in_doubt: false }
     }
 
     pub(crate) fn unavailable(error: StoreError) -> Self {
-        Self(Arc::new(Reason::Unavailable(error)))
+        Self { reason: Arc::new(Reason::Unavailable(error)), is_in_doubt: false }
+    }
+
+    pub(crate) fn in_doubt(self, is_in_doubt: bool) -> Self {
+        Self { is_in_doubt, ..self }
+    }
+
+    /// Whether a call went to Redis and got no answer, so that Redis may have charged the request all the same.
+    pub fn is_in_doubt(&self) -> bool {
+        self.is_in_doubt
     }
 
     /// The shortest wait after which the same request is admitted, if nothing else arrives. `None`
@@ -41,7 +53,7 @@ impl Denied {
 
     /// Every limit that was asked, whether it had room or not.
     pub fn usages(&self) -> impl Iterator<Item = &Usage> + Clone {
-        match &*self.0 {
+        match &*self.reason {
             Reason::OverQuota(usages) => usages.iter(),
             Reason::Unavailable(_) => [].iter(),
         }
@@ -49,7 +61,7 @@ impl Denied {
 
     /// Why the store is unavailable. `None` if the request is over a quota.
     pub fn store_error(&self) -> Option<&StoreError> {
-        match &*self.0 {
+        match &*self.reason {
             Reason::OverQuota(_) => None,
             Reason::Unavailable(error) => Some(error),
         }

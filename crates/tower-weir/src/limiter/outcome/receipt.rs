@@ -25,6 +25,7 @@ pub(crate) struct Receipt {
     any_failed_open: bool,
     /// The first failure that sent a charge to its policy.
     pub(crate) error: Option<StoreError>,
+    pub(crate) is_in_doubt: bool,
 }
 
 struct Payment {
@@ -52,7 +53,15 @@ impl Receipt {
 
     #[inline]
     fn with_payments(engine: Arc<Engine>, payments: SmallVec<[Payment; 1]>) -> Self {
-        Self { engine, payments, slots: Vec::new(), unpaid: Vec::new(), any_failed_open: false, error: None }
+        Self {
+            engine,
+            payments,
+            slots: Vec::new(),
+            unpaid: Vec::new(),
+            any_failed_open: false,
+            error: None,
+            is_in_doubt: false,
+        }
     }
 
     pub(crate) fn add_payment(&mut self, charge: Charge, reading: Reading, account: Account) {

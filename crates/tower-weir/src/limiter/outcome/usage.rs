@@ -72,7 +72,7 @@ impl Usage {
     /// it. Give 0.8 to warn a customer at 80%.
     ///
     /// In a fixed window or a billing period, that is true for at most one in the whole fleet, unless a refund
-    /// takes the key below the share again. It is never true for units from a lease.
+    /// takes the key below the share again. It is never true for units from a lease, or for those admitted during an outage.
     pub fn crossed(&self, share: f64) -> bool {
         let reaches = |used: u64| used as f64 / self.charge.quota().burst() as f64 >= share;
         reaches(self.used()) && !reaches(self.used().saturating_sub(self.reading.taken))
@@ -132,7 +132,11 @@ impl Usage {
 impl DecidedBy {
     pub(crate) fn of(account: &Account) -> Self {
         match account {
-            Account::Memory => Self::Local,
+            Account::Memory
+            | Account::Backlog
+            | Account::InDoubt
+            | Account::MemoryAndBacklog
+            | Account::Paced(_) => Self::Local,
             Account::Redis => Self::Redis,
             Account::Lease(_) => Self::Lease,
         }

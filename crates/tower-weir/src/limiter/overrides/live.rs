@@ -3,9 +3,9 @@
 use std::{
     sync::{
         Arc, Weak,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use arc_swap::ArcSwap;
@@ -17,9 +17,9 @@ use super::{
 };
 use crate::{
     limiter::remote::Remote,
-    model::{Charge, Clock, StoreError},
+    model::{Charges, Clock, StoreError},
     observe::LogInterval,
-    store::redis::Background,
+    store::redis::Periodic,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -29,34 +29,34 @@ pub(crate) struct Overrides {
     /// The lock keeps an older read from replacing a newer one. In memory there is only the snapshot.
     redis: Option<(Arc<Remote>, Mutex<Stored>)>,
     clock: Clock,
-    poller: Background,
-    start: Instant,
-    /// When a request next makes sure that the poller runs, in seconds from the start.
-    next_check: AtomicU64,
+    poller: Periodic,
+    /// Whether the snapshot has any. Usually it has none, and then requests skip it.
+    has_any: AtomicBool,
 }
 
 impl Overrides {
     pub(crate) fn start(remote: Option<Arc<Remote>>, clock: Clock) -> Arc<Self> {
         let redis = remote.map(|remote| (remote.clone(), Mutex::new(Stored::new(&remote.store))));
-        let (snapshot, poller, next_check) = Default::default();
-        let overrides = Arc::new(Self { snapshot, redis, clock, poller, start: Instant::now(), next_check });
+        let (snapshot, poller, has_any) = Default::default();
+        let overrides = Arc::new(Self { snapshot, redis, clock, poller, has_any });
         overrides.keep_polling();
         overrides
     }
 
-    pub(crate) fn apply(self: &Arc<Self>, charge: Charge) -> Charge {
+    #[inline]
+    pub(crate) fn apply(self: &Arc<Self>, charges: &mut Charges) {
         self.keep_polling();
-        self.snapshot.load().apply(charge, || self.clock.wall_ms())
+        if self.has_any.load(Relaxed) {
+            let snapshot = self.snapshot.load();
+            *charges =
+                charges.drain(..).map(|charge| snapshot.apply(charge, || self.clock.wall_ms())).collect();
+        }
     }
 
-    /// The limiter may have been made outside a runtime, or the poller's runtime may have ended.
+    #[inline]
     fn keep_polling(self: &Arc<Self>) {
-        let second = self.start.elapsed().as_secs();
-        if self.redis.is_some()
-            && second >= self.next_check.load(Relaxed)
-            && self.poller.ensure(|| poll(Arc::downgrade(self))).is_ok()
-        {
-            self.next_check.store(second + 1, Relaxed);
+        if let Some((remote, _)) = &self.redis {
+            self.poller.ensure(&remote.store, || poll(Arc::downgrade(self)));
         }
     }
 
@@ -78,6 +78,7 @@ impl Overrides {
             ),
             _ => tracing::info!(live = live(&snapshot), "the live overrides have changed"),
         }
+        self.has_any.store(!snapshot.is_empty(), Relaxed);
         self.snapshot.store(Arc::new(snapshot));
         Ok(())
     }
@@ -86,6 +87,7 @@ impl Overrides {
     pub(crate) async fn write(&self, new: Override) -> Result<(), StoreError> {
         let now = self.clock.wall_ms();
         let Some((remote, stored)) = &self.redis else {
+            self.has_any.store(true, Relaxed);
             self.snapshot.rcu(|old| {
                 let kept = old
                     .all()
@@ -94,7 +96,7 @@ impl Overrides {
             });
             return Ok(());
         };
-        let mut stored = stored.lock().await;
+        let stored = stored.lock().await;
         for old in self.snapshot.load_full().all().filter(|one| one.is_forgotten(now)) {
             stored.forget(&remote.store, old).await?;
         }
@@ -108,7 +110,9 @@ impl Overrides {
 async fn poll(overrides: Weak<Overrides>) {
     let warning = LogInterval::new();
     while let Some(overrides) = overrides.upgrade() {
-        if let Err(error) = overrides.refresh().await
+        // While there are none, a failure costs nothing, and an outage has log lines of its own.
+        if let (Err(error), Some((_, stored))) = (overrides.refresh().await, &overrides.redis)
+            && stored.lock().await.exists
             && warning.is_due()
         {
             tracing::warn!(%error, "cannot read the live overrides; those that are known still apply");

@@ -67,6 +67,10 @@ impl Snapshot {
         self.by_key.values().flatten()
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.by_key.is_empty()
+    }
+
     fn find(&self, limit: &str, key: &Key) -> Option<&Override> {
         self.by_key.get(key)?.iter().find(|one| one.limit == limit)
     }
@@ -74,7 +78,7 @@ impl Snapshot {
     pub(crate) fn apply(&self, charge: Charge, now: impl FnOnce() -> u64) -> Charge {
         let Some(found) = self.find(charge.limit.name(), &charge.key) else { return charge };
         let limit = match now() {
-            now if found.is_live(now) => charge.limit.with_quota(found.quota),
+            now if found.is_live(now) => return charge.with_known_quota(found.quota),
             now if found.is_forgotten(now) => return charge,
             // What the override admitted was not borrowed, so it is no debt now. But a cost of 0 is denied only in
             // debt, and must still see that the quota has been overspent.

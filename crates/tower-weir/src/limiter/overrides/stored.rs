@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::snapshot::{Override, Snapshot};
 use crate::{
-    model::{Key, LATEST_MS, StoreError, identity},
-    store::redis::{RedisStore, SideConnection},
+    model::{Key, LATEST_MS, StoreError, StoreErrorKind, identity},
+    store::redis::RedisStore,
 };
 
 const VERSION: &str = "version";
@@ -18,24 +18,35 @@ const DELETE_IF_UNCHANGED: &str =
 
 pub(super) struct Stored {
     name: String,
-    /// It is dropped after an error, so that the next command finds its server afresh.
-    connection: Option<SideConnection>,
+    /// Whether the hash was there at the last look.
+    pub(super) exists: bool,
 }
 
 impl Stored {
     pub(super) fn new(store: &RedisStore) -> Self {
-        // A counter's name has a colon after the braces and another after that, so none can be this.
-        Self {
-            name: format!("{}{}}}:overrides", identity::redis_key_start(store.prefix()), Key::global()),
-            connection: None,
-        }
+        Self { name: identity::redis_key_beside(store.prefix(), &Key::global(), "overrides"), exists: false }
     }
 
+    /// Until there is a hash this asks only whether there is one, which the minimal ACL allows.
     pub(super) async fn version(&mut self, store: &RedisStore) -> Result<Option<String>, StoreError> {
-        self.query(store, cmd("HGET").arg(&self.name).arg(VERSION)).await
+        if !self.exists {
+            self.exists = store.query(&Key::global(), cmd("EXISTS").arg(&self.name)).await?;
+            if !self.exists {
+                return Ok(None);
+            }
+        }
+        let version: Result<Option<String>, _> =
+            self.query(store, cmd("HGET").arg(&self.name).arg(VERSION)).await;
+        if version.as_ref().is_ok_and(Option::is_none) {
+            self.exists = false;
+        } else if version.as_ref().is_err_and(|error| error.kind() == StoreErrorKind::Auth) {
+            // Deleting the hash ends the complaints of an instance that may not read it.
+            self.exists = store.query(&Key::global(), cmd("EXISTS").arg(&self.name)).await?;
+        }
+        version
     }
 
-    pub(super) async fn read(&mut self, store: &RedisStore) -> Result<Snapshot, StoreError> {
+    pub(super) async fn read(&self, store: &RedisStore) -> Result<Snapshot, StoreError> {
         let mut fields: HashMap<String, String> = self.query(store, cmd("HGETALL").arg(&self.name)).await?;
         let version = fields.remove(VERSION);
         let read = |(field, value): (&String, &String)| {
@@ -52,27 +63,22 @@ impl Stored {
         Ok(Snapshot::new(version, fields.iter().filter_map(read)))
     }
 
-    pub(super) async fn write(&mut self, store: &RedisStore, one: &Override) -> Result<(), StoreError> {
+    pub(super) async fn write(&self, store: &RedisStore, one: &Override) -> Result<(), StoreError> {
         let version = format!("{:032x}", fastrand::u128(..));
         self.query(store, cmd("HSET").arg(&self.name).arg(&encode(one)).arg(VERSION).arg(version)).await
     }
 
-    pub(super) async fn forget(&mut self, store: &RedisStore, one: &Override) -> Result<(), StoreError> {
+    pub(super) async fn forget(&self, store: &RedisStore, one: &Override) -> Result<(), StoreError> {
         self.query(store, cmd("EVAL").arg(DELETE_IF_UNCHANGED).arg(1).arg(&self.name).arg(&encode(one))).await
     }
 
     async fn query<T: redis::FromRedisValue>(
-        &mut self,
+        &self,
         store: &RedisStore,
         command: &Cmd,
     ) -> Result<T, StoreError> {
-        let mut connection = SideConnection::to_owner(store, &Key::global(), self.connection.take()).await?;
-        let value = connection
-            .query(command)
-            .await
-            .map_err(|error| error.needing("live overrides need +hget +hgetall +hset +hdel"))?;
-        self.connection = Some(connection);
-        Ok(value)
+        let result = store.query(&Key::global(), command).await;
+        result.map_err(|error| error.needing("live overrides need +hget +hgetall +hset +hdel"))
     }
 }
 

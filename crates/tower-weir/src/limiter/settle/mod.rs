@@ -1,9 +1,5 @@
-//! Work that no request waits for. The `outbox` bounds it, and a `settlement` corrects a charge in Redis.
+//! Corrects a charge after the fact.
 
-pub(crate) mod outbox;
 pub(crate) mod settlement;
 
-pub(crate) use self::{
-    outbox::{Outbox, Priority, Ticket},
-    settlement::Settling,
-};
+pub(crate) use self::settlement::Settling;

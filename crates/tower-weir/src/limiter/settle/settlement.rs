@@ -1,18 +1,20 @@
 //! Corrects a charge in Redis after the fact.
 //!
-//! A settlement that certainly did not run is tried again until its window has ended. One that may have
-//! run is never sent again, because running it twice would be worse than losing it.
+//! A settlement that certainly did not run joins the backlog if it is for a long window, and is otherwise tried again
+//! until its window has ended. One that may have run is never sent again, because running it twice would be worse than losing it.
 
 use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use tokio::sync::oneshot;
 
-use super::outbox::{self, Outbox, Priority, Ticket};
 use crate::{
     algorithm::Reading,
-    limiter::remote::Remote,
+    limiter::{
+        outbox,
+        outbox::{Outbox, Priority, Ticket},
+        remote::Remote,
+    },
     model::{Algorithm, Charge, StoreError, StoreErrorKind},
-    observe::{Reason, metrics},
     store::{Operation, redis::Caller},
 };
 
@@ -56,9 +58,11 @@ struct Settlement {
 pub(crate) fn send(remote: &Arc<Remote>, outbox: &Outbox, operation: Operation, charge: Charge) -> Settling {
     let (first_try, result) = oneshot::channel();
     let loss = Some("too many are waiting for Redis".into());
-    let settlement = Settlement { remote: remote.clone(), operation, charge, loss };
+    let mut settlement = Settlement { remote: remote.clone(), operation, charge, loss };
     if let Some(ticket) = outbox.admit(Priority::Owed) {
         outbox::start(settlement.deliver(ticket, first_try), || remote.store.runtime());
+    } else if settlement.leave_to_backlog() {
+        settlement.loss = None;
     }
     Settling::Sent(FirstTry(result))
 }
@@ -81,10 +85,16 @@ impl Settlement {
             }
             let Err(error) = result else { break None };
             if may_have_run {
+                if self.operation == Operation::Force && self.charge.quota().is_long_window() {
+                    self.remote.standing().count_unsent(&self.charge, self.charge.cost as i64);
+                }
                 break Some(format!("it may have run, so it is not sent again: {error}").into());
             }
             if error.kind() == StoreErrorKind::BadKey {
                 break Some(error.to_string().into());
+            }
+            if self.leave_to_backlog() {
+                break None;
             }
             ticket.back_off(RETRY_INTERVAL).await;
             if self.remote.clock.steady_ms() >= window_ends {
@@ -93,6 +103,16 @@ impl Settlement {
         };
         // The loss is counted before the ticket tells a flush that the work is done.
         drop(self);
+    }
+
+    /// Says whether it is one that the backlog takes.
+    fn leave_to_backlog(&self) -> bool {
+        let is_long = self.charge.quota().is_long_window();
+        if is_long {
+            self.remote.standing().owe(self.operation, &self.charge);
+            self.remote.recovery.keep_running();
+        }
+        is_long
     }
 
     /// After this time, on the steady clock, the units that it corrects no longer count.
@@ -106,11 +126,7 @@ impl Settlement {
 impl Drop for Settlement {
     fn drop(&mut self) {
         if let Some(cause) = &self.loss {
-            metrics::settlement_lost();
-            let (limit, key) = (self.charge.limit.name(), &self.charge.key);
-            self.remote
-                .problems
-                .uncounted(Reason::SettlementLost, format_args!("limit {limit:?}, key {key}: {cause}"));
+            self.remote.problems.settlement_lost(&self.charge.limit, &self.charge.key, cause);
         }
     }
 }

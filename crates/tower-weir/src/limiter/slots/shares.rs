@@ -13,8 +13,9 @@ use tokio::{sync::Notify, time::timeout};
 
 use crate::{
     limiter::{
+        outbox,
+        outbox::{Outbox, Priority},
         remote::Remote,
-        settle::{Outbox, Priority, outbox},
     },
     model::{Charge, CounterId, Share, Statement},
     store::{

@@ -15,8 +15,8 @@ impl Limiter {
     /// Waits until `key` has room under `limit`, and then charges it one unit.
     ///
     /// Waiters are served in order within an instance. Dropping one costs nothing, so put a timeout around it if
-    /// you need one. It also waits out a leaky bucket's [delay](Allowed::delay). If Redis fails, the open policy
-    /// acts as the local one, so that no call goes out unthrottled.
+    /// you need one. It also waits out a leaky bucket's [delay](Allowed::delay). If Redis fails, the instances that
+    /// were lately making such calls divide the rate among them, under the open policy too.
     ///
     /// ```
     /// # use tower_weir::{Key, Limit, Limiter, Quota};

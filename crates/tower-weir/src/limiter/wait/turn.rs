@@ -60,13 +60,15 @@ impl Waiting<'_> {
             .iter()
             .map(|charge| Charge { limit: charge.limit.without_block(), ..charge.clone() })
             .collect();
+        let purpose =
+            if matches!(self.max_wait, MaxWait::Endless) { Purpose::TryOutgoing } else { Purpose::Try };
         let mut losses = 0;
         loop {
             while !self.waiter.has_its_turn() {
                 self.sleep(None).await?;
             }
             let asked = Instant::now();
-            let denied = match try_once(self.engine, tries.clone()).await {
+            let denied = match try_once(self.engine, tries.clone(), purpose).await {
                 Ok(receipt) => {
                     for usage in receipt.usages() {
                         self.waiter.leave(usage.charge.counter, Some(width_after(usage, asked.elapsed())));
@@ -186,7 +188,7 @@ impl Waiting<'_> {
 }
 
 /// Asks the store. If the caller is dropped meanwhile, whatever that charged is given back.
-async fn try_once(engine: &Arc<Engine>, charges: Charges) -> Result<Receipt, Denied> {
+async fn try_once(engine: &Arc<Engine>, charges: Charges, purpose: Purpose) -> Result<Receipt, Denied> {
     struct Unclaimed(Receipt);
 
     impl Drop for Unclaimed {
@@ -195,7 +197,7 @@ async fn try_once(engine: &Arc<Engine>, charges: Charges) -> Result<Receipt, Den
         }
     }
 
-    let decision = Decision::begin(engine.clone(), charges, Purpose::Try);
+    let decision = Decision::begin(engine.clone(), charges, purpose);
     let decided = async move { decision.finish().await.map(Unclaimed) };
     let mut unclaimed = engine.outbox.finish_if_dropped(decided).await?;
     Ok(std::mem::replace(&mut unclaimed.0, Receipt::new(engine.clone())))

@@ -17,7 +17,7 @@ pub(crate) enum Cycle {
 pub(crate) struct Edges(pub(crate) [i64; 4]);
 
 /// A fixed window, in milliseconds since the epoch.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Window {
     pub(crate) start: u64,
     pub(crate) end: u64,

@@ -19,6 +19,7 @@ pub use self::period::duration;
 pub use self::{algorithm::Algorithm, rate::Quota};
 pub(crate) use self::{
     bounds::{Bounds, MAX_UNITS},
+    cycle::Window,
     period::whole_ms,
     rate::MAX_DRAIN_MS,
 };

@@ -198,6 +198,12 @@ impl Quota {
         self.cycle.is_some()
     }
 
+    /// Whether the usage is followed through an outage, and recorded afterwards. Under any other quota that would
+    /// charge units at the wrong time, or not matter for long.
+    pub(crate) fn is_long_window(&self) -> bool {
+        self.follows_a_bill() || self.algorithm == Algorithm::FixedWindow && self.period_ms >= 3_600_000
+    }
+
     /// The fixed window that holds the time `at`.
     pub(crate) fn window(&self, at: u64) -> Window {
         let start = at - at % self.period_ms;
@@ -232,6 +238,16 @@ impl Quota {
     /// The lower rate and the lower burst of two quotas that have the same tag.
     pub(crate) fn stricter(self, other: Self) -> Self {
         Self { limit: self.limit.min(other.limit), burst: self.burst.min(other.burst), ..self }
+    }
+
+    /// One instance's part of the rate with its fractions, as a bucket that has room for `cost`. A window gets no
+    /// other burst, as a bucket would add that to the window's limit.
+    pub(crate) fn paced(self, instances: u64, cost: u64) -> Self {
+        // This keeps the period within what a tag can hold.
+        let instances = instances.min(10_000);
+        let burst = if self.algorithm == Algorithm::TokenBucket { self.burst / instances } else { 0 };
+        let period_ms = self.period_ms * instances;
+        Self { period_ms, burst: burst.max(cost).max(1), algorithm: Algorithm::TokenBucket, ..self }
     }
 
     /// One instance's part of the quota, rounded up.

@@ -103,6 +103,15 @@ pub(super) fn store_error(server: &str, error: &RedisError) -> StoreError {
     StoreError::new(kind, format!("Redis at {server}: {}{fix}", text(error)))
 }
 
+pub(super) fn is_refused_by_acl(error: &RedisError) -> bool {
+    mentions(error, &ACL_REFUSALS)
+}
+
+/// Whether the server would have refused any command just now.
+pub(super) fn is_passing(error: &RedisError) -> bool {
+    mentions(error, &BEFORE_ANY_WRITE)
+}
+
 /// Redis 6.2 reports what fails inside a script as a plain ERR, with the real code in the text.
 fn mentions(error: &RedisError, codes: &[&str]) -> bool {
     let text = text(error);

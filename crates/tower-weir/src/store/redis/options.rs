@@ -1,7 +1,7 @@
 use std::{
     sync::{
-        Once,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -9,7 +9,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
-use crate::model::Clock;
+use crate::{model::Clock, store::Listener};
 
 /// What all the servers of one store share.
 pub(crate) struct Options {
@@ -17,20 +17,30 @@ pub(crate) struct Options {
     pub(super) timeout: Duration,
     pub(super) queue_capacity: usize,
     pub(super) clock: Clock,
-    pub(super) setup_warning: Once,
-    /// The runtime that a driver last started on.
-    pub(super) runtime: Mutex<Option<Handle>>,
+    pub(super) listener: Arc<dyn Listener>,
+    /// The runtime that a driver last started on, and how many have started.
+    runtime: Mutex<Option<Handle>>,
+    driver_starts: AtomicU64,
     sharded: AtomicBool,
+    evicts: AtomicBool,
 }
 
 impl Options {
-    pub(crate) fn new(prefix: &str, timeout: Duration, queue_capacity: usize, clock: Clock) -> Self {
+    pub(crate) fn new(
+        prefix: &str,
+        timeout: Duration,
+        queue_capacity: usize,
+        clock: Clock,
+        listener: Arc<dyn Listener>,
+    ) -> Self {
         Self {
             prefix: prefix.to_owned(),
             timeout,
             queue_capacity,
             clock,
-            setup_warning: Once::new(),
+            listener,
+            driver_starts: AtomicU64::new(0),
+            evicts: AtomicBool::new(false),
             runtime: Mutex::new(None),
             sharded: AtomicBool::new(false),
         }
@@ -39,6 +49,29 @@ impl Options {
     /// Whether different keys may be on different shards, and so cannot share a script.
     pub(super) fn is_sharded(&self) -> bool {
         self.sharded.load(Relaxed)
+    }
+
+    /// Whether a server may evict our keys.
+    pub(super) fn evicts(&self) -> bool {
+        self.evicts.load(Relaxed)
+    }
+
+    /// Says whether that is news.
+    pub(super) fn set_evicts(&self) -> bool {
+        !self.evicts.swap(true, Relaxed)
+    }
+
+    pub(super) fn driver_has_started(&self) {
+        *self.runtime.lock() = Handle::try_current().ok();
+        self.driver_starts.fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn driver_starts(&self) -> u64 {
+        self.driver_starts.load(Relaxed)
+    }
+
+    pub(super) fn runtime(&self) -> Option<Handle> {
+        self.runtime.lock().clone()
     }
 
     pub(super) fn set_sharded(&self) {

@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::{BoxFuture, Either, FutureExt};
+use redis::{Cmd, FromRedisValue};
 use tokio::{runtime::Handle, time::Instant};
 
 #[cfg(feature = "cluster")]
@@ -12,16 +13,19 @@ use super::topology::Cluster;
 #[cfg(feature = "sentinel")]
 use super::topology::Sentinel;
 use super::{
-    connect::{Connector, Endpoint, Location, RedisConfig},
+    connect::{Connector, Endpoint, Location, RedisConfig, facts::Info},
     driver::{Caller, Job, Server, ServerHealth, probe},
     failure::Failure,
     options::Options,
+    primary::Primary,
 };
 use crate::{
     model::{Charges, ConfigError, Diagnostic, Key, StoreError, StoreErrorKind},
     observe::LogInterval,
     store::{Answer, Operation},
 };
+
+const MAX_REDIRECTIONS: usize = 8;
 
 pub(crate) struct RedisStore {
     topology: Topology,
@@ -85,7 +89,21 @@ impl RedisStore {
 
     /// A runtime for work that starts on a plain thread.
     pub(crate) fn runtime(&self) -> Option<Handle> {
-        self.options.runtime.lock().clone()
+        self.options.runtime()
+    }
+
+    pub(super) fn driver_starts(&self) -> u64 {
+        self.options.driver_starts()
+    }
+
+    /// Whether a server evicts keys, or none has been asked yet.
+    pub(crate) fn may_evict(&self) -> bool {
+        self.options.evicts()
+            || self.servers().iter().all(|server| *server.shared.info.lock() == Info::Unasked)
+    }
+
+    pub(crate) fn set_evicts(&self) {
+        self.options.set_evicts();
     }
 
     /// Whether charges can share a script only if they have the same key.
@@ -167,20 +185,55 @@ impl RedisStore {
         &self.options.prefix
     }
 
-    /// The primary that holds `key`. It is found by a read, which follows redirections and has the map renewed.
-    pub(super) async fn server_for(&self, key: &Key) -> Result<Arc<Server>, StoreError> {
+    /// Sends a command other than the script, on a name in the Cluster slot of `key`. It must be safe to send twice.
+    #[cfg_attr(not(feature = "cluster"), allow(unused_mut, unused_variables))]
+    pub(crate) async fn query<T: FromRedisValue>(&self, key: &Key, command: &Cmd) -> Result<T, StoreError> {
+        let (Primary(mut server), mut is_asking) = (self.primary_for(key).await?, false);
+        for _ in 0..MAX_REDIRECTIONS {
+            let address;
+            (address, is_asking) = match server.query(command, is_asking).await {
+                Err(Failure::Moved(address)) => (address, false),
+                Err(Failure::Ask(address)) => (address, true),
+                result => return result.map_err(Failure::into_error),
+            };
+            #[cfg(feature = "cluster")]
+            if let Some(next) = self.cluster().and_then(|cluster| cluster.follow(key, address)) {
+                server = next;
+                continue;
+            }
+            if let Failure::NotRun(error) = self.met_a_cluster() {
+                return Err(error);
+            }
+            (Primary(server), is_asking) = (self.primary_for(key).await?, false);
+        }
+        Err(Failure::Rerouted.into_error())
+    }
+
+    /// Every primary that is known so far.
+    pub(crate) fn primaries(&self) -> Vec<Primary> {
+        self.servers().into_iter().map(Primary).collect()
+    }
+
+    pub(crate) async fn primary_for(&self, key: &Key) -> Result<Primary, StoreError> {
+        if self.known_server_for(key).is_none() {
+            self.discover().await?;
+        }
+        self.known_server_for(key).map(Primary).ok_or_else(|| Failure::Rerouted.into_error())
+    }
+
+    /// Finds the primaries, by a read that follows redirections.
+    pub(crate) async fn discover(&self) -> Result<(), StoreError> {
         let deadline = Instant::now() + self.timeout().max(Duration::from_secs(2));
-        let read = || self.run(Operation::Peek, probe::charges(key.clone()), deadline, Caller::Background);
+        let read = || self.run(Operation::Peek, probe::charges(Key::global()), deadline, Caller::Background);
         let result = match read().await {
             Err(Failure::Rerouted) => read().await,
             other => other,
         };
-        result.map_err(Failure::into_error)?;
-        self.known_server_for(key).ok_or_else(|| Failure::Rerouted.into_error())
+        result.map(drop).map_err(Failure::into_error)
     }
 
     #[cfg_attr(not(feature = "cluster"), allow(unused_variables))]
-    pub(super) fn known_server_for(&self, key: &Key) -> Option<Arc<Server>> {
+    fn known_server_for(&self, key: &Key) -> Option<Arc<Server>> {
         #[cfg(feature = "cluster")]
         if let Some(cluster) = self.cluster() {
             return cluster.owner(key);
@@ -189,7 +242,7 @@ impl RedisStore {
     }
 
     /// The primaries that are known so far.
-    pub(super) fn servers(&self) -> Vec<Arc<Server>> {
+    fn servers(&self) -> Vec<Arc<Server>> {
         #[cfg(feature = "cluster")]
         if let Some(cluster) = self.cluster() {
             return cluster.servers();
@@ -237,16 +290,6 @@ impl RedisStore {
             return "Sentinel";
         }
         if self.is_sharded() { "one endpoint with shards behind it" } else { "standalone" }
-    }
-
-    /// What each primary says about itself.
-    #[cfg(feature = "toml")]
-    pub(crate) async fn facts(&self) -> Vec<(String, Result<super::connect::facts::Facts, StoreError>)> {
-        let mut facts = Vec::new();
-        for server in self.servers() {
-            facts.push((server.shared.name.clone(), super::connect::facts::read(&server.connector).await));
-        }
-        facts
     }
 
     /// Takes the credentials and certificates of `config`, for each server that it names too.

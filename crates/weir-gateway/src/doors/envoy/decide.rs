@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use tower_weir::{Charge, DecidedBy, Key, Limit, Limiter, StoreError, Usage, internal};
+use tower_weir::{Charge, DecidedBy, Key, Limit, Limiter, Usage, internal};
 
 use super::{
     messages::{CurrentLimit, Descriptor, Entry, OK, OVER_LIMIT, OwnLimit, Request, Response, Status},
@@ -22,12 +22,6 @@ pub(super) enum Failure {
     BadRequest(String),
     /// Envoy's `failure_mode_deny` decides what becomes of the request.
     Store,
-}
-
-impl From<StoreError> for Failure {
-    fn from(_: StoreError) -> Self {
-        Self::Store
-    }
 }
 
 pub(super) struct Decider {
@@ -88,22 +82,26 @@ impl Decider {
 
     async fn count(&self, rule: &Rule, charge: Charge, is_refund: bool) -> Result<Counted, Failure> {
         if is_refund {
-            let usage = self
-                .limiter
-                .refund([charge])
-                .await?
-                .pop()
-                .filter(|usage| !usage.limit().quota().is_unlimited());
+            let usage = match self.limiter.refund([charge.clone()]).await {
+                Ok(mut usages) => usages.pop().filter(|usage| !usage.limit().quota().is_unlimited()),
+                // The refund is kept for Redis. Asking for nothing has the failure policy say what to answer meanwhile.
+                Err(_) => Box::pin(self.count(rule, charge.cost(0), false)).await?.usage,
+            };
             return Ok(Counted { usage, is_over: false });
         }
-        let is_in_outage = |usage: &Usage| self.uses_redis && usage.decided_by() == DecidedBy::Local;
+        // Only for a long window does the local policy take units that do not fit, and bring them to Redis.
+        let keeps_no_debt = |usage: &Usage| {
+            self.uses_redis
+                && usage.decided_by() == DecidedBy::Local
+                && !internal::is_long_window(usage.limit().quota())
+        };
         let denied = match self.limiter.check_all([charge.clone()]).await {
             Ok(allowed) if allowed.decided_by() == DecidedBy::FailurePolicy => return Err(Failure::Store),
             Ok(allowed) => {
                 let usage = allowed.usages().next().cloned();
-                // The local policy keeps no debt, so a budget with nothing left counts as overspent.
+                // Without debt, a budget with nothing left counts as overspent.
                 let is_spent =
-                    |usage: &Usage| is_in_outage(usage) && usage.cost() == 0 && usage.remaining() == 0;
+                    |usage: &Usage| keeps_no_debt(usage) && usage.cost() == 0 && usage.remaining() == 0;
                 return Ok(Counted { is_over: usage.as_ref().is_some_and(is_spent), usage });
             }
             Err(denied) => denied,
@@ -113,8 +111,12 @@ impl Decider {
         // A token budget is told the real cost afterwards. If a cost that does not fit were not counted, the budget
         // would never be used up.
         if rule.counts_denied && !is_blocked {
-            if !is_in_outage(&usage) {
-                drop(self.limiter.record([charge]));
+            if !keeps_no_debt(&usage) {
+                let recorded = self.limiter.record([charge]);
+                // In an outage the units count here only once Redis has failed to take them.
+                if usage.decided_by() == DecidedBy::Local {
+                    drop(recorded.await);
+                }
             } else if usage.remaining() > 0 {
                 drop(self.limiter.check_all([charge.cost(usage.remaining())]).await);
             }

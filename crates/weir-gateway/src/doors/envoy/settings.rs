@@ -25,7 +25,7 @@ const SWITCHES: [&str; 5] = [
 
 #[derive(Default)]
 pub(crate) struct Settings {
-    pub(super) domains: Domains,
+    pub(crate) domains: Domains,
     pub(super) is_shadow: bool,
     pub(super) is_quota: bool,
     pub(super) sends_metadata: bool,

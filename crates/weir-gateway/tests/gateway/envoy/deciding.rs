@@ -161,7 +161,7 @@ async fn the_commands_work_on_these_limits_and_no_value_becomes_a_label() {
         yearly(1),
         yearly(9)
     );
-    let text = format!("admin = '127.0.0.1:0'\n{}{}overrides = true", super::SECTION, store(&redis));
+    let text = format!("admin = '127.0.0.1:0'\n{}{}", super::SECTION, store(&redis));
     let folder = crate::folder_with(&[("weir.toml", &text), ("rules/d.yaml", &super::yaml(&descriptors))]);
     let mut service = Gateway::in_folder(folder, |_| {});
     let admin = Site::new(service.process.address_after("serving /metrics"));
@@ -214,4 +214,28 @@ async fn a_key_so_long_that_it_is_hashed_has_the_quota_of_the_descriptor_without
     assert_eq!(top[0]["at_limit"], 1);
     let line = format!("inspect d/u --stored {}", top[0]["top"][0]["key"].as_str().unwrap());
     service.command(&line).says(0, &["0 of 1 remaining"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn by_default_a_budget_holds_through_an_outage_and_its_hits_and_refunds_arrive() {
+    let mut redis = Redis::durable();
+    let service = service(&format!("- {{ key: a, {} }}", yearly(100)), &store(&redis));
+    assert_eq!(spend(&service, "a=1", json!({ "hitsAddend": 90 })).await, (200, 10));
+    redis.process.kill();
+    weir_tests::until("the outage is known", async || {
+        ask(&service, &["a=other"]).await;
+        service.process.output().contains("unavailable")
+    })
+    .await;
+    let refund = json!({ "hitsAddend": 5, "isNegativeHits": true });
+    for (fields, expected) in
+        [(refund, (200, 15)), (json!({ "hitsAddend": 12 }), (200, 3)), (json!({ "hitsAddend": 8 }), (429, 0))]
+    {
+        assert_eq!(spend(&service, "a=1", fields).await, expected);
+    }
+    redis.restart();
+    weir_tests::until("Redis has it all", async || {
+        service.command("inspect d/a 1").out.contains("5 in debt")
+    })
+    .await;
 }

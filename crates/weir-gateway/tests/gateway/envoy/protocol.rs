@@ -58,7 +58,8 @@ async fn grpc_has_envoys_field_numbers() {
 
 #[tokio::test]
 async fn a_bad_request_and_a_failed_store_are_grpc_errors() {
-    let service = service(DAILY, &format!("[store]\nurl = 'redis://127.0.0.1:{}'", free_port()));
+    let service =
+        service(DAILY, &format!("[store]\nurl = 'redis://127.0.0.1:{}'\non_failure = 'open'", free_port()));
     for (message, code) in
         [(&field(1, b"d")[..], "3"), (&request(b"a", &[])[3..], "3"), (&request(b"a", &[]), "14")]
     {

@@ -56,7 +56,7 @@ impl RedisConfig {
     /// One server: `redis://user:password@host:6379/0`, `unix:///run/redis.sock`, or with the `tls`
     /// feature `rediss://host:6380`. The options `ssl`, `db`, `username`, `password` and `protocol` are read.
     ///
-    /// If the server turns out to be a node of a Cluster, the `cluster` feature follows that.
+    /// If the server turns out to be a node of a Cluster, Weir follows that.
     pub fn url(url: impl Into<String>) -> Self {
         Self::new(Location::Url(url.into()))
     }
@@ -136,8 +136,8 @@ impl RedisConfig {
 
     /// Says that there are shards behind this one endpoint, so that different keys never share a script.
     ///
-    /// Weir finds that out by itself from a server that answers CROSSSLOT. Set it for a proxy that sends
-    /// a whole script to the shard of its first key without an error, as twemproxy does.
+    /// Weir finds that out by itself from a server that answers CROSSSLOT, or does not answer INFO as Redis does. Set it
+    /// for a proxy that does neither, and sends a whole script to the shard of its first key.
     #[must_use]
     pub fn sharded(mut self) -> Self {
         self.sharded = true;

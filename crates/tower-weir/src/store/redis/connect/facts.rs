@@ -1,26 +1,34 @@
-//! What a server says about itself, and the warnings that follow from it.
+//! What a server says about itself, and what follows from that.
 
-use std::{sync::Arc, time::SystemTime};
+use parking_lot::Mutex;
+use redis::{Cmd, FromRedisValue, RedisResult, cmd};
 
-use super::{connector::Connector, endpoint::CONNECT_TIMEOUT};
+use super::{
+    connector::{Connection, Connector},
+    endpoint::CONNECT_TIMEOUT,
+};
 use crate::{
-    model::{StoreError, StoreErrorKind},
+    model::{Key, StoreError, identity},
     store::redis::{
-        failure::{store_error, timed_out},
+        failure::{is_passing, is_refused_by_acl, store_error, timed_out},
         options::Options,
     },
 };
 
-/// The reply to `INFO`.
-pub(crate) struct Facts {
-    info: String,
-    #[cfg_attr(not(feature = "toml"), allow(dead_code))]
-    pub(crate) read_at: SystemTime,
+/// Whether a server answers `INFO`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Info {
+    Unasked,
+    Answered,
+    Withheld,
 }
+
+/// The reply to `INFO`.
+pub(crate) struct Facts(pub(crate) String);
 
 impl Facts {
     pub(crate) fn get(&self, field: &str) -> Option<&str> {
-        self.info.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))
+        self.0.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))
     }
 
     /// The eviction policy, if it can take our keys.
@@ -30,40 +38,75 @@ impl Facts {
     }
 }
 
-/// Uses a connection of its own, because a proxy may hang up on a command that it does not know. A pool does not get
-/// it back: if the server was demoted meanwhile, it would be the one connection that the driver could not evict.
-pub(crate) async fn read(connector: &Connector) -> Result<Facts, StoreError> {
-    let (mut connection, name) = (connector.connect().await?, connector.to_string());
-    let info = redis::cmd("INFO");
-    let reply = tokio::time::timeout(CONNECT_TIMEOUT, info.query_async(&mut connection.client)).await;
-    let info = reply.map_err(|_| timed_out(&name))?.map_err(|error| store_error(&name, &error))?;
-    Ok(Facts { info, read_at: SystemTime::now() })
+/// Connects, and the first time finds out what kind of server this is. That must come before any script, as a proxy
+/// with shards behind it runs a script on the shard of its first key, and so miscounts the others without an error.
+pub(crate) async fn connect(
+    connector: &Connector,
+    info: &Mutex<Info>,
+    options: &Options,
+) -> Result<Connection, StoreError> {
+    let (mut connection, server) = (connector.connect().await?, connector.to_string());
+    if *info.lock() != Info::Unasked {
+        return Ok(connection);
+    }
+    // A proxy hangs up on INFO or does not know it. A Redis that is just stopping hangs up too, so this takes
+    // several tries, with a command that works between them.
+    for _ in 0..2 {
+        match ask(&mut connection, &cmd("INFO"), &server).await? {
+            Ok(text) => {
+                review(&Facts(text), &server, options);
+                *info.lock() = Info::Answered;
+                return Ok(connection);
+            }
+            Err(error) if is_refused_by_acl(&error) => {
+                *info.lock() = Info::Withheld;
+                return Ok(connection);
+            }
+            Err(error) if is_passing(&error) => return Err(store_error(&server, &error)),
+            Err(_) => connection = connector.connect().await?,
+        }
+        let name = identity::redis_key_beside(&options.prefix, &Key::global(), "marker");
+        match ask::<redis::Value>(&mut connection, cmd("EXISTS").arg(name), &server).await? {
+            Err(error) if error.redirect_node().is_none() => return Err(store_error(&server, &error)),
+            _ => {}
+        }
+    }
+    assume_shards(&server, options);
+    *info.lock() = Info::Withheld;
+    Ok(connection)
 }
 
-/// Warns once for each store if a server may evict our keys, or looks like a proxy.
-pub(crate) async fn warn(connector: Arc<Connector>, options: Arc<Options>) {
-    let server = connector.to_string();
-    match read(&connector).await {
-        Ok(facts) => {
-            let Some(policy) = facts.evicts_by() else { return };
-            options.setup_warning.call_once(|| {
-                tracing::warn!(
-                    %server,
-                    policy,
-                    "Redis may evict limiter keys, which resets their quotas early; set maxmemory-policy to noeviction"
-                );
-            });
-        }
-        // An ACL may keep INFO from us, and a server that is slow says nothing of its kind.
-        Err(error) if matches!(error.kind(), StoreErrorKind::Auth | StoreErrorKind::Timeout) => {}
-        Err(_) if options.is_sharded() => {}
-        Err(error) => options.setup_warning.call_once(|| {
-            tracing::warn!(
-                %server,
-                %error,
-                "this endpoint does not answer INFO; if it is a proxy with shards behind it, such as twemproxy, \
-                 counts are wrong until you set `sharded = true`"
-            );
-        }),
+async fn ask<T: FromRedisValue>(
+    connection: &mut Connection,
+    command: &Cmd,
+    server: &str,
+) -> Result<RedisResult<T>, StoreError> {
+    tokio::time::timeout(CONNECT_TIMEOUT, command.query_async(&mut connection.client))
+        .await
+        .map_err(|_| timed_out(server))
+}
+
+fn review(facts: &Facts, server: &str, options: &Options) {
+    if facts.get("redis_version").or(facts.get("valkey_version")).is_none() {
+        assume_shards(server, options);
+    }
+    if let Some(policy) = facts.evicts_by()
+        && options.set_evicts()
+    {
+        tracing::warn!(
+            server,
+            policy,
+            "Redis may evict limiter keys, which resets their quotas early; set maxmemory-policy to noeviction"
+        );
+    }
+}
+
+fn assume_shards(server: &str, options: &Options) {
+    if !options.is_sharded() {
+        tracing::info!(
+            server,
+            "this endpoint looks like a proxy with shards behind it; each key gets its own script"
+        );
+        options.set_sharded();
     }
 }

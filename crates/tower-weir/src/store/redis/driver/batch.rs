@@ -14,7 +14,7 @@ use crate::{
     algorithm::Reading,
     model::{Charge, Clock, CounterId, Statement, StoreError},
     store::{
-        Answer, Operation,
+        Answer, Listener, Operation,
         redis::failure::{Failure, bad_key},
     },
 };
@@ -94,7 +94,7 @@ impl Batch {
                 && QuotaRecord::new(charge, position) == self.quotas[record.quota]
         };
         let equal = run.operation == job.operation
-            && !matches!(job.operation, Operation::Refund { .. })
+            && !matches!(job.operation, Operation::Refund { .. } | Operation::Late { .. })
             && run.charges.len() == job.charges.len()
             && job.charges.iter().zip(&run.charges).enumerate().all(is_same);
         equal.then_some(last_run)
@@ -157,9 +157,10 @@ impl Batch {
     }
 
     /// Answers the batch's jobs from Redis's `reply`. Gives `None` if that is not the script's.
-    pub(super) fn deliver(&self, reply: &Value, jobs: &mut [Queued]) -> Option<()> {
+    pub(super) fn deliver(&self, reply: &Value, jobs: &mut [Queued], listener: &dyn Listener) -> Option<()> {
         if self.is_reset {
             for index in self.jobs() {
+                listener.heard(Operation::Reset, &jobs[index].job.charges, &Answer::default());
                 jobs[index].reply(Ok(Answer::default()));
             }
             return Some(());
@@ -170,6 +171,9 @@ impl Batch {
             answers.clear();
             answers.resize_with(run.jobs.len(), Answer::default);
             let result = self.read_answers(run, &mut rows, &mut answers)?;
+            if let (Ok(()), Some(&index), Some(answer)) = (&result, run.jobs.last(), answers.last()) {
+                listener.heard(run.operation, &jobs[index].job.charges, answer);
+            }
             for (&index, answer) in run.jobs.iter().zip(answers.drain(..)) {
                 jobs[index].reply(result.clone().map(|()| answer).map_err(Failure::NotRun));
             }

@@ -88,6 +88,11 @@ impl Breaker {
         self.open.load(Relaxed)
     }
 
+    /// The latest error, during an outage.
+    pub(super) fn outage(&self) -> Option<StoreError> {
+        self.state.lock().outage.as_ref().map(|outage| outage.error.clone())
+    }
+
     /// Lets a request pass, or gives it the outage's latest error.
     pub(crate) fn admit(&self) -> Result<(), StoreError> {
         if !self.is_open() {

@@ -85,7 +85,7 @@ impl Call {
     }
 
     /// Answers the jobs from Redis's replies, of which there is one for each command.
-    pub(super) fn deliver(mut self, replies: Vec<Value>, server: &str) -> Delivered {
+    pub(super) fn deliver(mut self, replies: Vec<Value>, server: &str, options: &Options) -> Delivered {
         let (mut delivered, mut any_served) = (Delivered::default(), false);
         let mut replies = replies.into_iter();
         for batch in &self.batches {
@@ -101,7 +101,7 @@ impl Call {
                     delivered.hides_shards |= error.code() == "CROSSSLOT";
                     Failure::from_reply(server, &RedisError::from(error), batch.key_count())
                 }
-                Some(reply) if batch.deliver(&reply, &mut self.jobs).is_some() => {
+                Some(reply) if batch.deliver(&reply, &mut self.jobs, &*options.listener).is_some() => {
                     any_served = true;
                     continue;
                 }

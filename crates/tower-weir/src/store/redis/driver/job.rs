@@ -51,7 +51,14 @@ impl Job {
 
     /// Whether this corrects an earlier charge, and so matters even if nobody waits for it.
     pub(super) fn is_settlement(&self) -> bool {
-        matches!(self.operation, Operation::Force | Operation::Refund { .. })
+        matches!(self.operation, Operation::Force | Operation::Refund { .. } | Operation::Late { .. })
+    }
+
+    /// Whether the charges can be on different shards.
+    pub(super) fn has_several_keys(&self) -> bool {
+        self.charges
+            .split_first()
+            .is_some_and(|(first, rest)| rest.iter().any(|charge| charge.key != first.key))
     }
 }
 

@@ -19,6 +19,7 @@ mod queue;
 mod script;
 mod server;
 mod shared;
+mod side;
 mod silence;
 mod state;
 mod task;

@@ -97,6 +97,8 @@ impl Argument {
             Operation::Peek | Operation::Reset => (1, 0),
             Operation::Force => (2, 0),
             Operation::Refund { mark } => (3, mark),
+            Operation::Late { window, is_refund: false } => (2, window.end),
+            Operation::Late { window, is_refund: true } => (3, window.start),
             Operation::Restate => (4, 0),
             Operation::Block => (5, 0),
         };

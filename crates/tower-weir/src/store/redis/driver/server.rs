@@ -2,11 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
+use redis::{Cmd, FromRedisValue};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
     job::{Caller, Job, Queued, Reply},
     shared::Shared,
+    side::SideConnection,
     task,
 };
 use crate::store::{
@@ -26,12 +28,18 @@ pub(crate) struct Server {
     pub(crate) shared: Arc<Shared>,
     pub(crate) connector: Arc<Connector>,
     driver: Background,
+    side: SideConnection,
 }
 
 impl Server {
     pub(crate) fn new(connector: Connector, options: Arc<Options>) -> Self {
         let shared = Arc::new(Shared::new(connector.to_string(), options));
-        Self { shared, connector: Arc::new(connector), driver: Background::default() }
+        Self {
+            shared,
+            connector: Arc::new(connector),
+            driver: Background::default(),
+            side: SideConnection::default(),
+        }
     }
 
     /// Queues the job at once, so that the future does not have to hold it.
@@ -50,6 +58,15 @@ impl Server {
                 (Host::CallersRuntime | Host::Unknown, reply) => received(reply).await,
             }
         }
+    }
+
+    /// Sends a command other than the script, which must be safe to send twice.
+    pub(crate) async fn query<T: FromRedisValue>(
+        &self,
+        command: &Cmd,
+        is_asking: bool,
+    ) -> Result<T, Failure> {
+        self.side.query(&self.shared, &self.connector, command, is_asking).await
     }
 
     /// Leaves the deadline to the driver for as long as that shows signs of life. If its runtime stands

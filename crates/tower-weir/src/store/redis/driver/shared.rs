@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{breaker::Breaker, job::Queued, queue::Queue};
 use crate::{
     model::{Key, StoreError},
-    store::redis::{background::Host, failure::overloaded, options::Options},
+    store::redis::{background::Host, connect::facts::Info, failure::overloaded, options::Options},
 };
 
 pub(crate) struct Shared {
@@ -17,6 +17,7 @@ pub(crate) struct Shared {
     pub(crate) breaker: Breaker,
     /// A key that this server holds, for probes to write under.
     pub(crate) probe_key: Mutex<Key>,
+    pub(crate) info: Mutex<Info>,
     pub(super) options: Arc<Options>,
     pub(super) queue: Mutex<Queue>,
 }
@@ -27,6 +28,7 @@ impl Shared {
             breaker: Breaker::new(name.clone()),
             name,
             probe_key: Mutex::new(Key::global()),
+            info: Mutex::new(Info::Unasked),
             options,
             queue: Mutex::default(),
         }

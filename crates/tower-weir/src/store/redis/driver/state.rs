@@ -160,7 +160,7 @@ impl State {
         metrics::redis_call(call.jobs.len(), now - call.sent);
 
         self.shared.queue.lock().is_quiet = call.jobs.len() == 1 && self.calls.is_empty();
-        let delivered = call.deliver(replies, &self.shared.name);
+        let delivered = call.deliver(replies, &self.shared.name, &self.shared.options);
         self.script_is_missing |= delivered.script_is_missing;
         if delivered.hides_shards && !self.shared.options.is_sharded() {
             tracing::info!(
@@ -256,6 +256,12 @@ impl State {
             let mut jobs = queue.take_batch();
             drop(queue);
 
+            // A job can be made before the shards are known, and a proxy would run it on the wrong one without an error.
+            if self.shared.options.is_sharded() {
+                for queued in jobs.iter_mut().filter(|queued| queued.job.has_several_keys()) {
+                    queued.reply(Err(Failure::Split));
+                }
+            }
             jobs.retain(|queued| !queued.is_abandoned());
             if !jobs.is_empty() {
                 self.jobs_in_flight += jobs.len();

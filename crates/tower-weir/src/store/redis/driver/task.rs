@@ -15,10 +15,7 @@ use futures_util::{
 };
 use parking_lot::Mutex;
 use redis::{Pipeline, RedisResult, Value};
-use tokio::{
-    runtime::Handle,
-    time::{Instant, Sleep, sleep_until},
-};
+use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::{
     probe,
@@ -39,7 +36,6 @@ struct Task {
     shared: Arc<Shared>,
     connector: Arc<Connector>,
     connection: Option<Connection>,
-    has_connected: bool,
     attempts: FuturesUnordered<BoxFuture<'static, Result<Connection, StoreError>>>,
     /// Oldest first. `FuturesOrdered` would wake this task after each push, for which tokio rouses
     /// another thread.
@@ -50,15 +46,7 @@ struct Task {
 pub(crate) fn run(shared: Arc<Shared>, connector: Arc<Connector>) -> impl Future<Output = ()> {
     let state = State::new(shared.clone(), Instant::now());
     let (attempts, calls) = (FuturesUnordered::new(), VecDeque::new());
-    let task = Task {
-        state,
-        shared: shared.clone(),
-        connector,
-        connection: None,
-        has_connected: false,
-        attempts,
-        calls,
-    };
+    let task = Task { state, shared: shared.clone(), connector, connection: None, attempts, calls };
     let task: Arc<Turns> = Arc::new(Mutex::new(task.run().boxed().fuse()));
     shared.queue.lock().task = Arc::downgrade(&task);
     poll_fn(move |cx| task.lock().poll_unpin(cx))
@@ -66,7 +54,7 @@ pub(crate) fn run(shared: Arc<Shared>, connector: Arc<Connector>) -> impl Future
 
 impl Task {
     async fn run(mut self) {
-        *self.shared.options.runtime.lock() = Handle::try_current().ok();
+        self.shared.options.driver_has_started();
         let mut timer = pin!(sleep_until(Instant::now()));
         loop {
             match poll_fn(|cx| self.poll_action(cx, timer.as_mut())).await {
@@ -148,7 +136,7 @@ impl Task {
         }
         let (shared, connector) = (self.shared.clone(), self.connector.clone());
         self.attempts.push(Box::pin(async move {
-            let mut connection = connector.connect().await?;
+            let mut connection = facts::connect(&connector, &shared.info, &shared.options).await?;
             if shared.breaker.is_open() {
                 let key = shared.probe_key.lock().clone();
                 probe::write(&mut connection.client, key, &shared.name, &shared.options).await?;
@@ -158,9 +146,6 @@ impl Task {
     }
 
     fn adopt(&mut self, connection: Connection) {
-        if !std::mem::replace(&mut self.has_connected, true) {
-            tokio::spawn(facts::warn(self.connector.clone(), self.shared.options.clone()));
-        }
         self.attempts.clear();
         self.state.connected(connection.is_borrowed(), Instant::now());
         self.connection = Some(connection);

@@ -29,7 +29,7 @@ use crate::{
         redis::{
             connect::{Connector, Endpoint, Node},
             driver::{Job, Server, ServerHealth, Sharing},
-            failure::Failure,
+            failure::{Address, Failure},
             options::Options,
         },
     },
@@ -123,6 +123,15 @@ impl Cluster {
         }
         self.map.follow_driver(&result, || self.watcher());
         result
+    }
+
+    /// The node that a redirection for `key` means. The map is read again, as it may be out of date.
+    pub(crate) fn follow(&self, key: &Key, address: Address) -> Option<Arc<Server>> {
+        self.refresh.notify_one();
+        let (map, slot) = (self.map.current()?, hash_slots::slot(key));
+        let shards = || map.iter().map(|(shard, _)| shard);
+        let from = shards().find(|shard| shard.slots.contains(&slot))?;
+        Some(self.server(&hash_slots::redirected_to(address, &from.primary, shards())))
     }
 
     fn watcher(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {

@@ -37,9 +37,15 @@ pub(super) struct Bench {
     jobs: u64,
 }
 
+struct Deaf;
+
+impl crate::store::Listener for Deaf {
+    fn heard(&self, _: Operation, _: &[Charge], _: &Answer) {}
+}
+
 impl Bench {
     pub(super) fn new() -> Self {
-        let options = Options::new("rl", TIMEOUT, 1000, Clock::default());
+        let options = Options::new("rl", TIMEOUT, 1000, Clock::default(), Arc::new(Deaf));
         let (shared, now) = (Arc::new(Shared::new("test".to_owned(), Arc::new(options))), Instant::now());
         let limit = Limit::new("test", Quota::per_day(1));
         Self { state: State::new(shared.clone(), now), shared, now, limit, jobs: 0 }

@@ -1,0 +1,170 @@
+//! The blocks that this instance has seen or started. They have a table to themselves, so new keys cannot push them out.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+};
+
+use parking_lot::Mutex;
+
+use super::{horizon::Horizon, interner::Interner};
+use crate::{
+    model::{Charge, Clock, CounterId, Key, Limit, Now},
+    observe::Problems,
+    store::table::{Expiring, SHARDS, Table},
+};
+
+/// Redis's clock and ours can disagree on a block's end by a round trip and a little more.
+pub(super) const SLACK_MS: u64 = 1000;
+
+pub(super) struct Blocks {
+    table: Table<Block>,
+    limits: Mutex<Interner>,
+    horizon: Horizon,
+    may_owe: AtomicBool,
+    searching: Mutex<()>,
+    /// Numbers the checks against Redis, so that every block gets its turn.
+    checks: AtomicU64,
+    clock: Clock,
+}
+
+#[derive(Clone)]
+pub(super) struct Block {
+    limit: Limit,
+    key: Key,
+    heap_size: usize,
+    /// By the steady clock.
+    until: u64,
+    pub(super) source: Source,
+    last_check: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Source {
+    /// Redis had the block when it had lost its data so many times.
+    Redis { losses: u64 },
+    /// Redis does not have it yet.
+    Owed,
+}
+
+impl Expiring for Block {
+    fn is_stale(&self, now: Now) -> bool {
+        now.steady >= self.until
+    }
+
+    fn heap_size(&self) -> usize {
+        self.heap_size
+    }
+
+    fn is_a_copy(&self) -> bool {
+        self.source != Source::Owed
+    }
+}
+
+impl Block {
+    /// A charge on the blocked counter.
+    pub(super) fn charge(&self) -> Charge {
+        Charge::new(&self.limit, &self.key)
+    }
+
+    pub(super) fn left(&self, clock: &Clock) -> u64 {
+        self.until.saturating_sub(clock.steady_ms())
+    }
+}
+
+impl Blocks {
+    pub(super) fn new(bytes: usize, clock: &Clock, problems: &Arc<Problems>) -> Self {
+        let (limits, horizon, may_owe, searching, checks) = Default::default();
+        let table = Table::reporting_evictions(bytes, clock, Some(problems.clone()));
+        Self { table, limits, horizon, may_owe, searching, checks, clock: clock.clone() }
+    }
+
+    pub(super) fn get(&self, counter: CounterId) -> Option<Block> {
+        if !self.horizon.is_ahead(&self.clock) {
+            return None;
+        }
+        self.table
+            .lock(counter)
+            .update(counter, |block| block.clone())
+            .filter(|block| block.left(&self.clock) > 0)
+    }
+
+    /// Notes a block that has `ms` left. Redis's word replaces what was known, unless a longer block is still owed.
+    pub(super) fn set(&self, charge: &Charge, ms: u64, source: Source) {
+        let until = self.clock.steady_ms() + ms;
+        self.horizon.extend(until);
+        let mut shard = self.table.lock(charge.counter);
+        let update = |known: &mut Block| {
+            let stays = match source {
+                Source::Owed => known.until >= until,
+                Source::Redis { .. } => known.source == Source::Owed && known.until > until + SLACK_MS,
+            };
+            if !stays {
+                (known.until, known.source) = (until, source);
+            }
+        };
+        if shard.update(charge.counter, update).is_none() {
+            let (limit, heap_size) = self.limits.lock().intern(&charge.limit);
+            shard.insert(
+                charge.counter,
+                Block { limit, key: charge.key.clone(), heap_size, until, source, last_check: 0 },
+            );
+        }
+        if source == Source::Owed {
+            self.may_owe.store(true, Relaxed);
+        }
+    }
+
+    /// Makes a block that Redis has lost owed again.
+    pub(super) fn owe_again(&self, counter: CounterId) {
+        self.table.lock(counter).update(counter, |block| block.source = Source::Owed);
+        self.may_owe.store(true, Relaxed);
+    }
+
+    /// Forgets a block. If it is the one that was `seen`, it stays if another has taken its place since.
+    pub(super) fn remove(&self, counter: CounterId, seen: Option<&Block>) {
+        let mut shard = self.table.lock(counter);
+        if seen.is_none_or(|seen| {
+            shard.peek(counter).is_some_and(|block| (block.until, block.source) == (seen.until, seen.source))
+        }) {
+            shard.remove(counter);
+        }
+    }
+
+    pub(super) fn owed(&self) -> usize {
+        self.find(true).len()
+    }
+
+    /// The `most` blocks that were checked against Redis longest ago, among those that are owed or those that are not.
+    pub(super) fn next_to_check(&self, owed: bool, most: usize) -> Vec<Block> {
+        let mut found = self.find(owed);
+        found.sort_unstable();
+        let check = self.checks.fetch_add(1, Relaxed) + 1;
+        let take = |&(_, counter): &(u64, CounterId)| {
+            self.table.lock(counter).update(counter, |block| {
+                block.last_check = check;
+                block.clone()
+            })
+        };
+        found.iter().take(most).filter_map(take).collect()
+    }
+
+    fn find(&self, owed: bool) -> Vec<(u64, CounterId)> {
+        // The lock keeps one search from clearing the flag while another trusts it.
+        let _one_at_a_time = self.searching.lock();
+        if !self.horizon.is_ahead(&self.clock) || owed && !self.may_owe.swap(false, Relaxed) {
+            return Vec::new();
+        }
+        let (now, mut found) = (self.clock.steady_ms(), Vec::new());
+        for index in 0..SHARDS {
+            let shard = self.table.lock_shard(index);
+            let wanted =
+                shard.iter().filter(|(_, block)| block.until > now && (block.source == Source::Owed) == owed);
+            found.extend(wanted.map(|(counter, block)| (block.last_check, counter)));
+        }
+        if owed && !found.is_empty() {
+            self.may_owe.store(true, Relaxed);
+        }
+        found
+    }
+}

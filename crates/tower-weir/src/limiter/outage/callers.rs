@@ -1,0 +1,108 @@
+//! Counts the instances that make calls under one limit, so that they can divide its rate while Redis is away.
+//!
+//! Each holds one slot of a counter that is there for this alone, and renews it for as long as it makes such calls.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+use foldhash::HashMap;
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::{
+    model::{Charge, Key, Limit, Quota, Share},
+    store::{
+        Operation,
+        redis::{Caller, RedisStore},
+    },
+};
+
+/// An instance counts for this long after its last call, and then until its slot expires.
+const LATELY: Duration = Duration::from_secs(60);
+/// A count is kept this long for an instance that has paused, in case its next call meets an outage.
+const KEPT_FOR: Duration = Duration::from_secs(86_400);
+const MOST_LIMITS: usize = 1024;
+/// After an outage the slots have expired, and come back one by one. So a count falls only after so many lower ones.
+const LOWER_COUNTS_TO_FALL: u32 = 20;
+
+pub(super) struct Callers {
+    instance: u64,
+    sequence: AtomicU64,
+    by_limit: Mutex<HashMap<String, Count>>,
+}
+
+struct Count {
+    instances: u64,
+    lower_counts: u32,
+    last_call: Instant,
+}
+
+impl Callers {
+    pub(super) fn new() -> Self {
+        Self {
+            instance: RandomState::new().hash_one(0),
+            sequence: AtomicU64::new(1),
+            by_limit: Mutex::default(),
+        }
+    }
+
+    /// Notes a call, and says whether the other instances have yet to hear of this one.
+    pub(super) fn note_call(&self, limit: &Limit) -> bool {
+        let (now, mut by_limit) = (Instant::now(), self.by_limit.lock());
+        if let Some(count) = by_limit.get_mut(limit.name()) {
+            return now - std::mem::replace(&mut count.last_call, now) >= LATELY;
+        }
+        if by_limit.len() >= MOST_LIMITS {
+            let oldest = by_limit.values().map(|count| count.last_call).min();
+            by_limit.retain(|_, count| Some(count.last_call) != oldest);
+        }
+        by_limit.insert(limit.name().to_owned(), Count { instances: 1, lower_counts: 0, last_call: now });
+        true
+    }
+
+    pub(super) fn count(&self, limit: &Limit) -> u64 {
+        self.by_limit.lock().get(limit.name()).map_or(1, |count| count.instances)
+    }
+
+    /// Tells Redis of this instance, and hears of the others.
+    pub(super) async fn renew(&self, store: &RedisStore) {
+        let names: Vec<String> = {
+            let mut by_limit = self.by_limit.lock();
+            by_limit.retain(|_, count| count.last_call.elapsed() < KEPT_FOR);
+            by_limit
+                .iter()
+                .filter(|(_, count)| count.last_call.elapsed() < LATELY)
+                .map(|(name, _)| name.clone())
+                .collect()
+        };
+        join_all(names.iter().map(|name| self.renew_one(store, name))).await;
+    }
+
+    async fn renew_one(&self, store: &RedisStore, name: &str) {
+        let mut share = Share::default();
+        share.ask(1);
+        share.answer(1, true);
+        let mut charge = Charge::of(
+            Limit::new(format!("weir-callers/{name}"), Quota::concurrent(u32::MAX)),
+            Key::global(),
+        );
+        charge.statement =
+            Some(Box::new(share.statement(self.instance, self.sequence.fetch_add(1, Relaxed))));
+        let Ok(answer) =
+            store.run(Operation::Restate, [charge].into(), store.deadline(), Caller::Background).await
+        else {
+            return;
+        };
+        if let Some(count) = self.by_limit.lock().get_mut(name) {
+            let instances = answer.first().used.max(1);
+            count.lower_counts += 1;
+            if instances >= count.instances || count.lower_counts > LOWER_COUNTS_TO_FALL {
+                (count.instances, count.lower_counts) = (instances, 0);
+            }
+        }
+    }
+}

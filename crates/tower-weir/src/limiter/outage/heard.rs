@@ -1,0 +1,128 @@
+//! What Redis last said of a counter: the usage of a long window, or any other quota's denial.
+
+use crate::{
+    algorithm::Reading,
+    model::{Charge, Clock, Now},
+    store::table::{Expiring, Table},
+};
+
+pub(super) struct Heard {
+    table: Table<Entry>,
+    clock: Clock,
+}
+
+enum Entry {
+    /// The times are by the wall clock.
+    Usage { usage: Usage, heard_at: u64, until: u64 },
+    /// The time is by the steady clock. The quota's limit and burst show whether the plan has changed since.
+    Denial { cost: u64, remaining: u64, until: u64, limit: u64, burst: u64 },
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Usage {
+    pub(super) in_redis: u64,
+    /// What this instance has admitted since and will not send, as Redis may have it already or the backlog was full.
+    pub(super) unsent: u64,
+}
+
+impl Expiring for Entry {
+    fn is_stale(&self, now: Now) -> bool {
+        match *self {
+            Self::Usage { until, .. } => now.wall >= until,
+            Self::Denial { until, .. } => now.steady >= until,
+        }
+    }
+}
+
+impl Entry {
+    /// As in Redis, a count stands in any window that had started when it was made.
+    fn usage(&self, charge: &Charge, now: u64) -> Usage {
+        match *self {
+            Self::Usage { usage, heard_at, until }
+                if now < until && charge.quota().window(now).start <= heard_at =>
+            {
+                usage
+            }
+            _ => Usage::default(),
+        }
+    }
+}
+
+impl Heard {
+    pub(super) fn new(bytes: usize, clock: &Clock) -> Self {
+        Self { table: Table::new(bytes, clock), clock: clock.clone() }
+    }
+
+    pub(super) fn set_usage(&self, charge: &Charge, reading: &Reading, used: u64) {
+        if used == 0 {
+            return self.forget(charge);
+        }
+        let now = self.clock.wall_ms();
+        // Near an edge, Redis's clock may still be in the old window. Its count must not be taken for the new one's.
+        let by_redis = if reading.reset > 0 { now + reading.reset } else { u64::MAX };
+        let until = charge.quota().window(now).end.min(by_redis);
+        let entry = Entry::Usage { usage: Usage { in_redis: used, unsent: 0 }, heard_at: now, until };
+        self.table.lock(charge.counter).put(charge.counter, entry);
+    }
+
+    pub(super) fn usage(&self, charge: &Charge, now: u64) -> Usage {
+        self.table
+            .lock(charge.counter)
+            .update(charge.counter, |entry| entry.usage(charge, now))
+            .unwrap_or_default()
+    }
+
+    pub(super) fn add_unsent(&self, charge: &Charge, units: i64) {
+        let (now, mut shard) = (self.clock.wall_ms(), self.table.lock(charge.counter));
+        let mut usage = shard.peek(charge.counter).map(|entry| entry.usage(charge, now)).unwrap_or_default();
+        usage.unsent = usage.unsent.saturating_add_signed(units);
+        shard.put(
+            charge.counter,
+            Entry::Usage { usage, heard_at: now, until: charge.quota().window(now).end },
+        );
+    }
+
+    /// Gives when the denial ends.
+    pub(super) fn set_denial(&self, charge: &Charge, reading: &Reading) -> u64 {
+        let (quota, until) = (charge.quota(), self.clock.steady_ms() + reading.retry);
+        let entry = Entry::Denial {
+            cost: charge.cost,
+            remaining: reading.remaining,
+            until,
+            limit: quota.limit(),
+            burst: quota.burst(),
+        };
+        self.table.lock(charge.counter).put(charge.counter, entry);
+        until
+    }
+
+    /// The denial that Redis would still give. A smaller cost or a larger quota may well fit, so those get none.
+    pub(super) fn denial(&self, charge: &Charge) -> Option<Reading> {
+        let (now, quota) = (self.clock.steady_ms(), charge.quota());
+        self.table.lock(charge.counter).update(charge.counter, |entry| match *entry {
+            Entry::Denial { cost, remaining, until, limit, burst }
+                if now < until && charge.cost >= cost && quota.limit() <= limit && quota.burst() <= burst =>
+            {
+                Some(Reading {
+                    remaining: remaining.min(quota.burst()),
+                    retry: until - now,
+                    reset: until - now,
+                    ..Reading::default()
+                })
+            }
+            _ => None,
+        })?
+    }
+
+    /// Ends a denial whose cost fits in what is `remaining` now.
+    pub(super) fn end_denial(&self, charge: &Charge, remaining: u64) {
+        let mut shard = self.table.lock(charge.counter);
+        if matches!(shard.peek(charge.counter), Some(&Entry::Denial { cost, .. }) if cost <= remaining) {
+            shard.remove(charge.counter);
+        }
+    }
+
+    pub(super) fn forget(&self, charge: &Charge) {
+        self.table.lock(charge.counter).remove(charge.counter);
+    }
+}

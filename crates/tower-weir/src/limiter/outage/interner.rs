@@ -1,0 +1,23 @@
+//! Lets many remembered charges share one copy of their limit.
+
+use crate::model::Limit;
+
+const KEPT: usize = 32;
+
+/// A plan makes a new [`Limit`] for each request, which would be most of what an entry weighs.
+#[derive(Default)]
+pub(super) struct Interner(Vec<Limit>);
+
+impl Interner {
+    /// A limit like this one, and the bytes that keeping it adds.
+    pub(super) fn intern(&mut self, limit: &Limit) -> (Limit, usize) {
+        if let Some(known) = self.0.iter().find(|known| known.is_like(limit)) {
+            return (known.clone(), 0);
+        }
+        if self.0.len() == KEPT {
+            self.0.swap_remove(fastrand::usize(..KEPT));
+        }
+        self.0.push(limit.clone());
+        (limit.clone(), Limit::HEAP_SIZE)
+    }
+}

@@ -1,0 +1,33 @@
+//! The quota that a lookup last gave each key, for when the next one fails.
+
+use crate::{
+    model::{Charge, Clock, Now, Quota},
+    store::table::{Expiring, Table},
+};
+
+pub(crate) struct Plans(Table<Plan>);
+
+struct Plan(Quota);
+
+/// However old a plan is, it is nearer the truth than the rule's own quota. So only a full table forgets one.
+impl Expiring for Plan {
+    fn is_stale(&self, _: Now) -> bool {
+        false
+    }
+}
+
+impl Plans {
+    pub(crate) fn new(bytes: usize, clock: &Clock) -> Self {
+        Self(Table::new(bytes, clock))
+    }
+
+    pub(crate) fn remember(&self, charge: &Charge) {
+        let id = charge.limit.series().id_by_name(&charge.key);
+        self.0.lock(id).put(id, Plan(charge.quota()));
+    }
+
+    pub(crate) fn recall(&self, charge: &Charge) -> Option<Quota> {
+        let id = charge.limit.series().id_by_name(&charge.key);
+        self.0.lock(id).update(id, |plan| plan.0)
+    }
+}

@@ -1,0 +1,238 @@
+//! Brings Redis what it has missed, and checks the blocks that this instance remembers against it.
+
+use std::{
+    sync::{Arc, Weak, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use futures_util::future::{BoxFuture, join_all, try_join_all};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, timeout, timeout_at},
+};
+
+use super::{
+    blocks::{Block, SLACK_MS, Source},
+    callers::Callers,
+    late,
+    loss::{self, Loss},
+    standing::Standing,
+};
+use crate::{
+    limiter::outbox,
+    model::{Charge, Limit, StoreError, StoreErrorKind},
+    store::{
+        Answer, Operation,
+        redis::{Caller, Failure, Periodic, RedisStore},
+    },
+};
+
+/// Only one page is on its way at a time. So however long the outage was, catching up delays a request by the few
+/// milliseconds that Redis takes for one.
+const PAGE: usize = 512;
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+const WATCH_INTERVAL: Duration = Duration::from_millis(500);
+const BLOCKS_PER_WATCH: usize = 256;
+
+pub(crate) struct Recovery {
+    store: Arc<RedisStore>,
+    pub(crate) standing: Arc<Standing>,
+    loss: Loss,
+    callers: Callers,
+    has_new_caller: Arc<Notify>,
+    task: Periodic,
+}
+
+impl Recovery {
+    pub(crate) fn new(store: Arc<RedisStore>, standing: Arc<Standing>) -> Self {
+        let (loss, has_new_caller, task) = Default::default();
+        Self { store, standing, loss, callers: Callers::new(), has_new_caller, task }
+    }
+
+    /// Puts what the counters are owed in the queue ahead of an operation on them, or a key that was spent or blocked
+    /// during an outage would pass again until its turn in the backlog came. Gives what must be awaited first, if anything.
+    #[inline]
+    pub(crate) fn prepare<'a>(
+        self: &Arc<Self>,
+        operation: Operation,
+        charges: impl Iterator<Item = &'a Charge>,
+        deadline: Instant,
+    ) -> Option<BoxFuture<'_, Result<(), Failure>>> {
+        // A command that only reads must leave no marker behind.
+        if operation != Operation::Peek {
+            self.keep_running();
+        }
+        let mut blocks = Vec::new();
+        for charge in charges {
+            if self.standing.backlog_len() > 0 && charge.quota().is_long_window() {
+                for late in self.standing.with_backlog(|backlog| backlog.take(charge.counter)) {
+                    let sending = late::send(&self.store, &self.standing, late, deadline);
+                    outbox::start(async { _ = sending.await }, || self.store.runtime());
+                }
+            }
+            if operation == Operation::Charge {
+                blocks.extend(self.standing.blocks.get(charge.counter));
+            }
+        }
+        if blocks.is_empty() {
+            return None;
+        }
+        Some(Box::pin(async move {
+            let checked = try_join_all(blocks.iter().map(|block| self.check_block(block, deadline))).await;
+            checked.map(drop).map_err(Failure::NotRun)
+        }))
+    }
+
+    #[inline]
+    pub(crate) fn keep_running(self: &Arc<Self>) {
+        self.task.ensure(&self.store, || run(Arc::downgrade(self), self.has_new_caller.clone()));
+    }
+
+    /// Notes a call that goes out under this limit.
+    pub(crate) fn note_call(self: &Arc<Self>, limit: &Limit) {
+        if self.callers.note_call(limit) {
+            self.keep_running();
+            self.has_new_caller.notify_one();
+        }
+    }
+
+    /// How many instances were lately making calls under this limit.
+    pub(crate) fn callers(&self, limit: &Limit) -> u64 {
+        self.callers.count(limit)
+    }
+
+    /// Keeps other instances from taking the reset of a blocked counter for an eviction, and putting its block back.
+    pub(crate) async fn note_reset(&self, charge: &Charge) -> Result<(), StoreError> {
+        if !self.store.may_evict() {
+            return Ok(());
+        }
+        let is_blocked = match self.ask(Operation::Peek, charge.clone(), self.store.deadline()).await {
+            Ok(answer) => answer.first().blocked > 0,
+            Err(error) if loss::may_pass(&error) => return Err(error),
+            Err(_) => false,
+        };
+        // By now the server has said whether it evicts.
+        if is_blocked && self.store.may_evict() {
+            loss::note_reset(&self.store, charge).await
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Sends all that is owed, for as long as some of it arrives within each deadline.
+    pub(crate) async fn flush(&self) {
+        let mut least = self.standing.owed();
+        let mut deadline = self.store.deadline();
+        while least > 0 && Instant::now() < deadline {
+            if !timeout_at(deadline, self.catch_up()).await.unwrap_or(false) {
+                sleep(Duration::from_millis(10)).await;
+            }
+            let owed = self.standing.owed();
+            if owed < least {
+                (least, deadline) = (owed, self.store.deadline());
+            }
+        }
+    }
+
+    /// Sends one page of what is owed, and says whether any of it arrived.
+    async fn catch_up(&self) -> bool {
+        let deadline = self.store.deadline();
+        let blocks = self.standing.blocks.next_to_check(true, PAGE);
+        let blocks = join_all(blocks.iter().map(|block| self.check_block(block, deadline)));
+        let page = self.standing.with_backlog(|backlog| backlog.take_page(PAGE));
+        if page.is_empty() {
+            return blocks.await.iter().any(Result::is_ok);
+        }
+        let sums =
+            join_all(page.into_iter().map(|late| late::send(&self.store, &self.standing, late, deadline)));
+        // A sum whose sender is dropped is in doubt, so it goes on by itself if a flush gives up.
+        let (blocks, sums) = tokio::join!(blocks, tokio::spawn(sums));
+        blocks.iter().any(Result::is_ok) || sums.is_ok_and(|sums| sums.contains(&true))
+    }
+
+    /// Makes Redis and this instance agree on a block. One that Redis no longer has was lifted, unless Redis has lost data.
+    async fn check_block(&self, block: &Block, deadline: Instant) -> Result<(), StoreError> {
+        let (charge, standing) = (block.charge(), &self.standing);
+        if let Source::Redis { losses } = block.source {
+            if self.ask(Operation::Peek, charge.clone(), deadline).await?.first().blocked > 0 {
+                return Ok(());
+            }
+            let late = |_| {
+                StoreError::new(
+                    StoreErrorKind::Timeout,
+                    "Redis did not say in time whether a block was lifted",
+                )
+            };
+            if block.left(&standing.clock) < SLACK_MS
+                || !timeout_at(deadline, self.was_lost(&charge, losses)).await.map_err(late)??
+            {
+                standing.blocks.remove(charge.counter, Some(block));
+                standing.forget_short(&charge);
+                return Ok(());
+            }
+            standing.blocks.owe_again(charge.counter);
+        }
+        self.ask(Operation::Block, charge.cost(block.left(&standing.clock)), deadline).await.map(drop)
+    }
+
+    /// Whether a counter went with lost data. When it was last seen, Redis had had so many `losses`.
+    async fn was_lost(&self, charge: &Charge, losses: u64) -> Result<bool, StoreError> {
+        let has_lost = || self.standing.losses.load(Relaxed) > losses;
+        if !has_lost() {
+            let primary = self.store.primary_for(&charge.key).await?;
+            match self.loss.check(&self.store, &primary, &self.standing).await {
+                Err(error) if loss::may_pass(&error) => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(has_lost() && !loss::was_reset(&self.store, charge).await?)
+    }
+
+    async fn ask(
+        &self,
+        operation: Operation,
+        charge: Charge,
+        deadline: Instant,
+    ) -> Result<Answer, StoreError> {
+        self.store
+            .run(operation, [charge].into(), deadline, Caller::Background)
+            .await
+            .map_err(Failure::into_error)
+    }
+
+    async fn watch(&self) {
+        // What fails here fails for requests too, and is reported there.
+        let primaries = self.store.primaries();
+        join_all(primaries.iter().map(|primary| self.loss.check(&self.store, primary, &self.standing))).await;
+        let (blocks, deadline) =
+            (self.standing.blocks.next_to_check(false, BLOCKS_PER_WATCH), self.store.deadline());
+        join_all(blocks.iter().map(|block| self.check_block(block, deadline))).await;
+    }
+}
+
+/// Runs until the limiter is gone. The three go side by side, so that a shard that hangs one holds up no other.
+async fn run(recovery: Weak<Recovery>, has_new_caller: Arc<Notify>) {
+    let catch_up = async {
+        while let Some(recovery) = recovery.upgrade() {
+            if !recovery.catch_up().await {
+                drop(recovery);
+                sleep(RETRY_INTERVAL).await;
+            }
+        }
+    };
+    let watch = async {
+        while let Some(recovery) = recovery.upgrade() {
+            recovery.watch().await;
+            drop(recovery);
+            sleep(WATCH_INTERVAL).await;
+        }
+    };
+    let count_callers = async {
+        while let Some(recovery) = recovery.upgrade() {
+            recovery.callers.renew(&recovery.store).await;
+            drop(recovery);
+            let _ = timeout(WATCH_INTERVAL, has_new_caller.notified()).await;
+        }
+    };
+    tokio::join!(catch_up, watch, count_callers);
+}

@@ -1,0 +1,260 @@
+//! How each key stands, as far as this instance knows without Redis.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+};
+
+use parking_lot::Mutex;
+
+use super::{
+    backlog::Backlog,
+    blocks::{Blocks, Source},
+    heard::Heard,
+    horizon::Horizon,
+};
+use crate::{
+    algorithm::{Counter, Reading},
+    model::{Algorithm, Charge, Clock, FailurePolicy, MAX_UNITS, Window},
+    observe::{Problems, metrics},
+    store::{Answer, Listener, Operation, memory::MemoryStore},
+};
+
+const FULL: &str = "the backlog is full; raise `LimiterBuilder::max_memory`";
+
+pub(crate) struct Standing {
+    pub(super) heard: Heard,
+    pub(super) blocks: Blocks,
+    backlog: Mutex<Backlog>,
+    /// The backlog's length, so that requests need not lock it while it is empty.
+    backlog_len: AtomicUsize,
+    /// How often Redis has been seen to lose data.
+    pub(super) losses: AtomicU64,
+    /// The local policy counts here whatever is not a long window.
+    memory: Arc<MemoryStore>,
+    /// Until then there may be a denial or a count in memory for an answer to replace.
+    short: Horizon,
+    default_policy: FailurePolicy,
+    pub(super) clock: Clock,
+    pub(super) problems: Arc<Problems>,
+}
+
+impl Listener for Standing {
+    fn heard(&self, operation: Operation, charges: &[Charge], answer: &Answer) {
+        if operation == Operation::Reset {
+            for charge in charges {
+                self.forget(charge);
+                self.heard.forget(charge);
+                self.with_backlog(|backlog| backlog.clear(charge.counter));
+            }
+        }
+        for (charge, reading) in charges.iter().zip(&answer.readings) {
+            let quota = charge.quota();
+            if reading.blocked > 0 {
+                self.blocks.set(charge, reading.blocked, Source::Redis { losses: self.losses.load(Relaxed) });
+            }
+            if let Operation::Late { window, .. } = operation {
+                // The sum moves from one to the other under the lock, so that no decision sees it twice or never.
+                self.with_backlog(|backlog| {
+                    self.heard.set_usage(charge, reading, reading.used);
+                    backlog.finish(charge.counter, window, false);
+                });
+            } else if charge.limit.failure_policy().unwrap_or(self.default_policy) == FailurePolicy::Closed {
+                // That policy never decides here, so it has no use for the rest.
+                continue;
+            } else if quota.is_long_window() {
+                let used = if answer.admitted {
+                    quota.burst().saturating_sub(reading.remaining)
+                } else {
+                    reading.used
+                };
+                self.heard.set_usage(charge, reading, used);
+            } else if operation == Operation::Charge
+                && reading.blocked == 0
+                && !quota.is_concurrent()
+                && (1..Reading::NEVER).contains(&reading.retry)
+            {
+                self.short.extend(self.heard.set_denial(charge, reading));
+                continue;
+            }
+            if self.short.is_ahead(&self.clock) && !quota.is_concurrent() {
+                self.heard
+                    .end_denial(charge, reading.remaining + if answer.admitted { charge.cost } else { 0 });
+                // Only a write shows that Redis counts again. A full one still answers reads, and a client could
+                // clear its local count with each.
+                if answer.admitted && charge.cost > 0 {
+                    self.memory.run_one(Operation::Reset, charge);
+                }
+            }
+        }
+    }
+}
+
+impl Standing {
+    pub(crate) fn new(
+        bytes: usize,
+        memory: Arc<MemoryStore>,
+        default_policy: FailurePolicy,
+        clock: Clock,
+        problems: Arc<Problems>,
+    ) -> Self {
+        let (backlog_len, losses, short) = Default::default();
+        Self {
+            heard: Heard::new(bytes * 5 / 14, &clock),
+            blocks: Blocks::new(bytes * 3 / 14, &clock, &problems),
+            backlog: Mutex::new(Backlog::new(bytes * 6 / 14)),
+            backlog_len,
+            losses,
+            memory,
+            short,
+            default_policy,
+            clock,
+            problems,
+        }
+    }
+
+    /// The reading for a key that is blocked, or that Redis has denied and would still deny.
+    pub(crate) fn refusal(&self, charge: &Charge) -> Option<Reading> {
+        let reading = match self.blocked_for(charge) {
+            0 => self.heard.denial(charge)?,
+            blocked => Reading { blocked, reset: blocked, retry: blocked, ..Reading::default() },
+        };
+        Some(if charge.quota().could_fit(charge.cost) {
+            reading
+        } else {
+            Reading { retry: Reading::NEVER, ..reading }
+        })
+    }
+
+    /// Notes that the local policy counts this charge in memory.
+    pub(crate) fn counts_in_memory(&self, charge: &Charge) {
+        let quota = charge.quota();
+        let periods = quota.burst().div_ceil(quota.limit().max(1)).saturating_add(1);
+        self.short.extend(self.clock.steady_ms().saturating_add(periods.saturating_mul(quota.period_ms())));
+    }
+
+    /// Decides a long window's charge. `share` gives this instance's part of what Redis had left. Unless the charge
+    /// `is_in_doubt`, an admission is owed to Redis.
+    pub(crate) fn charge_long(
+        &self,
+        charge: &Charge,
+        share: impl Fn(u64) -> u64,
+        is_in_doubt: bool,
+    ) -> (bool, Reading) {
+        let (now, bounds) = (self.clock.wall_ms(), &charge.limit.bounds());
+        self.with_backlog(|backlog| {
+            let mut counter = self.long_counter(backlog, charge, share, now);
+            if !counter.fits(now, bounds, charge.cost) {
+                if counter.start_block(now, bounds, charge.cost) {
+                    self.start_block(charge, bounds.block_ms);
+                }
+                return (false, counter.peek(now, bounds, charge.cost));
+            }
+            if is_in_doubt {
+                self.heard.add_unsent(charge, charge.cost as i64);
+            } else {
+                self.add_to(backlog, charge, charge.quota().window(now), charge.cost as i64);
+            }
+            // Other instances may cross the same share of the quota meanwhile, so `crossed` stays false.
+            (true, Reading { taken: 0, ..counter.admit(now, bounds, charge.cost) })
+        })
+    }
+
+    /// How a long window stands.
+    pub(crate) fn peek_long(&self, charge: &Charge) -> Reading {
+        let now = self.clock.wall_ms();
+        self.with_backlog(|backlog| {
+            self.long_counter(backlog, charge, |left| left, now).peek(now, &charge.limit.bounds(), 0)
+        })
+    }
+
+    fn long_counter(
+        &self,
+        backlog: &Backlog,
+        charge: &Charge,
+        share: impl Fn(u64) -> u64,
+        now: u64,
+    ) -> Counter {
+        let (bounds, heard) = (&charge.limit.bounds(), self.heard.usage(charge, now));
+        let left = bounds.quota.limit().saturating_sub(heard.in_redis);
+        // What is left to the other instances counts as used.
+        let used = heard.in_redis + (left - share(left)) + heard.unsent;
+        let used = used.saturating_add_signed(backlog.units(charge.counter, bounds.quota.window(now)));
+        let mut counter = Counter::new(Algorithm::FixedWindow);
+        counter.admit(now, bounds, used.min(MAX_UNITS));
+        counter.block(now, bounds, self.blocked_for(charge));
+        counter
+    }
+
+    /// Owes Redis a forced charge or a refund of a long window.
+    pub(crate) fn owe(&self, operation: Operation, charge: &Charge) {
+        let (at, units) = match operation {
+            Operation::Refund { mark: Reading::LATEST } => (self.clock.wall_ms(), -(charge.cost as i64)),
+            Operation::Refund { mark } => (mark, -(charge.cost as i64)),
+            _ => (self.clock.wall_ms(), charge.cost as i64),
+        };
+        self.with_backlog(|backlog| self.add_to(backlog, charge, charge.quota().window(at), units));
+    }
+
+    /// Counts units of a long window in this instance alone, until Redis next answers.
+    pub(crate) fn count_unsent(&self, charge: &Charge, units: i64) {
+        self.heard.add_unsent(charge, units);
+    }
+
+    fn add_to(&self, backlog: &mut Backlog, charge: &Charge, window: Window, units: i64) {
+        if !backlog.add(charge, window, units) {
+            self.heard.add_unsent(charge, units);
+            self.problems.settlement_lost(&charge.limit, &charge.key, FULL);
+        }
+    }
+
+    /// Blocks the key here, and owes Redis the block.
+    pub(crate) fn start_block(&self, charge: &Charge, ms: u64) {
+        self.blocks.set(charge, ms, Source::Owed);
+    }
+
+    /// Lifts the key's block, and forgets its denial and what the local policy has counted in memory.
+    pub(crate) fn forget(&self, charge: &Charge) {
+        self.blocks.remove(charge.counter, None);
+        self.forget_short(charge);
+    }
+
+    pub(super) fn forget_short(&self, charge: &Charge) {
+        self.heard.end_denial(charge, u64::MAX);
+        self.memory.run_one(Operation::Reset, charge);
+    }
+
+    /// How many sums and blocks Redis has not had yet.
+    pub(crate) fn owed(&self) -> usize {
+        self.backlog_len() + self.blocks.owed()
+    }
+
+    #[inline]
+    pub(super) fn backlog_len(&self) -> usize {
+        self.backlog_len.load(Relaxed)
+    }
+
+    pub(super) fn with_backlog<T>(&self, change: impl FnOnce(&mut Backlog) -> T) -> T {
+        let mut backlog = self.backlog.lock();
+        let (before, result) = (backlog.len(), change(&mut backlog));
+        if backlog.len() != before {
+            self.backlog_len.store(backlog.len(), Relaxed);
+            metrics::backlog(backlog.len() as f64 - before as f64);
+        }
+        result
+    }
+
+    fn blocked_for(&self, charge: &Charge) -> u64 {
+        self.blocks.get(charge.counter).map_or(0, |block| block.left(&self.clock))
+    }
+}
+
+impl Drop for Standing {
+    fn drop(&mut self) {
+        for late in self.with_backlog(|backlog| backlog.take_page(usize::MAX)) {
+            let cause = "the limiter ended first; call `Limiter::flush` before the process exits";
+            self.problems.settlement_lost(&late.charge.limit, &late.charge.key, cause);
+        }
+        metrics::backlog(-(self.backlog_len() as f64));
+    }
+}

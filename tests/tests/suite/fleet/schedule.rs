@@ -1,0 +1,169 @@
+//! What a seed picks: the limits, and what happens to them.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use tower_weir::{Key, Limit, Quota};
+use weir_tests::{ALGORITHMS, Fault, ms, quota};
+
+use super::INSTANCES;
+
+pub const KEYS: usize = 3;
+/// How long every block lasts.
+pub const BLOCK: Duration = Duration::from_secs(120);
+/// The month's quotas, which plans and overrides choose from.
+pub const PLANS: [u32; 3] = [20, 35, 50];
+pub const LEASED: u32 = 400;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    Month,
+    /// Its period is a day, so nothing comes back within a run.
+    Rate,
+    /// A month too.
+    Leased,
+    Slots,
+}
+
+pub struct Limits {
+    rate: Limit,
+    pub rate_blocks: bool,
+    /// Each key's quota for the month.
+    pub plans: [u32; KEYS],
+}
+
+impl Limits {
+    pub fn pick(rng: &mut Rng) -> Self {
+        let rate =
+            Limit::new("rate", quota(ALGORITHMS[rng.usize(..ALGORITHMS.len())], rng.u64(6..20), 86_400_000));
+        let rate_blocks = rng.bool();
+        Self {
+            rate: if rate_blocks { rate.block_for(BLOCK).unwrap() } else { rate },
+            rate_blocks,
+            plans: [PLANS[0]; KEYS],
+        }
+    }
+
+    pub fn of(&self, kind: Kind, key: usize) -> (Limit, Key) {
+        let limit = match kind {
+            Kind::Month => Limit::new("month", Quota::per_month(self.plans[key])),
+            Kind::Rate => self.rate.clone(),
+            Kind::Leased => Limit::new("leased", Quota::per_month(LEASED)).leased().unwrap(),
+            Kind::Slots => Limit::new("slots", Quota::concurrent(100_000)),
+        };
+        (limit, Key::id(key))
+    }
+}
+
+/// `at` is an instance. Without one, an operator acts through a connection that has no faults.
+#[derive(Clone, Debug)]
+pub enum Step {
+    Request {
+        at: usize,
+        key: usize,
+        kinds: Vec<Kind>,
+        cost: u64,
+    },
+    /// So many requests at once, spread over the instances.
+    Burst {
+        key: usize,
+        kind: Kind,
+        requests: usize,
+    },
+    /// A request whose caller goes as soon as it has asked.
+    HangUp {
+        at: usize,
+        key: usize,
+        kinds: Vec<Kind>,
+        cost: u64,
+    },
+    /// Settles one of the month's open reservations.
+    Settle {
+        which: usize,
+        cost: u64,
+    },
+    Record {
+        at: usize,
+        key: usize,
+        cost: u64,
+    },
+    Block {
+        at: Option<usize>,
+        key: usize,
+        kind: Kind,
+    },
+    Reset {
+        key: usize,
+        kind: Kind,
+    },
+    Override {
+        key: usize,
+        quota: Option<u32>,
+    },
+    Plan {
+        key: usize,
+        quota: u32,
+    },
+    Fault {
+        at: usize,
+        fault: Fault,
+    },
+    Heal {
+        at: usize,
+    },
+    /// The instance stops, with a `flush` if it can reach Redis, and a new one starts.
+    Restart {
+        at: usize,
+    },
+    /// Redis is killed, and comes back with its data.
+    RestartRedis,
+    TimePasses,
+}
+
+impl Step {
+    /// The key that the step is about, unless it can bear on any.
+    pub fn key(&self) -> Option<usize> {
+        match *self {
+            Self::Request { key, .. }
+            | Self::Burst { key, .. }
+            | Self::HangUp { key, .. }
+            | Self::Record { key, .. }
+            | Self::Block { key, .. }
+            | Self::Reset { key, .. }
+            | Self::Override { key, .. }
+            | Self::Plan { key, .. } => Some(key),
+            _ => None,
+        }
+    }
+
+    pub fn pick(rng: &mut Rng) -> Self {
+        let (at, key, cost) = (rng.usize(..INSTANCES), rng.usize(..KEYS), rng.u64(1..4));
+        let (kind, plan) =
+            (if rng.bool() { Kind::Month } else { Kind::Rate }, PLANS[rng.usize(..PLANS.len())]);
+        let mut kinds = vec![kind];
+        kinds.extend(
+            [Kind::Month, Kind::Rate, Kind::Leased, Kind::Slots]
+                .into_iter()
+                .filter(|other| *other != kind && rng.u8(..4) == 0),
+        );
+        let faults =
+            [Fault::Down, Fault::Down, Fault::Down, Fault::Freeze, Fault::Cut, Fault::Delay(ms(1), ms(8))];
+        match rng.u8(..200) {
+            0..=113 => Self::Request { at, key, kinds, cost },
+            114..=121 => Self::Burst { key, kind, requests: 6 },
+            122..=127 => Self::Burst { key, kind: Kind::Leased, requests: 24 },
+            128..=130 => Self::HangUp { at, key, kinds, cost },
+            131..=148 => Self::Settle { which: rng.usize(..), cost: rng.u64(..6) },
+            149..=152 => Self::Record { at, key, cost },
+            153..=156 => Self::Block { at: rng.bool().then_some(at), key, kind },
+            157..=166 => Self::Reset { key, kind },
+            167..=169 => Self::Override { key, quota: rng.bool().then_some(plan) },
+            170..=174 => Self::Plan { key, quota: plan },
+            175..=183 => Self::Fault { at, fault: faults[rng.usize(..faults.len())] },
+            184..=192 => Self::Heal { at },
+            193 | 194 => Self::Restart { at },
+            195 => Self::RestartRedis,
+            _ => Self::TimePasses,
+        }
+    }
+}

@@ -1,0 +1,265 @@
+//! Under the default policy, a key keeps its usage and its block through an outage.
+
+use std::time::Duration;
+
+use tower_weir::{Algorithm, Charge, DecidedBy, Key, Limit, Limiter, Quota, RedisConfig};
+use weir_tests::{Cluster, Fault, Logs, Redis, Relay, Sentinels, ms, patient, quota, until};
+
+use super::{
+    connections::{as_weir, minimal_acl},
+    has_caught_up, knows_of_outage,
+};
+use crate::limiter::{DAY, burst, charge, clock, key, remaining};
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+fn month() -> Limit {
+    Limit::new("plan", Quota::per_month(10))
+}
+
+fn login() -> Limit {
+    Limit::new("login", "2/15min".parse().unwrap()).block_for(HOUR).unwrap()
+}
+
+/// An instance whose way to Redis can be cut, and one that always reaches it.
+struct Pair {
+    redis: Redis,
+    relay: Relay,
+    clock: tower_weir::ManualClock,
+    limiter: Limiter,
+    other: Limiter,
+}
+
+impl Pair {
+    fn start() -> Self {
+        let (redis, clock) = (Redis::start(), clock());
+        let relay = Relay::start(redis.port, Fault::None);
+        Self {
+            limiter: patient().clock(clock.clone()).redis(relay.url()).unwrap(),
+            other: redis.limiter_at(&clock),
+            redis,
+            relay,
+            clock,
+        }
+    }
+
+    async fn cut(&self) {
+        self.relay.set(Fault::Down);
+        knows_of_outage(&self.limiter).await;
+    }
+
+    async fn mend(&self) {
+        self.relay.set(Fault::None);
+        has_caught_up(&self.limiter).await;
+    }
+}
+
+#[tokio::test]
+async fn a_blocked_login_and_a_spent_month_stay_refused_however_redis_fails() {
+    for fault in ["SHUTDOWN NOSAVE", "CONFIG SET maxmemory 1", "CONFIG SET requirepass other"] {
+        let (redis, clock) = (Redis::start(), clock());
+        let limiter = redis.limiter_at(&clock);
+        assert_eq!(
+            [burst(&limiter, &login(), &key(), 3).await, burst(&limiter, &month(), &key(), 10).await],
+            [2, 10]
+        );
+        let mut connection = redis.connection().unwrap();
+        let _ = redis::Cmd::new().arg(Vec::from_iter(fault.split(' '))).exec(&mut connection);
+        let _ = redis::cmd("CLIENT").arg(&["KILL", "TYPE", "normal"]).exec(&mut connection);
+        knows_of_outage(&limiter).await;
+        // By now the logins that were counted no longer do, and only the block is left.
+        clock.advance(HOUR / 2);
+        assert_eq!(
+            [burst(&limiter, &login(), &key(), 200).await, burst(&limiter, &month(), &key(), 200).await],
+            [0, 0],
+            "{fault}"
+        );
+        assert_eq!(burst(&limiter, &month(), &Key::id("honest"), 200).await, 10, "{fault}");
+    }
+}
+
+#[tokio::test]
+async fn what_was_admitted_and_settled_in_an_outage_reaches_redis() {
+    let pair = Pair::start();
+    let (limiter, before) = (&pair.limiter, pair.limiter.reserve(&month(), &key(), 2).await.unwrap());
+    pair.cut().await;
+    assert_eq!(burst(limiter, &month(), &key(), 3).await, 3);
+    let during = limiter.reserve(&month(), &key(), 5).await.unwrap();
+    assert!(charge(limiter, &month(), 1).await.is_err());
+    assert_eq!(during.settle_and_wait(2).await.unwrap()[0].used(), 7);
+    before.settle(3);
+    limiter.record([Charge::new(&month(), &key())]).await.unwrap_err();
+    assert_eq!(charge(limiter, &month(), 2).await.unwrap_err().usages().next().unwrap().used(), 9);
+    assert_eq!((limiter.health().owed(), remaining(&pair.other, &month()).await), (1, 8));
+
+    pair.mend().await;
+    assert_eq!(remaining(&pair.other, &month()).await, 1);
+}
+
+#[tokio::test]
+async fn what_is_owed_goes_ahead_of_the_first_request_afterwards() {
+    let pair = Pair::start();
+    pair.cut().await;
+    let (limit, keys) = (Limit::new("plan", Quota::per_month(1)), Vec::from_iter((0..20_000).map(Key::id)));
+    for key in &keys {
+        pair.limiter.check(&limit, key).await.unwrap();
+    }
+    pair.relay.set(Fault::None);
+    until("Redis is back", async || pair.limiter.ping().await.is_ok()).await;
+    let results =
+        futures_util::future::join_all(keys.iter().map(|key| pair.limiter.check(&limit, key))).await;
+    assert!(results.iter().all(Result::is_err));
+}
+
+#[tokio::test]
+async fn a_charge_that_may_have_run_is_not_sent_again() {
+    let pair = Pair::start();
+    charge(&pair.limiter, &month(), 1).await.unwrap();
+    pair.relay.set(Fault::Cut);
+    let allowed = charge(&pair.limiter, &month(), 4).await.unwrap();
+    assert!(allowed.is_in_doubt() && allowed.remaining() == Some(5));
+    pair.mend().await;
+    assert_eq!(remaining(&pair.other, &month()).await, 5);
+}
+
+#[tokio::test]
+async fn usage_from_a_window_that_has_ended_does_not_land_in_the_next() {
+    let (pair, logs) = (Pair::start(), Logs::capture());
+    let hourly = Limit::new("hourly", quota(Algorithm::FixedWindow, 10, 3_600_000));
+    pair.cut().await;
+    for limit in [&hourly, &month()] {
+        charge(&pair.limiter, limit, 10).await.unwrap();
+    }
+    pair.clock.advance(ms(31 * DAY));
+    for limit in [&hourly, &month()] {
+        charge(&pair.limiter, limit, 3).await.unwrap();
+    }
+    pair.mend().await;
+    assert_eq!([remaining(&pair.other, &hourly).await, remaining(&pair.other, &month()).await], [7, 7]);
+    assert_eq!(logs.count("its window ended first"), 1, "{}", logs.text());
+}
+
+#[tokio::test]
+async fn redis_refuses_late_usage_by_its_own_clock() {
+    let pair = Pair::start();
+    let ahead = clock();
+    pair.cut().await;
+    charge(&pair.limiter, &month(), 10).await.unwrap();
+    // A counter's time never goes back, so after this write Redis is in the next month.
+    ahead.advance(ms(31 * DAY));
+    let other = pair.redis.limiter_at(&ahead);
+    charge(&other, &month(), 1).await.unwrap();
+    pair.mend().await;
+    assert_eq!(remaining(&other, &month()).await, 9);
+}
+
+#[tokio::test]
+async fn a_denial_holds_until_its_retry_time_and_other_usage_is_let_go() {
+    let (pair, limit) = (Pair::start(), Limit::new("api", Quota::per_minute(10)));
+    charge(&pair.limiter, &limit, 8).await.unwrap();
+    charge(&pair.limiter, &limit, 5).await.unwrap_err();
+    pair.clock.advance(ms(59_000));
+    pair.cut().await;
+    assert_eq!(charge(&pair.limiter, &limit, 5).await.unwrap_err().retry_after(), Some(ms(1000)));
+    charge(&pair.limiter, &limit, 2).await.expect("a smaller cost fits");
+    charge(&pair.limiter, &limit.with_quota(Quota::per_minute(50)), 5).await.expect("so does a larger plan");
+    pair.clock.advance(ms(1000));
+    charge(&pair.limiter, &limit, 3).await.unwrap();
+    pair.mend().await;
+    assert_eq!(remaining(&pair.other, &limit).await, 10);
+}
+
+#[tokio::test]
+async fn a_block_that_began_in_an_outage_reaches_redis_and_a_reset_lifts_it_for_good() {
+    let pair = Pair::start();
+    pair.cut().await;
+    assert_eq!(burst(&pair.limiter, &login(), &key(), 3).await, 2);
+    pair.mend().await;
+    assert_eq!(pair.other.peek(&login(), &key()).await.unwrap().blocked_for(), Some(HOUR));
+
+    pair.other.reset(&login(), &key()).await.unwrap();
+    // It finds that out with no request for the key. Each try here is an outage of its own.
+    until("the next outage has no block", async || {
+        tokio::time::sleep(ms(600)).await;
+        pair.cut().await;
+        let is_admitted = pair.limiter.check(&login(), &key()).await.is_ok();
+        pair.mend().await;
+        is_admitted
+    })
+    .await;
+    assert_eq!(pair.other.peek(&login(), &key()).await.unwrap().blocked_for(), None);
+}
+
+#[tokio::test]
+async fn instances_divide_what_was_left() {
+    let pair = Pair::start();
+    let limiter = patient().instances(3).clock(pair.clock.clone()).redis(pair.relay.url()).unwrap();
+    let limit = Limit::new("plan", Quota::per_month(100));
+    charge(&limiter, &limit, 70).await.unwrap();
+    pair.relay.set(Fault::Down);
+    knows_of_outage(&limiter).await;
+    assert_eq!(burst(&limiter, &limit, &key(), 50).await, 10);
+}
+
+#[tokio::test]
+async fn a_flood_of_new_keys_is_bounded_reported_and_frees_no_spent_or_blocked_key() {
+    let pair = Pair::start();
+    let limiter = patient().max_memory(0).clock(pair.clock.clone()).redis(pair.relay.url()).unwrap();
+    assert_eq!(
+        [burst(&limiter, &login(), &key(), 3).await, burst(&limiter, &month(), &key(), 11).await],
+        [2, 10]
+    );
+    pair.relay.set(Fault::Down);
+    knows_of_outage(&limiter).await;
+    pair.clock.advance(HOUR / 2);
+    let limits = [login(), month()];
+    for n in 0..60_000 {
+        limiter.check_all(limits.iter().map(|limit| Charge::new(limit, &Key::id(n)))).await.unwrap();
+    }
+    let health = limiter.health();
+    assert!(health.owed() < 20_000 && health.to_string().contains("the backlog is full"), "{health}");
+    assert_eq!(
+        [burst(&limiter, &login(), &key(), 1).await, burst(&limiter, &month(), &key(), 1).await],
+        [0, 0]
+    );
+}
+
+#[tokio::test]
+async fn all_of_it_works_under_the_minimal_acl_on_every_topology_with_no_warning() {
+    let (single, cluster) =
+        (Redis::with(&minimal_acl("standalone")), Cluster::with(false, |_| minimal_acl("Cluster")));
+    let primary = Redis::with(&minimal_acl("standalone"));
+    let sentinel = Sentinels::watch(weir_tests::free_port(), primary.port, "");
+    let topologies = [
+        (RedisConfig::url(single.url()), vec![&single]),
+        (cluster.config(), cluster.nodes.iter().collect()),
+        (RedisConfig::sentinel("main", [sentinel.url()]), vec![&primary]),
+    ];
+    for (config, servers) in topologies {
+        let (logs, limiter) = (Logs::capture(), patient().redis(as_weir(config)).unwrap());
+        limiter.ping().await.unwrap();
+        limiter.until_ready(&Limit::new("partner", Quota::per_second(5)), &key()).await.unwrap();
+        charge(&limiter, &month(), 2).await.unwrap();
+        assert_eq!(burst(&limiter, &login(), &key(), 3).await, 2);
+        for server in &servers {
+            super::loss::is_marked(server).await;
+        }
+        assert_eq!(limiter.overrides().await.unwrap(), []);
+        assert_eq!(logs.count("WARN"), 0, "{}", logs.text());
+
+        servers.iter().for_each(|server| server.run("CONFIG SET maxmemory 1"));
+        for _ in 0..7 {
+            assert_eq!(charge(&limiter, &month(), 1).await.unwrap().decided_by(), DecidedBy::Local);
+        }
+        servers.iter().for_each(|server| server.run("CONFIG SET maxmemory 0"));
+        has_caught_up(&limiter).await;
+        assert_eq!(remaining(&limiter, &month()).await, 1);
+
+        servers.iter().for_each(|server| server.run("FLUSHALL"));
+        until("the block is back", async || {
+            limiter.peek(&login(), &key()).await.unwrap().blocked_for().is_some()
+        })
+        .await;
+        assert!(servers.iter().all(|server| server.get::<Vec<redis::Value>>("ACL LOG").is_empty()));
+    }
+}
