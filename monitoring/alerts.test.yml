@@ -7,6 +7,7 @@ tests:
     input_series:
       - { series: 'weir_breaker_open{server="a"}', values: 0x5 1 0x40 }
       - { series: 'weir_uncounted_total{reason="timeout"}', values: 0x5 900x40 }
+      - { series: weir_backlog, values: 0x5 800 20 0x39 }
       - { series: 'weir_decisions_total{limit="api", mode="enforce", outcome="allowed"}', values: 0+6000x45 }
       - { series: 'weir_decisions_total{limit="api", mode="enforce", outcome="denied"}', values: 0+600x45 }
       - { series: 'weir_key_fallbacks_total{limit="api"}', values: 0+600x45 }
@@ -24,10 +25,13 @@ tests:
       - { series: 'weir_redis_call_seconds_bucket{le="+Inf"}', values: 0+100x45 }
       - { series: 'weir_decisions_total{limit="api", mode="enforce", outcome="denied"}', values: 0+600x45 }
       - { series: 'weir_key_fallbacks_total{limit="api"}', values: 0+600x45 }
+      - { series: 'weir_uncounted_total{reason="store_lost"}', values: 0x40 1x5 }
+      - { series: weir_settlements_lost_total, values: 0x40 1x5 }
+      - { series: weir_backlog, values: 800x45 }
       - { series: 'weir_reloads_total{result="error"}', values: 0x40 1x5 }
       - { series: weir_forward_auth_refusals_total, values: 0+5x45 }
       - { series: 'weir_upstream_errors_total{status="502"}', values: 0+600x45 }
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 45m
-        exp_samples: [{ labels: "{}", value: 9 }]
+        exp_samples: [{ labels: "{}", value: 12 }]

@@ -7,7 +7,7 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: "Limits are not shared, because Redis at {{ $labels.server }} is away."
+          summary: "Each instance decides alone, because Redis at {{ $labels.server }} is away."
 
       # An outage has the alert above, and these reasons do not heal by themselves.
       - alert: WeirStoreRefuses
@@ -17,12 +17,32 @@ groups:
         annotations:
           summary: "Redis refuses Weir's calls: {{ $labels.kind }}."
 
-      - alert: WeirUncounted
-        expr: sum by (job, reason) (increase(weir_uncounted_total[5m])) > 0
+      - alert: WeirStoreLost
+        expr: sum by (job) (increase(weir_uncounted_total{reason="store_lost"}[15m])) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "Redis has lost data, so quotas have refilled early."
+
+      - alert: WeirUsageLost
+        expr: sum by (job) (increase(weir_settlements_lost_total[15m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Some usage may not have reached Redis."
+
+      - alert: WeirBacklogStuck
+        expr: max by (job, instance) (weir_backlog) > 0
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "Requests pass without being counted: {{ $labels.reason }}."
+          summary: "{{ $labels.instance }} has the only copy of some usage; do not restart it."
+
+      # The two reasons that are left out have alerts of their own.
+      - alert: WeirUncounted
+        expr: sum by (job, reason) (increase(weir_uncounted_total{reason!~"store_lost|settlement_lost"}[5m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Requests pass without their store counting them: {{ $labels.reason }}."
 
       # The threshold is a bucket's edge below half of the default deadline.
       - alert: WeirRedisSlow

@@ -191,6 +191,16 @@ async fn a_block_that_began_in_an_outage_reaches_redis_and_a_reset_lifts_it_for_
 }
 
 #[tokio::test]
+async fn usage_that_was_heard_under_a_block_outlasts_it() {
+    let pair = Pair::start();
+    charge(&pair.limiter, &month(), 8).await.unwrap();
+    pair.limiter.block(&month(), &key(), HOUR).await.unwrap();
+    pair.cut().await;
+    pair.clock.advance(HOUR);
+    assert_eq!(burst(&pair.limiter, &month(), &key(), 10).await, 2);
+}
+
+#[tokio::test]
 async fn instances_divide_what_was_left() {
     let pair = Pair::start();
     let limiter = patient().instances(3).clock(pair.clock.clone()).redis(pair.relay.url()).unwrap();

@@ -59,7 +59,8 @@ impl Heard {
         }
         let now = self.clock.wall_ms();
         // Near an edge, Redis's clock may still be in the old window. Its count must not be taken for the new one's.
-        let by_redis = if reading.reset > 0 { now + reading.reset } else { u64::MAX };
+        // Under a block the reset is the block's end, which says nothing of the window.
+        let by_redis = if reading.reset > 0 && reading.blocked == 0 { now + reading.reset } else { u64::MAX };
         let until = charge.quota().window(now).end.min(by_redis);
         let entry = Entry::Usage { usage: Usage { in_redis: used, unsent: 0 }, heard_at: now, until };
         self.table.lock(charge.counter).put(charge.counter, entry);
