@@ -7,7 +7,7 @@ use tower_weir::{DecidedBy, Usage};
 use super::{
     INSTANCES,
     ledger::{Fate, Ledger},
-    schedule::{BLOCK, Kind, LEASED},
+    schedule::{BLOCK, Kind, LEASED, Limits},
 };
 
 pub type Verdict = Result<(), String>;
@@ -15,6 +15,8 @@ pub type Verdict = Result<(), String>;
 #[derive(Debug)]
 pub struct Judge {
     kind: Kind,
+    /// Whether what is admitted in an outage is owed to Redis.
+    is_long_window: bool,
     /// Whether a denial starts a block.
     blocks: bool,
     ledger: Ledger,
@@ -42,9 +44,21 @@ struct View {
 }
 
 impl Judge {
-    pub fn new(kind: Kind, blocks: bool) -> Self {
+    pub fn new(kind: Kind, limits: &Limits) -> Self {
+        let (is_long_window, blocks) =
+            (kind != Kind::Rate || limits.rate_is_fixed, kind == Kind::Rate && limits.rate_blocks);
         let (ledger, views, blocked_until, may_be_blocked_until) = Default::default();
-        Self { kind, blocks, ledger, views, blocked_until, may_be_blocked_until, resets: 0, has_lost: false }
+        Self {
+            kind,
+            is_long_window,
+            blocks,
+            ledger,
+            views,
+            blocked_until,
+            may_be_blocked_until,
+            resets: 0,
+            has_lost: false,
+        }
     }
 
     /// Gives the fate of the charge.
@@ -75,8 +89,8 @@ impl Judge {
         let fate = match (is_local, in_doubt) {
             (false, _) => Fate::InRedis,
             (true, true) => Fate::InDoubt,
-            (true, false) if self.kind == Kind::Rate => Fate::Local,
-            (true, false) => Fate::Owed(at),
+            (true, false) if self.is_long_window => Fate::Owed(at),
+            (true, false) => Fate::Local,
         };
         self.add(at, cost, fate);
         if usage.decided_by() == DecidedBy::Redis {
@@ -138,16 +152,16 @@ impl Judge {
 
     fn heard(&mut self, at: usize, usage: &Usage, was_admitted: bool) {
         let view = &mut self.views[at];
-        if self.kind != Kind::Rate {
+        if self.is_long_window {
             view.knows_used = usage.used() as i64 - self.ledger.refunds_under_way();
         } else if was_admitted {
             view.knows_used = 0;
         }
-        if was_admitted || self.kind != Kind::Rate {
+        if was_admitted || self.is_long_window {
             view.may_believe_used = self.ledger.most();
         }
         let is_denied = usage.retry_after() != Some(Duration::ZERO) && usage.blocked_for().is_none();
-        view.denied_cost = (self.kind == Kind::Rate && is_denied).then(|| usage.cost());
+        view.denied_cost = (!self.is_long_window && is_denied).then(|| usage.cost());
         view.may_believe_blocked_until = self.may_be_blocked_until;
     }
 

@@ -5,7 +5,7 @@ use std::{collections::HashMap, time::Duration};
 use fastrand::Rng;
 use futures_util::{FutureExt, future::join_all};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
-use tower_weir::{Allowed, Charge, Denied, Limiter, ManualClock, Quota};
+use tower_weir::{Allowed, Charge, Denied, Limiter, ManualClock, Quota, Usage};
 use weir_tests::{Fault, Redis, Relay, ms, patient, until};
 
 use super::{
@@ -86,14 +86,12 @@ impl Fleet {
             let relay = Relay::start(redis.port, Fault::None);
             Instance { limiter: limiter(&relay, &clock), relay, fault: Fault::None }
         };
-        let judge = |kind| {
-            (0..KEYS)
-                .map(move |key| ((kind, key), Judge::new(kind, kind == Kind::Rate && limits.rate_blocks)))
-        };
+        let counters =
+            (0..KEYS).flat_map(|key| [Kind::Month, Kind::Rate, Kind::Leased].map(|kind| (kind, key)));
         Self {
             instances: (0..INSTANCES).map(instance).collect(),
             operator: redis.limiter_at(&clock),
-            judges: [Kind::Month, Kind::Rate, Kind::Leased].into_iter().flat_map(judge).collect(),
+            judges: counters.map(|(kind, key)| ((kind, key), Judge::new(kind, &limits))).collect(),
             open: Vec::new(),
             losses: 0,
             log: Vec::new(),
@@ -121,7 +119,7 @@ impl Fleet {
                 // This is an order in which they can have been decided.
                 told.sort_by_key(|(_, told)| match told {
                     Ok(allowed) => {
-                        (false, allowed.store_error().is_some(), u64::MAX - allowed.remaining().unwrap_or(0))
+                        (false, allowed.store_error().is_some(), allowed.usages().map(Usage::used).sum())
                     }
                     Err(denied) => (true, !denied.is_in_doubt(), 0),
                 });

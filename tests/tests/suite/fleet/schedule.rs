@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use tower_weir::{Key, Limit, Quota};
+use tower_weir::{Algorithm, Key, Limit, Quota};
 use weir_tests::{ALGORITHMS, Fault, ms, quota};
 
 use super::INSTANCES;
@@ -27,6 +27,7 @@ pub enum Kind {
 
 pub struct Limits {
     rate: Limit,
+    pub rate_is_fixed: bool,
     pub rate_blocks: bool,
     /// Each key's quota for the month.
     pub plans: [u32; KEYS],
@@ -34,11 +35,12 @@ pub struct Limits {
 
 impl Limits {
     pub fn pick(rng: &mut Rng) -> Self {
-        let rate =
-            Limit::new("rate", quota(ALGORITHMS[rng.usize(..ALGORITHMS.len())], rng.u64(6..20), 86_400_000));
+        let algorithm = ALGORITHMS[rng.usize(..ALGORITHMS.len())];
+        let rate = Limit::new("rate", quota(algorithm, rng.u64(6..20), 86_400_000));
         let rate_blocks = rng.bool();
         Self {
             rate: if rate_blocks { rate.block_for(BLOCK).unwrap() } else { rate },
+            rate_is_fixed: algorithm == Algorithm::FixedWindow,
             rate_blocks,
             plans: [PLANS[0]; KEYS],
         }
