@@ -120,3 +120,8 @@ pub fn diagnostic(level: Level, line: Option<String>, text: impl Into<String>) -
 pub fn unknown_word<'a>(what: &str, text: &str, known: impl Iterator<Item = &'a str>) -> ConfigError {
     words::unknown(what, text, known)
 }
+
+/// Logs each sum of usage that Redis has not had, for a process that must end now.
+pub fn give_up(limiter: &crate::Limiter) {
+    limiter.give_up();
+}

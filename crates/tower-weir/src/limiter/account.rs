@@ -11,10 +11,8 @@ pub(crate) enum Account {
     Lease(Arc<Lease>),
     /// A long window that the local policy has decided. Redis gets the units afterwards.
     Backlog,
-    /// The same, but Redis may have the units already, so it does not get them again.
+    /// The same, but Redis does not get them: it may have them already, or the backlog had no room.
     InDoubt,
-    /// A long window whose quota could not be looked up. It is counted in memory, and Redis gets the units too.
-    MemoryAndBacklog,
     /// A call that goes out, counted in memory under this instance's part of the rate.
     Paced(Limit),
 }

@@ -75,10 +75,6 @@ impl Engine {
             Account::Redis | Account::Lease(_) => {
                 settlement::send(remote, &self.outbox, operation, correction)
             }
-            Account::MemoryAndBacklog => {
-                remote.standing().owe(operation, &correction);
-                in_memory(&correction)
-            }
             Account::Backlog | Account::InDoubt => {
                 match (account, operation) {
                     // Sending this could take off units that Redis never had.
@@ -130,7 +126,7 @@ impl Engine {
             (_, Account::Paced(limit), _) => {
                 self.memory.run_one(Operation::Peek, &charge.clone().under(limit.clone())).1
             }
-            (_, Account::Memory | Account::MemoryAndBacklog, _) if !charge.quota().is_unlimited() => {
+            (_, Account::Memory, _) if !charge.quota().is_unlimited() => {
                 self.memory.run_one(Operation::Peek, charge).1
             }
             _ => self.peek(charge).await?.0,

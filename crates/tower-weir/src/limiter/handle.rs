@@ -198,6 +198,14 @@ impl Limiter {
         }
     }
 
+    /// Empties the backlog into the log.
+    #[cfg(feature = "toml")]
+    pub(crate) fn give_up(&self) {
+        if let Some(remote) = &self.engine.remote {
+            remote.standing().give_up();
+        }
+    }
+
     #[inline]
     pub(crate) fn attempt(&self, charges: Charges) -> Attempt<'_> {
         Attempt::start(&self.engine, charges)

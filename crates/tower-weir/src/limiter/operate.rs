@@ -23,7 +23,7 @@ impl Limiter {
     /// # Errors
     ///
     /// If `time` is not from 1 ms to 366 days, the limit is unlimited or [leased](Limit::leased), or the store fails.
-    /// In that last case the block holds in this instance, and reaches Redis when that is back.
+    /// In that last case the block reaches Redis when that is back, and until then the local policy holds it in this instance.
     pub async fn block(&self, limit: &Limit, key: &Key, time: Duration) -> Result<(), ChangeError> {
         let charge = Charge::new(limit, key).cost(quota::whole_ms("block", time)?);
         let counters = self.both_counters(charge);

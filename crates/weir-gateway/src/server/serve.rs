@@ -6,7 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tokio::{
@@ -67,8 +67,13 @@ impl Gateway {
         let finish = async {
             // A load balancer needs time to see that, and sends new connections until it has.
             sleep(drain_delay).await;
+            let start = Instant::now();
             let is_drained = timeout(drain_timeout, self.lifetime.drain()).await.is_ok();
             self.limiter.flush().await;
+            // What an outage has left owed would end with the process, so Redis gets the rest of the time to come back.
+            while self.limiter.health().owed() > 0 && start.elapsed() < drain_timeout {
+                sleep(Duration::from_millis(50)).await;
+            }
             is_drained
         };
         tokio::select! {
@@ -78,5 +83,6 @@ impl Gateway {
             },
             () = stop() => tracing::warn!("stopped at once on a second signal"),
         }
+        tower_weir::internal::give_up(&self.limiter);
     }
 }

@@ -110,6 +110,29 @@ async fn a_stop_waits_for_the_refunds_that_are_owed() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_stop_in_an_outage_waits_for_redis_or_logs_the_usage() {
+    let (mut redis, upstream) = (Redis::start(), mirror().await.0);
+    redis.process.kill();
+    let rest = format!("[store]\nurl = '{}'\n{}", redis.url(), limit("10/month"));
+    let mut fleet = [Gateway::start(upstream, &rest), Gateway::start(upstream, &rest)];
+    for gateway in &fleet {
+        assert_eq!(gateway.site.get("/").await.status, 200);
+        gateway.process.signal("TERM");
+        gateway.logs("not everything that is owed", 1).await;
+    }
+    fleet[0].process.signal("TERM");
+    fleet[0].logs("units=1", 1).await;
+    redis.restart();
+    tokio::task::block_in_place(|| {
+        block_until("both have stopped", || {
+            fleet.iter_mut().all(|gateway| gateway.process.exit_status().is_some())
+        })
+    });
+    let api = tower_weir::Limit::new("api", tower_weir::Quota::per_month(10));
+    assert_eq!(redis.limiter().peek(&api, &tower_weir::Key::ip([127, 0, 0, 1])).await.unwrap().used(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn by_default_a_spent_month_and_a_block_hold_through_an_outage_at_each_door_of_a_fleet() {
     let (mut redis, upstream) = (Redis::start(), mirror().await.0);
     let rest = format!(

@@ -52,3 +52,23 @@ async fn twemproxy_is_exact_when_it_is_not() {
     }
     assert_eq!(logs.count("WARN"), 0, "{}", logs.text());
 }
+
+#[tokio::test]
+async fn usage_on_a_shard_that_is_away_reaches_it_afterwards() {
+    let mut proxy = Twemproxy::start();
+    let (limiter, limit) = (patient().redis(proxy.url()).unwrap(), Limit::new("plan", Quota::per_month(10)));
+    limiter.reserve(&limit, &Key::id("acme"), 2).await.unwrap();
+    let shard = proxy.shards.iter_mut().find(|shard| !shard.keys().is_empty()).unwrap();
+    shard.run("SAVE");
+    shard.process.kill();
+    weir_tests::until("the proxy has noticed", async || {
+        limiter.peek(&limit, &Key::id("acme")).await.is_err()
+    })
+    .await;
+    for _ in 0..7 {
+        assert!(!limiter.check(&limit, &Key::id("acme")).await.unwrap().is_in_doubt());
+    }
+    shard.restart();
+    weir_tests::until("nothing is owed", async || limiter.health().owed() == 0).await;
+    assert_eq!(limiter.peek(&limit, &Key::id("acme")).await.unwrap().remaining(), 1);
+}

@@ -57,14 +57,17 @@ async fn a_key_keeps_its_last_quota_and_is_counted_in_redis() {
 }
 
 #[tokio::test]
-async fn a_key_with_no_known_quota_gets_the_rules_own_whatever_it_has_used_and_is_still_billed() {
+async fn a_key_with_no_known_quota_gets_the_rules_own_and_its_month_is_left_alone() {
     let (bench, (plan, database)) = (Bench::new(), plans());
     let paid = Limit::new("plan", Quota::per_month(20));
     bench.limiter.reserve(&paid, &Key::id("acme"), 10).await.unwrap();
+    let stored = || bench.redis.get::<Vec<u8>>("GET rl:v1:{id:acme}:plan:cm");
+    let before = stored();
     database.store(FAILS, SeqCst);
     assert_eq!(budget(&bench.app(plan), "/", &["x-tenant: acme"]).await, 3);
     has_caught_up(&bench.limiter).await;
-    assert_eq!(used(&bench, "acme").await, 13);
+    // A charge under the rule's calendar month would erase a month that runs from the 15th.
+    assert_eq!((used(&bench, "acme").await, stored()), (10, before));
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tower_weir::{Key, Limit, Limiter, Quota};
-use weir_tests::{Logs, Redis, ms, until};
+use weir_tests::{Logs, Redis, Twemproxy, ms, patient, until};
 
 use super::has_caught_up;
 use crate::limiter::{clock, key};
@@ -49,6 +49,38 @@ async fn a_restart_with_its_data_is_no_loss() {
     redis.restart();
     is_marked(&redis).await;
     assert_eq!(logs.count("store_lost"), 0);
+}
+
+#[tokio::test]
+async fn a_restart_from_an_older_snapshot_is_a_loss() {
+    let mut redis = Redis::start();
+    let limiter = redis.limiter();
+    limiter.check(&api(), &key()).await.unwrap();
+    is_marked(&redis).await;
+    redis.run("SAVE");
+    limiter.block(&api(), &key(), HOUR).await.unwrap();
+    redis.restart();
+    assert_eq!(redis.keys().len(), 1);
+    until("it is noticed", async || has_lost(&limiter)).await;
+    until("the block is back", async || {
+        redis.limiter().peek(&api(), &key()).await.unwrap().blocked_for().is_some()
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_loss_on_any_shard_behind_a_proxy_is_noticed() {
+    let proxy = Twemproxy::start();
+    for shard in &proxy.shards {
+        let limiter = patient().redis(proxy.url()).unwrap();
+        limiter.check(&api(), &Key::id(shard.port)).await.unwrap();
+        // Each round reads every marker, so after more reads than there are markers a second round has begun.
+        let reads = shard.calls("mget");
+        until("the markers are known", async || shard.calls("mget") > reads + 40).await;
+        assert!(!has_lost(&limiter));
+        shard.run("FLUSHALL");
+        until("it is noticed", async || has_lost(&limiter)).await;
+    }
 }
 
 #[tokio::test]

@@ -273,3 +273,45 @@ async fn all_of_it_works_under_the_minimal_acl_on_every_topology_with_no_warning
         assert!(servers.iter().all(|server| server.get::<Vec<redis::Value>>("ACL LOG").is_empty()));
     }
 }
+
+#[tokio::test]
+async fn a_reset_in_an_outage_clears_a_long_window_here() {
+    let pair = Pair::start();
+    pair.limiter.reserve(&month(), &key(), 6).await.unwrap();
+    pair.cut().await;
+    assert_eq!(admitted_in_turn(&pair.limiter).await, 4);
+    pair.limiter.reset(&month(), &key()).await.unwrap_err();
+    assert_eq!(admitted_in_turn(&pair.limiter).await, 10);
+}
+
+#[tokio::test]
+async fn a_refund_in_an_outage_stops_at_zero() {
+    let pair = Pair::start();
+    pair.limiter.reserve(&month(), &key(), 2).await.unwrap();
+    pair.cut().await;
+    pair.limiter.refund([Charge::new(&month(), &key()).cost(100)]).await.unwrap_err();
+    assert_eq!(admitted_in_turn(&pair.limiter).await, 10);
+    pair.mend().await;
+    assert_eq!(pair.other.peek(&month(), &key()).await.unwrap().used(), 10);
+}
+
+#[tokio::test]
+async fn a_sum_that_never_reaches_redis_is_logged_with_its_key_and_units() {
+    let (pair, logs) = (Pair::start(), Logs::capture());
+    pair.cut().await;
+    pair.limiter.reserve(&month(), &key(), 7).await.unwrap();
+    drop(pair.limiter);
+    until("it is logged", async || {
+        logs.text().lines().any(|line| line.contains("key=id:alice") && line.contains("units=7"))
+    })
+    .await;
+}
+
+/// How many of 30 requests for the month pass, one after another.
+async fn admitted_in_turn(limiter: &Limiter) -> usize {
+    let mut admitted = 0;
+    for _ in 0..30 {
+        admitted += usize::from(limiter.check(&month(), &key()).await.is_ok());
+    }
+    admitted
+}

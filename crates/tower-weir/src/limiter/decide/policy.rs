@@ -39,12 +39,15 @@ fn locally(engine: &Engine, Pending { charge, is_in_doubt, .. }: &mut Pending, p
 
     if let Some(remote) = remote {
         let standing = remote.standing();
-        // After a failed lookup the quota is only a guess, so the key's usage in Redis must not be held to it.
+        // After a failed lookup the quota is only a guess. The key's usage must not be held to it, and a charge in Redis
+        // could start a new window there, in the middle of the real one.
         if quota.is_long_window() && !has_failed_lookup(&charge.lookup) {
             // Another service's limit must hold, so the parts of it are rounded down.
             let part = |left: u64| if is_outgoing { left / instances } else { left.div_ceil(instances) };
-            let account = if *is_in_doubt { Account::InDoubt } else { Account::Backlog };
-            return decided(standing.charge_long(charge, part, *is_in_doubt), account);
+            return match standing.charge_long(charge, part, *is_in_doubt) {
+                (Some(account), reading) => State::Paid(reading, account),
+                (None, reading) => State::Read(reading, DecidedBy::Local),
+            };
         }
         if let Some(reading) = standing.refusal(charge) {
             return State::Read(reading, DecidedBy::Local);
@@ -55,33 +58,30 @@ fn locally(engine: &Engine, Pending { charge, is_in_doubt, .. }: &mut Pending, p
         let paced = charge.limit.with_quota(quota.paced(instances, cost));
         let (admitted, reading) =
             engine.memory.run_one(Operation::Charge, &charge.clone().under(paced.clone()));
-        return decided((admitted, Reading { taken: 0, ..reading }), Account::Paced(paced));
+        let reading = Reading { taken: 0, ..reading };
+        return if admitted {
+            State::Paid(reading, Account::Paced(paced))
+        } else {
+            State::Read(reading, DecidedBy::Local)
+        };
     }
     charge.limit = charge.limit.with_quota(share);
     State::Waiting(Turn::Memory)
 }
 
-/// Owes Redis what came of a charge that the local policy has had decided in memory.
+/// Owes Redis a block that the local policy has started in memory.
 pub(super) fn after_memory(engine: &Engine, Pending { charge, state, error, .. }: &mut Pending) {
-    let Some(remote) = engine.remote_for(charge).filter(|_| error.is_some()) else { return };
-    match (state, &charge.lookup) {
-        (State::Paid(_, account), LookupState::QuotaFailed(_)) if charge.quota().is_long_window() => {
-            remote.standing().owe(Operation::Force, charge);
-            remote.recovery.keep_running();
-            *account = Account::MemoryAndBacklog;
-        }
-        // A block under a guessed quota stays here, or a failed lookup would lock a paying customer out everywhere.
-        (State::Read(reading, _), lookup) if reading.blocked > 0 && !has_failed_lookup(lookup) => {
-            remote.standing().start_block(charge, reading.blocked);
-        }
-        _ => {}
+    // A block under a guessed quota stays here, or a failed lookup would lock a paying customer out everywhere.
+    if let State::Read(reading, _) = state
+        && reading.blocked > 0
+        && error.is_some()
+        && !has_failed_lookup(&charge.lookup)
+        && let Some(remote) = engine.remote_for(charge)
+    {
+        remote.standing().start_block(charge, reading.blocked);
     }
 }
 
 pub(super) fn has_failed_lookup(lookup: &LookupState) -> bool {
     matches!(lookup, LookupState::KeyFailed(_) | LookupState::QuotaFailed(_))
-}
-
-fn decided((admitted, reading): (bool, Reading), account: Account) -> State {
-    if admitted { State::Paid(reading, account) } else { State::Read(reading, DecidedBy::Local) }
 }

@@ -102,6 +102,10 @@ impl Blocks {
             if !stays {
                 (known.until, known.source) = (until, source);
             }
+            // The block is checked under this limit, and an override's would hide usage above its quota.
+            if !known.limit.is_like(&charge.limit) {
+                known.limit = self.limits.lock().intern(&charge.limit).0;
+            }
         };
         if shard.update(charge.counter, update).is_none() {
             let (limit, heap_size) = self.limits.lock().intern(&charge.limit);

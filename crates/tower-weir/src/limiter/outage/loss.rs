@@ -6,6 +6,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use redis::cmd;
 
@@ -18,13 +19,22 @@ use crate::{
 
 /// Long enough for every instance to have checked its blocks.
 const RESET_NOTE_MS: u64 = 120_000;
+/// A proxy does not say which shard has a key. With so many, each of eight shards gets one 99 times in 100.
+const MARKERS_BEHIND_A_PROXY: usize = 36;
 
 #[derive(Default)]
 pub(super) struct Loss {
     /// By the key that a marker stands beside, as in a Cluster it moves with that key's slot.
     tokens: Mutex<HashMap<Key, Vec<u8>>>,
-    /// `evicted_keys`, by the server's name.
-    evictions: Mutex<HashMap<String, u64>>,
+    /// By the server's name.
+    runs: Mutex<HashMap<String, Run>>,
+}
+
+/// What `INFO` last said of a server's process.
+#[derive(Clone)]
+struct Run {
+    id: String,
+    evicted: u64,
 }
 
 impl Loss {
@@ -35,40 +45,67 @@ impl Loss {
         primary: &Primary,
         standing: &Standing,
     ) -> Result<(), StoreError> {
-        let lost = |cause: std::fmt::Arguments<'_>| {
+        let lost = |cause: &str| {
             standing.losses.fetch_add(1, Relaxed);
             standing
                 .problems
                 .uncounted(Reason::StoreLost, format_args!("Redis at {} {cause}", primary.name()));
         };
-        let key = primary.key();
-        let name = identity::redis_key_beside(store.prefix(), &key, "marker");
+        let keys = match store.is_sharded() && store.primaries().len() == 1 {
+            true => Vec::from_iter((0..MARKERS_BEHIND_A_PROXY).map(Key::id)),
+            false => vec![primary.key()],
+        };
+        // Each command may borrow a connection from the application's pool, so only a few go at once.
+        for keys in keys.chunks(4) {
+            let checked = join_all(keys.iter().map(|key| self.check_marker(store, key, &lost))).await;
+            if let Some(error) = checked.into_iter().filter_map(Result::err).find(may_pass) {
+                return Err(error);
+            }
+        }
+
+        let Some(facts) = primary.facts("default").await? else { return Ok(()) };
+        let now = Run {
+            id: facts.get("run_id").unwrap_or_default().to_owned(),
+            evicted: facts.get("evicted_keys").and_then(|text| text.parse().ok()).unwrap_or(0),
+        };
+        let Some(known) = self.runs.lock().insert(primary.name().to_owned(), now.clone()) else {
+            return Ok(());
+        };
+        // A snapshot brings the marker back, and not what came after it.
+        if now.id != known.id && facts.get("aof_enabled") == Some("0") {
+            lost("has restarted or failed over, and may lack its latest counts; turn on `appendonly`");
+        }
+        if now.evicted > known.evicted {
+            store.set_evicts();
+            let evicted = now.evicted - known.evicted;
+            lost(&format!(
+                "has evicted {evicted} keys; set maxmemory-policy to noeviction, and raise maxmemory"
+            ));
+        }
+        Ok(())
+    }
+
+    async fn check_marker(
+        &self,
+        store: &RedisStore,
+        key: &Key,
+        lost: &impl Fn(&str),
+    ) -> Result<(), StoreError> {
+        let name = identity::redis_key_beside(store.prefix(), key, "marker");
         let read = async || {
-            store.query::<(Option<Vec<u8>>,)>(&key, cmd("MGET").arg(&name)).await.map(|(token,)| token)
+            store.query::<(Option<Vec<u8>>,)>(key, cmd("MGET").arg(&name)).await.map(|(token,)| token)
         };
         let note = |token: Option<Vec<u8>>| {
             let mut tokens = self.tokens.lock();
-            if tokens.remove(&key).is_some_and(|known| Some(&known) != token.as_ref()) {
-                lost(format_args!("was emptied, or came back without its data; turn on `appendonly`"));
+            if tokens.remove(key).is_some_and(|known| Some(&known) != token.as_ref()) {
+                lost("was emptied, or came back without its data; turn on `appendonly`");
             }
             token.map(|token| tokens.insert(key.clone(), token)).is_some()
         };
         if !note(read().await?) {
             let token = format!("{:032x}", fastrand::u128(..));
-            store.query::<redis::Value>(&key, cmd("SET").arg(&name).arg(token).arg("NX")).await?;
+            store.query::<redis::Value>(key, cmd("SET").arg(&name).arg(token).arg("NX")).await?;
             note(read().await?);
-        }
-
-        let evicted = primary.facts("stats").await?.and_then(|facts| facts.get("evicted_keys")?.parse().ok());
-        if let Some(evicted) = evicted
-            && let Some(known) = self.evictions.lock().insert(primary.name().to_owned(), evicted)
-            && evicted > known
-        {
-            store.set_evicts();
-            lost(format_args!(
-                "has evicted {} keys; set maxmemory-policy to noeviction, and raise maxmemory",
-                evicted - known
-            ));
         }
         Ok(())
     }

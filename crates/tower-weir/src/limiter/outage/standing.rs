@@ -8,13 +8,14 @@ use std::sync::{
 use parking_lot::Mutex;
 
 use super::{
-    backlog::Backlog,
+    backlog::{Backlog, Change},
     blocks::{Blocks, Source},
     heard::Heard,
     horizon::Horizon,
 };
 use crate::{
     algorithm::{Counter, Reading},
+    limiter::account::Account,
     model::{Algorithm, Charge, Clock, FailurePolicy, MAX_UNITS, Window},
     observe::{Problems, metrics},
     store::{Answer, Listener, Operation, memory::MemoryStore},
@@ -42,11 +43,7 @@ pub(crate) struct Standing {
 impl Listener for Standing {
     fn heard(&self, operation: Operation, charges: &[Charge], answer: &Answer) {
         if operation == Operation::Reset {
-            for charge in charges {
-                self.forget(charge);
-                self.heard.forget(charge);
-                self.with_backlog(|backlog| backlog.clear(charge.counter));
-            }
+            charges.iter().for_each(|charge| self.forget(charge));
         }
         for (charge, reading) in charges.iter().zip(&answer.readings) {
             let quota = charge.quota();
@@ -130,17 +127,18 @@ impl Standing {
     pub(crate) fn counts_in_memory(&self, charge: &Charge) {
         let quota = charge.quota();
         let periods = quota.burst().div_ceil(quota.limit().max(1)).saturating_add(1);
-        self.short.extend(self.clock.steady_ms().saturating_add(periods.saturating_mul(quota.period_ms())));
+        let lasts = periods.saturating_mul(quota.period_ms()).max(charge.limit.block_ms());
+        self.short.extend(self.clock.steady_ms().saturating_add(lasts));
     }
 
     /// Decides a long window's charge. `share` gives this instance's part of what Redis had left. Unless the charge
-    /// `is_in_doubt`, an admission is owed to Redis.
+    /// `is_in_doubt`, an admission is owed to Redis. An admission comes with its account.
     pub(crate) fn charge_long(
         &self,
         charge: &Charge,
         share: impl Fn(u64) -> u64,
         is_in_doubt: bool,
-    ) -> (bool, Reading) {
+    ) -> (Option<Account>, Reading) {
         let (now, bounds) = (self.clock.wall_ms(), &charge.limit.bounds());
         self.with_backlog(|backlog| {
             let mut counter = self.long_counter(backlog, charge, share, now);
@@ -148,15 +146,16 @@ impl Standing {
                 if counter.start_block(now, bounds, charge.cost) {
                     self.start_block(charge, bounds.block_ms);
                 }
-                return (false, counter.peek(now, bounds, charge.cost));
+                return (None, counter.peek(now, bounds, charge.cost));
             }
-            if is_in_doubt {
+            let account = if is_in_doubt {
                 self.heard.add_unsent(charge, charge.cost as i64);
+                Account::InDoubt
             } else {
-                self.add_to(backlog, charge, charge.quota().window(now), charge.cost as i64);
-            }
+                self.add_to(backlog, charge, charge.quota().window(now), Change::Units(charge.cost as i64))
+            };
             // Other instances may cross the same share of the quota meanwhile, so `crossed` stays false.
-            (true, Reading { taken: 0, ..counter.admit(now, bounds, charge.cost) })
+            (Some(account), Reading { taken: 0, ..counter.admit(now, bounds, charge.cost) })
         })
     }
 
@@ -179,7 +178,7 @@ impl Standing {
         let left = bounds.quota.limit().saturating_sub(heard.in_redis);
         // What is left to the other instances counts as used.
         let used = heard.in_redis + (left - share(left)) + heard.unsent;
-        let used = used.saturating_add_signed(backlog.units(charge.counter, bounds.quota.window(now)));
+        let used = backlog.after(charge.counter, bounds.quota.window(now), used);
         let mut counter = Counter::new(Algorithm::FixedWindow);
         counter.admit(now, bounds, used.min(MAX_UNITS));
         counter.block(now, bounds, self.blocked_for(charge));
@@ -188,12 +187,13 @@ impl Standing {
 
     /// Owes Redis a forced charge or a refund of a long window.
     pub(crate) fn owe(&self, operation: Operation, charge: &Charge) {
-        let (at, units) = match operation {
-            Operation::Refund { mark: Reading::LATEST } => (self.clock.wall_ms(), -(charge.cost as i64)),
-            Operation::Refund { mark } => (mark, -(charge.cost as i64)),
-            _ => (self.clock.wall_ms(), charge.cost as i64),
+        let (now, units) = (self.clock.wall_ms(), charge.cost as i64);
+        let (at, change) = match operation {
+            Operation::Refund { mark: Reading::LATEST } => (now, Change::DownToZero(units)),
+            Operation::Refund { mark } => (mark, Change::Units(-units)),
+            _ => (now, Change::Units(units)),
         };
-        self.with_backlog(|backlog| self.add_to(backlog, charge, charge.quota().window(at), units));
+        self.with_backlog(|backlog| self.add_to(backlog, charge, charge.quota().window(at), change));
     }
 
     /// Counts units of a long window in this instance alone, until Redis next answers.
@@ -201,11 +201,13 @@ impl Standing {
         self.heard.add_unsent(charge, units);
     }
 
-    fn add_to(&self, backlog: &mut Backlog, charge: &Charge, window: Window, units: i64) {
-        if !backlog.add(charge, window, units) {
-            self.heard.add_unsent(charge, units);
-            self.problems.settlement_lost(&charge.limit, &charge.key, FULL);
+    fn add_to(&self, backlog: &mut Backlog, charge: &Charge, window: Window, change: Change) -> Account {
+        if backlog.add(charge, window, change) {
+            return Account::Backlog;
         }
+        self.heard.add_unsent(charge, change.units());
+        self.problems.settlement_lost(&charge.limit, &charge.key, FULL);
+        Account::InDoubt
     }
 
     /// Blocks the key here, and owes Redis the block.
@@ -213,12 +215,15 @@ impl Standing {
         self.blocks.set(charge, ms, Source::Owed);
     }
 
-    /// Lifts the key's block, and forgets its denial and what the local policy has counted in memory.
+    /// Forgets all about a counter that is reset.
     pub(crate) fn forget(&self, charge: &Charge) {
         self.blocks.remove(charge.counter, None);
+        self.heard.forget(charge);
+        self.with_backlog(|backlog| backlog.clear(charge.counter));
         self.forget_short(charge);
     }
 
+    /// Forgets the key's denial, and what the local policy has counted in memory.
     pub(super) fn forget_short(&self, charge: &Charge) {
         self.heard.end_denial(charge, u64::MAX);
         self.memory.run_one(Operation::Reset, charge);
@@ -227,6 +232,18 @@ impl Standing {
     /// How many sums and blocks Redis has not had yet.
     pub(crate) fn owed(&self) -> usize {
         self.backlog_len() + self.blocks.owed()
+    }
+
+    /// Empties the backlog into the log, so that the bills can be mended by hand.
+    pub(crate) fn give_up(&self) {
+        for (limit, key, window_start_ms, units) in self.with_backlog(Backlog::drain) {
+            self.problems.settlement_lost(
+                &limit,
+                &key,
+                "the limiter ended first; call `Limiter::flush` before the process exits",
+            );
+            tracing::warn!(limit = limit.name(), %key, window_start_ms, units, "this usage has not reached Redis");
+        }
     }
 
     #[inline]
@@ -251,10 +268,6 @@ impl Standing {
 
 impl Drop for Standing {
     fn drop(&mut self) {
-        for late in self.with_backlog(|backlog| backlog.take_page(usize::MAX)) {
-            let cause = "the limiter ended first; call `Limiter::flush` before the process exits";
-            self.problems.settlement_lost(&late.charge.limit, &late.charge.key, cause);
-        }
-        metrics::backlog(-(self.backlog_len() as f64));
+        self.give_up();
     }
 }

@@ -132,11 +132,7 @@ impl Usage {
 impl DecidedBy {
     pub(crate) fn of(account: &Account) -> Self {
         match account {
-            Account::Memory
-            | Account::Backlog
-            | Account::InDoubt
-            | Account::MemoryAndBacklog
-            | Account::Paced(_) => Self::Local,
+            Account::Memory | Account::Backlog | Account::InDoubt | Account::Paced(_) => Self::Local,
             Account::Redis => Self::Redis,
             Account::Lease(_) => Self::Lease,
         }

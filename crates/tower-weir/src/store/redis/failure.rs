@@ -7,8 +7,10 @@ use crate::model::{StoreError, StoreErrorKind};
 
 /// Each version of Redis words an ACL's refusal differently inside a script.
 const ACL_REFUSALS: [&str; 3] = ["NOPERM", "user executing the script", "ACL failure"];
-/// Redis gives these before a script has written anything.
-const BEFORE_ANY_WRITE: [&str; 11] = [
+/// Redis gives these before a script has written anything. The first two are a proxy's, for a shard that is away.
+const BEFORE_ANY_WRITE: [&str; 13] = [
+    "Connection refused",
+    "no upstream host",
     "max number of clients",
     "BUSY",
     "CLUSTERDOWN",
