@@ -186,7 +186,7 @@ impl RedisStore {
     }
 
     /// Sends a command other than the script, on a name in the Cluster slot of `key`. It must be safe to send twice.
-    #[cfg_attr(not(feature = "cluster"), allow(unused_mut, unused_variables))]
+    #[cfg_attr(not(feature = "cluster"), allow(unused_assignments, unused_variables))]
     pub(crate) async fn query<T: FromRedisValue>(&self, key: &Key, command: &Cmd) -> Result<T, StoreError> {
         let (Primary(mut server), mut is_asking) = (self.primary_for(key).await?, false);
         for _ in 0..MAX_REDIRECTIONS {
