@@ -13,6 +13,7 @@ use crate::{
 pub(crate) const SHARDS: usize = 16;
 /// The bytes of an entry's key, links and index, and of the memory of evicted keys.
 const OVERHEAD: usize = 96;
+const PUTS_AT_ONCE: usize = 32;
 
 /// What a [`Table`] needs to know of its values.
 pub(crate) trait Expiring {
@@ -35,6 +36,8 @@ pub(crate) struct Table<V>([Mutex<Shard<V>>; SHARDS]);
 
 pub(crate) struct Shard<V> {
     cache: Cache<CounterId, V, Bytes, DefaultHashBuilder, Evictions>,
+    /// Entries that go into the cache before anybody next looks at it.
+    to_put: Vec<(CounterId, V)>,
     inserts_until_sweep: usize,
     clock: Clock,
 }
@@ -84,7 +87,7 @@ impl<V: Expiring> Table<V> {
         Self(std::array::from_fn(|_| {
             let cache =
                 Cache::with(entries, bytes as u64, Bytes, DefaultHashBuilder::default(), evictions.clone());
-            Mutex::new(Shard { cache, inserts_until_sweep: 0, clock: clock.clone() })
+            Mutex::new(Shard { cache, to_put: Vec::new(), inserts_until_sweep: 0, clock: clock.clone() })
         }))
     }
 
@@ -93,7 +96,21 @@ impl<V: Expiring> Table<V> {
     }
 
     pub(crate) fn lock_shard(&self, index: usize) -> MutexGuard<'_, Shard<V>> {
-        self.0[index].lock()
+        let mut shard = self.0[index].lock();
+        if !shard.to_put.is_empty() {
+            shard.put_all();
+        }
+        shard
+    }
+
+    /// Like [`Shard::put`], for a table that is written far more often than it is read. Most of a put's time is a wait for
+    /// main memory, and puts that go together share that wait.
+    pub(crate) fn put_soon(&self, id: CounterId, value: V) {
+        let mut shard = self.0[id.shard(SHARDS)].lock();
+        shard.to_put.push((id, value));
+        if shard.to_put.len() == PUTS_AT_ONCE {
+            shard.put_all();
+        }
     }
 }
 
@@ -135,6 +152,14 @@ impl<V: Expiring> Shard<V> {
         if let Some(value) = value {
             self.insert(id, value);
         }
+    }
+
+    fn put_all(&mut self) {
+        let mut to_put = std::mem::take(&mut self.to_put);
+        // These reads do not depend on each other, so the processor fetches their entries side by side.
+        to_put.iter().for_each(|(id, _)| _ = std::hint::black_box(self.peek(*id)));
+        to_put.drain(..).for_each(|(id, value)| self.put(id, value));
+        self.to_put = to_put;
     }
 
     pub(crate) fn remove(&mut self, id: CounterId) {

@@ -63,7 +63,7 @@ impl Heard {
         let by_redis = if reading.reset > 0 && reading.blocked == 0 { now + reading.reset } else { u64::MAX };
         let until = charge.quota().window(now).end.min(by_redis);
         let entry = Entry::Usage { usage: Usage { in_redis: used, unsent: 0 }, heard_at: now, until };
-        self.table.lock(charge.counter).put(charge.counter, entry);
+        self.table.put_soon(charge.counter, entry);
     }
 
     pub(super) fn usage(&self, charge: &Charge, now: u64) -> Usage {
