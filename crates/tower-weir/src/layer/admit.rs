@@ -46,9 +46,7 @@ pub(super) fn admit(limiter: &Limiter, rules: &Rules, head: &Parts) -> Progress 
         limiter.problems().uncounted(Reason::NoLimits, "the layer has no rules; add a limit");
     }
     let (begun, rest) = match rules.select_now(head) {
-        Ok(Selected::One(charge)) => {
-            (limiter.attempt([charge].into()).decide(related(Vec::new(), head)), Rest::default())
-        }
+        Ok(Selected::One(charge)) => (limiter.decide_one(charge, related(Vec::new(), head)), Rest::default()),
         Ok(Selected::Any(selection)) => begin(limiter, *selection, head),
         Err(error) => return Progress::Decided(Err(error.into())),
     };

@@ -24,21 +24,15 @@ pub(crate) struct Attempt<'a> {
 impl<'a> Attempt<'a> {
     #[inline]
     pub(super) fn start(engine: &'a Arc<Engine>, mut charges: Charges) -> Self {
-        for charge in &mut charges {
-            match charge.lookup {
-                LookupState::FoundQuota => engine.plans.remember(charge),
-                LookupState::QuotaFailed(_) if engine.policy_of(&charge.limit) == FailurePolicy::Local => {
-                    if let Some(quota) = engine.plans.recall(charge) {
-                        *charge = charge.clone().with_known_quota(quota);
-                    }
-                }
-                _ => {}
-            }
-        }
-        if let Some(overrides) = &engine.overrides {
-            overrides.apply(&mut charges);
-        }
+        put_in_force(engine, &mut charges);
         Self { engine, charges }
+    }
+
+    /// Starts and [decides](Self::decide) a lone charge, as most requests have. Moving it into a list and out again would cost 2%.
+    #[inline]
+    pub(super) fn decide_one(engine: &Arc<Engine>, mut charge: Charge, related: Related) -> Begun {
+        put_in_force(engine, std::slice::from_mut(&mut charge));
+        decide::begin_one(engine, charge, related)
     }
 
     /// With one charge for each counter, as a decision needs. The charges of a set of rules are so already.
@@ -78,5 +72,23 @@ impl<'a> Attempt<'a> {
                 Ok(Usage::new(charge, reading, &account))
             }
         })))
+    }
+}
+
+#[inline]
+fn put_in_force(engine: &Engine, charges: &mut [Charge]) {
+    for charge in &mut *charges {
+        match charge.lookup {
+            LookupState::FoundQuota => engine.plans.remember(charge),
+            LookupState::QuotaFailed(_) if engine.policy_of(&charge.limit) == FailurePolicy::Local => {
+                if let Some(quota) = engine.plans.recall(charge) {
+                    *charge = charge.clone().with_known_quota(quota);
+                }
+            }
+            _ => {}
+        }
+    }
+    if let Some(overrides) = &engine.overrides {
+        overrides.apply(charges);
     }
 }

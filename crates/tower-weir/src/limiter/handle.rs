@@ -2,6 +2,7 @@ use std::{fmt, sync::Arc};
 
 use super::{
     attempt::Attempt,
+    decide::Begun,
     engine::Engine,
     health::Health,
     names::Names,
@@ -209,6 +210,11 @@ impl Limiter {
     #[inline]
     pub(crate) fn attempt(&self, charges: Charges) -> Attempt<'_> {
         Attempt::start(&self.engine, charges)
+    }
+
+    #[inline]
+    pub(crate) fn decide_one(&self, charge: Charge, related: Related) -> Begun {
+        Attempt::decide_one(&self.engine, charge, related)
     }
 
     /// Has a shadow rule's `charge` decided on the side once it is known, unless the outbox is too full.

@@ -74,7 +74,7 @@ pub(super) async fn select(
     default_policy: FailurePolicy,
 ) -> Result<Selection, KeyError> {
     if set.exemptions.of_target(parts).is_none() {
-        for found in routed(set, parts, |_, _| {}) {
+        for found in routed(set, parts) {
             set.rule(&found).key.run_extractors(parts).await;
         }
     }
@@ -98,10 +98,8 @@ pub(super) async fn charge_under(
     let rule = &set.rules[index].rule;
     rule.key.run_extractors(parts).await;
     let looked_up = resolve::start_lookups(rule, parts).await;
-    let pattern = routed(set, parts, |_, _| {})
-        .iter()
-        .find(|found| found.index == index)
-        .and_then(|found| set.pattern(found));
+    let pattern =
+        routed(set, parts).iter().find(|found| found.index == index).and_then(|found| set.pattern(found));
     resolve(rule, &Incoming::new(parts, &set.client_ip), pattern, looked_up).charge
 }
 

@@ -33,26 +33,29 @@ pub(super) fn walk<'a>(
         return Err(exemption);
     }
     let is_asset = set.exemptions.cover_extension(request.parts);
-    let mut matches = routed(set, request.parts, &mut omit);
-    matches.retain(|found| {
-        let omission = narrow(&set.rules[found.index], found, request, is_asset);
+    Ok(routed_if(set, request.parts, |found| {
+        let omission = match found.coverage {
+            Coverage::None => Some(Omission::Method),
+            _ => narrow(&set.rules[found.index], found, request, is_asset),
+        };
         omission.inspect(|omission| omit(found.index, *omission)).is_none()
-    });
-    Ok(matches)
+    }))
 }
 
 /// The first part of the walk, which needs only the method and the path. It tells whose extractors must run before the
 /// rest can.
+pub(super) fn routed(set: &RuleSet, parts: &Parts) -> Matches {
+    routed_if(set, parts, |found| found.coverage != Coverage::None)
+}
+
+/// The rules that cover the path and that `keep` wants, once it has seen how far they cover the method.
 #[inline]
-pub(super) fn routed(set: &RuleSet, parts: &Parts, mut omit: impl FnMut(usize, Omission)) -> Matches {
+fn routed_if(set: &RuleSet, parts: &Parts, mut keep: impl FnMut(&mut Match) -> bool) -> Matches {
     let overrides = if set.has_methods { method::overrides(parts) } else { Vec::new() };
     let mut matches = set.covering(parts.uri.path());
     matches.retain(|found| {
         found.coverage = found.coverage.min(set.rules[found.index].route.covers(&parts.method, &overrides));
-        if found.coverage == Coverage::None {
-            omit(found.index, Omission::Method);
-        }
-        found.coverage != Coverage::None
+        keep(found)
     });
     matches
 }

@@ -8,17 +8,28 @@ use crate::{
         engine::Engine,
         outcome::{Allowed, Related},
     },
-    model::Charges,
+    model::{Charge, Charges},
 };
 
 /// Starts to enforce charges that each have a counter of their own.
 #[inline]
 pub(crate) fn begin(engine: &Arc<Engine>, charges: Charges, related: Related) -> Begun {
-    let charges = match charges.into_inner() {
-        Ok([only]) if lone::is_plain(&only) => return lone::begin(engine, only, related),
-        Ok(only) => only.into(),
-        Err(several) => several,
-    };
+    match charges.into_inner() {
+        Ok([only]) => begin_one(engine, only, related),
+        Err(several) => begin_any(engine, several, related),
+    }
+}
+
+#[inline]
+pub(crate) fn begin_one(engine: &Arc<Engine>, charge: Charge, related: Related) -> Begun {
+    if lone::is_plain(&charge) {
+        lone::begin(engine, charge, related)
+    } else {
+        begin_any(engine, [charge].into(), related)
+    }
+}
+
+fn begin_any(engine: &Arc<Engine>, charges: Charges, related: Related) -> Begun {
     let decision = Decision::begin(engine.clone(), charges, Purpose::Enforce);
     if decision.needs_redis() {
         return Begun::Waiting(Box::pin(async move { Ok(Allowed::new(decision.finish().await?, related)) }));

@@ -13,7 +13,7 @@ mod report;
 mod step;
 
 pub(crate) use self::{
-    begin::begin,
+    begin::{begin, begin_one},
     begun::Begun,
     decision::Decision,
     report::{Purpose, report},

@@ -79,8 +79,13 @@ impl Blocks {
         Self { table, limits, horizon, may_owe, searching, checks, clock: clock.clone() }
     }
 
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        !self.horizon.is_ahead(&self.clock)
+    }
+
     pub(super) fn get(&self, counter: CounterId) -> Option<Block> {
-        if !self.horizon.is_ahead(&self.clock) {
+        if self.is_empty() {
             return None;
         }
         self.table
@@ -156,7 +161,7 @@ impl Blocks {
     fn find(&self, owed: bool) -> Vec<(u64, CounterId)> {
         // The lock keeps one search from clearing the flag while another trusts it.
         let _one_at_a_time = self.searching.lock();
-        if !self.horizon.is_ahead(&self.clock) || owed && !self.may_owe.swap(false, Relaxed) {
+        if self.is_empty() || owed && !self.may_owe.swap(false, Relaxed) {
             return Vec::new();
         }
         let (now, mut found) = (self.clock.steady_ms(), Vec::new());

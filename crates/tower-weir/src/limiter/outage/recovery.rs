@@ -62,6 +62,19 @@ impl Recovery {
         if operation != Operation::Peek {
             self.keep_running();
         }
+        if self.standing.backlog_len() == 0 && self.standing.blocks.is_empty() {
+            return None;
+        }
+        self.prepare_each(operation, charges, deadline)
+    }
+
+    #[inline(never)]
+    fn prepare_each<'a>(
+        self: &Arc<Self>,
+        operation: Operation,
+        charges: impl Iterator<Item = &'a Charge>,
+        deadline: Instant,
+    ) -> Option<BoxFuture<'_, Result<(), Failure>>> {
         let mut blocks = Vec::new();
         for charge in charges {
             if self.standing.backlog_len() > 0 && charge.quota().is_long_window() {

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     limiter::remote::Remote,
-    model::{Charges, Clock, StoreError},
+    model::{Charge, Clock, StoreError},
     observe::LogInterval,
     store::redis::Periodic,
 };
@@ -44,12 +44,15 @@ impl Overrides {
     }
 
     #[inline]
-    pub(crate) fn apply(self: &Arc<Self>, charges: &mut Charges) {
+    pub(crate) fn apply(self: &Arc<Self>, charges: &mut [Charge]) {
         self.keep_polling();
         if self.has_any.load(Relaxed) {
             let snapshot = self.snapshot.load();
-            *charges =
-                charges.drain(..).map(|charge| snapshot.apply(charge, || self.clock.wall_ms())).collect();
+            for charge in
+                charges.iter_mut().filter(|charge| snapshot.find(charge.limit.name(), &charge.key).is_some())
+            {
+                *charge = snapshot.apply(charge.clone(), || self.clock.wall_ms());
+            }
         }
     }
 

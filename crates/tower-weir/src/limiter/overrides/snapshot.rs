@@ -71,7 +71,7 @@ impl Snapshot {
         self.by_key.is_empty()
     }
 
-    fn find(&self, limit: &str, key: &Key) -> Option<&Override> {
+    pub(super) fn find(&self, limit: &str, key: &Key) -> Option<&Override> {
         self.by_key.get(key)?.iter().find(|one| one.limit == limit)
     }
 
