@@ -75,14 +75,13 @@ impl Engine {
             Account::Redis | Account::Lease(_) => {
                 settlement::send(remote, &self.outbox, operation, correction)
             }
+            // Sending this could take off units that Redis never had.
+            Account::InDoubt if cost < paid.cost => {
+                remote.standing().count_unsent(paid, -(difference as i64));
+                Settling::Done(remote.standing().peek_long(paid))
+            }
             Account::Backlog | Account::InDoubt => {
-                match (account, operation) {
-                    // Sending this could take off units that Redis never had.
-                    (Account::InDoubt, Operation::Refund { .. }) => {
-                        remote.standing().count_unsent(paid, -(difference as i64))
-                    }
-                    _ => remote.standing().owe(operation, &correction),
-                }
+                remote.standing().owe(operation, &correction);
                 Settling::Done(remote.standing().peek_long(paid))
             }
         }

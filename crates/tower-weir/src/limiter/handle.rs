@@ -6,8 +6,7 @@ use super::{
     engine::Engine,
     health::Health,
     names::Names,
-    outbox,
-    outbox::Priority,
+    outbox::{self, Priority},
     outcome::{Allowed, Denied, Permit, Related, Reservation, Shadow, Usage},
 };
 use crate::{

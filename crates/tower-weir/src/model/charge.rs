@@ -38,6 +38,11 @@ pub(crate) enum LookupState {
 }
 
 impl LookupState {
+    /// Whether the key or the quota is only a guess.
+    pub(crate) fn has_failed(&self) -> bool {
+        matches!(self, Self::KeyFailed(_) | Self::QuotaFailed(_))
+    }
+
     pub(crate) fn error(&self) -> Option<&StoreError> {
         match self {
             Self::Unneeded | Self::FoundQuota => None,

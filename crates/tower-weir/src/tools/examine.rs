@@ -132,8 +132,7 @@ impl Trial<'_> {
     ) {
         let clock = if uses_system_clock { "this machine's" } else { "Redis's TIME" };
         for primary in self.store.primaries() {
-            let (server, facts, read_at) =
-                (primary.name(), primary.facts("default").await, SystemTime::now());
+            let (server, facts, read_at) = (primary.name(), primary.facts().await, SystemTime::now());
             let Ok(Some(facts)) = facts else {
                 report.lines.push(format!(
                     "{server}: does not answer INFO, so its version and eviction policy are unknown"

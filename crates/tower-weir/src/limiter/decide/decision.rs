@@ -264,7 +264,7 @@ impl Decision {
 fn first_state(engine: &Engine, charge: Charge, purpose: Purpose) -> Pending {
     if let Some(error) = charge.lookup.error().cloned() {
         engine.problems.store_error(&error);
-        if policy::has_failed_lookup(&charge.lookup) {
+        if charge.lookup.has_failed() {
             let mut pending = Pending::new(charge, State::FailedOpen);
             policy::apply(engine, &mut pending, error, purpose);
             return pending;

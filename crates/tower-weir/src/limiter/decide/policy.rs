@@ -7,7 +7,7 @@ use super::{
 use crate::{
     algorithm::Reading,
     limiter::{account::Account, engine::Engine, outcome::DecidedBy},
-    model::{FailurePolicy, LookupState, StoreError, StoreErrorKind},
+    model::{FailurePolicy, StoreError, StoreErrorKind},
     store::Operation,
 };
 
@@ -41,7 +41,7 @@ fn locally(engine: &Engine, Pending { charge, is_in_doubt, .. }: &mut Pending, p
         let standing = remote.standing();
         // After a failed lookup the quota is only a guess. The key's usage must not be held to it, and a charge in Redis
         // could start a new window there, in the middle of the real one.
-        if quota.is_long_window() && !has_failed_lookup(&charge.lookup) {
+        if quota.is_long_window() && !charge.lookup.has_failed() {
             // Another service's limit must hold, so the parts of it are rounded down.
             let part = |left: u64| if is_outgoing { left / instances } else { left.div_ceil(instances) };
             return match standing.charge_long(charge, part, *is_in_doubt) {
@@ -70,18 +70,14 @@ fn locally(engine: &Engine, Pending { charge, is_in_doubt, .. }: &mut Pending, p
 }
 
 /// Owes Redis a block that the local policy has started in memory.
-pub(super) fn after_memory(engine: &Engine, Pending { charge, state, error, .. }: &mut Pending) {
+pub(super) fn after_memory(engine: &Engine, Pending { charge, state, error, .. }: &Pending) {
     // A block under a guessed quota stays here, or a failed lookup would lock a paying customer out everywhere.
     if let State::Read(reading, _) = state
         && reading.blocked > 0
         && error.is_some()
-        && !has_failed_lookup(&charge.lookup)
+        && !charge.lookup.has_failed()
         && let Some(remote) = engine.remote_for(charge)
     {
         remote.standing().start_block(charge, reading.blocked);
     }
-}
-
-pub(super) fn has_failed_lookup(lookup: &LookupState) -> bool {
-    matches!(lookup, LookupState::KeyFailed(_) | LookupState::QuotaFailed(_))
 }

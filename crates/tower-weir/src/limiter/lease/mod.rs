@@ -11,8 +11,7 @@ use std::{sync::Arc, time::Duration};
 use self::stock::{Order, SHARE, Stock, term};
 pub(super) use self::units::Lease;
 use super::{
-    outbox,
-    outbox::{Outbox, Priority, Ticket},
+    outbox::{self, Outbox, Priority, Ticket},
     remote::Remote,
     settle::settlement,
 };

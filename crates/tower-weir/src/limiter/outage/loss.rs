@@ -63,7 +63,7 @@ impl Loss {
             }
         }
 
-        let Some(facts) = primary.facts("default").await? else { return Ok(()) };
+        let Some(facts) = primary.facts().await? else { return Ok(()) };
         let now = Run {
             id: facts.get("run_id").unwrap_or_default().to_owned(),
             evicted: facts.get("evicted_keys").and_then(|text| text.parse().ok()).unwrap_or(0),

@@ -48,11 +48,7 @@ impl Overrides {
         self.keep_polling();
         if self.has_any.load(Relaxed) {
             let snapshot = self.snapshot.load();
-            for charge in
-                charges.iter_mut().filter(|charge| snapshot.find(charge.limit.name(), &charge.key).is_some())
-            {
-                *charge = snapshot.apply(charge.clone(), || self.clock.wall_ms());
-            }
+            charges.iter_mut().for_each(|charge| snapshot.apply(charge, || self.clock.wall_ms()));
         }
     }
 

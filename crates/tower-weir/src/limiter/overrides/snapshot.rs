@@ -71,20 +71,21 @@ impl Snapshot {
         self.by_key.is_empty()
     }
 
-    pub(super) fn find(&self, limit: &str, key: &Key) -> Option<&Override> {
+    fn find(&self, limit: &str, key: &Key) -> Option<&Override> {
         self.by_key.get(key)?.iter().find(|one| one.limit == limit)
     }
 
-    pub(crate) fn apply(&self, charge: Charge, now: impl FnOnce() -> u64) -> Charge {
-        let Some(found) = self.find(charge.limit.name(), &charge.key) else { return charge };
-        let limit = match now() {
-            now if found.is_live(now) => return charge.with_known_quota(found.quota),
-            now if found.is_forgotten(now) => return charge,
+    pub(crate) fn apply(&self, charge: &mut Charge, now: impl FnOnce() -> u64) {
+        let Some(found) = self.find(charge.limit.name(), &charge.key) else { return };
+        *charge = match now() {
+            now if found.is_live(now) => charge.clone().with_known_quota(found.quota),
+            now if found.is_forgotten(now) => return,
             // What the override admitted was not borrowed, so it is no debt now. But a cost of 0 is denied only in
             // debt, and must still see that the quota has been overspent.
-            _ if charge.cost == 0 && charge.limit.debt_cap() != Some(0) => charge.limit.clone().max_debt(1),
-            _ => charge.limit.clone().max_debt(0),
+            _ if charge.cost == 0 && charge.limit.debt_cap() != Some(0) => {
+                charge.clone().under(charge.limit.clone().max_debt(1))
+            }
+            _ => charge.clone().under(charge.limit.clone().max_debt(0)),
         };
-        charge.under(limit)
     }
 }

@@ -10,8 +10,7 @@ use tokio::sync::oneshot;
 use crate::{
     algorithm::Reading,
     limiter::{
-        outbox,
-        outbox::{Outbox, Priority, Ticket},
+        outbox::{self, Outbox, Priority, Ticket},
         remote::Remote,
     },
     model::{Algorithm, Charge, StoreError, StoreErrorKind},

@@ -13,8 +13,7 @@ use tokio::{sync::Notify, time::timeout};
 
 use crate::{
     limiter::{
-        outbox,
-        outbox::{Outbox, Priority},
+        outbox::{self, Outbox, Priority},
         remote::Remote,
     },
     model::{Charge, CounterId, Share, Statement},

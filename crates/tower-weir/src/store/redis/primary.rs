@@ -28,11 +28,11 @@ impl Primary {
         self.0.query(command, false).await.map_err(Failure::into_error)
     }
 
-    /// A `section` of `INFO`, unless the server has not been used yet or withholds that.
-    pub(crate) async fn facts(&self, section: &str) -> Result<Option<Facts>, StoreError> {
+    /// The reply to `INFO`, unless the server has not been used yet or withholds that.
+    pub(crate) async fn facts(&self) -> Result<Option<Facts>, StoreError> {
         if *self.0.shared.info.lock() != Info::Answered {
             return Ok(None);
         }
-        self.query(redis::cmd("INFO").arg(section)).await.map(|text| Some(Facts(text)))
+        self.query(&redis::cmd("INFO")).await.map(|text| Some(Facts(text)))
     }
 }
