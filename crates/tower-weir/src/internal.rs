@@ -6,14 +6,19 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+pub use crate::{
+    config::rules::Need, extract::named::names_a_credential, model::quota::duration as parse_duration,
+    observe::LogInterval,
+};
 use crate::{
     config::{Config, StoreReport},
     extract::ClientIp,
     limiter::Limiter,
-    model::{Algorithm, ConfigError, Diagnostic, Key, LATEST_MS, Level, Limit, Place, Quota, words},
+    model::{
+        Algorithm, ChangeError, ConfigError, Diagnostic, Key, LATEST_MS, Level, Limit, Place, Quota, words,
+    },
     rules::Rules,
 };
-pub use crate::{model::quota::duration as parse_duration, observe::LogInterval};
 
 /// One of the gateway's keys, such as `listen` or `envoy.rules`, expanded and then read by `parse`. An error has the
 /// file and the line.
@@ -55,10 +60,9 @@ pub fn needs_new_limiter(config: &Config, running: &Config) -> bool {
     !config.store.is_same_but_for_logins(&running.store)
 }
 
-/// The first limit that works only where the response is seen, with its file and line. That is one with
-/// `count_statuses` or with slots.
-pub fn needs_response(config: &Config) -> Option<&str> {
-    config.needs_response.as_deref()
+/// The first limit that has this `need`, as its file, line and name.
+pub fn first_that_needs(config: &Config, need: Need) -> Option<&str> {
+    config.needs.iter().find(|(known, _)| *known == need).map(|(_, limit)| limit.as_str())
 }
 
 /// Each rule's limit, in order.
@@ -68,15 +72,33 @@ pub fn limits(rules: &Rules) -> impl Iterator<Item = &Limit> {
 
 /// The quota that the rule of this `name` gives `key`, without any `quota_fn`. It is `None` if there is no such rule.
 pub fn quota_for(rules: &Rules, name: &str, key: &Key) -> Option<Quota> {
-    Some(rules.rule(name).ok()?.limit_for(key, None).quota())
+    Some(rules.rule(name).ok()?.limit().for_key(key, None).quota())
 }
 
 /// The counters that a key stands for under the rule of this `name`, when it is given as a person would type it: one
 /// value for each part of a tuple. An address gives two, if it could be either the key or a client that sent none.
 pub fn counters(rules: &Rules, name: &str, values: &[&str]) -> Result<Vec<(Limit, Key)>, ConfigError> {
-    let rule = rules.rule(name)?;
-    let keys = rule.read_keys(values, rules.client_ip())?;
-    Ok(keys.into_iter().map(|key| (rule.limit_for(&key, None), key)).collect())
+    rules.counters(name, values)
+}
+
+/// What a plain `value` looks like, if that is not one key.
+pub fn doubt(rules: &Rules, value: &str) -> Option<&'static str> {
+    rules.client_ip().doubt(value)
+}
+
+/// Why the rule of this `name` sees no request of `key`, which was typed as `values`, if it does not.
+pub fn blind_to(rules: &Rules, name: &str, key: &Key, values: &[&str]) -> Option<String> {
+    rules.blind_to(name, key, values)
+}
+
+/// Whether the rule of this `name` makes keys of the kind of `key`.
+pub fn can_give(rules: &Rules, name: &str, key: &Key) -> bool {
+    rules.can_give(name, key)
+}
+
+/// Whether the rule of this `name` is in shadow.
+pub fn is_in_shadow(rules: &Rules, name: &str) -> bool {
+    rules.is_in_shadow(name)
 }
 
 /// How the rules find the client's address.
@@ -124,4 +146,24 @@ pub fn unknown_word<'a>(what: &str, text: &str, known: impl Iterator<Item = &'a 
 /// Logs each sum of usage that Redis has not had, for a process that must end now.
 pub fn give_up(limiter: &crate::Limiter) {
     limiter.give_up();
+}
+
+/// Denies `key` for `time` under every quota that the limit of this `name` has or gets, until it is reset.
+pub async fn block_by_name(
+    limiter: &Limiter,
+    name: &str,
+    key: &Key,
+    time: Duration,
+) -> Result<(), ChangeError> {
+    limiter.block_by_name(name, key, time).await
+}
+
+/// Those blocks as the limiter last read them: each one's limit, key and time left.
+pub fn named_blocks(limiter: &Limiter) -> Vec<(String, Key, Duration)> {
+    limiter.named_blocks()
+}
+
+/// Whether a key keeps its usage when it goes from one of these quotas to the other.
+pub fn share_counts(one: Quota, other: Quota) -> bool {
+    one.tag() == other.tag()
 }

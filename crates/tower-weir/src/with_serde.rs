@@ -31,7 +31,7 @@ impl<T: FromStr<Err = ConfigError>> Visitor<'_> for Text<T> {
 /// As text, with the algorithm and the burst: `"10/s burst 20"`.
 impl Serialize for Quota {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(&format_args!("{self:#}"))
+        serializer.collect_str(self)
     }
 }
 

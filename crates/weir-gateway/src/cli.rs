@@ -74,7 +74,7 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Deny a key under a limit for a time; `reset` lifts that
+    /// Deny a key under a limit for a time, whatever quota it gets; `reset` lifts that
     Block {
         #[command(flatten)]
         counter: Counter,
@@ -96,7 +96,7 @@ pub(crate) enum Command {
         #[arg(long, conflicts_with_all = ["rate", "time"])]
         clear: bool,
     },
-    /// List the live overrides
+    /// List the live overrides, and the blocks that `block` has made
     Overrides {
         /// The rules file
         file: PathBuf,
@@ -130,6 +130,12 @@ pub(crate) struct Counter {
     pub(crate) stored: bool,
 }
 
+impl Counter {
+    pub(crate) fn values(&self) -> Vec<&str> {
+        self.key.iter().map(String::as_str).collect()
+    }
+}
+
 impl Cli {
     pub(crate) fn read() -> Self {
         Self::parse_from(flags_first(std::env::args_os().collect()))
@@ -137,7 +143,7 @@ impl Cli {
 }
 
 /// A key may start with a hyphen, and flags may follow it. clap allows only one of the two, so for the commands that
-/// take a key, this moves the flags that it knows ahead of a `--`.
+/// take a key, this moves the flags ahead of a `--`.
 fn flags_first(mut arguments: Vec<OsString>) -> Vec<OsString> {
     let mut cli = Cli::command();
     cli.build();
@@ -156,9 +162,9 @@ fn flags_first(mut arguments: Vec<OsString>) -> Vec<OsString> {
             Some(flag) if flag.get_action().takes_values() && !text.contains('=') => {
                 arguments.extend([argument].into_iter().chain(rest.next()))
             }
-            Some(_) => arguments.push(argument),
-            None if text == "-h" && values.len() < 2 => arguments.push(argument),
-            None => values.push(argument),
+            // clap refuses a mistyped flag, which would otherwise be taken for the key.
+            _ if name.is_some() || text == "-h" && values.len() < 2 => arguments.push(argument),
+            _ => values.push(argument),
         }
     }
     arguments.into_iter().chain(["--".into()]).chain(values).collect()

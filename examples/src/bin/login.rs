@@ -17,7 +17,8 @@ async fn login(
     Form(form): Form<Login>,
 ) -> Result<StatusCode, Denied> {
     // With the account alone, a stranger could lock its owner out.
-    let key = Key::tuple([Key::id(form.account.to_lowercase()), Key::ip(ip)]);
+    // People type passwords as accounts too, so only its hash is kept.
+    let key = Key::tuple([Key::secret(form.account.to_lowercase()), Key::ip(ip)]);
 
     // Charging before the check means that parallel guesses cannot all pass.
     let attempt = limiter.reserve(&attempts, &key, 1).await?;

@@ -34,6 +34,12 @@ impl Reading {
 
     pub(crate) const LATEST: u64 = LATEST;
 
+    /// The same reading for a key that is blocked for at least `ms`.
+    pub(crate) fn blocked_for(self, ms: u64) -> Self {
+        let blocked = self.blocked.max(ms);
+        Self { remaining: 0, blocked, reset: self.reset.max(blocked), retry: self.retry.max(blocked), ..self }
+    }
+
     pub(crate) fn fits(&self) -> bool {
         self.retry == 0
     }

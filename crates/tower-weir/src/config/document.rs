@@ -11,20 +11,21 @@ use std::{
 };
 
 use http::HeaderName;
-use ipnet::IpNet;
 use toml::{
     Spanned,
     de::{DeTable, DeValue},
 };
 
-use super::expand::{self, expand};
+use super::{
+    expand::{self, expand},
+    size,
+};
 use crate::{
-    extract::parse_networks,
+    extract::Networks,
     model::{ConfigError, words},
 };
 
 const MAX_BYTES: usize = 16 << 20;
-pub(super) const MAX_LIMITS: usize = 10_000;
 /// These stand at the top of the file, above every section.
 pub(super) const GATEWAY_KEYS: [&str; 5] =
     ["listen", "upstream", "upstream_timeout", "admin", "forward_auth"];
@@ -62,12 +63,9 @@ impl<'a> Document<'a> {
                 "{location}: the text is not UTF-8; save the file as UTF-8"
             )));
         }
-        // The limits are counted again after parsing. This first count refuses a huge file quickly.
-        let mut headers = document.text.lines().zip(1..).filter(|(line, _)| line.trim() == "[[limit]]");
-        match headers.nth(MAX_LIMITS) {
-            Some((_, line)) => Err(ConfigError::new(format!("{name}:{line}: {}", too_many_limits()))),
-            None => Ok(document),
-        }
+        size::check(&document.text)
+            .map_err(|(at, problem)| ConfigError::new(format!("{}: {problem}", document.location(at))))?;
+        Ok(document)
     }
 
     /// An error is put in our own words, as the parser's quotes the line, which may hold a password.
@@ -114,12 +112,6 @@ pub(super) fn unknown_key(location: &str, key: &str, known: &[&str]) -> ConfigEr
     } else {
         format!("{location}: {}", words::unknown("key", key, known.iter().copied()))
     })
-}
-
-pub(super) fn too_many_limits() -> String {
-    format!(
-        "there are over {MAX_LIMITS} limits; use `overrides` for single keys, and several `paths` in one limit"
-    )
 }
 
 /// A table whose keys are all known.
@@ -245,10 +237,10 @@ impl<'a> Field<'a> {
     }
 
     /// A list of networks. One text may hold several, as a variable cannot be a list.
-    pub(super) fn networks(self) -> Result<Vec<IpNet>, ConfigError> {
+    pub(super) fn networks(self) -> Result<Networks, ConfigError> {
         let separators = |c: char| c == ',' || c.is_whitespace();
-        let read = |text: &str| parse_networks(text.split(separators).filter(|network| !network.is_empty()));
-        Ok(self.list(|item| item.with(read))?.concat())
+        let read = |text: &str| Networks::parse(text.split(separators).filter(|network| !network.is_empty()));
+        Ok(self.list(|item| item.with(read))?.iter().flat_map(Networks::iter).collect())
     }
 
     /// A list of URLs. One text may hold several, with commas between them.
@@ -266,14 +258,10 @@ impl<'a> Field<'a> {
         Ok(urls)
     }
 
-    /// The entries of a table with keys of the user's choosing, which are expanded and never shown.
-    pub(super) fn entries(self) -> Result<Vec<(String, Self)>, ConfigError> {
+    /// The entries of a table with keys of the user's choosing, which no error shows.
+    pub(super) fn entries(self) -> Result<Vec<(&'a str, Self)>, ConfigError> {
         let entries = self.value.get_ref().as_table().ok_or_else(|| self.expected("a table"))?;
-        let entry = |(key, value): (&Spanned<Cow<'_, str>>, _)| {
-            let field = Self { value, ..self };
-            Ok((field.check(expand(key.get_ref()))?, field))
-        };
-        entries.iter().map(entry).collect()
+        Ok(entries.iter().map(|(key, value)| (key.get_ref().as_ref(), Self { value, ..self })).collect())
     }
 
     /// The values of a table whose keys another crate knows, in the order of the file.

@@ -21,7 +21,7 @@ pub struct Config {
     rules: Rules,
     pub(crate) store: Store,
     diagnostics: Vec<Diagnostic>,
-    pub(crate) needs_response: Option<String>,
+    pub(crate) needs: Vec<(rules::Need, String)>,
     pub(crate) gateway: GatewayKeys,
 }
 
@@ -31,8 +31,8 @@ impl Config {
     ///
     /// # Errors
     ///
-    /// With the file, the line, the cause and the likely fix. A file may have up to 16 MiB and 10,000
-    /// limits.
+    /// With the file, the line, the cause and the likely fix. A file may have up to 16 MiB, 10,000
+    /// limits, 100,000 tables and 2,000,000 words and signs.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         let path = path.as_ref();
         let name = path.display().to_string();
@@ -104,7 +104,7 @@ impl Config {
         let gateway = GatewayKeys::read(&top)?;
         let mut about_store = Vec::new();
         let store = Store::read(&top, folder, &mut about_store)?;
-        let rules::Read { rules, mut diagnostics, needs_response } = rules::read(&top)?;
+        let rules::Read { rules, mut diagnostics, needs } = rules::read(&top)?;
         // Envoy's limits are in files of their own.
         if top.get("envoy").is_some()
             && rules.is_empty()
@@ -113,7 +113,7 @@ impl Config {
             diagnostics.clear();
         }
         diagnostics.extend(about_store);
-        Ok(Self { rules, store, diagnostics, needs_response, gateway })
+        Ok(Self { rules, store, diagnostics, needs, gateway })
     }
 }
 

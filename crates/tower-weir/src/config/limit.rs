@@ -2,17 +2,14 @@
 
 use std::collections::HashSet;
 
-use ipnet::IpNet;
-
 use super::{
     document::{Field, Table, header_name},
+    expand::expand,
     route, statuses,
 };
 use crate::{
     extract::{ClientIp, KeyBy},
-    model::{
-        Algorithm, ConfigError, Diagnostic, Limit, Place, Quota, Rate, Scope, Shape, quota, quote, words,
-    },
+    model::{Algorithm, ConfigError, Limit, Quota, Rate, Scope, Shape, quota, quote, words},
     rules::{Route, Rule},
 };
 
@@ -70,40 +67,11 @@ pub(super) fn read(table: &Table<'_>, client_ip: &ClientIp) -> Result<(Route, Ru
     if let Some(statuses) = table.read("count_statuses", statuses::read)? {
         rule = rule.count_statuses(statuses);
     }
+    let route = route::read(table)?;
     if let Some(field) = table.get("overrides") {
-        rule = overrides(rule, field, shape, client_ip)?;
+        rule = overrides(rule, &route, field, shape, client_ip)?;
     }
-    Ok((route::read(table)?, rule))
-}
-
-/// Warnings about text that was accepted and may have been meant otherwise.
-pub(super) fn doubts(table: &Table<'_>, index: usize, rule: &Rule) -> Vec<Diagnostic> {
-    let overrides = table.get("overrides").and_then(|field| field.entries().ok()).unwrap_or_default();
-    let own_times = ["rate", "block_for"].into_iter().filter_map(|key| Some((key, table.get(key)?)));
-    let mut doubts = Vec::new();
-    for (key, field) in own_times.chain(overrides.iter().map(|(_, rate)| ("overrides", *rate))) {
-        let text = field.text().unwrap_or_default();
-        if text.split(|c: char| !c.is_alphabetic()).any(|word| word == "M") {
-            doubts.push((
-                key,
-                r#"`M` is read as minutes, not months; write "min" for minutes, or "month" in a rate"#,
-            ));
-        }
-    }
-    if overrides.iter().any(|(key, _)| key.trim().parse::<IpNet>().is_ok()) {
-        let text = "an override looks like a network, but is taken for the text of a key; an override is for one key or \
-                    one address, so list the addresses, or exempt the network in [exempt] ips";
-        doubts.push(("overrides", text));
-    }
-    doubts
-        .into_iter()
-        .map(|(key, text)| {
-            Diagnostic::warning(
-                Place::Limit { index, key },
-                format!("limit {}: {text}", quote(rule.limit().name())),
-            )
-        })
-        .collect()
+    Ok((route, rule))
 }
 
 #[cfg(feature = "calendar")]
@@ -148,17 +116,10 @@ fn limit(table: &Table<'_>, quota: Quota) -> Result<Limit, ConfigError> {
     if let Some(field) = table.get("block_for") {
         limit = field.with(|text| limit.block_for(quota::duration(text)?))?;
     }
-    if let Some(field) = table.get("max_debt") {
-        if quota.is_concurrent() {
-            return Err(field.error("requests in flight have no debt; remove it"));
-        }
-        limit = limit.max_debt(field.number()?);
+    if let Some(units) = table.read("max_debt", Field::number)? {
+        limit = limit.max_debt(units);
     }
     if let Some(field) = table.get("slot_timeout") {
-        if !quota.is_concurrent() && !quota.is_unlimited() {
-            return Err(field
-                .error(r#"it is only for requests in flight; remove it, or write rate = "3 concurrent""#));
-        }
         limit = field.with(|text| limit.slot_timeout(quota::duration(text)?))?;
     }
     let scopes = [("shared", Scope::Shared), ("instance", Scope::Instance)];
@@ -183,8 +144,9 @@ fn key(field: Field<'_>) -> Result<KeyBy, ConfigError> {
 
 fn key_part(text: &str) -> Result<KeyBy, ConfigError> {
     let (kind, name) = text.split_once(':').map_or((text, ""), |(kind, name)| (kind, name.trim()));
-    let kinds = ["ip", "global", "route", "bearer", "header", "query", "cookie", "host", "id", "path"]
-        .map(|kind| (kind, kind));
+    let kinds =
+        ["ip", "global", "route", "bearer", "header", "query", "cookie", "host", "id", "path", "path-secret"]
+            .map(|kind| (kind, kind));
     Ok(match (words::choose("key", kind, &kinds)?, name) {
         ("ip", "") => KeyBy::ip(),
         ("global", "") => KeyBy::global(),
@@ -195,6 +157,7 @@ fn key_part(text: &str) -> Result<KeyBy, ConfigError> {
         ("header", name) => KeyBy::header(header_name(name)?),
         ("id", name) => KeyBy::header_id(header_name(name)?),
         ("path", name) => KeyBy::path_parameter(name),
+        ("path-secret", name) => KeyBy::path_secret(name),
         ("query", name) => KeyBy::query(name),
         ("cookie", name) => KeyBy::cookie(name),
         (kind, _) => return Err(ConfigError::new(format!("{kind} takes no name; write {}", quote(kind)))),
@@ -203,21 +166,32 @@ fn key_part(text: &str) -> Result<KeyBy, ConfigError> {
 
 fn overrides(
     mut rule: Rule,
+    route: &Route,
     field: Field<'_>,
     shape: Shape,
     client_ip: &ClientIp,
 ) -> Result<Rule, ConfigError> {
     let mut seen = HashSet::new();
-    for (text, rate) in field.entries()? {
+    for (written, rate) in field.entries()? {
+        let text = rate.check(expand(written))?;
         let quota = rate.check(rate.parsed::<Rate>()?.overriding(rule.limit().quota(), shape))?;
         let values: Vec<&str> =
             if rule.has_tuple_key() { text.split(',').map(str::trim).collect() } else { vec![text.trim()] };
         if values.contains(&"") {
             return Err(rate.error("a key is empty; is its variable?"));
         }
+        // A variable is the way to give a key whose own text looks like one of these.
+        if let Some(looks) =
+            values.iter().find_map(|value| client_ip.doubt(value)).filter(|_| text == written)
+        {
+            return Err(rate.error(format!(
+                "an override looks like {looks}, but is for one key's plain value; list each key, or give them a limit \
+                 with `when` and `replaces`"
+            )));
+        }
         // An address can be read as a header's value or as the client at it. The second is taken, as
         // otherwise anybody could claim the override by sending that text.
-        let keys = rate.check(rule.read_keys(&values, client_ip))?;
+        let keys = rate.check(rule.read_keys(route, &values, client_ip))?;
         if let Some(key) = keys.into_iter().next_back() {
             if !seen.insert(key.clone()) {
                 return Err(rate.error("two entries stand for the same key; remove one"));

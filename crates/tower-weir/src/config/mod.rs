@@ -24,7 +24,8 @@ mod file;
 mod gateway;
 mod limit;
 mod route;
-mod rules;
+pub(crate) mod rules;
+mod size;
 mod statuses;
 mod store;
 

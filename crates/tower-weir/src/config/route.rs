@@ -2,10 +2,13 @@
 
 use http::Method;
 
-use super::document::{Field, Table, header_name};
+use super::{
+    document::{Field, Table, header_name},
+    expand,
+};
 use crate::{
     model::{ConfigError, words},
-    rules::{Pattern, Route},
+    rules::{Condition, Glob, Pattern, Route},
 };
 
 pub(super) fn read(table: &Table<'_>) -> Result<Route, ConfigError> {
@@ -44,14 +47,21 @@ fn method(text: &str) -> Result<Method, ConfigError> {
 
 fn conditions(mut route: Route, field: Field<'_>) -> Result<Route, ConfigError> {
     let table = field.table(&["headers", "query", "ips"])?;
+    let glob = |name: &str, value: Field<'_>, clean: fn(&str) -> &str| -> Result<Glob, ConfigError> {
+        Ok(value.with(|text| Glob::new(name, clean(text)))?.written(value.raw_text()?))
+    };
     for (name, value) in table.read("headers", Field::entries)?.unwrap_or_default() {
-        route = route.when_header(value.check(header_name(&name))?, value.text()?.trim());
+        let name = value.check(expand::parse(name, header_name))?;
+        let glob = glob(name.as_str(), value, str::trim)?;
+        route = route.when(Ok(Condition::Header(name, glob)));
     }
     for (name, value) in table.read("query", Field::entries)?.unwrap_or_default() {
-        route = route.when_query(name, &value.text()?);
+        let name = value.check(expand::expand(name))?;
+        let glob = glob(&name, value, |text| text)?;
+        route = route.when(Ok(Condition::Query(name, glob)));
     }
     if let Some(networks) = table.read("ips", Field::networks)? {
-        route = route.when_ips(networks.iter().map(ToString::to_string));
+        route = route.when(Ok(Condition::Clients(networks)));
     }
     field.check(route.checked())
 }

@@ -1,20 +1,31 @@
 //! The sections that make up [`Rules`].
 
 use super::{
-    document::{Field, MAX_LIMITS, Table, header_name, too_many_limits},
+    document::{Field, Table, header_name},
     limit,
+    size::{MAX_LIMITS, too_many_limits},
 };
 use crate::{
     extract::ClientIp,
     model::{ConfigError, Diagnostic, Place, quote},
-    rules::{LinkError, Rules, RulesBuilder},
+    rules::{Mistake, Rules, RulesBuilder},
 };
+
+/// What a limit needs, that not every front door has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// It counts only some statuses.
+    Status,
+    /// It counts requests in flight.
+    End,
+    /// It is keyed by the route, and has no paths of its own.
+    Router,
+}
 
 pub(super) struct Read {
     pub(super) rules: Rules,
     pub(super) diagnostics: Vec<Diagnostic>,
-    /// The first setting that works only where the response is seen, with its file and line.
-    pub(super) needs_response: Option<String>,
+    pub(super) needs: Vec<(Need, String)>,
 }
 
 pub(super) fn read(top: &Table<'_>) -> Result<Read, ConfigError> {
@@ -32,14 +43,12 @@ pub(super) fn read(top: &Table<'_>) -> Result<Read, ConfigError> {
         return Err(excess.error(too_many_limits()));
     }
     let tables = limits.into_iter().map(|field| field.table(&limit::KEYS)).collect::<Result<Vec<_>, _>>()?;
-    for (index, table) in tables.iter().enumerate() {
+    for table in &tables {
         let (route, rule) = limit::read(table, &client_ip)?;
-        for diagnostic in limit::doubts(table, index, &rule) {
-            builder.add_diagnostic(diagnostic);
-        }
+
         builder = table.field.check(builder.route(route, rule).checked())?;
     }
-    let rules = builder.link().map_err(|LinkError { rule, setting, error }| {
+    let rules = builder.link().map_err(|Mistake { rule, setting, error }| {
         tables[rule].get(setting).unwrap_or(tables[rule].field).error(error)
     })?;
 
@@ -54,27 +63,33 @@ pub(super) fn read(top: &Table<'_>) -> Result<Read, ConfigError> {
             Place::Line(_) => continue,
         });
     }
-    let needs_response =
-        rules.outlines().zip(&tables).filter(|(rule, _)| !rule.is_off).find_map(|(rule, table)| {
-            let (key, what) = match (rule.counting, rule.has_slots) {
-                (Some(_), _) => ("count_statuses", "counts only some statuses"),
-                (None, true) => ("rate", "counts requests in flight"),
-                (None, false) => return None,
-            };
-            Some(format!("{}: limit {} {what}", table.location_of(key), quote(rule.limit.name())))
-        });
-    Ok(Read { rules, diagnostics, needs_response })
+    let mut needs = Vec::new();
+    for (rule, table) in rules.outlines().zip(&tables).filter(|(rule, _)| !rule.is_off) {
+        let all = [
+            (rule.counting.is_some(), Need::Status, "count_statuses"),
+            (rule.has_slots, Need::End, "rate"),
+            (rule.needs_router, Need::Router, "key"),
+        ];
+        for (_, need, key) in all.into_iter().filter(|(has_it, ..)| *has_it) {
+            needs.push((need, format!("{}: limit {}", table.location_of(key), quote(rule.limit.name()))));
+        }
+    }
+    Ok(Read { rules, diagnostics, needs })
 }
 
 fn client_ip(field: Field<'_>) -> Result<ClientIp, ConfigError> {
-    let table = field.table(&["trusted_proxies", "trusted_hops", "header", "ipv6_prefix"])?;
+    let table = field.table(&["trusted_proxies", "trusted_hops", "header", "ipv4_prefix", "ipv6_prefix"])?;
     let mut client_ip = match (table.read("trusted_proxies", Field::networks)?, table.get("trusted_hops")) {
         (Some(_), Some(hops)) => return Err(hops.error("give only one of trusted_proxies and trusted_hops")),
         (None, Some(hops)) => hops.check(ClientIp::behind_hops(hops.number()?))?,
-        (proxies, None) => ClientIp::trusting(proxies.unwrap_or_default()),
+        (proxies, None) => proxies.map(ClientIp::trusting).unwrap_or_default(),
     };
-    if let Some(header) = table.read("header", |field| field.with(header_name))? {
-        client_ip = client_ip.header(header);
+    if let Some(field) = table.get("header") {
+        client_ip = client_ip.header(field.with(header_name)?);
+        field.check(client_ip.check())?;
+    }
+    if let Some(field) = table.get("ipv4_prefix") {
+        client_ip = field.check(client_ip.ipv4_prefix(field.number()?))?;
     }
     match table.get("ipv6_prefix") {
         Some(field) => field.check(client_ip.ipv6_prefix(field.number()?)),
@@ -107,7 +122,7 @@ fn exempt(mut builder: RulesBuilder, field: Field<'_>) -> Result<RulesBuilder, C
         builder = path.with(|text| builder.exempt_paths([text.trim()]).checked())?;
     }
     if let Some(networks) = table.read("ips", Field::networks)? {
-        builder = builder.exempt_ips(networks.iter().map(ToString::to_string));
+        builder = builder.exempt_ips(networks.iter().map(|network| network.to_string()));
     }
     if table.read("preflights", Field::flag)? == Some(true) {
         builder = builder.exempt_preflights();

@@ -1,10 +1,11 @@
 use std::{net::IpAddr, sync::Arc};
 
 use http::{HeaderName, request::Parts};
-use ipnet::{IpNet, Ipv4Net};
 
-use super::{forwarded, peer::peer, proxy_watch::ProxyWatch};
-use crate::model::{ConfigError, IPV6_PREFIX, Key, embedded_ipv4};
+use super::{forwarded, named, networks::Networks, peer::peer, proxy_watch::ProxyWatch};
+use crate::model::{ConfigError, Key, Prefixes, embedded_ipv4};
+
+const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 
 /// How to find the client's address. The default trusts no proxy, and takes the peer's address.
 ///
@@ -21,11 +22,12 @@ use crate::model::{ConfigError, IPV6_PREFIX, Key, embedded_ipv4};
 /// ```
 #[derive(Clone, Debug)]
 pub struct ClientIp {
-    trusted: Arc<[IpNet]>,
+    /// `None` unless proxies were named, as a list that comes from the environment may be empty on purpose.
+    trusted: Option<Networks>,
     /// So many proxies are trusted whatever their addresses, counted from the peer.
     hops: u8,
     header: HeaderName,
-    ipv6_prefix: u8,
+    prefixes: Prefixes,
     watch: Arc<ProxyWatch>,
 }
 
@@ -38,16 +40,22 @@ pub(crate) struct Client {
 }
 
 impl Client {
-    pub(crate) fn is_in(self, networks: &[IpNet]) -> bool {
+    pub(crate) fn is_in(self, networks: &Networks) -> bool {
         let mut addresses =
             [Some(self.address), embedded_ipv4(self.address).map(IpAddr::V4)].into_iter().flatten();
-        addresses.any(|address| networks.iter().any(|network| network.contains(&address)))
+        addresses.any(|address| networks.contains(address))
     }
 }
 
 impl Default for ClientIp {
     fn default() -> Self {
-        Self::trusting(Vec::new())
+        Self {
+            trusted: None,
+            hops: 0,
+            header: FORWARDED_FOR,
+            prefixes: Prefixes::USUAL,
+            watch: Arc::new(ProxyWatch::new()),
+        }
     }
 }
 
@@ -58,7 +66,7 @@ impl ClientIp {
     ///
     /// If a network is malformed.
     pub fn behind(proxies: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, ConfigError> {
-        parse_networks(proxies).map(Self::trusting)
+        Networks::parse(proxies).map(Self::trusting)
     }
 
     /// Trusts this many proxies, whatever their addresses, for platforms that do not publish those. With 1,
@@ -79,14 +87,8 @@ impl ClientIp {
         }
     }
 
-    pub(crate) fn trusting(proxies: Vec<IpNet>) -> Self {
-        Self {
-            trusted: proxies.into(),
-            hops: 0,
-            header: HeaderName::from_static("x-forwarded-for"),
-            ipv6_prefix: IPV6_PREFIX,
-            watch: Arc::new(ProxyWatch::new()),
-        }
+    pub(crate) fn trusting(proxies: Networks) -> Self {
+        Self { trusted: Some(proxies), ..Self::default() }
     }
 
     /// The one header to read: `x-forwarded-for` (the default), `forwarded`, or one that holds a
@@ -108,8 +110,35 @@ impl ClientIp {
                 "an IPv6 prefix of {bits} is out of range; use 1 to 128, such as 64"
             )));
         }
-        self.ipv6_prefix = bits;
+        self.prefixes.ipv6 = bits;
         Ok(self)
+    }
+
+    /// How many leading bits of an IPv4 address make one client. The default is 32. With 24, each /24 has one budget.
+    ///
+    /// # Errors
+    ///
+    /// Unless `bits` is from 1 to 32.
+    pub fn ipv4_prefix(mut self, bits: u8) -> Result<Self, ConfigError> {
+        if !(1..=32).contains(&bits) {
+            return Err(ConfigError::new(format!(
+                "an IPv4 prefix of {bits} is out of range; use 1 to 32, such as 24"
+            )));
+        }
+        self.prefixes.ipv4 = bits;
+        Ok(self)
+    }
+
+    /// Fails if a header is named that no peer would be believed in.
+    pub(crate) fn check(&self) -> Result<(), ConfigError> {
+        if self.header != FORWARDED_FOR && self.hops == 0 && self.trusted.is_none() {
+            return Err(ConfigError::new(format!(
+                "{} is read only from trusted proxies, and none is named; add `trusted_proxies`, or start from \
+                 `ClientIp::behind`",
+                self.header
+            )));
+        }
+        named::check_header(&self.header)
     }
 
     /// Whether a peer at `address` is a trusted proxy. With [hops](Self::behind_hops), every peer is.
@@ -119,7 +148,7 @@ impl ClientIp {
 
     /// Whether any proxy is trusted.
     pub(crate) fn trusts_any(&self) -> bool {
-        self.hops > 0 || !self.trusted.is_empty()
+        self.hops > 0 || self.trusted.as_ref().is_some_and(|trusted| !trusted.is_empty())
     }
 
     pub(crate) fn header_name(&self) -> &HeaderName {
@@ -129,7 +158,7 @@ impl ClientIp {
     /// `distance` is how many proxies stand between `address` and us.
     fn trusts_at(&self, distance: usize, address: IpAddr) -> bool {
         let address = address.to_canonical();
-        distance < self.hops.into() || self.trusted.iter().any(|network| network.contains(&address))
+        distance < self.hops.into() || self.trusted.as_ref().is_some_and(|trusted| trusted.contains(address))
     }
 
     /// The client's address, or `None` if the server has not said who the [peer](crate::PeerAddr) is.
@@ -139,11 +168,11 @@ impl ClientIp {
 
     /// The key that the layer uses for a client at `address`.
     pub fn key(&self, address: IpAddr) -> Key {
-        Key::network(address, self.ipv6_prefix)
+        Key::network(address, self.prefixes)
     }
 
-    pub(crate) fn trusted(&self) -> &[IpNet] {
-        &self.trusted
+    pub(crate) fn trusted(&self) -> impl Iterator<Item = ipnet::IpNet> {
+        self.trusted.iter().flat_map(Networks::iter)
     }
 
     pub(crate) fn hops(&self) -> u8 {
@@ -191,23 +220,4 @@ impl ClientIp {
         }
         client
     }
-}
-
-pub(crate) fn parse_networks(
-    texts: impl IntoIterator<Item = impl AsRef<str>>,
-) -> Result<Vec<IpNet>, ConfigError> {
-    texts.into_iter().map(|text| parse_network(text.as_ref())).collect()
-}
-
-fn parse_network(text: &str) -> Result<IpNet, ConfigError> {
-    const FIX: &str = r#"write an address or a CIDR, such as "10.0.0.0/8" or "2001:db8::/32""#;
-    let network = text.trim().parse().or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from));
-    let network = network.map_err(|_| ConfigError::invalid("network", text, FIX))?;
-    // Addresses are unmapped before they are compared, so networks must be too.
-    Ok(match (network.addr().to_canonical(), network) {
-        (IpAddr::V4(address), IpNet::V6(mapped)) if mapped.prefix_len() >= 96 => {
-            Ipv4Net::new(address, mapped.prefix_len() - 96).map_or(network, IpNet::V4)
-        }
-        _ => network,
-    })
 }

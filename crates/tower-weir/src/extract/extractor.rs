@@ -18,8 +18,8 @@ impl KeyBy {
     ///
     /// The extractor runs once for a request, however many rules and layers use it, and its value goes
     /// into the request's extensions. So the rule's closures can read it, and the handler can take an
-    /// `Extension<T>`. If it rejects the request, that is counted by address, and then gets the extractor's
-    /// own response.
+    /// `Extension<T>`. If it rejects the request, that gets the extractor's own response. A 4xx is first counted by
+    /// address, as a guess.
     ///
     /// `key` gives a [`Key`], or an `Option<Key>` for requests that may have [none](crate::MissingKey).
     ///

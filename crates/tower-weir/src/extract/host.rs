@@ -2,14 +2,12 @@
 
 use http::{header::HOST, request::Parts};
 
-/// The host in the target, which wins, or else each one that a `Host` header names.
+/// The host in the target, and each one that a `Host` header names. The first should win, but hyper hands an
+/// application both.
 pub(crate) fn hosts(request: &Parts) -> impl Iterator<Item = String> {
-    let in_target = request.uri.host();
-    let headers = request.headers.get_all(HOST).iter().filter(move |_| in_target.is_none());
-    in_target
-        .map(plain_host)
-        .into_iter()
-        .chain(headers.map(|host| plain_host(&String::from_utf8_lossy(host.as_bytes()))))
+    let headers = request.headers.get_all(HOST).iter();
+    let headers = headers.map(|host| plain_host(&String::from_utf8_lossy(host.as_bytes())));
+    request.uri.host().map(plain_host).into_iter().chain(headers)
 }
 
 /// A host without letter case, port or final dot.

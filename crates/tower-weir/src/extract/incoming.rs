@@ -25,11 +25,3 @@ impl<'a> Incoming<'a> {
         self.client().map(|client| self.client_ip.key(client.address))
     }
 }
-
-/// The path pattern by which a rule matched a request.
-pub(crate) trait MatchedPattern {
-    fn text(&self) -> &str;
-
-    /// The value in `path` of the parameter with this `name`, in one form however it was escaped.
-    fn parameter(&self, name: &str, path: &str) -> Option<String>;
-}

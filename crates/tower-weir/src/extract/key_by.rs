@@ -1,14 +1,11 @@
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc};
 
 use futures_util::future::BoxFuture;
 use http::{HeaderName, request::Parts};
 
 use super::{
     found::Found,
-    host::hosts,
-    incoming::{Incoming, MatchedPattern},
-    lookup::{BoxError, Lookup, LookupResult},
-    secret,
+    lookup::{BoxError, Lookup},
 };
 use crate::model::Key;
 
@@ -45,18 +42,19 @@ pub trait KeyExtractor: Send + Sync + 'static {
 /// limits nothing unless it is authenticated before the layer, or a rule on the IP stands beside it.
 ///
 /// A request that gives a header, token or query parameter twice, with different values, is
-/// answered with 400. One that does so with a cookie is counted by its address.
+/// answered with 400. One that does so with a cookie is charged under each value, up to four.
 #[derive(Clone, Default)]
-pub struct KeyBy(Kind);
+pub struct KeyBy(pub(super) Kind);
 
 #[derive(Clone, Default)]
-enum Kind {
+pub(super) enum Kind {
     #[default]
     Ip,
     Global,
     Route,
     Host,
     PathParameter(String),
+    PathSecret(String),
     HeaderId(HeaderName),
     Header(HeaderName),
     Bearer,
@@ -105,9 +103,14 @@ impl KeyBy {
     }
 
     /// A parameter of the rule's own path pattern, such as `room` in `/rooms/{room}`. It is decoded and put in lower
-    /// case, so that no other spelling gets another budget, as [`Key::id`].
+    /// case, and a number loses its leading zeros, so that no other spelling gets another budget. It is a [`Key::id`].
     pub fn path_parameter(name: impl Into<String>) -> Self {
         Self(Kind::PathParameter(name.into()))
+    }
+
+    /// The same for a parameter that is a secret, such as `token` in `/hooks/{token}`, as [`Key::secret`].
+    pub fn path_secret(name: impl Into<String>) -> Self {
+        Self(Kind::PathSecret(name.into()))
     }
 
     /// The value of a header that is no secret, such as a tenant's name. As [`Key::id`], it stays readable.
@@ -115,7 +118,7 @@ impl KeyBy {
         Self(Kind::HeaderId(name))
     }
 
-    /// A header's value, as [`Key::secret`]. In `Authorization`, the scheme gets its usual spelling.
+    /// A header's value, as [`Key::secret`]. In `Authorization`, the credentials get their usual spelling.
     pub fn header(name: HeaderName) -> Self {
         Self(Kind::Header(name))
     }
@@ -186,171 +189,6 @@ impl KeyBy {
     pub(super) fn from_extract(extractor: Arc<dyn Extract>) -> Self {
         Self(Kind::Extractor(extractor))
     }
-
-    /// The parts of the key that are not tuples, in order.
-    fn leaves(&self) -> Vec<&Kind> {
-        match &self.0 {
-            Kind::Tuple(all) => all.iter().flat_map(Self::leaves).collect(),
-            leaf => vec![leaf],
-        }
-    }
-
-    fn has_leaf(&self, is_wanted: fn(&Kind) -> bool) -> bool {
-        match &self.0 {
-            Kind::Tuple(all) => all.iter().any(|part| part.has_leaf(is_wanted)),
-            leaf => is_wanted(leaf),
-        }
-    }
-
-    pub(crate) fn has_lookups(&self) -> bool {
-        self.has_leaf(|kind| matches!(kind, Kind::Lookup(_)))
-    }
-
-    pub(crate) fn has_extractors(&self) -> bool {
-        self.has_leaf(|kind| matches!(kind, Kind::Extractor(_)))
-    }
-
-    /// Whether the application's own code makes the key, so that no typed value can stand for it.
-    #[cfg(feature = "toml")]
-    pub(crate) fn is_custom(&self) -> bool {
-        self.has_leaf(|kind| {
-            matches!(kind, Kind::Extension { .. } | Kind::Closure(_) | Kind::Lookup(_) | Kind::Extractor(_))
-        })
-    }
-
-    pub(crate) async fn run_extractors(&self, request: &mut Parts) {
-        for kind in self.leaves() {
-            if let Kind::Extractor(extractor) = kind {
-                extractor.run(request).await;
-            }
-        }
-    }
-
-    /// The type of an extension that the key needs and the request lacks.
-    pub(crate) fn missing_extension(&self, request: &Parts) -> Option<&'static str> {
-        self.leaves().into_iter().find_map(|kind| match kind {
-            Kind::Extension { type_name, key } if key(request).is_none() => Some(*type_name),
-            _ => None,
-        })
-    }
-
-    /// Starts the async lookups, in the order in which [`find`](Self::find) takes their results.
-    pub(crate) fn start_lookups(
-        &self,
-        parts: &Parts,
-        timeout: Duration,
-    ) -> Vec<BoxFuture<'static, LookupResult<Key>>> {
-        match &self.0 {
-            Kind::Lookup(lookup) => vec![lookup.start(parts, timeout)],
-            Kind::Tuple(all) => all.iter().flat_map(|part| part.start_lookups(parts, timeout)).collect(),
-            _ => Vec::new(),
-        }
-    }
-
-    /// `pattern` is the rule's path pattern that matched.
-    pub(crate) fn find(
-        &self,
-        request: &Incoming<'_>,
-        pattern: Option<&dyn MatchedPattern>,
-        looked_up: &mut std::vec::IntoIter<LookupResult<Key>>,
-    ) -> Found {
-        let parts = request.parts;
-        match &self.0 {
-            Kind::Ip => request.ip_key().map_or(Found::NoPeer, Found::Key),
-            Kind::Global => Found::Key(Key::global()),
-            Kind::Host => secret::only_id(hosts(parts)),
-            Kind::PathParameter(name) => {
-                pattern.and_then(|pattern| pattern.parameter(name, parts.uri.path())).map(Key::id).into()
-            }
-            Kind::HeaderId(name) => {
-                secret::only_id(parts.headers.get_all(name).iter().map(|value| value.as_bytes().trim_ascii()))
-            }
-            Kind::Route => {
-                pattern.map(MatchedPattern::text).or_else(|| matched_path(parts)).map(Key::route).into()
-            }
-            Kind::Header(name) => secret::header(parts, name),
-            Kind::Bearer => secret::bearer(parts),
-            Kind::Query(name) => secret::query(parts, name),
-            Kind::Cookie(name) => secret::cookie(parts, name),
-            Kind::Extension { key, .. } | Kind::Closure(key) => key(parts).into(),
-            Kind::Extractor(extractor) => extractor.find(parts),
-            Kind::Lookup(_) => match looked_up.next() {
-                Some(Ok(key)) => key.into(),
-                Some(Err(error)) => Found::LookupFailed(error),
-                None => Found::Missing,
-            },
-            Kind::Tuple(all) => {
-                Found::tuple(all.iter().map(|part| part.find(request, pattern, looked_up)).collect())
-            }
-        }
-    }
-
-    /// The key for values as a person would type them, one for each part that needs one.
-    #[cfg(feature = "toml")]
-    pub(crate) fn read(
-        &self,
-        values: &mut dyn Iterator<Item = &str>,
-        ip_key: &dyn Fn(&str) -> Option<Key>,
-    ) -> Option<Key> {
-        Some(match &self.0 {
-            Kind::Ip => ip_key(values.next()?)?,
-            Kind::Global => Key::global(),
-            Kind::Host => Key::id(super::host::plain_host(values.next()?)),
-            Kind::PathParameter(_) => Key::id(values.next()?.to_lowercase().replace('/', "%2f")),
-            Kind::HeaderId(_) => Key::id(values.next()?),
-            Kind::Route => Key::route(values.next()?),
-            Kind::Header(name) => Key::secret(secret::header_value(name, values.next()?.as_bytes())),
-            Kind::Bearer | Kind::Query(_) | Kind::Cookie(_) => Key::secret(values.next()?),
-            Kind::Extension { .. } | Kind::Closure(_) | Kind::Lookup(_) | Kind::Extractor(_) => return None,
-            Kind::Tuple(all) => {
-                Key::tuple(all.iter().map(|by| by.read(values, ip_key)).collect::<Option<Vec<_>>>()?)
-            }
-        })
-    }
-
-    #[cfg(feature = "toml")]
-    pub(crate) fn is_tuple(&self) -> bool {
-        matches!(self.0, Kind::Tuple(_))
-    }
-
-    /// The headers that the key is read from.
-    pub(crate) fn headers(&self) -> Vec<&HeaderName> {
-        match &self.0 {
-            Kind::Header(name) | Kind::HeaderId(name) => vec![name],
-            Kind::Tuple(all) => all.iter().flat_map(Self::headers).collect(),
-            _ => Vec::new(),
-        }
-    }
-
-    /// The same, with the standard headers that a part stands for.
-    pub(crate) fn all_headers(&self) -> Vec<HeaderName> {
-        let standard = self.leaves().into_iter().filter_map(|kind| match kind {
-            Kind::Host => Some(http::header::HOST),
-            Kind::Bearer => Some(http::header::AUTHORIZATION),
-            Kind::Cookie(_) => Some(http::header::COOKIE),
-            _ => None,
-        });
-        standard.chain(self.headers().into_iter().cloned()).collect()
-    }
-
-    pub(crate) fn path_parameters(&self) -> impl Iterator<Item = &str> {
-        self.leaves()
-            .into_iter()
-            .filter_map(|kind| if let Kind::PathParameter(name) = kind { Some(name.as_str()) } else { None })
-    }
-
-    pub(crate) fn can_be_missing(&self) -> bool {
-        self.has_leaf(|kind| !matches!(kind, Kind::Ip | Kind::Global))
-    }
-}
-
-/// The template that axum routed by. The raw path would not do, as every URL would get a budget of its own.
-#[cfg_attr(not(feature = "axum"), allow(unused_variables))]
-fn matched_path(parts: &Parts) -> Option<&str> {
-    #[cfg(feature = "axum")]
-    return parts.extensions.get().map(axum::extract::MatchedPath::as_str);
-    #[cfg(not(feature = "axum"))]
-    None
 }
 
 impl<T: KeyExtractor> From<T> for KeyBy {
@@ -375,6 +213,7 @@ impl fmt::Display for KeyBy {
             Kind::Route => f.write_str("route"),
             Kind::Host => f.write_str("host"),
             Kind::PathParameter(name) => write!(f, "path:{name}"),
+            Kind::PathSecret(name) => write!(f, "path-secret:{name}"),
             Kind::HeaderId(name) => write!(f, "id:{name}"),
             Kind::Header(name) => write!(f, "header:{name}"),
             Kind::Bearer => f.write_str("bearer"),

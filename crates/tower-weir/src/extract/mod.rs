@@ -1,21 +1,28 @@
 //! What a rule reads from a request: the client's address, and the key.
 //!
-//! A new source of keys is one more kind of [`KeyBy`], and a word for it in `config/limit.rs`. An application's own
+//! A new source of keys is one more kind of [`KeyBy`], with its way to `find` one, and a word for it in `config/limit.rs`. An application's own
 //! comes as a [`KeyExtractor`], an async `lookup`, or an axum `extractor`.
 
+mod authorization;
 mod client_ip;
 mod collect;
 #[cfg(feature = "axum")]
 mod extractor;
+mod find;
 mod forwarded;
 mod found;
 mod host;
 mod incoming;
 mod key_by;
 mod lookup;
+pub(crate) mod named;
+mod networks;
+mod outline;
 mod peer;
 mod proxy_watch;
-mod secret;
+mod route;
+#[cfg(feature = "toml")]
+mod typed;
 
 pub use self::{
     client_ip::ClientIp,
@@ -24,12 +31,13 @@ pub use self::{
     peer::PeerAddr,
 };
 pub(crate) use self::{
-    client_ip::parse_networks,
     collect::collect,
     forwarded::KNOWN_HEADERS,
     found::{Found, Refusal},
     host::{hosts, plain_host},
-    incoming::{Incoming, MatchedPattern},
+    incoming::Incoming,
     lookup::{Lookup, LookupResult},
+    networks::Networks,
     peer::NO_PEER,
+    route::{MatchedPattern, path_before_nesting},
 };

@@ -43,6 +43,9 @@ pub(super) enum Progress {
 /// For rules that have nothing to wait for.
 pub(super) fn admit(limiter: &Limiter, rules: &Rules, head: &Parts) -> Progress {
     if rules.is_empty() {
+        if let Some(mistake) = rules.mistake() {
+            return Progress::Decided(Err(Rejection::misuse(mistake.clone())));
+        }
         limiter.problems().uncounted(Reason::NoLimits, "the layer has no rules; add a limit");
     }
     let (begun, rest) = match rules.select_now(head) {
@@ -67,7 +70,7 @@ pub(super) async fn look_up_and_admit(limiter: Limiter, rules: Rules, mut head: 
 
 fn begin(limiter: &Limiter, selection: Selection, head: &Parts) -> (Begun, Rest) {
     let Selection { charges, shadows, counting, max_waits, refusal } = selection;
-    let shadows = shadows.into_iter().map(|(limit, charge)| limiter.shadow(limit, charge));
+    let shadows = shadows.into_iter().map(|(limit, charges)| limiter.shadow(limit, charges));
     let related = related(shadows.collect(), head);
     let attempt = limiter.attempt(charges);
     let begun = if max_waits.is_empty() {

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     limiter::{Denied, Limiter, Usage},
-    rules::{Occasion, Rules},
+    rules::{KeyError, Occasion, Rules},
 };
 
 /// Limits the requests to any HTTP service.
@@ -38,6 +38,9 @@ pub struct RateLimitLayer {
 
 impl RateLimitLayer {
     /// A layer that applies a [`Rule`](crate::Rule) or [`Rules`].
+    ///
+    /// A lone rule is checked as the [builder](crate::RulesBuilder::build) would. If it has a mistake, that is logged, and
+    /// every request gets 500 with the cause.
     pub fn new(
         limiter: Limiter,
         rules: impl Into<Rules>, // Give `Rule::new(..)`, `Rule::from(limit)`, or `Rules::builder()...build()?`.
@@ -114,14 +117,14 @@ impl RateLimitLayer {
     /// # Errors
     ///
     /// If the store or a lookup fails, whatever the failure policy, or the layer would reject the request for
-    /// its key.
+    /// its key. If an extractor rejects it, the error is that extractor's response.
     pub async fn peek(&self, request: &Parts) -> Result<Vec<Usage>, Rejection> {
-        let rules = self.shared.rules.load_full();
-        let charges = rules
-            .select(&mut request.clone(), Occasion::Question, self.shared.limiter.default_policy())
-            .await?
-            .charges;
-        let attempt = self.shared.limiter.attempt(charges);
+        let (rules, policy) = (self.sound_rules()?, self.shared.limiter.default_policy());
+        let selection = rules.select(&mut request.clone(), Occasion::Question, policy).await?;
+        if let Some(refusal) = selection.refusal {
+            return Err(KeyError::Refused(refusal).into());
+        }
+        let attempt = self.shared.limiter.attempt(selection.charges);
         let usages = try_join_all(attempt.charges.iter().map(|charge| attempt.peek(charge)));
         usages.await.map_err(Rejection::unavailable)
     }
@@ -133,24 +136,32 @@ impl RateLimitLayer {
     ///
     /// As for [`peek`](Self::peek), and if there is no such rule.
     pub async fn reset(&self, request: &Parts, limit: &str) -> Result<(), Rejection> {
-        let rules = self.shared.rules.load_full();
-        let charge = rules.charge_under(limit, request.clone()).map_err(|error| {
+        let rules = self.sound_rules()?;
+        let charges = rules.charge_under(limit, request.clone()).map_err(|error| {
             tracing::warn!("cannot reset: {error}");
             Rejection::misuse(error)
         })?;
-        match charge.await? {
-            Some(charge) => self.shared.limiter.reset_at(charge).await.map_err(Rejection::unavailable),
-            None => Ok(()),
+        for charge in charges.await? {
+            self.shared.limiter.reset_at(charge).await.map_err(Rejection::unavailable)?;
         }
+        Ok(())
     }
 
     /// Swaps the rules of this layer, its clones and their services, while they serve. Requests in
     /// flight finish under the old rules, and limits that keep their name, algorithm and period keep
-    /// their counts.
+    /// their counts. A lone rule that has a mistake in it is logged as an error, and the old rules stay.
     pub fn set_rules(&self, rules: impl Into<Rules>) {
         let rules = adopt(&self.shared.limiter, rules.into());
+        if rules.mistake().is_some() {
+            return;
+        }
         let old = self.shared.rules.swap(Arc::new(rules.clone()));
         rules.warn_of_fresh_starts(&old);
+    }
+
+    fn sound_rules(&self) -> Result<Arc<Rules>, Rejection> {
+        let rules = self.shared.rules.load_full();
+        rules.mistake().cloned().map_or(Ok(rules), |mistake| Err(Rejection::misuse(mistake)))
     }
 
     fn with_hooks(mut self, change: impl FnOnce(&mut Hooks)) -> Self {

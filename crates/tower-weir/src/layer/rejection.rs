@@ -30,11 +30,13 @@ enum Cause {
 
 impl Rejection {
     /// 429 over a quota, 503 if the store is unavailable, 400 for a key that is missing or given twice, and
-    /// 500 for a mistake in the application's wiring.
+    /// 500 for a mistake in the application's wiring. For a question about a request that an extractor rejects, it is that
+    /// extractor's.
     pub fn status(&self) -> StatusCode {
         match &self.0 {
             Cause::Denied(denied) => denied.status(),
             Cause::Key(KeyError::Missing(_) | KeyError::Conflicting(_)) => StatusCode::BAD_REQUEST,
+            Cause::Key(KeyError::Refused(refusal)) => refusal.status(),
             Cause::Key(KeyError::NoPeer) | Cause::Misuse(_) => StatusCode::INTERNAL_SERVER_ERROR,
         }
     }
@@ -57,6 +59,9 @@ impl Rejection {
 
     /// The response when no hook gives one, without quota headers.
     pub(super) fn render(&self, protocol: &Protocol) -> Response<Bytes> {
+        if let Cause::Key(KeyError::Refused(refusal)) = &self.0 {
+            return Response::clone(refusal);
+        }
         match (protocol, self.denied()) {
             (Protocol::Grpc(call), _) => grpc::response(&call.content_type, self.status(), &self.to_string()),
             (Protocol::Http, Some(denied)) if denied.store_error().is_none() => quota_exceeded(denied),
@@ -98,9 +103,15 @@ impl fmt::Display for Rejection {
             Cause::Denied(denied) => denied.fmt(f),
             Cause::Key(KeyError::Missing(key)) => write!(f, "the request lacks its key; send {key}"),
             Cause::Key(KeyError::Conflicting(key)) => {
-                write!(f, "the request has two values for {key}; send one")
+                write!(
+                    f,
+                    "the request has two values for {key}, or one that can be read in two ways; send one, plainly"
+                )
             }
             Cause::Key(KeyError::NoPeer) => f.write_str(NO_PEER),
+            Cause::Key(KeyError::Refused(refusal)) => {
+                write!(f, "the request was rejected with {}", refusal.status())
+            }
             Cause::Misuse(error) => error.fmt(f),
         }
     }
@@ -117,11 +128,15 @@ fn quota_exceeded(denied: &Denied) -> Response<Bytes> {
     let mut json = Vec::with_capacity(224);
     json.extend(br#"{"type":"https://iana.org/assignments/http-problem-types#quota-exceeded","#);
     json.extend(br#""title":"Quota exceeded","status":429,"violated-policies":["#);
-    for (index, usage) in denied.violated().enumerate() {
-        if index > 0 {
-            json.push(b',');
+    let mut last = None;
+    for name in denied.violated().map(|usage| usage.limit().name()) {
+        match last.replace(name) {
+            // A request can have several keys under one limit.
+            Some(last) if last == name => continue,
+            Some(_) => json.push(b','),
+            None => {}
         }
-        let _ = serde_json::to_writer(&mut json, usage.limit().name());
+        let _ = serde_json::to_writer(&mut json, name);
     }
     json.extend(br#"],"retry_after_ms":"#);
     let _ = serde_json::to_writer(&mut json, &denied.retry_after().map(|wait| wait.as_millis() as u64));

@@ -10,6 +10,7 @@ use super::{
     outcome::{Denied, Receipt, Related, Usage},
 };
 use crate::{
+    algorithm::Reading,
     model::{Charge, Charges, FailurePolicy, LookupState, StoreError, charge},
     store::Operation,
 };
@@ -52,11 +53,13 @@ impl<'a> Attempt<'a> {
 
     /// How the counter of one of the charges stands.
     pub(crate) async fn peek(&self, charge: &Charge) -> Result<Usage, StoreError> {
-        if let Some(error) = charge.lookup.error() {
-            return Err(error.clone());
-        }
+        charge.check_counter()?;
         let (reading, account) = self.engine.peek(charge).await?;
-        Ok(Usage::new(charge.clone(), reading, &account))
+        let mut usage = Usage::new(charge.clone(), reading, &account);
+        if let blocked @ 1.. = self.engine.named_block(charge) {
+            usage.reading = Reading { used: usage.used(), ..reading }.blocked_for(blocked);
+        }
+        Ok(usage)
     }
 
     /// Forces or refunds each charge by itself. They are queued at once, and the future gives how each counter then stands.
@@ -66,8 +69,10 @@ impl<'a> Attempt<'a> {
     ) -> impl Future<Output = Result<Vec<Usage>, StoreError>> + use<'a> {
         let engine = self.engine;
         try_join_all(Vec::from_iter(self.charges.into_iter().map(|charge| {
-            let (account, settling) = engine.adjust(operation, &charge);
+            let checked = charge.check_counter().inspect_err(|error| engine.problems.store_error(error));
+            let started = checked.map(|()| engine.adjust(operation, &charge));
             async move {
+                let (account, settling) = started?;
                 let reading = engine.settled(&charge, &account, settling).await?;
                 Ok(Usage::new(charge, reading, &account))
             }

@@ -48,6 +48,12 @@ impl Engine {
         self.remote.as_ref().filter(|_| !charge.limit.is_per_instance())
     }
 
+    /// For how many milliseconds an operator has blocked the charge's key under its limit's name.
+    #[inline]
+    pub(super) fn named_block(&self, charge: &Charge) -> u64 {
+        self.overrides.as_ref().map_or(0, |overrides| overrides.blocked_for(charge))
+    }
+
     pub(super) fn policy_of(&self, limit: &Limit) -> FailurePolicy {
         limit.failure_policy().unwrap_or(self.on_failure)
     }

@@ -216,11 +216,11 @@ impl Limiter {
         Attempt::decide_one(&self.engine, charge, related)
     }
 
-    /// Has a shadow rule's `charge` decided on the side once it is known, unless the outbox is too full.
+    /// Has a shadow rule's `charges` decided on the side once they are known, unless the outbox is too full.
     pub(crate) fn shadow(
         &self,
         limit: Limit,
-        charge: impl Future<Output = Option<Charge>> + Send + 'static,
+        charges: impl Future<Output = Charges> + Send + 'static,
     ) -> Shadow {
         let Some(ticket) = self.engine.outbox.admit(Priority::Optional) else {
             metrics::decision(&limit, true, Outcome::Dropped);
@@ -231,8 +231,7 @@ impl Limiter {
         let shadow = Shadow::undecided(limit);
         let (limiter, own) = (self.clone(), shadow.clone());
         let decide = async move {
-            let charges = charge.await.into_iter().collect();
-            if let Ok(receipt) = limiter.attempt(charges).decide_in_shadow().await {
+            if let Ok(receipt) = limiter.attempt(charges.await).decide_in_shadow().await {
                 own.paid(receipt);
             }
             drop(ticket);

@@ -6,7 +6,7 @@ use futures_util::future::try_join_all;
 
 use super::{
     handle::Limiter,
-    overrides::{Override, Overrides},
+    overrides::{Entry, NamedBlock, Override, Overrides},
 };
 use crate::model::{ChangeError, Charge, Charges, ConfigError, Key, Limit, Quota, StoreError, quota};
 
@@ -18,7 +18,7 @@ impl Limiter {
     /// longer wins, and [`reset`](Self::reset) lifts it.
     ///
     /// A block belongs to one counter, so it does not reach a plan that has another period or algorithm. It is set
-    /// under the key's live override too.
+    /// under the key's live override too. The command `weir block` makes one that holds under every quota.
     ///
     /// # Errors
     ///
@@ -26,14 +26,14 @@ impl Limiter {
     /// In that last case the block reaches Redis when that is back, and until then the local policy holds it in this instance.
     pub async fn block(&self, limit: &Limit, key: &Key, time: Duration) -> Result<(), ChangeError> {
         let charge = Charge::new(limit, key).cost(quota::whole_ms("block", time)?);
-        let counters = self.both_counters(charge);
+        let counters = self.both_counters(charge).map_err(|error| ConfigError::new(error.to_string()))?;
         counters.iter().try_for_each(|charge| charge.limit.check_can_block())?;
         try_join_all(counters.iter().map(|charge| self.engine.block(charge))).await?;
         Ok(())
     }
 
     /// Forgets what `key` has used under `limit`, and lifts its block. Other instances that have
-    /// just denied the key follow within 100 ms.
+    /// just denied the key follow within 100 ms, or for a block from `weir block` within 2 s.
     ///
     /// # Errors
     ///
@@ -43,24 +43,65 @@ impl Limiter {
     }
 
     pub(crate) async fn reset_at(&self, charge: Charge) -> Result<(), StoreError> {
-        if let Some(error) = charge.lookup.error() {
-            return Err(error.clone());
+        let counters = self.both_counters(charge.clone())?;
+        for counter in &counters {
+            self.engine.reset(counter).await?;
         }
-        for charge in self.both_counters(charge) {
-            self.engine.reset(&charge).await?;
-            self.engine.queues.wake(charge.counter);
-        }
+        self.lift_named_block(&charge).await?;
+        counters.iter().for_each(|counter| self.engine.queues.wake(counter.counter));
         Ok(())
     }
 
+    /// Denies `key` for `time` under every quota that the limit of this `name` has or gets. Of two blocks the longer wins.
+    #[cfg(feature = "toml")]
+    pub(crate) async fn block_by_name(
+        &self,
+        name: &str,
+        key: &Key,
+        time: Duration,
+    ) -> Result<(), ChangeError> {
+        let (live, ms) = (self.live()?, quota::whole_ms("block", time)?);
+        live.refresh().await?;
+        let (snapshot, now) = (live.snapshot.load_full(), self.clock().wall_ms());
+        let known = snapshot.block(name, key);
+        if known.is_none() && self.named_blocks().len() >= MAX_OVERRIDES {
+            return Err(ConfigError::new(format!("there are {MAX_OVERRIDES} blocks; reset some")).into());
+        }
+        let ends_ms = now + known.map_or(0, |known| known.left(now)).max(ms);
+        let block = NamedBlock { limit: name.to_owned(), key: key.clone(), ends_ms, is_lifted: false };
+        Ok(live.write(Entry::Block(block)).await?)
+    }
+
+    /// The operators' blocks that hold, as each one's limit, key and time left.
+    pub(crate) fn named_blocks(&self) -> Vec<(String, Key, Duration)> {
+        let Some(live) = &self.engine.overrides else { return Vec::new() };
+        let (snapshot, now) = (live.snapshot.load(), self.clock().wall_ms());
+        let holding = snapshot.blocks().filter(|block| block.left(now) > 0);
+        holding
+            .map(|block| (block.limit.clone(), block.key.clone(), Duration::from_millis(block.left(now))))
+            .collect()
+    }
+
+    async fn lift_named_block(&self, charge: &Charge) -> Result<(), StoreError> {
+        let Some(live) = &self.engine.overrides else { return Ok(()) };
+        // An instance that cannot read them goes by those that it knows, as its requests do.
+        let _ = live.catch_up().await;
+        let known = live.snapshot.load().block(charge.limit.name(), &charge.key).cloned();
+        match known.filter(|block| block.left(self.clock().wall_ms()) > 0) {
+            Some(block) => live.write(Entry::Block(NamedBlock { is_lifted: true, ..block })).await,
+            None => Ok(()),
+        }
+    }
+
     /// The counter of `own` under a live override, and then its own, which applies again when that ends.
-    fn both_counters(&self, own: Charge) -> Charges {
+    fn both_counters(&self, own: Charge) -> Result<Charges, StoreError> {
         let mut counters = self.attempt([own.clone()].into()).charges;
+        counters.iter().try_for_each(Charge::check_counter)?;
         let is_another = |current: &Charge| current.counter != own.counter || current.quota().is_unlimited();
         if counters.iter().all(is_another) && !own.quota().is_unlimited() {
             counters.push(own);
         }
-        counters
+        Ok(counters)
     }
 
     /// Gives `key` another `quota` under `limit`, for a `time` or until it is cleared. It reaches every instance
@@ -103,7 +144,12 @@ impl Limiter {
         let ends_ms = ms.map(|ms| self.clock().wall_ms() + ms);
         Ok(self
             .live()?
-            .write(Override { limit: limit.name().to_owned(), key: key.clone(), quota, ends_ms })
+            .write(Entry::Quota(Override {
+                limit: limit.name().to_owned(),
+                key: key.clone(),
+                quota,
+                ends_ms,
+            }))
             .await?)
     }
 
@@ -118,7 +164,7 @@ impl Limiter {
         else {
             return Ok(false);
         };
-        self.live()?.write(Override { ends_ms: Some(self.clock().wall_ms()), ..old }).await?;
+        self.live()?.write(Entry::Quota(Override { ends_ms: Some(self.clock().wall_ms()), ..old })).await?;
         Ok(true)
     }
 
@@ -132,7 +178,7 @@ impl Limiter {
         self.live()?.refresh().await?;
         let now = self.clock().wall_ms();
         let mut live =
-            Vec::from_iter(self.live()?.snapshot.load().all().filter(|one| one.is_live(now)).cloned());
+            Vec::from_iter(self.live()?.snapshot.load().overrides().filter(|one| one.is_live(now)).cloned());
         live.sort_by(|a, b| (a.limit_name(), a.key.as_str()).cmp(&(b.limit_name(), b.key.as_str())));
         Ok(live)
     }

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::{
-    error::StoreError,
+    error::{StoreError, StoreErrorKind, quote},
     identity::CounterId,
     key::Key,
     limit::Limit,
@@ -28,6 +28,8 @@ pub struct Charge {
 #[derive(Clone, Debug)]
 pub(crate) enum LookupState {
     Unneeded,
+    /// The quota comes from a request, and the caller had none to give. The charge has its rule's own.
+    WithoutRequest,
     FoundQuota,
     /// The charge has the client's address in place of its key, and goes to its failure policy.
     KeyFailed(StoreError),
@@ -45,7 +47,7 @@ impl LookupState {
 
     pub(crate) fn error(&self) -> Option<&StoreError> {
         match self {
-            Self::Unneeded | Self::FoundQuota => None,
+            Self::Unneeded | Self::WithoutRequest | Self::FoundQuota => None,
             Self::KeyFailed(error) | Self::QuotaFailed(error) | Self::QuotaRecalled(error) => Some(error),
         }
     }
@@ -57,7 +59,10 @@ pub(crate) type Charges = SmallVec<[Charge; 1]>;
 impl Charge {
     /// A charge of one unit.
     pub fn new(limit: &Limit, key: &Key) -> Self {
-        Self::of(limit.clone(), key.clone())
+        let is_unknown =
+            limit.key_quotas().is_some_and(|quotas| quotas.is_per_request && !quotas.fixed.contains_key(key));
+        let lookup = if is_unknown { LookupState::WithoutRequest } else { LookupState::Unneeded };
+        Self { lookup, ..Self::of(limit.for_key(key, None), key.clone()) }
     }
 
     /// Sets the cost. A cost of 0 charges nothing, and is denied only while the key is in debt or
@@ -86,11 +91,26 @@ impl Charge {
 
     /// The same charge under the `quota` that its key is known to have, so that a failure to look one up does not matter.
     pub(crate) fn with_known_quota(mut self, quota: Quota) -> Self {
-        if let LookupState::QuotaFailed(error) = self.lookup {
-            self.lookup = LookupState::QuotaRecalled(error);
-        }
+        self.lookup = match self.lookup {
+            LookupState::QuotaFailed(error) => LookupState::QuotaRecalled(error),
+            LookupState::WithoutRequest => LookupState::Unneeded,
+            other => other,
+        };
         let limit = self.limit.with_quota(quota);
         self.under(limit)
+    }
+
+    /// Fails unless this is certain to be the counter that the key's requests draw on.
+    pub(crate) fn check_counter(&self) -> Result<(), StoreError> {
+        if let LookupState::WithoutRequest = self.lookup {
+            let problem = format!(
+                "limit {} gets each key's quota from its request, so the key's counter is not known; give \
+                 `rule.limit().with_quota(plan)`, or give the request to `RateLimitLayer::peek` or `reset`",
+                quote(self.limit.name())
+            );
+            return Err(StoreError::new(StoreErrorKind::Lookup, problem));
+        }
+        self.lookup.error().cloned().map_or(Ok(()), Err)
     }
 
     pub(crate) fn quota(&self) -> Quota {

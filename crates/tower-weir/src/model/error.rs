@@ -90,7 +90,7 @@ pub enum StoreErrorKind {
     /// Redis is answering, but this instance has more requests than it can send in time, is short of
     /// CPU, or waits for a pool that the application has exhausted.
     Overloaded,
-    /// An async lookup of the key or the quota failed.
+    /// An async lookup of the key or the quota failed, or the quota comes from a request and the call had none.
     Lookup,
 }
 

@@ -7,7 +7,7 @@ use std::{
 
 use arrayvec::ArrayString;
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
-use ipnet::Ipv6Net;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, percent_encode};
 use sha2::{Digest, Sha256};
 
@@ -15,8 +15,18 @@ use super::error::ConfigError;
 
 /// Keys that would be longer are hashed. This is part of the state format.
 const LONGEST: usize = 60;
-/// One subscriber usually holds a whole /64.
-pub(crate) const IPV6_PREFIX: u8 = 64;
+const HASH_BYTES: usize = 24;
+/// How many leading bits of an address make one client.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Prefixes {
+    pub(crate) ipv4: u8,
+    pub(crate) ipv6: u8,
+}
+
+impl Prefixes {
+    /// One subscriber usually holds a whole /64.
+    pub(crate) const USUAL: Self = Self { ipv4: 32, ipv6: 64 };
+}
 
 /// Whose budget a request draws on.
 ///
@@ -36,7 +46,7 @@ impl Key {
     /// A client address. An IPv6 address stands for its /64, and one that carries an IPv4
     /// address, mapped or through NAT64 or Teredo, for that. For another prefix length, see [`ClientIp::key`](crate::ClientIp::key).
     pub fn ip(address: impl Into<IpAddr>) -> Self {
-        Self::network(address.into(), IPV6_PREFIX)
+        Self::network(address.into(), Prefixes::USUAL)
     }
 
     /// A user, a tenant, or anything else whose name may be seen in Redis and in logs.
@@ -77,9 +87,16 @@ impl Key {
     ///
     /// If no key looks like that.
     pub fn from_stored(text: &str) -> Result<Self, ConfigError> {
-        let has_kind = ["ip:", "id:", "s:", "h:", "route:", "("].iter().any(|kind| text.starts_with(kind));
+        let has_kind = match text.split_once(':') {
+            _ if text.starts_with('(') => text.ends_with(')'),
+            Some(("s" | "h", hash)) => {
+                URL_SAFE_NO_PAD.decode(hash).is_ok_and(|bytes| bytes.len() == HASH_BYTES)
+            }
+            Some((kind, _)) => ["ip", "id", "route"].contains(&kind),
+            None => text == "global",
+        };
         let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.@/%:(),".contains(&byte));
-        let key = ArrayString::from(text).ok().filter(|_| is_plain && (has_kind || text == "global"));
+        let key = ArrayString::from(text).ok().filter(|_| is_plain && has_kind);
         // The text may be a secret that was given by mistake, so it is not quoted.
         key.map(Self).ok_or_else(|| {
             ConfigError::new(
@@ -88,8 +105,12 @@ impl Key {
         })
     }
 
-    pub(crate) fn network(address: IpAddr, ipv6_prefix: u8) -> Self {
+    pub(crate) fn network(address: IpAddr, prefixes: Prefixes) -> Self {
         match embedded_ipv4(address).map_or(address, IpAddr::V4) {
+            IpAddr::V4(address) if prefixes.ipv4 < 32 => Self::new(format_args!(
+                "ip:{}",
+                Ipv4Net::new(address, prefixes.ipv4).unwrap_or(address.into()).trunc()
+            )),
             // This is the usual key, so it skips the formatter, which would take a twentieth of a request's time.
             IpAddr::V4(address) => {
                 let mut text = ArrayString::new();
@@ -108,11 +129,17 @@ impl Key {
             IpAddr::V6(address) => {
                 // A local NAT64 prefix hides each IPv4 client in an address of its own, at a place that we cannot know.
                 let is_local_nat64 = address.segments()[..3] == [0x64, 0xff9b, 1];
-                let ipv6_prefix = if is_local_nat64 { 128 } else { ipv6_prefix };
+                let ipv6_prefix = if is_local_nat64 { 128 } else { prefixes.ipv6 };
                 let network = Ipv6Net::new(address, ipv6_prefix).unwrap_or_else(|_| address.into());
                 Self::new(format_args!("ip:{}", network.trunc()))
             }
         }
+    }
+
+    /// The addresses and networks in the key, unless it is so long that it was hashed.
+    pub(crate) fn networks(&self) -> impl Iterator<Item = IpNet> {
+        let texts = self.0.split(['(', ',', ')']).filter_map(|part| part.strip_prefix("ip:"));
+        texts.filter_map(|text| text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from)))
     }
 
     /// The stored form: never empty, and free of braces.
@@ -162,5 +189,5 @@ pub(crate) fn escape(text: &str) -> PercentEncode<'_> {
 
 /// The first 192 bits of SHA-256, as 32 characters.
 pub(crate) fn digest(bytes: &[u8]) -> String {
-    URL_SAFE_NO_PAD.encode(&Sha256::digest(bytes)[..24])
+    URL_SAFE_NO_PAD.encode(&Sha256::digest(bytes)[..HASH_BYTES])
 }

@@ -5,10 +5,14 @@ use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 use super::{
     error::{ConfigError, quote},
     identity::Series,
+    key::Key,
+    key_quotas::KeyQuotas,
     name::Name,
     quota::{self, Algorithm, Bounds, MAX_UNITS, Quota},
     words::Word,
 };
+
+const SLOT_TIMEOUT_MS: u32 = 15_000;
 
 /// What a limit does with a request when Redis cannot decide it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -61,6 +65,7 @@ pub(crate) enum Scope {
 #[derive(Clone)]
 pub struct Limit {
     terms: Arc<Terms>,
+    key_quotas: Option<Arc<KeyQuotas>>,
 }
 
 #[derive(Clone)]
@@ -89,16 +94,16 @@ impl Limit {
             on_failure: None,
             block_ms: 0,
             max_debt: None,
-            slot_timeout_ms: 15_000,
+            slot_timeout_ms: SLOT_TIMEOUT_MS,
             scope: Scope::Shared,
         };
-        Self { terms: Arc::new(terms) }
+        Self { terms: Arc::new(terms), key_quotas: None }
     }
 
     /// The same limit with another quota, such as that of one customer's plan.
     #[must_use]
     pub fn with_quota(&self, quota: Quota) -> Self {
-        let mut limit = self.clone();
+        let mut limit = Self { terms: self.terms.clone(), key_quotas: None };
         if quota != self.quota() {
             let terms = Arc::make_mut(&mut limit.terms);
             terms.quota = quota;
@@ -187,6 +192,32 @@ impl Limit {
     /// The quota.
     pub fn quota(&self) -> Quota {
         self.terms.quota
+    }
+
+    pub(crate) fn key_quotas(&self) -> Option<&KeyQuotas> {
+        self.key_quotas.as_deref()
+    }
+
+    pub(crate) fn key_quotas_mut(&mut self) -> &mut KeyQuotas {
+        Arc::make_mut(self.key_quotas.get_or_insert_default())
+    }
+
+    pub(crate) fn fixed_quota(&self, key: &Key) -> Option<Quota> {
+        self.key_quotas()?.fixed.get(key).copied()
+    }
+
+    /// The limit for `key`, whose request would otherwise have the `chosen` quota.
+    #[inline]
+    pub(crate) fn for_key(&self, key: &Key, chosen: Option<Quota>) -> Self {
+        match self.fixed_quota(key).or(chosen) {
+            Some(quota) => self.with_quota(quota),
+            None => Self { terms: self.terms.clone(), key_quotas: None },
+        }
+    }
+
+    /// Whether the time for which slots stand has been set.
+    pub(crate) fn has_slot_timeout(&self) -> bool {
+        self.terms.slot_timeout_ms != SLOT_TIMEOUT_MS
     }
 
     /// Whether the limit is [counted in each instance](Self::per_instance).

@@ -6,6 +6,7 @@ mod diagnostic;
 mod error;
 pub(crate) mod identity;
 mod key;
+mod key_quotas;
 mod limit;
 mod name;
 pub(crate) mod quota;
@@ -29,7 +30,7 @@ pub(crate) use self::{
     diagnostic::Place,
     error::quote,
     identity::CounterId,
-    key::{IPV6_PREFIX, embedded_ipv4},
+    key::{Prefixes, embedded_ipv4},
     limit::Scope,
     quota::{Bounds, MAX_DRAIN_MS, MAX_UNITS, Window},
     share::{Share, Statement},

@@ -36,6 +36,7 @@ pub(crate) fn unknown<'a>(what: &str, text: &str, known: impl Iterator<Item = &'
     let typed: String = text.chars().take(64).collect::<String>().to_lowercase();
     let nearest = known
         .iter()
+        .filter(|name| name.len() <= 128)
         .map(|name| (strsim::damerau_levenshtein(&typed, &name.to_lowercase()), name))
         .filter(|(distance, name)| *distance <= name.len().div_ceil(3))
         .min();

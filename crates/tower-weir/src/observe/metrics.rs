@@ -50,6 +50,14 @@ impl Outcome {
     }
 }
 
+/// Runs `work` with no recorder, for traffic that is made up.
+pub(crate) fn muted<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(feature = "metrics")]
+    return metrics::with_local_recorder(&metrics::NoopRecorder, work);
+    #[cfg(not(feature = "metrics"))]
+    work()
+}
+
 pub(crate) fn decision(limit: &Limit, shadow: bool, outcome: Outcome) {
     add_decisions(limit, shadow, outcome, 1);
 }

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     extract::{ClientIp, PeerAddr},
-    model::{Charge, ConfigError, Diagnostic, FailurePolicy, Limit, Quota},
+    model::{Charge, ConfigError, Diagnostic, FailurePolicy, Limit},
     observe::metrics,
 };
 
@@ -51,6 +51,9 @@ pub(crate) struct Outline<'a> {
     pub(crate) waits: bool,
     pub(crate) requires_key: bool,
     pub(crate) has_slots: bool,
+    /// Its key has the route in it, and only a router can say what that is.
+    #[cfg_attr(not(feature = "toml"), allow(dead_code))]
+    pub(crate) needs_router: bool,
 }
 
 impl Rules {
@@ -63,7 +66,7 @@ impl Rules {
     pub fn explain_request(&self, request: &Parts) -> String {
         let mut request = request.clone();
         request.extensions.get_or_insert(PeerAddr::new(([0; 4], 0).into()));
-        explain::explain(&self.0, &request)
+        self.mistake().map_or_else(|| explain::explain(&self.0, &request), |mistake| format!("{mistake}\n"))
     }
 
     /// Each rule's limit, in order.
@@ -85,7 +88,10 @@ impl Rules {
         /// Each limit has eight series, and few of those in a huge file ever see a request.
         const MOST_LIMITS_AT_ZERO: usize = 1000;
         self.0.announced.get_or_init(|| {
-            self.diagnostics().iter().for_each(Diagnostic::log);
+            match self.mistake() {
+                Some(mistake) => tracing::error!("the rule is refused: {mistake}"),
+                None => self.diagnostics().iter().for_each(Diagnostic::log),
+            }
             let rules = self.0.rules.iter().map(|routed| &routed.rule);
             for rule in rules.filter(|rule| rule.mode != Mode::Off).take(MOST_LIMITS_AT_ZERO) {
                 metrics::start_decisions_at_zero(&rule.limit, rule.mode == Mode::Shadow);
@@ -94,6 +100,11 @@ impl Rules {
                 }
             }
         });
+    }
+
+    /// What is wrong with a lone rule that these were made from.
+    pub(crate) fn mistake(&self) -> Option<&ConfigError> {
+        self.0.mistake.as_ref()
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -112,8 +123,9 @@ impl Rules {
                 .collect(),
             counting: rule.counting(),
             requires_key: rule.missing_key == MissingKey::Reject && rule.key.can_be_missing(),
+            needs_router: rule.key.has_route() && route.paths.is_none(),
             waits: !rule.max_wait.is_zero(),
-            has_slots: rule.overrides.values().chain([&rule.limit.quota()]).any(Quota::is_concurrent),
+            has_slots: rule.quotas().any(|quota| quota.is_concurrent()),
         })
     }
 
@@ -162,7 +174,7 @@ impl Rules {
         &self,
         name: &str,
         mut request: Parts,
-    ) -> Result<impl Future<Output = Result<Option<Charge>, KeyError>>, ConfigError> {
+    ) -> Result<impl Future<Output = Result<Vec<Charge>, KeyError>>, ConfigError> {
         let index = self.0.index_of(name)?;
         Ok(async move { select::charge_under(&self.0, index, &mut request).await })
     }

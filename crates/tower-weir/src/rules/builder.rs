@@ -4,6 +4,7 @@ use http::request::Parts;
 
 use super::{
     api::Rules,
+    check::{Mistake, check},
     key_watch::KeyWatch,
     path::{Paths, Pattern},
     presentation, resolve,
@@ -13,7 +14,7 @@ use super::{
     style::{HeaderStyle, Styles},
 };
 use crate::{
-    extract::{ClientIp, parse_networks},
+    extract::{ClientIp, Networks},
     model::{ConfigError, quote, words},
 };
 
@@ -24,16 +25,6 @@ pub struct RulesBuilder {
     set: RuleSet,
     /// The first mistake.
     error: Option<ConfigError>,
-}
-
-/// A mistake in how rules refer to each other.
-#[cfg_attr(not(feature = "toml"), allow(dead_code))]
-pub(crate) struct LinkError {
-    /// The index of the rule that makes it.
-    pub(crate) rule: usize,
-    /// The setting that is wrong, as the rules file names it.
-    pub(crate) setting: &'static str,
-    pub(crate) error: ConfigError,
 }
 
 impl Rules {
@@ -81,7 +72,8 @@ impl RulesBuilder {
     /// Exempts the clients in these networks, written as `"192.0.2.0/24"` or as single addresses.
     pub fn exempt_ips(self, networks: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         self.attempt(|set| {
-            set.exemptions.networks.extend(parse_networks(networks)?);
+            set.exemptions.networks =
+                set.exemptions.networks.iter().chain(Networks::parse(networks)?.iter()).collect();
             Ok(())
         })
     }
@@ -118,9 +110,8 @@ impl RulesBuilder {
     }
 
     /// How to find the client's address. The default trusts no proxy.
-    pub fn client_ip(mut self, client_ip: ClientIp) -> Self {
-        self.set.client_ip = client_ip;
-        self
+    pub fn client_ip(self, client_ip: ClientIp) -> Self {
+        self.attempt(|set| client_ip.check().map(|()| set.client_ip = client_ip))
     }
 
     /// Which headers to send: one draft, with or without `XRateLimit`. The default is `Draft6`.
@@ -161,8 +152,8 @@ impl RulesBuilder {
     ///
     /// # Errors
     ///
-    /// For a malformed pattern or network, header styles that clash, a name that is used twice, and
-    /// replacements that name no rule or go in a circle.
+    /// For a malformed pattern or network, header styles that clash, a name that is used twice, replacements
+    /// that name no rule or go in a circle, and a setting that can never take effect.
     pub fn build(self) -> Result<Rules, ConfigError> {
         self.checked()?.link().map_err(|wrong| wrong.error)
     }
@@ -172,21 +163,16 @@ impl RulesBuilder {
         self.error.take().map_or(Ok(self), Err)
     }
 
-    #[cfg(feature = "toml")]
-    pub(crate) fn add_diagnostic(&mut self, diagnostic: crate::model::Diagnostic) {
-        self.set.file_diagnostics.push(diagnostic);
-    }
-
-    /// Resolves the names by which rules replace each other.
-    pub(crate) fn link(self) -> Result<Rules, LinkError> {
+    /// Resolves the names by which rules replace each other, and checks each rule against the rest.
+    pub(crate) fn link(self) -> Result<Rules, Mistake> {
         let mut set = self.set;
         let replaces = resolve_names(&set.rules)?;
-        check_path_parameters(&set.rules)?;
+        check(&set)?;
         if let Some(rule) = in_a_circle(&replaces) {
             let name = quote(set.rules[rule].rule.limit.name());
             let problem =
                 format!("limit {name} replaces itself, directly or through others; remove one `replaces`");
-            return Err(LinkError { rule, setting: "replaces", error: ConfigError::new(problem) });
+            return Err(Mistake { rule, setting: "replaces", error: ConfigError::new(problem) });
         }
         for (routed, replaces) in set.rules.iter_mut().zip(replaces) {
             routed.replaces = replaces;
@@ -202,10 +188,12 @@ impl RulesBuilder {
     }
 }
 
-/// A single rule needs no checking, so this cannot fail.
+/// The rule gets the builder's checks. With a mistake in it, a new layer answers 500 with the cause, and a running one
+/// keeps its old rules. Both log an error.
 impl From<Rule> for Rules {
     fn from(rule: Rule) -> Self {
-        Self(Arc::new(RulesBuilder::default().rule(rule).set))
+        let built = Self::builder().rule(rule).build();
+        built.unwrap_or_else(|error| Self(Arc::new(RuleSet { mistake: Some(error), ..RuleSet::default() })))
     }
 }
 
@@ -215,39 +203,20 @@ fn add_paths(
     patterns: impl IntoIterator<Item = impl AsRef<str>>,
 ) -> Result<(), ConfigError> {
     for text in patterns {
-        paths.add(owner, &Pattern::parse(text.as_ref())?);
-    }
-    Ok(())
-}
-
-/// A key from a path parameter needs that parameter in each of the rule's patterns.
-fn check_path_parameters(rules: &[Routed]) -> Result<(), LinkError> {
-    for (index, Routed { rule, route, .. }) in rules.iter().enumerate() {
-        let is_in_all = |name: &&str| {
-            let has_it =
-                |path: &String| Pattern::parse(path).is_ok_and(|pattern| pattern.has_parameter(name));
-            route.paths.as_ref().is_some_and(|paths| paths.iter().all(has_it))
-        };
-        if let Some(name) = rule.key.path_parameters().find(|name| !is_in_all(name)) {
-            let (limit, name) = (quote(rule.limit.name()), name.escape_debug());
-            let problem = format!(
-                "limit {limit} is keyed by path:{name}, so each of its `paths` needs {{{name}}} in it"
-            );
-            return Err(LinkError { rule: index, setting: "key", error: ConfigError::new(problem) });
-        }
+        paths.add(owner, Pattern::parse(text.as_ref())?)?;
     }
     Ok(())
 }
 
 /// For each rule, the indices of those that it replaces.
-fn resolve_names(rules: &[Routed]) -> Result<Vec<Vec<usize>>, LinkError> {
+fn resolve_names(rules: &[Routed]) -> Result<Vec<Vec<usize>>, Mistake> {
     let names = || rules.iter().map(|routed| routed.rule.limit.name());
     let mut indices = HashMap::new();
     for (rule, name) in names().enumerate() {
         if indices.insert(name, rule).is_some() {
             let problem =
                 format!("two limits are named {}; rename one, as the name selects the counter", quote(name));
-            return Err(LinkError { rule, setting: "name", error: ConfigError::new(problem) });
+            return Err(Mistake { rule, setting: "name", error: ConfigError::new(problem) });
         }
     }
     let mut replaces = vec![Vec::new(); rules.len()];
@@ -255,7 +224,7 @@ fn resolve_names(rules: &[Routed]) -> Result<Vec<Vec<usize>>, LinkError> {
         for name in &routed.route.replaces {
             let Some(&replaced) = indices.get(name.as_str()) else {
                 let error = words::unknown("limit to replace", name, names());
-                return Err(LinkError { rule, setting: "replaces", error });
+                return Err(Mistake { rule, setting: "replaces", error });
             };
             replaces[rule].push(replaced);
         }

@@ -3,37 +3,20 @@
 use std::fmt;
 
 use http::{HeaderName, header::HOST};
-use ipnet::IpNet;
-use wildcard::{Wildcard, WildcardBuilder};
 
-use super::coverage::Coverage;
+use super::{coverage::Coverage, glob::Glob};
 use crate::{
-    extract::{Incoming, hosts, plain_host},
-    model::{ConfigError, quote},
+    extract::{Incoming, Networks, hosts, named, plain_host},
+    model::ConfigError,
 };
 
 #[derive(Clone, Debug)]
-pub(super) enum Condition {
+pub(crate) enum Condition {
     /// Any of these names. One that starts with a dot stands for all below it.
     Hosts(Vec<String>),
     Header(HeaderName, Glob),
     Query(String, Glob),
-    Clients(Vec<IpNet>),
-}
-
-/// A text in which `*` stands for any text, in any letter case.
-#[derive(Clone, Debug)]
-pub(super) struct Glob(String, Wildcard<'static>);
-
-impl Glob {
-    pub(super) fn new(text: &str) -> Result<Self, ConfigError> {
-        let builder = WildcardBuilder::from_owned(text.into()).without_one_metasymbol().without_escape();
-        let glob = builder
-            .case_insensitive(true)
-            .build()
-            .map_err(|error| ConfigError::invalid("pattern", text, error))?;
-        Ok(Self(text.to_owned(), glob))
-    }
+    Clients(Networks),
 }
 
 pub(super) fn host_pattern(text: &str) -> Result<String, ConfigError> {
@@ -62,19 +45,8 @@ impl Condition {
                 };
                 Coverage::of(hosts(parts).map(matches))
             }
-            Self::Header(name, glob) => Coverage::of(
-                parts
-                    .headers
-                    .get_all(name)
-                    .iter()
-                    .map(|value| glob.1.is_match(value.as_bytes().trim_ascii())),
-            ),
-            Self::Query(name, glob) => {
-                let pairs = form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
-                Coverage::of(
-                    pairs.filter(|(key, _)| key == name).map(|(_, value)| glob.1.is_match(value.as_bytes())),
-                )
-            }
+            Self::Header(name, glob) => glob.covers(named::header(&parts.headers, name), |line| line),
+            Self::Query(name, glob) => glob.covers(named::query(parts, name), |value| value.as_bytes()),
             Self::Clients(networks) => match request.client().filter(|client| client.is_in(networks)) {
                 // A proxy's looser limit must not pass to the clients whose addresses it failed to give.
                 Some(client) if client.is_stand_in => Coverage::SomeReading,
@@ -103,14 +75,14 @@ impl fmt::Display for Condition {
                     .map(|name| if name.starts_with('.') { format!("*{name}") } else { name.clone() });
                 write!(f, "the host {}", Vec::from_iter(names).join(" or "))
             }
-            Self::Header(name, glob) => write!(f, "the header {name} = {}", quote(&glob.0)),
+            Self::Header(name, glob) => write!(f, "the header {name} = {glob:?}"),
             Self::Query(name, glob) => {
-                write!(f, "the query parameter {} = {}", name.escape_debug(), quote(&glob.0))
+                write!(f, "the query parameter {} = {glob:?}", name.escape_debug())
             }
             Self::Clients(networks) => write!(
                 f,
                 "a client in {}",
-                Vec::from_iter(networks.iter().map(IpNet::to_string)).join(" or ")
+                Vec::from_iter(networks.iter().map(|network| network.to_string())).join(" or ")
             ),
         }
     }

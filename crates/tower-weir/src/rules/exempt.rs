@@ -7,20 +7,19 @@ use http::{
     header::{ACCESS_CONTROL_REQUEST_METHOD, ORIGIN},
     request::Parts,
 };
-use ipnet::IpNet;
 
 use super::{
     method,
     path::{Paths, has_extension},
 };
-use crate::extract::Incoming;
+use crate::extract::{Incoming, Networks};
 
 pub(super) type Predicate = Arc<dyn Fn(&Parts) -> bool + Send + Sync>;
 
 #[derive(Default)]
 pub(super) struct Exemptions {
     pub(super) paths: Paths,
-    pub(super) networks: Vec<IpNet>,
+    pub(super) networks: Networks,
     pub(super) extensions: Vec<String>,
     pub(super) preflights: bool,
     pub(super) predicates: Vec<Predicate>,
@@ -50,7 +49,7 @@ impl Exemptions {
     /// The exemption that the request has whoever sends it.
     pub(super) fn of_target(&self, parts: &Parts) -> Option<Exemption<'_>> {
         let preflight = || (self.preflights && is_preflight(parts)).then_some(Exemption::Preflight);
-        self.pattern_for(parts.uri.path()).map(Exemption::Path).or_else(preflight)
+        self.pattern_for(parts).map(Exemption::Path).or_else(preflight)
     }
 
     fn cover_client(&self, request: &Incoming<'_>) -> bool {
@@ -66,8 +65,8 @@ impl Exemptions {
             && method::overrides(parts).is_empty()
     }
 
-    fn pattern_for(&self, path: &str) -> Option<&str> {
-        self.paths.find(path).iter().find(|hit| hit.in_every_reading).map(|hit| self.paths.text(hit.pattern))
+    fn pattern_for(&self, parts: &Parts) -> Option<&str> {
+        self.paths.find(parts).iter().find(|hit| hit.in_every_reading).map(|hit| self.paths.text(hit.pattern))
     }
 }
 

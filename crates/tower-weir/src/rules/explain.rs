@@ -109,7 +109,7 @@ fn matched(set: &RuleSet, found: &Match, matches: &[Match]) -> String {
 
 fn summary(rule: &Rule) -> String {
     let quota = rule.limit.quota();
-    let mut facts = vec![format!("{quota} per {}", rule.key)];
+    let mut facts = vec![format!("{} per {}", quota.bare_rate(), rule.key)];
     if !quota.has_own_algorithm() {
         facts.push(quota.algorithm().to_string());
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use http::{HeaderName, request::Parts};
 
 use super::rule::{MissingKey, Rule};
-use crate::observe::metrics;
+use crate::{extract::named::plain_header, observe::metrics};
 
 /// The warning comes when this many requests, and no others, have lacked the key.
 const FIRST_REQUESTS: u32 = 10;
@@ -58,16 +58,11 @@ fn warn(rule: &Rule, request: &Parts) {
 
 /// A header of the request whose name is nearly the `wanted` one.
 fn likely_header<'a>(wanted: &HeaderName, request: &'a Parts) -> Option<&'a HeaderName> {
-    let plain = plain_name(wanted);
+    let plain = plain_header(wanted);
     let is_near = |name: &&HeaderName| {
         *name != wanted
             && name.as_str().len() < 64
-            && strsim::damerau_levenshtein(&plain, &plain_name(name)) <= 2
+            && strsim::damerau_levenshtein(&plain, &plain_header(name)) <= 2
     };
     request.headers.keys().find(is_near)
-}
-
-/// A header's name as it is sent, if it was written as nginx, CGI and Django name their variables.
-pub(super) fn plain_name(name: &HeaderName) -> String {
-    name.as_str().strip_prefix("http_").unwrap_or(name.as_str()).replace('_', "-")
 }

@@ -4,8 +4,10 @@ use std::borrow::Cow;
 
 use http::{HeaderName, request::Parts};
 
+use crate::extract::named;
+
 /// Many frameworks let one of these stand in for the method, for clients that can only send POST.
-const OVERRIDES: [HeaderName; 3] = [
+pub(super) static OVERRIDES: [HeaderName; 3] = [
     HeaderName::from_static("x-http-method-override"),
     HeaderName::from_static("x-http-method"),
     HeaderName::from_static("x-method-override"),
@@ -15,11 +17,10 @@ const OVERRIDES: [HeaderName; 3] = [
 pub(super) fn overrides(request: &Parts) -> Vec<Cow<'_, str>> {
     let mut methods = Vec::new();
     for name in &OVERRIDES {
-        for line in request.headers.get_all(name).iter().filter_map(|line| line.to_str().ok()) {
+        for line in named::header(&request.headers, name).filter_map(|line| str::from_utf8(line.value).ok()) {
             methods.extend(line.split(',').map(|method| Cow::Borrowed(method.trim())));
         }
     }
-    let query = form_urlencoded::parse(request.uri.query().unwrap_or_default().as_bytes());
-    methods.extend(query.filter(|(name, _)| name == "_method").map(|(_, method)| method));
+    methods.extend(named::query(request, "_method").map(|found| found.value));
     methods
 }

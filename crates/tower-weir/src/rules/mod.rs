@@ -5,10 +5,12 @@
 
 mod api;
 mod builder;
+mod check;
 mod condition;
 mod coverage;
 mod exempt;
 mod explain;
+mod glob;
 mod key_watch;
 mod method;
 mod path;
@@ -21,6 +23,8 @@ mod select;
 mod set;
 mod statuses;
 mod style;
+#[cfg(feature = "toml")]
+mod typed;
 mod walk;
 
 pub(crate) use self::{
@@ -40,4 +44,4 @@ pub use self::{
     style::HeaderStyle,
 };
 #[cfg(feature = "toml")]
-pub(crate) use self::{builder::LinkError, path::Pattern};
+pub(crate) use self::{check::Mistake, condition::Condition, glob::Glob, path::Pattern};

@@ -16,6 +16,8 @@ pub(crate) enum KeyError {
     Missing(String),
     Conflicting(String),
     NoPeer,
+    /// An extractor has rejected it. Only a question about the request ends so.
+    Refused(Refusal),
 }
 
 /// The results of one rule's async lookups.
@@ -43,10 +45,18 @@ pub(super) fn start_lookups(rule: &Rule, request: &Parts) -> impl Future<Output 
 }
 
 pub(super) struct Resolved {
-    /// `None` if the rule skips a request that has no key.
+    /// `None` if the rule does not count the request.
     pub(super) charge: Result<Option<Charge>, KeyError>,
+    /// The charges for any more keys that the request stands for.
+    pub(super) others: Vec<Charge>,
     pub(super) had_key: bool,
     pub(super) refusal: Option<Refusal>,
+}
+
+impl Resolved {
+    pub(super) fn charges(self) -> Result<impl Iterator<Item = Charge>, KeyError> {
+        Ok(self.charge?.into_iter().chain(self.others))
+    }
 }
 
 /// `pattern` is the rule's path pattern that matched.
@@ -57,11 +67,17 @@ pub(super) fn resolve(
     pattern: Option<&dyn MatchedPattern>,
     looked_up: LookedUp,
 ) -> Resolved {
-    let found = rule.key.find(request, pattern, &mut looked_up.keys.into_iter());
+    let mut found = rule.key.find(request, pattern, &mut looked_up.keys.into_iter());
+    let mut others = Vec::new();
+    if let Found::Several(_, keys) = &mut found {
+        let charge = |key| charge(rule, request, Found::Key(key), looked_up.quota.clone()).ok().flatten();
+        others.extend(keys.drain(..).filter_map(charge));
+    }
     Resolved {
         had_key: !matches!(found, Found::Missing),
         refusal: if let Found::Refused(refusal) = &found { Some(refusal.clone()) } else { None },
         charge: charge(rule, request, found, looked_up.quota),
+        others,
     }
 }
 
@@ -74,8 +90,10 @@ fn charge(
 ) -> Result<Option<Charge>, KeyError> {
     let mut lookup = LookupState::Unneeded;
     let key = match (found, rule.missing_key) {
-        (Found::Key(key), _) => key,
-        (Found::Missing, MissingKey::Ip) | (Found::Unclear | Found::Refused(_), _) => {
+        (Found::Key(key) | Found::Several(key, _), _) => key,
+        // Only a 4xx is a guess. Anything else is not the client's doing, and must not use up its address's budget.
+        (Found::Refused(refusal), _) if !refusal.status().is_client_error() => return Ok(None),
+        (Found::Missing, MissingKey::Ip) | (Found::Refused(_), _) => {
             request.ip_key().ok_or(KeyError::NoPeer)?
         }
         (Found::Missing, MissingKey::Skip) => return Ok(None),
@@ -103,13 +121,13 @@ fn charge(
             }
             None
         }
-        (_, Some(Err(error))) if !rule.overrides.contains_key(&key) && lookup.error().is_none() => {
+        (_, Some(Err(error))) if rule.limit.fixed_quota(&key).is_none() && lookup.error().is_none() => {
             lookup = LookupState::QuotaFailed(error);
             None
         }
         _ => None,
     };
     let cost = rule.cost_fn.as_ref().map_or(rule.cost, |cost| cost(request.parts));
-    let charge = Charge::of(rule.limit_for(&key, chosen), key).cost(cost);
+    let charge = Charge::of(rule.limit.for_key(&key, chosen), key).cost(cost);
     Ok(Some(Charge { lookup, ..charge }))
 }

@@ -2,94 +2,96 @@
 
 use std::collections::HashMap;
 
+use ipnet::IpNet;
+
 use super::{
     condition::Condition,
-    key_watch::plain_name,
-    rule::{Mode, QuotaSource, Rule},
+    path::Pattern,
+    rule::{Mode, Rule},
     set::{Routed, RuleSet},
 };
 use crate::{
-    extract::KNOWN_HEADERS,
+    extract::{KNOWN_HEADERS, named::plain_header},
     model::{Diagnostic, Level, Place, Quota, quote},
 };
 
 pub(super) fn review(set: &RuleSet) -> Vec<Diagnostic> {
-    let mut found = set.file_diagnostics.clone();
+    let mut found = Vec::new();
     let can_deny = |Routed { rule, .. }: &Routed| {
-        let has_other_quotas = !rule.overrides.is_empty() || !matches!(rule.quota_source, QuotaSource::Own);
-        rule.mode == Mode::Enforce && (has_other_quotas || !rule.limit.quota().is_unlimited())
+        rule.mode == Mode::Enforce && rule.can_have(|quota| !quota.is_unlimited())
     };
-    if !set.rules.iter().any(can_deny) {
-        let cause = if set.rules.is_empty() {
-            "there is no limit"
-        } else {
-            "every limit is off, unlimited or in shadow"
-        };
-        found.push(Diagnostic::warning(Place::Everything, format!("nothing is limited, because {cause}")));
-    }
+    let is_all_exempt =
+        Pattern::parse("/{*rest}").is_ok_and(|all| set.exemptions.paths.including(&all).is_some());
+    let cause = if set.rules.is_empty() {
+        Some("there is no limit")
+    } else if !set.rules.iter().any(can_deny) {
+        Some("every limit is off, unlimited or in shadow")
+    } else if is_all_exempt {
+        Some("every path below / is exempt")
+    } else {
+        let is_all = |network: IpNet| network.prefix_len() == 0;
+        set.exemptions.networks.iter().any(is_all).then_some("every address is exempt")
+    };
+    found.extend(
+        cause.map(|cause| {
+            Diagnostic::warning(Place::Everything, format!("nothing is limited, because {cause}"))
+        }),
+    );
     for (index, routed) in set.rules.iter().enumerate().filter(|(_, routed)| routed.rule.mode != Mode::Off) {
-        review_rule(index, routed, &mut found);
-        found.extend(
-            chosen_by_client(set, routed)
-                .map(|text| Diagnostic::warning(Place::Limit { index, key: "when" }, text)),
-        );
-    }
-    for pattern in set.exemptions.paths.texts() {
-        if let Some(text) = foreign_syntax(pattern) {
-            found.push(Diagnostic::warning(Place::Section { name: "exempt", key: "paths" }, text));
-        }
+        review_rule(set, index, routed, &mut found);
     }
     review_proxies(set, &mut found);
     found
 }
 
-fn review_rule(index: usize, Routed { rule, route, .. }: &Routed, found: &mut Vec<Diagnostic>) {
+fn review_rule(set: &RuleSet, index: usize, routed: &Routed, found: &mut Vec<Diagnostic>) {
+    let Routed { rule, route, replaces, .. } = routed;
     let mut add = |level: Level, key: &'static str, text: String| {
         let text = format!("limit {}: {text}", quote(rule.limit.name()));
         found.push(Diagnostic::new(level, Place::Limit { index, key }, text));
     };
-    for pattern in route.paths.iter().flatten() {
-        if let Some(text) = foreign_syntax(pattern) {
-            add(Level::Warning, "paths", text);
-        } else if let Some(text) = not_a_prefix(pattern) {
-            add(Level::Note, "paths", text);
-        }
+    for text in route.paths.iter().flatten().filter_map(|pattern| not_a_prefix(pattern)) {
+        add(Level::Note, "paths", text);
     }
-    for header in rule.key.headers() {
-        if KNOWN_HEADERS.contains(&plain_name(header).as_str()) {
-            let fix = r#"use key = "ip", and name your proxies in [client_ip] or `ClientIp`"#;
+    for header in rule.key.headers().into_iter().filter(|name| KNOWN_HEADERS.contains(&&*plain_header(name)))
+    {
+        let fix = r#"use key = "ip", and name your proxies in [client_ip] or `ClientIp`"#;
+        let text = format!("a client can forge {header}, and each forged value is a new budget; {fix}");
+        add(Level::Warning, "key", text);
+    }
+    for condition in &route.conditions {
+        if matches!(condition, Condition::Header(_, glob) | Condition::Query(_, glob) if glob.may_be_a_regex())
+        {
             add(
                 Level::Warning,
-                "key",
-                format!("a client can forge {header}, and each forged value is a new budget; {fix}"),
-            );
-        } else if header.as_str().starts_with("http_") {
-            add(
-                Level::Warning,
-                "key",
-                format!("no client sends {header}; did you mean \"header:{}\"?", plain_name(header)),
+                "when",
+                format!("{condition} needs a dot before its end; for any text, write `*` alone"),
             );
         }
     }
-    let (quota, cost) = (rule.limit.quota(), rule.cost);
-    if quota.is_concurrent() && !rule.counts_every_status() {
+    if let Some(text) = chosen_by_client(set, routed) {
+        add(Level::Warning, "when", text);
+    }
+    let is_everywhere = route.paths.is_none() && route.methods.is_none() && route.conditions.is_empty();
+    if let Some(&other) =
+        replaces.first().filter(|_| is_everywhere && rule.mode == Mode::Enforce && !rule.can_skip())
+    {
+        let other = quote(set.rules[other].rule.limit.name());
+        add(
+            Level::Warning,
+            "replaces",
+            format!("it is for every request, so {other} never applies; give it `paths`"),
+        );
+    }
+    if rule.counted_statuses.as_ref().is_some_and(|statuses| statuses.is_empty()) {
         add(
             Level::Warning,
             "count_statuses",
-            "a slot is held whatever the status, so `count_statuses` does nothing".to_owned(),
+            "it counts no status, so every response is refunded".to_owned(),
         );
     }
-    let is_fixed = rule.cost_fn.is_none() && matches!(rule.quota_source, QuotaSource::Own);
-    // A limit of 0 is meant to deny everything.
-    if is_fixed && quota.burst() > 0 && !quota.could_fit(cost) {
-        let most = quota.burst();
-        add(
-            Level::Warning,
-            "cost",
-            format!(
-                "a cost of {cost} can never fit, as at most {most} are available at once, so all are denied"
-            ),
-        );
+    if rule.cost == 0 && rule.cost_fn.is_none() {
+        add(Level::Note, "cost", "with a cost of 0, it counts only what a handler settles".to_owned());
     }
 }
 
@@ -111,10 +113,14 @@ fn chosen_by_client(set: &RuleSet, Routed { rule, route, replaces, .. }: &Routed
             || other.key.to_string() != rule.key.to_string()
     };
     let stricter = replaces.iter().map(|&index| &set.rules[index].rule).find(is_stricter)?;
+    // The value may be a secret that only some clients have, so it stays out of the log.
+    let name = match condition {
+        Condition::Query(name, _) => format!("the query parameter {}", name.escape_debug()),
+        other => format!("the header {}", other.header()?),
+    };
     Some(format!(
-        "limit {}: any client can send {condition}, and so choose this looser limit in place of {}; add `ips` to `when`, \
-         or remove `replaces`",
-        quote(rule.limit.name()),
+        "any client can send {name}, and so choose this looser limit in place of {}; add `ips` to `when`, or remove \
+         `replaces`",
         quote(stricter.limit.name())
     ))
 }
@@ -129,7 +135,7 @@ pub(super) fn fresh_starts(old: &RuleSet, new: &RuleSet) -> Vec<Diagnostic> {
         let change = if before.is_unlimited() || after.is_unlimited() {
             return None;
         } else if before.tag() != after.tag() {
-            format!("period or algorithm, from \"{before:#}\" to \"{after:#}\"")
+            format!("period or algorithm, from \"{before}\" to \"{after}\"")
         } else if old.limit.is_per_instance() != new.limit.is_per_instance() {
             "scope".to_owned()
         } else {
@@ -149,44 +155,20 @@ fn review_proxies(set: &RuleSet, found: &mut Vec<Diagnostic>) {
             "hops are safe only if nothing but the proxies can reach this service; any other peer can name its own address",
         ));
     }
-    for trusted in set.client_ip.trusted() {
-        if trusted.prefix_len() == 0 {
-            let text = format!(
-                "{trusted} is trusted, so any client can name its own address; trust only your proxies"
-            );
-            found.push(Diagnostic::warning(
-                Place::Section { name: "client_ip", key: "trusted_proxies" },
-                text,
-            ));
-        }
-        if let Some(exempt) =
-            set.exemptions.networks.iter().find(|net| net.contains(trusted) || trusted.contains(*net))
-        {
-            let text = format!(
-                "{exempt} is exempt and overlaps the trusted proxies, so a request from there with no forwarding header \
-                 is exempt; if the proxy ever stops setting that header, every client is exempt"
-            );
-            found.push(Diagnostic::warning(Place::Section { name: "exempt", key: "ips" }, text));
-        }
+    if let Some(trusted) = set.client_ip.trusted().find(|trusted| trusted.prefix_len() == 0) {
+        let text =
+            format!("{trusted} is trusted, so any client can name its own address; trust only your proxies");
+        found.push(Diagnostic::warning(Place::Section { name: "client_ip", key: "trusted_proxies" }, text));
     }
-}
-
-/// Other tools' patterns are legal here, but as plain text, which no request has.
-fn foreign_syntax(pattern: &str) -> Option<String> {
-    let signs = ["|", ".+", "[", "^", "\\", "<"];
-    // A parameter's name may hold anything, as in `{id:[0-9]+}`, and it still matches.
-    let outside_names: String =
-        pattern.split('{').map(|part| part.split_once('}').map_or(part, |(_, after)| after)).collect();
-    let is_foreign = signs.iter().any(|sign| outside_names.contains(sign))
-        || pattern.contains("...}")
-        || pattern.ends_with('$');
-    is_foreign.then(|| {
-        format!(
-            "{} is not read as a regular expression or another tool's pattern, so it will not match as meant; list \
-             each path, or write \"/users/{{id}}\" for one segment and \"/api/{{*rest}}\" for all below /api/",
-            quote(pattern)
-        )
-    })
+    if let Some(exempt) =
+        set.client_ip.trusted().find_map(|trusted| set.exemptions.networks.overlapping(trusted))
+    {
+        let text = format!(
+            "{exempt} is exempt and overlaps the trusted proxies, so a request from there with no forwarding header \
+             is exempt; if the proxy ever stops setting that header, every client is exempt"
+        );
+        found.push(Diagnostic::warning(Place::Section { name: "exempt", key: "ips" }, text));
+    }
 }
 
 /// In nginx and others, a path that ends in a slash is a prefix.

@@ -3,16 +3,20 @@ use std::borrow::Cow;
 use http::{HeaderName, Method};
 
 use super::{
-    condition::{Condition, Glob, host_pattern},
+    condition::{Condition, host_pattern},
     coverage::Coverage,
+    glob::Glob,
 };
-use crate::{extract::parse_networks, model::ConfigError};
+use crate::{
+    extract::{Networks, named},
+    model::ConfigError,
+};
 
 /// Which requests a rule applies to, and which other rules it stands in for there. A path pattern
 /// converts into one.
 ///
-/// Patterns use axum's syntax (`/users/{id}`, `/api/{*rest}`) and match the URI as the layer sees
-/// it, so inside a nested router the prefix is gone. A rule has one budget across all its paths.
+/// Patterns use axum's syntax (`/users/{id}`, `/api/{*rest}`). Inside a nested router, they may be written with
+/// or without its prefix. A rule has one budget across all its paths.
 ///
 /// ```
 /// # use http::Method;
@@ -54,32 +58,29 @@ impl Route {
     pub fn hosts(self, hosts: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         let hosts: Result<Vec<String>, _> =
             hosts.into_iter().map(|host| host_pattern(host.as_ref())).collect();
-        self.when(hosts.and_then(|hosts| not_empty(hosts, "hosts")).map(Condition::Hosts))
+        self.when(hosts.map(Condition::Hosts))
     }
 
     /// Only the requests that have this header, with a value that matches `pattern` in any letter case. A `*` stands
     /// for any text. All of a route's conditions must hold.
     pub fn when_header(self, name: HeaderName, pattern: &str) -> Self {
-        self.when(Glob::new(pattern).map(|glob| Condition::Header(name, glob)))
+        self.when(Glob::new(name.as_str(), pattern.trim()).map(|glob| Condition::Header(name, glob)))
     }
 
     /// Only the requests that have this query parameter, with a decoded value that matches as for
     /// [`when_header`](Self::when_header).
     pub fn when_query(self, name: impl Into<String>, pattern: &str) -> Self {
-        self.when(Glob::new(pattern).map(|glob| Condition::Query(name.into(), glob)))
+        let name = name.into();
+        self.when(Glob::new(&name, pattern).map(|glob| Condition::Query(name, glob)))
     }
 
     /// Only the clients in these networks, written as `"192.0.2.0/24"` or as single addresses.
     pub fn when_ips(self, networks: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        self.when(
-            parse_networks(networks)
-                .and_then(|networks| not_empty(networks, "addresses"))
-                .map(Condition::Clients),
-        )
+        self.when(Networks::parse(networks).map(Condition::Clients))
     }
 
-    fn when(mut self, condition: Result<Condition, ConfigError>) -> Self {
-        match condition {
+    pub(crate) fn when(mut self, condition: Result<Condition, ConfigError>) -> Self {
+        match condition.and_then(check) {
             Ok(condition) => self.conditions.push(condition),
             Err(error) => _ = self.error.get_or_insert(error),
         }
@@ -121,11 +122,19 @@ impl From<&str> for Route {
     }
 }
 
-fn not_empty<T>(list: Vec<T>, of: &str) -> Result<Vec<T>, ConfigError> {
-    if list.is_empty() {
-        return Err(ConfigError::new(format!(
+/// Fails for a condition that no request can meet.
+fn check(condition: Condition) -> Result<Condition, ConfigError> {
+    let empty = |of: &str| {
+        Err(ConfigError::new(format!(
             "the list of {of} is empty, so nothing matches; leave it out to match all"
-        )));
-    }
-    Ok(list)
+        )))
+    };
+    match &condition {
+        Condition::Hosts(hosts) if hosts.is_empty() => empty("hosts"),
+        Condition::Clients(networks) if networks.is_empty() => empty("addresses"),
+        Condition::Header(name, _) => named::check_header(name),
+        Condition::Query(name, _) => named::check_name(name),
+        Condition::Hosts(_) | Condition::Clients(_) => Ok(()),
+    }?;
+    Ok(condition)
 }

@@ -1,4 +1,4 @@
-use std::{collections::HashMap, str::FromStr, sync::Arc, time::Duration};
+use std::{str::FromStr, sync::Arc, time::Duration};
 
 use http::{StatusCode, request::Parts};
 
@@ -97,10 +97,10 @@ pub struct Rule {
     pub(super) quota_source: QuotaSource,
     pub(super) falls_back_on_own_quota: bool,
     pub(super) lookup_timeout: Duration,
-    pub(super) overrides: HashMap<Key, Quota>,
     pub(super) max_wait: Duration,
     skip_if: Option<Predicate>,
-    counted_statuses: Arc<[StatusCode]>,
+    /// `None` for all.
+    pub(super) counted_statuses: Option<Arc<[StatusCode]>>,
 }
 
 impl Rule {
@@ -109,7 +109,10 @@ impl Rule {
         Limit::new(name, quota).into()
     }
 
-    /// The rule's limit, with its own quota.
+    /// The rule's limit, to give to the [`Limiter`](crate::Limiter) with a key.
+    ///
+    /// If the rule has a [`quota_fn`](Self::quota_fn), the key's counter depends on its plan. So `peek`, `reset`, `block`,
+    /// `record` and `refund` then fail unless they get `rule.limit().with_quota(plan)`.
     pub fn limit(&self) -> &Limit {
         &self.limit
     }
@@ -152,6 +155,7 @@ impl Rule {
     /// Chooses each request's quota, algorithm and period included. `None` leaves the rule's own.
     pub fn quota_fn(mut self, quota: impl Fn(&Parts) -> Option<Quota> + Send + Sync + 'static) -> Self {
         self.quota_source = QuotaSource::Closure(Arc::new(quota));
+        self.limit.key_quotas_mut().is_per_request = true;
         self
     }
 
@@ -165,6 +169,7 @@ impl Rule {
         E: Into<BoxError>,
     {
         self.quota_source = QuotaSource::Lookup(Lookup::new(quota));
+        self.limit.key_quotas_mut().is_per_request = true;
         self
     }
 
@@ -189,7 +194,7 @@ impl Rule {
 
     /// Gives one key a quota of its own, which wins over any other.
     pub fn quota_for(mut self, key: Key, quota: Quota) -> Self {
-        self.overrides.insert(key, quota);
+        self.limit.key_quotas_mut().fixed.insert(key, quota);
         self
     }
 
@@ -215,17 +220,19 @@ impl Rule {
     ///
     /// A gRPC call has the usual HTTP equivalent of its code, such as 401 for UNAUTHENTICATED. It is
     /// refunded when its trailers pass, and stays charged if they never do.
-    pub fn count_statuses(mut self, statuses: impl IntoIterator<Item = StatusCode>) -> Self {
-        self.counted_statuses = self.counted_statuses.iter().copied().chain(statuses).collect();
-        self
+    pub fn count_statuses(self, statuses: impl IntoIterator<Item = StatusCode>) -> Self {
+        let statuses = Vec::from_iter(statuses);
+        if statuses.is_empty() { self } else { self.count_statuses_if(|status| statuses.contains(&status)) }
     }
 
     /// As [`count_statuses`](Self::count_statuses), for the statuses that `counts` accepts, such as
-    /// `|status| status.is_success()`.
-    pub fn count_statuses_if(self, counts: impl Fn(StatusCode) -> bool) -> Self {
-        self.count_statuses(
-            (100..1000).filter_map(|code| StatusCode::from_u16(code).ok()).filter(|status| counts(*status)),
-        )
+    /// `|status| status.is_success()`. If it accepts none, none counts.
+    pub fn count_statuses_if(mut self, counts: impl Fn(StatusCode) -> bool) -> Self {
+        let earlier = self.counted_statuses.take().unwrap_or_default();
+        let all = (100..1000).filter_map(|code| StatusCode::from_u16(code).ok());
+        self.counted_statuses =
+            Some(all.filter(|status| counts(*status) || earlier.contains(status)).collect());
+        self
     }
 
     pub(super) fn skips(&self, request: &Parts) -> bool {
@@ -233,69 +240,50 @@ impl Rule {
     }
 
     pub(super) fn counts_every_status(&self) -> bool {
-        self.counted_statuses.is_empty()
+        self.counted_statuses.is_none()
     }
 
     /// The statuses that the rule counts, unless it counts all.
     pub(super) fn counting(&self) -> Option<Counting> {
-        let statuses = &self.counted_statuses;
-        (!statuses.is_empty()).then(|| Counting { limit: self.limit.clone(), statuses: statuses.clone() })
+        self.counted_statuses.clone().map(|statuses| Counting { limit: self.limit.clone(), statuses })
     }
 
-    /// The limit for `key`, whose request would otherwise have the `chosen` quota.
-    pub(crate) fn limit_for(&self, key: &Key, chosen: Option<Quota>) -> Limit {
-        let quota = self.overrides.get(key).copied().or(chosen);
-        self.limit.with_quota(quota.unwrap_or(self.limit.quota()))
+    /// The keys that have a quota of their own.
+    pub(super) fn overrides(&self) -> impl Iterator<Item = (&Key, &Quota)> {
+        self.limit.key_quotas().into_iter().flat_map(|quotas| &quotas.fixed)
     }
 
-    #[cfg(feature = "toml")]
-    pub(crate) fn has_tuple_key(&self) -> bool {
-        self.key.is_tuple()
+    /// The rule's own quota, and those of its overrides.
+    pub(super) fn quotas(&self) -> impl Iterator<Item = Quota> {
+        [self.limit.quota()].into_iter().chain(self.overrides().map(|(_, quota)| *quota))
     }
 
-    /// The keys that plain `values` can stand for: the rule's own, and the address it falls back on.
-    #[cfg(feature = "toml")]
-    pub(crate) fn read_keys(
-        &self,
-        values: &[&str],
-        client_ip: &crate::ClientIp,
-    ) -> Result<Vec<Key>, ConfigError> {
-        use crate::model::quote;
+    /// Whether a request can get a quota that `is_wanted`.
+    pub(super) fn can_have(&self, is_wanted: impl FnMut(Quota) -> bool) -> bool {
+        !matches!(self.quota_source, QuotaSource::Own) || self.quotas().any(is_wanted)
+    }
 
-        let ip_key =
-            |text: &str| text.trim().parse::<std::net::IpAddr>().ok().map(|address| client_ip.key(address));
-        let mut rest = values.iter().copied();
-        let own = self.key.read(&mut rest, &ip_key).filter(|_| rest.next().is_none());
-        let fallback = match values {
-            [only] if self.missing_key == MissingKey::Ip && self.key.can_be_missing() => ip_key(only),
-            _ => None,
-        };
-        let keys: Vec<Key> = own.into_iter().chain(fallback).collect();
-        if keys.is_empty() && self.key.is_custom() {
-            return Err(ConfigError::new(format!(
-                "the key of limit {} comes from the application's own code, so no value can stand for it; give a \
-                 request to `RateLimitLayer::peek` (`layer.peek(&parts)`) or `reset`, or give `Rule::limit()` and the \
-                 `Key` to the limiter",
-                quote(self.limit.name())
-            )));
-        }
-        if keys.is_empty() {
-            // The values may be secrets, so they are not quoted.
-            return Err(ConfigError::new(format!(
-                "limit {} is keyed by {}; give one plain value for each part, in order: an address such as \
-                 203.0.113.7 for ip, the template for route, and nothing for global",
-                quote(self.limit.name()),
-                self.key
-            )));
-        }
-        Ok(keys)
+    /// Whether a request that lacks the key is counted by its address.
+    pub(super) fn falls_back_on_address(&self) -> bool {
+        self.missing_key == MissingKey::Ip && self.key.can_be_missing()
+    }
+
+    /// Whether `key` is of a kind that the rule's requests get.
+    pub(super) fn can_give(&self, key: &Key) -> bool {
+        self.key.can_give(key) || key.as_str().starts_with("ip:") && self.falls_back_on_address()
+    }
+
+    /// Whether the rule can leave out a request that its route matches.
+    pub(super) fn can_skip(&self) -> bool {
+        self.skip_if.is_some() || self.missing_key == MissingKey::Skip && self.key.can_be_missing()
     }
 }
 
 impl From<Limit> for Rule {
     fn from(limit: Limit) -> Self {
         Self {
-            limit,
+            // The limit may be another rule's, whose quotas for keys stay with that.
+            limit: limit.with_quota(limit.quota()),
             key: KeyBy::ip(),
             missing_key: MissingKey::Ip,
             mode: Mode::Enforce,
@@ -304,10 +292,9 @@ impl From<Limit> for Rule {
             quota_source: QuotaSource::Own,
             falls_back_on_own_quota: false,
             lookup_timeout: Duration::from_secs(2),
-            overrides: HashMap::new(),
             max_wait: Duration::ZERO,
             skip_if: None,
-            counted_statuses: Arc::default(),
+            counted_statuses: None,
         }
     }
 }

@@ -22,8 +22,8 @@ use crate::{
 pub(crate) struct Selection {
     /// These are enforced, all or none.
     pub(crate) charges: Charges,
-    /// Each shadow rule's limit, and its charge. The request does not wait for a shadow rule's lookups.
-    pub(crate) shadows: Vec<(Limit, BoxFuture<'static, Option<Charge>>)>,
+    /// Each shadow rule's limit, and its charges. The request does not wait for a shadow rule's lookups.
+    pub(crate) shadows: Vec<(Limit, BoxFuture<'static, Charges>)>,
     /// The limits that count only some statuses.
     pub(crate) counting: Vec<Counting>,
     /// How long the request may wait for each charge that lets it, by its index.
@@ -58,9 +58,13 @@ pub(super) fn select_now(set: &Arc<RuleSet>, parts: &Parts) -> Result<Selected, 
         && rule.counts_every_status()
         && rule.max_wait.is_zero()
     {
-        let Resolved { charge, had_key, .. } =
+        let Resolved { charge, others, had_key, .. } =
             resolve(rule, &request, set.pattern(found), LookedUp::default());
         key_watch.record(rule, parts, had_key);
+        if !others.is_empty() {
+            let charges = charge?.into_iter().chain(others).collect();
+            return Ok(Selected::Any(Box::new(Selection { charges, ..Selection::default() })));
+        }
         return Ok(charge?.map_or_else(|| Selected::Any(Box::default()), Selected::One));
     }
     Ok(Selected::Any(Box::new(gather(set, &request, &matches, Lookups::default(), Occasion::Traffic)?)))
@@ -94,13 +98,17 @@ pub(super) async fn charge_under(
     set: &RuleSet,
     index: usize,
     parts: &mut Parts,
-) -> Result<Option<Charge>, KeyError> {
+) -> Result<Vec<Charge>, KeyError> {
     let rule = &set.rules[index].rule;
     rule.key.run_extractors(parts).await;
     let looked_up = resolve::start_lookups(rule, parts).await;
     let pattern =
         routed(set, parts).iter().find(|found| found.index == index).and_then(|found| set.pattern(found));
-    resolve(rule, &Incoming::new(parts, &set.client_ip), pattern, looked_up).charge
+    let resolved = resolve(rule, &Incoming::new(parts, &set.client_ip), pattern, looked_up);
+    resolved
+        .refusal
+        .clone()
+        .map_or_else(|| resolved.charges().map(Vec::from_iter), |refusal| Err(KeyError::Refused(refusal)))
 }
 
 /// The charges if shadow rules were enforced, each with the index of its rule. A rule that would reject the request
@@ -110,7 +118,10 @@ pub(super) fn rehearse(set: &RuleSet, parts: &Parts) -> SmallVec<[(usize, Charge
     let resolved = resolve_all(set, &request, &matching(set, &request), Lookups::default(), Occasion::Replay);
     resolved
         .into_iter()
-        .filter_map(|(found, resolved)| Some((found.index, resolved?.charge.ok()??)))
+        .filter_map(|(found, resolved)| {
+            Some(resolved?.charges().ok()?.map(move |charge| (found.index, charge)))
+        })
+        .flatten()
         .collect()
 }
 
@@ -167,32 +178,37 @@ fn gather(
     for (found, resolved) in resolve_all(set, request, matches, looked_up, occasion) {
         let rule = set.rule(&found);
         selection.counting.extend(rule.counting());
-        let Some(Resolved { charge, had_key, refusal }) = resolved else {
+        let Some(mut resolved) = resolved else {
             let charge = shadow_after_lookups(set.clone(), request.parts.clone(), found);
             selection.shadows.push((rule.limit.clone(), Box::pin(charge)));
             continue;
         };
         if occasion == Occasion::Traffic {
-            set.rules[found.index].key_watch.record(rule, request.parts, had_key);
+            set.rules[found.index].key_watch.record(rule, request.parts, resolved.had_key);
         }
         if rule.mode == Mode::Enforce {
-            let charge = charge?;
-            let may_wait = charge.as_ref().filter(|_| !rule.max_wait.is_zero());
-            selection.max_waits.extend(may_wait.map(|_| (selection.charges.len(), rule.max_wait)));
-            selection.charges.extend(charge);
-            selection.refusal = selection.refusal.or(refusal);
+            selection.refusal = selection.refusal.or(resolved.refusal.take());
+            for charge in resolved.charges()? {
+                if !rule.max_wait.is_zero() {
+                    selection.max_waits.push((selection.charges.len(), rule.max_wait));
+                }
+                selection.charges.push(charge);
+            }
         } else {
             // A shadow rule never rejects a request, so one that has no key is simply not counted.
-            selection.shadows.push((rule.limit.clone(), Box::pin(ready(charge.ok().flatten()))));
+            selection.shadows.push((
+                rule.limit.clone(),
+                Box::pin(ready(resolved.charges().into_iter().flatten().collect())),
+            ));
         }
     }
     Ok(selection)
 }
 
-async fn shadow_after_lookups(set: Arc<RuleSet>, parts: Parts, found: Match) -> Option<Charge> {
+async fn shadow_after_lookups(set: Arc<RuleSet>, parts: Parts, found: Match) -> Charges {
     let rule = set.rule(&found);
     let looked_up = resolve::start_lookups(rule, &parts).await;
     let resolved = resolve(rule, &Incoming::new(&parts, &set.client_ip), set.pattern(&found), looked_up);
     set.rules[found.index].key_watch.record(rule, &parts, resolved.had_key);
-    resolved.charge.ok().flatten()
+    resolved.charges().into_iter().flatten().collect()
 }

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use http::request::Parts;
 use smallvec::SmallVec;
 
 use super::{
@@ -16,7 +17,7 @@ use super::{
 };
 use crate::{
     extract::{ClientIp, MatchedPattern},
-    model::{ConfigError, Diagnostic, words},
+    model::{ConfigError, words},
 };
 
 #[derive(Debug, Default)]
@@ -35,8 +36,8 @@ pub(super) struct RuleSet {
     pub(super) has_async_steps: bool,
     /// Whether any rule lets a request wait for its turn.
     pub(super) has_max_wait: bool,
-    /// What only the reader of the rules file could see.
-    pub(super) file_diagnostics: Vec<Diagnostic>,
+    /// The mistake in a lone rule, which had no `build` to report it. The set is then empty.
+    pub(super) mistake: Option<ConfigError>,
     pub(super) announced: OnceLock<()>,
 }
 
@@ -70,13 +71,13 @@ pub(crate) enum Occasion {
 }
 
 impl RuleSet {
-    /// The rules that cover this `path`, in the order that they were added.
-    pub(super) fn covering(&self, path: &str) -> Matches {
+    /// The rules that cover the request's path, in the order that they were added.
+    pub(super) fn covering(&self, request: &Parts) -> Matches {
         let mut matches = Matches::new();
         for &index in &self.everywhere {
             matches.push(Match { index, pattern: None, coverage: Coverage::EveryReading });
         }
-        for hit in self.paths.find(path) {
+        for hit in self.paths.find(request) {
             let coverage = if hit.in_every_reading { Coverage::EveryReading } else { Coverage::SomeReading };
             matches.push(Match { index: hit.owner, pattern: Some(hit.pattern), coverage });
         }

@@ -52,7 +52,7 @@ pub(super) fn routed(set: &RuleSet, parts: &Parts) -> Matches {
 #[inline]
 fn routed_if(set: &RuleSet, parts: &Parts, mut keep: impl FnMut(&mut Match) -> bool) -> Matches {
     let overrides = if set.has_methods { method::overrides(parts) } else { Vec::new() };
-    let mut matches = set.covering(parts.uri.path());
+    let mut matches = set.covering(parts);
     matches.retain(|found| {
         found.coverage = found.coverage.min(set.rules[found.index].route.covers(&parts.method, &overrides));
         keep(found)

@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     fmt,
+    future::poll_fn,
     hash::{BuildHasher, RandomState},
     time::{Duration, Instant, SystemTime},
 };
@@ -13,6 +14,7 @@ use crate::{
         Algorithm, ChangeError, Charge, Diagnostic, FailurePolicy, Key, Limit, Place, Quota, StoreError,
         StoreErrorKind, quote,
     },
+    observe::metrics::muted,
     store::redis::RedisStore,
 };
 
@@ -56,7 +58,9 @@ pub(crate) async fn examine(limiter: &Limiter, limits: &[Limit], uses_system_clo
     match limiter.redis_store() {
         Some(store) => {
             let trial = Trial { limiter, store, run: RandomState::new().hash_one(0) };
-            report.error = trial.run(limits, uses_system_clock, &mut report).await.err();
+            let mut running = Box::pin(trial.run(limits, uses_system_clock, &mut report));
+            let result = poll_fn(move |cx| muted(|| running.as_mut().poll(cx))).await;
+            report.error = result.err();
         }
         None => {
             report.lines.push("store: this process's memory, so there is nothing to connect to".to_owned())
@@ -101,6 +105,9 @@ impl Trial<'_> {
 
         match self.limiter.overrides().await {
             Ok(live) => report.lines.push(format!("live overrides: {}", live.len())),
+            Err(ChangeError::Store(error)) if error.kind() == StoreErrorKind::Auth => {
+                report.warn(format!("limits are enforced, but live overrides are not obeyed: {error}"));
+            }
             Err(ChangeError::Store(error)) => return Err(error.to_string()),
             Err(ChangeError::Invalid(_)) => {}
         }

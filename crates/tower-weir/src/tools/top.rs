@@ -1,6 +1,10 @@
 //! Who uses the most of each limit, across the fleet.
 
-use std::{cmp::Reverse, collections::HashMap, time::Duration};
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use futures_util::{FutureExt, future::join_all};
 use tokio::time::{Instant, sleep};
@@ -77,6 +81,18 @@ impl Limiter {
         let start = identity::redis_key_start(store.prefix());
         let pattern = start.chars().flat_map(|c| ['\\', c]).chain(['*']).collect::<String>();
 
+        let charge_of = |limit: &Limit, key: Key| Charge::of(limit.with_quota(quota_of(limit, &key)), key);
+        // A key that an operator has blocked may have no counter for the scan to find.
+        let mut blocked = HashSet::new();
+        for (name, key, _) in self.named_blocks() {
+            let Some(place) = tops.iter().position(|top| top.limit.name() == name) else { continue };
+            let attempt = self.attempt([charge_of(&tops[place].limit, key.clone())].into());
+            read_with_retries(&attempt, &attempt.charges[0])
+                .await?
+                .into_iter()
+                .for_each(|usage| tops[place].add(usage));
+            blocked.insert((place, key));
+        }
         let mut read = 0;
         store.discover().await?;
         for primary in store.primaries() {
@@ -94,11 +110,8 @@ impl Limiter {
                     let (key, series) =
                         identity::split_redis_key(str::from_utf8(name).ok()?.strip_prefix(&start)?)?;
                     let place = *places.get(series.rsplit_once(':')?.0)?;
-                    let limit = &tops[place].limit;
-                    Some((
-                        (place, series.to_owned()),
-                        Charge::of(limit.with_quota(quota_of(limit, &key)), key),
-                    ))
+                    let is_new = !blocked.contains(&(place, key.clone()));
+                    is_new.then(|| ((place, series.to_owned()), charge_of(&tops[place].limit, key)))
                 };
                 let (found, charges): (Vec<_>, _) = names.iter().filter_map(counter).unzip();
                 let attempt = self.attempt(charges);

@@ -12,7 +12,7 @@ pub(super) struct Catalog {
     /// The file's own.
     rules: Rules,
     #[cfg(feature = "envoy")]
-    domains: envoy::Domains,
+    envoy: envoy::Settings,
 }
 
 impl Catalog {
@@ -20,7 +20,7 @@ impl Catalog {
         let config = Config::load(file)?;
         Ok(Self {
             #[cfg(feature = "envoy")]
-            domains: envoy::load_domains(&config, file, &mut Vec::new())?.unwrap_or_default(),
+            envoy: envoy::Settings::read(&config, file, &mut Vec::new())?,
             rules: config.rules(),
             config,
         })
@@ -29,7 +29,7 @@ impl Catalog {
     pub(super) fn limits(&self) -> Vec<Limit> {
         let limits = internal::limits(&self.rules).cloned();
         #[cfg(feature = "envoy")]
-        let limits = limits.chain(self.domains.limits());
+        let limits = limits.chain(self.envoy.domains.limits());
         limits.collect()
     }
 
@@ -44,8 +44,8 @@ impl Catalog {
     /// The quota that the files give `key`.
     pub(super) fn quota_of(&self, limit: &Limit, key: &Key) -> Quota {
         #[cfg(feature = "envoy")]
-        if self.domains.has(limit.name()) {
-            return self.domains.quota_of(limit.name(), key).unwrap_or(limit.quota());
+        if self.envoy.domains.has(limit.name()) {
+            return self.envoy.domains.quota_of(limit.name(), key).unwrap_or(limit.quota());
         }
         internal::quota_for(&self.rules, limit.name(), key).unwrap_or(limit.quota())
     }
@@ -53,10 +53,34 @@ impl Catalog {
     /// The counters that plain `values` can stand for.
     pub(super) fn counters(&self, name: &str, values: &[&str]) -> Result<Vec<(Limit, Key)>, BoxError> {
         #[cfg(feature = "envoy")]
-        if self.domains.has(name) {
-            return Ok(vec![self.domains.counter(name, values)?]);
+        if self.envoy.domains.has(name) {
+            return Ok(vec![self.envoy.domains.counter(name, values)?]);
         }
         Ok(internal::counters(&self.rules, name, values)?)
+    }
+
+    /// What a plain `value` looks like, if that is not one key.
+    pub(super) fn doubt(&self, value: &str) -> Option<&'static str> {
+        internal::doubt(&self.rules, value)
+    }
+
+    /// Why the `limit` sees no request of `key`, which was typed as `values`, if it does not.
+    pub(super) fn blind_to(&self, limit: &Limit, key: &Key, values: &[&str]) -> Option<String> {
+        // A file without a front door may stand for an application, whose code makes keys of any kind.
+        let has = |door| internal::setting(&self.config, door, |_| Ok::<_, String>(())) != Ok(None);
+        if (has("upstream") || has("forward_auth")) && !internal::can_give(&self.rules, limit.name(), key) {
+            return Some("it has keys of another kind".to_owned());
+        }
+        internal::blind_to(&self.rules, limit.name(), key, values)
+    }
+
+    #[cfg_attr(not(feature = "envoy"), allow(unused_variables))]
+    pub(super) fn is_in_shadow(&self, limit: &Limit, key: &Key) -> bool {
+        #[cfg(feature = "envoy")]
+        if self.envoy.domains.has(limit.name()) {
+            return self.envoy.is_in_shadow(limit.name(), key);
+        }
+        internal::is_in_shadow(&self.rules, limit.name())
     }
 
     /// A limiter on the file's Redis.

@@ -16,7 +16,7 @@ pub(crate) fn run(
         .parse()
         .map_err(|_| format!("invalid method {method:?}; write one such as GET"))?;
     let target = path.parse::<Uri>().ok().filter(|target| target.path().starts_with('/'));
-    request.uri = target.ok_or_else(|| format!("invalid path {path:?}; write one such as /users/1"))?;
+    request.uri = target.ok_or("the path is invalid; write one such as /users/1")?;
     for line in headers {
         let (name, value) = header(line).ok_or("a header is invalid; write one such as 'User-Agent: bot'")?;
         request.headers.append(name, value);

@@ -2,9 +2,14 @@
 
 use std::{path::Path, time::Duration};
 
-use tower_weir::{BoxError, Key, Limit, Override, Quota};
+use tokio::time::sleep;
+use tower_weir::{BoxError, Key, Limit, Override, Quota, internal};
 
-use super::{catalog::Catalog, note::note, target::Target};
+use super::{
+    catalog::Catalog,
+    note::note,
+    target::{OVERRIDES_ARRIVE, Target, in_words},
+};
 use crate::cli::Counter;
 
 /// Sets the override, or without a `rate` clears it.
@@ -18,46 +23,54 @@ pub(crate) async fn change(
         let (limit, key) = (Limit::new(&counter.limit, Quota::unlimited()), Key::from_stored(stored.trim())?);
         let limiter = Catalog::load(&counter.file)?.limiter()?;
         if limiter.clear_override(&limit, &key).await? {
+            sleep(OVERRIDES_ARRIVE).await;
             return Ok(format!("{} {key}: override cleared\n", limit.name().escape_debug()));
         }
     }
-    let Target { limiter, counters } = Target::find(counter).await?;
+    let target = Target::find(counter).await?;
+    let Target { limiter, counters, .. } = &target;
     // An address stands for the client at it, as in the file. Otherwise anybody could claim the override by sending that text.
     let (limit, key) = counters.last().ok_or("the KEY names no counter")?;
     let name = limit.name().escape_debug();
     let Some(rate) = rate else {
         let had_one = limiter.clear_override(limit, key).await?;
+        sleep(if had_one { OVERRIDES_ARRIVE } else { Duration::ZERO }).await;
         return Ok(format!(
             "{name} {key}: {}\n",
             if had_one { "override cleared" } else { "there is no live override" }
         ));
     };
     let (usual, quota) = (limit.quota(), limit.quota().with_rate(rate)?);
+    target.check_is_seen(counter)?;
     limiter.set_override(limit, key, quota, time).await?;
-    if quota.is_unlimited() {
-        note("an unlimited key is not counted, and any block on it does not hold meanwhile");
-    } else if (quota.period(), quota.algorithm()) != (usual.period(), usual.algorithm()) {
+    if !quota.is_unlimited() && !internal::share_counts(quota, usual) {
         note(format_args!(
-            "the period or the algorithm differs from that of {usual:#}, so the key starts afresh, without any block"
+            "the period or the algorithm differs from that of {usual}, so the key starts afresh"
         ));
     }
+    if let Some(left) = target.named_block(limit, key) {
+        note(format_args!("the key stays blocked for {}; `weir reset` lifts that", in_words(left)));
+    }
     let live = limiter.overrides().await?;
+    sleep(OVERRIDES_ARRIVE).await;
     Ok(live.iter().filter(|one| (one.limit_name(), one.key()) == (limit.name(), key)).map(line).collect())
 }
 
 pub(crate) async fn list(file: &Path) -> Result<String, BoxError> {
     let limiter = Catalog::load(file)?.limiter()?;
     let live = limiter.overrides().await?;
-    Ok(if live.is_empty() {
-        "there are no live overrides\n".to_owned()
-    } else {
-        live.iter().map(line).collect()
-    })
+    let mut blocks =
+        Vec::from_iter(internal::named_blocks(&limiter).into_iter().map(|(limit, key, left)| {
+            format!("{} {key}: blocked for {}\n", limit.escape_debug(), in_words(left))
+        }));
+    blocks.sort();
+    let lines: String = live.iter().map(line).chain(blocks).collect();
+    Ok(if lines.is_empty() { "there are no live overrides\n".to_owned() } else { lines })
 }
 
 fn line(one: &Override) -> String {
     let ends = one
         .ends()
         .map_or("it is cleared".to_owned(), |time| humantime::format_rfc3339_seconds(time).to_string());
-    format!("{} {}: {:#} until {ends}\n", one.limit_name().escape_debug(), one.key(), one.quota())
+    format!("{} {}: {} until {ends}\n", one.limit_name().escape_debug(), one.key(), one.quota())
 }

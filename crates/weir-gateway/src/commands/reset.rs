@@ -1,16 +1,28 @@
-use tower_weir::BoxError;
+use std::time::Duration;
 
-use super::target::{Target, is_idle};
+use tower_weir::{BoxError, internal};
+
+use super::target::{OVERRIDES_ARRIVE, Target, is_idle, out_of_reach};
 use crate::cli::Counter;
 
+/// An instance repeats Redis's denial for this long.
+const DENIALS_END: Duration = Duration::from_millis(100);
+
 pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
-    let (target, mut report) = (Target::shared(counter).await?, String::new());
+    let (target, mut report) = (Target::find(counter).await?, String::new());
+    let was_blocked = target.counters.iter().any(|(limit, key)| target.named_block(limit, key).is_some());
     for (limit, key) in &target.counters {
         // A key that cannot be read is still reset, as that is the way to clear one.
         let was_idle = target.limiter.peek(limit, key).await.is_ok_and(|usage| is_idle(&usage));
+        let result = match internal::is_per_instance(limit) {
+            true if !was_blocked => return Err(out_of_reach(limit)),
+            true => "unblocked; its usage is in each gateway's memory, and stays",
+            false if was_idle => "reset, but nothing was stored for this key",
+            false => "reset",
+        };
         target.limiter.reset(limit, key).await?;
-        let result = if was_idle { "reset, but nothing was stored for this key" } else { "reset" };
         report += &format!("{} ({}) {key}: {result}\n", limit.name().escape_debug(), limit.quota());
     }
+    tokio::time::sleep(if was_blocked { OVERRIDES_ARRIVE } else { DENIALS_END }).await;
     Ok(report)
 }

@@ -2,6 +2,7 @@
 
 #![allow(clippy::panic, clippy::unwrap_used)]
 
+mod blocking;
 mod check;
 mod commands;
 #[cfg(feature = "envoy")]

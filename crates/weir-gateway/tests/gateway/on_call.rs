@@ -37,9 +37,9 @@ async fn top_shows_the_fleets_keys_in_a_form_that_the_other_commands_take() {
     );
     one.command("top api").says(0, &["3 keys, 1 at the limit", "id:acme", "quota_fn"]);
     one.command("inspect api id:big --stored").says(0, &["45 of 50 remaining"]);
-    one.command("inspect api id:big").says(0, &["add --stored", "nothing is stored"]);
+    one.command("inspect api id:big").says(1, &["add --stored"]);
     one.command("reset api --stored id:%22%3Cb%3E").says(0, &[": reset\n"]);
-    one.command("inspect api --stord").says(0, &["mistyped"]);
+    one.command("inspect api --stord").says(2, &["--stored"]);
     one.command("reset api nobody").says(0, &["nothing was stored"]);
 }
 
@@ -79,12 +79,12 @@ async fn an_override_reaches_running_and_new_gateways_until_it_is_cleared() {
 
     first.command("override api acme --clear").says(0, &["cleared"]);
     until("it has gone", async || has(&first, "3").await).await;
-    first.command("override api acme --rate unlimited").says(0, &["any block on it does not hold"]);
+    first.command("override api other --rate unlimited").says(0, &["stays blocked for"]);
 
     let text = std::fs::read_to_string(first.path("weir.toml")).unwrap().replace("'api'", "'renamed'");
     run_in(&folder_with(&[("weir.toml", &text)]), "override api --stored id:other --clear")
         .says(0, &["cleared"]);
-    assert!(!first.command("overrides").out.contains("other"));
+    assert!(!first.command("overrides").out.contains("id:other: unlimited"));
 }
 
 #[test]

@@ -1,5 +1,7 @@
+mod dead;
 mod errors;
 mod reference;
+mod size;
 mod warnings;
 
 use axum::Router;

@@ -12,17 +12,12 @@ fn each_is_warned_of_with_its_line_and_in_the_log() {
         (String::new(), 1, "nothing is limited, because there is no limit"),
         ("# [[limit]]\r\n\r\n".to_owned(), 1, "nothing is limited"),
         (with_limit("mode = 'shadow'"), 1, "off, unlimited or in shadow"),
-        (with_limit("paths = '/admin/load-(a|b).php'"), 4, "/api/{*rest}"),
-        (with_limit("paths = '/api/.+'"), 4, "not read as a regular expression"),
-        (with_limit("paths = '/users/<id>'"), 4, "/users/{id}"),
-        (with_limit("[exempt]\npaths = '/health$'"), 5, "not read as a regular expression"),
+        (with_limit("[exempt]\npaths = '/{*all}'"), 1, "every path below / is exempt"),
+        (with_limit("[exempt]\nips = '0.0.0.0/0'"), 1, "every address is exempt"),
+        (with_limit("when.headers = { user-agent = 'curl.*' }"), 4, "write `*` alone"),
+        (with_limit(&format!("{}replaces = 'api'", LIMIT.replace("api", "b"))), 7, "never applies"),
         (with_limit("key = 'header:X-Forwarded-For'"), 4, "[client_ip]"),
         (with_limit("key = ['route', 'header:x-real-ip']"), 4, "[client_ip]"),
-        (with_limit("key = 'header:http_x_device_id'"), 4, "header:x-device-id"),
-        (with_limit("key = 'bearer'\noverrides = { '192.0.2.0/24' = '9/s' }"), 5, "looks like a network"),
-        (with_limit("cost = 5"), 4, "a cost of 5 can never fit"),
-        (with_limit("block_for = '1M'"), 4, "minutes, not months"),
-        (LIMIT.replace("2/s", "2/1M"), 3, "minutes, not months"),
         (with_limit("[client_ip]\ntrusted_proxies = '0.0.0.0/0'"), 5, "any client can name its own address"),
         (
             with_limit("[client_ip]\ntrusted_proxies = '10.0.0.1'\n[exempt]\nips = '10.0.0.0/8'"),
@@ -45,9 +40,15 @@ fn each_is_warned_of_with_its_line_and_in_the_log() {
 
 #[test]
 fn what_is_usual_gets_no_warning() {
-    for rest in
-        ["", "paths = '/files/report(1).pdf'", "paths = '/login/'", "cost = 2", "block_for = '15 MIN'"]
-    {
+    for rest in [
+        "",
+        "paths = '/files/report(1).pdf'",
+        "paths = '/login/'",
+        "cost = 2",
+        "cost = 5\noverrides = { '::1' = '9/s' }",
+        "when.headers = { x-version = '1.2.*' }",
+        "block_for = '15 MIN'",
+    ] {
         assert_eq!(diagnostics(&Config::parse(&format!("{LIMIT}{rest}")).unwrap(), Level::Warning), [""; 0]);
     }
     assert_eq!(

@@ -7,6 +7,7 @@ use tower_weir::{DecidedBy, Usage};
 use super::{
     INSTANCES,
     ledger::{Fate, Ledger},
+    named::Named,
     schedule::{BLOCK, Kind, LEASED, Limits},
 };
 
@@ -26,6 +27,7 @@ pub struct Judge {
     may_be_blocked_until: Duration,
     /// Tells a reservation from before a reset, whose refund has nothing to go back to.
     pub resets: u32,
+    pub named: Named,
     has_lost: bool,
 }
 
@@ -57,6 +59,7 @@ impl Judge {
             blocked_until,
             may_be_blocked_until,
             resets: 0,
+            named: Named::default(),
             has_lost: false,
         }
     }
@@ -72,7 +75,7 @@ impl Judge {
         let (cost, limit, view) =
             (usage.cost() as i64, usage.limit().quota().burst() as i64, &self.views[at]);
         let is_local = usage.decided_by() == DecidedBy::Local;
-        if now < view.blocked_until || !is_local && now < self.blocked_until {
+        if self.named.holds(at, now) || now < view.blocked_until || !is_local && now < self.blocked_until {
             return Err("rule 4: a blocked key was admitted".to_owned());
         }
         let was_denied = view.denied_cost.is_some_and(|denied| usage.cost() >= denied);
@@ -102,6 +105,11 @@ impl Judge {
     /// Takes in this counter's part in a denial, which may have another counter as its cause.
     pub fn denied(&mut self, at: usize, usage: &Usage, now: Duration) -> Verdict {
         let (is_local, view) = (usage.decided_by() == DecidedBy::Local, &self.views[at]);
+        if is_local && usage.blocked_for().is_some() && self.named.may_hold(at, now) {
+            // It may be a block of the counter's own too, which has just begun.
+            self.may_have_blocked(at, now);
+            return Ok(());
+        }
         let (used, may_be_blocked_until) = match is_local {
             true => (view.may_believe_used, view.may_believe_blocked_until),
             false => (self.ledger.most(), self.may_be_blocked_until),
@@ -186,6 +194,7 @@ impl Judge {
 
     pub fn reset(&mut self) {
         self.ledger.reset();
+        self.named.lift();
         (self.resets, self.blocked_until) = (self.resets + 1, Duration::ZERO);
         if !self.views.iter().any(|view| view.may_owe_block) {
             self.may_be_blocked_until = Duration::ZERO;
@@ -223,6 +232,7 @@ impl Judge {
     }
 
     pub fn restarted(&mut self, at: usize) {
+        self.named.restarted(at);
         self.lost(at);
         let view = &mut self.views[at];
         (view.knows_used, view.denied_cost, view.blocked_until) =

@@ -13,6 +13,7 @@
 
 mod judge;
 mod ledger;
+mod named;
 mod run;
 mod schedule;
 

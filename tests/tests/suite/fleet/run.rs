@@ -5,7 +5,7 @@ use std::{collections::HashMap, time::Duration};
 use fastrand::Rng;
 use futures_util::{FutureExt, future::join_all};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
-use tower_weir::{Allowed, Charge, Denied, Limiter, ManualClock, Quota, Usage};
+use tower_weir::{Allowed, Charge, Denied, Limiter, ManualClock, Quota, Usage, internal};
 use weir_tests::{Fault, Redis, Relay, ms, patient, until};
 
 use super::{
@@ -160,10 +160,18 @@ impl Fleet {
                 let is_in_redis = limiter.block(&limit, &id, BLOCK).await.is_ok();
                 self.judge(kind, key).blocked(at, is_in_redis, now + BLOCK);
             }
+            Step::BlockByName { kind: Kind::Slots, .. } => {}
+            Step::BlockByName { key, kind } => {
+                let (limit, id) = self.limits.of(kind, key);
+                internal::block_by_name(&self.operator, limit.name(), &id, BLOCK).await.unwrap();
+                self.judge(kind, key).named.block(now + BLOCK);
+                self.read_overrides().await;
+            }
             Step::Reset { key, kind } => {
                 let (limit, id) = self.limits.of(kind, key);
                 self.operator.reset(&limit, &id).await.unwrap();
                 self.judge(kind, key).reset();
+                self.read_overrides().await;
             }
             Step::Override { key, quota } => {
                 let (limit, id) = self.limits.of(Kind::Month, key);
@@ -291,6 +299,15 @@ impl Fleet {
     fn judge(&mut self, kind: Kind, key: usize) -> &mut Judge {
         self.judged = (kind, key);
         self.judges.get_mut(&(kind, key)).unwrap()
+    }
+
+    /// Has the instances that can reach Redis read the live overrides now, as they would within half a second.
+    async fn read_overrides(&mut self) {
+        for (at, Instance { limiter, fault, .. }) in self.instances.iter().enumerate() {
+            if *fault == Fault::None && limiter.overrides().await.is_ok() {
+                self.judges.values_mut().for_each(|judge| judge.named.read(at));
+            }
+        }
     }
 
     /// A lease may be bought or given back just as the connection fails.

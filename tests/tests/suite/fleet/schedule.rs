@@ -94,6 +94,11 @@ pub enum Step {
         key: usize,
         kind: Kind,
     },
+    /// What `weir block` adds to a block on the counter.
+    BlockByName {
+        key: usize,
+        kind: Kind,
+    },
     Reset {
         key: usize,
         kind: Kind,
@@ -131,6 +136,7 @@ impl Step {
             | Self::HangUp { key, .. }
             | Self::Record { key, .. }
             | Self::Block { key, .. }
+            | Self::BlockByName { key, .. }
             | Self::Reset { key, .. }
             | Self::Override { key, .. }
             | Self::Plan { key, .. } => Some(key),
@@ -151,7 +157,8 @@ impl Step {
         let faults =
             [Fault::Down, Fault::Down, Fault::Down, Fault::Freeze, Fault::Cut, Fault::Delay(ms(1), ms(8))];
         match rng.u8(..200) {
-            0..=113 => Self::Request { at, key, kinds, cost },
+            0..=111 => Self::Request { at, key, kinds, cost },
+            112 | 113 => Self::BlockByName { key, kind: kinds[rng.usize(..kinds.len())] },
             114..=121 => Self::Burst { key, kind, requests: 6 },
             122..=127 => Self::Burst { key, kind: Kind::Leased, requests: 24 },
             128..=130 => Self::HangUp { at, key, kinds, cost },

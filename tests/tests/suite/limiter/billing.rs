@@ -122,11 +122,11 @@ fn billing_quotas_are_read_as_people_write_them() {
     assert_eq!(" 10 000 per Month  in europe/berlin starts 15".parse(), Ok(berlin));
     assert_eq!(berlin.to_string(), "10000/month in Europe/Berlin starts 15");
     for quota in [between(5, START + 1, START + DAY), Quota::per_year(2), Quota::concurrent(3)] {
-        assert_eq!((quota.to_string().parse(), format!("{quota:#}").parse()), (Ok(quota), Ok(quota)));
+        assert_eq!((quota.to_string().parse(), format!("{quota}").parse()), (Ok(quota), Ok(quota)));
     }
     assert_eq!(berlin.with_algorithm(Algorithm::FixedWindow), Ok(berlin));
     says(berlin.token_bucket(5), &["takes no algorithm"]);
-    says("1,000/month".parse::<Quota>(), &["10_000/month"]);
+    says("1,000/month".parse::<Quota>(), &["\"1000/month\""]);
     says(Quota::between(1, SystemTime::now(), SystemTime::UNIX_EPOCH), &["order"]);
 }
 

@@ -1,7 +1,11 @@
-use tower_weir::{ChangeError, Limit, Quota};
-use weir_tests::{ALGORITHMS, Redis, ms, quota};
+use std::collections::HashMap;
 
-use super::{charge, clock, key, remaining, says};
+use tower_weir::{
+    ChangeError, FailurePolicy, Key, Limit, Limiter, Quota, RedisConfig, internal::block_by_name,
+};
+use weir_tests::{ALGORITHMS, Cluster, Redis, ms, patient, quota, until};
+
+use super::{DAY, burst, charge, clock, key, remaining, says};
 
 #[tokio::test]
 async fn a_block_needs_no_count_and_the_longer_one_wins() {
@@ -16,7 +20,7 @@ async fn a_block_needs_no_count_and_the_longer_one_wins() {
             assert_eq!(
                 charge(&limiter, &limit, 1).await.unwrap_err().retry_after(),
                 Some(ms(9000)),
-                "{quota:#}"
+                "{quota}"
             );
             clock.advance(ms(9000));
             assert_eq!(remaining(&limiter, &limit).await, 5);
@@ -44,4 +48,55 @@ async fn what_cannot_be_blocked_is_an_error() {
         says(Err::<(), _>(error), &[words]);
     }
     assert!(redis.keys().is_empty());
+}
+
+async fn is_blocked(limiter: &Limiter, limit: &Limit) -> bool {
+    let denied = limiter.check(limit, &key()).await.err();
+    denied.is_some_and(|denied| denied.violated().any(|usage| usage.blocked_for().is_some()))
+}
+
+#[tokio::test]
+async fn an_operators_block_holds_under_every_quota_until_any_instance_resets_it() {
+    let (redis, cluster) = (Redis::start(), Cluster::start(false));
+    let limit = |rate: &str| Limit::new("a", rate.parse().unwrap());
+    let limits = ["5/min", "5/s burst 9", "5/month in Asia/Tokyo", "3 concurrent", "unlimited"].map(limit);
+    let limits = [&limits[..], &[limit("900/h").leased().unwrap(), limit("5/h").per_instance()]].concat();
+    for config in [RedisConfig::url(redis.url()), cluster.config()] {
+        let [operator, server, other] = [(); 3].map(|()| patient().redis(config.clone()).unwrap());
+        assert_eq!(burst(&server, &limits[5], &key(), 100).await, 100);
+        for time in [DAY, 1000] {
+            block_by_name(&operator, "a", &key(), ms(time)).await.unwrap();
+        }
+        until("the block has arrived", async || is_blocked(&server, &limits[4]).await).await;
+        for limit in &limits {
+            assert!(is_blocked(&server, limit).await, "{limit:?}");
+            assert!(server.peek(limit, &key()).await.unwrap().blocked_for() > Some(ms(DAY / 2)));
+            server.check(limit, &Key::id("bob")).await.unwrap();
+        }
+        server.check(&Limit::new("b", Quota::per_day(1)), &key()).await.unwrap();
+        other.reset(&limits[0], &key()).await.unwrap();
+        until("it is lifted", async || !is_blocked(&server, &limits[4]).await).await;
+    }
+}
+
+#[tokio::test]
+async fn an_operators_block_outlasts_an_outage_and_an_empty_redis_and_ends_at_its_time() {
+    let (mut redis, clock, limit) = (Redis::start(), clock(), Limit::new("a", Quota::per_day(9)));
+    let server = redis.limiter_at(&clock);
+    block_by_name(&server, "a", &key(), ms(DAY)).await.unwrap();
+    let stored = r#"{"ends_ms":1790121600000,"lifted":false}"#;
+    let has_it = |redis: &Redis| {
+        redis
+            .get::<HashMap<String, String>>("HGETALL rl:v1:{global}:overrides")
+            .get("block id:alice a")
+            .is_some_and(|value| value == stored)
+    };
+    assert!(has_it(&redis));
+    redis.process.kill();
+    assert!(is_blocked(&server, &limit.clone().on_failure(FailurePolicy::Open)).await);
+    redis.restart();
+    until("it has been put back", async || has_it(&redis)).await;
+    assert!(is_blocked(&server, &limit).await);
+    clock.advance(ms(DAY));
+    assert!(!is_blocked(&server, &limit).await);
 }

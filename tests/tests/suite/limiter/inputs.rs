@@ -1,13 +1,13 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use tower_weir::{Algorithm, ClientIp, ConfigError, Limit, Limiter, Quota, RedisConfig, Rules};
+use tower_weir::{Algorithm, ClientIp, Limit, Limiter, Quota, RedisConfig, Rules};
 use weir_tests::ms;
 
 use super::DAY;
 
 #[track_caller]
-pub fn says<T: std::fmt::Debug>(result: Result<T, ConfigError>, words: &[&str]) -> String {
+pub fn says<T: std::fmt::Debug>(result: Result<T, impl std::fmt::Display>, words: &[&str]) -> String {
     let message = result.unwrap_err().to_string();
     assert!(words.iter().all(|word| message.contains(word)), "{message:?} lacks one of {words:?}");
     message
@@ -47,8 +47,10 @@ fn a_bad_rate_is_quoted_beside_a_valid_form() {
         ("0,5/min", "\"1/2min\""),
         ("5/1.5s", "\"15min\""),
         ("5/fortnight", "ms, s, min, h, d"),
-        ("5/3 months", "\"30d\""),
-        ("5/2 years", "\"365d\""),
+        ("9000/3 months", "\"90d\""),
+        ("9000/10y", "between START and END"),
+        ("1000/M", "\"min\""),
+        ("1M/day", "all the digits"),
         ("5/0s", "1 ms to 366 days"),
         ("5/367d", "1 ms to 366 days"),
         ("5/99999999999999999d", "1 ms to 366 days"),

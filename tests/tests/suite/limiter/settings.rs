@@ -30,8 +30,7 @@ fn a_quota_is_read_with_its_algorithm_and_burst_and_written_the_same_way() {
         (Quota::per_minute(100), &["100/min", "100/min sliding-window"]),
     ];
     for (quota, texts) in cases {
-        assert_eq!(format!("{quota:#}"), texts[0]);
-        assert_eq!(quota.to_string(), texts[0].split(' ').next().unwrap());
+        assert_eq!([quota.to_string(), format!("{quota:#}")], [texts[0]; 2]);
         for text in texts {
             assert_eq!(text.parse(), Ok(quota), "{text}");
         }
@@ -39,7 +38,7 @@ fn a_quota_is_read_with_its_algorithm_and_burst_and_written_the_same_way() {
     for quota in
         ALGORITHMS.into_iter().flat_map(|algorithm| [0, 7].map(|limit| quota(algorithm, limit, 1500)))
     {
-        assert_eq!(format!("{quota:#}").parse(), Ok(quota));
+        assert_eq!(format!("{quota}").parse(), Ok(quota));
     }
 }
 

@@ -195,7 +195,7 @@ fn mistakes_name_their_line_and_the_fix() {
         ("hosts = []", "is empty"),
         ("when = { header = { a = 'b' } }", "did you mean \"headers\""),
         ("when.ips = '10.0.0.0/33'", "10.0.0.0/33"),
-        ("key = 'path:room'", "needs {room}"),
+        ("key = 'path:room'", "each with {room}"),
         ("count_statuses = ['2x']", "a class such as"),
         ("count_statuses = ['!200', 200]", "leaves no status"),
         ("[response]\ncors_origins = 'a.example'", "a scheme and a host"),

@@ -86,11 +86,7 @@ async fn a_second_value_is_no_way_out_of_a_budget() {
 }
 
 #[tokio::test]
-async fn nor_is_a_second_cookie_or_scheme() {
-    let app = in_memory(rule("api", 1).key(KeyBy::cookie("id")).missing_key(MissingKey::Skip));
-    for (made_up, status) in [(1, 200), (2, 429)] {
-        assert_eq!(call(&app, "/", &[&format!("cookie: id={made_up}; id=real")]).await.status, status);
-    }
+async fn nor_is_a_second_scheme() {
     let app = in_memory(rule("api", 1).key(KeyBy::bearer()));
     assert_eq!(
         call(&app, "/", &["authorization: Basic guess", "authorization: Bearer made-up"]).await.status,

@@ -24,7 +24,7 @@ async fn reply(style: HeaderStyle, rules: Vec<Rule>, status: u16, theirs: &'stat
 #[tokio::test]
 async fn a_cost_that_can_never_fit_gets_no_header_that_invites_a_retry() {
     for style in [HeaderStyle::Draft6, HeaderStyle::Draft8, HeaderStyle::Draft12, HeaderStyle::XRateLimit] {
-        let reply = reply(style, vec![rule("api", 100).cost(101), rule("other", 5)], 200, &[]).await;
+        let reply = reply(style, vec![rule("api", 100).cost_fn(|_| 101), rule("other", 5)], 200, &[]).await;
         let names = Vec::from_iter(reply.headers.keys().map(|name| name.as_str()));
         assert_eq!(reply.status, 429);
         assert!(

@@ -123,7 +123,7 @@ async fn a_client_that_waits_as_told_is_admitted() {
 
 #[tokio::test]
 async fn what_can_never_fit_has_no_retry_after() {
-    let denied = call(&in_memory(rule("api", 5).cost(6)), "/", &[]).await;
+    let denied = call(&in_memory(rule("api", 5).cost_fn(|_| 6)), "/", &[]).await;
     assert_eq!((denied.status, denied.header("retry-after")), (429, ""));
     assert!(denied.json()["retry_after_ms"].is_null());
 }

@@ -12,7 +12,7 @@ async fn a_key_that_no_request_has_is_warned_of_and_counted() {
     for (missing_key, result) in [(MissingKey::Ip, "counted by address"), (MissingKey::Skip, "not limited")] {
         let (recorder, logs) = (PrometheusBuilder::new().build_recorder(), Logs::capture());
         let _guard = metrics::set_default_local_recorder(&recorder);
-        let key = KeyBy::header(HeaderName::from_static("x_device_id"));
+        let key = KeyBy::header(HeaderName::from_static("x-devise-id"));
         let app = in_memory(rule("devices", 100).key(key).missing_key(missing_key));
         statuses(&app, &["/"; 25], &["x-device-id: 7"]).await;
         assert_eq!([logs.count(result), logs.count("did you mean \"header:x-device-id\"")], [1, 1]);
@@ -52,4 +52,19 @@ async fn a_failed_quota_lookup_is_logged_and_can_fall_back_on_the_rules_quota() 
         assert_eq!(budget(&bench.app(rule), "/", &[]).await, admitted);
         assert_eq!([logs.count("WARN"), logs.count("the plans are away")], [1, 1], "{}", logs.text());
     }
+}
+
+#[tokio::test]
+async fn a_predicate_that_accepts_no_status_counts_none() {
+    assert_eq!(budget(&in_memory(rule("api", 1).count_statuses_if(|_| false)), "/", &[]).await, 50);
+}
+
+#[test]
+fn a_replay_stays_out_of_the_applications_metrics() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _guard = metrics::set_default_local_recorder(&recorder);
+    let mut replay = tower_weir::replay::Replay::new(rule("api", 1).key(KeyBy::global()));
+    let request = http::Request::new(()).into_parts().0;
+    assert_eq!([(); 2].map(|()| replay.request(std::time::UNIX_EPOCH, &request, None)), [true, false]);
+    assert_eq!(recorder.handle().render().trim(), "");
 }

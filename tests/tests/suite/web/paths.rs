@@ -104,7 +104,10 @@ async fn a_limit_covers_all_that_axum_routes_to_its_pattern() {
             let limited = call(&app, &path, &[]).await.status == 429;
             // With an empty segment, the normal form differs from what axum sees.
             if ![&path, &pattern].iter().any(|text| text.contains("//") || text.ends_with('/')) {
-                assert_eq!(limited, axum_routes, "{path} under {pattern}");
+                let stem = pattern.strip_suffix("/{*rest}").filter(|stem| !stem.is_empty());
+                let by_stem = Router::new().route(stem.unwrap_or(&pattern), axum::routing::get(""));
+                let is_stem = by_stem.oneshot(request(&path, &[])).await.unwrap().status() == 200;
+                assert_eq!(limited, axum_routes || is_stem, "{path} under {pattern}");
                 spared += usize::from(!limited);
             }
             assert!(limited || !axum_routes, "{path} escapes {pattern}");

@@ -1,13 +1,15 @@
 //! `peek` and `reset` on a layer.
 
-use http::request::Parts;
-use tower_weir::{KeyBy, MissingKey, Mode, PeerAddr, Quota, RateLimitLayer, Route, Rules};
+use axum::response::IntoResponse;
+use http::{StatusCode, request::Parts};
+use tower_weir::{Charge, Key, KeyBy, MissingKey, Mode, PeerAddr, Quota, RateLimitLayer, Route, Rules};
 use weir_tests::{
-    Logs, patient,
-    web::{call, request},
+    Logs, ms, patient,
+    web::{Reply, call, request},
 };
 
-use super::{Bench, axum_extractors::by_user, budget, echo, rule};
+use super::{Bench, axum_extractors::by_user, budget, echo, rule, statuses};
+use crate::limiter::says;
 
 fn head(line: &str, headers: &[&str]) -> Parts {
     let (mut head, _) = request(line, headers).into_parts();
@@ -79,4 +81,55 @@ async fn a_question_fails_when_it_cannot_be_answered_and_is_not_traffic() {
     let layer = RateLimitLayer::new(crate::outages::without_redis(patient()), rule("api", 1));
     assert!(layer.peek(&head("/", &[])).await.unwrap_err().denied().unwrap().store_error().is_some());
     assert_eq!(layer.reset(&head("/", &[]), "api").await.unwrap_err().status(), 503);
+}
+
+#[derive(Clone)]
+struct Account;
+
+impl axum::extract::FromRequestParts<()> for Account {
+    type Rejection = (StatusCode, &'static str);
+
+    async fn from_request_parts(request: &mut Parts, (): &()) -> Result<Self, Self::Rejection> {
+        match request.headers.get("x-fails") {
+            Some(status) => Err((StatusCode::from_bytes(status.as_bytes()).unwrap(), "no account")),
+            None => Ok(Self),
+        }
+    }
+}
+
+#[tokio::test]
+async fn only_a_4xx_of_an_extractor_is_a_guess_and_a_question_gets_the_rejection() {
+    let bench = Bench::new();
+    let layer = bench.layer(rule("api", 2).key(KeyBy::extractor((), |_: &Account| Key::id(1))));
+    let app = echo().layer(layer.clone());
+    assert_eq!(statuses(&app, &["/"; 4], &["x-fails: 503"]).await, [503; 4]);
+    assert_eq!(statuses(&app, &["/"; 3], &["x-fails: 401"]).await, [401, 401, 429]);
+    let guess = head("/", &["x-fails: 401"]);
+    for rejection in [layer.peek(&guess).await.unwrap_err(), layer.reset(&guess, "api").await.unwrap_err()] {
+        assert_eq!(rejection.status(), 401);
+        assert_eq!(Reply::read(rejection.into_response()).await.body, "no account");
+    }
+    assert_eq!(call(&app, "/", &["x-fails: 401"]).await.status, 429);
+}
+
+#[tokio::test]
+async fn a_rules_limit_names_the_keys_real_counter_or_says_how_to() {
+    let (bench, plan, [ann, bob]) = (Bench::new(), Quota::per_hour(3), ["ann", "bob"].map(Key::secret));
+    let rule = rule("api", 9)
+        .key(KeyBy::bearer())
+        .quota_for(ann.clone(), Quota::per_day(2))
+        .quota_fn(move |_| Some(plan));
+    let (app, limiter, limit) = (bench.app(rule.clone()), &bench.limiter, rule.limit());
+    let budget = async |name: &str| budget(&app, "/", &[&format!("authorization: Bearer {name}")]).await;
+    assert_eq!([budget("ann").await, budget("bob").await], [2, 3]);
+
+    let fix = ["with_quota(plan)"];
+    says(limiter.peek(limit, &bob).await, &fix);
+    says(limiter.reset(limit, &bob).await, &fix);
+    says(limiter.block(limit, &bob, ms(1000)).await, &fix);
+    says(limiter.refund([Charge::new(limit, &bob)]).await, &fix);
+    assert_eq!(limiter.peek(limit, &ann).await.unwrap().used(), 2);
+    limiter.reset(limit, &ann).await.unwrap();
+    limiter.reset(&limit.with_quota(plan), &bob).await.unwrap();
+    assert_eq!([budget("ann").await, budget("bob").await], [2, 3]);
 }

@@ -6,7 +6,6 @@ use axum::{Extension, Router, extract::connect_info::MockConnectInfo};
 use tower::ServiceExt;
 use tower_weir::{
     Algorithm, Allowed, Charge, Key, KeyBy, Limit, Limiter, Quota, RateLimitLayer, Rule, Rules,
-    internal::counters,
 };
 use weir_tests::{
     Logs,
@@ -14,7 +13,6 @@ use weir_tests::{
 };
 
 use super::{echo, rule, statuses};
-use crate::limiter::says;
 
 #[derive(Clone)]
 struct Customer;
@@ -66,17 +64,6 @@ fn new_rules_under_which_every_key_starts_afresh() {
         assert_eq!(logs.count("every key starts afresh"), warnings);
     }
     assert_eq!(logs.count(r#"from "9/h" to "9/h fixed-window""#), 1);
-}
-
-#[test]
-fn counters_for_a_key_that_the_application_makes() {
-    assert_eq!(by_customer().limit().quota(), Quota::per_minute(100));
-    for values in [&["7"][..], &[]] {
-        says(
-            counters(&Rules::from(by_customer()), "plan", values),
-            &["no value can stand for it", "layer.peek"],
-        );
-    }
 }
 
 #[tokio::test]

@@ -22,7 +22,7 @@ pub(crate) fn begin(engine: &Arc<Engine>, charges: Charges, related: Related) ->
 
 #[inline]
 pub(crate) fn begin_one(engine: &Arc<Engine>, charge: Charge, related: Related) -> Begun {
-    if lone::is_plain(&charge) {
+    if lone::is_plain(&charge) && engine.named_block(&charge) == 0 {
         lone::begin(engine, charge, related)
     } else {
         begin_any(engine, [charge].into(), related)

@@ -22,7 +22,7 @@ use crate::{
         remote::Remote,
         slots::Slot,
     },
-    model::{Algorithm, Charge, Charges, FailurePolicy, Scope},
+    model::{Algorithm, Charge, Charges, FailurePolicy, Quota, Scope},
     observe::metrics,
     store::{
         Answer, Operation,
@@ -262,6 +262,15 @@ impl Decision {
 
 /// Where a charge stands before any store is asked.
 fn first_state(engine: &Engine, charge: Charge, purpose: Purpose) -> Pending {
+    if let blocked @ 1.. = engine.named_block(&charge) {
+        // No header can describe an unlimited quota, and for now this one allows nothing.
+        let charge = if charge.quota().is_unlimited() {
+            charge.with_known_quota(Quota::per_second(0))
+        } else {
+            charge
+        };
+        return Pending::new(charge, State::Read(Reading::default().blocked_for(blocked), DecidedBy::Local));
+    }
     if let Some(error) = charge.lookup.error().cloned() {
         engine.problems.store_error(&error);
         if charge.lookup.has_failed() {

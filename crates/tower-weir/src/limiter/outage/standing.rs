@@ -114,7 +114,7 @@ impl Standing {
     pub(crate) fn refusal(&self, charge: &Charge) -> Option<Reading> {
         let reading = match self.blocked_for(charge) {
             0 => self.heard.denial(charge)?,
-            blocked => Reading { blocked, reset: blocked, retry: blocked, ..Reading::default() },
+            blocked => Reading::default().blocked_for(blocked),
         };
         Some(if charge.quota().could_fit(charge.cost) {
             reading

@@ -12,7 +12,8 @@ use arc_swap::ArcSwap;
 use tokio::sync::Mutex;
 
 use super::{
-    snapshot::{Override, Snapshot},
+    block::NamedBlock,
+    snapshot::{Entry, Snapshot},
     stored::Stored,
 };
 use crate::{
@@ -23,6 +24,8 @@ use crate::{
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// A block with no more than this left may have been removed as over, by a clock that is a little ahead.
+const CLOCKS_APART_MS: u64 = 1000;
 
 pub(crate) struct Overrides {
     pub(crate) snapshot: ArcSwap<Snapshot>,
@@ -32,13 +35,16 @@ pub(crate) struct Overrides {
     poller: Periodic,
     /// Whether the snapshot has any. Usually it has none, and then requests skip it.
     has_any: AtomicBool,
+    has_blocks: AtomicBool,
+    /// Orders the changes to a snapshot in memory.
+    writing: parking_lot::Mutex<()>,
 }
 
 impl Overrides {
     pub(crate) fn start(remote: Option<Arc<Remote>>, clock: Clock) -> Arc<Self> {
         let redis = remote.map(|remote| (remote.clone(), Mutex::new(Stored::new(&remote.store))));
-        let (snapshot, poller, has_any) = Default::default();
-        let overrides = Arc::new(Self { snapshot, redis, clock, poller, has_any });
+        let (snapshot, poller, has_any, has_blocks, writing) = Default::default();
+        let overrides = Arc::new(Self { snapshot, redis, clock, poller, has_any, has_blocks, writing });
         overrides.keep_polling();
         overrides
     }
@@ -59,17 +65,26 @@ impl Overrides {
         }
     }
 
+    /// For how many milliseconds an operator has blocked the charge's key. Usually that is 0.
+    #[inline]
+    pub(crate) fn blocked_for(&self, charge: &Charge) -> u64 {
+        if !self.has_blocks.load(Relaxed) {
+            return 0;
+        }
+        let snapshot = self.snapshot.load();
+        snapshot.block(charge.limit.name(), &charge.key).map_or(0, |block| block.left(self.clock.wall_ms()))
+    }
+
     /// Brings the snapshot up to date.
     pub(crate) async fn refresh(&self) -> Result<(), StoreError> {
         let Some((remote, stored)) = &self.redis else { return Ok(()) };
         let mut stored = stored.lock().await;
-        let known = self.snapshot.load_full();
+        let (known, now) = (self.snapshot.load_full(), self.clock.wall_ms());
         if stored.version(&remote.store).await? == known.version {
             return Ok(());
         }
-        let snapshot = stored.read(&remote.store).await?;
-        let live =
-            |snapshot: &Snapshot| snapshot.all().filter(|one| one.is_live(self.clock.wall_ms())).count();
+        let mut snapshot = stored.read(&remote.store).await?;
+        let live = |snapshot: &Snapshot| snapshot.overrides().filter(|one| one.is_live(now)).count();
         match (&snapshot.version, live(&known)) {
             (None, lost @ 1..) => tracing::warn!(
                 lost,
@@ -77,31 +92,53 @@ impl Overrides {
             ),
             _ => tracing::info!(live = live(&snapshot), "the live overrides have changed"),
         }
-        self.has_any.store(!snapshot.is_empty(), Relaxed);
+        let is_lost = |block: &&NamedBlock| {
+            block.left(now) > CLOCKS_APART_MS && snapshot.block(&block.limit, &block.key).is_none()
+        };
+        let lost = Vec::from_iter(known.blocks().filter(is_lost).cloned().map(Entry::Block));
+        for block in &lost {
+            stored.put_back(&remote.store, block).await?;
+        }
+        if !lost.is_empty() {
+            snapshot = stored.read(&remote.store).await?;
+        }
+        self.note(&snapshot);
         self.snapshot.store(Arc::new(snapshot));
         Ok(())
     }
 
-    /// Sets `new` in place of its key's override, and drops those that are long over.
-    pub(crate) async fn write(&self, new: Override) -> Result<(), StoreError> {
+    /// The same, for a caller that may be one of many. It takes its turn only if something has changed.
+    pub(crate) async fn catch_up(&self) -> Result<(), StoreError> {
+        let Some((remote, _)) = &self.redis else { return Ok(()) };
+        let (known, mut stored) = (self.snapshot.load().version.clone(), Stored::new(&remote.store));
+        stored.exists = known.is_some();
+        if stored.version(&remote.store).await? == known { Ok(()) } else { self.refresh().await }
+    }
+
+    /// Sets `new` in place of its key's entry, and drops those that are long over.
+    pub(crate) async fn write(&self, new: Entry) -> Result<(), StoreError> {
         let now = self.clock.wall_ms();
         let Some((remote, stored)) = &self.redis else {
-            self.has_any.store(true, Relaxed);
-            self.snapshot.rcu(|old| {
-                let kept = old
-                    .all()
-                    .filter(|one| !one.is_forgotten(now) && (&one.limit, &one.key) != (&new.limit, &new.key));
-                Snapshot::new(None, kept.chain([&new]).cloned())
-            });
+            let _one_at_a_time = self.writing.lock();
+            let old = self.snapshot.load();
+            let kept = old.entries().filter(|one| !one.is_forgotten(now) && !new.replaces(one));
+            let snapshot = Snapshot::new(None, kept.chain([&new]).cloned());
+            self.note(&snapshot);
+            self.snapshot.store(Arc::new(snapshot));
             return Ok(());
         };
         let stored = stored.lock().await;
-        for old in self.snapshot.load_full().all().filter(|one| one.is_forgotten(now)) {
+        for old in self.snapshot.load_full().entries().filter(|one| one.is_forgotten(now)) {
             stored.forget(&remote.store, old).await?;
         }
         stored.write(&remote.store, &new).await?;
         drop(stored);
         self.refresh().await
+    }
+
+    fn note(&self, snapshot: &Snapshot) {
+        self.has_any.store(snapshot.overrides().next().is_some(), Relaxed);
+        self.has_blocks.store(snapshot.blocks().any(|block| !block.is_lifted), Relaxed);
     }
 }
 

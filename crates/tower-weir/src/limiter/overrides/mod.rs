@@ -1,11 +1,12 @@
-//! Quotas for single keys that are set while the service runs.
+//! What is set for single keys while the service runs: quotas, and an operator's `block`.
 //!
 //! They are `stored` in Redis. Each instance polls for changes, and decides by a `snapshot` of its own, which costs
 //! a request no call and outlasts an outage.
 
+mod block;
 mod live;
 mod snapshot;
 mod stored;
 
-pub(super) use self::live::Overrides;
 pub use self::snapshot::Override;
+pub(super) use self::{block::NamedBlock, live::Overrides, snapshot::Entry};

@@ -2,6 +2,7 @@ use std::time::{Duration, SystemTime};
 
 use foldhash::HashMap;
 
+use super::block::NamedBlock;
 use crate::model::{Charge, Key, Quota};
 
 /// A quota that one key has under one limit, for a time or until it is cleared. See
@@ -47,32 +48,77 @@ impl Override {
     }
 }
 
+/// One field of the stored hash.
+#[derive(Clone)]
+pub(crate) enum Entry {
+    Quota(Override),
+    Block(NamedBlock),
+}
+
+impl Entry {
+    fn key(&self) -> &Key {
+        match self {
+            Self::Quota(Override { key, .. }) | Self::Block(NamedBlock { key, .. }) => key,
+        }
+    }
+
+    /// Whether the two are stored in the same field.
+    pub(super) fn replaces(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Quota(one), Self::Quota(other)) => (&one.limit, &one.key) == (&other.limit, &other.key),
+            (Self::Block(one), Self::Block(other)) => (&one.limit, &one.key) == (&other.limit, &other.key),
+            _ => false,
+        }
+    }
+
+    pub(super) fn is_forgotten(&self, now: u64) -> bool {
+        match self {
+            Self::Quota(one) => one.is_forgotten(now),
+            Self::Block(block) => now >= block.ends_ms,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Snapshot {
     /// A random token that every change replaces. A counter could come back to an old value after a restart.
     pub(crate) version: Option<String>,
-    by_key: HashMap<Key, Vec<Override>>,
+    by_key: HashMap<Key, Vec<Entry>>,
 }
 
 impl Snapshot {
-    pub(crate) fn new(version: Option<String>, overrides: impl IntoIterator<Item = Override>) -> Self {
-        let mut by_key: HashMap<Key, Vec<Override>> = HashMap::default();
-        for one in overrides {
-            by_key.entry(one.key.clone()).or_default().push(one);
+    pub(crate) fn new(version: Option<String>, entries: impl IntoIterator<Item = Entry>) -> Self {
+        let mut by_key: HashMap<Key, Vec<Entry>> = HashMap::default();
+        for entry in entries {
+            by_key.entry(entry.key().clone()).or_default().push(entry);
         }
         Self { version, by_key }
     }
 
-    pub(crate) fn all(&self) -> impl Iterator<Item = &Override> {
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
         self.by_key.values().flatten()
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.by_key.is_empty()
+    pub(crate) fn overrides(&self) -> impl Iterator<Item = &Override> {
+        self.entries().filter_map(|entry| if let Entry::Quota(one) = entry { Some(one) } else { None })
+    }
+
+    pub(crate) fn blocks(&self) -> impl Iterator<Item = &NamedBlock> {
+        self.entries().filter_map(|entry| if let Entry::Block(block) = entry { Some(block) } else { None })
+    }
+
+    pub(crate) fn block(&self, limit: &str, key: &Key) -> Option<&NamedBlock> {
+        self.by_key.get(key)?.iter().find_map(|entry| match entry {
+            Entry::Block(block) if block.limit == limit => Some(block),
+            _ => None,
+        })
     }
 
     fn find(&self, limit: &str, key: &Key) -> Option<&Override> {
-        self.by_key.get(key)?.iter().find(|one| one.limit == limit)
+        self.by_key.get(key)?.iter().find_map(|entry| match entry {
+            Entry::Quota(one) if one.limit == limit => Some(one),
+            _ => None,
+        })
     }
 
     pub(crate) fn apply(&self, charge: &mut Charge, now: impl FnOnce() -> u64) {

@@ -5,16 +5,25 @@ use std::collections::HashMap;
 use redis::{Cmd, cmd};
 use serde_json::{Value, json};
 
-use super::snapshot::{Override, Snapshot};
+use super::{
+    block::NamedBlock,
+    snapshot::{Entry, Override, Snapshot},
+};
 use crate::{
     model::{Key, LATEST_MS, StoreError, StoreErrorKind, identity},
     store::redis::RedisStore,
 };
 
 const VERSION: &str = "version";
+/// No key starts so.
+const BLOCK: &str = "block ";
 /// Another operator may have set the field again since it was read.
 const DELETE_IF_UNCHANGED: &str =
     "if redis.call('HGET', KEYS[1], ARGV[1]) == ARGV[2] then redis.call('HDEL', KEYS[1], ARGV[1]) end";
+
+/// Another instance may have put the field back already, and an operator may have changed it since.
+const SET_IF_MISSING: &str =
+    "if not redis.call('HGET', KEYS[1], ARGV[1]) then redis.call('HSET', KEYS[1], unpack(ARGV)) end";
 
 pub(super) struct Stored {
     name: String,
@@ -63,12 +72,16 @@ impl Stored {
         Ok(Snapshot::new(version, fields.iter().filter_map(read)))
     }
 
-    pub(super) async fn write(&self, store: &RedisStore, one: &Override) -> Result<(), StoreError> {
-        let version = format!("{:032x}", fastrand::u128(..));
-        self.query(store, cmd("HSET").arg(&self.name).arg(&encode(one)).arg(VERSION).arg(version)).await
+    pub(super) async fn write(&self, store: &RedisStore, one: &Entry) -> Result<(), StoreError> {
+        self.query(store, cmd("HSET").arg(&self.name).arg(&encode(one)).arg(&new_version())).await
     }
 
-    pub(super) async fn forget(&self, store: &RedisStore, one: &Override) -> Result<(), StoreError> {
+    pub(super) async fn put_back(&self, store: &RedisStore, one: &Entry) -> Result<(), StoreError> {
+        let fields = [encode(one), new_version()].concat();
+        self.query(store, cmd("EVAL").arg(SET_IF_MISSING).arg(1).arg(&self.name).arg(fields)).await
+    }
+
+    pub(super) async fn forget(&self, store: &RedisStore, one: &Entry) -> Result<(), StoreError> {
         self.query(store, cmd("EVAL").arg(DELETE_IF_UNCHANGED).arg(1).arg(&self.name).arg(&encode(one))).await
     }
 
@@ -82,20 +95,29 @@ impl Stored {
     }
 }
 
-fn encode(one: &Override) -> [String; 2] {
-    [
-        format!("{} {}", one.key, one.limit),
-        json!({ "ends_ms": one.ends_ms, "quota": format!("{:#}", one.quota) }).to_string(),
-    ]
+fn new_version() -> [String; 2] {
+    [VERSION.to_owned(), format!("{:032x}", fastrand::u128(..))]
 }
 
-fn decode(field: &str, value: &str) -> Option<Override> {
-    let ((key, limit), value) = (field.split_once(' ')?, serde_json::from_str::<Value>(value).ok()?);
-    let (quota, ends_ms) = (value.get("quota")?.as_str()?.parse().ok()?, value.get("ends_ms")?.as_u64());
-    Some(Override {
-        limit: limit.to_owned(),
-        key: Key::from_stored(key).ok()?,
-        quota,
-        ends_ms: ends_ms.map(|ms| ms.min(LATEST_MS)),
+fn encode(entry: &Entry) -> [String; 2] {
+    let (field, value) = match entry {
+        Entry::Quota(Override { limit, key, quota, ends_ms }) => {
+            (format!("{key} {limit}"), json!({ "ends_ms": ends_ms, "quota": quota.to_string() }))
+        }
+        Entry::Block(NamedBlock { limit, key, ends_ms, is_lifted }) => {
+            (format!("{BLOCK}{key} {limit}"), json!({ "ends_ms": ends_ms, "lifted": is_lifted }))
+        }
+    };
+    [field, value.to_string()]
+}
+
+fn decode(field: &str, value: &str) -> Option<Entry> {
+    let (key, limit) = field.strip_prefix(BLOCK).unwrap_or(field).split_once(' ')?;
+    let (key, limit, value) = (Key::from_stored(key).ok()?, limit.to_owned(), value.parse::<Value>().ok()?);
+    let ends_ms = value.get("ends_ms")?.as_u64().map(|ms| ms.min(LATEST_MS));
+    Some(if field.starts_with(BLOCK) {
+        Entry::Block(NamedBlock { limit, key, ends_ms: ends_ms?, is_lifted: value.get("lifted")?.as_bool()? })
+    } else {
+        Entry::Quota(Override { limit, key, quota: value.get("quota")?.as_str()?.parse().ok()?, ends_ms })
     })
 }

@@ -87,7 +87,7 @@ impl Quota {
             _ if self.is_unlimited() => return change(Calendar::new(Unit::Month)).map(|_| self),
             _ => {
                 return Err(ConfigError::new(format!(
-                    "\"{self:#}\" cannot follow the calendar; use a rate for one day, week, month or year, with no algorithm"
+                    "\"{self}\" cannot follow the calendar; use a rate for one day, week, month or year, with no algorithm"
                 )));
             }
         };

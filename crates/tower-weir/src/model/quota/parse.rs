@@ -92,6 +92,7 @@ impl FromStr for Rate {
     type Err = ConfigError;
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
+        period::refuse_capital_m(text).map_err(|problem| ConfigError::invalid("rate", text, problem))?;
         let lower = text.to_lowercase();
         let (rest, starts) = split_clause(lower.trim(), "starts");
         let (rest, zone) = split_clause(rest, "in");
@@ -163,8 +164,12 @@ fn read_calendar(count: &str, per: &str) -> Option<Result<Quota, String>> {
         use super::calendar::{Calendar, Unit};
         let calendar = Calendar::new(if is_month { Unit::Month } else { Unit::Year });
         let Some(limit) = number(count) else {
+            let is_grouped = count.split([',', '.']).skip(1).all(|group| group.len() == 3);
+            let fix = number(&count.replace([',', '.'], "")).filter(|_| is_grouped);
+            let fix = fix.map(|digits| format!("; for {digits}, write \"{digits}/{calendar}\""));
             return Some(Err(format!(
-                "the count must be a whole number, with no `,` or `.`; write \"10_000/{calendar}\""
+                "the count must be a whole number, with no `,` or `.`{}",
+                fix.unwrap_or_default()
             )));
         };
         Some(

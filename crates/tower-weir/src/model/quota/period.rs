@@ -27,6 +27,7 @@ pub(super) const YEAR: [&str; 5] = ["year", "years", "y", "yr", "yrs"];
 #[cfg(feature = "toml")]
 pub fn duration(text: &str) -> Result<Duration, ConfigError> {
     let invalid = |problem: &dyn std::fmt::Display| ConfigError::invalid("duration", text, problem);
+    refuse_capital_m(text).map_err(|problem| invalid(&problem))?;
     let time = read(text.to_lowercase().trim(), None).map_err(|problem| invalid(&problem))?;
     whole_ms("duration", time).map_err(|error| invalid(&error))?;
     Ok(time)
@@ -53,12 +54,30 @@ pub(super) fn read(text: &str, default_count: Option<u64>) -> Result<Duration, S
     let size = UNITS.iter().find(|(_, names)| names.contains(&unit));
     match (count, size) {
         (Some(count), Some((size, _))) => Ok(Duration::from_millis(count.saturating_mul(*size))),
-        _ if MONTH.contains(&unit) => Err(r#"months differ in length; write "30d""#.to_owned()),
-        _ if YEAR.contains(&unit) => Err(r#"years differ in length; write "365d""#.to_owned()),
+        (Some(count), _) if MONTH.contains(&unit) => Err(in_days("months", count.saturating_mul(30))),
+        (Some(count), _) if YEAR.contains(&unit) => Err(in_days("years", count.saturating_mul(365))),
         _ => {
             Err(r#"write the time as a whole number and a unit (ms, s, min, h, d), such as "15min""#
                 .to_owned())
         }
+    }
+}
+
+/// The advice for a time in `units` that comes to about so many `days`.
+fn in_days(units: &str, days: u64) -> String {
+    match days {
+        ..=366 => format!("{units} differ in length; write the time as \"{days}d\""),
+        _ => "the longest time is \"366d\"; a rate for up to ten years is written \"COUNT between START and END\"".to_owned(),
+    }
+}
+
+/// Other tools write months so, and letter case means nothing anywhere else in a time.
+pub(super) fn refuse_capital_m(text: &str) -> Result<(), &'static str> {
+    match text.split(|c: char| !c.is_alphabetic()).any(|word| word == "M") {
+        true => Err(
+            r#"`M` could be minutes, months or millions; write "min", or in a rate "month" or all the digits"#,
+        ),
+        false => Ok(()),
     }
 }
 

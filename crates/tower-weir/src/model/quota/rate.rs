@@ -168,8 +168,9 @@ impl Quota {
                  write `burst = 10`, or call `leaky_bucket(10)`"
                 .to_owned(),
             (_, Some(burst)) if limit > 0 && !(1..=self.max_burst()).contains(&burst) => format!(
-                "a burst of {burst} is out of range; at {self} use 1 to {}, \
+                "a burst of {burst} is out of range; at {} use 1 to {}, \
                  as a burst is at most {MAX_LIMIT} and drains within 100 years",
+                self.bare_rate(),
                 self.max_burst()
             ),
             _ => {
@@ -178,6 +179,11 @@ impl Quota {
             }
         };
         Err(ConfigError::new(problem))
+    }
+
+    /// The count and the period, without an algorithm and a burst.
+    pub(crate) fn bare_rate(self) -> Self {
+        if self.has_own_algorithm() { self } else { Self::of(self.limit, self.period_ms) }
     }
 
     /// Whether the rate itself says how it is counted, so that a default algorithm gives way.
@@ -257,7 +263,7 @@ impl Quota {
     }
 }
 
-/// Writes the rate, in a form that parses again. `{:#}` adds the algorithm and the burst.
+/// Writes the whole quota, in a form that parses again.
 impl fmt::Display for Quota {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.is_unlimited() {
@@ -281,7 +287,6 @@ impl fmt::Display for Quota {
             (count, unit) => write!(f, "{}/{count}{unit}", self.limit)?,
         }
         match self.algorithm {
-            _ if !f.alternate() => Ok(()),
             Algorithm::SlidingWindow => Ok(()),
             Algorithm::TokenBucket if self.burst != self.limit => write!(f, " burst {}", self.burst),
             Algorithm::LeakyBucket => write!(f, " leaky-bucket burst {}", self.burst),

@@ -7,10 +7,17 @@ mod normal;
 mod pattern;
 mod trie;
 
+use std::sync::Arc;
+
+use http::{Method, request::Parts};
 use smallvec::SmallVec;
 
 pub(crate) use self::pattern::Pattern;
 use self::trie::Trie;
+use crate::{extract::path_before_nesting, model::ConfigError};
+
+/// Each can take a kilobyte.
+const MAX_SEGMENTS: usize = 200_000;
 
 /// Patterns, each of which belongs to an owner: a rule, say.
 #[derive(Debug, Default)]
@@ -19,12 +26,15 @@ pub(super) struct Paths {
     normal: Trie,
     /// An owner's patterns are added together.
     patterns: Vec<Owned>,
+    segments: usize,
 }
 
 #[derive(Debug)]
 struct Owned {
     owner: usize,
-    pattern: Pattern,
+    pattern: Arc<Pattern>,
+    /// The entry is for `/api`, and the pattern is `/api/{*rest}`.
+    is_stem: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -40,15 +50,29 @@ pub(super) struct Hit {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Sighting {
     owner: usize,
+    /// Only some servers would route the path to the pattern, so this can bring a limit, and never lift one.
+    is_near: bool,
     reading: usize,
     pattern: usize,
 }
 
 impl Paths {
-    pub(super) fn add(&mut self, owner: usize, pattern: &Pattern) {
-        self.as_sent.insert(&pattern.as_sent, self.patterns.len());
-        self.normal.insert(&pattern.normal, self.patterns.len());
-        self.patterns.push(Owned { owner, pattern: pattern.clone() });
+    pub(super) fn add(&mut self, owner: usize, pattern: Pattern) -> Result<(), ConfigError> {
+        self.segments += pattern.as_sent.len();
+        if self.segments > MAX_SEGMENTS {
+            return Err(ConfigError::new(format!(
+                "the paths have over {MAX_SEGMENTS} segments in all; join some with {{name}} or {{*rest}}"
+            )));
+        }
+        let (pattern, id) = (Arc::new(pattern), self.patterns.len());
+        self.as_sent.insert(&pattern.as_sent, id)?;
+        self.normal.insert(&pattern.normal, id)?;
+        self.patterns.push(Owned { owner, pattern: pattern.clone(), is_stem: false });
+        if let Some(stem) = pattern.stem() {
+            self.normal.insert(&stem, id + 1)?;
+            self.patterns.push(Owned { owner, pattern, is_stem: true });
+        }
+        Ok(())
     }
 
     pub(super) fn text(&self, pattern: PatternId) -> &str {
@@ -59,31 +83,60 @@ impl Paths {
         &self.patterns[pattern.0].pattern
     }
 
-    pub(super) fn texts(&self) -> impl Iterator<Item = &str> {
-        self.patterns.iter().map(|owned| owned.pattern.text.as_str())
+    /// Each pattern, with its owner.
+    pub(super) fn all(&self) -> impl Iterator<Item = (usize, &Pattern)> {
+        self.patterns.iter().filter(|owned| !owned.is_stem).map(|owned| (owned.owner, &*owned.pattern))
     }
 
-    /// One hit for each owner that `path` matches, in the order of the owners.
-    pub(super) fn find(&self, path: &str) -> SmallVec<[Hit; 4]> {
+    /// A pattern that matches every path that `other` does.
+    pub(super) fn including(&self, other: &Pattern) -> Option<&str> {
+        let whole = |path: &String| self.find_path(path, None).into_iter().find(|hit| hit.in_every_reading);
+        let hits: Vec<Hit> = other.samples().iter().map(whole).collect::<Option<_>>()?;
+        hits.last().map(|hit| self.text(hit.pattern))
+    }
+
+    /// One hit for each owner that the request's path matches, in the order of the owners. Inside a nested router, a
+    /// pattern may have that router's prefix or not.
+    #[inline]
+    pub(super) fn find(&self, request: &Parts) -> SmallVec<[Hit; 4]> {
         if self.patterns.is_empty() {
             return SmallVec::new();
         }
-        let (normal, as_sent) = (normal::readings(path), normal::as_sent(path));
-        let readings =
-            normal.iter().map(|reading| (&self.normal, &**reading)).chain([(&self.as_sent, &*as_sent)]);
-        let mut sightings = SmallVec::<[Sighting; 8]>::new();
-        for (reading, (trie, path)) in readings.enumerate() {
-            trie.find(path, &mut |pattern| {
-                sightings.push(Sighting { owner: self.patterns[pattern].owner, reading, pattern });
-            });
+        let mut hits = self.find_path(request.uri.path(), Some(&request.method));
+        if let Some(path) = path_before_nesting(request) {
+            hits.extend(self.find_path(path, Some(&request.method)));
+            hits.sort_by_key(|hit| (hit.owner, !hit.in_every_reading));
+            hits.dedup_by_key(|hit| hit.owner);
         }
+        hits
+    }
+
+    fn find_path(&self, path: &str, method: Option<&Method>) -> SmallVec<[Hit; 4]> {
+        let (normal, as_sent) = (normal::readings(path), normal::as_sent(path));
+        let mut sightings = SmallVec::<[Sighting; 8]>::new();
+        let mut look = |trie: &Trie, path: &str, reading: usize, is_near: bool| {
+            trie.find(path, &mut |pattern| {
+                let Owned { owner, is_stem, .. } = self.patterns[pattern];
+                sightings.push(Sighting { owner, is_near: is_near || is_stem, reading, pattern });
+            });
+        };
+        for (reading, path) in normal.iter().enumerate() {
+            look(&self.normal, path, reading, false);
+            if let Some(path) = method.and_then(|method| normal::without_format(path, method)) {
+                look(&self.normal, path, reading, true);
+            }
+        }
+        look(&self.as_sent, &as_sent, normal.len(), false);
         sightings.sort_unstable();
-        let hit = |sightings: &[Sighting]| Hit {
-            owner: sightings[0].owner,
-            // The normal form is the first reading. It names the pattern, so that spelling a path in
-            // another way does not change its key.
-            pattern: PatternId(sightings[0].pattern),
-            in_every_reading: sightings.chunk_by(|a, b| a.reading == b.reading).count() == normal.len() + 1,
+        let hit = |sightings: &[Sighting]| {
+            let whole = &sightings[..sightings.partition_point(|sighting| !sighting.is_near)];
+            Hit {
+                owner: sightings[0].owner,
+                // The normal form is the first reading. It names the pattern, so that spelling a path in
+                // another way does not change its key.
+                pattern: PatternId(sightings[0].pattern),
+                in_every_reading: whole.chunk_by(|a, b| a.reading == b.reading).count() == normal.len() + 1,
+            }
         };
         sightings.chunk_by(|a, b| a.owner == b.owner).map(hit).collect()
     }

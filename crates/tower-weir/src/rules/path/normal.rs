@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use http::Method;
 use percent_encoding::{percent_decode, percent_decode_str};
 use smallvec::{SmallVec, smallvec};
 
@@ -62,6 +63,14 @@ pub(super) fn readings(path: &str) -> SmallVec<[Cow<'_, str>; 1]> {
         }
     }
     readings
+}
+
+/// Rails also serves `/login` as `/login.json`, or with any other suffix. A GET may be for a file such as `/login.css`,
+/// so there only the formats of data count.
+pub(super) fn without_format<'a>(path: &'a str, method: &Method) -> Option<&'a str> {
+    let (start, format) = path.rsplit_once('.')?;
+    let is_data = ["csv", "html", "json", "xml"].contains(&format);
+    (!format.contains('/') && !start.ends_with('/') && (is_data || !method.is_safe())).then_some(start)
 }
 
 pub(super) fn decode(text: &str) -> String {

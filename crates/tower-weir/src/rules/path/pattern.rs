@@ -11,7 +11,7 @@ const REST: char = '\u{FDD1}';
 
 #[derive(Clone, Debug)]
 pub(crate) struct Pattern {
-    pub(super) text: String,
+    pub(crate) text: String,
     /// The names of its parameters, in order.
     names: Vec<String>,
     pub(super) as_sent: Vec<Segment>,
@@ -40,6 +40,28 @@ impl Pattern {
     pub(crate) fn has_parameter(&self, name: &str) -> bool {
         self.names.iter().any(|known| known == name)
     }
+
+    /// `/api`, if this is `/api/{*rest}`. Many servers give that to the same handler.
+    pub(super) fn stem(&self) -> Option<Vec<Segment>> {
+        match &self.normal[..] {
+            [Segment::Rest(prefix)] if prefix.is_empty() => Some(vec![Segment::Literal(String::new())]),
+            [stem @ .., Segment::Rest(prefix)] if prefix.is_empty() => Some(stem.to_vec()),
+            _ => None,
+        }
+    }
+
+    /// Paths that only patterns at least as wide as this one match, as no pattern has the marks as its own text.
+    pub(super) fn samples(&self) -> Vec<String> {
+        let segment = |segment: &Segment| match segment {
+            Segment::Literal(text) => format!("/{text}"),
+            Segment::One(prefix, suffix) => format!("/{prefix}{ONE}{suffix}"),
+            Segment::Rest(prefix) => format!("/{prefix}{ONE}"),
+        };
+        let shortest: String = self.as_sent.iter().map(segment).collect();
+        let longest = matches!(self.as_sent.last(), Some(Segment::Rest(_)))
+            .then(|| shortest.clone() + &format!("/{ONE}").repeat(MAX_SEGMENTS));
+        [shortest].into_iter().chain(longest).collect()
+    }
 }
 
 impl MatchedPattern for Pattern {
@@ -47,17 +69,26 @@ impl MatchedPattern for Pattern {
         &self.text
     }
 
-    fn parameter(&self, name: &str, path: &str) -> Option<String> {
-        let index = self.names.iter().position(|known| known == name)?;
+    fn parameter(&self, name: &str, path: &str) -> Vec<String> {
+        let Some(index) = self.names.iter().position(|known| known == name) else { return Vec::new() };
         let value = |segments: &[Segment], path: &str| {
             capture(segments, path)
                 .filter(|values| values.len() == self.names.len())
                 .map(|values| values[index].to_owned())
         };
-        let in_a_reading = normal::readings(path).iter().find_map(|reading| value(&self.normal, reading));
-        let value =
-            in_a_reading.or_else(|| Some(normal::decode(&value(&self.as_sent, &normal::as_sent(path))?)))?;
-        Some(value.replace('/', "%2f"))
+        let readings = normal::readings(path);
+        let as_sent = value(&self.as_sent, &normal::as_sent(path)).map(|value| normal::decode(&value));
+        let mut values = readings.iter().filter_map(|reading| value(&self.normal, reading)).chain(as_sent);
+        let Some(first) = values.next() else { return Vec::new() };
+        // A value that only adds to the first, as `a;b` and `a/b` do to `a`, cannot escape the first one's budget.
+        let is_another = |other: &String| {
+            *other != first && {
+                let (other, first) = (normal::form(other) + "/", normal::form(&first) + "/");
+                other != "//" && !other.starts_with(&first)
+            }
+        };
+        let others = Vec::from_iter(values.filter(is_another));
+        [first].into_iter().chain(others).map(|value| value.replace('/', "%2f")).collect()
     }
 }
 
@@ -115,6 +146,19 @@ fn mark(text: &str) -> Result<(String, Vec<String>), &'static str> {
     }
     if marked.contains('*') {
         return Err(r#"`*` is no wildcard; write "/api/{*rest}" for all below /api/, or %2A for a star"#);
+    }
+    if marked.contains(",/") || marked.contains(";/") {
+        return Err(r#"it is one path; write several as a list, such as ["/login", "/signup"]"#);
+    }
+    let is_foreign = ["|", ".+", "[", "^", "\\", "<", "/..."].iter().any(|sign| marked.contains(sign))
+        || marked.ends_with('$')
+        || names.iter().any(|name| name.contains(':') || name.ends_with("..."));
+    if is_foreign {
+        return Err(
+            "it is not read as a regular expression or another tool's pattern; list each path, or write \
+             \"/users/{id}\" for one segment and \"/api/{*rest}\" for all below /api/, and percent-encode such a \
+             character if a path has it",
+        );
     }
     Ok((marked, names))
 }

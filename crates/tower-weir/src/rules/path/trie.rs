@@ -3,44 +3,35 @@
 use foldhash::HashMap;
 
 use super::pattern::Segment;
+use crate::model::ConfigError;
+
+/// A request tries each of those that stand at one place in a path.
+const MAX_FORMS: usize = 256;
 
 #[derive(Debug, Default)]
 pub(super) struct Trie {
     literals: HashMap<String, Trie>,
-    parameters: Vec<Parameter>,
+    /// The segments that have any text between a prefix and a suffix.
+    parameters: Vec<((String, String), Trie)>,
     /// The patterns that take the rest of the path after a prefix.
-    rests: Vec<(String, usize)>,
+    rests: Vec<(String, Vec<usize>)>,
     /// The patterns that end here.
     ends: Vec<usize>,
 }
 
-/// A segment that has any text between a prefix and a suffix.
-#[derive(Debug)]
-struct Parameter {
-    prefix: String,
-    suffix: String,
-    next: Trie,
-}
-
 impl Trie {
-    pub(super) fn insert(&mut self, segments: &[Segment], id: usize) {
-        let Some((segment, after)) = segments.split_first() else { return self.ends.push(id) };
-        match segment {
-            Segment::Literal(text) => self.literals.entry(text.clone()).or_default().insert(after, id),
-            Segment::Rest(prefix) => self.rests.push((prefix.clone(), id)),
-            Segment::One(prefix, suffix) => {
-                let known = self
-                    .parameters
-                    .iter()
-                    .position(|known| (&known.prefix, &known.suffix) == (prefix, suffix));
-                let index = known.unwrap_or_else(|| {
-                    let next = Self::default();
-                    self.parameters.push(Parameter { prefix: prefix.clone(), suffix: suffix.clone(), next });
-                    self.parameters.len() - 1
-                });
-                self.parameters[index].next.insert(after, id);
+    pub(super) fn insert(&mut self, segments: &[Segment], id: usize) -> Result<(), ConfigError> {
+        match segments {
+            [] => self.ends.push(id),
+            [Segment::Literal(text), after @ ..] => {
+                self.literals.entry(text.clone()).or_default().insert(after, id)?
+            }
+            [Segment::Rest(prefix), ..] => form(&mut self.rests, prefix.clone())?.push(id),
+            [Segment::One(prefix, suffix), after @ ..] => {
+                form(&mut self.parameters, (prefix.clone(), suffix.clone()))?.insert(after, id)?;
             }
         }
+        Ok(())
     }
 
     /// `path` is what is left to match, from its slash on.
@@ -49,9 +40,9 @@ impl Trie {
             return self.ends.iter().copied().for_each(found);
         }
         let Some(rest) = path.strip_prefix('/') else { return };
-        for (prefix, id) in &self.rests {
+        for (prefix, ids) in &self.rests {
             if rest.len() > prefix.len() && rest.starts_with(prefix) {
-                found(*id);
+                ids.iter().copied().for_each(&mut *found);
             }
         }
         let (segment, after) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
@@ -60,7 +51,7 @@ impl Trie {
         }
         // axum routes `/users//export` to `/users/{id}/export`: only the last segment must be filled.
         let least = usize::from(after.is_empty());
-        for Parameter { prefix, suffix, next } in &self.parameters {
+        for ((prefix, suffix), next) in &self.parameters {
             if segment.len() >= prefix.len() + least + suffix.len()
                 && segment.starts_with(prefix)
                 && segment.ends_with(suffix)
@@ -69,4 +60,18 @@ impl Trie {
             }
         }
     }
+}
+
+/// The entry for the text around a parameter, which is added if it is new.
+fn form<K: PartialEq, V: Default>(forms: &mut Vec<(K, V)>, text: K) -> Result<&mut V, ConfigError> {
+    let index = forms.iter().position(|(known, _)| *known == text).unwrap_or(forms.len());
+    if index == MAX_FORMS {
+        return Err(ConfigError::new(format!(
+            "over {MAX_FORMS} paths differ in the text beside one parameter; write the whole segment as {{name}}"
+        )));
+    }
+    if index == forms.len() {
+        forms.push((text, V::default()));
+    }
+    Ok(&mut forms[index].1)
 }

@@ -7,6 +7,7 @@ use super::peak::Peak;
 use crate::{
     limiter::{Begun, Limiter, Related},
     model::{Diagnostic, Key, Limit, ManualClock, Place, quote},
+    observe::metrics::muted,
     rules::{Counting, Outline, Rules},
 };
 
@@ -62,8 +63,12 @@ impl Replay {
     /// Starts with every counter empty.
     pub fn new(rules: impl Into<Rules>) -> Self {
         let (rules, clock) = (rules.into(), ManualClock::default());
+        if let Some(mistake) = rules.mistake() {
+            tracing::error!("the rule is refused: {mistake}");
+        }
         // An evicted count would hide denials.
-        let limiter = Limiter::builder().clock(clock.clone()).max_memory(u32::MAX as usize).in_memory();
+        let limiter =
+            muted(|| Limiter::builder().clock(clock.clone()).max_memory(u32::MAX as usize).in_memory());
         let tallies = rules
             .outlines()
             .map(|rule| Tally { counting: rule.counting, keys: HashMap::default() })
@@ -90,6 +95,10 @@ impl Replay {
     /// Decides a `request` that came `at` that time, or with the one before it if that was later. Its `status` is for
     /// the limits that count only some. Says whether it would have been admitted.
     pub fn request(&mut self, at: SystemTime, request: &Parts, status: Option<StatusCode>) -> bool {
+        muted(|| self.decide(at, request, status))
+    }
+
+    fn decide(&mut self, at: SystemTime, request: &Parts, status: Option<StatusCode>) -> bool {
         self.clock.set(at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().max(self.clock.now()));
         self.unseen.retain(|name| {
             !request.headers.contains_key(name)
@@ -120,7 +129,7 @@ impl Replay {
                 Ok(_) => {}
                 Err(denied) => {
                     *denials +=
-                        u64::from(denied.violated().any(|usage| usage.limit().name() == charge.limit.name()))
+                        u64::from(denied.violated().any(|usage| usage.charge.counter == charge.counter))
                 }
             }
         }

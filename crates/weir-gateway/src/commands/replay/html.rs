@@ -33,7 +33,7 @@ pub(super) fn page(outcome: &Outcome) -> String {
         let Summary { denied_keys, peaks: [p50, p99, max] } = summary(report);
         let (name, quota, keys) = (escape(report.limit.name()), report.limit.quota(), report.keys.len());
         page += &format!(
-            "<h2>{name}: {quota:#}</h2>\n<p>{} denials, for {denied_keys} of {keys} clients. ",
+            "<h2>{name}: {quota}</h2>\n<p>{} denials, for {denied_keys} of {keys} clients. ",
             report.denied
         );
         page += &format!(

@@ -53,7 +53,9 @@ impl Decider {
         for (matched, counted) in matched.iter().zip(counted) {
             let (rule, counted) = (matched.as_ref().map(|(rule, _)| &**rule), counted?);
             let status = status(rule, &counted);
+            // Room in another quota does not help a key that is blocked.
             let is_quota = (settings.is_quota || rule.is_some_and(|rule| rule.is_quota))
+                && counted.usage.as_ref().is_none_or(|usage| usage.blocked_for().is_none())
                 && (rule.is_none() || counted.usage.is_some());
             quotas += usize::from(is_quota);
             match (status.code, is_quota) {

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use percent_encoding::percent_decode_str;
 use tower_weir::{Key, Limit, Quota};
 
-use super::tree::Node;
+use super::tree::{Node, Rule};
 
 #[derive(Default)]
 pub(crate) struct Domains {
@@ -46,24 +46,30 @@ impl Domains {
 
     /// The counter of the descriptor that has the keys of the limit `name`, and these `values`.
     pub(crate) fn counter(&self, name: &str, values: &[impl AsRef<str>]) -> Result<(Limit, Key), String> {
+        self.find(name, values).map(|(rule, key)| (rule.limit.clone(), key))
+    }
+
+    /// The quota of a stored key, unless that is so long that it was hashed.
+    pub(crate) fn quota_of(&self, name: &str, key: &Key) -> Option<Quota> {
+        self.rule_of(name, key).map(|rule| rule.limit.quota())
+    }
+
+    pub(super) fn rule_of(&self, name: &str, key: &Key) -> Option<&Rule> {
+        let text = key.to_string();
+        let parts = text.trim_matches(['(', ')']).split(',');
+        let values: Vec<_> = parts
+            .map(|part| Some(percent_decode_str(part.strip_prefix("id:")?).decode_utf8_lossy()))
+            .collect::<Option<_>>()?;
+        self.find(name, &values).ok().map(|(rule, _)| rule)
+    }
+
+    fn find(&self, name: &str, values: &[impl AsRef<str>]) -> Result<(&Rule, Key), String> {
         let (domain, keys) =
             self.paths.get(name).and_then(|path| path.parts.split_first()).ok_or("there is no such limit")?;
         if keys.len() != values.len() {
             return Err(format!("limit {name:?} is keyed by {keys:?}; give one value for each, in order"));
         }
         let found = self.trees.get(domain).and_then(|domain| domain.root.find(keys.iter().zip(values)));
-        found
-            .map(|(rule, key)| (rule.limit.clone(), key))
-            .ok_or_else(|| format!("no descriptor of limit {name:?} matches those values"))
-    }
-
-    /// The quota of a stored key, unless that is so long that it was hashed.
-    pub(crate) fn quota_of(&self, name: &str, key: &Key) -> Option<Quota> {
-        let text = key.to_string();
-        let parts = text.trim_matches(['(', ')']).split(',');
-        let values: Vec<_> = parts
-            .map(|part| Some(percent_decode_str(part.strip_prefix("id:")?).decode_utf8_lossy()))
-            .collect::<Option<_>>()?;
-        self.counter(name, &values).ok().map(|(limit, _)| limit.quota())
+        found.ok_or_else(|| format!("no descriptor of limit {name:?} matches those values"))
     }
 }

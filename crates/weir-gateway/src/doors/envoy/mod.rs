@@ -17,7 +17,6 @@ mod unit;
 mod yaml;
 
 pub(crate) use self::{
-    domains::Domains,
     service::Envoy,
-    settings::{Settings, check_keys, files, load_domains},
+    settings::{Settings, check_keys, files},
 };

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use tower_weir::{BoxError, ConfigError, Diagnostic, Level, config::Config, internal};
+use tower_weir::{BoxError, ConfigError, Diagnostic, Key, Level, config::Config, internal};
 
 use super::{
     domains::Domains,
@@ -64,6 +64,10 @@ impl Settings {
             has_calendar_months: switch(config, "use_calendar_month_rate_limit")?,
         })
     }
+    /// Whether `key` is never denied under the limit of this `name`.
+    pub(crate) fn is_in_shadow(&self, name: &str, key: &Key) -> bool {
+        self.is_shadow || self.domains.rule_of(name, key).is_some_and(|rule| rule.is_shadow)
+    }
 }
 
 pub(crate) fn check_keys(config: &Config) -> Result<(), ConfigError> {
@@ -77,7 +81,7 @@ pub(crate) fn files(config: &Config, file: &Path) -> Vec<PathBuf> {
 }
 
 /// Gives `None` if the file has no `[envoy]`.
-pub(crate) fn load_domains(
+fn load_domains(
     config: &Config,
     file: &Path,
     diagnostics: &mut Vec<Diagnostic>,

@@ -1,0 +1,111 @@
+//! Finds a request's key.
+
+use std::{borrow::Cow, time::Duration};
+
+use futures_util::future::BoxFuture;
+use http::{header::AUTHORIZATION, request::Parts};
+
+use super::{
+    authorization,
+    found::Found,
+    host::hosts,
+    incoming::Incoming,
+    key_by::{KeyBy, Kind},
+    lookup::LookupResult,
+    named,
+    route::{MatchedPattern, matched_path, path_before_nesting, plain_parameter},
+};
+use crate::model::Key;
+
+impl KeyBy {
+    pub(crate) async fn run_extractors(&self, request: &mut Parts) {
+        for kind in self.leaves() {
+            if let Kind::Extractor(extractor) = kind {
+                extractor.run(request).await;
+            }
+        }
+    }
+
+    /// The type of an extension that the key needs and the request lacks.
+    pub(crate) fn missing_extension(&self, request: &Parts) -> Option<&'static str> {
+        self.leaves().into_iter().find_map(|kind| match kind {
+            Kind::Extension { type_name, key } if key(request).is_none() => Some(*type_name),
+            _ => None,
+        })
+    }
+
+    /// Starts the async lookups, in the order in which [`find`](Self::find) takes their results.
+    pub(crate) fn start_lookups(
+        &self,
+        parts: &Parts,
+        timeout: Duration,
+    ) -> Vec<BoxFuture<'static, LookupResult<Key>>> {
+        match &self.0 {
+            Kind::Lookup(lookup) => vec![lookup.start(parts, timeout)],
+            Kind::Tuple(all) => all.iter().flat_map(|part| part.start_lookups(parts, timeout)).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// `pattern` is the rule's path pattern that matched.
+    pub(crate) fn find(
+        &self,
+        request: &Incoming<'_>,
+        pattern: Option<&dyn MatchedPattern>,
+        looked_up: &mut std::vec::IntoIter<LookupResult<Key>>,
+    ) -> Found {
+        let parts = request.parts;
+        let lines = |name| named::header(&parts.headers, name).map(|line| line.value);
+        let (id, secret) =
+            (|id: &[u8]| Key::id(String::from_utf8_lossy(id)), |text: &[u8]| Key::secret(text));
+        let owned = |text: String| Some(Cow::Owned(text.into_bytes()));
+        match &self.0 {
+            Kind::Ip => request.ip_key().map_or(Found::NoPeer, Found::Key),
+            Kind::Global => Found::Key(Key::global()),
+            Kind::Host => Found::only(hosts(parts).map(owned), id),
+            Kind::PathParameter(name) => parameter(parts, pattern, name, id),
+            Kind::PathSecret(name) => parameter(parts, pattern, name, secret),
+            Kind::Route => {
+                pattern.map(MatchedPattern::text).or_else(|| matched_path(parts)).map(Key::route).into()
+            }
+            Kind::HeaderId(name) => Found::only(lines(name).map(|line| Some(line.into())), id),
+            Kind::Header(name) => {
+                Found::only(lines(name).map(|line| authorization::header_value(name, line)), secret)
+            }
+            // A line of another scheme has no token, and so conflicts with one that has.
+            Kind::Bearer => {
+                let lines = parts.headers.get_all(AUTHORIZATION).iter();
+                Found::only(lines.map(|line| authorization::bearer(line.as_bytes().trim_ascii())), secret)
+            }
+            Kind::Query(name) => {
+                Found::only(named::query(parts, name).map(|found| owned(found.value.into_owned())), secret)
+            }
+            // Honest browsers do send two cookies of one name, so that is no reason to refuse them.
+            Kind::Cookie(name) => {
+                Found::each(named::cookie(parts, name).filter(|value| !value.is_empty()).map(Key::secret))
+            }
+            Kind::Extension { key, .. } | Kind::Closure(key) => key(parts).into(),
+            Kind::Extractor(extractor) => extractor.find(parts),
+            Kind::Lookup(_) => match looked_up.next() {
+                Some(Ok(key)) => key.into(),
+                Some(Err(error)) => Found::LookupFailed(error),
+                None => Found::Missing,
+            },
+            Kind::Tuple(all) => {
+                Found::tuple(all.iter().map(|part| part.find(request, pattern, looked_up)).collect())
+            }
+        }
+    }
+}
+
+fn parameter(
+    parts: &Parts,
+    pattern: Option<&dyn MatchedPattern>,
+    name: &str,
+    key: fn(&[u8]) -> Key,
+) -> Found {
+    let paths = [parts.uri.path()].into_iter().chain(path_before_nesting(parts));
+    let values =
+        paths.filter_map(|path| Some(pattern?.parameter(name, path))).find(|values| !values.is_empty());
+    Found::each(values.iter().flatten().map(|value| key(plain_parameter(value).as_bytes())))
+}

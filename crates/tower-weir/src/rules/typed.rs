@@ -1,0 +1,98 @@
+//! The keys that a person names, in the rules file or after a command.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::{
+    api::Rules,
+    condition::Condition,
+    route::Route,
+    rule::{Mode, Rule},
+    set::Routed,
+};
+use crate::{
+    extract::ClientIp,
+    model::{ConfigError, Key, Limit, quote},
+};
+
+impl Rule {
+    pub(crate) fn has_tuple_key(&self) -> bool {
+        self.key.is_tuple()
+    }
+
+    /// The keys that plain `values` can stand for: the rule's own, and the address it falls back on. The values may be
+    /// secrets, so no error quotes them.
+    pub(crate) fn read_keys(
+        &self,
+        route: &Route,
+        values: &[&str],
+        client_ip: &ClientIp,
+    ) -> Result<Vec<Key>, ConfigError> {
+        let mut rest = values.iter().copied();
+        let own = self.key.read(&mut rest, client_ip).filter(|_| rest.next().is_none());
+        let fallback = match values {
+            [only] if self.falls_back_on_address() => client_ip.read(only),
+            _ => None,
+        };
+        let is_template = |value: &&str| match &route.paths {
+            Some(paths) => paths.iter().any(|path| path == value.trim()),
+            None => value.trim().starts_with('/'),
+        };
+        let own = own.filter(|_| !self.key.has_route() || values.iter().any(is_template));
+        let keys: Vec<Key> = own.into_iter().chain(fallback).collect();
+        if keys.is_empty() {
+            return Err(ConfigError::new(format!(
+                "limit {} is keyed by {}; give one plain value for each part, in order: one address such as \
+                 203.0.113.7 for ip, one of its paths for route, and nothing for global",
+                quote(self.limit.name()),
+                self.key
+            )));
+        }
+        Ok(keys)
+    }
+}
+
+impl Rules {
+    /// The counters that plain `values` stand for under the rule of this `name`.
+    pub(crate) fn counters(&self, name: &str, values: &[&str]) -> Result<Vec<(Limit, Key)>, ConfigError> {
+        let Routed { rule, route, .. } = &self.0.rules[self.0.index_of(name)?];
+        let keys = rule.read_keys(route, values, self.client_ip())?;
+        Ok(keys.into_iter().map(|key| (rule.limit.for_key(&key, None), key)).collect())
+    }
+
+    /// Why the rule of this `name` sees no request of `key`, which was typed as `values`, if it does not.
+    pub(crate) fn blind_to(&self, name: &str, key: &Key, values: &[&str]) -> Option<String> {
+        let Routed { rule, route, .. } = &self.0.rules[self.0.index_of(name).ok()?];
+        if rule.mode == Mode::Off {
+            return Some("it is off".to_owned());
+        }
+        // An address that was typed says more than the network that it is counted with.
+        let typed = Vec::from_iter(values.iter().filter_map(|value| value.trim().parse::<IpAddr>().ok()));
+        key.networks().find_map(|network| {
+            let exact = typed.iter().map(IpAddr::to_canonical).find(|address| network.contains(address));
+            let client = exact.map_or(network, IpNet::from);
+            let leaves_out = |condition: &&Condition| {
+                matches!(condition, Condition::Clients(networks) if networks.overlapping(client).is_none())
+            };
+            let counted_as = self.client_ip().key(network.network());
+            match route.conditions.iter().find(leaves_out) {
+                _ if rule.can_give(key) && !counted_as.networks().eq([network]) => {
+                    Some(format!("{network} is counted as {counted_as}"))
+                }
+                _ if self.0.exemptions.networks.contains(client) => Some(format!("{client} is exempt")),
+                Some(condition) => Some(format!("it needs {condition}")),
+                None => None,
+            }
+        })
+    }
+
+    /// Whether the rule of this `name` makes keys of the kind of `key`.
+    pub(crate) fn can_give(&self, name: &str, key: &Key) -> bool {
+        self.rule(name).ok().is_none_or(|rule| rule.can_give(key))
+    }
+
+    pub(crate) fn is_in_shadow(&self, name: &str) -> bool {
+        self.rule(name).is_ok_and(|rule| rule.mode == Mode::Shadow)
+    }
+}
