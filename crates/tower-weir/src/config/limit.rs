@@ -139,7 +139,8 @@ fn key(field: Field<'_>) -> Result<KeyBy, ConfigError> {
     if parts.is_empty() {
         return Err(field.error(r#"the list is empty; write "ip", or "global" for one budget"#));
     }
-    Ok(KeyBy::tuple(parts))
+    let key = KeyBy::tuple(parts);
+    field.check(key.check()).map(|()| key)
 }
 
 fn key_part(text: &str) -> Result<KeyBy, ConfigError> {
@@ -171,7 +172,7 @@ fn overrides(
     shape: Shape,
     client_ip: &ClientIp,
 ) -> Result<Rule, ConfigError> {
-    let mut seen = HashSet::new();
+    let (mut seen, paths) = (HashSet::new(), route.path_set());
     for (written, rate) in field.entries()? {
         let text = rate.check(expand(written))?;
         let quota = rate.check(rate.parsed::<Rate>()?.overriding(rule.limit().quota(), shape))?;
@@ -191,7 +192,7 @@ fn overrides(
         }
         // An address can be read as a header's value or as the client at it. The second is taken, as
         // otherwise anybody could claim the override by sending that text.
-        let keys = rate.check(rule.read_keys(route, &values, client_ip))?;
+        let keys = rate.check(rule.read_keys(&paths, &values, client_ip))?;
         if let Some(key) = keys.into_iter().next_back() {
             if !seen.insert(key.clone()) {
                 return Err(rate.error("two entries stand for the same key; remove one"));

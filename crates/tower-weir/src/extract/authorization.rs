@@ -33,7 +33,9 @@ pub(super) fn header_value<'a>(name: &HeaderName, value: &'a [u8]) -> Option<Cow
     let usual = SCHEMES.split(' ').map(str::as_bytes).find(|usual| usual.eq_ignore_ascii_case(scheme));
     let credentials = match usual {
         Some(b"Basic") => basic(credentials)?,
-        Some(b"Bearer") => token(credentials)?,
+        Some(b"Bearer" | b"DPoP" | b"JWT") => token(credentials)?,
+        // This scheme may also have a list of parameters, such as `token="k", user="ann"`.
+        Some(b"Token") if without_padding(credentials).is_some() => token(credentials)?,
         _ => credentials.into(),
     };
     Some([usual.unwrap_or(scheme), &credentials].join(&b' ').into())
@@ -67,7 +69,8 @@ pub(super) fn token(text: &[u8]) -> Option<Cow<'_, [u8]>> {
 
 /// A user and a password in base64. Some services take a bare key here, which is left as it is.
 fn basic(text: &[u8]) -> Option<Cow<'_, [u8]>> {
-    let digits = without_padding(text)?;
+    // Passport reads up to a space, and others read on.
+    let digits = without_padding(text).filter(|digits| !digits.iter().any(u8::is_ascii_whitespace))?;
     let login = |reads_url_safe: bool| {
         let mut login = decode(digits, reads_url_safe);
         // A server that is written in C stops at a NUL.

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, time::Duration};
 
 use futures_util::future::BoxFuture;
-use http::{header::AUTHORIZATION, request::Parts};
+use http::{HeaderName, header::AUTHORIZATION, request::Parts};
 
 use super::{
     authorization,
@@ -13,7 +13,7 @@ use super::{
     key_by::{KeyBy, Kind},
     lookup::LookupResult,
     named,
-    route::{MatchedPattern, matched_path, path_before_nesting, plain_parameter},
+    route::{MatchedPattern, Nesting, matched_path, number_before_format, plain_parameter},
 };
 use crate::model::Key;
 
@@ -55,7 +55,6 @@ impl KeyBy {
         looked_up: &mut std::vec::IntoIter<LookupResult<Key>>,
     ) -> Found {
         let parts = request.parts;
-        let lines = |name| named::header(&parts.headers, name).map(|line| line.value);
         let (id, secret) =
             (|id: &[u8]| Key::id(String::from_utf8_lossy(id)), |text: &[u8]| Key::secret(text));
         let owned = |text: String| Some(Cow::Owned(text.into_bytes()));
@@ -68,10 +67,8 @@ impl KeyBy {
             Kind::Route => {
                 pattern.map(MatchedPattern::text).or_else(|| matched_path(parts)).map(Key::route).into()
             }
-            Kind::HeaderId(name) => Found::only(lines(name).map(|line| Some(line.into())), id),
-            Kind::Header(name) => {
-                Found::only(lines(name).map(|line| authorization::header_value(name, line)), secret)
-            }
+            Kind::HeaderId(name) => header(parts, name, |line| Some(line.into()), id),
+            Kind::Header(name) => header(parts, name, |line| authorization::header_value(name, line), secret),
             // A line of another scheme has no token, and so conflicts with one that has.
             Kind::Bearer => {
                 let lines = parts.headers.get_all(AUTHORIZATION).iter();
@@ -98,14 +95,39 @@ impl KeyBy {
     }
 }
 
+/// A proxy that sets or strips `X-User-Id` lets `X_User_Id` through, so such a name alone must not choose the key.
+#[inline]
+fn header<'a>(
+    parts: &'a Parts,
+    name: &'a HeaderName,
+    read: impl Fn(&'a [u8]) -> Option<Cow<'a, [u8]>>,
+    key: fn(&[u8]) -> Key,
+) -> Found {
+    let mut any_plain = false;
+    let lines = named::header(&parts.headers, name).inspect(|line| any_plain |= line.is_plain);
+    match Found::only(lines.map(|line| read(line.value)), key) {
+        Found::Key(_) if !any_plain && !named::has_odd_separator(name) => Found::Conflict,
+        found => found,
+    }
+}
+
 fn parameter(
     parts: &Parts,
     pattern: Option<&dyn MatchedPattern>,
     name: &str,
     key: fn(&[u8]) -> Key,
 ) -> Found {
-    let paths = [parts.uri.path()].into_iter().chain(path_before_nesting(parts));
-    let values =
-        paths.filter_map(|path| Some(pattern?.parameter(name, path))).find(|values| !values.is_empty());
-    Found::each(values.iter().flatten().map(|value| key(plain_parameter(value).as_bytes())))
+    let Some(pattern) = pattern else { return Found::Missing };
+    let nesting = Nesting::of(parts);
+    let mut paths = [Some(parts.uri.path()), nesting.map(|nesting| nesting.whole_path)];
+    if nesting.is_some_and(|nesting| nesting.is_start_of(pattern.text())) {
+        paths.reverse();
+    }
+    let values = paths
+        .into_iter()
+        .flatten()
+        .map(|path| pattern.parameter(name, path))
+        .find(|values| !values.is_empty());
+    let values = values.iter().flatten().flat_map(|value| [Some(&**value), number_before_format(value)]);
+    Found::each(values.flatten().map(|value| key(plain_parameter(value).as_bytes())))
 }

@@ -39,5 +39,5 @@ pub(crate) use self::{
     lookup::{Lookup, LookupResult},
     networks::Networks,
     peer::NO_PEER,
-    route::{MatchedPattern, path_before_nesting},
+    route::{MatchedPattern, Nesting},
 };

@@ -37,6 +37,11 @@ pub(crate) fn is_same_header(one: &HeaderName, other: &HeaderName) -> bool {
         && (one == other || one.iter().zip(other).all(|(a, b)| a == b || is_separator(a) && is_separator(b)))
 }
 
+/// Whether a header's name has a separator other than the usual hyphen.
+pub(crate) fn has_odd_separator(name: &HeaderName) -> bool {
+    name.as_str().bytes().any(|byte| matches!(byte, b'_' | b'.'))
+}
+
 /// A header's name as it is sent, if it was written as nginx, CGI and Django name their variables.
 pub(crate) fn plain_header(name: &HeaderName) -> String {
     name.as_str().strip_prefix("http_").unwrap_or(name.as_str()).replace('_', "-")
@@ -82,12 +87,22 @@ pub(super) fn cookie<'a>(request: &'a Parts, name: &'a str) -> impl Iterator<Ite
         let pieces = words().nth(1).map(|_| words().map(|word| word.strip_suffix(b",").unwrap_or(word)));
         [pair].into_iter().chain(pieces.into_iter().flatten())
     });
-    readings.filter_map(move |pair| {
+    let values = readings.filter_map(move |pair| {
         let (sent, value) = pair.split_at(pair.iter().position(|&byte| byte == b'=')?);
         let sent = sent.trim_ascii();
         (sent == name.as_bytes() || is_same_name(&Cow::from(percent_decode(sent)), name))
-            .then(|| cookie_value(value[1..].trim_ascii()))
-    })
+            .then(|| value[1..].trim_ascii())
+    });
+    values.flat_map(|value| [Some(value), before_next_word(value)]).flatten().map(cookie_value)
+}
+
+/// The first word of a cookie's value, if the next is another cookie or an attribute.
+fn before_next_word(value: &[u8]) -> Option<&[u8]> {
+    let mut words = value.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+    let (first, next) = (words.next()?, words.next()?);
+    let is_flag =
+        ["httponly", "partitioned", "secure"].iter().any(|flag| next.eq_ignore_ascii_case(flag.as_bytes()));
+    (is_flag || next.contains(&b'=')).then(|| first.strip_suffix(b",").unwrap_or(first))
 }
 
 /// Between quotes, Python reads `\141` and `\a` as `a`.

@@ -20,18 +20,42 @@ pub(super) fn matched_path(parts: &Parts) -> Option<&str> {
     None
 }
 
-/// The path as the client sent it, if a nested router has taken off its start.
-#[cfg_attr(not(feature = "axum"), allow(unused_variables))]
-pub(crate) fn path_before_nesting(parts: &Parts) -> Option<&str> {
-    #[cfg(feature = "axum")]
-    {
-        parts.extensions.get::<axum::extract::NestedPath>()?;
-        let (before, now) = (parts.extensions.get::<axum::extract::OriginalUri>()?.path(), parts.uri.path());
-        // Otherwise the application has changed the path, to ask about another.
-        (before.ends_with(now) || now == "/").then_some(before)
+/// The nested router that has taken off the start of a request's path.
+#[derive(Clone, Copy)]
+pub(crate) struct Nesting<'a> {
+    /// The path as the client sent it.
+    pub(crate) whole_path: &'a str,
+    /// The template that the router is nested at.
+    prefix: &'a str,
+}
+
+impl<'a> Nesting<'a> {
+    #[cfg_attr(not(feature = "axum"), allow(unused_variables))]
+    pub(crate) fn of(parts: &'a Parts) -> Option<Self> {
+        #[cfg(feature = "axum")]
+        {
+            let prefix = parts.extensions.get::<axum::extract::NestedPath>()?.as_str();
+            let (whole_path, path) =
+                (parts.extensions.get::<axum::extract::OriginalUri>()?.path(), parts.uri.path());
+            // Otherwise the application has changed the path, to ask about another.
+            (whole_path.ends_with(path) || path == "/").then_some(Self { whole_path, prefix })
+        }
+        #[cfg(not(feature = "axum"))]
+        None
     }
-    #[cfg(not(feature = "axum"))]
-    None
+
+    /// Whether a `pattern` is written with the router's prefix.
+    pub(crate) fn is_start_of(self, pattern: &str) -> bool {
+        let rest = pattern.strip_prefix(self.prefix.trim_end_matches('/'));
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    }
+}
+
+/// Rails reads `7.json` as 7 in a format.
+pub(super) fn number_before_format(value: &str) -> Option<&str> {
+    let (number, format) = value.split_once('.')?;
+    let is_number = !number.is_empty() && number.bytes().all(|byte| byte.is_ascii_digit());
+    (is_number && format.starts_with(char::is_alphabetic)).then_some(number)
 }
 
 /// A parameter in the form that a typed router gives it: a number without a plus and leading zeros, and a UUID bare.

@@ -8,7 +8,9 @@ use super::{
     handle::Limiter,
     overrides::{Entry, NamedBlock, Override, Overrides},
 };
-use crate::model::{ChangeError, Charge, Charges, ConfigError, Key, Limit, Quota, StoreError, quota};
+use crate::model::{
+    ChangeError, Charge, Charges, ConfigError, Key, Limit, Quota, StoreError, StoreErrorKind, quota,
+};
 
 /// Every instance reads them all after each change.
 const MAX_OVERRIDES: usize = 10_000;
@@ -84,8 +86,13 @@ impl Limiter {
 
     async fn lift_named_block(&self, charge: &Charge) -> Result<(), StoreError> {
         let Some(live) = &self.engine.overrides else { return Ok(()) };
-        // An instance that cannot read them goes by those that it knows, as its requests do.
-        let _ = live.catch_up().await;
+        // An instance that may not read them goes by those that it knows, and a limit in memory needs no Redis.
+        if let Err(error) = live.catch_up().await
+            && error.kind() != StoreErrorKind::Auth
+            && !charge.limit.is_per_instance()
+        {
+            return Err(error);
+        }
         let known = live.snapshot.load().block(charge.limit.name(), &charge.key).cloned();
         match known.filter(|block| block.left(self.clock().wall_ms()) > 0) {
             Some(block) => live.write(Entry::Block(NamedBlock { is_lifted: true, ..block })).await,

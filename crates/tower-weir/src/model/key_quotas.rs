@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use super::{key::Key, quota::Quota};
 
@@ -6,7 +6,7 @@ use super::{key::Key, quota::Quota};
 /// given that limit and a key finds the counter that the key's requests draw on.
 #[derive(Clone, Default)]
 pub(crate) struct KeyQuotas {
-    pub(crate) fixed: HashMap<Key, Quota>,
+    pub(crate) fixed: Arc<HashMap<Key, Quota>>,
     /// The quota of any other key comes from its request.
     pub(crate) is_per_request: bool,
 }

@@ -103,13 +103,24 @@ impl Limit {
     /// The same limit with another quota, such as that of one customer's plan.
     #[must_use]
     pub fn with_quota(&self, quota: Quota) -> Self {
-        let mut limit = Self { terms: self.terms.clone(), key_quotas: None };
+        // A rule's quotas for single keys win over a plan.
+        let keep = |known: &KeyQuotas| Arc::new(KeyQuotas { is_per_request: false, ..known.clone() });
+        Self { key_quotas: self.key_quotas().map(keep), ..self.alone().set_quota(quota) }
+    }
+
+    /// The limit without what a rule has added to it.
+    #[inline]
+    pub(crate) fn alone(&self) -> Self {
+        Self { terms: self.terms.clone(), key_quotas: None }
+    }
+
+    fn set_quota(mut self, quota: Quota) -> Self {
         if quota != self.quota() {
-            let terms = Arc::make_mut(&mut limit.terms);
+            let terms = Arc::make_mut(&mut self.terms);
             terms.quota = quota;
             terms.series = terms.series.with_quota(quota);
         }
-        limit
+        self
     }
 
     /// Overrides the limiter's failure policy.
@@ -210,8 +221,8 @@ impl Limit {
     #[inline]
     pub(crate) fn for_key(&self, key: &Key, chosen: Option<Quota>) -> Self {
         match self.fixed_quota(key).or(chosen) {
-            Some(quota) => self.with_quota(quota),
-            None => Self { terms: self.terms.clone(), key_quotas: None },
+            Some(quota) => self.alone().set_quota(quota),
+            None => self.alone(),
         }
     }
 

@@ -25,10 +25,14 @@ impl Glob {
         let starts = [".*", "^", "~", "(?"].iter().any(|sign| text.starts_with(sign));
         let holds = ["|", "\\", ".+", "/.*", "]+", "]*"].iter().any(|sign| text.contains(sign));
         let is_sql = text.len() > 2 && text.starts_with('%') && text.ends_with('%');
-        // A secret may hold any character.
-        if shown == text && (starts || holds || is_sql || text.ends_with('$')) {
+        // A secret may hold any character, and is unlikely to start so.
+        let is_regex = match shown == text {
+            true => starts || holds || is_sql || text.ends_with('$'),
+            false => text.starts_with(".*") || text.starts_with('^') || text.ends_with(" .*"),
+        };
+        if is_regex {
             let fix = r#"it is no regular expression; write `*` for any text, as in "*bot*", and a limit for each alternative"#;
-            return Err(ConfigError::invalid("pattern", text, fix));
+            return Err(ConfigError::invalid("pattern", shown, fix));
         }
         let builder = WildcardBuilder::from_owned(text.into()).without_one_metasymbol().without_escape();
         let wildcard = builder

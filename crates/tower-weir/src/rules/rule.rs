@@ -194,7 +194,7 @@ impl Rule {
 
     /// Gives one key a quota of its own, which wins over any other.
     pub fn quota_for(mut self, key: Key, quota: Quota) -> Self {
-        self.limit.key_quotas_mut().fixed.insert(key, quota);
+        Arc::make_mut(&mut self.limit.key_quotas_mut().fixed).insert(key, quota);
         self
     }
 
@@ -250,7 +250,7 @@ impl Rule {
 
     /// The keys that have a quota of their own.
     pub(super) fn overrides(&self) -> impl Iterator<Item = (&Key, &Quota)> {
-        self.limit.key_quotas().into_iter().flat_map(|quotas| &quotas.fixed)
+        self.limit.key_quotas().into_iter().flat_map(|quotas| quotas.fixed.iter())
     }
 
     /// The rule's own quota, and those of its overrides.
@@ -283,7 +283,7 @@ impl From<Limit> for Rule {
     fn from(limit: Limit) -> Self {
         Self {
             // The limit may be another rule's, whose quotas for keys stay with that.
-            limit: limit.with_quota(limit.quota()),
+            limit: limit.alone(),
             key: KeyBy::ip(),
             missing_key: MissingKey::Ip,
             mode: Mode::Enforce,

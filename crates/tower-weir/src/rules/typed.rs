@@ -1,6 +1,6 @@
 //! The keys that a person names, in the rules file or after a command.
 
-use std::net::IpAddr;
+use std::{collections::HashSet, net::IpAddr};
 
 use ipnet::IpNet;
 
@@ -25,7 +25,7 @@ impl Rule {
     /// secrets, so no error quotes them.
     pub(crate) fn read_keys(
         &self,
-        route: &Route,
+        paths: &HashSet<&str>,
         values: &[&str],
         client_ip: &ClientIp,
     ) -> Result<Vec<Key>, ConfigError> {
@@ -35,10 +35,8 @@ impl Rule {
             [only] if self.falls_back_on_address() => client_ip.read(only),
             _ => None,
         };
-        let is_template = |value: &&str| match &route.paths {
-            Some(paths) => paths.iter().any(|path| path == value.trim()),
-            None => value.trim().starts_with('/'),
-        };
+        let is_template =
+            |value: &&str| paths.contains(value.trim()) || paths.is_empty() && value.trim().starts_with('/');
         let own = own.filter(|_| !self.key.has_route() || values.iter().any(is_template));
         let keys: Vec<Key> = own.into_iter().chain(fallback).collect();
         if keys.is_empty() {
@@ -53,11 +51,17 @@ impl Rule {
     }
 }
 
+impl Route {
+    pub(crate) fn path_set(&self) -> HashSet<&str> {
+        self.paths.iter().flatten().map(String::as_str).collect()
+    }
+}
+
 impl Rules {
     /// The counters that plain `values` stand for under the rule of this `name`.
     pub(crate) fn counters(&self, name: &str, values: &[&str]) -> Result<Vec<(Limit, Key)>, ConfigError> {
         let Routed { rule, route, .. } = &self.0.rules[self.0.index_of(name)?];
-        let keys = rule.read_keys(route, values, self.client_ip())?;
+        let keys = rule.read_keys(&route.path_set(), values, self.client_ip())?;
         Ok(keys.into_iter().map(|key| (rule.limit.for_key(&key, None), key)).collect())
     }
 

@@ -81,7 +81,8 @@ impl Limiter {
         let start = identity::redis_key_start(store.prefix());
         let pattern = start.chars().flat_map(|c| ['\\', c]).chain(['*']).collect::<String>();
 
-        let charge_of = |limit: &Limit, key: Key| Charge::of(limit.with_quota(quota_of(limit, &key)), key);
+        let charge_of =
+            |limit: &Limit, key: Key| Charge::of(limit.alone().with_quota(quota_of(limit, &key)), key);
         // A key that an operator has blocked may have no counter for the scan to find.
         let mut blocked = HashSet::new();
         for (name, key, _) in self.named_blocks() {

@@ -23,6 +23,12 @@ pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
         target.limiter.reset(limit, key).await?;
         report += &format!("{} ({}) {key}: {result}\n", limit.name().escape_debug(), limit.quota());
     }
+    if let Some(error) = target.unread {
+        return Err(format!(
+            "the usual counter is reset, but a block or an override of the key would stay: {error}"
+        )
+        .into());
+    }
     tokio::time::sleep(if was_blocked { OVERRIDES_ARRIVE } else { DENIALS_END }).await;
     Ok(report)
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tower_weir::{BoxError, ChangeError, Key, Limit, Limiter, StoreErrorKind, Usage, internal};
+use tower_weir::{BoxError, ChangeError, Key, Limit, Limiter, StoreError, StoreErrorKind, Usage, internal};
 
 use super::{catalog::Catalog, note::note};
 use crate::cli::Counter;
@@ -15,6 +15,8 @@ pub(super) struct Target {
     pub(super) limiter: Limiter,
     /// An address gives two if it could be either the key, or a client that sent none.
     pub(super) counters: Vec<(Limit, Key)>,
+    /// Why the live overrides could not be read, though there are some.
+    pub(super) unread: Option<StoreError>,
 }
 
 impl Target {
@@ -34,16 +36,18 @@ impl Target {
             _ => plain(&catalog, &counter.limit, &values)?,
         };
         let limiter = catalog.limiter()?;
+        let mut unread = None;
         match limiter.overrides().await {
             Err(ChangeError::Store(error))
                 if error.kind() == StoreErrorKind::Auth && limiter.ping().await.is_ok() =>
             {
                 note(format_args!("any live override or block of the key is left out: {error}"));
+                unread = Some(error);
             }
             Err(ChangeError::Store(error)) => return Err(error.into()),
             _ => {}
         }
-        Ok(Self { catalog, limiter, counters })
+        Ok(Self { catalog, limiter, counters, unread })
     }
 
     /// The time left of the block that an operator has put on `key`.

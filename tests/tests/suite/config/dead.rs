@@ -30,6 +30,7 @@ fn in_the_file_each_is_refused_with_its_line_and_the_form_to_use() {
         ("[exempt]\npaths = '/health$'", 5, "regular expression"),
         ("when.headers = { user-agent = '.*bot.*' }", 4, "\"*bot*\""),
         ("when.headers = { user-agent = 'curl|wget' }", 4, "each alternative"),
+        ("when.headers = { cookie = '.*beta=1.*' }", 4, "no regular expression"),
         ("when.query = { q = '%bot%' }", 4, "\"*bot*\""),
         ("when.query = { 'a=b' = '*' }", 4, "one name alone"),
         ("when.headers = { HTTP_USER_AGENT = '*' }", 4, "write user-agent"),

@@ -1,7 +1,7 @@
 //! Paths that a server gives to a pattern's handler, though the pattern does not name them.
 
 use axum::{Router, routing::get};
-use tower_weir::{KeyBy, Route, Rules};
+use tower_weir::{KeyBy, MissingKey, Route, Rules};
 
 use super::{Bench, in_memory, rule, statuses};
 
@@ -36,4 +36,19 @@ async fn inside_a_nested_router_a_pattern_may_have_the_prefix_or_not() {
         let app = Router::new().nest("/api", inner);
         assert_eq!(statuses(&app, &lines, &[]).await, [200, 429, 200, 200, 429], "{prefix}");
     }
+}
+
+#[tokio::test]
+async fn a_parameter_is_found_in_them_too() {
+    let by = |name: &str| rule("api", 1).key(KeyBy::path_parameter(name)).missing_key(MissingKey::Reject);
+    let app = |pattern: &str, name| in_memory(Rules::builder().route(pattern, by(name)).build().unwrap());
+    let lines = ["/rooms/a/messages", "POST /rooms/a/messages.json"];
+    assert_eq!(statuses(&app("/rooms/{room}/messages", "room"), &lines, &[]).await, [200, 429]);
+    assert_eq!(statuses(&app("/api/{*rest}", "rest"), &["/api", "/api/"], &[]).await, [200, 429]);
+
+    let rules = Rules::builder().route("/{tenant}/{*rest}", by("tenant")).exempt_paths(["/{language}/about"]);
+    let bench = Bench::new();
+    let inner = Router::new().route("/{*all}", get("")).layer(bench.layer(rules.build().unwrap()));
+    let lines = ["/acme/rooms/1", "/other/rooms/1", "/acme/users/1", "/acme/about"];
+    assert_eq!(statuses(&Router::new().nest("/{tenant}", inner), &lines, &[]).await, [200, 200, 429, 429]);
 }

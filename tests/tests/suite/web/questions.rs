@@ -129,7 +129,7 @@ async fn a_rules_limit_names_the_keys_real_counter_or_says_how_to() {
     says(limiter.block(limit, &bob, ms(1000)).await, &fix);
     says(limiter.refund([Charge::new(limit, &bob)]).await, &fix);
     assert_eq!(limiter.peek(limit, &ann).await.unwrap().used(), 2);
-    limiter.reset(limit, &ann).await.unwrap();
+    limiter.reset(&limit.with_quota(plan), &ann).await.unwrap();
     limiter.reset(&limit.with_quota(plan), &bob).await.unwrap();
     assert_eq!([budget("ann").await, budget("bob").await], [2, 3]);
 }

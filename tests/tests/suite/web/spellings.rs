@@ -47,6 +47,7 @@ async fn cookies() {
         "/a | cookie: s_id=\"\\141\"",
         "/a | cookie: s_id=x; b=1 s_id=a",
         "/a | cookie: s_id=a, b=1",
+        "/a | cookie: s_id= a  Secure",
     ];
     let refused = ["/a | cookie: s_id=1; s_id=2; s_id=3; s_id=4; s_id=a"];
     holds(KeyBy::cookie("s_id"), "/a | cookie: b=1; s_id=a", Key::secret("a"), &same, &refused).await;
@@ -89,11 +90,12 @@ async fn basic_credentials() {
         "Basic YW5uOnB3MQ",
         "basic  YW5uOnB3MR==",
         "Basic YW5uOnB3MQ=====",
-        "Basic YW5u OnB3*MQ==",
+        "Basic YW5uOnB3*MQ==",
         "Basic YW5u-OnB3MQ==",
         "Basic YW5uOnB3MQB4",
     ]);
-    let refused = with(&["Basic YW5uOnB3MQ==0", "Basic YW5uOnB3MQ==1", "Basic YW=5uOnB3MQ=="]);
+    let refused =
+        with(&["Basic YW5uOnB3MQ==0", "Basic YW5uOnB3MQ==1", "Basic YW=5uOnB3MQ==", "Basic YW5uOnB3MQ eHl6"]);
     let [same, refused] = [&same, &refused].map(|all| Vec::from_iter(all.iter().map(String::as_str)));
     let (usual, key) = ("/a | authorization: Basic YW5uOnB3MQ==", Key::secret("Basic YW5uOnB3MQ=="));
     holds(header("authorization"), usual, key, &same, &refused).await;
@@ -115,12 +117,15 @@ async fn bearer_tokens() {
     let usual = "/a | authorization: Bearer eyJh.eyJz.c2lnMQ";
     holds(KeyBy::bearer(), usual, Key::secret("eyJh.eyJz.c2lnMQ"), &same, &refused).await;
     holds(header("authorization"), usual, Key::secret("Bearer eyJh.eyJz.c2lnMQ"), &same, &refused).await;
+    let (same, refused) = (["/a | authorization: token k"], ["/a | authorization: Token k,1"]);
+    holds(header("authorization"), "/a | authorization: Token k", Key::secret("Token k"), &same, &refused)
+        .await;
 }
 
 #[tokio::test]
 async fn headers_and_hosts() {
     let (same, refused) =
-        (["/a | X_Api_Key: k", "/a | x.api-key: k "], ["/a | x-api-key: junk | x_api_key: k"]);
+        (["/a | X_Api_Key: k | x-api-key: k "], ["/a | x-api-key: junk | x_api_key: k", "/a | x.api.key: k"]);
     holds(header("x-api-key"), "/a | x-api-key: k", Key::secret("k"), &same, &refused).await;
     let (same, refused) =
         (["/a | host: A.example.:80", "http://a.example/a"], ["http://junk/a | host: a.example"]);
@@ -144,7 +149,7 @@ async fn query_parameters() {
 
 #[tokio::test]
 async fn path_parameters() {
-    let same = ["/007", "/+7", "/%2B07/x", "/7;v=1", "/7/../junk/x", "/junk/../7"];
+    let same = ["/007", "/+7", "/%2B07/x", "/7;v=1", "/7/../junk/x", "/junk/../7", "/7.json"];
     holds(KeyBy::path_parameter("room"), "/7", Key::id(7), &same, &[]).await;
     let uuid = "67e55044-10b1-426f-9247-bb680e5fe0c8";
     let same = [format!("/urn:uuid:{uuid}"), format!("/%7B{}%7D", uuid.to_uppercase())];

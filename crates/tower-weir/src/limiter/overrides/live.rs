@@ -97,10 +97,14 @@ impl Overrides {
         };
         let lost = Vec::from_iter(known.blocks().filter(is_lost).cloned().map(Entry::Block));
         for block in &lost {
-            stored.put_back(&remote.store, block).await?;
+            // It goes on holding here, and is tried again at the next change.
+            if let Err(error) = stored.put_back(&remote.store, block).await {
+                tracing::warn!(%error, "Redis has lost some blocks, and they cannot be put back");
+                break;
+            }
         }
         if !lost.is_empty() {
-            snapshot = stored.read(&remote.store).await?;
+            snapshot = Snapshot::new(snapshot.version.clone(), snapshot.entries().cloned().chain(lost));
         }
         self.note(&snapshot);
         self.snapshot.store(Arc::new(snapshot));

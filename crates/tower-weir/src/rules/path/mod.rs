@@ -7,14 +7,14 @@ mod normal;
 mod pattern;
 mod trie;
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use http::{Method, request::Parts};
 use smallvec::SmallVec;
 
 pub(crate) use self::pattern::Pattern;
-use self::trie::Trie;
-use crate::{extract::path_before_nesting, model::ConfigError};
+use self::{pattern::Segment, trie::Trie};
+use crate::{extract::Nesting, model::ConfigError};
 
 /// Each can take a kilobyte.
 const MAX_SEGMENTS: usize = 200_000;
@@ -26,6 +26,8 @@ pub(super) struct Paths {
     normal: Trie,
     /// An owner's patterns are added together.
     patterns: Vec<Owned>,
+    /// The patterns of the latest owner.
+    shapes: HashSet<Vec<Segment>>,
     segments: usize,
 }
 
@@ -63,6 +65,13 @@ impl Paths {
             return Err(ConfigError::new(format!(
                 "the paths have over {MAX_SEGMENTS} segments in all; join some with {{name}} or {{*rest}}"
             )));
+        }
+        if self.patterns.last().is_some_and(|last| last.owner != owner) {
+            self.shapes = HashSet::new();
+        }
+        // Each that is the same as an earlier one would only slow every search.
+        if !self.shapes.insert(pattern.as_sent.clone()) {
+            return Ok(());
         }
         let (pattern, id) = (Arc::new(pattern), self.patterns.len());
         self.as_sent.insert(&pattern.as_sent, id)?;
@@ -103,8 +112,14 @@ impl Paths {
             return SmallVec::new();
         }
         let mut hits = self.find_path(request.uri.path(), Some(&request.method));
-        if let Some(path) = path_before_nesting(request) {
-            hits.extend(self.find_path(path, Some(&request.method)));
+        if let Some(nesting) = Nesting::of(request) {
+            // A pattern that matches the prefix only by chance, as `/{language}/about` can, lifts no limit.
+            hits.extend(self.find_path(nesting.whole_path, Some(&request.method)).into_iter().map(|hit| {
+                Hit {
+                    in_every_reading: hit.in_every_reading && nesting.is_start_of(self.text(hit.pattern)),
+                    ..hit
+                }
+            }));
             hits.sort_by_key(|hit| (hit.owner, !hit.in_every_reading));
             hits.dedup_by_key(|hit| hit.owner);
         }

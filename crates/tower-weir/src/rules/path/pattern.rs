@@ -1,5 +1,7 @@
 //! axum's path syntax.
 
+use http::Method;
+
 use super::normal;
 use crate::{extract::MatchedPattern, model::ConfigError};
 
@@ -18,7 +20,7 @@ pub(crate) struct Pattern {
     pub(super) normal: Vec<Segment>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Segment {
     Literal(String),
     /// Any text between a prefix and a suffix.
@@ -79,7 +81,16 @@ impl MatchedPattern for Pattern {
         let readings = normal::readings(path);
         let as_sent = value(&self.as_sent, &normal::as_sent(path)).map(|value| normal::decode(&value));
         let mut values = readings.iter().filter_map(|reading| value(&self.normal, reading)).chain(as_sent);
-        let Some(first) = values.next() else { return Vec::new() };
+        let Some(first) = values.next() else {
+            // The path is only near the pattern: it has a format's suffix, or stops before the rest.
+            let near = readings.iter().flat_map(|reading| {
+                [
+                    normal::without_format(reading, &Method::POST).map(str::to_owned),
+                    Some(format!("{}/", reading.trim_end_matches('/'))),
+                ]
+            });
+            return Vec::from_iter(near.flatten().find_map(|path| value(&self.normal, &path)));
+        };
         // A value that only adds to the first, as `a;b` and `a/b` do to `a`, cannot escape the first one's budget.
         let is_another = |other: &String| {
             *other != first && {
