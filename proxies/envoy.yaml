@@ -1,4 +1,4 @@
-# Envoy asks Weir about each request, through ext_authz. Run it with `envoy -c envoy.yaml`.
+# Envoy asks Weir about each request, through ext_authz. Run it with `envoy -c envoy.yaml`, in 1.31 or later.
 # If Weir is away, requests pass without a limit.
 # So do those that Weir answers with 503, unless you set failure_mode_allow to false.
 
@@ -23,13 +23,17 @@ static_resources:
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ext_authz.v3.ExtAuthz
                       failure_mode_allow: true
-                      # Add every header that your keys and conditions read.
-                      allowed_headers: { patterns: [{ exact: x-forwarded-for }] }
+                      # Otherwise Envoy joins the values of a header that is sent twice, and they make a new key.
+                      encode_raw_headers: true
+                      # Keys, conditions and method overrides can be in any header.
+                      allowed_headers: { patterns: [{ safe_regex: { regex: ".*" } }] }
+                      disallowed_headers: { patterns: [{ exact: connection }, { exact: expect }, { exact: upgrade }] }
                       http_service:
+                        # Weir holds a request back for 4 s at most.
                         server_uri: { uri: weir, cluster: weir, timeout: 5s }
                         path_prefix: /envoy
                         authorization_response:
-                          allowed_client_headers_on_success: { patterns: [{ prefix: ratelimit }] }
+                          allowed_client_headers_on_success: { patterns: [{ prefix: ratelimit }, { prefix: x-ratelimit }] }
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router

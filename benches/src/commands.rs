@@ -59,6 +59,20 @@ pub fn replay() {
         let peak = quantile(&mut runs.each_ref().map(|run| run.1), 0.5);
         println!("| {format} | {} | {} | {peak:.1} |", grouped(lines.into()), grouped(rate));
     }
+    replay_long_lines(folder.path());
+}
+
+/// Lines with URLs of 60 kB, more of them than are ever held to be sorted.
+fn replay_long_lines(folder: &Path) {
+    let line = format!(
+        "192.0.2.1 - - [10/Oct/2025:00:00:00 +0000] \"GET /{} HTTP/1.1\" 200 512\n",
+        "a".repeat(60_000)
+    );
+    let mut log = File::create(folder.join("log")).unwrap();
+    (0..33_000).for_each(|_| log.write_all(line.as_bytes()).unwrap());
+    let (seconds, peak, output) = watch(folder, &["replay", "weir.toml", "log"]);
+    assert!(output.starts_with("33000 requests"), "{output}");
+    println!("| combined, URLs of 60 kB, once | 33,000 | {} | {peak:.1} |", grouped(33_000.0 / seconds));
 }
 
 pub async fn top() {

@@ -5,6 +5,10 @@
 
 #[path = "../../crates/weir-gateway/src/commands/replay/combined.rs"]
 mod combined;
+#[path = "../../crates/weir-gateway/src/commands/replay/collector.rs"]
+mod collector;
+#[path = "../../crates/weir-gateway/src/commands/replay/envoy.rs"]
+mod envoy;
 #[path = "../../crates/weir-gateway/src/commands/replay/json.rs"]
 mod json;
 #[path = "../../crates/weir-gateway/src/commands/replay/line.rs"]

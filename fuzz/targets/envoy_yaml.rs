@@ -9,6 +9,10 @@ mod domains;
 mod fields;
 #[path = "../../crates/weir-gateway/src/doors/envoy/file.rs"]
 mod file;
+#[path = "../../crates/weir-gateway/src/doors/envoy/key.rs"]
+mod key;
+#[path = "../../crates/weir-gateway/src/doors/envoy/manifest.rs"]
+mod manifest;
 #[path = "../../crates/weir-gateway/src/doors/envoy/tree.rs"]
 mod tree;
 #[path = "../../crates/weir-gateway/src/doors/envoy/unit.rs"]

@@ -1,10 +1,13 @@
 //! What only the gateway needs. It is released together with this crate, so any of this may change in any version.
 
 use std::{
+    collections::HashMap,
     fmt::Display,
     net::IpAddr,
     time::{Duration, SystemTime},
 };
+
+use http::HeaderName;
 
 pub use crate::{
     config::rules::Need, extract::named::names_a_credential, model::quota::duration as parse_duration,
@@ -12,12 +15,16 @@ pub use crate::{
 };
 use crate::{
     config::{Config, StoreReport},
-    extract::ClientIp,
+    extract::{ClientIp, KNOWN_HEADERS},
+    layer::RateLimitLayer,
     limiter::Limiter,
     model::{
-        Algorithm, ChangeError, ConfigError, Diagnostic, Key, LATEST_MS, Level, Limit, Place, Quota, words,
+        Algorithm, ChangeError, ConfigError, Diagnostic, Key, LATEST_MS, Level, Limit, Place, Quota,
+        StoreError, words,
     },
+    observe::Reason,
     rules::Rules,
+    tools::scan::Scan,
 };
 
 /// One of the gateway's keys, such as `listen` or `envoy.rules`, expanded and then read by `parse`. An error has the
@@ -60,9 +67,27 @@ pub fn needs_new_limiter(config: &Config, running: &Config) -> bool {
     !config.store.is_same_but_for_logins(&running.store)
 }
 
-/// The first limit that has this `need`, as its file, line and name.
-pub fn first_that_needs(config: &Config, need: Need) -> Option<&str> {
-    config.needs.iter().find(|(known, _)| *known == need).map(|(_, limit)| limit.as_str())
+/// The limits that have a need that `is_wanted`, each as its file, line and name.
+pub fn needing(config: &Config, is_wanted: impl Fn(Need) -> bool) -> impl Iterator<Item = &str> {
+    config.needs.iter().filter(move |(need, _)| is_wanted(*need)).map(|(_, limit)| limit.as_str())
+}
+
+/// The `layer` for a proxy that only asks. Every status counts, and no request is held for longer than `patience`.
+pub fn for_questions(layer: &RateLimitLayer, patience: Duration) -> RateLimitLayer {
+    layer.for_questions(patience)
+}
+
+/// The headers in which proxies usually name the client.
+pub const FORWARDING_HEADERS: [&str; 9] = KNOWN_HEADERS;
+
+/// The header in which the rules' own proxies do.
+pub fn client_ip_header(rules: &Rules) -> &HeaderName {
+    rules.client_ip().header_name()
+}
+
+/// The headers that the rules read.
+pub fn headers_read(rules: &Rules) -> Vec<HeaderName> {
+    rules.headers_read()
 }
 
 /// Each rule's limit, in order.
@@ -148,14 +173,14 @@ pub fn give_up(limiter: &crate::Limiter) {
     limiter.give_up();
 }
 
-/// Denies `key` for `time` under every quota that the limit of this `name` has or gets, until it is reset.
+/// Denies `key` for `time` under every quota that a limit of this name has or gets, until it is reset.
 pub async fn block_by_name(
     limiter: &Limiter,
-    name: &str,
+    limit: &Limit,
     key: &Key,
     time: Duration,
 ) -> Result<(), ChangeError> {
-    limiter.block_by_name(name, key, time).await
+    limiter.block_by_name(limit, key, time).await
 }
 
 /// Those blocks as the limiter last read them: each one's limit, key and time left.
@@ -166,4 +191,26 @@ pub fn named_blocks(limiter: &Limiter) -> Vec<(String, Key, Duration)> {
 /// Whether a key keeps its usage when it goes from one of these quotas to the other.
 pub fn share_counts(one: Quota, other: Quota) -> bool {
     one.tag() == other.tag()
+}
+
+/// Counts and reports a request of Envoy's that passes, because no file has its domain.
+pub fn unknown_domain(limiter: &Limiter, detail: impl Display) {
+    limiter.problems().uncounted(Reason::UnknownDomain, detail);
+}
+
+/// The counters in Redis whose key `is_wanted` under one of the `limits`, each with the index of its limit.
+pub async fn stored_keys(
+    limiter: &Limiter,
+    limits: &[Limit],
+    is_wanted: impl Fn(&Limit, &Key) -> bool,
+) -> Result<Vec<(usize, Key)>, StoreError> {
+    let Some(store) = limiter.redis_store() else { return Ok(Vec::new()) };
+    let places: HashMap<&str, usize> =
+        limits.iter().map(|limit| limit.series().stored_name()).zip(0..).collect();
+    let (mut scan, mut found) = (Scan::start(store).await?, Vec::new());
+    while let Some(page) = scan.next_page().await? {
+        let ours = page.into_iter().filter_map(|stored| Some((*places.get(stored.limit())?, stored.key)));
+        found.extend(ours.filter(|(place, key)| is_wanted(&limits[*place], key)));
+    }
+    Ok(found)
 }

@@ -105,7 +105,7 @@ pub(crate) enum Command {
     Replay {
         /// The rules file
         file: PathBuf,
-        /// Logs of nginx, Apache, Caddy, Traefik or Envoy, plain or gzipped; - or none for standard input
+        /// Logs of nginx, Apache, Caddy, Traefik or Envoy, bare or collected, plain or gzipped; - or none for standard input
         logs: Vec<PathBuf>,
         /// Print JSON
         #[arg(long)]

@@ -1,6 +1,7 @@
 //! `weir`: a rate-limiting reverse proxy, and a source of decisions for other proxies. It is
 //! built on `tower-weir`.
 
+mod capacity;
 mod cli;
 mod commands;
 mod doors;

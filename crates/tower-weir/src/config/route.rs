@@ -38,7 +38,7 @@ fn method(text: &str) -> Result<Method, ConfigError> {
     let name = text.trim().to_ascii_uppercase();
     let slip = |common: &&str| name.len() < 16 && strsim::damerau_levenshtein(&name, common) == 1;
     let is_word = name.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-')
-        && !["ANY", "ALL"].contains(&&*name);
+        && !["ANY", "ALL", "READ", "WRITE"].contains(&&*name);
     match name.parse() {
         Ok(method) if is_word && !COMMON.iter().any(slip) => Ok(method),
         _ => Err(words::unknown("method", text, COMMON.into_iter())),

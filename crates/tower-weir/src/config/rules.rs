@@ -1,5 +1,7 @@
 //! The sections that make up [`Rules`].
 
+use std::time::Duration;
+
 use super::{
     document::{Field, Table, header_name},
     limit,
@@ -20,6 +22,8 @@ pub enum Need {
     End,
     /// It is keyed by the route, and has no paths of its own.
     Router,
+    /// It can hold a request back for so long.
+    Time(Duration),
 }
 
 pub(super) struct Read {
@@ -65,10 +69,12 @@ pub(super) fn read(top: &Table<'_>) -> Result<Read, ConfigError> {
     }
     let mut needs = Vec::new();
     for (rule, table) in rules.outlines().zip(&tables).filter(|(rule, _)| !rule.is_off) {
+        let time = rule.max_wait + rule.delay;
         let all = [
             (rule.counting.is_some(), Need::Status, "count_statuses"),
             (rule.has_slots, Need::End, "rate"),
             (rule.needs_router, Need::Router, "key"),
+            (!time.is_zero(), Need::Time(time), if rule.max_wait.is_zero() { "rate" } else { "max_wait" }),
         ];
         for (_, need, key) in all.into_iter().filter(|(has_it, ..)| *has_it) {
             needs.push((need, format!("{}: limit {}", table.location_of(key), quote(rule.limit.name()))));

@@ -44,12 +44,13 @@ pub(crate) fn has_odd_separator(name: &HeaderName) -> bool {
 
 /// A header's name as it is sent, if it was written as nginx, CGI and Django name their variables.
 pub(crate) fn plain_header(name: &HeaderName) -> String {
-    name.as_str().strip_prefix("http_").unwrap_or(name.as_str()).replace('_', "-")
+    let name = name.as_str().trim_start_matches('$');
+    name.strip_prefix("http_").unwrap_or(name).replace('_', "-")
 }
 
 /// Fails for the name of such a variable.
 pub(crate) fn check_header(name: &HeaderName) -> Result<(), ConfigError> {
-    if name.as_str().starts_with("http_") {
+    if name.as_str().starts_with("http_") || name.as_str().starts_with('$') {
         let plain = plain_header(name);
         return Err(ConfigError::new(format!("no client sends a header named {name}; write {plain}")));
     }
@@ -58,10 +59,19 @@ pub(crate) fn check_header(name: &HeaderName) -> Result<(), ConfigError> {
 
 /// Fails for a name that no query parameter or cookie has, such as a list or a whole pair.
 pub(crate) fn check_name(name: &str) -> Result<(), ConfigError> {
-    if name.is_empty() || name.contains(['=', '&', '?', ';', ',']) {
-        return Err(ConfigError::invalid("name", name, r#"write one name alone, such as "api_key""#));
+    if name.is_empty() || name.contains(['=', '&', '?', ';', ',']) || is_encoded(name) {
+        return Err(ConfigError::invalid(
+            "name",
+            name,
+            r#"write one name alone, not percent-encoded, such as "api_key""#,
+        ));
     }
     Ok(())
+}
+
+/// Whether a text has a percent-escape in it. Requests are decoded before they are compared with one.
+pub(crate) fn is_encoded(text: &str) -> bool {
+    percent_decode(text.as_bytes()).ne(text.bytes())
 }
 
 /// The decoded values of a query parameter. Older Go, Python and Rack also end one at a semicolon.
@@ -135,24 +145,9 @@ fn is_same_name(sent: &[u8], name: &str) -> bool {
 
 /// Whether a header, a parameter or a descriptor of this name usually holds a credential.
 pub fn names_a_credential(name: &str) -> bool {
-    const ENDINGS: [&str; 16] = [
-        "accesskey",
-        "apikey",
-        "auth",
-        "authorization",
-        "bearer",
-        "cookie",
-        "credential",
-        "credentials",
-        "jwt",
-        "passwd",
-        "password",
-        "secret",
-        "secretkey",
-        "session",
-        "sessionid",
-        "token",
-    ];
+    const ENDINGS: &str = "auth authorization bearer cookie credential credentials jwt passwd password secret session sessionid token";
+    const KEYS: &str = "access api app auth client functions license master private secret subscription";
     let letters = name.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "");
-    ENDINGS.iter().any(|ending| letters.ends_with(ending))
+    let (words, start) = letters.strip_suffix("key").map_or((ENDINGS, &*letters), |start| (KEYS, start));
+    words.split(' ').any(|word| start.ends_with(word))
 }

@@ -9,6 +9,7 @@ use super::{
     client_ip::ClientIp,
     host::plain_host,
     key_by::{KeyBy, Kind},
+    named::is_encoded,
     route::plain_parameter,
 };
 use crate::model::Key;
@@ -21,7 +22,7 @@ impl KeyBy {
         Some(match &self.0 {
             Kind::Ip => client_ip.read(next()?)?,
             Kind::Global => Key::global(),
-            Kind::Host => Key::id(plain_host(next()?)),
+            Kind::Host => Key::id(plain_host(next().filter(|host| !host.contains('/'))?)),
             Kind::PathParameter(_) => Key::id(parameter(next()?)),
             Kind::PathSecret(_) => Key::secret(parameter(next()?)),
             Kind::HeaderId(_) => Key::id(next()?),
@@ -39,6 +40,10 @@ impl KeyBy {
                 Key::tuple(all.iter().map(|by| by.read(values, client_ip)).collect::<Option<Vec<_>>>()?)
             }
         })
+    }
+
+    pub(crate) fn is_host(&self) -> bool {
+        matches!(self.0, Kind::Host)
     }
 
     pub(crate) fn is_tuple(&self) -> bool {
@@ -65,6 +70,8 @@ impl ClientIp {
             Some("a pattern")
         } else if value.parse::<IpNet>().is_ok() && self.read(value).is_none() {
             Some("a network")
+        } else if is_encoded(value) {
+            Some("percent-encoded text")
         } else {
             None
         }

@@ -1,5 +1,7 @@
 //! The one step between the rules and the limiter: it starts the shadow charges, and has the rest decided.
 
+use std::time::Duration;
+
 use futures_util::future::BoxFuture;
 use http::request::Parts;
 
@@ -41,7 +43,7 @@ pub(super) enum Progress {
 }
 
 /// For rules that have nothing to wait for.
-pub(super) fn admit(limiter: &Limiter, rules: &Rules, head: &Parts) -> Progress {
+pub(super) fn admit(limiter: &Limiter, rules: &Rules, head: &Parts, patience: Option<Duration>) -> Progress {
     if rules.is_empty() {
         if let Some(mistake) = rules.mistake() {
             return Progress::Decided(Err(Rejection::misuse(mistake.clone())));
@@ -49,8 +51,13 @@ pub(super) fn admit(limiter: &Limiter, rules: &Rules, head: &Parts) -> Progress 
         limiter.problems().uncounted(Reason::NoLimits, "the layer has no rules; add a limit");
     }
     let (begun, rest) = match rules.select_now(head) {
-        Ok(Selected::One(charge)) => (limiter.decide_one(charge, related(Vec::new(), head)), Rest::default()),
-        Ok(Selected::Any(selection)) => begin(limiter, *selection, head),
+        Ok(Selected::One(charge)) if patience.is_none() => {
+            (limiter.decide_one(charge, related(Vec::new(), head)), Rest::default())
+        }
+        Ok(Selected::One(charge)) => {
+            begin(limiter, Selection { charges: [charge].into(), ..Selection::default() }, head, patience)
+        }
+        Ok(Selected::Any(selection)) => begin(limiter, *selection, head, patience),
         Err(error) => return Progress::Decided(Err(error.into())),
     };
     match begun {
@@ -62,17 +69,21 @@ pub(super) fn admit(limiter: &Limiter, rules: &Rules, head: &Parts) -> Progress 
 /// For rules with extractors or lookups. The request's head comes back with the verdict.
 pub(super) async fn look_up_and_admit(limiter: Limiter, rules: Rules, mut head: Parts) -> (Parts, Verdict) {
     let (begun, rest) = match rules.select(&mut head, Occasion::Traffic, limiter.default_policy()).await {
-        Ok(selection) => begin(&limiter, selection, &head),
+        Ok(selection) => begin(&limiter, selection, &head, None),
         Err(error) => return (head, Err(error.into())),
     };
     (head, rest.verdict(begun.finish().await))
 }
 
-fn begin(limiter: &Limiter, selection: Selection, head: &Parts) -> (Begun, Rest) {
-    let Selection { charges, shadows, counting, max_waits, refusal } = selection;
+fn begin(limiter: &Limiter, selection: Selection, head: &Parts, patience: Option<Duration>) -> (Begun, Rest) {
+    let Selection { charges, shadows, mut counting, mut max_waits, refusal } = selection;
     let shadows = shadows.into_iter().map(|(limit, charges)| limiter.shadow(limit, charges));
     let related = related(shadows.collect(), head);
-    let attempt = limiter.attempt(charges);
+    let mut attempt = limiter.attempt(charges);
+    if let Some(patience) = patience {
+        counting.clear();
+        attempt.hold_at_most(patience, &mut max_waits);
+    }
     let begun = if max_waits.is_empty() {
         attempt.decide(related)
     } else {

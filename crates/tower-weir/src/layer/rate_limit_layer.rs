@@ -46,7 +46,7 @@ impl RateLimitLayer {
         rules: impl Into<Rules>, // Give `Rule::new(..)`, `Rule::from(limit)`, or `Rules::builder()...build()?`.
     ) -> Self {
         let rules = Arc::new(ArcSwap::from_pointee(adopt(&limiter, rules.into())));
-        Self { shared: Arc::new(Shared { limiter, rules, hooks: None }) }
+        Self { shared: Arc::new(Shared { limiter, rules, hooks: None, patience: None }) }
     }
 
     /// Replaces every response that the layer makes, and that to a bare [`Denied`] from a handler.
@@ -157,6 +157,12 @@ impl RateLimitLayer {
         }
         let old = self.shared.rules.swap(Arc::new(rules.clone()));
         rules.warn_of_fresh_starts(&old);
+    }
+
+    /// The same layer for a proxy that only asks. Every status counts, and no request is held for longer than `patience`.
+    #[cfg(feature = "toml")]
+    pub(crate) fn for_questions(&self, patience: std::time::Duration) -> Self {
+        Self { shared: Arc::new(Shared { patience: Some(patience), ..Shared::clone(&self.shared) }) }
     }
 
     fn sound_rules(&self) -> Result<Arc<Rules>, Rejection> {

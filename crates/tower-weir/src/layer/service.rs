@@ -2,6 +2,7 @@ use std::{
     fmt,
     sync::Arc,
     task::{Context, Poll},
+    time::Duration,
 };
 
 use arc_swap::ArcSwap;
@@ -25,6 +26,8 @@ pub(super) struct Shared {
     pub(super) limiter: Limiter,
     pub(super) rules: Arc<ArcSwap<Rules>>,
     pub(super) hooks: Option<Arc<Hooks>>,
+    /// Set if a proxy only asks about each request: it waits so long at most, and the response is never seen.
+    pub(super) patience: Option<Duration>,
 }
 
 /// The service that [`RateLimitLayer`](crate::RateLimitLayer) makes.
@@ -71,7 +74,7 @@ where
             let state = State::LookingUp { verdict, inner: take(&mut self.inner), body };
             return ResponseFuture::new(state, responder);
         }
-        let state = match admit(limiter, &rules, &head) {
+        let state = match admit(limiter, &rules, &head, self.shared.patience) {
             Progress::Decided(Ok(pass)) if pass.allowed.delay().is_zero() => {
                 responder.remember(&head);
                 State::calling(&mut self.inner, Request::from_parts(head, body), pass)

@@ -240,6 +240,11 @@ impl Limiter {
         shadow
     }
 
+    /// Runs `work` up to its first wait here, and the rest in the background.
+    pub(crate) fn start(&self, work: impl Future<Output = ()> + Send + 'static) {
+        outbox::start(work, || self.redis_store()?.runtime());
+    }
+
     pub(crate) fn names(&self) -> &Names {
         &self.engine.names
     }

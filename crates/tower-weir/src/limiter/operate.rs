@@ -54,23 +54,35 @@ impl Limiter {
         Ok(())
     }
 
-    /// Denies `key` for `time` under every quota that the limit of this `name` has or gets. Of two blocks the longer wins.
+    /// Denies `key` for `time` under every quota that a limit of this name has or gets. Of two blocks the longer wins.
     #[cfg(feature = "toml")]
     pub(crate) async fn block_by_name(
         &self,
-        name: &str,
+        limit: &Limit,
         key: &Key,
         time: Duration,
     ) -> Result<(), ChangeError> {
         let (live, ms) = (self.live()?, quota::whole_ms("block", time)?);
         live.refresh().await?;
         let (snapshot, now) = (live.snapshot.load_full(), self.clock().wall_ms());
-        let known = snapshot.block(name, key);
+        let known = snapshot.block(limit.name(), key).filter(|known| known.left(now) > 0);
         if known.is_none() && self.named_blocks().len() >= MAX_OVERRIDES {
             return Err(ConfigError::new(format!("there are {MAX_OVERRIDES} blocks; reset some")).into());
         }
         let ends_ms = now + known.map_or(0, |known| known.left(now)).max(ms);
-        let block = NamedBlock { limit: name.to_owned(), key: key.clone(), ends_ms, is_lifted: false };
+        let mut counters = known.map(|known| known.counters.clone()).unwrap_or_default();
+        for charge in self.both_counters(Charge::new(limit, key))? {
+            if !counters.contains(&charge.quota()) {
+                counters.push(charge.quota());
+            }
+        }
+        let block = NamedBlock {
+            limit: limit.name().to_owned(),
+            counters,
+            key: key.clone(),
+            ends_ms,
+            is_lifted: false,
+        };
         Ok(live.write(Entry::Block(block)).await?)
     }
 
@@ -94,10 +106,11 @@ impl Limiter {
             return Err(error);
         }
         let known = live.snapshot.load().block(charge.limit.name(), &charge.key).cloned();
-        match known.filter(|block| block.left(self.clock().wall_ms()) > 0) {
-            Some(block) => live.write(Entry::Block(NamedBlock { is_lifted: true, ..block })).await,
-            None => Ok(()),
+        let Some(block) = known.filter(|block| block.left(self.clock().wall_ms()) > 0) else { return Ok(()) };
+        for quota in &block.counters {
+            self.engine.reset(&Charge::new(&Limit::new(&block.limit, *quota), &block.key)).await?;
         }
+        live.write(Entry::Block(NamedBlock { is_lifted: true, ..block })).await
     }
 
     /// The counter of `own` under a live override, and then its own, which applies again when that ends.

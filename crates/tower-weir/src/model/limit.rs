@@ -269,6 +269,14 @@ impl Limit {
         limit
     }
 
+    /// The nearest limit that a block holds under: without a lease, and with a counter.
+    pub(crate) fn able_to_block(mut self) -> Self {
+        if self.scope() == Scope::Leased {
+            Arc::make_mut(&mut self.terms).scope = Scope::Shared;
+        }
+        if self.quota().is_unlimited() { self.set_quota(Quota::per_second(u32::MAX)) } else { self }
+    }
+
     pub(crate) fn check_can_block(&self) -> Result<(), ConfigError> {
         let problem = match self.scope() {
             _ if self.quota().is_unlimited() => {

@@ -22,14 +22,21 @@ pub(crate) enum Reason {
     SettlementLost,
     ShadowDropped,
     NoLimits,
+    UnknownDomain,
 }
 
-const REASONS: usize = StoreErrorKind::ALL.len() + 5;
+const REASONS: usize = StoreErrorKind::ALL.len() + 6;
 
 impl Reason {
     fn all() -> impl Iterator<Item = Self> {
-        let others =
-            [Self::Evicted, Self::StoreLost, Self::SettlementLost, Self::ShadowDropped, Self::NoLimits];
+        let others = [
+            Self::Evicted,
+            Self::StoreLost,
+            Self::SettlementLost,
+            Self::ShadowDropped,
+            Self::NoLimits,
+            Self::UnknownDomain,
+        ];
         StoreErrorKind::ALL.into_iter().map(Self::Store).chain(others)
     }
 
@@ -42,6 +49,7 @@ impl Reason {
             Self::SettlementLost => "settlement_lost",
             Self::ShadowDropped => "shadow_dropped",
             Self::NoLimits => "no_limits",
+            Self::UnknownDomain => "unknown_domain",
         }
     }
 
@@ -56,6 +64,7 @@ impl Reason {
             Self::SettlementLost => "a settlement, or usage from an outage, may not have reached Redis",
             Self::ShadowDropped => "a shadow rule skipped some requests",
             Self::NoLimits => "requests pass, as there is no limit",
+            Self::UnknownDomain => "requests pass, as Envoy names a domain that no file has",
         }
     }
 }

@@ -1,11 +1,15 @@
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use http::{HeaderName, request::Parts};
+use http::{
+    HeaderName,
+    header::{ACCESS_CONTROL_REQUEST_METHOD, ORIGIN},
+    request::Parts,
+};
 use smallvec::SmallVec;
 
 use super::{
     condition::Condition,
-    explain,
+    explain, method,
     presentation::Presentation,
     resolve::KeyError,
     review,
@@ -48,7 +52,10 @@ pub(crate) struct Outline<'a> {
     pub(crate) is_off: bool,
     pub(crate) headers: Vec<HeaderName>,
     pub(crate) counting: Option<Counting>,
-    pub(crate) waits: bool,
+    pub(crate) max_wait: Duration,
+    /// The longest that a leaky bucket holds a request back.
+    #[cfg_attr(not(feature = "toml"), allow(dead_code))]
+    pub(crate) delay: Duration,
     pub(crate) requires_key: bool,
     pub(crate) has_slots: bool,
     /// Its key has the route in it, and only a router can say what that is.
@@ -124,9 +131,23 @@ impl Rules {
             counting: rule.counting(),
             requires_key: rule.missing_key == MissingKey::Reject && rule.key.can_be_missing(),
             needs_router: rule.key.has_route() && route.paths.is_none(),
-            waits: !rule.max_wait.is_zero(),
+            max_wait: rule.max_wait,
+            delay: rule.quotas().map(|quota| quota.longest_delay(rule.cost)).max().unwrap_or_default(),
             has_slots: rule.quotas().any(|quota| quota.is_concurrent()),
         })
+    }
+
+    /// The headers that the rules read, apart from their closures.
+    pub(crate) fn headers_read(&self) -> Vec<HeaderName> {
+        let client_ip = self.client_ip().trusts_any().then(|| self.client_ip().header_name().clone());
+        let mut names = Vec::from_iter(self.outlines().flat_map(|rule| rule.headers).chain(client_ip));
+        names.extend(method::OVERRIDES.iter().filter(|_| self.0.has_methods).cloned());
+        names.extend(
+            [ORIGIN, ACCESS_CONTROL_REQUEST_METHOD].into_iter().filter(|_| self.0.exemptions.preflights),
+        );
+        names.sort_by(|a, b| a.as_str().cmp(b.as_str()));
+        names.dedup();
+        names
     }
 
     /// What the request would pay if shadow rules were enforced, with the index of each charge's rule.

@@ -94,6 +94,9 @@ fn check_override(set: &RuleSet, rule: &Rule, key: &Key) -> Result<(), String> {
              `Key::secret`"
         ));
     }
+    if let Some(network) = key.networks().find(|network| set.exemptions.networks.contains(*network)) {
+        return Err(format!("{network} is exempt, so its override never applies; remove one of the two"));
+    }
     if key.networks().any(|network| !set.client_ip.key(network.network()).networks().eq([network])) {
         return Err(format!(
             "no client has the key {key} under these prefixes; make it with `ClientIp::key`"

@@ -22,14 +22,18 @@ pub(crate) enum Condition {
 pub(super) fn host_pattern(text: &str) -> Result<String, ConfigError> {
     let host = plain_host(text);
     let name = host.strip_prefix("*.").unwrap_or(&host);
-    let is_name = !name.is_empty()
+    let is_name = name.contains(char::is_alphanumeric)
         && !name.starts_with('.')
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.[]:".contains(&byte));
     if !is_name || text.contains('/') || host.len() + 1 < text.trim().len() {
-        let fix = r#"write a name alone, in ASCII, such as "api.example.com" or "*.example.com""#;
+        let fix = r#"write a name alone, in ASCII, such as "api.example.com" or "*.example.com"; for all, name none"#;
         return Err(ConfigError::invalid("host", text, fix));
     }
     Ok(host.trim_start_matches('*').to_owned())
+}
+
+pub(super) fn is_among(host: &str, names: &[String]) -> bool {
+    names.iter().any(|name| if name.starts_with('.') { host.ends_with(name) } else { host == name })
 }
 
 impl Condition {
@@ -37,14 +41,7 @@ impl Condition {
     pub(super) fn covers(&self, request: &Incoming<'_>) -> Coverage {
         let parts = request.parts;
         match self {
-            Self::Hosts(names) => {
-                let matches = |host: String| {
-                    names
-                        .iter()
-                        .any(|name| if name.starts_with('.') { host.ends_with(name) } else { host == *name })
-                };
-                Coverage::of(hosts(parts).map(matches))
-            }
+            Self::Hosts(names) => Coverage::of(hosts(parts).map(|host| is_among(&host, names))),
             Self::Header(name, glob) => glob.covers(named::header(&parts.headers, name), |line| line),
             Self::Query(name, glob) => glob.covers(named::query(parts, name), |value| value.as_bytes()),
             Self::Clients(networks) => match request.client().filter(|client| client.is_in(networks)) {

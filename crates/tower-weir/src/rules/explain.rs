@@ -11,7 +11,7 @@ use super::{
     walk::{Omission, walk},
 };
 use crate::{
-    extract::{Incoming, MatchedPattern},
+    extract::{Found, Incoming, MatchedPattern},
     model::{Scope, quote},
 };
 
@@ -26,6 +26,12 @@ pub(super) fn explain(set: &RuleSet, parts: &Parts) -> String {
     let mut lines = Vec::new();
     for (index, routed) in set.rules.iter().enumerate() {
         let verdict = match matches.iter().find(|found| found.index == index) {
+            Some(found) if is_ambiguous(set, found, &request) => {
+                format!(
+                    "answers 400: the request has two values for {}, or one that can be read in two ways",
+                    routed.rule.key
+                )
+            }
             Some(found) => matched(set, found, &matches),
             None => format!("does not apply: {}", omitted(routed, omissions[index], &request)),
         };
@@ -39,6 +45,12 @@ pub(super) fn explain(set: &RuleSet, parts: &Parts) -> String {
         lines.push("exempt: CORS preflights\n".to_owned());
     }
     lines.concat()
+}
+
+fn is_ambiguous(set: &RuleSet, found: &Match, request: &Incoming<'_>) -> bool {
+    let rule = set.rule(found);
+    rule.mode == Mode::Enforce
+        && matches!(rule.key.find(request, set.pattern(found), &mut Vec::new().into_iter()), Found::Conflict)
 }
 
 fn exempted(exemption: Exemption<'_>) -> String {

@@ -2,13 +2,17 @@
 
 use std::fmt;
 
+use ipnet::IpNet;
 use wildcard::{Wildcard, WildcardBuilder};
 
 use super::coverage::Coverage;
 use crate::{
-    extract::named::{Sighting, names_a_credential},
+    extract::named::{Sighting, is_encoded, names_a_credential},
     model::{ConfigError, quote},
 };
+
+pub(super) const NO_NEGATION: &str =
+    "a condition cannot say what is absent; give the other requests a limit that `replaces` this one";
 
 /// A text in which `*` stands for any text, in any letter case.
 #[derive(Clone)]
@@ -27,12 +31,32 @@ impl Glob {
         let is_sql = text.len() > 2 && text.starts_with('%') && text.ends_with('%');
         // A secret may hold any character, and is unlikely to start so.
         let is_regex = match shown == text {
-            true => starts || holds || is_sql || text.ends_with('$'),
-            false => text.starts_with(".*") || text.starts_with('^') || text.ends_with(" .*"),
+            true => {
+                starts
+                    || holds
+                    || is_sql
+                    || text.ends_with('$')
+                    || text.starts_with('/') && text.ends_with("/i")
+            }
+            false => {
+                text.starts_with(".*")
+                    || text.starts_with('^')
+                    || text.ends_with(" .*")
+                    || text.ends_with(".+")
+            }
         };
         if is_regex {
             let fix = r#"it is no regular expression; write `*` for any text, as in "*bot*", and a limit for each alternative"#;
             return Err(ConfigError::invalid("pattern", shown, fix));
+        }
+        if text.starts_with('!') {
+            return Err(ConfigError::invalid("pattern", shown, NO_NEGATION));
+        } else if text.parse::<IpNet>().is_ok() {
+            return Err(ConfigError::invalid(
+                "pattern",
+                shown,
+                "it is compared as text; for a network, use `when.ips`",
+            ));
         }
         let builder = WildcardBuilder::from_owned(text.into()).without_one_metasymbol().without_escape();
         let wildcard = builder
@@ -48,11 +72,19 @@ impl Glob {
         if written.contains("${") { Self { shown: written.to_owned(), ..self } } else { self }
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.wildcard.pattern().is_empty()
+    }
+
     /// Whether it ends as a regular expression would, as `curl.*` does. It may also be meant, as in `10.0.*`.
     pub(super) fn may_be_a_regex(&self) -> bool {
         self.shown
             .strip_suffix(".*")
             .is_some_and(|start| start.bytes().all(|byte| byte.is_ascii_alphabetic()))
+    }
+
+    pub(super) fn is_encoded(&self) -> bool {
+        is_encoded(&self.shown)
     }
 
     /// Each value is a reading. So is none at all, unless one is written so that every server finds it.

@@ -69,6 +69,25 @@ fn review_rule(set: &RuleSet, index: usize, routed: &Routed, found: &mut Vec<Dia
             );
         }
     }
+    for condition in route
+        .conditions
+        .iter()
+        .filter(|condition| matches!(condition, Condition::Query(_, glob) if glob.is_encoded()))
+    {
+        add(
+            Level::Warning,
+            "when",
+            format!("{condition} is compared with the decoded value; write it decoded"),
+        );
+    }
+    // It may be meant, as OData has paths such as `/$metadata`.
+    for pattern in route.paths.iter().flatten().filter(|pattern| pattern.contains("/$")) {
+        add(
+            Level::Warning,
+            "paths",
+            format!("the `$` in {} is plain text; write a parameter as {{id}}", quote(pattern)),
+        );
+    }
     if let Some(text) = chosen_by_client(set, routed) {
         add(Level::Warning, "when", text);
     }

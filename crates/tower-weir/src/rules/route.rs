@@ -5,7 +5,7 @@ use http::{HeaderName, Method};
 use super::{
     condition::{Condition, host_pattern},
     coverage::Coverage,
-    glob::Glob,
+    glob::{Glob, NO_NEGATION},
 };
 use crate::{
     extract::{Networks, named},
@@ -132,6 +132,9 @@ fn check(condition: Condition) -> Result<Condition, ConfigError> {
     match &condition {
         Condition::Hosts(hosts) if hosts.is_empty() => empty("hosts"),
         Condition::Clients(networks) if networks.is_empty() => empty("addresses"),
+        Condition::Header(_, glob) if glob.is_empty() => {
+            Err(ConfigError::invalid("pattern", "", NO_NEGATION))
+        }
         Condition::Header(name, _) => named::check_header(name),
         Condition::Query(name, _) => named::check_name(name),
         Condition::Hosts(_) | Condition::Clients(_) => Ok(()),

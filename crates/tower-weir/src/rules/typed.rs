@@ -6,13 +6,13 @@ use ipnet::IpNet;
 
 use super::{
     api::Rules,
-    condition::Condition,
+    condition::{Condition, is_among},
     route::Route,
     rule::{Mode, Rule},
-    set::Routed,
+    set::{Routed, RuleSet},
 };
 use crate::{
-    extract::ClientIp,
+    extract::{ClientIp, plain_host},
     model::{ConfigError, Key, Limit, quote},
 };
 
@@ -51,6 +51,19 @@ impl Rule {
     }
 }
 
+impl RuleSet {
+    /// The name of a rule that stands in for the one at `index` in every request, or in every one from this `client`.
+    fn always_replacing(&self, index: usize, client: Option<IpNet>) -> Option<&str> {
+        let holds = |condition: &Condition| matches!((condition, client), (Condition::Clients(networks), Some(client)) if networks.contains(client));
+        let other = self.rules.iter().find(|Routed { rule, route, replaces, .. }| {
+            let is_everywhere =
+                route.paths.is_none() && route.methods.is_none() && route.conditions.iter().all(holds);
+            replaces.contains(&index) && is_everywhere && rule.mode == Mode::Enforce && !rule.can_skip()
+        });
+        other.map(|other| other.rule.limit.name())
+    }
+}
+
 impl Route {
     pub(crate) fn path_set(&self) -> HashSet<&str> {
         self.paths.iter().flatten().map(String::as_str).collect()
@@ -67,9 +80,22 @@ impl Rules {
 
     /// Why the rule of this `name` sees no request of `key`, which was typed as `values`, if it does not.
     pub(crate) fn blind_to(&self, name: &str, key: &Key, values: &[&str]) -> Option<String> {
-        let Routed { rule, route, .. } = &self.0.rules[self.0.index_of(name).ok()?];
+        let index = self.0.index_of(name).ok()?;
+        let Routed { rule, route, .. } = &self.0.rules[index];
         if rule.mode == Mode::Off {
             return Some("it is off".to_owned());
+        }
+        if let Some(other) = self.0.always_replacing(index, None) {
+            return Some(format!("{} replaces it everywhere", quote(other)));
+        }
+        let leaves_out_host = |condition: &&Condition| match (condition, values) {
+            (Condition::Hosts(names), [host]) if rule.key.is_host() && *key == Key::id(plain_host(host)) => {
+                !is_among(&plain_host(host), names)
+            }
+            _ => false,
+        };
+        if let Some(condition) = route.conditions.iter().find(leaves_out_host) {
+            return Some(format!("it needs {condition}"));
         }
         // An address that was typed says more than the network that it is counted with.
         let typed = Vec::from_iter(values.iter().filter_map(|value| value.trim().parse::<IpAddr>().ok()));
@@ -86,9 +112,7 @@ impl Rules {
                 }
                 _ if self.0.exemptions.networks.contains(client) => Some(format!("{client} is exempt")),
                 Some(condition) => Some(format!("it needs {condition}")),
-                None => None,
-            }
-        })
+                None => self.0.always_replacing(index, Some(client)).map(|other| format!("{} replaces it there", quote(other))), } })
     }
 
     /// Whether the rule of this `name` makes keys of the kind of `key`.

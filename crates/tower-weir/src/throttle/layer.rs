@@ -12,7 +12,8 @@ use crate::{
 ///
 /// It never makes up a response or touches a header. Its error is a [`BoxError`](crate::BoxError): the client's own,
 /// or a [`Denied`](crate::Denied) if the call can never fit or the limit fails closed. The client must be `Clone`,
-/// and is made ready only when a call's turn has come. A call holds any slots until its response starts.
+/// and is made ready only when a call's turn has come. An HTTP call holds any slots until its response's body ends.
+/// Of any other, nothing is known past its response.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -40,24 +41,27 @@ impl ThrottleLayer {
         ThrottleLayer { limiter, limit, calls: HttpCall { key: None, longest_block: Duration::ZERO } }
     }
 
-    /// Turns the [`Retry-After`](super::retry_after) of a 429 or a 503 into a [block](Limiter::block) of at most
-    /// `longest`, which every instance obeys. The response is returned as it is.
-    pub fn obey_retry_after(self, longest: Duration) -> ThrottleLayer<HttpCall> {
+    /// The same for calls that are an `http::Request`. Each then holds its slots until its response's body ends.
+    pub fn for_http(self) -> ThrottleLayer<HttpCall> {
         let Self { limiter, limit, calls: AnyCall { key } } = self;
         ThrottleLayer { limiter, limit, calls: HttpCall { key: Some(key), longest_block: Duration::ZERO } }
-            .obey_retry_after(longest)
+    }
+
+    /// [`for_http`](Self::for_http), and then its `obey_retry_after`.
+    pub fn obey_retry_after(self, longest: Duration) -> ThrottleLayer<HttpCall> {
+        self.for_http().obey_retry_after(longest)
     }
 }
 
 impl ThrottleLayer<HttpCall> {
-    /// Turns the [`Retry-After`](super::retry_after) of a 429 or a 503 into a [block](Limiter::block) of at most
-    /// `longest` on that host, which every instance obeys. The response is returned as it is.
+    /// Turns [a pause that a response asks for](super::retry_after) into a [block](Limiter::block) of at most `longest`,
+    /// which every instance obeys. `Retry-After` counts with a 403, 429 or 503. The response is returned as it is.
+    ///
+    /// Every call has to see that block, so it asks the store even if the limit is leased or unlimited.
     #[must_use]
     pub fn obey_retry_after(mut self, longest: Duration) -> Self {
         self.calls.longest_block = longest.min(Duration::from_secs(366 * 86_400));
-        if let Err(error) = self.limit.check_can_block() {
-            tracing::warn!("Retry-After cannot be obeyed: {error}");
-        }
+        self.limit = self.limit.able_to_block();
         self
     }
 }

@@ -6,14 +6,14 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::BoxFuture;
-use http::{Request, Response, StatusCode, header::HOST, uri::Authority};
+use futures_util::{TryFutureExt, future::BoxFuture};
+use http::{Request, Response, header::HOST, uri::Authority};
 use tower_service::Service;
 
-use super::retry_after::retry_after;
+use super::body::{Call, ThrottleBody};
 use crate::{
     extract::BoxError,
-    limiter::Limiter,
+    limiter::{Allowed, Limiter},
     model::{Key, Limit},
 };
 
@@ -45,15 +45,15 @@ impl<S: Clone, C> Throttle<S, C> {
         &self,
         key: Key,
         request: R,
-    ) -> impl Future<Output = Result<S::Response, BoxError>> + use<S, C, R>
+    ) -> impl Future<Output = Result<(S::Response, Allowed), BoxError>> + use<S, C, R>
     where
         S: Service<R, Error: Into<BoxError>>,
     {
         let (mut inner, limiter, limit) = (self.inner.clone(), self.limiter.clone(), self.limit.clone());
         async move {
-            let _slots = limiter.until_ready(&limit, &key).await?;
+            let slots = limiter.until_ready(&limit, &key).await?;
             poll_fn(|cx| inner.poll_ready(cx).map_err(Into::into)).await?;
-            inner.call(request).await.map_err(Into::into)
+            Ok((inner.call(request).await.map_err(Into::into)?, slots))
         }
     }
 }
@@ -72,7 +72,7 @@ where
     }
 
     fn call(&mut self, request: R) -> Self::Future {
-        ThrottleFuture(Box::pin(self.send(self.calls.key.clone(), request)))
+        ThrottleFuture(Box::pin(self.send(self.calls.key.clone(), request).map_ok(|(response, _)| response)))
     }
 }
 
@@ -85,9 +85,9 @@ where
     ReqBody: Send + 'static,
     ResBody: Send + 'static,
 {
-    type Response = Response<ResBody>;
+    type Response = Response<ThrottleBody<ResBody>>;
     type Error = BoxError;
-    type Future = ThrottleFuture<Response<ResBody>>;
+    type Future = ThrottleFuture<Self::Response>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         Poll::Ready(Ok(()))
@@ -95,19 +95,16 @@ where
 
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
         let key = self.calls.key.clone().unwrap_or_else(|| host_key(&request));
-        let (limiter, limit, longest) = (self.limiter.clone(), self.limit.clone(), self.calls.longest_block);
+        let (limiter, limit, longest_block) =
+            (self.limiter.clone(), self.limit.clone(), self.calls.longest_block);
         let response = self.send(key.clone(), request);
         ThrottleFuture(Box::pin(async move {
-            let response = response.await?;
-            if matches!(response.status(), StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
-                && let Some(time) = retry_after(response.headers()).map(|time| time.min(longest))
-                && !time.is_zero()
-            {
-                tracing::debug!(limit = limit.name(), %key, ?time, "obeying Retry-After");
-                // The limiter reports a store that fails, and the caller still needs its response.
-                let _ = limiter.block(&limit, &key, time).await;
+            let (response, slots) = response.await?;
+            let call = Call { limiter, limit, key, longest_block, _slots: slots };
+            if let Some(block) = call.obey(response.status(), response.headers()) {
+                block.await;
             }
-            Ok(response)
+            Ok(response.map(|body| ThrottleBody::new(body, call)))
         }))
     }
 }

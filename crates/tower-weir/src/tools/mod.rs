@@ -3,6 +3,7 @@
 #[cfg(feature = "toml")]
 pub(crate) mod examine;
 pub mod replay;
+pub(crate) mod scan;
 mod top;
 
 #[cfg(feature = "toml")]

@@ -7,16 +7,15 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::join_all};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
+use super::scan::{Scan, Stored};
 use crate::{
     limiter::{Attempt, Limiter, Usage},
-    model::{Charge, Key, Limit, Quota, StoreError, StoreErrorKind, identity},
+    model::{Charge, Key, Limit, Quota, StoreError, StoreErrorKind},
 };
 
 const LISTED: usize = 20;
-/// Reading so many takes Redis about a millisecond.
-const PAGE: usize = 128;
 
 /// The keys that are using one limit. See [`Limiter::top`].
 #[derive(Clone, Debug)]
@@ -78,9 +77,6 @@ impl Limiter {
         self.refresh_overrides().await?;
         let places: HashMap<String, usize> =
             tops.iter().map(|top| top.limit.series().stored_name().to_owned()).zip(0..).collect();
-        let start = identity::redis_key_start(store.prefix());
-        let pattern = start.chars().flat_map(|c| ['\\', c]).chain(['*']).collect::<String>();
-
         let charge_of =
             |limit: &Limit, key: Key| Charge::of(limit.alone().with_quota(quota_of(limit, &key)), key);
         // A key that an operator has blocked may have no counter for the scan to find.
@@ -94,45 +90,32 @@ impl Limiter {
                 .for_each(|usage| tops[place].add(usage));
             blocked.insert((place, key));
         }
-        let mut read = 0;
-        store.discover().await?;
-        for primary in store.primaries() {
-            let mut cursor = Some("0".to_owned());
-            while let Some(at) = cursor {
-                let began = Instant::now();
-                let scan = primary
-                    .query(redis::cmd("SCAN").arg(at).arg("MATCH").arg(&pattern).arg("COUNT").arg(PAGE))
-                    .await;
-                let (next, names): (String, Vec<Vec<u8>>) =
-                    scan.map_err(|error| error.needing("add +scan to it"))?;
-                cursor = (next != "0").then_some(next);
-
-                let counter = |name: &Vec<u8>| {
-                    let (key, series) =
-                        identity::split_redis_key(str::from_utf8(name).ok()?.strip_prefix(&start)?)?;
-                    let place = *places.get(series.rsplit_once(':')?.0)?;
-                    let is_new = !blocked.contains(&(place, key.clone()));
-                    is_new.then(|| ((place, series.to_owned()), charge_of(&tops[place].limit, key)))
-                };
-                let (found, charges): (Vec<_>, _) = names.iter().filter_map(counter).unzip();
-                let attempt = self.attempt(charges);
-                let mut reads = Vec::new();
-                for ((place, series), charge) in found.into_iter().zip(&attempt.charges) {
-                    if charge.limit.series().text() == series && !charge.quota().is_unlimited() {
-                        reads.push(read_with_retries(&attempt, charge).map(move |usage| (place, usage)));
-                    } else {
-                        tops[place].other_counters += 1;
-                    }
+        let (mut scan, mut read) = (Scan::start(store).await?, 0);
+        while let Some(page) = scan.next_page().await? {
+            let counter = |stored: &Stored| {
+                let place = *places.get(stored.limit())?;
+                let is_new = !blocked.contains(&(place, stored.key.clone()));
+                is_new.then(|| {
+                    ((place, stored.series.clone()), charge_of(&tops[place].limit, stored.key.clone()))
+                })
+            };
+            let (found, charges): (Vec<_>, _) = page.iter().filter_map(counter).unzip();
+            let attempt = self.attempt(charges);
+            let mut reads = Vec::new();
+            for ((place, series), charge) in found.into_iter().zip(&attempt.charges) {
+                if charge.limit.series().text() == series && !charge.quota().is_unlimited() {
+                    reads.push(read_with_retries(&attempt, charge).map(move |usage| (place, usage)));
+                } else {
+                    tops[place].other_counters += 1;
                 }
-                for (place, usage) in join_all(reads).await {
-                    if let Some(usage) = usage? {
-                        tops[place].add(usage);
-                    }
-                }
-                read += names.len() as u64;
-                progress(read);
-                sleep(began.elapsed().min(Duration::from_millis(10))).await;
             }
+            for (place, usage) in join_all(reads).await {
+                if let Some(usage) = usage? {
+                    tops[place].add(usage);
+                }
+            }
+            read += page.len() as u64;
+            progress(read);
         }
         Ok(tops)
     }

@@ -1,4 +1,4 @@
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 use tower_weir::{BoxError, ChangeError, internal};
 
@@ -21,19 +21,19 @@ pub(crate) async fn run(counter: &Counter, time: Duration) -> Result<String, Box
         }
         // The block on the counter holds at once, and in instances that do not read the live overrides.
         let on_counter = match internal::is_per_instance(limit) {
-            true => Err("the limit is counted in each gateway's memory".to_owned()),
+            true => false,
             false => match target.limiter.block(limit, key, time).await {
                 Err(ChangeError::Store(error)) => return Err(error.into()),
-                result => result.map_err(|error| error.to_string()),
+                result => result.is_ok(),
             },
         };
-        match (internal::block_by_name(&target.limiter, limit.name(), key, time).await, on_counter) {
+        match (internal::block_by_name(&target.limiter, limit, key, time).await, on_counter) {
             (Ok(()), _) => {}
-            (Err(error), Ok(())) => note(format_args!(
+            (Err(error), true) => note(format_args!(
                 "only the key's present counter is blocked, so another period, algorithm or zone would end the block: {error}"
             )),
-            (Err(error), Err(reason)) => {
-                return Err(format!("the block needs the live overrides, as {reason}. But {error}").into());
+            (Err(error), false) => {
+                return Err(format!("a limit that is leased, unlimited or per instance is blocked through the live overrides, but {error}").into());
             }
         }
         let usage = target.limiter.peek(limit, key).await?;
@@ -43,7 +43,13 @@ pub(crate) async fn run(counter: &Counter, time: Duration) -> Result<String, Box
             in_words(usage.blocked_for().unwrap_or_default())
         );
     }
-    if target.counters.len() > 1 {
+    let is_address = matches!(&counter.key[..], [value] if value.parse::<IpAddr>().is_ok());
+    if is_address
+        && target
+            .counters
+            .iter()
+            .any(|(limit, key)| target.catalog.is_own(limit) && !key.to_string().starts_with("ip:"))
+    {
         note(
             "the limit is not keyed by address, so a request from there that has a key of its own still passes",
         );

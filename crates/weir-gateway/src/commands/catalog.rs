@@ -67,8 +67,9 @@ impl Catalog {
     /// Why the `limit` sees no request of `key`, which was typed as `values`, if it does not.
     pub(super) fn blind_to(&self, limit: &Limit, key: &Key, values: &[&str]) -> Option<String> {
         // A file without a front door may stand for an application, whose code makes keys of any kind.
-        let has = |door| internal::setting(&self.config, door, |_| Ok::<_, String>(())) != Ok(None);
-        if (has("upstream") || has("forward_auth")) && !internal::can_give(&self.rules, limit.name(), key) {
+        if (self.has("upstream") || self.has("forward_auth"))
+            && !internal::can_give(&self.rules, limit.name(), key)
+        {
             return Some("it has keys of another kind".to_owned());
         }
         internal::blind_to(&self.rules, limit.name(), key, values)
@@ -81,6 +82,21 @@ impl Catalog {
             return self.envoy.is_in_shadow(limit.name(), key);
         }
         internal::is_in_shadow(&self.rules, limit.name())
+    }
+
+    /// Whether the file has this key of the gateway's.
+    pub(super) fn has(&self, key: &str) -> bool {
+        internal::setting(&self.config, key, |_| Ok::<_, String>(())) != Ok(None)
+    }
+
+    /// Whether a front door that never sees a request end applies the `limit`.
+    pub(super) fn cannot_hold_slots(&self, limit: &Limit) -> bool {
+        self.has("forward_auth") || !self.is_own(limit)
+    }
+
+    /// Whether the `limit` is the file's, and not one of Envoy's.
+    pub(super) fn is_own(&self, limit: &Limit) -> bool {
+        internal::limits(&self.rules).any(|own| own.name() == limit.name())
     }
 
     /// A limiter on the file's Redis.

@@ -3,7 +3,7 @@
 use std::{path::Path, time::Duration};
 
 use tokio::time::sleep;
-use tower_weir::{BoxError, Key, Limit, Override, Quota, internal};
+use tower_weir::{Algorithm, BoxError, Key, Limit, Override, Quota, internal};
 
 use super::{
     catalog::Catalog,
@@ -42,13 +42,16 @@ pub(crate) async fn change(
     };
     let (usual, quota) = (limit.quota(), limit.quota().with_rate(rate)?);
     target.check_is_seen(counter)?;
+    if quota.algorithm() == Algorithm::Concurrent && target.catalog.cannot_hold_slots(limit) {
+        return Err("`forward_auth` and [envoy] never see a request end, so they cannot count those in flight; give a rate".into());
+    }
     limiter.set_override(limit, key, quota, time).await?;
     if !quota.is_unlimited() && !internal::share_counts(quota, usual) {
         note(format_args!(
             "the period or the algorithm differs from that of {usual}, so the key starts afresh"
         ));
     }
-    if let Some(left) = target.named_block(limit, key) {
+    if let Some(left) = limiter.peek(limit, key).await.ok().and_then(|usage| usage.blocked_for()) {
         note(format_args!("the key stays blocked for {}; `weir reset` lifts that", in_words(left)));
     }
     let live = limiter.overrides().await?;

@@ -2,13 +2,13 @@
 //!
 //! The path chooses the dialect. Headers never do, because a client's own pass through the proxy.
 
-use std::{convert::Infallible, future::ready, net::SocketAddr, sync::Arc};
+use std::{convert::Infallible, future::ready, net::SocketAddr, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode,
-    header::{CONTENT_TYPE, HOST},
+    header::{CACHE_CONTROL, CONTENT_TYPE, HOST},
     request::Parts,
 };
 use http_body_util::Empty;
@@ -19,7 +19,7 @@ use hyper::{
 use tower::Layer;
 use tower_weir::{ClientIp, PeerAddr, RateLimitLayer, ResponseBody, internal};
 
-use crate::request_target;
+use crate::{capacity::Capacity, request_target};
 
 const FORWARDED: [HeaderName; 2] =
     [HeaderName::from_static("x-forwarded-method"), HeaderName::from_static("x-forwarded-uri")];
@@ -32,11 +32,20 @@ type Refusal = (StatusCode, &'static str);
 
 pub(crate) struct ForwardAuth {
     client_ip: ArcSwap<ClientIp>,
+    patient: RateLimitLayer,
+    /// Requests that wait hold their connections. They must not take the last ones, or the others' questions would time out.
+    hasty: RateLimitLayer,
+    capacity: Capacity,
 }
 
 impl ForwardAuth {
-    pub(crate) fn new(client_ip: ClientIp) -> Self {
-        Self { client_ip: ArcSwap::from_pointee(client_ip) }
+    /// The longest that a request is held back. The recipes wait 5 s for an answer, and then let the request pass.
+    pub(crate) const PATIENCE: Duration = Duration::from_secs(4);
+
+    pub(crate) fn new(client_ip: ClientIp, layer: &RateLimitLayer, capacity: Capacity) -> Self {
+        let [patient, hasty] =
+            [Self::PATIENCE, Duration::ZERO].map(|time| internal::for_questions(layer, time));
+        Self { client_ip: ArcSwap::from_pointee(client_ip), patient, hasty, capacity }
     }
 
     pub(crate) fn update(&self, client_ip: ClientIp) {
@@ -46,24 +55,29 @@ impl ForwardAuth {
     /// The service for one connection.
     pub(crate) fn service(
         self: &Arc<Self>,
-        layer: &RateLimitLayer,
         peer: SocketAddr,
     ) -> impl Service<Request<Incoming>, Response = Answer, Error = Infallible, Future: Send> + use<> {
         // An empty 200 is the one answer that every proxy takes as a yes.
         let allow = |_: Request<()>| ready(Ok::<_, Infallible>(Response::new(Empty::new())));
-        let (door, limited) = (self.clone(), layer.layer(tower::service_fn(allow)));
+        let door = self.clone();
         service_fn(move |call: Request<Incoming>| {
             // The body is never waited for, as nginx can announce one and send none.
             let (mut head, _) = call.into_parts();
             let is_nginx = head.uri.path() == "/nginx";
-            let decision = door
-                .restore(&mut head, peer)
-                .map(|()| tower::Service::call(&mut limited.clone(), Request::from_parts(head, ())));
+            let layer = if door.capacity.is_half_full() { &door.hasty } else { &door.patient };
+            let decision = door.restore(&mut head, peer).map(|()| {
+                tower::Service::call(
+                    &mut layer.layer(tower::service_fn(allow)),
+                    Request::from_parts(head, ()),
+                )
+            });
             async move {
-                let answer = match decision {
+                let mut answer = match decision {
                     Ok(decision) => without_grpc(decision.await?),
                     Err(refusal) => refuse(refusal, peer),
                 };
+                // Every question has the same URL, so a cache would give one answer to all.
+                answer.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
                 Ok(if is_nginx { for_nginx(answer) } else { answer })
             }
         })
@@ -114,7 +128,7 @@ fn only<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a HeaderValue
 }
 
 fn refuse((status, reason): Refusal, peer: SocketAddr) -> Answer {
-    static WARNING: internal::LogInterval = internal::LogInterval::of(std::time::Duration::from_secs(1));
+    static WARNING: internal::LogInterval = internal::LogInterval::of(Duration::from_secs(1));
     metrics::counter!("weir_forward_auth_refusals_total").increment(1);
     if WARNING.is_due() {
         tracing::warn!(%peer, "refusing a forward-auth call: {reason}");

@@ -61,6 +61,7 @@ fn start_at_zero() {
         counter!(name).increment(0);
     }
     describe_counter!("weir_envoy_shadow_total", "Descriptors that were over a limit in shadow mode.");
+    describe_counter!("weir_envoy_unmatched_total", "Descriptors that matched no limit of their domain.");
     for result in ["ok", "error"] {
         counter!("weir_reloads_total", "result" => result).increment(0);
     }

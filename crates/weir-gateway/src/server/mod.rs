@@ -1,8 +1,8 @@
 //! A running gateway: starting, accepting, reloading and stopping, for every front door alike.
 
 mod admin;
-mod capacity;
 pub(crate) mod demo;
+mod fit;
 mod listener;
 pub(crate) mod logging;
 mod open_doors;

@@ -5,7 +5,6 @@ use std::{net::SocketAddr, sync::Arc};
 use tower_weir::{BoxError, Limiter, RateLimitLayer, internal};
 
 use super::{
-    capacity::Capacity,
     listener::Listener,
     settings::{Settings, reaches},
     workers::Workers,
@@ -13,6 +12,7 @@ use super::{
 #[cfg(feature = "envoy")]
 use crate::doors::Envoy;
 use crate::{
+    capacity::Capacity,
     doors::{ForwardAuth, Proxy, proxy},
     lifetime::Lifetime,
 };
@@ -38,33 +38,33 @@ impl Doors {
         workers: &Workers,
         lifetime: &Lifetime,
     ) -> Result<Self, BoxError> {
-        let capacity = Capacity::from_file_limit();
+        let [capacity, upstream_capacity] = Capacity::from_file_limit();
         let bind = |address| Listener::bind(address).map(|listener| listener.spread_over(workers, &capacity));
         // All are bound before any serves, so that a port that is taken stops the start.
         let listeners = settings.listeners().map(bind).collect::<Result<Vec<_>, _>>()?;
         let has_http = settings.upstream.is_some() || settings.forward_auth.is_some();
+        let layer = has_http.then(|| RateLimitLayer::new(limiter.clone(), settings.config.rules()));
         let doors = Self {
             addresses: listeners.iter().map(|listener| listener.address).collect(),
             admin,
             limiter: limiter.clone(),
-            layer: has_http.then(|| RateLimitLayer::new(limiter.clone(), settings.config.rules())),
+            layer: layer.clone(),
             proxy: settings
                 .upstream
                 .as_ref()
-                .map(|_| Proxy::new(for_proxy(settings)?, lifetime.clone()))
+                .map(|_| Proxy::new(for_proxy(settings)?, lifetime.clone(), upstream_capacity))
                 .transpose()?
                 .map(Arc::new),
-            forward_auth: settings.forward_auth.map(|_| Arc::new(ForwardAuth::new(settings.client_ip()))),
+            forward_auth: settings
+                .forward_auth
+                .and(layer)
+                .map(|layer| Arc::new(ForwardAuth::new(settings.client_ip(), &layer, capacity))),
             #[cfg(feature = "envoy")]
             envoy: match settings.envoy_listen {
-                Some(_) => Some(Arc::new(
-                    Envoy::new(
-                        limiter.clone(),
-                        internal::uses_redis(&settings.config),
-                        settings.envoy.clone(),
-                    )
-                    .await,
-                )),
+                Some(_) => {
+                    let uses_redis = internal::uses_redis(&settings.config);
+                    Some(Envoy::new(limiter.clone(), uses_redis, settings.envoy.clone()).await)
+                }
                 None => None,
             },
         };
@@ -82,10 +82,10 @@ impl Doors {
         {
             listener.serve(lifetime, move |peer| proxy.service(&layer, peer));
         }
-        if let Some((forward_auth, layer)) = doors.forward_auth.clone().zip(doors.layer.clone())
+        if let Some(forward_auth) = doors.forward_auth.clone()
             && let Some(listener) = next("forward_auth")
         {
-            listener.serve(lifetime, move |peer| forward_auth.service(&layer, peer));
+            listener.serve(lifetime, move |peer| forward_auth.service(peer));
         }
         #[cfg(feature = "envoy")]
         if let Some((envoy, listener)) = doors.envoy.clone().zip(next("envoy")) {
@@ -132,7 +132,7 @@ impl Doors {
 fn for_proxy(settings: &Settings) -> Result<proxy::Settings, BoxError> {
     let uri =
         settings.upstream.clone().ok_or("`upstream` is missing; add upstream = \"http://127.0.0.1:3000\"")?;
-    Ok(proxy::Settings { uri, timeout: settings.upstream_timeout, client_ip: settings.client_ip() })
+    Ok(proxy::Settings { uri, timeout: settings.upstream_timeout, rules: settings.config.rules() })
 }
 
 fn log_warnings(settings: &Settings) {

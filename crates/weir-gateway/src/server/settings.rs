@@ -9,13 +9,9 @@ use std::{
 };
 
 use http::Uri;
-use tower_weir::{
-    BoxError, ClientIp, Diagnostic, Level, Limit,
-    config::Config,
-    internal,
-    internal::{Need, parse_duration},
-};
+use tower_weir::{BoxError, ClientIp, Diagnostic, Limit, config::Config, internal, internal::parse_duration};
 
+use super::fit::Open;
 #[cfg(feature = "envoy")]
 use crate::doors::envoy;
 
@@ -68,17 +64,10 @@ impl Settings {
         let upstream_timeout = internal::setting(&config, "upstream_timeout", parse_duration)?
             .unwrap_or(Duration::from_secs(60));
 
-        let mut diagnostics = Vec::new();
-        check_unused(
-            &config,
-            has_upstream,
-            forward_auth.is_some(),
-            envoy_listen.is_some(),
-            &mut diagnostics,
-        )?;
-        if forward_auth.is_some() {
-            check_forward_auth(&config, has_upstream, &mut diagnostics)?;
-        }
+        let open =
+            Open { proxy: has_upstream, forward_auth: forward_auth.is_some(), envoy: envoy_listen.is_some() };
+        #[cfg_attr(not(feature = "envoy"), allow(unused_mut))]
+        let mut diagnostics = open.check(&config)?;
         #[cfg(not(feature = "envoy"))]
         internal::setting(&config, "envoy.listen", |_| {
             Err::<(), _>(
@@ -131,66 +120,6 @@ impl Settings {
         ];
         settings.into_iter().filter(|(_, has_changed)| *has_changed).map(|(name, _)| name)
     }
-}
-
-/// Refuses what none of the file's front doors would use. A file that has none is an application's.
-fn check_unused(
-    config: &Config,
-    has_upstream: bool,
-    has_forward_auth: bool,
-    has_envoy: bool,
-    diagnostics: &mut Vec<Diagnostic>,
-) -> Result<(), BoxError> {
-    for key in ["listen", "upstream_timeout"]
-        .into_iter()
-        .filter(|_| !has_upstream && (has_forward_auth || has_envoy))
-    {
-        internal::setting(config, key, |_| {
-            Err::<(), _>("it is for the proxy alone; add `upstream`, or remove it")
-        })?;
-    }
-    if has_upstream || has_forward_auth {
-        if let Some(limit) = internal::first_that_needs(config, Need::Router) {
-            let fix = "add the routes as `paths`";
-            return Err(format!(
-                "{limit} is keyed by route, and the gateway has no router to say which; {fix}"
-            )
-            .into());
-        }
-    } else if has_envoy && internal::limits(&config.rules()).next().is_some() {
-        let text =
-            "[envoy] applies no [[limit]]; unless an application loads this file too, move them to its YAML";
-        diagnostics.push(internal::diagnostic(Level::Warning, None, text));
-    }
-    Ok(())
-}
-
-fn check_forward_auth(
-    config: &Config,
-    has_upstream: bool,
-    diagnostics: &mut Vec<Diagnostic>,
-) -> Result<(), BoxError> {
-    internal::setting(config, "forward_auth", |_| {
-        match internal::trusts_any(internal::client_ip(&config.rules())) {
-            true => Ok(()),
-            false => Err(
-                r#"only trusted proxies may call it; name yours in [client_ip], as in trusted_proxies = ["127.0.0.1"]"#,
-            ),
-        }
-    })?;
-    let needs = [(Need::Status, "counts only some statuses"), (Need::End, "counts requests in flight")];
-    if let Some((limit, what)) =
-        needs.into_iter().find_map(|(need, what)| Some((internal::first_that_needs(config, need)?, what)))
-    {
-        let problem =
-            format!("{limit} {what}, which `forward_auth` cannot do, as it never sees the response");
-        if !has_upstream {
-            return Err(format!("{problem}; remove that, or use `upstream`").into());
-        }
-        let text = format!("{problem}; there, every call counts as a 200 that ends at once");
-        diagnostics.push(internal::diagnostic(Level::Warning, None, text));
-    }
-    Ok(())
 }
 
 pub(crate) fn address(text: &str) -> Result<SocketAddr, String> {

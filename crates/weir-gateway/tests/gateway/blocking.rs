@@ -44,6 +44,16 @@ async fn a_block_outlasts_overrides_and_reloads_on_any_kind_of_limit() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_block_that_was_lifted_under_another_period_does_not_come_back() {
+    let (redis, upstream) = (Redis::start(), mirror().await.0);
+    let text = |rate: &str| format!("{}{}{BY_TENANT}", store(&redis), limit(rate));
+    let gateway = Gateway::start(upstream, &text("9/h"));
+    gateway.command("block api acme --for 1h").says(0, &["blocked for"]);
+    run_in(&folder_with(&[("weir.toml", &text("9/min"))]), "reset api acme").says(0, &[": reset"]);
+    until("it is lifted", async || status(&gateway).await == 200).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn under_the_minimal_acl_the_counter_is_blocked_and_the_command_says_so() {
     let redis = Redis::with("user default on nopass ~* +@all -@hash");
     let free = "[[limit]]\nname = 'free'\nrate = 'unlimited'\n";
@@ -69,7 +79,8 @@ fn a_command_that_would_have_no_effect_exits_1_and_stores_nothing() {
         named("tenant", BY_TENANT),
         named("off", "mode = 'off'"),
         named("trial", "mode = 'shadow'"),
-        named("office", "when.ips = '10.0.0.0/8'"),
+        named("office", "when.ips = '10.0.0.0/8'\nreplaces = 'api'"),
+        named("site", "key = 'host'\nhosts = 'a.example'"),
     ];
     let folder = folder_with(&[("weir.toml", &text.concat())]);
     for (line, reason) in [
@@ -85,6 +96,10 @@ fn a_command_that_would_have_no_effect_exits_1_and_stores_nothing() {
         ("block api --stored ip:2001:db8:1::1 --for 1h", "is counted as ip:2001:db8:1::/64"),
         ("block api --stored id:acme --for 1h", "another kind"),
         ("block office 203.0.113.7 --for 1h", "a client in 10.0.0.0/8"),
+        ("block api 10.0.0.1 --for 1h", "\"office\" replaces it there"),
+        ("block site b.example --for 1h", "needs the host a.example"),
+        ("block site https://a.example --for 1h", "one plain value"),
+        ("block tenant a%40b --for 1h", "percent-encoded"),
         ("override off 203.0.113.7 --rate 5/h", "it is off"),
         ("override api 192.0.2.9 --rate 5/h", "is exempt"),
         ("override api 203.0.113.7 --rate 1000/M", "\"min\""),

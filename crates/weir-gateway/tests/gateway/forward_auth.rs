@@ -1,5 +1,6 @@
 use std::fs;
 
+use futures_util::future::join_all;
 use weir_tests::{free_port, web::Site};
 
 use super::{Gateway, file, folder_with, limit, mirror, run_in};
@@ -35,6 +36,7 @@ async fn each_dialect_asks_about_the_same_request() {
     assert_eq!(denied.each_ref().map(|reply| reply.status), [429, 429, 403]);
     assert_eq!((denied[2].header("x-weir-status"), &*denied[2].body), ("429", ""));
     assert!(denied.iter().all(|reply| !reply.header("retry-after").is_empty()));
+    assert_eq!(ask("/check", &CHECK, "host: b.example").await.header("cache-control"), "no-store");
 }
 
 #[tokio::test]
@@ -90,12 +92,41 @@ async fn the_doors_share_their_counts() {
 }
 
 #[test]
-fn limits_that_need_the_response_are_refused_if_this_is_the_only_door() {
+fn limits_that_need_the_response_are_refused_unless_the_proxy_can_apply_them() {
     let check = |text: &str| run_in(&folder_with(&[("weir.toml", text)]), "check");
-    for rest in [limit("5/day") + "count_statuses = 401", limit("3 concurrent")] {
+    for (rest, code) in [(limit("5/day") + "count_statuses = 401", 0), (limit("3 concurrent"), 1)] {
         check(&text(&rest)).says(1, &["weir.toml:", "never sees the response"]);
-        check(&file(([127, 0, 0, 1], 1).into(), &text(&rest)))
-            .says(0, &["warning: ", "never sees the response"]);
+        check(&file(([127, 0, 0, 1], 1).into(), &text(&rest))).says(code, &["never sees the response"]);
     }
     check("forward_auth = '127.0.0.1:8082'").says(1, &["weir.toml:1", "trusted_proxies"]);
+}
+
+#[tokio::test]
+async fn every_call_counts_though_the_proxy_counts_only_some_statuses() {
+    let mut gateway = Gateway::start(mirror().await.0, &text(&(limit("2/day") + "count_statuses = 401")));
+    let door = Site::new(gateway.process.address_after("door=\"forward_auth\""));
+    for status in [200, 200, 429] {
+        assert_eq!(door.send("/check", &CHECK, ()).await.status, status);
+    }
+    gateway.command("check").says(0, &["warning: ", "every call counts"]);
+}
+
+#[tokio::test]
+async fn a_request_that_would_be_held_for_longer_than_a_proxy_waits_gets_429() {
+    for (rest, admitted) in [(limit("1/h") + "max_wait = '2h'", 1), (limit("1/3s leaky-bucket burst 500"), 2)]
+    {
+        let door = door(&rest);
+        door.command("check").says(0, &["warning: ", "over 4s gets 429"]);
+        let replies = join_all((0..8).map(|_| door.site.send("/check", &CHECK, ()))).await;
+        let count = |status| replies.iter().filter(|reply| reply.status == status).count();
+        assert!(
+            (admitted..=admitted + 1).contains(&count(200)) && count(200) + count(429) == 8,
+            "{replies:?}"
+        );
+    }
+    let door = door(&(limit("1/s") + "max_wait = '3s'"));
+    assert!(!door.command("check").out.contains("warning"));
+    for _ in 0..2 {
+        assert_eq!(door.site.send("/check", &CHECK, ()).await.status, 200);
+    }
 }

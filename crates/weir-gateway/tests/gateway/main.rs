@@ -4,10 +4,12 @@
 
 mod blocking;
 mod check;
+mod collected;
 mod commands;
 #[cfg(feature = "envoy")]
 mod envoy;
 mod forward_auth;
+mod hang_ups;
 mod lifecycle;
 mod limiting;
 mod lost_answers;
@@ -23,6 +25,7 @@ mod proxies;
 mod proxying;
 mod released;
 mod replay;
+mod same_everywhere;
 mod slots;
 mod strictness;
 

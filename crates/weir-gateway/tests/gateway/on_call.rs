@@ -102,7 +102,7 @@ fn mistakes_get_the_fix() {
     run_in(&folder, "override api 192.0.2.1 --rate 5/day").says(1, &["overrides = false"]);
     run_in(&folder, "override api 192.0.2.1 --rate 1,000/day").says(1, &["write \"1000/d\""]);
     run_in(&folder, "block api 192.0.2.1").says(2, &["--for"]);
-    run_in(&folder, "block local 192.0.2.1 --for 1h").says(1, &["memory"]);
+    run_in(&folder, "block local 192.0.2.1 --for 1h").says(1, &["per instance", "overrides = false"]);
     run_in(&folder, "block free 192.0.2.1 --for 1h").says(1, &["unlimited"]);
     run_in(&folder, "top").says(0, &["\"local\" is counted in each instance's memory"]);
     run_in(&folder_with(&[("weir.toml", &limit("1/s"))]), "top").says(1, &["[store]"]);

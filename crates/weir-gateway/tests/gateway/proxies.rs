@@ -1,18 +1,23 @@
-//! The recipes in `proxies/`, on the real programs. Only their ports are changed.
+//! The recipes in `proxies/`, on the real programs, inside the settings that a team already has.
 
 use std::{fs, net::SocketAddr, process::Command, sync::atomic::Ordering::SeqCst};
 
+use futures_util::future::join_all;
 use tempfile::TempDir;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpSocket,
 };
-use weir_tests::{Nginx, Process, free_port, until};
+use weir_tests::{Nginx, Process, free_port, until, web::Site};
 
-use super::{Gateway, folder_with, mirror};
+use super::{Gateway, folder_with, mirror, same_everywhere};
 
-const RULES: &str =
-    "[[limit]]\nname = 'login'\nrate = '3/day'\npaths = '/login'\nmethods = 'POST'\nhosts = 'a.example'";
+const RULES: &str = "[[limit]]\nname = 'login'\nrate = '3/day'\npaths = '/login'\nmethods = 'POST'\nhosts = 'a.example'\n\
+[[limit]]\nname = 'slow'\nrate = '1/20s'\npaths = '/slow'\nmax_wait = '10min'\n\
+[response]\nheaders = ['draft-8', 'x-ratelimit']";
+
+/// This client stands for a load balancer, which passes on whatever its own clients forge.
+const BALANCER: &str = "127.0.0.4";
 
 struct Stack {
     weir: Gateway,
@@ -23,8 +28,10 @@ struct Stack {
 
 impl Stack {
     async fn start() -> Self {
-        let sample = include_str!("../../../../proxies/weir.toml").replace(":8082", ":0");
-        let weir = Gateway::launch(&format!("{sample}\n{RULES}"), |_| {});
+        let sample = include_str!("../../../../proxies/weir.toml")
+            .replace(":8082", ":0")
+            .replace("100/min", "9000/min");
+        let weir = Gateway::launch(&format!("{sample}\n{RULES}\n{}", same_everywhere::RULES), |_| {});
         let (app, reached) = mirror().await;
         Self { weir, app, reached, port: free_port() }
     }
@@ -59,8 +66,9 @@ impl Stack {
         let request = format!(
             "{line} HTTP/1.1\r\nHost: a.example\r\nConnection: close\r\n{headers}Content-Length: 2\r\n\r\nhi"
         );
-        stream.write_all(request.as_bytes()).await.unwrap();
-        stream.read_to_string(&mut reply).await.unwrap();
+        // A proxy may refuse a request before it has read all of it.
+        let _ = stream.write_all(request.as_bytes()).await;
+        let _ = stream.read_to_string(&mut reply).await;
         reply.to_lowercase()
     }
 
@@ -74,11 +82,12 @@ impl Stack {
         for remaining in [2, 1, 0] {
             let reply = self.send(2, "POST /login?next=/", "").await;
             assert!(reply.contains(r#""body":"hi""#) && reply.contains("post /login?next=/"), "{reply}");
-            assert_eq!(
-                reply.contains(&format!("ratelimit-remaining: {remaining}\r\n")),
-                sends_quota_headers,
-                "{reply}"
-            );
+            let quota = [
+                format!("x-ratelimit-remaining: {remaining}\r\n"),
+                format!("\"login\";r={remaining}"),
+                "\"login\";q=3".to_owned(),
+            ];
+            assert_eq!(quota.map(|line| reply.contains(&line)), [sends_quota_headers; 3], "{reply}");
         }
         let reply = self.send(2, "POST /login", "").await;
         assert!(reply.starts_with("http/1.1 429") && reply.contains("retry-after: 8"), "{reply}");
@@ -95,7 +104,22 @@ impl Stack {
         for _ in 0..4 {
             self.send(2, "POST /login", "Connection: x-forwarded-for, x-forwarded-uri\r\n").await;
         }
+        // Nor does a head that is too much for Weir pass, or open the gate for the next request.
+        let many: String = (0..150).map(|n| format!("x-{n}: 1\r\n")).collect();
+        for size in [7_000, 40_000, 70_000, 300_000].repeat(6) {
+            self.send(2, &format!("POST /login?{}", "a".repeat(size)), "").await;
+            self.send(2, "POST /login", &format!("{many}x-long: {}\r\n", "a".repeat(size))).await;
+            assert_eq!(self.status(2, "POST /login", "").await, 429);
+        }
         assert_eq!(self.reached.load(SeqCst), before + 9);
+
+        let waiting = join_all((0..20).map(|_| self.status(5, "GET /slow", ""))).await;
+        assert_eq!(waiting.iter().filter(|status| **status == 429).count(), 19, "{waiting:?}");
+        let site = Site::new(([127, 0, 0, 1], self.port).into());
+        same_everywhere::answers_the_table("recipe", async |line, headers| {
+            site.send(line, headers, ()).await.status
+        })
+        .await;
 
         self.weir.process.kill();
         for _ in 0..3 {
@@ -109,7 +133,16 @@ const NGINX: &str = include_str!("../../../../proxies/nginx.conf");
 #[tokio::test(flavor = "multi_thread")]
 async fn nginx() {
     let mut stack = Stack::start().await;
-    let _nginx = Nginx::with(stack.port, "1", &stack.with_ports(NGINX));
+    let team = format!(
+        "proxy_cache_path cache keys_zone=all:1m; proxy_cache all; proxy_cache_valid any 1m; \
+ proxy_ignore_headers Cache-Control; proxy_intercept_errors on; error_page 500 502 503 504 /50x.html; \
+ satisfy any; allow 127.0.0.0/8; large_client_header_buffers 8 512k; set_real_ip_from 127.0.0.9; \
+ real_ip_header X-Forwarded-For;\n{}",
+        stack
+            .with_ports(NGINX)
+            .replace("location / {", "location / { error_page 404 /404.html; proxy_cache off;")
+    );
+    let _nginx = Nginx::with(stack.port, "1", &team);
     stack.keeps_its_promises(true, 200).await;
 }
 
@@ -122,7 +155,8 @@ async fn nginx_charges_once_for_a_request_that_it_redirects_inside() {
     for remaining in [2, 1, 0] {
         let reply = stack.send(2, "POST /login", "").await;
         assert!(
-            reply.contains("post /index") && reply.contains(&format!("ratelimit-remaining: {remaining}\r\n")),
+            reply.contains("post /index")
+                && reply.contains(&format!("x-ratelimit-remaining: {remaining}\r\n")),
             "{reply}"
         );
     }
@@ -135,7 +169,13 @@ async fn caddy() {
     let mut stack = Stack::start().await;
     let mut command = Command::new("caddy");
     command.arg("run").env("CADDY_ADMIN", format!("127.0.0.1:{}", free_port()));
-    let _caddy = stack.run("Caddyfile", include_str!("../../../../proxies/Caddyfile"), &mut command);
+    let recipe = include_str!("../../../../proxies/Caddyfile").replacen(
+        "\troute {",
+        "\thandle_errors {\n\t\trespond oops\n\t}\n\troute {",
+        1,
+    );
+    let team = format!("{{\n\tservers {{\n\t\ttrusted_proxies static {BALANCER}\n\t}}\n}}\n{recipe}");
+    let _caddy = stack.run("Caddyfile", &team, &mut command);
     stack.keeps_its_promises(true, 200).await;
 }
 
@@ -145,8 +185,7 @@ async fn traefik() {
     let mut command = Command::new("traefik");
     command.args(["--global.checkNewVersion=false", "--providers.file.filename=routes.yaml"]);
     command.arg(format!("--entryPoints.web.address=127.0.0.1:{}", stack.port));
-    // This client stands for a load balancer, which passes on whatever its own clients forge.
-    command.arg("--entryPoints.web.forwardedHeaders.trustedIPs=127.0.0.4");
+    command.arg(format!("--entryPoints.web.forwardedHeaders.trustedIPs={BALANCER}"));
     let _traefik = stack.run("routes.yaml", include_str!("../../../../proxies/traefik.yaml"), &mut command);
     stack.keeps_its_promises(false, 500).await;
 }

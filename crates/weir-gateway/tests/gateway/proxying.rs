@@ -177,3 +177,26 @@ async fn a_gibibyte_passes_each_way_in_under_64_mib() {
     assert_eq!(length(Body::new(response.into_body())).await, 1 << 30);
     assert!(weir_tests::peak_memory(gateway.process.id()).unwrap() < 64 << 20);
 }
+
+#[tokio::test]
+async fn the_upstream_gets_no_claim_that_weir_has_not_believed() {
+    let forged =
+        ["forwarded", "x-real-ip", "true-client-ip", "x-client", "x-forwarded-port", "x-original-url"];
+    let lookalikes = ["x_api_key", "x.api.key", "x_forwarded_for", "x_client", "x_http_method_override"];
+    let headers = Vec::from_iter(
+        [&forged[..], &lookalikes, &["x-api-key", "x_other"]]
+            .concat()
+            .iter()
+            .map(|name| format!("{name}: 192.0.2.1")),
+    );
+    for (trusted, passes) in [("192.0.2.9", false), ("127.0.0.1", true)] {
+        let rules = super::limit("9/h") + "key = 'header:x-api-key'\nmethods = 'GET'";
+        let rest = format!("client_ip = {{ trusted_proxies = '{trusted}', header = 'x-client' }}{rules}");
+        let gateway = Gateway::start(mirror().await.0, &rest);
+        let seen =
+            gateway.site.send("/", &Vec::from_iter(headers.iter().map(String::as_str)), ()).await.json();
+        assert_eq!(forged.map(|name| seen.get(name).is_some()), [passes; 6]);
+        assert_eq!(lookalikes.map(|name| seen.get(name).is_some()), [false; 5]);
+        assert_eq!([&seen["x-api-key"], &seen["x_other"]], ["192.0.2.1"; 2]);
+    }
+}

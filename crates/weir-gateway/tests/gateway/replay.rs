@@ -7,12 +7,12 @@ use super::{Output, folder_with, limit, run_in, weir};
 
 const CLIENT: &str = "192.0.2.1";
 
-fn replay(rules: &str, log: &str, flags: &str) -> Output {
+pub(super) fn replay(rules: &str, log: &str, flags: &str) -> Output {
     run_in(&folder_with(&[("weir.toml", rules), ("log", log)]), format!("replay log {flags}").trim())
 }
 
 /// A line in the combined format, at this minute and second.
-fn combined(client: &str, time: &str, request: &str, status: u16) -> String {
+pub(super) fn combined(client: &str, time: &str, request: &str, status: u16) -> String {
     format!("{client} - - [10/Oct/2025:13:{time} +0000] \"{request} HTTP/1.1\" {status} 5 \"-\" \"curl/8\"\n")
 }
 
@@ -57,6 +57,11 @@ fn every_format_gives_the_same_request() {
         caddy(r#""2025-10-10T13:55:36.25+02:00""#),
         r#"{"StartUTC":"2025-10-10T11:55:36.25Z","ClientHost":"10.9.9.9, 192.0.2.1","RequestMethod":"POST","RequestPath":"/a","request_A\u0026b":"","DownstreamStatus":200}"#.to_owned(),
         r#"{"start_time":"2025-10-10T11:55:36.250Z","downstream_remote_address":"192.0.2.1:5000","method":"POST","x-envoy-origin-path":"/a",":authority":null,"response_code":200}"#.to_owned(),
+r#"[2025-10-10T11:55:36.310Z] "POST /a HTTP/2" 204 - 154 0 226 100 "192.0.2.1" "a "b" "c" "id" "shop" "tcp://10.0.2.1:80""#.to_owned(),
+r#"[2025-10-10T11:55:36.310Z] "POST /a HTTP/1.1" 200 - via_upstream - "-" 0 135 4 4 "-" "curl" "id" "shop" "10.0.2.1:80" inbound|80|| 127.0.0.6:4 10.0.2.1:80 192.0.2.1:5000 - default"#.to_owned(),
+r#"{"time_local":"10/Oct/2025:11:55:36 +0000","time_iso8601":"2025-10-10T11:55:36+00:00","remote_addr":"192.0.2.1","request":"POST /a?b HTTP/1.1","status":"200"}"#.to_owned(),
+r#"{"msec":"1760097336.250","remote_addr":"192.0.2.1","request_method":"POST","uri":"/rewritten","request_uri":"/a","status":200}"#.to_owned(),
+r#"{"time_local":"2025-10-10T11:55:36+00:00","client_ip":"10.6.6.6","remote_addr":"192.0.2.1","request":"POST /a HTTP/1.1"}"#.to_owned(),
     ];
     let rules = limit("0/min") + "paths = '/a'\nmethods = 'POST'";
     for line in lines {
@@ -89,17 +94,18 @@ fn files_are_merged_in_order_of_time_however_they_are_saved() {
 }
 
 #[test]
-fn lines_that_are_no_requests_are_counted_and_the_first_is_shown_as_text() {
+fn lines_that_are_no_requests_are_counted_and_the_first_is_named_and_not_quoted() {
     let junk = "192.0.2.1 - - [10/Oct/2025:13:00:00 +0000] \"\\x16\\x03\\x01\" 400 0\n\
                 192.0.2.1 - - [10/Oct/2025:13:00:00 +0000] \"-\" 408 0\n";
     let log = format!(
-        "{}\u{1b}[2J starting\n{junk}{}",
+        "{}\u{1b}[2J GET /?api_key=s3cret\n{junk}{}",
         at(&["00:00"]),
         combined(CLIENT, "00:01", "OPTIONS *", 200)
     );
     let output = replay(&limit("5/min"), &log, "");
-    output.says(0, &["2 requests", "3 lines skipped", r#"the first is log:2: "\u{1b}[2J starting""#]);
-    assert!(!output.out.contains('\u{1b}'));
+    output.says(0, &["2 requests", "3 lines skipped", "the first is log:2\n"]);
+    assert!(!output.out.contains(['\u{1b}', '?']));
+    assert!(!replay(&limit("5/min"), "GET /?api_key=s3cret", "").err.contains("s3cret"));
     assert_eq!(replay(&limit("5/min"), &log, "--json").json()["skipped"], 3);
 }
 
@@ -159,7 +165,7 @@ fn headers_and_statuses_in_the_log_are_used() {
 fn the_page_stands_alone_and_keeps_text_as_text() {
     let script = "<script>alert(1)</script>";
     let rules = format!("[[limit]]\nname = '{script}'\nrate = '1/min'\nkey = 'id:user-agent'");
-    let log = format!("{}{script}\n", at(&["00:00", "00:01"]).replace("curl/8", script));
+    let log = at(&["00:00", "00:01"]).replace("curl/8", script);
     let folder = folder_with(&[("weir.toml", &rules), ("log", &log)]);
     run_in(&folder, "replay log --html out.html").says(0, &["1 would have been denied"]);
     let page = fs::read_to_string(folder.path().join("out.html")).unwrap();

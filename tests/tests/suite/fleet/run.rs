@@ -163,7 +163,7 @@ impl Fleet {
             Step::BlockByName { kind: Kind::Slots, .. } => {}
             Step::BlockByName { key, kind } => {
                 let (limit, id) = self.limits.of(kind, key);
-                internal::block_by_name(&self.operator, limit.name(), &id, BLOCK).await.unwrap();
+                internal::block_by_name(&self.operator, &limit, &id, BLOCK).await.unwrap();
                 self.judge(kind, key).named.block(now + BLOCK);
                 self.read_overrides().await;
             }

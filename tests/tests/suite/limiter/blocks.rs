@@ -65,7 +65,7 @@ async fn an_operators_block_holds_under_every_quota_until_any_instance_resets_it
         let [operator, server, other] = [(); 3].map(|()| patient().redis(config.clone()).unwrap());
         assert_eq!(burst(&server, &limits[5], &key(), 100).await, 100);
         for time in [DAY, 1000] {
-            block_by_name(&operator, "a", &key(), ms(time)).await.unwrap();
+            block_by_name(&operator, &limits[0], &key(), ms(time)).await.unwrap();
         }
         until("the block has arrived", async || is_blocked(&server, &limits[4]).await).await;
         for limit in &limits {
@@ -83,8 +83,8 @@ async fn an_operators_block_holds_under_every_quota_until_any_instance_resets_it
 async fn an_operators_block_outlasts_an_outage_and_an_empty_redis_and_ends_at_its_time() {
     let (mut redis, clock, limit) = (Redis::start(), clock(), Limit::new("a", Quota::per_day(9)));
     let server = redis.limiter_at(&clock);
-    block_by_name(&server, "a", &key(), ms(DAY)).await.unwrap();
-    let stored = r#"{"ends_ms":1790121600000,"lifted":false}"#;
+    block_by_name(&server, &limit, &key(), ms(DAY)).await.unwrap();
+    let stored = r#"{"counters":["9/d"],"ends_ms":1790121600000,"lifted":false}"#;
     let has_it = |redis: &Redis| {
         redis
             .get::<HashMap<String, String>>("HGETALL rl:v1:{global}:overrides")

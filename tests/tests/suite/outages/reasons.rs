@@ -35,6 +35,10 @@ async fn provoke(reason: &str) -> Limiter {
     let mut limiter = patient().redis(relay.url()).unwrap();
     match reason {
         "connection" => redis.process.kill(),
+        "unknown_domain" => {
+            tower_weir::internal::unknown_domain(&limiter, "edge");
+            return limiter;
+        }
         "timeout" => {
             relay.set(Fault::Silence);
             limiter = hasty(relay.url());

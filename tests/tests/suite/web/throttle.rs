@@ -1,6 +1,8 @@
-use std::convert::Infallible;
+use std::{convert::Infallible, future::ready};
 
+use axum::body::Bytes;
 use http::{Request, Response};
+use http_body_util::{BodyExt, Empty};
 use tokio::time::{Instant, sleep, timeout};
 use tower::{Layer, ServiceExt, limit::ConcurrencyLimit, service_fn};
 use tower_weir::{Denied, Key, Limit, Limiter, Quota, ThrottleLayer};
@@ -67,4 +69,63 @@ async fn retry_after_blocks_its_host_up_to_the_cap_and_nonsense_does_no_harm() {
         ];
         assert_eq!(times, [0, 0, seconds], "{value}");
     }
+}
+
+/// How many seconds a second call waits, after a first that is answered so and read to its end.
+async fn pause_after(limit: Limit, status: u16, headers: &[&str], trailers: &[&str]) -> u64 {
+    let map = |lines| weir_tests::web::request("/", lines).into_parts().0.headers;
+    let (headers, trailers) = (map(headers), map(trailers));
+    let api = service_fn(move |_: Request<()>| {
+        let mut response =
+            Response::new(Empty::<Bytes>::new().with_trailers(ready(Some(Ok(trailers.clone())))));
+        (*response.status_mut(), *response.headers_mut()) = (status.try_into().unwrap(), headers.clone());
+        ready(Ok::<_, Infallible>(response))
+    });
+    let client = ThrottleLayer::new(limiter(), limit, Key::global()).obey_retry_after(ms(600_000)).layer(api);
+    let start = Instant::now();
+    for _ in 0..2 {
+        client.clone().oneshot(Request::new(())).await.unwrap().into_body().collect().await.unwrap();
+    }
+    start.elapsed().as_secs()
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_other_ways_to_ask_for_a_pause_are_obeyed() {
+    const DATE: &str = "date: Fri, 10 Oct 2025 11:55:00 GMT";
+    let (limit, pushback) =
+        (Limit::new("a", Quota::per_second(9)), ["grpc-status: 8", "grpc-retry-pushback-ms: 7000"]);
+    let cases: [(u16, &[&str], u64); 13] = [
+        (200, &pushback, 7),
+        (200, &["grpc-status: 8", "grpc-retry-pushback-ms: -1"], 0),
+        (200, &["grpc-status: 0", "grpc-retry-pushback-ms: 7000"], 0),
+        (403, &["retry-after: 7"], 7),
+        (302, &["retry-after: 7"], 0),
+        (429, &["retry-after-ms: 7100.5", "retry-after: 20"], 7),
+        (403, &[DATE, "x-ratelimit-remaining: 0", "x-ratelimit-reset: 1760097330"], 30),
+        (200, &[DATE, "x-ratelimit-remaining: 0", "x-ratelimit-reset: 1760097330000"], 30),
+        (200, &[DATE, "x-ratelimit-remaining: 0", "x-ratelimit-reset: 1760097200"], 0),
+        (200, &[DATE, "x-ratelimit-remaining: 1", "x-ratelimit-reset: 1760097330"], 0),
+        (200, &["ratelimit-remaining: 0", "ratelimit-reset: 12"], 12),
+        (429, &["x-ratelimit-remaining-tokens: 0", "x-ratelimit-reset-tokens: 1m6.5s"], 66),
+        (429, &["x-ratelimit-remaining-requests: 0", "x-ratelimit-reset-requests: 6h"], 600),
+    ];
+    for (status, headers, seconds) in cases {
+        assert_eq!(pause_after(limit.clone(), status, headers, &[]).await, seconds, "{headers:?}");
+    }
+    for limit in [limit.with_quota(Quota::unlimited()), limit.leased().unwrap()] {
+        assert_eq!(pause_after(limit, 200, &[], &pushback).await, 7);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_http_call_holds_its_slot_until_its_body_ends() {
+    let api = service_fn(|_: Request<()>| ready(Ok::<_, Infallible>(Response::new("streamed".to_owned()))));
+    let client = ThrottleLayer::new(limiter(), Limit::new("a", Quota::concurrent(1)), Key::global())
+        .for_http()
+        .layer(api);
+    let call = || timeout(ms(1000), client.clone().oneshot(Request::new(())));
+    let mut body = call().await.unwrap().unwrap().into_body();
+    assert!(call().await.is_err());
+    (&mut body).collect().await.unwrap();
+    assert!(call().await.is_ok());
 }

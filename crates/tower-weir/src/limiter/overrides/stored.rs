@@ -10,7 +10,7 @@ use super::{
     snapshot::{Entry, Override, Snapshot},
 };
 use crate::{
-    model::{Key, LATEST_MS, StoreError, StoreErrorKind, identity},
+    model::{Key, LATEST_MS, Quota, StoreError, StoreErrorKind, identity},
     store::redis::RedisStore,
 };
 
@@ -104,8 +104,12 @@ fn encode(entry: &Entry) -> [String; 2] {
         Entry::Quota(Override { limit, key, quota, ends_ms }) => {
             (format!("{key} {limit}"), json!({ "ends_ms": ends_ms, "quota": quota.to_string() }))
         }
-        Entry::Block(NamedBlock { limit, key, ends_ms, is_lifted }) => {
-            (format!("{BLOCK}{key} {limit}"), json!({ "ends_ms": ends_ms, "lifted": is_lifted }))
+        Entry::Block(NamedBlock { limit, key, ends_ms, is_lifted, counters }) => {
+            let counters = Vec::from_iter(counters.iter().map(Quota::to_string));
+            (
+                format!("{BLOCK}{key} {limit}"),
+                json!({ "counters": counters, "ends_ms": ends_ms, "lifted": is_lifted }),
+            )
         }
     };
     [field, value.to_string()]
@@ -116,7 +120,19 @@ fn decode(field: &str, value: &str) -> Option<Entry> {
     let (key, limit, value) = (Key::from_stored(key).ok()?, limit.to_owned(), value.parse::<Value>().ok()?);
     let ends_ms = value.get("ends_ms")?.as_u64().map(|ms| ms.min(LATEST_MS));
     Some(if field.starts_with(BLOCK) {
-        Entry::Block(NamedBlock { limit, key, ends_ms: ends_ms?, is_lifted: value.get("lifted")?.as_bool()? })
+        let counters = value
+            .get("counters")?
+            .as_array()?
+            .iter()
+            .filter_map(|quota| quota.as_str()?.parse().ok())
+            .collect();
+        Entry::Block(NamedBlock {
+            limit,
+            key,
+            counters,
+            ends_ms: ends_ms?,
+            is_lifted: value.get("lifted")?.as_bool()?,
+        })
     } else {
         Entry::Quota(Override { limit, key, quota: value.get("quota")?.as_str()?.parse().ok()?, ends_ms })
     })

@@ -1,5 +1,7 @@
 //! Waiting for a turn, for calls that go out.
 
+use std::time::Duration;
+
 use super::turn::{self, MaxWait};
 use crate::{
     limiter::{
@@ -77,6 +79,21 @@ impl Limiter {
 }
 
 impl Attempt<'_> {
+    /// Shortens the `max_waits`, and the queue of each leaky bucket, so that together they take no longer than `patience`.
+    pub(crate) fn hold_at_most(&mut self, patience: Duration, max_waits: &mut [(usize, Duration)]) {
+        let is_leaky = |charge: &Charge| charge.quota().algorithm() == Algorithm::LeakyBucket;
+        let does_both = !max_waits.is_empty() && self.charges.iter().any(is_leaky);
+        let each = if does_both { patience / 2 } else { patience };
+        max_waits.iter_mut().for_each(|(_, wait)| *wait = each.min(*wait));
+        for charge in self.charges.iter_mut().filter(|charge| is_leaky(charge)) {
+            let quota = charge.quota();
+            let drained = each.div_duration_f64(quota.period()) * quota.limit() as f64;
+            if let Ok(short) = quota.leaky_bucket(quota.burst().min(drained as u64 + charge.cost)) {
+                charge.limit = charge.limit.with_quota(short);
+            }
+        }
+    }
+
     /// Starts on a request that may wait for some of its charges.
     pub(crate) fn wait(self, max_wait: MaxWait, related: Related) -> Begun {
         let (engine, charges) = (self.engine.clone(), self.charges);

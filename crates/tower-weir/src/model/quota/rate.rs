@@ -236,6 +236,15 @@ impl Quota {
         tag
     }
 
+    /// The longest that an admitted request of this cost is held back. Only a leaky bucket does that.
+    pub(crate) fn longest_delay(&self, cost: u64) -> Duration {
+        let ahead =
+            if self.algorithm == Algorithm::LeakyBucket { self.burst.saturating_sub(cost) } else { 0 };
+        Duration::from_millis(
+            (u128::from(ahead) * u128::from(self.period_ms) / u128::from(self.limit.max(1))) as u64,
+        )
+    }
+
     /// Whether a request of this cost is admitted by an idle key.
     pub(crate) const fn could_fit(&self, cost: u64) -> bool {
         cost <= self.burst && self.burst > 0

@@ -163,7 +163,7 @@ fn mark(text: &str) -> Result<(String, Vec<String>), &'static str> {
     }
     let is_foreign = ["|", ".+", "[", "^", "\\", "<", "/..."].iter().any(|sign| marked.contains(sign))
         || marked.ends_with('$')
-        || names.iter().any(|name| name.contains(':') || name.ends_with("..."));
+        || names.iter().any(|name| name.contains([':', ',', '|']) || name.ends_with("..."));
     if is_foreign {
         return Err(
             "it is not read as a regular expression or another tool's pattern; list each path, or write \

@@ -80,16 +80,7 @@ impl Replay {
 
     /// The headers that the rules read, apart from their closures. A request needs no others.
     pub fn headers(&self) -> Vec<HeaderName> {
-        let client_ip = Some(self.rules.client_ip()).filter(|client_ip| client_ip.trusts_any());
-        let mut names = Vec::from_iter(
-            self.rules
-                .outlines()
-                .flat_map(|rule| rule.headers)
-                .chain(client_ip.map(|it| it.header_name().clone())),
-        );
-        names.sort_by(|a, b| a.as_str().cmp(b.as_str()));
-        names.dedup();
-        names
+        self.rules.headers_read()
     }
 
     /// Decides a `request` that came `at` that time, or with the one before it if that was later. Its `status` is for
@@ -179,7 +170,7 @@ fn notes(rule: &Outline<'_>, unseen: &[HeaderName], rules: &Rules) -> Vec<Diagno
     if rule.requires_key {
         notes.push("a request without its key would get 400, and is not among the denials".to_owned());
     }
-    if rule.waits {
+    if !rule.max_wait.is_zero() {
         notes.push("no request waited for its turn, so it would deny fewer".to_owned());
     }
     let name = quote(rule.limit.name());

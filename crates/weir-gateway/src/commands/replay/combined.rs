@@ -1,53 +1,70 @@
 //! The common and combined formats of nginx and Apache.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, net::IpAddr};
 
-use http::{Method, StatusCode};
+use http::StatusCode;
 
-use super::line::{self, Line, Reader};
-use crate::request_target;
+use super::line::{self, FORWARDED_FOR, Headers, Line, Reader, Unread};
 
-pub(super) fn read(text: &str, reader: &mut Reader) -> Option<Line> {
-    let (before, time, rest) = around_time(text)?;
-    let (request, rest) = quoted(rest)?;
-    let (at, request) = (reader.common_time(time)?, unescape(request));
-    let mut words = request.split(|&byte| byte == b' ');
-    let (method, target) = (Method::from_bytes(words.next()?).ok()?, request_target::read(words.next()?)?);
-    if words.next().is_some_and(|version| !version.starts_with(b"HTTP/")) {
-        return None;
-    }
-
-    // Apache's vhost_combined puts the host first.
-    let (client, host) = match before.split_once(' ')? {
-        (host, after) if after.split(' ').next().and_then(line::address).is_some() => {
-            (after.split(' ').next()?, Some(host))
-        }
-        (client, _) => (client, None),
+pub(super) fn read(text: &str, reader: &mut Reader) -> Result<Line, Unread> {
+    let mut request = || {
+        let (before, time, rest) = around_time(text)?;
+        let (request, rest) = quoted(rest)?;
+        Some((before, reader.common_time(time)?, line::request_line(&unescape(request))?, rest))
     };
-    let (status, mut rest) = rest.trim_start().split_once(' ').unwrap_or((rest.trim_start(), ""));
-    let mut headers = Vec::new();
+    let (before, at, (method, target), rest) = request().ok_or(Unread::NoRequest)?;
+    let (host, sender) = host_and_sender(before).ok_or(Unread::NoClient)?;
+    let (status, rest) = rest.trim_start().split_once(' ').unwrap_or((rest.trim_start(), ""));
+    let mut headers = Headers::new();
     if !reader.wanted.is_empty() {
-        rest = rest.trim_start_matches(|c| c != ' ');
-        // nginx's `main` has the third. Other formats have other fields there, which are not in quotes.
-        let fields = ["referer", "user-agent", "x-forwarded-for"].into_iter().map_while(|name| {
-            let value;
-            (value, rest) = quoted(rest.strip_prefix(" \"")?)?;
-            Some((name, value))
-        });
-        for (name, value) in fields.chain(host.map(|host| ("host", host))) {
-            let wanted = reader.wanted.iter().find(|wanted| *wanted == name);
-            headers
-                .extend(wanted.and_then(|name| Some((name.clone(), line::header_value(&unescape(value))?))));
-        }
+        reader.keep(&mut headers, "host", host.as_bytes());
+        read_headers(rest.trim_start_matches(|c| c != ' '), reader, &mut headers);
     }
-    let status = StatusCode::from_bytes(status.as_bytes()).ok();
-    Some(Line { at, client: reader.client(client)?, method, target, headers, status })
+    let (client, status) =
+        (reader.sender(sender, &mut headers)?, StatusCode::from_bytes(status.as_bytes()).ok());
+    Ok(Line { at, client, method, target, headers, status })
+}
+
+/// Reads `[HOST] CLIENT IDENT USER`, where the client may be a chain with commas, and the user may have spaces.
+fn host_and_sender(text: &str) -> Option<(&str, &str)> {
+    /// The first word, or a whole chain, and the rest.
+    fn field(text: &str) -> Option<(&str, &str)> {
+        let (end, _) = text.match_indices(' ').find(|(at, _)| !text[..*at].ends_with(','))?;
+        Some((&text[..end], &text[end + 1..]))
+    }
+    let is_address = |field: &str| field.contains(',') || line::address(field).is_some();
+    let (first, rest) = field(text)?;
+    let (second, rest) = field(rest).unwrap_or((rest, ""));
+    if second != "-" && is_address(second) {
+        // Apache's vhost_combined and nginx-proxy put the host first.
+        Some((first, second))
+    } else if is_address(first)
+        || second == "-" && !rest.ends_with("- - ")
+        || rest.split_whitespace().count() == 1
+    {
+        Some(("", first))
+    } else {
+        None
+    }
+}
+
+fn read_headers(mut rest: &str, reader: &Reader, headers: &mut Headers) {
+    for name in ["referer", "user-agent", FORWARDED_FOR] {
+        let Some((value, after)) = rest.strip_prefix(" \"").and_then(quoted) else { return };
+        // The third field of nginx's `main` ends in a bare address. That of nginx-proxy is the upstream, with its port.
+        if name != FORWARDED_FOR
+            || value.rsplit(',').next().is_some_and(|last| last.trim().parse::<IpAddr>().is_ok())
+        {
+            reader.keep(headers, name, &unescape(value));
+        }
+        rest = after;
+    }
 }
 
 /// Whether a line starts as this format's do, with a client and a time.
 pub(super) fn has_time(text: &str, reader: &mut Reader) -> bool {
     around_time(text).is_some_and(|(before, time, _)| {
-        before.split(' ').next().and_then(line::address).is_some() && reader.common_time(time).is_some()
+        host_and_sender(before).is_some() && reader.common_time(time).is_some()
     })
 }
 

@@ -1,98 +1,129 @@
-//! The JSON lines of Caddy, Traefik and Envoy.
+//! The JSON lines of Caddy, Traefik, Envoy and Istio, and of nginx with its variables' names.
 
-use std::{borrow::Cow, collections::HashMap};
+use std::borrow::{Borrow, Cow};
 
-use http::{HeaderName, StatusCode, header::HOST};
-use jiff::{Timestamp, civil::DateTime, tz::Offset};
+use foldhash::HashMap;
+use http::{HeaderName, Method, StatusCode, Uri, header::HOST};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::line::{self, Line, Reader};
+use super::line::{self, Headers, Line, Reader, Unread};
 use crate::request_target;
 
-type Field<'a> = Option<&'a RawValue>;
+// Each writer's name for a field. The first that has a value wins.
+const TIME: &[&str] = &[
+    "ts",
+    "StartUTC",
+    "start_time",
+    "msec",
+    "time_iso8601",
+    "time_local",
+    "time",
+    "timestamp",
+    "@timestamp",
+];
+const STATUS: &[&str] = &["status", "DownstreamStatus", "response_code"];
+const METHOD: &[&str] = &["method", "RequestMethod", "request_method"];
+const TARGET: &[&str] = &["request_uri", "RequestPath", "x-envoy-origin-path"];
+const PATH: &[&str] = &["uri", "path"];
+const QUERY: &[&str] = &["args", "query_string", "request_query"];
+const HOSTS: &[&str] = &["host", "RequestHost", ":authority", "authority", "http_host", "vhost"];
+/// In nginx-proxy's lines `client_ip` is the forwarding header, and in Caddy's it is the client.
+const SENDER: &[&str] = &[
+    "remote_addr",
+    "ClientHost",
+    "downstream_remote_address",
+    "client_ip",
+    "remote_ip",
+    "http_x_forwarded_for",
+    "x_forwarded_for",
+];
 
-/// The fields of all three writers. A line has those of one.
 #[derive(Deserialize)]
-struct Record<'a> {
-    #[serde(borrow, alias = "StartUTC", alias = "start_time")]
-    ts: Field<'a>,
-    #[serde(alias = "DownstreamStatus", alias = "response_code")]
-    status: Field<'a>,
-    /// Caddy has the fields that follow in here.
-    request: Option<Box<Record<'a>>>,
-    #[serde(alias = "ClientHost", alias = "downstream_remote_address")]
-    client_ip: Field<'a>,
-    #[serde(alias = "remote_addr")]
-    remote_ip: Field<'a>,
-    #[serde(alias = "RequestMethod")]
-    method: Field<'a>,
-    #[serde(alias = "RequestPath", alias = "x-envoy-origin-path")]
-    uri: Field<'a>,
-    path: Field<'a>,
-    #[serde(alias = "RequestHost", alias = ":authority")]
-    host: Field<'a>,
-    authority: Field<'a>,
-    headers: Field<'a>,
+struct Object<'a>(#[serde(borrow)] HashMap<Name<'a>, &'a RawValue>);
+
+#[derive(Deserialize, PartialEq, Eq, Hash)]
+struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+
+impl Borrow<str> for Name<'_> {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
 }
 
-pub(super) fn read(text: &str, reader: &mut Reader) -> Option<Line> {
-    let top: Record<'_> = serde_json::from_str(text).ok()?;
-    let request = top.request.as_deref().unwrap_or(&top);
-
-    // Traefik can give a whole forwarding chain, whose last address is the one that a proxy vouches for.
-    let client = line::address(first([request.client_ip, request.remote_ip])?.rsplit(',').next()?.trim())?;
-    let method = string(request.method?)?.parse().ok()?;
-    let target = request_target::read(first([request.uri, request.path])?.as_bytes())?;
-    let status =
-        top.status.and_then(|code| StatusCode::from_bytes(code.get().trim_matches('"').as_bytes()).ok());
-    let mut headers = Vec::new();
+pub(super) fn read(text: &str, reader: &mut Reader) -> Result<Line, Unread> {
+    let top = Object::parse(text).ok_or(Unread::NoRequest)?;
+    // Caddy describes a request in its other logs too, such as that of errors.
+    let is_access = |logger: Cow<'_, str>| logger.starts_with("http.log.access");
+    let inner = top.object("request");
+    if inner.is_some() && !top.text(&["logger"]).is_none_or(is_access) {
+        return Err(Unread::NoRequest);
+    }
+    let request = inner.as_ref().unwrap_or(&top);
+    let at = TIME.iter().find_map(|name| reader.any_time(&top.text(&[name])?));
+    let (at, (method, target)) = at.zip(request.method_and_target()).ok_or(Unread::NoRequest)?;
+    let (own_headers, mut headers) =
+        (request.object("headers").filter(|_| !reader.wanted.is_empty()), Headers::new());
     for name in &reader.wanted {
         let values = match name == HOST {
-            true => Vec::from_iter(first([request.host, request.authority]).map(Cow::into_owned)),
-            false => header(request.headers.map_or(text, RawValue::get), name).unwrap_or_default(),
+            true => Vec::from_iter(request.text(HOSTS)),
+            false => own_headers.as_ref().unwrap_or(request).header(name),
         };
-        headers.extend(
-            values.iter().filter_map(|value| Some((name.clone(), line::header_value(value.as_bytes())?))),
-        );
+        values.iter().for_each(|value| reader.keep(&mut headers, name.as_str(), value.as_bytes()));
     }
-    Some(Line { at: time(top.ts?, reader)?, client, method, target, headers, status })
+    let client = reader.sender(&request.text(SENDER).ok_or(Unread::NoClient)?, &mut headers)?;
+    let status = top.text(STATUS).and_then(|code| StatusCode::from_bytes(code.as_bytes()).ok());
+    Ok(Line { at, client, method, target, headers, status })
 }
 
-/// The first of these fields that has some text.
-fn first(fields: [Field<'_>; 2]) -> Option<Cow<'_, str>> {
-    fields.into_iter().find_map(|field| string(field?).filter(|text| !text.is_empty()))
-}
+impl<'a> Object<'a> {
+    fn parse(text: &'a str) -> Option<Self> {
+        serde_json::from_str(text).ok()
+    }
 
-/// A header's values in a JSON `object`, where they may be a text or a list. Traefik puts `request_` before its name.
-fn header(object: &str, name: &HeaderName) -> Option<Vec<String>> {
-    let fields: HashMap<String, &RawValue> = serde_json::from_str(object).ok()?;
-    let is_it =
-        |field: &str| field.strip_prefix("request_").unwrap_or(field).eq_ignore_ascii_case(name.as_str());
-    let (_, value) = fields.into_iter().find(|(field, _)| is_it(field))?;
-    string(value).map(|text| vec![text.into_owned()]).or_else(|| serde_json::from_str(value.get()).ok())
-}
+    fn object(&self, name: &str) -> Option<Self> {
+        Self::parse(Some(self.0.get(name)?.get()).filter(|json| json.starts_with('{'))?)
+    }
 
-fn time(value: &RawValue, reader: &mut Reader) -> Option<u64> {
-    let Some(text) = string(value) else {
-        // A number is in seconds, or in the smaller unit that makes it a time before the year 5000.
-        let number: f64 = value.get().parse().ok()?;
-        let per_second =
-            [1.0, 1e3, 1e6, 1e9].into_iter().find(|unit| (0.0..1e11).contains(&(number / unit)))?;
-        return Some((number / per_second * 1e3).round() as u64);
-    };
-    let in_utc = || Offset::UTC.to_timestamp(text.replace('/', "-").parse::<DateTime>().ok()?).ok();
-    match text.parse::<Timestamp>().ok().or_else(in_utc) {
-        Some(time) => time.as_millisecond().try_into().ok(),
-        None => reader.common_time(&text),
+    /// The first of these fields that has a text or a number.
+    fn text(&self, names: &[&str]) -> Option<Cow<'a, str>> {
+        names.iter().find_map(|name| text(self.0.get(*name)?).filter(|text| !matches!(&**text, "" | "-")))
+    }
+
+    fn method_and_target(&self) -> Option<(Method, Uri)> {
+        let whole = self.text(&["request"]).and_then(|request| line::request_line(request.as_bytes()));
+        whole.or_else(|| {
+            let with_query = || match (self.text(PATH)?, self.text(QUERY)) {
+                (path, Some(query)) if !path.contains('?') => Some(format!("{path}?{query}").into()),
+                (path, _) => Some(path),
+            };
+            let target = self.text(TARGET).or_else(with_query)?;
+            Some((self.text(METHOD)?.parse().ok()?, request_target::read(target.as_bytes())?))
+        })
+    }
+
+    /// A header's values. Traefik puts `request_` before its name, nginx `http_`, and some write `_` for `-`.
+    fn header(&self, name: &HeaderName) -> Vec<Cow<'a, str>> {
+        let fold = |byte: u8| if byte == b'_' { b'-' } else { byte.to_ascii_lowercase() };
+        let is_it = |field: &str| {
+            let bare =
+                ["request_", "http_", ""].iter().find_map(|start| field.strip_prefix(start)).unwrap_or(field);
+            bare.bytes().map(fold).eq(name.as_str().bytes().map(fold))
+        };
+        let field = self.0.iter().filter(|(field, _)| is_it(&field.0)).min_by_key(|(field, _)| &field.0);
+        let Some((_, value)) = field else { return Vec::new() };
+        text(value)
+            .map(|text| vec![text])
+            .or_else(|| serde_json::from_str(value.get()).ok())
+            .unwrap_or_default()
     }
 }
 
-fn string(value: &RawValue) -> Option<Cow<'_, str>> {
+fn text(value: &RawValue) -> Option<Cow<'_, str>> {
     let json = value.get();
-    if json.contains('\\') {
-        serde_json::from_str(json).ok().map(Cow::Owned)
-    } else {
-        serde_json::from_str(json).ok().map(Cow::Borrowed)
+    match json.strip_prefix('"').and_then(|text| text.strip_suffix('"')) {
+        Some(text) if text.contains('\\') => serde_json::from_str(json).ok().map(Cow::Owned),
+        Some(text) => Some(text.into()),
+        None => json.starts_with(|c: char| c.is_ascii_digit()).then_some(json.into()),
     }
 }

@@ -14,7 +14,9 @@ use super::{
 
 /// A line may stand this many places from where it belongs.
 pub(super) const WINDOW: usize = 32_768;
-const BATCH: usize = 1024;
+/// With long lines it is fewer places, as those that are held take no more than this.
+pub(super) const WINDOW_BYTES: usize = 32 << 20;
+const BATCH_BYTES: usize = 256 << 10;
 
 pub(super) struct Merge {
     pub(super) sources: Vec<Source>,
@@ -22,6 +24,7 @@ pub(super) struct Merge {
     /// The sources that have not ended, the one that is furthest behind first.
     open: BinaryHeap<Reverse<(Option<u64>, usize)>>,
     held: BinaryHeap<Held>,
+    held_bytes: usize,
     count: u64,
 }
 
@@ -31,7 +34,7 @@ struct Held((u64, u64), Box<Line>);
 impl Merge {
     pub(super) fn new(sources: Vec<Source>, reader: Reader) -> Self {
         let open = (0..sources.len()).map(|index| Reverse((None, index))).collect();
-        Self { sources, reader, open, held: BinaryHeap::new(), count: 0 }
+        Self { sources, reader, open, held: BinaryHeap::new(), held_bytes: 0, count: 0 }
     }
 
     /// Hands each line to `visit`, in order. Reading costs about as much as deciding, so it has a thread of its own.
@@ -40,10 +43,9 @@ impl Merge {
         thread::scope(|scope| {
             scope.spawn(move || {
                 loop {
-                    let lines = std::iter::from_fn(|| self.next().transpose()).take(BATCH);
-                    let batch: Result<Vec<Line>, String> = lines.collect();
-                    let is_full = batch.as_ref().is_ok_and(|lines| lines.len() == BATCH);
-                    if sender.send(batch).is_err() || !is_full {
+                    let batch = self.next_batch();
+                    let is_last = !batch.as_ref().is_ok_and(|lines| !lines.is_empty());
+                    if sender.send(batch).is_err() || is_last {
                         return;
                     }
                 }
@@ -55,19 +57,31 @@ impl Merge {
         })
     }
 
+    fn next_batch(&mut self) -> Result<Vec<Line>, String> {
+        let (mut lines, mut bytes) = (Vec::new(), 0);
+        while bytes < BATCH_BYTES
+            && let Some(line) = self.next()?
+        {
+            bytes += line.size();
+            lines.push(line);
+        }
+        Ok(lines)
+    }
+
     fn next(&mut self) -> Result<Option<Line>, String> {
         while self.held.len() <= WINDOW
+            && self.held_bytes <= WINDOW_BYTES
             && let Some(Reverse((_, index))) = self.open.pop()
         {
             let before = self.sources[index].latest;
             if let Some(line) = self.sources[index].next(&mut self.reader)? {
-                self.count += 1;
+                (self.count, self.held_bytes) = (self.count + 1, self.held_bytes + line.size());
                 // One line from the future must not hold back the rest of its file.
                 self.open.push(Reverse((before.min(Some(line.at)), index)));
                 self.held.push(Held((line.at, self.count), Box::new(line)));
             }
         }
-        Ok(self.held.pop().map(|Held(_, line)| *line))
+        Ok(self.held.pop().map(|Held(_, line)| *line).inspect(|line| self.held_bytes -= line.size()))
     }
 }
 

@@ -1,9 +1,11 @@
 //! What the rules would have done to the traffic in access logs.
 //!
-//! Each `source` gives a `line` at a time, from the `combined` format or from `json`. `merge` puts them in order of
-//! time for the library to decide, and the `outcome` becomes a `report`, or `html`.
+//! Each `source` gives a `line` at a time, without what its `collector` added, from the `combined`, `envoy` or `json`
+//! format. `merge` puts them in order of time for the library to decide, and the `outcome` becomes a `report`, or `html`.
 
+mod collector;
 mod combined;
+mod envoy;
 mod html;
 mod json;
 mod line;
@@ -39,6 +41,9 @@ pub(crate) fn run(
         let is_admitted = replay.request(line.time(), &line.into_request(), status);
         outcome.count(at, is_admitted);
     })?;
+    if merge.reader.names.len() == 1 && !merge.reader.has_addresses {
+        return Err("every line has the same client, and it is no address; take off whatever stands before each line, or log the client's address".into());
+    }
     outcome.finish(replay.finish(), merge);
 
     if let Some(path) = html {

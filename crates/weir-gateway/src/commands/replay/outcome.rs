@@ -5,7 +5,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use tower_weir::{Algorithm, Diagnostic, Key, replay::LimitReport};
 
-use super::merge::{Merge, WINDOW};
+use super::merge::{Merge, WINDOW, WINDOW_BYTES};
 use crate::commands::note::new_note;
 
 const MAX_SPANS: u64 = 160;
@@ -61,9 +61,9 @@ impl Outcome {
 
     pub(super) fn finish(&mut self, limits: Vec<LimitReport>, merge: Merge) {
         self.skipped = merge.sources.iter().map(|source| source.skipped).sum();
-        if let Some((place, start)) = merge.sources.iter().find_map(|source| source.first_skipped.as_ref()) {
+        if let Some(place) = merge.sources.iter().find_map(|source| source.first_skipped.as_ref()) {
             self.note(format!(
-                "skipped lines that are no HTTP requests: {}; the first is {place}: {start:?}",
+                "skipped lines that are no HTTP requests, or name no client: {}; the first is {place}",
                 self.skipped
             ));
         }
@@ -77,8 +77,7 @@ impl Outcome {
         }
         if self.late > 0 {
             self.note(format!(
-                "{} lines were over {WINDOW} places out of order, and were counted late; sort the log",
-                self.late
+                "{} lines were over {WINDOW} places or {} MiB out of order, and were counted late; sort the log", self.late, WINDOW_BYTES >> 20
             ));
         }
         let has_requests = self.requests > 0;

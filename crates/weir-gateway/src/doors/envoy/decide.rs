@@ -6,13 +6,15 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use tower_weir::{Charge, DecidedBy, Key, Limit, Limiter, Usage, internal};
+use tower_weir::{Charge, DecidedBy, Limit, Limiter, Usage, internal};
 
 use super::{
+    key::DescriptorKey,
     messages::{CurrentLimit, Descriptor, Entry, OK, OVER_LIMIT, OwnLimit, Request, Response, Status},
     metadata,
     settings::Settings,
-    tree::{Rule, limit_name},
+    takeover::Takeover,
+    tree::{Rule, own_limit_name},
     unit::Unit,
 };
 
@@ -26,10 +28,11 @@ pub(super) enum Failure {
 
 pub(super) struct Decider {
     pub(super) limiter: Limiter,
-    pub(super) uses_redis: bool,
+    /// Only Redis can hold counters from before.
+    pub(super) takeover: Option<Takeover>,
 }
 
-type Matched<'a> = (Cow<'a, Rule>, Key);
+type Matched<'a> = (Cow<'a, Rule>, DescriptorKey);
 
 /// How one descriptor stands.
 struct Counted {
@@ -40,10 +43,17 @@ struct Counted {
 impl Decider {
     pub(super) async fn decide(&self, settings: &Settings, request: &Request) -> Result<Response, Failure> {
         let matched = find_rules(settings, request).map_err(Failure::BadRequest)?;
+        if !settings.domains.trees.contains_key(&request.domain) {
+            let known = settings.domains.trees.keys().map(String::as_str);
+            internal::unknown_domain(&self.limiter, internal::unknown_word("domain", &request.domain, known));
+        }
         let count = async |(descriptor, matched): (&Descriptor, &Option<Matched<'_>>)| {
             let Some((rule, key)) = matched else { return Ok(Counted { usage: None, is_over: false }) };
             let hits = descriptor.hits_addend.unwrap_or(request.hits_addend.max(1).into());
-            self.count(rule, Charge::new(&rule.limit, key).cost(hits), descriptor.is_negative_hits).await
+            if let Some(takeover) = &self.takeover {
+                takeover.before(&rule.limit, key).await;
+            }
+            self.count(rule, Charge::new(&rule.limit, &key.key).cost(hits), descriptor.is_negative_hits).await
         };
         let counted = join_all(request.descriptors.iter().zip(&matched).map(count)).await;
 
@@ -93,7 +103,7 @@ impl Decider {
         }
         // Only for a long window does the local policy take units that do not fit, and bring them to Redis.
         let keeps_no_debt = |usage: &Usage| {
-            self.uses_redis
+            self.takeover.is_some()
                 && usage.decided_by() == DecidedBy::Local
                 && !internal::is_long_window(usage.limit().quota())
         };
@@ -136,12 +146,19 @@ fn find_rules<'a>(settings: &'a Settings, request: &Request) -> Result<Vec<Optio
     let find = |descriptor: &Descriptor| {
         let Some(domain) = settings.domains.trees.get(&request.domain) else { return Ok(None) };
         let entries =
-            descriptor.entries.iter().map(|entry| (&entry.key, String::from_utf8_lossy(&entry.value)));
-        let Some(own) = &descriptor.limit else {
-            return Ok(domain.root.find(entries).map(|(rule, key)| (Cow::Borrowed(rule), key)));
-        };
-        let key = Key::tuple(entries.flat_map(|(key, value)| [Key::id(key), Key::id(value)]));
-        Ok(Some((Cow::Owned(own_rule(settings, &request.domain, own)?), key)))
+            descriptor.entries.iter().map(|entry| (&*entry.key, String::from_utf8_lossy(&entry.value)));
+        let entries = Vec::from_iter(entries);
+        if let Some(own) = &descriptor.limit {
+            return Ok(Some((
+                Cow::Owned(own_rule(settings, &request.domain, own)?),
+                domain.own_key(&entries),
+            )));
+        }
+        let found = domain.root.find(&entries);
+        if found.is_none() {
+            metrics::counter!("weir_envoy_unmatched_total", "domain" => request.domain.clone()).increment(1);
+        }
+        Ok(found.map(|(rule, key)| (Cow::Borrowed(rule), key)))
     };
     let mut matched = request.descriptors.iter().map(find).collect::<Result<Vec<_>, String>>()?;
     let replaced = Vec::from_iter(matched.iter().flatten().flat_map(|(rule, _)| rule.replaces.clone()));
@@ -151,7 +168,7 @@ fn find_rules<'a>(settings: &'a Settings, request: &Request) -> Result<Vec<Optio
     Ok(matched)
 }
 
-/// The rule for a descriptor that brings its own limit. Its keys are the caller's, so they are no part of the name.
+/// The rule for a descriptor that brings its own limit.
 fn own_rule(settings: &Settings, domain: &str, own: &OwnLimit) -> Result<Rule, String> {
     let unit = Unit::numbered(own.unit)
         .ok_or("a descriptor's own limit has no known unit; give one such as MINUTE")?;
@@ -160,7 +177,7 @@ fn own_rule(settings: &Settings, domain: &str, own: &OwnLimit) -> Result<Rule, S
         .window(own.requests_per_unit, multiplier, settings.has_calendar_months)
         .map_err(|error| error.to_string())?;
     Ok(Rule {
-        limit: Limit::new(limit_name(&[domain.to_owned(), String::new()]), quota),
+        limit: Limit::new(own_limit_name(domain), quota),
         period: Some((unit, multiplier)),
         name: String::new(),
         replaces: Vec::new(),

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use foldhash::HashMap;
-use percent_encoding::percent_decode_str;
-use tower_weir::{Key, Limit, Quota};
+use foldhash::{HashMap, HashSet};
+use tower_weir::{Key, Limit, Quota, internal};
 
-use super::tree::{Node, Rule};
+use super::{
+    key::{DescriptorKey, values_in},
+    tree::{Node, Rule},
+};
 
 #[derive(Default)]
 pub(crate) struct Domains {
@@ -22,10 +24,22 @@ pub(super) struct KeyPath {
     pub(super) general: (Limit, usize),
 }
 
+#[derive(Default)]
 pub(super) struct Domain {
     pub(super) root: Node,
     /// The file that first named it.
     pub(super) file: String,
+    /// The keys that are secret at some place in it.
+    pub(super) secret_keys: HashSet<String>,
+}
+
+impl Domain {
+    /// The key of a descriptor that brings its own limit. Its keys are the caller's, so they are part of it.
+    pub(super) fn own_key(&self, entries: &[(&str, impl AsRef<str>)]) -> DescriptorKey {
+        let is_secret = |key: &str| self.secret_keys.contains(key) || internal::names_a_credential(key);
+        let parts = entries.iter().flat_map(|(key, value)| [(*key, false), (value.as_ref(), is_secret(key))]);
+        DescriptorKey::new(&Vec::from_iter(parts))
+    }
 }
 
 impl Domains {
@@ -40,36 +54,43 @@ impl Domains {
         self.paths.values().map(|path| path.general.0.clone())
     }
 
+    pub(super) fn has_other_secrets_than(&self, old: &Self) -> bool {
+        self.trees
+            .iter()
+            .any(|(name, new)| old.trees.get(name).is_some_and(|old| old.secret_keys != new.secret_keys))
+    }
+
     pub(crate) fn has(&self, name: &str) -> bool {
         self.paths.contains_key(name)
     }
 
     /// The counter of the descriptor that has the keys of the limit `name`, and these `values`.
     pub(crate) fn counter(&self, name: &str, values: &[impl AsRef<str>]) -> Result<(Limit, Key), String> {
-        self.find(name, values).map(|(rule, key)| (rule.limit.clone(), key))
+        self.find(name, values).map(|(rule, found)| (rule.limit.clone(), found.key))
     }
 
-    /// The quota of a stored key, unless that is so long that it was hashed.
+    /// The quota of a stored key. A value that was hashed is taken for one that no descriptor names.
     pub(crate) fn quota_of(&self, name: &str, key: &Key) -> Option<Quota> {
         self.rule_of(name, key).map(|rule| rule.limit.quota())
     }
 
     pub(super) fn rule_of(&self, name: &str, key: &Key) -> Option<&Rule> {
-        let text = key.to_string();
-        let parts = text.trim_matches(['(', ')']).split(',');
-        let values: Vec<_> = parts
-            .map(|part| Some(percent_decode_str(part.strip_prefix("id:")?).decode_utf8_lossy()))
-            .collect::<Option<_>>()?;
+        let values = Vec::from_iter(values_in(key).into_iter().map(Option::unwrap_or_default));
         self.find(name, &values).ok().map(|(rule, _)| rule)
     }
 
-    fn find(&self, name: &str, values: &[impl AsRef<str>]) -> Result<(&Rule, Key), String> {
+    pub(super) fn find(
+        &self,
+        name: &str,
+        values: &[impl AsRef<str>],
+    ) -> Result<(&Rule, DescriptorKey), String> {
         let (domain, keys) =
             self.paths.get(name).and_then(|path| path.parts.split_first()).ok_or("there is no such limit")?;
         if keys.len() != values.len() {
             return Err(format!("limit {name:?} is keyed by {keys:?}; give one value for each, in order"));
         }
-        let found = self.trees.get(domain).and_then(|domain| domain.root.find(keys.iter().zip(values)));
+        let entries = Vec::from_iter(keys.iter().map(String::as_str).zip(values));
+        let found = self.trees.get(domain).and_then(|domain| domain.root.find(&entries));
         found.ok_or_else(|| format!("no descriptor of limit {name:?} matches those values"))
     }
 }

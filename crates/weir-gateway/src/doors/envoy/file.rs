@@ -1,5 +1,6 @@
-//! Reads one file's domain into the trees.
+//! Reads one file's domains into the trees.
 
+use foldhash::HashSet;
 use serde_json::{Map, Value};
 use tower_weir::{Algorithm, Diagnostic, Level, Limit, Quota, internal};
 use wildcard::WildcardBuilder;
@@ -7,6 +8,7 @@ use wildcard::WildcardBuilder;
 use super::{
     domains::{Domain, Domains, KeyPath},
     fields::{Fields, Problem},
+    manifest,
     tree::{Node, Pattern, Rule, limit_name},
     unit::Unit,
     yaml,
@@ -25,6 +27,7 @@ const DESCRIPTOR: &[&str] = &[
     "detailed_metric",
     "value_to_metric",
     "metadata",
+    "secret",
     "descriptors",
 ];
 const RATE_LIMIT: &[&str] = &[
@@ -53,6 +56,7 @@ struct Reader {
     /// How many of those nodes name a value.
     values: usize,
     limits: Vec<KeyPath>,
+    secret_keys: HashSet<String>,
     warnings: Vec<Problem>,
 }
 
@@ -64,15 +68,14 @@ pub(super) fn read(
     diagnostics: &mut Vec<Diagnostic>,
 ) -> Result<(), String> {
     let at_its_line = |(line, problem): Problem| format!("{file}:{line}: {problem}");
-    let top = yaml::parse(text)
-        .map_err(at_its_line)?
-        .ok_or_else(|| format!("{file}:1: the file is empty; start it with `domain: NAME`, or remove it"))?;
-    let mut reader =
-        Reader { options, path: Vec::new(), values: 0, limits: Vec::new(), warnings: Vec::new() };
-    reader.domain(&top, file, domains).map_err(at_its_line)?;
-    reader.limits.into_iter().for_each(|path| domains.add(path));
-    for (line, text) in reader.warnings {
-        diagnostics.push(internal::diagnostic(Level::Warning, Some(format!("{file}:{line}")), text));
+    for top in manifest::domains(text).map_err(at_its_line)? {
+        let (path, limits, secret_keys, warnings) = Default::default();
+        let mut reader = Reader { options, path, values: 0, limits, secret_keys, warnings };
+        reader.domain(&top, file, domains).map_err(at_its_line)?;
+        reader.limits.into_iter().for_each(|path| domains.add(path));
+        for (line, text) in reader.warnings {
+            diagnostics.push(internal::diagnostic(Level::Warning, Some(format!("{file}:{line}")), text));
+        }
     }
     Ok(())
 }
@@ -94,8 +97,10 @@ impl Reader {
         let domain = domains
             .trees
             .entry(name.to_owned())
-            .or_insert_with(|| Domain { root: Node::default(), file: file.to_owned() });
-        fields.list("descriptors")?.try_for_each(|item| self.descriptor(item, &mut domain.root))
+            .or_insert_with(|| Domain { file: file.to_owned(), ..Domain::default() });
+        fields.list("descriptors")?.try_for_each(|item| self.descriptor(item, &mut domain.root))?;
+        domain.secret_keys.extend(self.secret_keys.drain());
+        Ok(())
     }
 
     fn descriptor(&mut self, item: &yaml::Node, parent: &mut Node) -> Result<(), Problem> {
@@ -112,7 +117,12 @@ impl Reader {
             );
             return Err((fields.line, problem));
         }
+        let is_secret = fields.flag("secret")?.unwrap_or_else(|| internal::names_a_credential(key));
+        if is_secret {
+            self.secret_keys.insert(key.to_owned());
+        }
         let mut node = Node {
+            is_secret,
             rule: fields.get("rate_limit").map(|limit| self.rule(limit, &fields)).transpose()?,
             ..Node::default()
         };

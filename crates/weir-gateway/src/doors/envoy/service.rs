@@ -6,6 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use arc_swap::ArcSwap;
@@ -18,6 +19,8 @@ use hyper::{
     body::Incoming,
     service::{Service, service_fn},
 };
+use parking_lot::Mutex;
+use tokio::{task::JoinHandle, time::timeout};
 use tonic::{Status, body::Body, server::Grpc};
 use tonic_health::{
     ServingStatus,
@@ -32,6 +35,7 @@ use super::{
     decide::{Decider, Failure},
     messages::{self, OK},
     settings::Settings,
+    takeover::Takeover,
 };
 
 const METHOD: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
@@ -43,19 +47,43 @@ pub(crate) struct Envoy {
     decider: Decider,
     settings: ArcSwap<Settings>,
     health: HealthReporter,
+    sweeper: Mutex<Option<JoinHandle<()>>>,
     is_stopping: AtomicBool,
 }
 
 impl Envoy {
-    pub(crate) async fn new(limiter: Limiter, uses_redis: bool, settings: Arc<Settings>) -> Self {
-        let (decider, health) = (Decider { limiter, uses_redis }, HealthReporter::new());
-        let envoy = Self { decider, settings: settings.into(), health, is_stopping: AtomicBool::new(false) };
+    pub(crate) async fn new(limiter: Limiter, uses_redis: bool, settings: Arc<Settings>) -> Arc<Self> {
+        let takeover = uses_redis.then(|| Takeover::new(limiter.clone()));
+        // In a new Redis this finds nothing at once, and so no request ever sends it a secret.
+        if let Some(takeover) = &takeover {
+            let _ = timeout(Duration::from_secs(2), takeover.sweep(&settings.domains)).await;
+        }
+        let (decider, health) = (Decider { limiter, takeover }, HealthReporter::new());
+        let (sweeper, is_stopping) = Default::default();
+        let envoy = Arc::new(Self { decider, settings: settings.into(), health, sweeper, is_stopping });
+        envoy.start_sweeping();
         envoy.set_health(ServingStatus::Serving).await;
         envoy
     }
 
-    pub(crate) fn update(&self, settings: Arc<Settings>) {
-        self.settings.store(settings);
+    pub(crate) fn update(self: &Arc<Self>, settings: Arc<Settings>) {
+        let old = self.settings.swap(settings.clone());
+        if settings.domains.has_other_secrets_than(&old.domains) {
+            self.decider.takeover.iter().for_each(Takeover::start_again);
+            self.start_sweeping();
+        }
+    }
+
+    fn start_sweeping(self: &Arc<Self>) {
+        let envoy = self.clone();
+        let sweeper = tokio::spawn(async move {
+            if let Some(takeover) = &envoy.decider.takeover {
+                takeover.keep_sweeping(&envoy.settings.load_full().domains).await;
+            }
+        });
+        if let Some(old) = self.sweeper.lock().replace(sweeper) {
+            old.abort();
+        }
     }
 
     pub(crate) async fn announce_stop(&self) {

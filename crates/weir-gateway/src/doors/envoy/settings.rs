@@ -9,19 +9,11 @@ use tower_weir::{BoxError, ConfigError, Diagnostic, Key, Level, config::Config, 
 
 use super::{
     domains::Domains,
+    environment::{self, SWITCHES},
     fields::flag,
     file::{self, Options},
     yaml,
 };
-
-/// The original reads these from its environment, in capitals.
-const SWITCHES: [&str; 5] = [
-    "shadow_mode",
-    "quota_mode",
-    "merge_domain_config",
-    "response_dynamic_metadata",
-    "use_calendar_month_rate_limit",
-];
 
 #[derive(Default)]
 pub(crate) struct Settings {
@@ -40,18 +32,7 @@ impl Settings {
         diagnostics: &mut Vec<Diagnostic>,
     ) -> Result<Self, BoxError> {
         let Some(domains) = load_domains(config, file, diagnostics)? else { return Ok(Self::default()) };
-        for key in SWITCHES {
-            let (variable, ours) = (
-                key.to_uppercase(),
-                internal::setting(config, &format!("envoy.{key}"), |_| Ok::<_, String>(()))?,
-            );
-            if ours.is_none() && std::env::var_os(&variable).is_some() {
-                let text = format!(
-                    "{variable} is set in the environment, which Weir does not read; set `{key}` in [envoy]"
-                );
-                diagnostics.push(internal::diagnostic(Level::Warning, None, text));
-            }
-        }
+        environment::review(config, diagnostics);
         if domains.paths.is_empty() {
             let text = "[envoy]: its files have no limit, so only a descriptor's own limits apply";
             diagnostics.push(internal::diagnostic(Level::Warning, None, text));

@@ -2,14 +2,16 @@
 
 use foldhash::{HashMap, HashSet};
 use serde_json::{Map, Value};
-use tower_weir::{Key, Limit};
+use tower_weir::Limit;
 use wildcard::Wildcard;
 
-use super::unit::Unit;
+use super::{key::DescriptorKey, unit::Unit};
 
 #[derive(Default)]
 pub(super) struct Node {
     pub(super) rule: Option<Rule>,
+    /// Whether the values that lead here are stored only as hashes.
+    pub(super) is_secret: bool,
     /// The nodes below it, by their key.
     pub(super) children: HashMap<String, Children>,
 }
@@ -47,13 +49,10 @@ pub(super) struct Rule {
 
 impl Node {
     /// The rule of the node that the last of the `entries` reaches, and the key of its counter.
-    pub(super) fn find(
-        &self,
-        entries: impl Iterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
-    ) -> Option<(&Rule, Key)> {
+    pub(super) fn find(&self, entries: &[(&str, impl AsRef<str>)]) -> Option<(&Rule, DescriptorKey)> {
         let (mut node, mut parts) = (self, Vec::new());
         for (key, value) in entries {
-            let (children, value) = (node.children.get(key.as_ref())?, value.as_ref());
+            let (children, value) = (node.children.get(*key)?, value.as_ref());
             let wildcard = || {
                 let (pattern, child) = children
                     .wildcards
@@ -67,14 +66,19 @@ impl Node {
                 .map(|child| (child, value))
                 .or_else(wildcard)
                 .or(children.any.as_ref().map(|child| (child, value)))?;
-            parts.push(Key::id(counted_as));
+            parts.push((counted_as, child.is_secret));
             node = child;
         }
-        Some((node.rule.as_ref()?, Key::tuple(parts)))
+        Some((node.rule.as_ref()?, DescriptorKey::new(&parts)))
     }
 }
 
 /// The name of the limits that these `parts` lead to: a domain, and then keys.
 pub(super) fn limit_name(parts: &[String]) -> String {
     Vec::from_iter(parts.iter().map(|part| part.replace('%', "%25").replace('/', "%2F"))).join("/")
+}
+
+/// The name of the limits that a domain's descriptors bring themselves.
+pub(super) fn own_limit_name(domain: &str) -> String {
+    limit_name(&[domain.to_owned(), String::new()])
 }

@@ -49,82 +49,95 @@ pub(super) fn read_text(path: &Path) -> Result<String, String> {
     }
 }
 
-/// Gives `None` for a text that holds nothing. An error has the line.
-pub(super) fn parse(text: &str) -> Result<Option<Rc<Node>>, (usize, String)> {
-    let too_deep = |line| (line, format!("the file is nested over {MAX_DEPTH} deep; flatten it"));
-    let (mut open, mut anchors, mut root, mut values) =
-        (Vec::<Open>::new(), HashMap::<usize, Rc<Node>>::new(), None, 0);
-    for event in Parser::new_from_str(text) {
-        let (event, span) = event.map_err(|error| match error.info() {
-            problem if problem.contains("recursion limit") => too_deep(error.marker().line()),
-            problem => (error.marker().line(), format!("invalid YAML: {problem}{}", likely_cause(text))),
-        })?;
-        let line = span.start.line();
-        let (node, anchor) = match event {
-            Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) if open.len() < MAX_DEPTH => {
-                open.push(Open { line, anchor, items: Vec::new() });
-                continue;
-            }
-            Event::SequenceStart(..) | Event::MappingStart(..) => return Err(too_deep(line)),
-            Event::SequenceEnd | Event::MappingEnd => {
-                let Some(Open { line, anchor, items }) = open.pop() else { continue };
-                let size = items
-                    .iter()
-                    .fold((1, 1), |size, item| (size.0 + item.size.0, size.1.max(item.size.1 + 1)));
-                let value = if event == Event::MappingEnd { Value::Map(items) } else { Value::List(items) };
-                values += 1;
-                (Rc::new(Node { line, value, size }), anchor)
-            }
-            Event::Scalar(text, style, anchor, _) => {
-                // A long text counts as several values, so that aliases cannot multiply it either.
-                let (is_plain, size) = (style == ScalarStyle::Plain, (1 + text.len() / 64, 0));
-                let is_null = is_plain && ["", "~", "null", "Null", "NULL"].contains(&&*text);
-                values += size.0;
-                (
-                    Rc::new(Node {
+/// Reads one file, and any that it holds as text. They share the bound on their values.
+#[derive(Default)]
+pub(super) struct Reader {
+    values: usize,
+}
+
+impl Reader {
+    /// The documents in a `text` that starts at this line of the file. An error has the line.
+    pub(super) fn parse(&mut self, text: &str, first_line: usize) -> Result<Vec<Rc<Node>>, (usize, String)> {
+        let in_file = |line: usize| first_line + line.saturating_sub(1);
+        let too_deep = |line| (line, format!("the file is nested over {MAX_DEPTH} deep; flatten it"));
+        let (mut open, mut anchors, mut documents) =
+            (Vec::<Open>::new(), HashMap::<usize, Rc<Node>>::new(), Vec::new());
+        for event in Parser::new_from_str(text) {
+            let (event, span) = event.map_err(|error| match error.info() {
+                problem if problem.contains("recursion limit") => too_deep(in_file(error.marker().line())),
+                problem => {
+                    (in_file(error.marker().line()), format!("invalid YAML: {problem}{}", likely_cause(text)))
+                }
+            })?;
+            let line = in_file(span.start.line());
+            let (node, anchor) = match event {
+                Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _)
+                    if open.len() < MAX_DEPTH =>
+                {
+                    open.push(Open { line, anchor, items: Vec::new() });
+                    continue;
+                }
+                Event::SequenceStart(..) | Event::MappingStart(..) => return Err(too_deep(line)),
+                Event::SequenceEnd | Event::MappingEnd => {
+                    let Some(Open { line, anchor, items }) = open.pop() else { continue };
+                    let size = items
+                        .iter()
+                        .fold((1, 1), |size, item| (size.0 + item.size.0, size.1.max(item.size.1 + 1)));
+                    let value =
+                        if event == Event::MappingEnd { Value::Map(items) } else { Value::List(items) };
+                    self.values += 1;
+                    (Rc::new(Node { line, value, size }), anchor)
+                }
+                Event::Scalar(text, style, anchor, _) => {
+                    // A long text counts as several values, so that aliases cannot multiply it either.
+                    let (is_plain, size) = (style == ScalarStyle::Plain, (1 + text.len() / 64, 0));
+                    let is_null = is_plain && ["", "~", "null", "Null", "NULL"].contains(&&*text);
+                    self.values += size.0;
+                    (
+                        Rc::new(Node {
+                            line,
+                            value: if is_null {
+                                Value::Null
+                            } else {
+                                Value::Text(text.into_owned(), is_plain)
+                            },
+                            size,
+                        }),
+                        anchor,
+                    )
+                }
+                Event::Alias(anchor) => {
+                    let node = anchors.get(&anchor).ok_or((
                         line,
-                        value: if is_null { Value::Null } else { Value::Text(text.into_owned(), is_plain) },
-                        size,
-                    }),
-                    anchor,
-                )
-            }
-            Event::Alias(anchor) => {
-                let node = anchors
-                    .get(&anchor)
-                    .ok_or((line, "an alias stands inside its own anchor; write the value out".to_owned()))?;
-                values += node.size.0;
-                (node.clone(), 0)
-            }
-            _ => continue,
-        };
-        if values > MAX_VALUES {
-            return Err((
-                line,
-                format!(
-                    "the file has over {MAX_VALUES} values, counting what its aliases stand for; split it"
-                ),
-            ));
-        }
-        if open.len() + node.size.1 > MAX_DEPTH {
-            return Err(too_deep(line));
-        }
-        if anchor != 0 {
-            anchors.insert(anchor, node.clone());
-        }
-        match open.last_mut() {
-            Some(parent) => parent.items.push(node),
-            None if matches!(node.value, Value::Null) => {}
-            None if root.is_some() => {
+                        "an alias stands inside its own anchor; write the value out".to_owned(),
+                    ))?;
+                    self.values += node.size.0;
+                    (node.clone(), 0)
+                }
+                _ => continue,
+            };
+            if self.values > MAX_VALUES {
                 return Err((
-                    node.line,
-                    "a second document starts here; put each domain in a file of its own".to_owned(),
+                    line,
+                    format!(
+                        "the file has over {MAX_VALUES} values, counting what its aliases stand for; split it"
+                    ),
                 ));
             }
-            None => root = Some(node),
+            if open.len() + node.size.1 > MAX_DEPTH {
+                return Err(too_deep(line));
+            }
+            if anchor != 0 {
+                anchors.insert(anchor, node.clone());
+            }
+            match open.last_mut() {
+                Some(parent) => parent.items.push(node),
+                None if matches!(node.value, Value::Null) => {}
+                None => documents.push(node),
+            }
         }
+        Ok(documents)
     }
-    Ok(root)
 }
 
 /// What comes along when a file is pasted from a web page.

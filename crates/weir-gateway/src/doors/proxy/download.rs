@@ -2,6 +2,7 @@
 
 use std::{
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -10,16 +11,22 @@ use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 
 use super::pool::Loan;
+use crate::capacity::Room;
 
 pub(crate) struct Download {
     body: Incoming,
     /// Keeps the connection out of its pool until the body is dropped.
-    _loan: Option<Loan>,
+    loan: Option<Loan>,
 }
 
 impl Download {
     pub(super) fn new(body: Incoming, loan: Option<Loan>) -> Self {
-        Self { body, _loan: loan }
+        Self { body, loan }
+    }
+
+    /// The connection's place among the open files.
+    pub(super) fn room(&self) -> Option<Arc<Room>> {
+        self.loan.as_ref()?.room()
     }
 }
 

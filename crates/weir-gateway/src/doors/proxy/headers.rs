@@ -69,7 +69,7 @@ pub(super) fn prepare_for_limiter(request: &mut Parts) {
     remove_named_by_connection(&mut request.headers);
 }
 
-pub(super) fn prepare_request(request: &mut Parts, peer: &Peer, trusted: bool, websocket: bool) {
+pub(super) fn prepare_request(request: &mut Parts, peer: &Peer, websocket: bool) {
     let headers = &mut request.headers;
     let takes_trailers = has_token(headers, TE, "trailers");
     remove_hop_by_hop(headers, websocket);
@@ -87,11 +87,6 @@ pub(super) fn prepare_request(request: &mut Parts, peer: &Peer, trusted: bool, w
     };
     join(headers, VIA, ", ", Some(&HeaderValue::from_static(via)));
 
-    if !trusted {
-        for name in [FORWARDED_FOR, FORWARDED_HOST, FORWARDED_PROTO] {
-            headers.remove(name);
-        }
-    }
     join(headers, FORWARDED_FOR, ", ", peer.text.as_ref());
     headers.entry(FORWARDED_PROTO).or_insert(HeaderValue::from_static("http"));
     if let Some(host) = headers.get(HOST).cloned() {

@@ -1,5 +1,6 @@
 //! The proxy: it has each request decided, and forwards an admitted one to the upstream.
 
+mod claims;
 mod download;
 mod error;
 mod headers;
@@ -23,16 +24,20 @@ use hyper::{
     service::{Service, service_fn},
 };
 use tower::Layer;
-use tower_weir::{Allowed, BoxError, ClientIp, PeerAddr, RateLimitLayer, ResponseBody, internal};
+use tower_weir::{Allowed, BoxError, ClientIp, PeerAddr, RateLimitLayer, ResponseBody, Rules, internal};
 
-use self::{download::Download, error::ProxyError, headers::Peer, upload::Upload, upstream::Upstream};
-use crate::lifetime::Lifetime;
+use self::{
+    claims::Claims, download::Download, error::ProxyError, headers::Peer, upload::Upload, upstream::Upstream,
+};
+use crate::{capacity::Capacity, lifetime::Lifetime};
 
 type Body = Either<Download, Full<Bytes>>;
 
 pub(crate) struct Proxy {
     destination: ArcSwap<Destination>,
     lifetime: Lifetime,
+    /// For the connections to the upstream.
+    capacity: Capacity,
 }
 
 /// What a reload can change.
@@ -40,35 +45,52 @@ struct Destination {
     upstream: Arc<Upstream>,
     timeout: Duration,
     client_ip: ClientIp,
+    claims: Claims,
 }
 
 /// What the rules file says about the proxy.
 pub(crate) struct Settings {
     pub(crate) uri: http::Uri,
     pub(crate) timeout: Duration,
-    pub(crate) client_ip: ClientIp,
+    pub(crate) rules: Rules,
 }
 
 impl Destination {
     /// Keeps the `current` upstream, with its connections, if that has not changed.
-    fn new(settings: Settings, current: Option<&Arc<Upstream>>) -> Result<Self, BoxError> {
-        let Settings { uri, timeout, client_ip } = settings;
+    fn new(
+        settings: Settings,
+        current: Option<&Arc<Upstream>>,
+        capacity: &Capacity,
+    ) -> Result<Self, BoxError> {
+        let Settings { uri, timeout, rules } = settings;
         let upstream = match current {
             Some(upstream) if upstream.uri == uri => upstream.clone(),
-            _ => Arc::new(Upstream::new(uri)?),
+            _ => Arc::new(Upstream::new(uri, capacity.clone())?),
         };
-        Ok(Self { upstream, timeout, client_ip })
+        Ok(Self {
+            upstream,
+            timeout,
+            client_ip: internal::client_ip(&rules).clone(),
+            claims: Claims::new(&rules),
+        })
     }
 }
 
 impl Proxy {
-    pub(crate) fn new(settings: Settings, lifetime: Lifetime) -> Result<Self, BoxError> {
-        Ok(Self { destination: ArcSwap::from_pointee(Destination::new(settings, None)?), lifetime })
+    pub(crate) fn new(settings: Settings, lifetime: Lifetime, capacity: Capacity) -> Result<Self, BoxError> {
+        Ok(Self {
+            destination: ArcSwap::from_pointee(Destination::new(settings, None, &capacity)?),
+            lifetime,
+            capacity,
+        })
     }
 
     pub(crate) fn update(&self, settings: Settings) -> Result<(), BoxError> {
-        self.destination
-            .store(Arc::new(Destination::new(settings, Some(&self.destination.load().upstream))?));
+        self.destination.store(Arc::new(Destination::new(
+            settings,
+            Some(&self.destination.load().upstream),
+            &self.capacity,
+        )?));
         Ok(())
     }
 
@@ -84,7 +106,8 @@ impl Proxy {
         Future: Send,
     > + use<> {
         let client = Arc::new(Client { proxy: self.clone(), peer: Peer::new(peer.ip()) });
-        let limited = layer.layer(tower::service_fn(move |request| client.clone().forward(request)));
+        let (proxy, limited) =
+            (self.clone(), layer.layer(tower::service_fn(move |request| client.clone().forward(request))));
         service_fn(move |request: Request<Incoming>| {
             let (mut head, body) = request.into_parts();
             let (upload, is_http1) = (Upload::new(body), head.version < Version::HTTP_2);
@@ -93,6 +116,7 @@ impl Proxy {
             let limited = headers::check(&head).map(|()| {
                 head.extensions.insert(PeerAddr::new(peer));
                 headers::prepare_for_limiter(&mut head);
+                proxy.destination.load().claims.remove_lookalikes(&mut head.headers);
                 // The proxy is always ready.
                 tower::Service::call(&mut limited.clone(), Request::from_parts(head, upload.clone()))
             });
@@ -141,8 +165,10 @@ impl Client {
         // A tunnel outlives its response, so it takes the request's slots along.
         let permit = downstream.as_ref().and_then(|_| request.extensions().get().map(Allowed::permit));
         let (mut head, upload) = request.into_parts();
-        let trusted = internal::trusts(&destination.client_ip, self.peer.address);
-        headers::prepare_request(&mut head, &self.peer, trusted, downstream.is_some());
+        if !internal::trusts(&destination.client_ip, self.peer.address) {
+            destination.claims.remove_forged(&mut head.headers);
+        }
+        headers::prepare_request(&mut head, &self.peer, downstream.is_some());
 
         let response = destination.upstream.send(head, &upload);
         let mut response = upload.unless_stalled(destination.timeout, response).await??;
@@ -152,11 +178,8 @@ impl Client {
         let switching = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         if switching {
             let downstream = downstream.ok_or(ProxyError::UnaskedUpgrade)?;
-            self.proxy.lifetime.tasks.spawn(tunnel::run(
-                downstream,
-                hyper::upgrade::on(&mut response),
-                permit,
-            ));
+            let held = (permit, response.body().room());
+            self.proxy.lifetime.tasks.spawn(tunnel::run(downstream, hyper::upgrade::on(&mut response), held));
         }
         headers::prepare_response(&mut response, switching);
         Ok(response)

@@ -26,12 +26,14 @@ use super::{
     read_after_close,
     upload::{Attempt, Upload},
 };
+use crate::capacity::Capacity;
 
 pub(super) struct Upstream {
     pub(super) uri: Uri,
     /// For a request that names no host.
     host: HeaderValue,
     tls: ClientConfig,
+    capacity: Capacity,
     /// Each worker has its own, so that a request never leaves its thread.
     pools: ThreadLocal<Pools>,
 }
@@ -42,7 +44,7 @@ struct Pools {
 }
 
 impl Pools {
-    fn new(tls: &ClientConfig) -> Self {
+    fn new(tls: &ClientConfig, capacity: &Capacity) -> Self {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
@@ -59,15 +61,15 @@ impl Pools {
             .http2_initial_stream_window_size(256 << 10)
             .http2_only(true)
             .build(connector().enable_http2().wrap_connector(read_after_close::connector(tcp.clone())));
-        Self { http1: Pool::start(connector().enable_http1().wrap_connector(tcp)), http2 }
+        Self { http1: Pool::start(connector().enable_http1().wrap_connector(tcp), capacity.clone()), http2 }
     }
 }
 
 impl Upstream {
-    pub(super) fn new(uri: Uri) -> Result<Self, BoxError> {
+    pub(super) fn new(uri: Uri, capacity: Capacity) -> Result<Self, BoxError> {
         let tls = tls_config(uri.scheme_str() == Some("https"))?;
         let host = uri.authority().map_or("", Authority::as_str).parse()?;
-        Ok(Self { uri, host, tls, pools: ThreadLocal::new() })
+        Ok(Self { uri, host, tls, capacity, pools: ThreadLocal::new() })
     }
 
     pub(super) async fn send(
@@ -79,7 +81,7 @@ impl Upstream {
         let target =
             head.uri.path_and_query().filter(|target| target.path().starts_with('/') || *target == "*");
         let target = target.cloned().ok_or(ProxyError::Target)?;
-        let pools = self.pools.get_or(|| Pools::new(&self.tls));
+        let pools = self.pools.get_or(|| Pools::new(&self.tls, &self.capacity));
         head.extensions = Extensions::new();
         if head.version == Version::HTTP_2
             && grpc_type(&head).is_some_and(|kind| !kind.as_bytes().starts_with(b"application/grpc-web"))

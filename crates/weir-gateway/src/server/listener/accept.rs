@@ -14,10 +14,7 @@ use tokio::{
 use tower_weir::BoxError;
 
 use super::connection;
-use crate::{
-    lifetime::Lifetime,
-    server::{capacity::Capacity, workers::Workers},
-};
+use crate::{capacity::Capacity, lifetime::Lifetime, server::workers::Workers};
 
 const BACKLOG: u32 = 4096;
 
@@ -84,8 +81,8 @@ impl Listener {
                 };
                 match accepted {
                     Ok((stream, peer)) => {
-                        let serving = connection::serve(stream, service_for(peer), stopping.child_token(), self.capacity.clone());
-                        tasks.spawn_on(async move { (serving.await, room) }, worker);
+                        let serving = connection::serve(stream, room, service_for(peer), stopping.child_token(), self.capacity.clone());
+                        tasks.spawn_on(serving, worker);
                     }
                     Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                     Err(error) => {

@@ -25,8 +25,8 @@ use tokio::{net::TcpStream, time::sleep};
 use tokio_util::sync::CancellationToken;
 use tower_weir::BoxError;
 
-use super::linger::Lingering;
-use crate::server::capacity::Capacity;
+use super::socket::Socket;
+use crate::capacity::{Capacity, Room};
 
 /// For the head of a connection's first request.
 const FIRST_HEAD_TIMEOUT: Duration = Duration::from_secs(10);
@@ -48,6 +48,7 @@ struct Seen {
 
 pub(super) async fn serve<S, B>(
     stream: std::net::TcpStream,
+    room: Room,
     service: S,
     stopping: CancellationToken,
     capacity: Capacity,
@@ -58,12 +59,12 @@ pub(super) async fn serve<S, B>(
     // From here on, this worker's reactor watches the socket.
     let Ok(stream) = TcpStream::from_std(stream) else { return };
     let _ = stream.set_nodelay(true);
-    let ((stream, has_body), seen) = (Lingering::new(stream), Arc::new(Seen::default()));
+    let ((stream, may_send_more), seen) = (Socket::new(stream, room), Arc::new(Seen::default()));
 
     let noted = seen.clone();
     let service = service_fn(move |request: Request<Incoming>| {
         noted.any_request.store(true, Relaxed);
-        has_body.store(!request.body().is_end_stream(), Relaxed);
+        may_send_more.store(!request.body().is_end_stream(), Relaxed);
         // When clients are waiting for room, each connection makes way after one answer.
         let is_last =
             request.version() < Version::HTTP_2 && (noted.is_stopping.load(Relaxed) || capacity.is_full());

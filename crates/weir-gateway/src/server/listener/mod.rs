@@ -1,7 +1,7 @@
-//! How every front door takes connections: `accept` hands each to a worker, and `connection` serves it.
+//! How every front door takes connections: `accept` hands each to a worker, and `connection` serves it on its `socket`.
 
 mod accept;
 mod connection;
-mod linger;
+mod socket;
 
 pub(crate) use self::accept::Listener;

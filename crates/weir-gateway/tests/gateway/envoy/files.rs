@@ -1,8 +1,8 @@
 use std::{fs, os::unix::fs::symlink};
 
-use weir_tests::until;
+use weir_tests::{until, web::Site};
 
-use super::{SECTION, ask, quota, service, yaml, yearly};
+use super::{SECTION, ask, descriptor, post, quota, service, yaml, yearly};
 use crate::{Gateway, Output, folder_with, run_in, weir};
 
 fn check(text: &str) -> Output {
@@ -120,4 +120,58 @@ fn the_manual_lists_exactly_the_keys_of_the_section() {
         list
     );
     assert!(error("[envoy]\nrules = 'rules'").contains("weir.toml:1: envoy: `listen` is missing"));
+}
+
+#[tokio::test]
+async fn a_kubernetes_manifest_is_read_as_the_files_in_its_config_maps() {
+    let manifest = |limit: &str| {
+        format!(
+            "apiVersion: v1\nkind: Service\nmetadata: {{ name: ratelimit }}\n---\napiVersion: v1\nkind: ConfigMap\ndata:\n  \
+             statsd.yaml: |\n    mappings: []\n  config.yaml: |\n    domain: d\n    descriptors:\n      - key: a\n        {limit}\n"
+        )
+    };
+    let service = Gateway::in_folder(
+        folder_with(&[("weir.toml", SECTION), ("rules/k.yaml", &manifest(&yearly(5)))]),
+        |_| {},
+    );
+    assert_eq!(quota(&service, "a=1").await, 5);
+    check(&manifest("ratelimit: {}")).says(1, &["d.yaml:14: ", "did you mean \"rate_limit\""]);
+    check("apiVersion: v1\nkind: Service").says(1, &["no ConfigMap"]);
+}
+
+#[test]
+fn the_originals_other_variables_get_what_to_set_instead() {
+    let folder = folder_with(&[("weir.toml", SECTION), ("rules/d.yaml", "domain: d")]);
+    let check =
+        |name, value| Output::of(weir().current_dir(&folder).args(["check", "weir.toml"]).env(name, value));
+    for (name, value, fix) in [
+        ("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT", "true", "count_denied"),
+        ("CONFIG_TYPE", "GRPC_XDS_SOTW", "no xDS"),
+        ("CACHE_KEY_PREFIX", "a", "`prefix`"),
+        ("LIMIT_RESPONSE_HEADERS_ENABLED", "true", "enable_x_ratelimit_headers"),
+        ("LIMIT_RESET_HEADER", "Reset", "enable_x_ratelimit_headers"),
+    ] {
+        check(name, value).says(0, &[name, fix]);
+    }
+    assert!(!check("CONFIG_TYPE", "FILE").out.contains("CONFIG_TYPE"));
+}
+
+#[tokio::test]
+async fn an_unknown_domain_and_an_unmatched_descriptor_do_not_pass_in_silence() {
+    let rules = format!("domain: edge\ndescriptors: [{{ key: a, {} }}]", yearly(5));
+    let files = [("weir.toml", &*format!("admin = '127.0.0.1:0'\n{SECTION}")), ("rules/d.yaml", &rules)];
+    let mut service = Gateway::in_folder(folder_with(&files), |_| {});
+    let admin = Site::new(service.process.address_after("serving /metrics"));
+    for domain in ["egde", "edge"] {
+        let request = serde_json::json!({ "domain": domain, "descriptors": [descriptor("b=1")] });
+        assert_eq!(post(&service, request).await.status, 200);
+    }
+    service.logs("did you mean", 1).await;
+    let metrics = admin.get("/metrics").await.body;
+    for line in [
+        r#"weir_uncounted_total{reason="unknown_domain"} 1"#,
+        r#"weir_envoy_unmatched_total{domain="edge"} 1"#,
+    ] {
+        assert!(metrics.contains(line), "{metrics}");
+    }
 }

@@ -3,6 +3,7 @@
 mod deciding;
 mod files;
 mod protocol;
+mod secrets;
 
 use serde_json::{Value, json};
 use weir_tests::web::Reply;

@@ -1,0 +1,77 @@
+//! Whether the limits of a file mean the same at each of its front doors.
+
+use tower_weir::{
+    BoxError, Diagnostic, Level,
+    config::Config,
+    internal::{self, Need},
+};
+
+use crate::doors::ForwardAuth;
+
+/// The front doors that a file names. One that names none is an application's.
+#[derive(Clone, Copy)]
+pub(super) struct Open {
+    pub(super) proxy: bool,
+    pub(super) forward_auth: bool,
+    pub(super) envoy: bool,
+}
+
+impl Open {
+    /// Fails for what a door cannot do, and warns of what it does in another way.
+    pub(super) fn check(self, config: &Config) -> Result<Vec<Diagnostic>, BoxError> {
+        let mut warnings = Vec::new();
+        if !self.proxy && (self.forward_auth || self.envoy) {
+            for key in ["listen", "upstream_timeout"] {
+                refuse(config, key, "it is for the proxy alone; add `upstream`, or remove it")?;
+            }
+        }
+        if self.proxy || self.forward_auth {
+            if let Some(limit) = internal::needing(config, |need| need == Need::Router).next() {
+                let fix = "add the routes as `paths`";
+                return Err(format!(
+                    "{limit} is keyed by route, and the gateway has no router to say which; {fix}"
+                )
+                .into());
+            }
+        } else if self.envoy && internal::limits(&config.rules()).next().is_some() {
+            let fix = "unless an application loads this file too, move them to its YAML";
+            warnings.push(format!("[envoy] applies no [[limit]]; {fix}"));
+        }
+        if self.forward_auth {
+            self.check_forward_auth(config, &mut warnings)?;
+        }
+        Ok(warnings.into_iter().map(|text| internal::diagnostic(Level::Warning, None, text)).collect())
+    }
+
+    fn check_forward_auth(self, config: &Config, warnings: &mut Vec<String>) -> Result<(), BoxError> {
+        const BLIND: &str = "which `forward_auth` cannot do, as it never sees the response";
+        if !internal::trusts_any(internal::client_ip(&config.rules())) {
+            let problem = r#"only trusted proxies may call it; name yours in [client_ip], as in trusted_proxies = ["127.0.0.1"]"#;
+            refuse(config, "forward_auth", problem)?;
+        }
+        if let Some(limit) = internal::needing(config, |need| need == Need::End).next() {
+            let fix = "remove it, or serve it from a file that has only `upstream`";
+            return Err(format!("{limit} counts requests in flight, {BLIND}; {fix}").into());
+        }
+        for limit in internal::needing(config, |need| need == Need::Status) {
+            let problem = format!("{limit} counts only some statuses, {BLIND}");
+            if !self.proxy {
+                return Err(format!("{problem}; remove that, or use `upstream`").into());
+            }
+            warnings.push(format!("{problem}; there, every call counts"));
+        }
+        let most = ForwardAuth::PATIENCE;
+        for limit in internal::needing(config, |need| matches!(need, Need::Time(time) if time > most)) {
+            warnings.push(format!(
+                "{limit} can hold a request back for longer than a proxy waits for `forward_auth`; there, one that \
+                 would wait over {most:?} gets 429"
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// Fails at the line of `key`, if the file has it.
+fn refuse(config: &Config, key: &str, problem: &str) -> Result<(), BoxError> {
+    Ok(internal::setting(config, key, |_| Err::<(), _>(problem)).map(drop)?)
+}
