@@ -183,9 +183,17 @@ pub async fn block_by_name(
     limiter.block_by_name(limit, key, time).await
 }
 
-/// Those blocks as the limiter last read them: each one's limit, key and time left.
+/// The blocks by name as the limiter last read them: each one's limit, key and time left.
 pub fn named_blocks(limiter: &Limiter) -> Vec<(String, Key, Duration)> {
     limiter.named_blocks()
+}
+
+/// As [`Limiter::record`], but no override changes a charge's quota.
+pub async fn record_as_given(
+    limiter: &Limiter,
+    charges: Vec<crate::Charge>,
+) -> Result<Vec<crate::Usage>, StoreError> {
+    limiter.record_as_given(charges).await
 }
 
 /// Whether a key keeps its usage when it goes from one of these quotas to the other.

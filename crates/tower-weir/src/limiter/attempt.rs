@@ -29,6 +29,12 @@ impl<'a> Attempt<'a> {
         Self { engine, charges }
     }
 
+    /// Leaves the charges under the quotas that they have, to reach a counter that an override hides.
+    #[cfg(feature = "toml")]
+    pub(super) fn as_given(engine: &'a Arc<Engine>, charges: Charges) -> Self {
+        Self { engine, charges }
+    }
+
     /// Starts and [decides](Self::decide) a lone charge, as most requests have. Moving it into a list and out again would cost 2%.
     #[inline]
     pub(super) fn decide_one(engine: &Arc<Engine>, mut charge: Charge, related: Related) -> Begun {

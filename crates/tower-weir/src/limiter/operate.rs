@@ -86,6 +86,17 @@ impl Limiter {
         Ok(live.write(Entry::Block(block)).await?)
     }
 
+    /// Records the charges under their own quotas, whatever overrides say. One that costs nothing only reads its counter.
+    #[cfg(feature = "toml")]
+    pub(crate) async fn record_as_given(
+        &self,
+        charges: Vec<Charge>,
+    ) -> Result<Vec<super::Usage>, StoreError> {
+        super::attempt::Attempt::as_given(&self.engine, charges.into_iter().collect())
+            .adjust(crate::store::Operation::Force)
+            .await
+    }
+
     /// The operators' blocks that hold, as each one's limit, key and time left.
     pub(crate) fn named_blocks(&self) -> Vec<(String, Key, Duration)> {
         let Some(live) = &self.engine.overrides else { return Vec::new() };

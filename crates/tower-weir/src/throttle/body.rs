@@ -50,8 +50,8 @@ impl Call {
 }
 
 impl<B> ThrottleBody<B> {
-    pub(super) fn new(body: B, call: Call) -> Self {
-        Self { body, call: Some(call) }
+    pub(super) fn new(body: B, call: Option<Call>) -> Self {
+        Self { body, call }
     }
 
     /// The client's own body. Any slots are then free.

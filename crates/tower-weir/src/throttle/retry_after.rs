@@ -52,7 +52,9 @@ fn whatever_the_status(headers: &HeaderMap) -> Option<Duration> {
 /// A reset is a wait such as `30` or `6m0s`, or a time since the epoch in seconds or milliseconds.
 fn reset(headers: &HeaderMap, name: &str) -> Option<Duration> {
     let value = text(headers, name)?;
-    let Some(number) = seconds(value) else { return humantime::parse_duration(value).ok() };
+    // The parser panics on a sum of exactly 2^64 seconds, which takes a longer text than this.
+    let with_units = || humantime::parse_duration(Some(value).filter(|value| value.len() <= 20)?).ok();
+    let Some(number) = seconds(value) else { return with_units() };
     let since_epoch = match number.as_secs() {
         ..1_000_000_000 => return Some(number),
         1_000_000_000..1_000_000_000_000 => number,

@@ -7,7 +7,11 @@ use std::{
 };
 
 use futures_util::{TryFutureExt, future::BoxFuture};
-use http::{Request, Response, header::HOST, uri::Authority};
+use http::{
+    Method, Request, Response, StatusCode,
+    header::{CONTENT_LENGTH, HOST},
+    uri::Authority,
+};
 use tower_service::Service;
 
 use super::body::{Call, ThrottleBody};
@@ -97,6 +101,7 @@ where
         let key = self.calls.key.clone().unwrap_or_else(|| host_key(&request));
         let (limiter, limit, longest_block) =
             (self.limiter.clone(), self.limit.clone(), self.calls.longest_block);
+        let is_head = request.method() == Method::HEAD;
         let response = self.send(key.clone(), request);
         ThrottleFuture(Box::pin(async move {
             let (response, slots) = response.await?;
@@ -104,9 +109,16 @@ where
             if let Some(block) = call.obey(response.status(), response.headers()) {
                 block.await;
             }
-            Ok(response.map(|body| ThrottleBody::new(body, call)))
+            // Nobody reads a body that is known to be empty.
+            let is_whole = is_head || has_no_body(&response);
+            Ok(response.map(|body| ThrottleBody::new(body, (!is_whole).then_some(call))))
         }))
     }
+}
+
+fn has_no_body<B>(response: &Response<B>) -> bool {
+    matches!(response.status(), StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
+        || response.headers().get(CONTENT_LENGTH).is_some_and(|length| length == "0")
 }
 
 fn host_key<B>(request: &Request<B>) -> Key {

@@ -65,16 +65,19 @@ impl ForwardAuth {
             let (mut head, _) = call.into_parts();
             let is_nginx = head.uri.path() == "/nginx";
             let layer = if door.capacity.is_half_full() { &door.hasty } else { &door.patient };
-            let decision = door.restore(&mut head, peer).map(|()| {
-                tower::Service::call(
-                    &mut layer.layer(tower::service_fn(allow)),
-                    Request::from_parts(head, ()),
-                )
+            let decision = (head.uri.path() != "/health").then(|| {
+                door.restore(&mut head, peer).map(|()| {
+                    tower::Service::call(
+                        &mut layer.layer(tower::service_fn(allow)),
+                        Request::from_parts(head, ()),
+                    )
+                })
             });
             async move {
                 let mut answer = match decision {
-                    Ok(decision) => without_grpc(decision.await?),
-                    Err(refusal) => refuse(refusal, peer),
+                    Some(Ok(decision)) => without_grpc(decision.await?),
+                    Some(Err(refusal)) => refuse(refusal, peer),
+                    None => Answer::default(),
                 };
                 // Every question has the same URL, so a cache would give one answer to all.
                 answer.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
@@ -114,7 +117,11 @@ impl ForwardAuth {
             }
         };
         let method = only(&call.headers, &method).and_then(|method| method.as_bytes().try_into().ok());
-        let target = only(&call.headers, &target).and_then(|target| request_target::read(target.as_bytes()));
+        // Some servers end the target at a `#`, and others read on.
+        let target = only(&call.headers, &target)
+            .map(HeaderValue::as_bytes)
+            .filter(|target| !target.contains(&b'#'))
+            .and_then(request_target::read);
         let lacking = "the call needs one valid method and URI: X-Forwarded-Method and -Uri for /check, or X-Original-Method and -URI for /nginx";
         (call.method, call.uri) = method.zip(target).ok_or((StatusCode::BAD_REQUEST, lacking))?;
         Ok(())

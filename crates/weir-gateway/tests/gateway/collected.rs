@@ -35,11 +35,18 @@ fn the_report_is_that_of_the_bare_log() {
         "2025-10-10T13:55:01.123456+02:00 web1 docker/3f2a[71]: ".to_owned(),
         "Fri 2025-10-10 13:55:01 CEST web1 nginx.service[71]: ".to_owned(),
         "1760097301.123456 web1 nginx[71]: ".to_owned(),
+        "Oct 10 13:55:01 web1 nginx[71]: web1 nginx: ".to_owned(),
+        "__CURSOR=s=5f3a\n_PID=71\nMESSAGE=".to_owned(),
         format!("<190>1 {time} web1 nginx 71 - - "),
         "Oct 10 13:55:01 web1 docker-compose[71]: nginx.1     | ".to_owned(),
     ];
     let mut collectors: Vec<Collect<'_>> = vec![
         Box::new(|line| docker(line)),
+        Box::new(|line| format!("{}\n", json!({ "MESSAGE": line.as_bytes() }))),
+        Box::new(|line| format!("Oct 10 13:55:01 web1 nginx: {}#015\n", line.trim_end())),
+        Box::new(|line| {
+            format!("{time} stdout P {}\n{time} stderr F \n{time} stdout F {}", &line[..20], &line[20..])
+        }),
         Box::new(|line| docker(&line[..20]) + &docker(&line[20..])),
         Box::new(|line| format!("{time} stdout P {}\n{time} stdout F {}", &line[..20], &line[20..])),
         Box::new(|line| format!("{}\n", json!({ "MESSAGE": line.trim_end(), "_PID": "71" }))),
@@ -108,8 +115,19 @@ fn a_log_whose_clients_cannot_be_told_is_refused() {
         (log("web-5d8 nginx C"), "cannot be told"),
         (log("web-1 - C"), "cannot be told"),
         (log("-"), "cannot be told"),
+        (log("C 10.0.0.5"), "two addresses"),
+        (log("C, 192.0.2.1 10.0.0.5"), "two addresses"),
+        (log("proxy-1 | C") + &log("app-1 | C"), "a second service"),
         (envoy.to_owned(), "cannot be told"),
     ] {
         replay(&limit("1/min"), &log, "").says(1, &[cause]);
     }
+}
+
+#[test]
+fn a_line_that_is_huge_or_cut_short_is_skipped() {
+    let line = combined("203.0.113.1", "55:01", "GET /", 200);
+    let log = format!("{}{}\n{} \"curl\n{line}", line.repeat(10), "x".repeat(2 << 20), line.trim_end());
+    let rules = format!("{}[client_ip]\ntrusted_proxies = '10.0.0.1'", limit("1/min"));
+    replay(&rules, &log, "").says(0, &["11 requests", "2 lines skipped"]);
 }

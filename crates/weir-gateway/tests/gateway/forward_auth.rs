@@ -130,3 +130,11 @@ async fn a_request_that_would_be_held_for_longer_than_a_proxy_waits_gets_429() {
         assert_eq!(door.site.send("/check", &CHECK, ()).await.status, 200);
     }
 }
+
+#[tokio::test]
+async fn a_queue_that_only_this_door_cuts_short_starts_no_block() {
+    let door = door(&(limit("1/3s leaky-bucket burst 500") + "block_for = '15min'"));
+    let replies = join_all((0..3).map(|_| door.site.send("/check", &CHECK, ()))).await;
+    let denied = replies.iter().find(|reply| reply.status == 429).unwrap();
+    assert!(denied.header("retry-after").parse::<u64>().unwrap() <= 3);
+}

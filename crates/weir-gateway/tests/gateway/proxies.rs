@@ -111,6 +111,10 @@ impl Stack {
             self.send(2, "POST /login", &format!("{many}x-long: {}\r\n", "a".repeat(size))).await;
             assert_eq!(self.status(2, "POST /login", "").await, 429);
         }
+        for line in ["POST /x#/../login", "POST http://é.xn--0/login#"] {
+            assert!(!self.send(2, line, "").await.starts_with("http/1.1 200"), "{line}");
+            assert_eq!(self.status(2, "POST /login", "").await, 429);
+        }
         assert_eq!(self.reached.load(SeqCst), before + 9);
 
         let waiting = join_all((0..20).map(|_| self.status(5, "GET /slow", ""))).await;
@@ -170,8 +174,8 @@ async fn caddy() {
     let mut command = Command::new("caddy");
     command.arg("run").env("CADDY_ADMIN", format!("127.0.0.1:{}", free_port()));
     let recipe = include_str!("../../../../proxies/Caddyfile").replacen(
-        "\troute {",
-        "\thandle_errors {\n\t\trespond oops\n\t}\n\troute {",
+        "\tinvoke",
+        "\thandle_errors {\n\t\trespond oops\n\t}\n\thandle /slow {\n\t\trespond ok\n\t}\n\tinvoke",
         1,
     );
     let team = format!("{{\n\tservers {{\n\t\ttrusted_proxies static {BALANCER}\n\t}}\n}}\n{recipe}");

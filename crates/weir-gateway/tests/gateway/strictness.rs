@@ -8,7 +8,7 @@ use tokio::{
 };
 use weir_tests::{free_port, web::Site};
 
-use super::{Gateway, mirror};
+use super::{Gateway, limit, mirror};
 
 #[tokio::test]
 async fn a_request_that_servers_could_read_in_two_ways_is_refused() {
@@ -101,4 +101,19 @@ async fn a_reload_cannot_point_the_upstream_at_the_running_listener() {
     fs::write(gateway.path("weir.toml"), text).unwrap();
     gateway.logs("leads to one of the running listeners", 1).await;
     assert_eq!(gateway.site.get("/").await.status, 200);
+}
+
+#[tokio::test]
+async fn a_forwarding_header_does_not_pass_as_a_trailer() {
+    let upstream = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let gateway = Gateway::start(upstream.local_addr().unwrap(), &limit("9/s"));
+    let mut client = tokio::net::TcpStream::connect(gateway.site.address).await.unwrap();
+    let request = "POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\nTrailer: x-real-ip, x-sum\r\n\r\n\
+                   1\r\na\r\n0\r\nx-real-ip: 192.0.2.6\r\nx-sum: 7\r\n\r\n";
+    client.write_all(request.as_bytes()).await.unwrap();
+    let (mut stream, mut seen) = (upstream.accept().await.unwrap().0, String::new());
+    while !seen.ends_with("x-sum: 7\r\n\r\n") {
+        seen.push(stream.read_u8().await.unwrap().into());
+    }
+    assert!(!seen.contains("192.0.2.6"), "{seen}");
 }

@@ -94,7 +94,7 @@ async fn the_other_ways_to_ask_for_a_pause_are_obeyed() {
     const DATE: &str = "date: Fri, 10 Oct 2025 11:55:00 GMT";
     let (limit, pushback) =
         (Limit::new("a", Quota::per_second(9)), ["grpc-status: 8", "grpc-retry-pushback-ms: 7000"]);
-    let cases: [(u16, &[&str], u64); 13] = [
+    let cases: [(u16, &[&str], u64); 14] = [
         (200, &pushback, 7),
         (200, &["grpc-status: 8", "grpc-retry-pushback-ms: -1"], 0),
         (200, &["grpc-status: 0", "grpc-retry-pushback-ms: 7000"], 0),
@@ -106,6 +106,7 @@ async fn the_other_ways_to_ask_for_a_pause_are_obeyed() {
         (200, &[DATE, "x-ratelimit-remaining: 0", "x-ratelimit-reset: 1760097200"], 0),
         (200, &[DATE, "x-ratelimit-remaining: 1", "x-ratelimit-reset: 1760097330"], 0),
         (200, &["ratelimit-remaining: 0", "ratelimit-reset: 12"], 12),
+        (200, &["ratelimit-remaining: 0", "ratelimit-reset: 18446744073709551615s 1000000000ns"], 0),
         (429, &["x-ratelimit-remaining-tokens: 0", "x-ratelimit-reset-tokens: 1m6.5s"], 66),
         (429, &["x-ratelimit-remaining-requests: 0", "x-ratelimit-reset-requests: 6h"], 600),
     ];
@@ -128,4 +129,8 @@ async fn an_http_call_holds_its_slot_until_its_body_ends() {
     assert!(call().await.is_err());
     (&mut body).collect().await.unwrap();
     assert!(call().await.is_ok());
+
+    let head = || timeout(ms(1000), client.clone().oneshot(Request::head("/").body(()).unwrap()));
+    let _unread = head().await.unwrap();
+    assert!(head().await.is_ok());
 }

@@ -68,11 +68,8 @@ impl Limiter {
         }
         // A leaky bucket's own queue is paid for in advance, and no block reaches it. One place in it is enough to
         // keep the calls evenly spaced.
-        let quota = charge.quota();
-        if quota.algorithm() == Algorithm::LeakyBucket
-            && let Ok(short) = quota.leaky_bucket(quota.burst().min(2 * charge.cost))
-        {
-            charge.limit = charge.limit.with_quota(short);
+        if charge.quota().algorithm() == Algorithm::LeakyBucket {
+            charge.limit = charge.limit.with_queue_of_at_most(2 * charge.cost);
         }
         charge
     }
@@ -88,9 +85,7 @@ impl Attempt<'_> {
         for charge in self.charges.iter_mut().filter(|charge| is_leaky(charge)) {
             let quota = charge.quota();
             let drained = each.div_duration_f64(quota.period()) * quota.limit() as f64;
-            if let Ok(short) = quota.leaky_bucket(quota.burst().min(drained as u64 + charge.cost)) {
-                charge.limit = charge.limit.with_quota(short);
-            }
+            charge.limit = charge.limit.with_queue_of_at_most(drained as u64 + charge.cost);
         }
     }
 

@@ -14,11 +14,12 @@ pub(super) fn read(text: &str, reader: &mut Reader) -> Result<Line, Unread> {
     };
     let (before, at, (method, target), rest) = request().ok_or(Unread::NoRequest)?;
     let (host, sender) = host_and_sender(before).ok_or(Unread::NoClient)?;
+    reader.hosts.note(host);
     let (status, rest) = rest.trim_start().split_once(' ').unwrap_or((rest.trim_start(), ""));
     let mut headers = Headers::new();
     if !reader.wanted.is_empty() {
         reader.keep(&mut headers, "host", host.as_bytes());
-        read_headers(rest.trim_start_matches(|c| c != ' '), reader, &mut headers);
+        read_headers(rest.trim_start_matches(|c| c != ' '), reader, &mut headers)?;
     }
     let (client, status) =
         (reader.sender(sender, &mut headers)?, StatusCode::from_bytes(status.as_bytes()).ok());
@@ -48,9 +49,11 @@ fn host_and_sender(text: &str) -> Option<(&str, &str)> {
     }
 }
 
-fn read_headers(mut rest: &str, reader: &Reader, headers: &mut Headers) {
+fn read_headers(mut rest: &str, reader: &Reader, headers: &mut Headers) -> Result<(), Unread> {
     for name in ["referer", "user-agent", FORWARDED_FOR] {
-        let Some((value, after)) = rest.strip_prefix(" \"").and_then(quoted) else { return };
+        let Some(field) = rest.strip_prefix(" \"") else { break };
+        // syslog cuts a long line, and what names the client may be gone.
+        let (value, after) = quoted(field).ok_or(Unread::NoClient)?;
         // The third field of nginx's `main` ends in a bare address. That of nginx-proxy is the upstream, with its port.
         if name != FORWARDED_FOR
             || value.rsplit(',').next().is_some_and(|last| last.trim().parse::<IpAddr>().is_ok())
@@ -59,6 +62,7 @@ fn read_headers(mut rest: &str, reader: &Reader, headers: &mut Headers) {
         }
         rest = after;
     }
+    Ok(())
 }
 
 /// Whether a line starts as this format's do, with a client and a time.

@@ -44,7 +44,11 @@ impl Line {
     pub(super) fn size(&self) -> usize {
         let target = self.target.path_and_query().map_or(0, |target| target.as_str().len());
         let headers: usize = self.headers.iter().map(|(_, value)| 80 + value.len()).sum();
-        size_of::<Self>() + target + self.target.authority().map_or(0, |host| host.as_str().len()) + headers
+        size_of::<Self>()
+            + self.method.as_str().len()
+            + target
+            + self.target.authority().map_or(0, |host| host.as_str().len())
+            + headers
     }
 
     pub(super) fn into_request(self) -> Parts {
@@ -53,6 +57,33 @@ impl Line {
         request.headers.extend(self.headers);
         request.extensions.insert(PeerAddr::new((self.client, 0).into()));
         request
+    }
+}
+
+/// What has stood before the client, where some formats have the host and others a forwarding header.
+#[derive(Default)]
+pub(super) struct Hosts {
+    has_name: bool,
+    first_address: Option<IpAddr>,
+    has_several_addresses: bool,
+}
+
+impl Hosts {
+    pub(super) fn note(&mut self, field: &str) {
+        if self.has_name || matches!(field, "" | "-") {
+            return;
+        }
+        match field.parse() {
+            Ok(address) => {
+                self.has_several_addresses |= address != *self.first_address.get_or_insert(address)
+            }
+            Err(_) if field.contains(',') => self.has_several_addresses = true,
+            Err(_) => self.has_name = true,
+        }
+    }
+
+    pub(super) fn may_be_clients(&self) -> bool {
+        self.has_several_addresses && !self.has_name
     }
 }
 
@@ -65,11 +96,18 @@ pub(super) struct Reader {
     latest: (String, Option<u64>),
     /// Whether any client was given by its address.
     pub(super) has_addresses: bool,
+    pub(super) hosts: Hosts,
 }
 
 impl Reader {
     pub(super) fn new(wanted: Vec<HeaderName>) -> Self {
-        Self { wanted, names: HashMap::default(), latest: (String::new(), None), has_addresses: false }
+        Self {
+            wanted,
+            names: HashMap::default(),
+            latest: (String::new(), None),
+            has_addresses: false,
+            hosts: Hosts::default(),
+        }
     }
 
     /// Reads a time such as `10/Oct/2025:13:55:36 +0200`.

@@ -44,6 +44,12 @@ pub(crate) fn run(
     if merge.reader.names.len() == 1 && !merge.reader.has_addresses {
         return Err("every line has the same client, and it is no address; take off whatever stands before each line, or log the client's address".into());
     }
+    if merge.reader.hosts.may_be_clients() {
+        return Err(
+            "each line starts with two addresses, and either may be the client; take off the one that is not"
+                .into(),
+        );
+    }
     outcome.finish(replay.finish(), merge);
 
     if let Some(path) = html {

@@ -25,6 +25,8 @@ pub(super) struct Source {
     bytes: BufReader<Box<dyn Read + Send>>,
     buffer: Vec<u8>,
     collector: Collector,
+    /// The service whose requests it has, if Compose wrote it.
+    service: Option<String>,
     /// A request that comes so many more times.
     repeated: Option<(Line, u64)>,
     lines: u64,
@@ -65,6 +67,7 @@ impl Source {
             bytes,
             buffer: Vec::new(),
             collector: Collector::default(),
+            service: None,
             repeated: None,
             lines: 0,
             requests: 0,
@@ -100,6 +103,14 @@ impl Source {
             };
             match read(text, reader) {
                 Ok(line) => {
+                    if let Some(service) = collector::service(&whole)
+                        && *self.service.get_or_insert_with(|| service.clone()) != service
+                    {
+                        return Err(format!(
+                            "{}:{}: it has the requests of a second service, and one request may have passed both; collect the log of the one that has the limits",
+                            self.name, self.lines
+                        ));
+                    }
                     (self.latest, self.requests) = (Some(line.at), self.requests + 1);
                     self.repeated = (times > 1).then(|| (line.clone(), times - 1));
                     return Ok(Some(line));
@@ -125,7 +136,17 @@ impl Source {
         self.buffer.clear();
         self.lines += 1;
         match (&mut self.bytes).take(MAX_LINE + 1).read_until(b'\n', &mut self.buffer) {
-            Ok(length) if length as u64 > MAX_LINE => Err(self.too_long()),
+            Ok(length) if length as u64 > MAX_LINE => {
+                // One client's huge request must not spoil a real log.
+                let is_skipped = self.latest.is_some()
+                    && (self.buffer.ends_with(b"\n")
+                        || (&mut self.bytes)
+                            .take(15 * MAX_LINE)
+                            .skip_until(b'\n')
+                            .is_ok_and(|rest| (rest as u64) < 15 * MAX_LINE));
+                self.buffer = b"too long".into();
+                is_skipped.then_some(true).ok_or_else(|| self.too_long())
+            }
             Ok(length) => Ok(length > 0),
             Err(error) => {
                 Err(format!("{}:{}: cannot read on: {error}; is the file whole?", self.name, self.lines))

@@ -117,8 +117,8 @@ impl Reader {
             );
             return Err((fields.line, problem));
         }
-        let is_secret = fields.flag("secret")?.unwrap_or_else(|| internal::names_a_credential(key));
-        if is_secret {
+        let is_secret = fields.flag("secret")?.or(internal::names_a_credential(key).then_some(true));
+        if is_secret == Some(true) {
             self.secret_keys.insert(key.to_owned());
         }
         let mut node = Node {
@@ -131,6 +131,7 @@ impl Reader {
         self.values -= usize::from(value.is_some());
 
         let siblings = parent.children.entry(key.to_owned()).or_default();
+        siblings.has_secret |= is_secret == Some(true);
         let is_twice = match value {
             Some(text) if text.contains('*') => {
                 let wildcard = WildcardBuilder::from_owned(text.into())

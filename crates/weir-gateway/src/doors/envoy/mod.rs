@@ -13,6 +13,7 @@ mod key;
 mod manifest;
 mod messages;
 mod metadata;
+mod moving;
 mod service;
 mod settings;
 mod takeover;

@@ -70,8 +70,9 @@ impl Envoy {
         let old = self.settings.swap(settings.clone());
         if settings.domains.has_other_secrets_than(&old.domains) {
             self.decider.takeover.iter().for_each(Takeover::start_again);
-            self.start_sweeping();
         }
+        // A key that was secret in one place may now be so in another.
+        self.start_sweeping();
     }
 
     fn start_sweeping(self: &Arc<Self>) {

@@ -11,18 +11,18 @@ use std::{
 use percent_encoding::percent_decode_str;
 use tokio::time::{Instant, sleep};
 use tower_weir::{
-    BoxError, ChangeError, Charge, FailurePolicy, Key, Limit, Limiter, Quota, ServerState, StoreError,
-    StoreErrorKind, internal,
+    BoxError, ChangeError, Key, Limit, Limiter, Quota, ServerState, StoreError, StoreErrorKind, internal,
 };
 
 use super::{
     domains::Domains,
     key::{DescriptorKey, values_in},
+    moving::Move,
     tree::own_limit_name,
 };
 
 /// Instances that store secrets in clear may run beside this one for a while, so it looks again for this long.
-const UPGRADE: Duration = Duration::from_secs(600);
+pub(super) const UPGRADE: Duration = Duration::from_secs(600);
 const PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) struct Takeover {
@@ -40,7 +40,7 @@ impl Takeover {
         if let Some(old) = key.in_clear.as_ref().filter(|_| self.may_have_any.load(Relaxed))
             && self.limiter.health().servers().iter().all(|server| server.state() == ServerState::Up)
         {
-            let _ = Box::pin(self.move_counter(limit, old, &key.key)).await;
+            let _ = self.move_counter(limit, old, &key.key).await;
         }
     }
 
@@ -65,7 +65,7 @@ impl Takeover {
 
     /// Takes over all that it can, and says whether it found anything.
     pub(super) async fn sweep(&self, domains: &Domains) -> Result<bool, BoxError> {
-        let overrides = self.move_overrides(domains).await;
+        let overrides = self.move_overrides(domains).await.and(self.move_blocks(domains).await);
         let own = domains.trees.keys().map(|domain| Limit::new(own_limit_name(domain), Quota::unlimited()));
         let limits = Vec::from_iter(domains.limits().chain(own));
         let is_in_clear = |limit: &Limit, key: &Key| {
@@ -92,7 +92,6 @@ impl Takeover {
             let Ok(time) = old.ends().map(|ends| ends.duration_since(SystemTime::now())).transpose() else {
                 continue;
             };
-            // The counter is that of the override's quota, so it moves while both keys have that.
             self.limiter.set_override(&limit, &new, old.quota(), time).await?;
             self.move_counter(&limit, old.key(), &new).await?;
             self.limiter.clear_override(&limit, old.key()).await?;
@@ -100,26 +99,19 @@ impl Takeover {
         Ok(())
     }
 
+    async fn move_blocks(&self, domains: &Domains) -> Result<(), BoxError> {
+        for (name, old, _) in internal::named_blocks(&self.limiter) {
+            if let Some((limit, new)) = hashed(domains, &name, &old) {
+                self.move_counter(&limit, &old, &new).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// It is a task of its own, as a request can be dropped between two of its steps.
     async fn move_counter(&self, limit: &Limit, old: &Key, new: &Key) -> Result<(), BoxError> {
-        let limiter = &self.limiter;
-        let stored = async || {
-            let usage = limiter.peek(limit, old).await?;
-            Ok::<_, BoxError>(Some(usage).filter(|usage| usage.used() > 0 || usage.blocked_for().is_some()))
-        };
-        if stored().await?.is_none() {
-            return Ok(());
-        }
-        // Two that moved one counter at the same time would count it twice.
-        let lock = Limit::new("weir-takeover", Quota::concurrent(1)).on_failure(FailurePolicy::Closed);
-        let _only_one = limiter.until_ready(&lock, new).await?;
-        let Some(usage) = stored().await? else { return Ok(()) };
-        limiter.reset(limit, old).await?;
-        // If Redis fails now, these two are kept and sent later.
-        let recorded = limiter.record([Charge::new(limit, new).cost(usage.used())]).await;
-        if let Some(time) = usage.blocked_for() {
-            limiter.block(limit, new, time).await?;
-        }
-        Ok(recorded.map(drop)?)
+        let (limiter, limit, old, new) = (self.limiter.clone(), limit.clone(), old.clone(), new.clone());
+        tokio::spawn(async move { Move { limiter, limit, old, new }.run().await }).await?
     }
 }
 

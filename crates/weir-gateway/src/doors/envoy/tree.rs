@@ -10,8 +10,8 @@ use super::{key::DescriptorKey, unit::Unit};
 #[derive(Default)]
 pub(super) struct Node {
     pub(super) rule: Option<Rule>,
-    /// Whether the values that lead here are stored only as hashes.
-    pub(super) is_secret: bool,
+    /// Whether the values that lead here are stored only as hashes, if the file says so.
+    pub(super) is_secret: Option<bool>,
     /// The nodes below it, by their key.
     pub(super) children: HashMap<String, Children>,
 }
@@ -24,6 +24,8 @@ pub(super) struct Children {
     /// The wildcards' texts, to find one that stands twice.
     pub(super) patterns: HashSet<String>,
     pub(super) any: Option<Node>,
+    /// Whether any is secret. So then are those that do not say.
+    pub(super) has_secret: bool,
 }
 
 pub(super) struct Pattern {
@@ -66,7 +68,7 @@ impl Node {
                 .map(|child| (child, value))
                 .or_else(wildcard)
                 .or(children.any.as_ref().map(|child| (child, value)))?;
-            parts.push((counted_as, child.is_secret));
+            parts.push((counted_as, child.is_secret.unwrap_or(children.has_secret)));
             node = child;
         }
         Some((node.rule.as_ref()?, DescriptorKey::new(&parts)))

@@ -5,14 +5,30 @@ use http::{HeaderMap, HeaderName};
 use tower_weir::{Rules, internal};
 
 /// Frameworks believe these of a proxy, besides `X-Forwarded-*` and the usual headers for the client's address.
-const BELIEVED: [&str; 7] = [
+const BELIEVED: &[&str] = &[
+    "cf-connecting-ipv6",
     "client-ip",
+    "forwarded-for",
+    "front-end-https",
+    "proxy-client-ip",
+    "wl-proxy-client-ip",
+    "x-appengine-user-ip",
+    "x-azure-clientip",
     "x-client-ip",
     "x-cluster-client-ip",
     "x-forwarded",
+    "x-host",
     "x-original-forwarded-for",
+    "x-original-host",
+    "x-original-uri",
     "x-original-url",
+    "x-originating-ip",
+    "x-proxyuser-ip",
+    "x-remote-addr",
+    "x-remote-ip",
     "x-rewrite-url",
+    "x-scheme",
+    "x-url-scheme",
 ];
 
 pub(super) struct Claims {
@@ -26,7 +42,7 @@ pub(super) struct Claims {
 impl Claims {
     pub(super) fn new(rules: &Rules) -> Self {
         let own = internal::client_ip_header(rules);
-        let of_proxies = BELIEVED.into_iter().chain(internal::FORWARDING_HEADERS).map(str::to_owned);
+        let of_proxies = BELIEVED.iter().copied().chain(internal::FORWARDING_HEADERS).map(str::to_owned);
         let read = HashSet::from_iter(internal::headers_read(rules));
         Self {
             of_proxies: of_proxies.chain([own.to_string(), with_hyphens(own)]).collect(),
@@ -48,6 +64,14 @@ impl Claims {
     /// Removes what a client says of itself as if it were a proxy.
     pub(super) fn remove_forged(&self, headers: &mut HeaderMap) {
         remove(headers, |name| self.is_of_proxies(name.as_str()));
+    }
+
+    /// Removes the trailers that an upstream could merge into the headers that count.
+    pub(super) fn remove_from_trailers(&self, trailers: &mut HeaderMap) {
+        remove(trailers, |name| {
+            let plain = with_hyphens(name);
+            self.read_with_hyphens.contains(&plain) || self.is_of_proxies(&plain)
+        });
     }
 
     fn is_of_proxies(&self, name: &str) -> bool {

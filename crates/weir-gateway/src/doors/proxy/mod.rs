@@ -45,7 +45,7 @@ struct Destination {
     upstream: Arc<Upstream>,
     timeout: Duration,
     client_ip: ClientIp,
-    claims: Claims,
+    claims: Arc<Claims>,
 }
 
 /// What the rules file says about the proxy.
@@ -71,7 +71,7 @@ impl Destination {
             upstream,
             timeout,
             client_ip: internal::client_ip(&rules).clone(),
-            claims: Claims::new(&rules),
+            claims: Claims::new(&rules).into(),
         })
     }
 }
@@ -110,7 +110,8 @@ impl Proxy {
             (self.clone(), layer.layer(tower::service_fn(move |request| client.clone().forward(request))));
         service_fn(move |request: Request<Incoming>| {
             let (mut head, body) = request.into_parts();
-            let (upload, is_http1) = (Upload::new(body), head.version < Version::HTTP_2);
+            let (upload, is_http1) =
+                (Upload::new(body, &proxy.destination.load().claims), head.version < Version::HTTP_2);
             // Reading the body would tell a client that has asked to go ahead and send it.
             let reads_ahead = !upload.is_empty() && !head.headers.contains_key(EXPECT);
             let limited = headers::check(&head).map(|()| {

@@ -18,7 +18,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, timeout_at};
 use tower_weir::BoxError;
 
-use super::error::ProxyError;
+use super::{claims::Claims, error::ProxyError};
 
 const MAX_KEPT: usize = 64 << 10;
 
@@ -28,6 +28,7 @@ pub(super) struct Upload(Option<Arc<Mutex<Source>>>);
 
 struct Source {
     body: Incoming,
+    claims: Arc<Claims>,
     length: Option<u64>,
     has_ended: bool,
     kept: Vec<Piece>,
@@ -56,9 +57,12 @@ impl Source {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose()?;
         (self.waits_for_client, self.has_ended) = (false, frame.is_none() || self.body.is_end_stream());
         let piece = frame.map(|frame| {
-            frame
-                .into_data()
-                .map_or_else(|frame| Piece::Trailers(frame.into_trailers().unwrap_or_default()), Piece::Data)
+            let trailers = |frame: Frame<Bytes>| {
+                let mut trailers = frame.into_trailers().unwrap_or_default();
+                self.claims.remove_from_trailers(&mut trailers);
+                Piece::Trailers(trailers)
+            };
+            frame.into_data().map_or_else(trailers, Piece::Data)
         });
         if let Some(piece) = &piece {
             if keeps {
@@ -80,11 +84,12 @@ impl Piece {
 }
 
 impl Upload {
-    pub(super) fn new(body: Incoming) -> Self {
+    pub(super) fn new(body: Incoming, claims: &Arc<Claims>) -> Self {
         Self((!body.is_end_stream()).then(|| {
             Arc::new(Mutex::new(Source {
                 length: body.size_hint().exact(),
                 body,
+                claims: claims.clone(),
                 has_ended: false,
                 kept: Vec::new(),
                 kept_bytes: 0,

@@ -14,7 +14,8 @@ fn start(store: &str) -> Gateway {
     let limit = yearly(10);
     let descriptors = format!(
         "- {{ key: authorization, {limit} }}\n- {{ key: auth, secret: false, {limit} }}\n\
-         - {{ key: tenant, descriptors: [{{ key: pin, secret: true, {limit} }}] }}"
+         - {{ key: tenant, descriptors: [{{ key: pin, secret: true, {limit} }}, {{ key: pin, value: s3cret-vip, {limit} }}] }}\n\
+         - {{ key: token, rate_limit: {{ unlimited: true }} }}"
     );
     service(&descriptors, store)
 }
@@ -37,7 +38,9 @@ async fn remaining(service: &Gateway, entries: &str) -> u64 {
 async fn a_secret_never_reaches_redis() {
     let redis = Redis::with("slowlog-log-slower-than 0\nslowlog-max-len 100000");
     let service = start(&store(&redis));
-    for entries in ["authorization=Bearer s3cret", "tenant=acme,pin=s3cret", "auth=open"] {
+    for entries in
+        ["authorization=Bearer s3cret", "tenant=acme,pin=s3cret", "tenant=acme,pin=s3cret-vip", "auth=open"]
+    {
         assert_eq!([remaining(&service, entries).await, remaining(&service, entries).await], [9, 8]);
     }
     let mut own = descriptor("pin=s3cret");
@@ -58,6 +61,9 @@ async fn counts_blocks_and_overrides_in_clear_are_taken_over_at_the_start() {
     let (by_token, hour) = (limit("d/authorization"), Duration::from_secs(3600));
     charge_in_clear(&old, "d/tenant/pin", &["acme", "s3cret"], 4).await;
     old.block(&by_token, &Key::id("s3cret-blocked"), hour).await.unwrap();
+    let unlimited = Limit::new("d/token", Quota::unlimited());
+    tower_weir::internal::block_by_name(&old, &unlimited, &Key::id("s3cret"), hour).await.unwrap();
+    charge_in_clear(&old, "d/authorization", &["s3cret-big"], 9).await;
     old.set_override(&by_token, &Key::id("s3cret-big"), Quota::per_day(50), Some(hour)).await.unwrap();
     charge_in_clear(&old, "d/authorization", &["s3cret-big"], 20).await;
 
@@ -67,13 +73,16 @@ async fn counts_blocks_and_overrides_in_clear_are_taken_over_at_the_start() {
     assert_eq!(remaining(&service, "tenant=acme,pin=s3cret").await, 5);
     assert_eq!(remaining(&service, "authorization=s3cret-big").await, 29);
     assert_eq!(ask(&service, &["authorization=s3cret-blocked"]).await.status, 429);
+    assert_eq!(ask(&service, &["token=s3cret"]).await.status, 429);
+    old.clear_override(&by_token, &Key::secret("s3cret-big")).await.unwrap();
+    assert_eq!(old.peek(&by_token, &Key::secret("s3cret-big")).await.unwrap().used(), 9);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn without_scan_requests_take_them_over_and_nothing_is_counted_twice() {
     let redis = Redis::with("user default on nopass ~* +@all -scan");
     let (old, fleet) = (redis.limiter(), [(); 2].map(|()| start(&store(&redis))));
-    for left in [5, 0] {
+    for (left, at_the_old_instance) in [(5, 0), (0, 1)] {
         charge_in_clear(&old, "d/authorization", &["s3cret"], 1).await;
         join_all(fleet.iter().cycle().take(4).map(|service| remaining(service, "authorization=s3cret")))
             .await;
@@ -81,6 +90,7 @@ async fn without_scan_requests_take_them_over_and_nothing_is_counted_twice() {
             old.peek(&limit("d/authorization"), &Key::secret("s3cret")).await.unwrap().used(),
             10 - left
         );
-        assert!(!redis.keys().concat().contains("s3cret"));
+        let in_clear = old.peek(&limit("d/authorization"), &Key::id("s3cret")).await.unwrap();
+        assert_eq!(in_clear.used(), at_the_old_instance);
     }
 }
