@@ -58,10 +58,10 @@ local function decide(offset, most)
   local quota, raw = quota_at(which), raws[index]
   local meter, capacity = meter_for(quota), quota.capacity
   if not (raw or meter.listed or all_free or call('EXISTS', KEYS[index]) == 0) then error(FOREIGN, 0) end
-  local at, blocked, used, exists = meter.open(raw, quota, KEYS[index], mark)
+  local at, blocked, used, exists, ahead = meter.open(raw, quota, KEYS[index], mark)
 
   if quota.most and used > quota.most then used = quota.most end
-  local available, fits, changed = capacity - used, most or count, false
+  local available, fits, changed = capacity - used - (ahead or 0), most or count, false
   if operation ~= CHARGE or available < cost or blocked > at or capacity == 0 then
     fits = 0
   elseif available < cost * fits then
@@ -92,6 +92,9 @@ local function decide(offset, most)
     elseif operation == CHARGE and quota.block > 0 and blocked <= at and cost <= capacity and capacity > 0
       and used + cost > capacity then
       blocked, changed = at + quota.block, true
+    elseif operation == CHARGE and meter.claim and blocked <= at and available < cost and cost <= capacity then
+      -- What is left to others shows as used.
+      used, changed = math.max(used, capacity - cost + 1), meter.claim(cost)
     end
     if changed and quota.most then
       -- The whole debt is stored, and the answer shows it as the next reader will see it.

@@ -22,15 +22,17 @@
 -- An algorithm makes a meter: these functions, around the state of the counter that it opened
 -- last. That state is in upvalues, as a table for each key would double Redis's work. Times are ms.
 --   open(raw, quota, key, mark)
---                         -> the counter's time, when its block ends, units used, whether it exists
+--                         -> the counter's time, when its block ends, units used, whether it exists,
+--                            and any units that this request must leave to others
 --   wait(target)          -> how long until the units used, now above `target`, are down to it
 --   take(units)           -> units used, the mark that a refund needs, the delay
 --   refund(units, mark)   -> units used
+--   claim(units)          -> whether a refused request has got a place in line; only slots have this
 --   dump(block left)      -> the string to store, if it is one, and its expiry
 
 local HEADER, QUOTA, PART, ROW = '<ddI4', '<BBddddd', '<BBHI4Hdd', '<ddddd'
 local PART_SIZE = 26
-local EDGES, STATEMENT = '<dddd', '<ddddd'
+local EDGES, STATEMENT = '<dddd', '<ddddddd'
 local CHARGE, FORCE, REFUND, RESTATE, BLOCK = 0, 2, 3, 4, 5 -- and 1, which only peeks
 
 -- Every stored state opens with MAGIC, the time of its last write, and the block left then.
@@ -49,6 +51,8 @@ local LOG_HEAD, WHOLE_LOG = '<BI6I5I6I5', '<BI6I5I6c0I5I6'
 -- what it holds, and when that expires.
 local SLOTS_HEADER, SLOTS_HEADER_SIZE, SHARE, SHARE_SIZE = '<BI6I5', 12, '<I6I6I6I6I6', 30
 local ONE_SHARE = '<BI6I5I6I6I6I6I6'
+-- A key with slots taken stays this much longer than its shares, as an outage may keep their holders from renewing them.
+local SLOTS_KEPT = 86400000
 
 -- The mark for a refund of whatever was charged last.
 local LATEST = 2 ^ 53

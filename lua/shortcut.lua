@@ -64,9 +64,9 @@ do
       local id, sequence, released, held, highest = read(STATEMENT, batch, mark)
       if raw then
         if #raw ~= SLOTS_HEADER_SIZE + SHARE_SIZE then break end
-        local magic, written, block, owner, known, seen, had, expires = read(ONE_SHARE, raw)
-        if magic ~= MAGIC or written + block > now or owner ~= id or known >= sequence or expires <= now then break end
-        if released > seen then had = had - (released - seen) end
+        local magic, written, block, owner, known, seen, had = read(ONE_SHARE, raw)
+        if magic ~= MAGIC or written + block > now or owner ~= id or known >= sequence then break end
+        had = had - (released - seen + 2 ^ 47) % 2 ^ 48 + 2 ^ 47
         if had > held then held = had < highest and had or highest end
       end
       if operation == CHARGE then
@@ -77,6 +77,7 @@ do
         row = pack(ROW, 0, held, 0, 0, 0)
       end
       state, idle = pack(ONE_SHARE, MAGIC, now, 0, id, sequence, released, held, now + period), period
+      if held > 0 then idle = idle + SLOTS_KEPT end
     else
       break
     end

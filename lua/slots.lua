@@ -1,14 +1,19 @@
 -- Requests in flight. Each instance has a share, which it keeps right and alive with its statements.
+--
+-- An instance whose waiter is refused leaves a claim, and later comers must leave room for it. A claim is stored as a share
+-- that holds nothing, with CLAIM and its cost in place of the sequence number. The oldest is stored first.
 local function slots()
-  local RETRY = 1000
-  local at, timeout, id, sequence, released, held
-  -- The other instances' live shares as they are stored, their sum, and when the last expires.
-  local shares, others, latest
+  local RETRY, CLAIM_TIMEOUT, CLAIM, CLOSING = 1000, 300, 2 ^ 47, 2 ^ 48 - 1
+  local at, timeout, id, sequence, released, held, claimant
+  -- The other live shares and claims as they are stored, their sum, when the last expires, and where our claim stands.
+  local shares, others, latest, place
 
   local function open(raw, quota, _, statement)
-    local written, block, new_sequence, new_released, least, most = 0, 0, nil, nil, nil, nil
-    timeout, id, sequence, released, held, shares, others, latest = quota.period, nil, -1, nil, 0, {}, 0, 0
-    if statement > 0 then id, new_sequence, new_released, least, most = read(STATEMENT, batch, statement) end
+    local written, block, ahead, horizon, new_sequence, new_released, least, most = 0, 0, 0, math.huge, nil, nil, nil, nil
+    timeout, id, sequence, released, held, shares, others, latest, place = quota.period, nil, -1, nil, 0, {}, 0, 0, nil
+    if statement > 0 then
+      id, new_sequence, new_released, least, most, horizon, claimant = read(STATEMENT, batch, statement)
+    end
     if raw then
       if #raw % SHARE_SIZE ~= SLOTS_HEADER_SIZE then error(FOREIGN, 0) end
       local magic
@@ -16,21 +21,30 @@ local function slots()
       if magic ~= MAGIC then error(FOREIGN, 0) end
     end
     at = now > written and now or written
+    if horizon > at then horizon = at end
 
     for offset = SLOTS_HEADER_SIZE + 1, raw and #raw or 0, SHARE_SIZE do
       local owner, its_sequence, its_released, its_held, expires = read(SHARE, raw, offset)
-      if expires > at and owner == id then
+      local is_claim = its_sequence >= CLAIM and its_sequence < CLOSING
+      if owner == id then
         sequence, released, held = its_sequence, its_released, its_held
-      elseif expires > at then
+      elseif expires > (is_claim and at or horizon) then
         shares[#shares + 1] = sub(raw, offset, offset + SHARE_SIZE - 1)
         others, latest = others + its_held, math.max(latest, expires)
+        if is_claim and id and owner == claimant then
+          place = #shares
+        elseif is_claim and id and not place then
+          ahead = ahead + its_sequence - CLAIM
+        end
       end
     end
     if id and new_sequence > sequence then
-      held = held - math.max(new_released - (released or new_released), 0)
+      held = held - (new_released - (released or new_released) + 2 ^ 47) % 2 ^ 48 + 2 ^ 47
       sequence, released, held = new_sequence, new_released, math.min(math.max(held, least), most)
     end
-    return at, written + block, others + held, raw
+    -- Nobody waits any more for an acquire that comes after its share has closed.
+    if sequence == CLOSING then ahead, claimant = MAX_USED, -1 end
+    return at, written + block, others + held, raw, ahead
   end
 
   local function wait()
@@ -39,7 +53,14 @@ local function slots()
 
   local function take(units)
     held = held + units
+    if place then table.remove(shares, place) end
     return others + held, 0, 0
+  end
+
+  local function claim(units)
+    if not id or claimant < 0 then return false end
+    shares[place or #shares + 1] = pack(SHARE, claimant, CLAIM + units, 0, 0, at + CLAIM_TIMEOUT)
+    return true
   end
 
   -- A share of zero stays until it expires, so that an older statement cannot bring its slots back.
@@ -48,9 +69,10 @@ local function slots()
       shares[#shares + 1] = pack(SHARE, id, sequence, released, held, at + timeout)
       latest = math.max(latest, at + timeout)
     end
-    return pack(SLOTS_HEADER, MAGIC, at, block) .. table.concat(shares), expiry(at, latest - at, block)
+    local idle = math.max(latest - at, 0) + (others + held > 0 and SLOTS_KEPT or 0)
+    return pack(SLOTS_HEADER, MAGIC, at, block) .. table.concat(shares), expiry(at, idle, block)
   end
 
-  return { open = open, wait = wait, take = take, dump = dump }
+  return { open = open, wait = wait, take = take, claim = claim, dump = dump }
 end
 

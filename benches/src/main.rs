@@ -19,6 +19,7 @@ mod slots;
 mod standing;
 mod svg;
 mod throttle;
+mod turns;
 
 use clap::Parser;
 
@@ -51,6 +52,8 @@ enum Benchmark {
     Leases,
     /// What taking, freeing and renewing slots costs Redis
     Slots,
+    /// Slots between instances at several distances, waiters, and a stall
+    Turns,
     /// Four workers under the limit of a real nginx
     Throttle,
     /// The gateway beside nginx
@@ -83,6 +86,7 @@ async fn main() {
         Benchmark::Cluster => cluster::run().await,
         Benchmark::Leases => leases::run().await,
         Benchmark::Slots => slots::run().await,
+        Benchmark::Turns => turns::run().await,
         Benchmark::Throttle => throttle::run(),
         Benchmark::Gateway => gateway::run(),
         Benchmark::ForwardAuth => forward_auth::run(),

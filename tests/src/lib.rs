@@ -8,6 +8,7 @@ mod logs;
 mod nginx;
 mod process;
 mod relay;
+mod released;
 mod sentinel;
 mod server;
 mod twemproxy;
@@ -24,6 +25,7 @@ pub use self::{
     nginx::Nginx,
     process::{Process, free_port, peak_memory},
     relay::{Fault, Relay},
+    released::{Released, Terms},
     sentinel::Sentinels,
     server::Redis,
     twemproxy::Twemproxy,

@@ -8,7 +8,9 @@ use std::{
 
 use parking_lot::Mutex;
 
-/// What a [`Relay`] does. All but the last two touch only the server's replies.
+type Sender = mpsc::Sender<(Instant, Vec<u8>)>;
+
+/// What a [`Relay`] does. All but the last three touch only the server's replies.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     None,
@@ -22,6 +24,8 @@ pub enum Fault {
     Cut,
     /// Never sends anything again on the connection.
     Silence,
+    /// Holds back each request and each reply for this long.
+    Distance(Duration),
     /// Holds requests back for as long as it lasts, so that the server runs them late.
     Freeze,
     /// Hangs up on every connection, old or new, before it passes anything on.
@@ -75,19 +79,10 @@ fn connect(client: Arc<TcpStream>, port: u16, fault: Arc<Mutex<Fault>>) -> io::R
     let mut server = TcpStream::connect(("127.0.0.1", port))?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
-    let (requests, to_server, its_fault) = (client.clone(), server.try_clone()?, fault.clone());
-    thread::spawn(move || {
-        let _ = forward(&requests, &to_server, &its_fault);
-        to_server.shutdown(Shutdown::Both)
-    });
-    let (sender, replies) = mpsc::channel::<(Instant, Vec<u8>)>();
-    thread::spawn(move || {
-        for (due, bytes) in replies {
-            thread::sleep(due.saturating_duration_since(Instant::now()));
-            (&*client).write_all(&bytes)?;
-        }
-        client.shutdown(Shutdown::Both)
-    });
+    let (requests, to_server, its_fault) =
+        (client.clone(), write_when_due(server.try_clone()?.into()), fault.clone());
+    thread::spawn(move || forward(&requests, &to_server, &its_fault));
+    let sender = write_when_due(client);
 
     let (mut buffer, mut first, mut silenced) = (vec![0; 1 << 16], true, false);
     loop {
@@ -100,6 +95,7 @@ fn connect(client: Arc<TcpStream>, port: u16, fault: Arc<Mutex<Fault>>) -> io::R
         let fault = *fault.lock();
         let (delay, length) = match fault {
             Fault::Delay(delay, jitter) => (delay + jitter.mul_f64(fastrand::f64()), read),
+            Fault::Distance(delay) => (delay, read),
             Fault::SlowHandshake(delay) if first => (delay, read),
             Fault::Cut => (Duration::ZERO, read / 2),
             _ => (Duration::ZERO, read),
@@ -114,13 +110,27 @@ fn connect(client: Arc<TcpStream>, port: u16, fault: Arc<Mutex<Fault>>) -> io::R
     }
 }
 
-fn forward(mut client: &TcpStream, mut server: &TcpStream, fault: &Mutex<Fault>) -> io::Result<()> {
+/// Hangs up after the last of the bytes, when the sender is dropped.
+fn write_when_due(stream: Arc<TcpStream>) -> Sender {
+    let (sender, chunks): (Sender, _) = mpsc::channel();
+    thread::spawn(move || {
+        let _ = chunks.into_iter().try_for_each(|(due, bytes)| {
+            thread::sleep(due.saturating_duration_since(Instant::now()));
+            (&*stream).write_all(&bytes)
+        });
+        stream.shutdown(Shutdown::Both)
+    });
+    sender
+}
+
+fn forward(mut client: &TcpStream, server: &Sender, fault: &Mutex<Fault>) -> io::Result<()> {
     let mut buffer = vec![0; 1 << 16];
     while let read @ 1.. = client.read(&mut buffer)? {
         while *fault.lock() == Fault::Freeze {
             thread::sleep(Duration::from_millis(1));
         }
-        server.write_all(&buffer[..read])?;
+        let delay = if let Fault::Distance(delay) = *fault.lock() { delay } else { Duration::ZERO };
+        let _ = server.send((Instant::now() + delay, buffer[..read].to_vec()));
     }
     Ok(())
 }

@@ -168,6 +168,11 @@ pub fn unknown_word<'a>(what: &str, text: &str, known: impl Iterator<Item = &'a 
     words::unknown(what, text, known)
 }
 
+/// Frees the slots of requests that are about to be cut off.
+pub async fn abandon_slots(limiter: &crate::Limiter) {
+    limiter.abandon_slots().await;
+}
+
 /// Logs each sum of usage that Redis has not had, for a process that must end now.
 pub fn give_up(limiter: &crate::Limiter) {
     limiter.give_up();

@@ -1,14 +1,15 @@
 //! The one step between the rules and the limiter: it starts the shadow charges, and has the rest decided.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use http::request::Parts;
 
-use super::rejection::Rejection;
+use super::{rejection::Rejection, shared::Shared};
 use crate::{
     extract::Refusal,
-    limiter::{Allowed, Begun, Denied, Limiter, MaxWait, Related, Shadow},
+    limiter::{Allowed, Begun, Denied, MaxWait, Related, Shadow},
+    model::Charges,
     observe::Reason,
     rules::{Counting, Occasion, Rules, Selected, Selection},
 };
@@ -43,7 +44,8 @@ pub(super) enum Progress {
 }
 
 /// For rules that have nothing to wait for.
-pub(super) fn admit(limiter: &Limiter, rules: &Rules, head: &Parts, patience: Option<Duration>) -> Progress {
+pub(super) fn admit(shared: &Arc<Shared>, rules: &Rules, head: &Parts) -> Progress {
+    let limiter = &shared.limiter;
     if rules.is_empty() {
         if let Some(mistake) = rules.mistake() {
             return Progress::Decided(Err(Rejection::misuse(mistake.clone())));
@@ -51,13 +53,13 @@ pub(super) fn admit(limiter: &Limiter, rules: &Rules, head: &Parts, patience: Op
         limiter.problems().uncounted(Reason::NoLimits, "the layer has no rules; add a limit");
     }
     let (begun, rest) = match rules.select_now(head) {
-        Ok(Selected::One(charge)) if patience.is_none() => {
+        Ok(Selected::One(charge)) if shared.patience.is_none() => {
             (limiter.decide_one(charge, related(Vec::new(), head)), Rest::default())
         }
         Ok(Selected::One(charge)) => {
-            begin(limiter, Selection { charges: [charge].into(), ..Selection::default() }, head, patience)
+            begin(shared, Selection { charges: [charge].into(), ..Selection::default() }, head)
         }
-        Ok(Selected::Any(selection)) => begin(limiter, *selection, head, patience),
+        Ok(Selected::Any(selection)) => begin(shared, *selection, head),
         Err(error) => return Progress::Decided(Err(error.into())),
     };
     match begun {
@@ -67,29 +69,54 @@ pub(super) fn admit(limiter: &Limiter, rules: &Rules, head: &Parts, patience: Op
 }
 
 /// For rules with extractors or lookups. The request's head comes back with the verdict.
-pub(super) async fn look_up_and_admit(limiter: Limiter, rules: Rules, mut head: Parts) -> (Parts, Verdict) {
-    let (begun, rest) = match rules.select(&mut head, Occasion::Traffic, limiter.default_policy()).await {
-        Ok(selection) => begin(&limiter, selection, &head, None),
-        Err(error) => return (head, Err(error.into())),
-    };
+pub(super) async fn look_up_and_admit(
+    shared: Arc<Shared>,
+    rules: Rules,
+    mut head: Parts,
+) -> (Parts, Verdict) {
+    let (begun, rest) =
+        match rules.select(&mut head, Occasion::Traffic, shared.limiter.default_policy()).await {
+            Ok(selection) => begin(&shared, selection, &head),
+            Err(error) => return (head, Err(error.into())),
+        };
     (head, rest.verdict(begun.finish().await))
 }
 
-fn begin(limiter: &Limiter, selection: Selection, head: &Parts, patience: Option<Duration>) -> (Begun, Rest) {
+fn begin(shared: &Arc<Shared>, selection: Selection, head: &Parts) -> (Begun, Rest) {
     let Selection { charges, shadows, mut counting, mut max_waits, refusal } = selection;
-    let shadows = shadows.into_iter().map(|(limit, charges)| limiter.shadow(limit, charges));
+    let shadows = shadows.into_iter().map(|(limit, charges)| shared.limiter.shadow(limit, charges));
     let related = related(shadows.collect(), head);
-    let mut attempt = limiter.attempt(charges);
-    if let Some(patience) = patience {
+    let terms =
+        (!max_waits.is_empty()).then(|| terms(shared.clone(), charges.clone(), head.clone(), &max_waits));
+    let mut attempt = shared.limiter.attempt(charges);
+    if let Some(patience) = shared.patience {
         counting.clear();
         attempt.hold_at_most(patience, &mut max_waits);
     }
-    let begun = if max_waits.is_empty() {
-        attempt.decide(related)
-    } else {
-        attempt.wait(MaxWait::Each(max_waits), related)
+    let begun = match terms {
+        None => attempt.decide(related),
+        Some(terms) => attempt.wait(terms, MaxWait::Each(max_waits), related),
     };
     (begun, Rest { counting, refusal })
+}
+
+/// Gives a waiting request's charges under the rules and overrides of the moment.
+fn terms(
+    shared: Arc<Shared>,
+    charges: Charges,
+    head: Parts,
+    max_waits: &[(usize, Duration)],
+) -> impl Fn() -> Charges + use<> {
+    let max_waits = max_waits.to_vec();
+    move || {
+        let rules = shared.rules.load();
+        let mut attempt =
+            shared.limiter.attempt(charges.iter().map(|one| rules.requote(one, &head)).collect());
+        if let Some(patience) = shared.patience {
+            attempt.hold_at_most(patience, &mut max_waits.clone());
+        }
+        attempt.charges
+    }
 }
 
 fn related(shadows: Vec<Shadow>, head: &Parts) -> Related {

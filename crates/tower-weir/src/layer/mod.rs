@@ -19,6 +19,7 @@ mod rejection;
 mod reported;
 mod respond;
 mod service;
+mod shared;
 #[cfg(feature = "axum")]
 mod with_axum;
 #[cfg(feature = "tonic")]

@@ -9,7 +9,8 @@ use tower_layer::Layer;
 use super::{
     hooks::{HookResponse, Hooks},
     rejection::Rejection,
-    service::{RateLimit, Shared},
+    service::RateLimit,
+    shared::Shared,
 };
 use crate::{
     limiter::{Denied, Limiter, Usage},
@@ -148,7 +149,7 @@ impl RateLimitLayer {
     }
 
     /// Swaps the rules of this layer, its clones and their services, while they serve. Requests in
-    /// flight finish under the old rules, and limits that keep their name, algorithm and period keep
+    /// flight finish under the old rules, those that wait get the new quotas, and limits that keep their name, algorithm and period keep
     /// their counts. A lone rule that has a mistake in it is logged as an error, and the old rules stay.
     pub fn set_rules(&self, rules: impl Into<Rules>) {
         let rules = adopt(&self.shared.limiter, rules.into());

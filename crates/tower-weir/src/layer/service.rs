@@ -2,10 +2,8 @@ use std::{
     fmt,
     sync::Arc,
     task::{Context, Poll},
-    time::Duration,
 };
 
-use arc_swap::ArcSwap;
 use http::{Request, Response};
 use tower_service::Service;
 
@@ -14,21 +12,12 @@ use super::{
     body::ResponseBody,
     future::{ResponseFuture, State},
     grpc::Protocol,
-    hooks::Hooks,
     inner::Inner,
     presented::Presented,
     respond::Responder,
+    shared::Shared,
 };
-use crate::{limiter::Limiter, rules::Rules};
-
-#[derive(Clone)]
-pub(super) struct Shared {
-    pub(super) limiter: Limiter,
-    pub(super) rules: Arc<ArcSwap<Rules>>,
-    pub(super) hooks: Option<Arc<Hooks>>,
-    /// Set if a proxy only asks about each request: it waits so long at most, and the response is never seen.
-    pub(super) patience: Option<Duration>,
-}
+use crate::rules::Rules;
 
 /// The service that [`RateLimitLayer`](crate::RateLimitLayer) makes.
 #[derive(Clone)]
@@ -70,11 +59,11 @@ where
             if rules.has_max_wait() { Inner::take(polled).release() } else { Inner::take(polled) }
         };
         if rules.has_async_steps() {
-            let verdict = Box::pin(look_up_and_admit(limiter.clone(), Rules::clone(&rules), head));
+            let verdict = Box::pin(look_up_and_admit(self.shared.clone(), Rules::clone(&rules), head));
             let state = State::LookingUp { verdict, inner: take(&mut self.inner), body };
             return ResponseFuture::new(state, responder);
         }
-        let state = match admit(limiter, &rules, &head, self.shared.patience) {
+        let state = match admit(&self.shared, &rules, &head) {
             Progress::Decided(Ok(pass)) if pass.allowed.delay().is_zero() => {
                 responder.remember(&head);
                 State::calling(&mut self.inner, Request::from_parts(head, body), pass)

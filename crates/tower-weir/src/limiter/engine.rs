@@ -170,8 +170,9 @@ impl Engine {
         result.map(drop).map_err(|failure| remote.report(failure))
     }
 
-    /// How many pieces of work, sums and blocks Redis has not had yet.
+    /// How many pieces of work, shares of slots, sums and blocks Redis has not had yet.
     pub(super) fn owed(&self) -> usize {
-        self.outbox.owed() + self.remote.as_ref().map_or(0, |remote| remote.standing().owed())
+        let shares = self.slots.shares.as_ref().map_or(0, |shares| shares.owed());
+        self.outbox.owed() + shares + self.remote.as_ref().map_or(0, |remote| remote.standing().owed())
     }
 }

@@ -1,5 +1,7 @@
 use std::{fmt, sync::Arc};
 
+use futures_util::future::OptionFuture;
+
 use super::{
     attempt::Attempt,
     decide::Begun,
@@ -183,11 +185,13 @@ impl Limiter {
     /// the process exits.
     ///
     /// That is the usage and the blocks from an outage, settlements and refunds, the charges of shadow rules, freed slots, and
-    /// the unspent part of every lease.
+    /// the unspent part of every lease. Slots that are still held stay taken while the process lives, and are free half a second
+    /// after it exits.
     pub async fn flush(&self) {
         let Some(remote) = &self.engine.remote else { return };
         // A settlement that Redis refuses moves from the first to the second.
-        tokio::join!(self.engine.outbox.flush(remote.store.timeout()), remote.recovery.flush());
+        let slots = OptionFuture::from(self.engine.slots.shares.as_ref().map(|shares| shares.flush()));
+        tokio::join!(self.engine.outbox.flush(remote.store.timeout()), remote.recovery.flush(), slots);
         if remote.standing().owed() > 0
             && self.health().servers().iter().any(|server| server.state() == ServerState::Up)
         {
@@ -196,6 +200,12 @@ impl Limiter {
         if let owed @ 1.. = self.engine.owed() {
             tracing::warn!(owed, "not everything that is owed to Redis has reached it");
         }
+    }
+
+    /// Frees the slots of requests that are about to be cut off.
+    #[cfg(feature = "toml")]
+    pub(crate) async fn abandon_slots(&self) {
+        OptionFuture::from(self.engine.slots.shares.as_ref().map(|shares| shares.abandon())).await;
     }
 
     /// Empties the backlog into the log.

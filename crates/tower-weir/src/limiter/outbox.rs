@@ -3,6 +3,7 @@
 
 use std::{
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, Waker, ready},
     time::Duration,
 };
@@ -50,9 +51,9 @@ impl Outbox {
 
     /// Wraps `work` so that, if its caller drops it, it is finished in the background.
     pub(crate) fn finish_if_dropped<T: Send>(
-        &self,
+        self: Arc<Self>,
         work: impl Future<Output = T> + Send + 'static,
-    ) -> Unstoppable<'_, T> {
+    ) -> Unstoppable<T> {
         Unstoppable { work: Some(Box::pin(work)), outbox: self }
     }
 
@@ -105,12 +106,12 @@ pub(crate) fn start(
     }
 }
 
-pub(crate) struct Unstoppable<'a, T: Send + 'static> {
+pub(crate) struct Unstoppable<T: Send + 'static> {
     work: Option<BoxFuture<'static, T>>,
-    outbox: &'a Outbox,
+    outbox: Arc<Outbox>,
 }
 
-impl<T: Send> Future for Unstoppable<'_, T> {
+impl<T: Send> Future for Unstoppable<T> {
     type Output = T;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
@@ -121,7 +122,7 @@ impl<T: Send> Future for Unstoppable<'_, T> {
     }
 }
 
-impl<T: Send> Drop for Unstoppable<'_, T> {
+impl<T: Send> Drop for Unstoppable<T> {
     fn drop(&mut self) {
         let Some(work) = self.work.take() else { return };
         let Ok(runtime) = Handle::try_current() else { return };

@@ -1,4 +1,5 @@
-//! The queues in which waiters stand, one for each counter that has any.
+//! The queues in which waiters stand, one for each counter and quota that has any. A waiter under a lower quota on the same
+//! counter would hold up those who fit already.
 //!
 //! Every queue is in order of arrival at the limiter. So waiters that stand in several cannot block each other.
 
@@ -11,16 +12,28 @@ use std::{
     time::Duration,
 };
 
-use foldhash::HashMap;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::{sync::Notify, time::Instant};
 
-use crate::model::{Charge, CounterId};
+use crate::model::{Algorithm, Charge, CounterId};
+
+/// Names a queue: the counter, and the limit and burst of its quota.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Line(CounterId, u64, u64);
+
+impl Line {
+    pub(super) fn of(charge: &Charge) -> Self {
+        let quota = charge.quota();
+        // A waiter's leaky bucket has a queue that depends on its cost.
+        let burst = if quota.algorithm() == Algorithm::LeakyBucket { 0 } else { quota.burst() };
+        Self(charge.counter, quota.limit(), burst)
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct WaitQueues {
-    queues: Mutex<HashMap<CounterId, WaitQueue>>,
+    queues: Mutex<BTreeMap<Line, WaitQueue>>,
     arrivals: AtomicU64,
     /// The places that are taken, in all queues.
     taken: AtomicUsize,
@@ -59,7 +72,7 @@ impl WaitQueues {
     /// The soonest that `charge` could be admitted from the back of its queue, if there is a queue.
     pub(super) fn earliest_turn(&self, charge: &Charge) -> Option<Instant> {
         let (room_at, ahead) =
-            self.queues.lock().get(&charge.counter).map(|queue| (queue.room_at, queue.units))?;
+            self.queues.lock().get(&Line::of(charge)).map(|queue| (queue.room_at, queue.units))?;
         let quota = charge.quota();
         let (ahead, limit, period) =
             (u128::from(ahead), u128::from(quota.limit().max(1)), u128::from(quota.period_ms()));
@@ -74,10 +87,9 @@ impl WaitQueues {
 
     /// Has the first in a counter's queue ask again, as this instance has just made room there.
     pub(super) fn wake(&self, counter: CounterId) {
-        if self.taken() > 0
-            && let Some(queue) = self.queues.lock().get(&counter)
-        {
-            queue.wake_front();
+        if self.taken() > 0 {
+            let lines = Line(counter, 0, 0)..=Line(counter, u64::MAX, u64::MAX);
+            self.queues.lock().range(lines).for_each(|(_, queue)| queue.wake_front());
         }
     }
 }
@@ -88,49 +100,58 @@ pub(super) struct Waiter<'a> {
     number: u64,
     bell: Arc<Notify>,
     /// Each queue that it stands in, with its cost there.
-    places: SmallVec<[(CounterId, u64); 1]>,
+    places: SmallVec<[(Line, u64); 1]>,
 }
 
 impl Waiter<'_> {
     pub(super) fn stands_in(&self, charge: &Charge) -> bool {
-        self.places.iter().any(|(counter, _)| *counter == charge.counter)
+        self.places.iter().any(|(line, _)| *line == Line::of(charge))
     }
 
     /// Takes a place, unless it has one. `room_at` is given if the store has just denied the charge.
     pub(super) fn join(&mut self, charge: &Charge, room_at: Option<Instant>) {
         let new = || WaitQueue { waiters: BTreeMap::new(), units: 0, width: 1, room_at: Instant::now() };
         let mut queues = self.queues.queues.lock();
-        let queue = queues.entry(charge.counter).or_insert_with(new);
+        let queue = queues.entry(Line::of(charge)).or_insert_with(new);
         if let Some(room_at) = room_at {
             (queue.room_at, queue.width) = (room_at, 1);
         }
         if queue.waiters.insert(self.number, self.bell.clone()).is_none() {
             queue.units = queue.units.wrapping_add(charge.cost);
-            self.places.push((charge.counter, charge.cost));
+            self.places.push((Line::of(charge), charge.cost));
             self.queues.taken.fetch_add(1, Relaxed);
         }
     }
 
     /// Gives up a place, if it has one. With a `width`, so many of the next may ask at once.
-    pub(super) fn leave(&mut self, counter: CounterId, width: Option<usize>) {
-        let Some(index) = self.places.iter().position(|(known, _)| *known == counter) else { return };
+    pub(super) fn leave(&mut self, line: Line, width: Option<usize>) {
+        let Some(index) = self.places.iter().position(|(known, _)| *known == line) else { return };
         let (_, cost) = self.places.swap_remove(index);
         self.queues.taken.fetch_sub(1, Relaxed);
         let mut queues = self.queues.queues.lock();
-        let Some(queue) = queues.get_mut(&counter) else { return };
+        let Some(queue) = queues.get_mut(&line) else { return };
         let was_in_front = self.is_in_front_of(queue);
         queue.waiters.remove(&self.number);
         (queue.units, queue.width) = (queue.units.wrapping_sub(cost), width.unwrap_or(queue.width));
         if queue.waiters.is_empty() {
-            queues.remove(&counter);
+            queues.remove(&line);
         } else if was_in_front || width.is_some() {
             queue.wake_front();
         }
     }
 
+    /// Leaves the queues that none of the `charges` belongs in any more.
+    pub(super) fn keep_to(&mut self, charges: &[Charge]) {
+        for (line, _) in self.places.clone() {
+            if !charges.iter().any(|charge| Line::of(charge) == line) {
+                self.leave(line, None);
+            }
+        }
+    }
+
     pub(super) fn has_its_turn(&self) -> bool {
-        self.places.iter().all(|(counter, _)| {
-            self.queues.queues.lock().get(counter).is_none_or(|queue| self.is_in_front_of(queue))
+        self.places.iter().all(|(line, _)| {
+            self.queues.queues.lock().get(line).is_none_or(|queue| self.is_in_front_of(queue))
         })
     }
 
@@ -146,8 +167,8 @@ impl Waiter<'_> {
 
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        while let Some(&(counter, _)) = self.places.last() {
-            self.leave(counter, None);
+        while let Some(&(line, _)) = self.places.last() {
+            self.leave(line, None);
         }
     }
 }

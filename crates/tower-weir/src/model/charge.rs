@@ -22,6 +22,8 @@ pub struct Charge {
     pub(crate) lookup: LookupState,
     /// Set on a charge for slots while it goes to Redis.
     pub(crate) statement: Option<Box<Statement>>,
+    /// Whether its request will wait and ask again if this charge does not fit.
+    pub(crate) is_waiting: bool,
 }
 
 /// What came of a rule's async lookups for a charge.
@@ -81,12 +83,18 @@ impl Charge {
             cost: 1,
             lookup: LookupState::Unneeded,
             statement: None,
+            is_waiting: false,
         }
     }
 
     /// The same charge under another `limit`, which may have another counter.
     pub(crate) fn under(self, limit: Limit) -> Self {
-        Self { cost: self.cost, lookup: self.lookup, ..Self::of(limit, self.key) }
+        Self {
+            cost: self.cost,
+            lookup: self.lookup,
+            is_waiting: self.is_waiting,
+            ..Self::of(limit, self.key)
+        }
     }
 
     /// The same charge under the `quota` that its key is known to have, so that a failure to look one up does not matter.

@@ -154,19 +154,19 @@ impl Limit {
     }
 
     /// For [requests in flight](Quota::concurrent): how long the slots of an instance that has died stay taken.
-    /// A live one renews its slots after half of this. The default is 15 s.
+    /// A live one renews its slots after half of this, and time in which Redis is away does not count. The default is 15 s.
     ///
     /// # Errors
     ///
     /// If `time` is not from 100 ms to 1 hour.
-    pub fn slot_timeout(mut self, time: Duration) -> Result<Self, ConfigError> {
+    pub fn slot_timeout(self, time: Duration) -> Result<Self, ConfigError> {
         let ms = u32::try_from(time.as_millis()).ok().filter(|ms| (100..=3_600_000).contains(ms));
-        Arc::make_mut(&mut self.terms).slot_timeout_ms = ms.ok_or_else(|| {
+        let ms = ms.ok_or_else(|| {
             ConfigError::new(format!(
                 "a slot timeout of {time:?} is out of range; use 100 ms to 1 hour, such as \"15s\""
             ))
         })?;
-        Ok(self)
+        Ok(self.with_slot_timeout_ms(ms))
     }
 
     /// Counts in this instance's memory, before Redis is asked about the request's other limits.
@@ -234,6 +234,11 @@ impl Limit {
         let terms = Arc::make_mut(&mut limit.terms);
         (terms.block_ms, terms.max_debt) = (0, terms.max_debt.map(|debt| debt + cut));
         limit
+    }
+
+    pub(crate) fn with_slot_timeout_ms(mut self, ms: u32) -> Self {
+        Arc::make_mut(&mut self.terms).slot_timeout_ms = ms;
+        self
     }
 
     /// Whether the time for which slots stand has been set.

@@ -7,8 +7,9 @@
 const STORED: u64 = (1 << 48) - 1;
 
 /// The totals of one instance for one counter.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Share {
+    pub(crate) id: u64,
     held: u64,
     /// Acquires that are under way. Redis may or may not have granted them yet.
     asked: u64,
@@ -18,22 +19,42 @@ pub(crate) struct Share {
 /// A [`Share`] at one moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Statement {
-    pub(crate) instance: u64,
+    pub(crate) share: u64,
     /// Calls can overtake each other, so Redis ignores a statement that is older than the last one.
     pub(crate) sequence: u64,
-    /// All that was ever released. Redis takes off what it has not seen yet, which is exact even while other
-    /// acquires are under way.
+    /// All that was ever released, less what was given out without Redis. Redis applies the change since the last
+    /// statement, which is exact even while other acquires are under way.
     pub(crate) released: u64,
     /// The share is then brought within these two, which mends a lost reply or a Redis that has restarted.
     pub(crate) least: u64,
     pub(crate) most: u64,
+    /// Other shares count unless they had expired by this time of Redis's clock, even if it is later now.
+    pub(crate) horizon: u64,
+    /// For a request that waits, the instance's id. If it is refused, the instance gets a place in the key's line.
+    pub(crate) claimant: Option<u64>,
+}
+
+impl Statement {
+    /// The sequence number of a share's last statement. After it, Redis grants that share nothing.
+    pub(crate) const CLOSING: u64 = STORED;
 }
 
 impl Share {
-    pub(crate) fn statement(&self, instance: u64, sequence: u64) -> Statement {
-        let [instance, sequence, released] =
-            [instance, sequence, self.released].map(|number| number & STORED);
-        Statement { instance, sequence, released, least: self.held, most: self.held + self.asked }
+    /// `released` must be no less than in any earlier share that had this `id`.
+    pub(crate) fn new(id: u64, released: u64) -> Self {
+        Self { id, held: 0, asked: 0, released }
+    }
+
+    pub(crate) fn statement(&self, sequence: u64) -> Statement {
+        Statement {
+            share: self.id & STORED,
+            sequence,
+            released: self.released & STORED,
+            least: self.held,
+            most: self.held + self.asked,
+            horizon: STORED,
+            claimant: None,
+        }
     }
 
     pub(crate) fn ask(&mut self, slots: u64) {
@@ -46,9 +67,24 @@ impl Share {
         self.held += if granted { slots } else { 0 };
     }
 
+    /// Holds slots that Redis has not granted.
+    pub(crate) fn give(&mut self, slots: u64) {
+        self.held += slots;
+        self.released = self.released.wrapping_sub(slots);
+    }
+
     pub(crate) fn release(&mut self, slots: u64) {
         self.held -= slots;
         self.released = self.released.wrapping_add(slots);
+    }
+
+    pub(crate) fn held(&self) -> u64 {
+        self.held
+    }
+
+    /// Whether a statement would say exactly what is held.
+    pub(crate) fn is_certain(&self) -> bool {
+        self.asked == 0
     }
 
     pub(crate) fn is_empty(&self) -> bool {

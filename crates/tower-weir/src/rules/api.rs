@@ -11,7 +11,7 @@ use super::{
     condition::Condition,
     explain, method,
     presentation::Presentation,
-    resolve::KeyError,
+    resolve::{self, KeyError},
     review,
     rule::{MissingKey, Mode},
     select::{self, Selected, Selection},
@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     extract::{ClientIp, PeerAddr},
-    model::{Charge, ConfigError, Diagnostic, FailurePolicy, Limit},
+    model::{Charge, ConfigError, Diagnostic, FailurePolicy, Limit, Quota},
     observe::metrics,
 };
 
@@ -198,6 +198,15 @@ impl Rules {
     ) -> Result<impl Future<Output = Result<Vec<Charge>, KeyError>>, ConfigError> {
         let index = self.0.index_of(name)?;
         Ok(async move { select::charge_under(&self.0, index, &mut request).await })
+    }
+
+    /// A waiting request's `charge` under the quota that these rules give it now.
+    pub(crate) fn requote(&self, charge: &Charge, request: &Parts) -> Charge {
+        let mut rules = self.0.rules.iter().map(|routed| &routed.rule);
+        match rules.find(|rule| rule.mode == Mode::Enforce && rule.limit.name() == charge.limit.name()) {
+            Some(rule) => resolve::requote(rule, charge, request),
+            None => charge.clone().with_known_quota(Quota::unlimited()),
+        }
     }
 
     pub(crate) fn styles(&self) -> Styles {

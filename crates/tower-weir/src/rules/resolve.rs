@@ -131,3 +131,13 @@ fn charge(
     let charge = Charge::of(rule.limit.for_key(&key, chosen), key).cost(cost);
     Ok(Some(Charge { lookup, ..charge }))
 }
+
+/// The same key and cost under what the `rule` gives them now. A lookup is not made again.
+pub(super) fn requote(rule: &Rule, charge: &Charge, request: &Parts) -> Charge {
+    let chosen = match &rule.quota_source {
+        QuotaSource::Own => None,
+        QuotaSource::Closure(quota) => quota(request),
+        QuotaSource::Lookup(_) => Some(charge.quota()),
+    };
+    charge.clone().under(rule.limit.for_key(&charge.key, chosen))
+}

@@ -69,6 +69,9 @@ impl Gateway {
             sleep(drain_delay).await;
             let start = Instant::now();
             let is_drained = timeout(drain_timeout, self.lifetime.drain()).await.is_ok();
+            if !is_drained {
+                tower_weir::internal::abandon_slots(&self.limiter).await;
+            }
             self.limiter.flush().await;
             // What an outage has left owed would end with the process, so Redis gets the rest of the time to come back.
             while self.limiter.health().owed() > 0 && start.elapsed() < drain_timeout {

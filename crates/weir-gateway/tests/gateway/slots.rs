@@ -54,3 +54,19 @@ async fn a_websocket_holds_its_slot_until_its_tunnel_closes() {
     drop(socket);
     until("the slot is free", async || other.site.get("/").await.status == 200).await;
 }
+
+#[tokio::test]
+async fn streams_that_a_drain_cuts_off_leave_their_slots_free() {
+    let redis = Redis::start();
+    let stream = async || Body::from_stream(stream::pending::<std::io::Result<String>>());
+    let upstream = serve(Router::new().fallback(stream)).await;
+    let rules = format!("[store]\nurl = '{}'\ntimeout = '30s'{}", redis.url(), limit("1 concurrent"));
+    let other = Gateway::start(upstream, &rules);
+    let mut holder = Gateway::launch(&super::file(upstream, &rules), |command| {
+        command.args(["--drain-timeout", "100ms"]);
+    });
+    let _stream = holder.site.open("/", &[], ()).await;
+    holder.process.signal("TERM");
+    until("it has exited", async || holder.process.exit_status().is_some()).await;
+    assert_eq!(other.site.open("/", &[], ()).await.status(), 200);
+}

@@ -7,13 +7,16 @@
 //! 2. Under the default policy, a client that is within its quota and not blocked is never refused.
 //! 3. After the faults and a `flush`, a billing period's count is what was admitted and settled.
 //! 4. A block that an instance has seen holds there until it ends or is lifted.
-//! 5. Whatever went uncounted is in `health`.
+//! 5. Redis never grants a slot past the limit, counting those in flight. Once all are dropped, none is taken, and a waiter goes.
+//! 6. Whatever went uncounted is in `health`.
 //!
-//! Slots go along with the requests, and no rule judges them. `WEIR_FLEET=100..400` runs those seeds in place of the usual ones.
+//! `WEIR_FLEET=100..400` runs those seeds in place of the usual ones.
 
+mod flights;
 mod judge;
 mod ledger;
 mod named;
+mod requests;
 mod run;
 mod schedule;
 

@@ -5,13 +5,15 @@ use std::{collections::HashMap, time::Duration};
 use fastrand::Rng;
 use futures_util::{FutureExt, future::join_all};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
-use tower_weir::{Allowed, Charge, Denied, Limiter, ManualClock, Quota, Usage, internal};
+use tower_weir::{Charge, Limiter, ManualClock, Quota, Reservation, Usage, internal};
 use weir_tests::{Fault, Redis, Relay, ms, patient, until};
 
 use super::{
     INSTANCES,
+    flights::Flights,
     judge::{Judge, Verdict},
     ledger::Fate,
+    requests::judged,
     schedule::{BLOCK, KEYS, Kind, LEASED, Limits, PLANS, Step},
 };
 
@@ -19,36 +21,39 @@ const STEPS: usize = 300;
 /// Noon on 15 January 2026, so that no day and no month ends within a run.
 const START: Duration = Duration::from_secs(1_768_478_400);
 
-struct Fleet {
-    redis: Redis,
-    clock: ManualClock,
-    limits: Limits,
-    instances: Vec<Instance>,
-    operator: Limiter,
-    judges: HashMap<(Kind, usize), Judge>,
-    open: Vec<Open>,
-    metrics: PrometheusHandle,
-    losses: u64,
+pub struct Fleet {
+    pub redis: Redis,
+    pub clock: ManualClock,
+    pub limits: Limits,
+    pub instances: Vec<Instance>,
+    pub operator: Limiter,
+    pub judges: HashMap<(Kind, usize), Judge>,
+    pub open: Vec<Open>,
+    pub flights: [Flights; KEYS],
+    /// Whether no instance owed Redis anything as the step began.
+    pub is_calm: bool,
+    pub metrics: PrometheusHandle,
+    pub losses: u64,
     /// What happened, and to which key.
-    log: Vec<(Option<usize>, String)>,
+    pub log: Vec<(Option<usize>, String)>,
     /// The counter that was judged last.
-    judged: (Kind, usize),
+    pub judged: (Kind, usize),
 }
 
-struct Instance {
-    limiter: Limiter,
-    relay: Relay,
-    fault: Fault,
+pub struct Instance {
+    pub limiter: Limiter,
+    pub relay: Relay,
+    pub fault: Fault,
 }
 
 /// A month's reservation that has not been settled.
-struct Open {
-    at: usize,
-    key: usize,
-    cost: u64,
-    allowed: Allowed,
-    fate: Fate,
-    resets: u32,
+pub struct Open {
+    pub at: usize,
+    pub key: usize,
+    pub cost: u64,
+    pub reservation: Reservation,
+    pub fate: Fate,
+    pub resets: u32,
 }
 
 /// Fails with the rule that was broken, and the latest steps that bear on it.
@@ -93,6 +98,8 @@ impl Fleet {
             operator: redis.limiter_at(&clock),
             judges: counters.map(|(kind, key)| ((kind, key), Judge::new(kind, &limits))).collect(),
             open: Vec::new(),
+            flights: Default::default(),
+            is_calm: true,
             losses: 0,
             log: Vec::new(),
             judged: (Kind::Month, 0),
@@ -108,6 +115,10 @@ impl Fleet {
         self.clock.advance(ms(100));
         let now = self.clock.now();
         self.log.push((step.key(), format!("{step:?}")));
+        self.is_calm = self.instances.iter().all(|instance| instance.limiter.health().owed() == 0);
+        if self.is_calm {
+            self.flights.iter_mut().for_each(Flights::calmed);
+        }
         match step {
             Step::Request { at, key, kinds, cost } => {
                 let told = self.ask(at, key, &kinds, cost).await;
@@ -129,8 +140,15 @@ impl Fleet {
             }
             Step::HangUp { at, key, kinds, cost } => match self.ask(at, key, &kinds, cost).now_or_never() {
                 Some(told) => self.told(at, key, &kinds, cost, told)?,
-                None => judged(&kinds).for_each(|kind| self.judge(kind, key).may_have_charged(at, cost, now)),
+                None => {
+                    judged(&kinds).for_each(|kind| self.judge(kind, key).may_have_charged(at, cost, now));
+                    if kinds.contains(&Kind::Slots) {
+                        self.flights[key].may_have_asked();
+                    }
+                }
             },
+            Step::End { key, which } => self.flights[key].end_one(which),
+            Step::Wait { at, key } => self.wait_for_all_slots(at, key).await?,
             Step::Settle { .. } if self.open.is_empty() => {}
             Step::Settle { which, cost } => {
                 let open = self.open.swap_remove(which % self.open.len());
@@ -138,7 +156,7 @@ impl Fleet {
                     Some(open.key),
                     format!("  of {} at {}, which was {:?}", open.cost, open.at, open.fate),
                 ));
-                open.allowed.reservation("month").settle(cost);
+                open.reservation.settle(cost);
                 let (judge, units) = (self.judge(Kind::Month, open.key), cost as i64 - open.cost as i64);
                 // A refund of what may not be there may come to nothing.
                 let is_sure = units > 0
@@ -191,7 +209,9 @@ impl Fleet {
             }
             Step::Heal { at } => self.heal(at).await?,
             Step::Restart { at } => {
-                if self.instances[at].fault == Fault::None {
+                let is_cut_off = self.instances[at].fault != Fault::None;
+                self.flights.iter_mut().for_each(|flights| flights.stopping(at, is_cut_off));
+                if !is_cut_off {
                     self.heal(at).await?;
                 }
                 self.open.retain(|open| open.at != at);
@@ -212,91 +232,7 @@ impl Fleet {
         Ok(())
     }
 
-    async fn ask(&self, at: usize, key: usize, kinds: &[Kind], cost: u64) -> Result<Allowed, Denied> {
-        let charges = kinds.iter().map(|kind| self.limits.of(*kind, key));
-        self.instances[at]
-            .limiter
-            .check_all(charges.map(|(limit, key)| Charge::new(&limit, &key).cost(cost)))
-            .await
-    }
-
-    fn told(
-        &mut self,
-        at: usize,
-        key: usize,
-        kinds: &[Kind],
-        cost: u64,
-        told: Result<Allowed, Denied>,
-    ) -> Verdict {
-        let (now, usages) = (
-            self.clock.now(),
-            told.as_ref().map_or_else(
-                |denied| Vec::from_iter(denied.usages().cloned()),
-                |allowed| Vec::from_iter(allowed.usages().cloned()),
-            ),
-        );
-        let error = told.as_ref().ok().and_then(Allowed::store_error);
-        let in_doubt = told.as_ref().map_or_else(Denied::is_in_doubt, Allowed::is_in_doubt);
-        let shown = Vec::from_iter(usages.iter().map(|usage| {
-            format!(
-                "{} {:?} {}/{} {:?}",
-                usage.limit().name(),
-                usage.decided_by(),
-                usage.used(),
-                usage.limit().quota().burst(),
-                usage.blocked_for()
-            )
-        }));
-        self.log.push((
-            Some(key),
-            format!(
-                "  at {at}: {} {shown:?} in doubt: {in_doubt}",
-                if told.is_ok() { "admitted" } else { "denied" }
-            ),
-        ));
-
-        let instance = &self.instances[at];
-        if error.is_some()
-            && matches!(instance.fault, Fault::Down | Fault::Cut | Fault::Freeze)
-            && instance.limiter.health().is_ok()
-        {
-            return Err("rule 5: Redis did not count a request, and health is ok".to_owned());
-        }
-        if told.as_ref().is_err_and(|denied| denied.store_error().is_some()) {
-            return Err("rule 2: a request was refused as unavailable".to_owned());
-        }
-        for kind in judged(kinds) {
-            let usage =
-                usages.iter().find(|usage| usage.limit().name().eq_ignore_ascii_case(&format!("{kind:?}")));
-            let judge = self.judge(kind, key);
-            match (&told, usage) {
-                (Ok(_), None) => return Err("rule 1: a request passed without being counted".to_owned()),
-                (Ok(allowed), Some(usage)) => {
-                    let (fate, resets) = (judge.admitted(at, usage, in_doubt, now)?, judge.resets);
-                    if in_doubt {
-                        judge.may_have_blocked(at, now);
-                    }
-                    self.open.extend((kind == Kind::Month).then(|| Open {
-                        at,
-                        key,
-                        cost,
-                        allowed: allowed.clone(),
-                        fate,
-                        resets,
-                    }));
-                }
-                (Err(_), usage) => {
-                    usage.map_or(Ok(()), |usage| judge.denied(at, usage, now))?;
-                    if in_doubt {
-                        judge.may_have_charged(at, cost, now);
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn judge(&mut self, kind: Kind, key: usize) -> &mut Judge {
+    pub fn judge(&mut self, kind: Kind, key: usize) -> &mut Judge {
         self.judged = (kind, key);
         self.judges.get_mut(&(kind, key)).unwrap()
     }
@@ -343,11 +279,13 @@ impl Fleet {
         })
         .await;
         self.note_losses();
+        self.flights.iter_mut().for_each(|flights| flights.flushed(at));
         self.judges.values_mut().for_each(|judge| judge.flushed(at, self.clock.now()));
         Ok(())
     }
 
     async fn finish(&mut self) -> Verdict {
+        self.flights.iter_mut().for_each(Flights::end_all);
         for at in 0..INSTANCES {
             self.heal(at).await?;
         }
@@ -359,10 +297,11 @@ impl Fleet {
             let used = reader.peek(&limit, &id).await.unwrap().used();
             self.judge(kind, key).final_count(used)?;
         }
+        for (key, flights) in self.flights.iter().enumerate() {
+            let (limit, id) = self.limits.of(Kind::Slots, key);
+            self.judged = (Kind::Slots, key);
+            flights.final_count(reader.peek(&limit, &id).await.unwrap().used())?;
+        }
         Ok(())
     }
-}
-
-fn judged(kinds: &[Kind]) -> impl Iterator<Item = Kind> {
-    kinds.iter().copied().filter(|kind| *kind != Kind::Slots)
 }

@@ -14,6 +14,7 @@ pub const BLOCK: Duration = Duration::from_secs(120);
 /// The month's quotas, which plans and overrides choose from.
 pub const PLANS: [u32; 3] = [20, 35, 50];
 pub const LEASED: u32 = 400;
+pub const SLOTS: u64 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -51,7 +52,10 @@ impl Limits {
             Kind::Month => Limit::new("month", Quota::per_month(self.plans[key])),
             Kind::Rate => self.rate.clone(),
             Kind::Leased => Limit::new("leased", Quota::per_month(LEASED)).leased().unwrap(),
-            Kind::Slots => Limit::new("slots", Quota::concurrent(100_000)),
+            // No share expires within a run, so Redis is right only if it is told.
+            Kind::Slots => {
+                Limit::new("slots", Quota::concurrent(SLOTS as u32)).slot_timeout(ms(3_600_000)).unwrap()
+            }
         };
         (limit, Key::id(key))
     }
@@ -78,6 +82,16 @@ pub enum Step {
         key: usize,
         kinds: Vec<Kind>,
         cost: u64,
+    },
+    /// One of the key's requests in flight ends.
+    End {
+        key: usize,
+        which: usize,
+    },
+    /// A request waits for all of the key's slots, while those in flight end.
+    Wait {
+        at: usize,
+        key: usize,
     },
     /// Settles one of the month's open reservations.
     Settle {
@@ -134,6 +148,8 @@ impl Step {
             Self::Request { key, .. }
             | Self::Burst { key, .. }
             | Self::HangUp { key, .. }
+            | Self::End { key, .. }
+            | Self::Wait { key, .. }
             | Self::Record { key, .. }
             | Self::Block { key, .. }
             | Self::BlockByName { key, .. }
@@ -156,7 +172,10 @@ impl Step {
         );
         let faults =
             [Fault::Down, Fault::Down, Fault::Down, Fault::Freeze, Fault::Cut, Fault::Delay(ms(1), ms(8))];
-        match rng.u8(..200) {
+        match rng.u8(..250) {
+            200..=214 => Self::Request { at, key, kinds: vec![Kind::Slots], cost },
+            215..=246 => Self::End { key, which: rng.usize(..) },
+            247..=249 => Self::Wait { at, key },
             0..=111 => Self::Request { at, key, kinds, cost },
             112 | 113 => Self::BlockByName { key, kind: kinds[rng.usize(..kinds.len())] },
             114..=121 => Self::Burst { key, kind, requests: 6 },

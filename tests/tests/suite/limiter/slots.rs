@@ -6,7 +6,7 @@ use std::sync::{
 use fastrand::Rng;
 use futures_util::{FutureExt, future::join_all};
 use tower_weir::{Charge, FailurePolicy, Key, Limit, Limiter, Quota, RedisConfig};
-use weir_tests::{Cluster, Fault, Redis, Relay, ms, patient, until};
+use weir_tests::{Cluster, Fault, Redis, Relay, Released, Terms, ms, patient, until};
 
 use super::{Seen, charge, clock, key, remaining};
 
@@ -152,4 +152,100 @@ async fn slots_that_are_not_renewed_expire_after_fifteen_seconds() {
         later.advance(ms(wait));
         assert_eq!(remaining(&other, &slots(1)).await, free);
     }
+}
+
+#[tokio::test]
+async fn a_client_is_not_refused_for_its_own_last_request_on_another_instance() {
+    let redis = Redis::start();
+    let relay = Relay::start(redis.port, Fault::None);
+    let (far, near) = (patient().redis(relay.url()).unwrap(), redis.limiter());
+    // A refusal that is taken back must not have started the block.
+    let limit = slots(1).block_for(ms(3_600_000)).unwrap();
+    for _ in 0..10 {
+        let permit = far.acquire(&limit, &key()).await.unwrap();
+        relay.set(Fault::Freeze);
+        drop(permit);
+        // The release reaches Redis only after the next request has been refused there.
+        let (calls, id) = (redis.script_calls(), key());
+        let mut next = std::pin::pin!(near.acquire(&limit, &id));
+        while redis.script_calls() == calls {
+            assert!(futures_util::poll!(&mut next).is_pending());
+            tokio::task::yield_now().await;
+        }
+        relay.set(Fault::None);
+        far.flush().await;
+        drop(next.await.unwrap());
+        near.flush().await;
+    }
+    let _held = far.acquire(&limit, &key()).await.unwrap();
+    assert!(
+        near.acquire(&limit, &key()).await.unwrap_err().violated().all(|usage| usage.blocked_for().is_some())
+    );
+}
+
+#[tokio::test]
+async fn a_flood_that_is_over_its_slots_costs_one_call_for_each_request() {
+    let (redis, clock) = (Redis::start(), clock());
+    let [holder, other] = [(); 2].map(|()| redis.limiter_at(&clock));
+    let _held = holder.acquire(&slots(1), &key()).await.unwrap();
+    other.acquire(&slots(1), &key()).await.unwrap_err();
+    let calls = redis.script_calls();
+    for limiter in [&holder, &other].repeat(10) {
+        limiter.acquire(&slots(1), &key()).await.unwrap_err();
+    }
+    assert_eq!(redis.script_calls() - calls, 20);
+}
+
+#[tokio::test]
+async fn busy_instances_take_turns_at_one_slot() {
+    let (redis, turns) = (Redis::start(), parking_lot::Mutex::new(Vec::new()));
+    let limiters = [(); 3].map(|()| redis.limiter());
+    let work = async |n: usize| {
+        while turns.lock().len() < 60 {
+            let _slot = limiters[n % 3].until_ready(&slots(1), &key()).await.unwrap();
+            turns.lock().push(n % 3);
+            tokio::time::sleep(ms(20)).await;
+        }
+    };
+    join_all((0..9).map(work)).await;
+    let turns = turns.into_inner();
+    assert!((0..3).all(|n| turns[..60].iter().filter(|its| **its == n).count() >= 15), "{turns:?}");
+}
+
+#[tokio::test]
+async fn a_reservation_holds_none_of_its_requests_slots() {
+    let (redis, clock, tokens) = (Redis::start(), clock(), Limit::new("tokens", Quota::per_month(100)));
+    for limiter in redis.both_stores(&clock) {
+        let charges = [Charge::new(&slots(1), &key()), Charge::new(&tokens, &key()).cost(50)];
+        let reservation = limiter.check_all(charges).await.unwrap().reservation("tokens");
+        let _next = limiter.acquire(&slots(1), &key()).await.unwrap();
+        assert_eq!(reservation.settle_and_wait(20).await.unwrap()[0].used(), 20);
+    }
+}
+
+#[tokio::test]
+async fn an_instance_of_version_1_shares_slots_with_new_ones() {
+    let (redis, clock) = (Redis::start(), clock());
+    let (new, limit) = (redis.limiter_at(&clock), slots(3));
+    let old = |operation: Released, sequence, released, held| {
+        let statement = Terms::Slots([7, sequence, released, held, held]);
+        operation.run(&redis, "rl:v1:{id:alice}:streams:cc", 3, statement, 1, super::START)
+    };
+    assert_eq!(old(Released::Charge, 1, 0, 0), Ok(1));
+    let two = charge(&new, &limit, 2).await.unwrap();
+    assert!(charge(&new, &limit, 1).await.is_err());
+
+    // The old script keeps a waiter's claim, and counts it as nothing.
+    let waiter = redis.limiter_at(&clock);
+    let mut waiting = std::pin::pin!(waiter.until_all_ready([Charge::new(&limit, &key()).cost(3)]));
+    let length = || redis.get::<u64>("STRLEN rl:v1:{id:alice}:streams:cc");
+    until("the claim is stored", async || futures_util::poll!(&mut waiting).is_pending() && length() == 132)
+        .await;
+    assert_eq!(old(Released::Charge, 2, 0, 1), Err(3));
+    assert_eq!(old(Released::Restate, 3, 1, 0), Err(2));
+    assert!(charge(&new, &limit, 1).await.is_err(), "the free slot is the waiter's");
+    drop(two);
+    assert_eq!(waiting.await.unwrap().remaining(), Some(0));
+    waiter.flush().await;
+    assert_eq!(old(Released::Charge, 4, 1, 0), Ok(1));
 }

@@ -14,6 +14,7 @@ mod reasons;
 mod rotation;
 mod sentinel;
 mod settlements;
+mod slots;
 mod standalone;
 mod standing;
 

@@ -71,3 +71,23 @@ async fn a_client_that_hangs_up_and_a_handler_that_panics_free_their_slots() {
         until("the slot is free", async || used().await == 0).await;
     }
 }
+
+#[tokio::test]
+async fn a_request_that_is_dropped_before_its_first_poll_is_charged_everywhere_or_nowhere() {
+    let redis = Redis::start();
+    let local = tower_weir::Limit::new("local", Quota::per_minute(1000)).per_instance();
+    let (limiter, shared) =
+        (redis.limiter(), Rule::new("shared", Quota::per_minute(1000)).key(KeyBy::global()));
+    let limits = [local.clone(), shared.limit().clone()];
+    let rules = Rules::builder().rule(Rule::from(local).key(KeyBy::global())).rule(shared).build().unwrap();
+    let inner =
+        tower::service_fn(async |_: http::Request<()>| Ok::<_, std::io::Error>(http::Response::new(())));
+    let mut service = tower::Layer::layer(&RateLimitLayer::new(limiter.clone(), rules), inner);
+    for _ in 0..100 {
+        drop(tower::Service::call(service.ready().await.unwrap(), http::Request::new(())));
+    }
+    limiter.flush().await;
+    for limit in limits {
+        assert_eq!(limiter.peek(&limit, &Key::global()).await.unwrap().used(), 100, "{limit:?}");
+    }
+}

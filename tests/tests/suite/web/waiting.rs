@@ -80,3 +80,26 @@ async fn a_waiter_holds_no_readiness_of_the_inner_service() {
     timeout(ms(100), get("/other")).await.unwrap().unwrap();
     assert_eq!(waiter.await.unwrap().unwrap().status(), 200);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_sees_an_override_a_reload_a_new_plan_and_a_refund_within_a_second() {
+    for change in ["override", "reload", "removal", "plan", "refund"] {
+        let (limiter, plan) = (limiter(), std::sync::Arc::new(std::sync::OnceLock::new()));
+        let its_plan = plan.clone();
+        let rule = waiting("1/min", 600_000).quota_fn(move |_| its_plan.get().copied());
+        let (limit, raised) = (rule.limit().with_quota(rule.limit().quota()), "9/min".parse().unwrap());
+        let layer = RateLimitLayer::new(limiter.clone(), rule);
+        let app = echo().layer(layer.clone());
+        let meanwhile = async {
+            sleep(ms(3000)).await;
+            match change {
+                "override" => limiter.set_override(&limit, &Key::global(), raised, None).await.unwrap(),
+                "reload" => layer.set_rules(waiting("9/min", 600_000)),
+                "removal" => layer.set_rules(super::rule("other", 1)),
+                "plan" => plan.set(raised).unwrap(),
+                _ => _ = limiter.refund([tower_weir::Charge::new(&limit, &Key::global())]).await.unwrap(),
+            }
+        };
+        assert_eq!(tokio::join!(answers(&app, 2), meanwhile).0, [(200, 0), (200, 3)], "{change}");
+    }
+}

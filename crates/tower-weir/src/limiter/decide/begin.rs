@@ -32,7 +32,8 @@ pub(crate) fn begin_one(engine: &Arc<Engine>, charge: Charge, related: Related) 
 fn begin_any(engine: &Arc<Engine>, charges: Charges, related: Related) -> Begun {
     let decision = Decision::begin(engine.clone(), charges, Purpose::Enforce);
     if decision.needs_redis() {
-        return Begun::Waiting(Box::pin(async move { Ok(Allowed::new(decision.finish().await?, related)) }));
+        let finished = decision.finish();
+        return Begun::Waiting(Box::pin(async move { Ok(Allowed::new(finished.await?, related)) }));
     }
     Begun::Decided(decision.conclude().map(|receipt| Allowed::new(receipt, related)))
 }

@@ -1,10 +1,8 @@
-//! Decides one request's charges, all or none.
+//! Decides one request's charges, all or none. The steps that wait for Redis are in `redis_step`.
 
 use std::sync::Arc;
 
-use futures_util::future::join_all;
-use smallvec::{SmallVec, smallvec};
-use tokio::time::Instant;
+use smallvec::SmallVec;
 
 use super::{
     pending::{self, Group, Pending, State, Turn},
@@ -19,23 +17,19 @@ use crate::{
         engine::Engine,
         outcome::{DecidedBy, Denied, Receipt},
         recent::Need,
-        remote::Remote,
         slots::Slot,
     },
     model::{Algorithm, Charge, Charges, FailurePolicy, Quota, Scope},
     observe::metrics,
-    store::{
-        Answer, Operation,
-        redis::{Caller, Failure},
-    },
+    store::{Answer, Operation},
 };
 
 pub(crate) struct Decision {
-    engine: Arc<Engine>,
-    pending: SmallVec<[Pending; 1]>,
-    purpose: Purpose,
+    pub(super) engine: Arc<Engine>,
+    pub(super) pending: SmallVec<[Pending; 1]>,
+    pub(super) purpose: Purpose,
     /// The groups that go to Redis next. It is empty once the request is decided.
-    for_redis: Groups,
+    pub(super) for_redis: Groups,
 }
 
 impl Decision {
@@ -48,43 +42,8 @@ impl Decision {
         decision
     }
 
-    /// The decision on one charge that Redis has failed to decide. It needs Redis no more.
-    pub(crate) fn after(failure: Failure, engine: Arc<Engine>, charge: Charge) -> Self {
-        let pending = smallvec![Pending::new(charge, State::Waiting(Turn::Redis))];
-        let mut decision = Self { engine, pending, purpose: Purpose::Enforce, for_redis: Groups::new() };
-        decision.record_redis(&smallvec![0], Err(failure));
-        decision.take_local_steps();
-        decision
-    }
-
     pub(super) fn needs_redis(&self) -> bool {
         !self.for_redis.is_empty()
-    }
-
-    /// Asks Redis, if that is needed, and gives the result.
-    pub(crate) async fn finish(mut self) -> Result<Receipt, Denied> {
-        let Some(remote) = self.engine.remote.clone().filter(|_| self.needs_redis()) else {
-            return self.conclude();
-        };
-        let deadline = remote.store.deadline();
-        // One script is all or none by itself, so the caller may drop the request while it waits for that. Slots
-        // need their answer, so that exactly what was granted is freed.
-        if self.for_redis[0].len() == self.counted().count() && !self.pending.iter().any(Pending::takes_slots)
-        {
-            self.take_redis_step(&remote, deadline).await;
-            if !self.needs_redis() {
-                return self.conclude();
-            }
-        }
-        // A client that hangs up between two steps must not leave half of its request charged.
-        let outbox = self.engine.outbox.clone();
-        let rest = async move {
-            while self.needs_redis() {
-                self.take_redis_step(&remote, deadline).await;
-            }
-            self.conclude()
-        };
-        outbox.finish_if_dropped(rest).await
     }
 
     /// The result of a decision that does not [need Redis](Self::needs_redis).
@@ -135,7 +94,7 @@ impl Decision {
         receipt
     }
 
-    fn counted(&self) -> impl Iterator<Item = &Pending> {
+    pub(super) fn counted(&self) -> impl Iterator<Item = &Pending> {
         self.pending.iter().filter(|pending| !matches!(pending.state, State::Unlimited))
     }
 
@@ -163,7 +122,7 @@ impl Decision {
     }
 
     /// Takes every step until the next one is for Redis.
-    fn take_local_steps(&mut self) {
+    pub(super) fn take_local_steps(&mut self) {
         let sharded = self.engine.remote.as_ref().is_some_and(|remote| remote.store.is_sharded());
         self.for_redis = loop {
             match next_step(&self.pending, sharded) {
@@ -188,59 +147,11 @@ impl Decision {
         };
     }
 
-    async fn take_redis_step(&mut self, remote: &Remote, deadline: Instant) {
-        let groups = std::mem::take(&mut self.for_redis);
-        for &index in groups.iter().flatten() {
-            let pending = &mut self.pending[index];
-            if pending.takes_slots() {
-                pending.slot = Slot::ask(&self.engine.slots, &mut pending.charge);
-            }
-        }
-        if let [only] = &groups[..] {
-            let result = self.in_redis(remote, only, deadline).await;
-            self.record_redis(only, result);
-        } else {
-            let results = join_all(groups.iter().map(|group| self.in_redis(remote, group, deadline))).await;
-            for (group, result) in groups.iter().zip(results) {
-                self.record_redis(group, result);
-            }
-        }
-        self.take_local_steps();
-    }
-
     fn in_memory(&self, operation: Operation, group: &Group) -> Answer {
         self.engine.memory.run(operation, pending::charges(&self.pending, group))
     }
 
-    async fn in_redis(&self, remote: &Remote, group: &Group, deadline: Instant) -> Result<Answer, Failure> {
-        let caller = if self.purpose == Purpose::Shadow { Caller::Background } else { Caller::Request };
-        remote.charge(pending::charges(&self.pending, group), deadline, caller).await
-    }
-
-    fn record_redis(&mut self, group: &Group, result: Result<Answer, Failure>) {
-        for &index in group {
-            let Pending { charge, slot, .. } = &mut self.pending[index];
-            charge.statement = None;
-            if let Err(failure) = &result {
-                // Dropping the slots unanswered tells Redis, in case it has granted them.
-                *slot = slot.take().filter(|_| !failure.may_have_run()).and_then(|slot| slot.answered(false));
-            }
-        }
-        match result {
-            Ok(answer) => pending::record(&mut self.pending, group, &answer, &Account::Redis),
-            Err(Failure::Split) if group.len() > 1 => self.set_turn(group, Turn::RedisAlone),
-            Err(failure) => {
-                let (is_in_doubt, error) = (failure.may_have_run(), failure.into_error());
-                self.engine.problems.store_error(&error);
-                for &index in group {
-                    self.pending[index].is_in_doubt = is_in_doubt;
-                    policy::apply(&self.engine, &mut self.pending[index], error.clone(), self.purpose);
-                }
-            }
-        }
-    }
-
-    fn set_turn(&mut self, group: &Group, turn: Turn) {
+    pub(super) fn set_turn(&mut self, group: &Group, turn: Turn) {
         for &index in group {
             self.pending[index].state = State::Waiting(turn);
         }

@@ -9,7 +9,9 @@ mod decision;
 mod lone;
 mod pending;
 mod policy;
+mod redis_step;
 mod report;
+mod second_look;
 mod step;
 
 pub(crate) use self::{

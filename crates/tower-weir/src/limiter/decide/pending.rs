@@ -118,7 +118,6 @@ pub(super) fn charges<'a>(
 /// Takes in a store's answer to the charges of `group`.
 pub(super) fn record(pending: &mut [Pending], group: &[usize], answer: &Answer, account: &Account) {
     for (&index, &reading) in group.iter().zip(&answer.readings) {
-        pending[index].slot = pending[index].slot.take().and_then(|slot| slot.answered(answer.admitted));
         pending[index].state = match answer.admitted {
             true => State::Paid(reading, account.clone()),
             false => State::Read(reading, DecidedBy::of(account)),

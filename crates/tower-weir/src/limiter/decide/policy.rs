@@ -5,9 +5,9 @@ use super::{
     report::Purpose,
 };
 use crate::{
-    algorithm::Reading,
-    limiter::{account::Account, engine::Engine, outcome::DecidedBy},
-    model::{FailurePolicy, StoreError, StoreErrorKind},
+    algorithm::{Counter, Reading},
+    limiter::{account::Account, engine::Engine, outage::Standing, outcome::DecidedBy, slots::Slot},
+    model::{Algorithm, Charge, FailurePolicy, StoreError, StoreErrorKind},
     store::Operation,
 };
 
@@ -18,6 +18,9 @@ pub(super) fn apply(engine: &Engine, pending: &mut Pending, error: StoreError, p
         _ if quota.is_unlimited() => State::FailedOpen,
         // Load alone must not open the gate, and what can never fit needs no store to deny.
         FailurePolicy::Open if error.kind() != StoreErrorKind::Overloaded && quota.could_fit(cost) => {
+            if pending.takes_slots() && shares_slots(engine, &pending.charge) {
+                pending.slot = Slot::give(&engine.slots, &pending.charge, |_| true);
+            }
             State::FailedOpen
         }
         _ => locally(engine, pending, purpose),
@@ -26,7 +29,11 @@ pub(super) fn apply(engine: &Engine, pending: &mut Pending, error: StoreError, p
 }
 
 /// The local policy.
-fn locally(engine: &Engine, Pending { charge, is_in_doubt, .. }: &mut Pending, purpose: Purpose) -> State {
+fn locally(
+    engine: &Engine,
+    Pending { charge, is_in_doubt, slot, .. }: &mut Pending,
+    purpose: Purpose,
+) -> State {
     let (quota, cost, remote) = (charge.quota(), charge.cost, engine.remote_for(charge));
     let is_outgoing = purpose == Purpose::TryOutgoing;
     let callers = remote.filter(|_| is_outgoing).map_or(1, |remote| remote.recovery.callers(&charge.limit));
@@ -52,6 +59,10 @@ fn locally(engine: &Engine, Pending { charge, is_in_doubt, .. }: &mut Pending, p
         if let Some(reading) = standing.refusal(charge) {
             return State::Read(reading, DecidedBy::Local);
         }
+        if cost > 0 && quota.is_concurrent() && shares_slots(engine, charge) {
+            charge.limit = charge.limit.with_quota(share);
+            return slots_locally(engine, standing, charge, slot);
+        }
         standing.counts_in_memory(charge);
     }
     if is_outgoing && instances > 1 && quota.could_fit(cost) && !quota.is_concurrent() {
@@ -67,6 +78,32 @@ fn locally(engine: &Engine, Pending { charge, is_in_doubt, .. }: &mut Pending, p
     }
     charge.limit = charge.limit.with_quota(share);
     State::Waiting(Turn::Memory)
+}
+
+/// Whether Redis is to hear of slots that a policy gives out. After a failed lookup the counter is only a guess.
+fn shares_slots(engine: &Engine, charge: &Charge) -> bool {
+    engine.remote_for(charge).is_some() && !charge.lookup.has_failed()
+}
+
+/// Counts the slots that this instance holds, whoever has granted them.
+fn slots_locally(
+    engine: &Engine,
+    standing: &Standing,
+    charge: &Charge,
+    slot: &mut Option<Box<Slot>>,
+) -> State {
+    let (bounds, mut counter) = (&charge.limit.bounds(), Counter::new(Algorithm::Concurrent));
+    *slot = Slot::give(&engine.slots, charge, |held| {
+        counter.admit(0, bounds, held);
+        counter.fits(0, bounds, charge.cost)
+    });
+    if slot.is_some() {
+        return State::Paid(counter.admit(0, bounds, charge.cost), Account::Memory);
+    }
+    if counter.start_block(0, bounds, charge.cost) {
+        standing.start_block(charge, bounds.block_ms);
+    }
+    State::Read(counter.peek(0, bounds, charge.cost), DecidedBy::Local)
 }
 
 /// Owes Redis a block that the local policy has started in memory.

@@ -83,15 +83,13 @@ impl Callers {
     }
 
     async fn renew_one(&self, store: &RedisStore, name: &str) {
-        let mut share = Share::default();
-        share.ask(1);
-        share.answer(1, true);
+        let mut share = Share::new(self.instance, 0);
+        share.give(1);
         let mut charge = Charge::of(
             Limit::new(format!("weir-callers/{name}"), Quota::concurrent(u32::MAX)),
             Key::global(),
         );
-        charge.statement =
-            Some(Box::new(share.statement(self.instance, self.sequence.fetch_add(1, Relaxed))));
+        charge.statement = Some(Box::new(share.statement(self.sequence.fetch_add(1, Relaxed))));
         let Ok(answer) =
             store.run(Operation::Restate, [charge].into(), store.deadline(), Caller::Background).await
         else {

@@ -229,6 +229,11 @@ impl Standing {
         self.memory.run_one(Operation::Reset, charge);
     }
 
+    /// How often Redis has been seen to lose data.
+    pub(crate) fn losses(&self) -> u64 {
+        self.losses.load(Relaxed)
+    }
+
     /// How many sums and blocks Redis has not had yet.
     pub(crate) fn owed(&self) -> usize {
         self.backlog_len() + self.blocks.owed()

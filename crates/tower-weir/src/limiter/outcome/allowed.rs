@@ -1,7 +1,9 @@
 use std::{fmt, sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
+
 use super::{
-    receipt::Receipt,
+    receipt::{Receipt, SlotList},
     shadow::Shadow,
     usage::{DecidedBy, Usage},
 };
@@ -15,11 +17,19 @@ use crate::model::StoreError;
 ///
 /// To give a response its quota headers, return `(allowed, body)` in axum, or call [`add_to`](Self::add_to).
 #[derive(Clone)]
-pub struct Allowed(Arc<Admission>);
+pub struct Allowed(Arc<Admission>, Option<Arc<Held>>);
 
 struct Admission {
     receipt: Receipt,
     related: Related,
+}
+
+/// All the slots of a request. They are apart from the admission, so that a reservation can outlive them.
+#[allow(dead_code, reason = "they are only kept until this is dropped")]
+struct Held {
+    own: SlotList,
+    shadows: Vec<Arc<Mutex<SlotList>>>,
+    outer: Option<Arc<Held>>,
 }
 
 /// The charges beside a request's own that its handler can settle too.
@@ -32,8 +42,18 @@ pub(crate) struct Related {
 
 impl Allowed {
     #[inline]
-    pub(crate) fn new(receipt: Receipt, related: Related) -> Self {
-        Self(Arc::new(Admission { receipt, related }))
+    pub(crate) fn new(mut receipt: Receipt, mut related: Related) -> Self {
+        let mut held = related.outer.as_mut().and_then(|outer| outer.1.take());
+        // A shadow rule's plan is not known yet, so it may come to hold slots.
+        if !receipt.slots.is_empty() || !related.shadows.is_empty() {
+            let shadows = related.shadows.iter_mut().filter_map(|shadow| shadow.slots.take()).collect();
+            held = Some(Arc::new(Held { own: std::mem::take(&mut receipt.slots), shadows, outer: held }));
+        }
+        Self(Arc::new(Admission { receipt, related }), held)
+    }
+
+    pub(super) fn without_slots(&self) -> Self {
+        Self(self.0.clone(), None)
     }
 
     /// The limits that counted the request. Unlimited ones, and those that failed open, are left out.
@@ -69,8 +89,7 @@ impl Allowed {
 
     /// Whether dropping the last clone may free slots.
     pub(crate) fn may_hold_slots(&self) -> bool {
-        // A shadow rule's plan is not known yet.
-        !self.0.receipt.slots.is_empty() || !self.0.related.shadows.is_empty()
+        self.1.is_some()
     }
 
     /// Settles the limit of this `name`, or all, but none of an enclosing layer's.

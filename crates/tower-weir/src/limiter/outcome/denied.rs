@@ -17,6 +17,7 @@ pub struct Denied {
 }
 
 #[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "it is on the heap already")]
 enum Reason {
     OverQuota(SmallVec<[Usage; 1]>),
     Unavailable(StoreError),

@@ -14,12 +14,14 @@ use crate::{
     model::{Charge, Limit, StoreError},
 };
 
+/// They come boxed, so that a charge without any stays small.
+pub(crate) type SlotList = Vec<Box<Slot>>;
+
 pub(crate) struct Receipt {
     pub(crate) engine: Arc<Engine>,
     payments: SmallVec<[Payment; 1]>,
     /// These are freed when the receipt is dropped.
-    #[allow(clippy::vec_box, reason = "they come boxed, so that a charge without any stays small")]
-    pub(crate) slots: Vec<Box<Slot>>,
+    pub(crate) slots: SlotList,
     /// The limits that were unlimited, or failed open.
     unpaid: Vec<Limit>,
     any_failed_open: bool,

@@ -29,13 +29,13 @@ pub struct Reservation {
 
 impl Allowed {
     /// What the limit named `limit` charged, to be settled once the real cost is known. It also
-    /// finds shadow rules, and the limits of enclosing layers.
+    /// finds shadow rules, and the limits of enclosing layers. It holds none of the request's slots.
     ///
     /// If no such limit charged the request, because it was exempt, unlimited or let through by the
     /// open policy, settling does nothing. A name that no limit has gets a warning in the log.
     pub fn reservation(&self, limit: &str) -> Reservation {
         self.check_name(limit);
-        Reservation { allowed: self.clone(), limit: Some(limit.into()) }
+        Reservation { allowed: self.without_slots(), limit: Some(limit.into()) }
     }
 }
 

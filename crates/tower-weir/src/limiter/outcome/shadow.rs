@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::receipt::Receipt;
+use super::receipt::{Receipt, SlotList};
 use crate::model::Limit;
 
 #[derive(Clone)]
 pub(crate) struct Shadow {
     pub(crate) limit: Limit,
     progress: Arc<Mutex<Progress>>,
+    /// Where its slots go. The request's admission takes this out.
+    pub(super) slots: Option<Arc<Mutex<SlotList>>>,
 }
 
 /// The request does not wait for the decision, so its settlement can come first.
@@ -22,10 +24,13 @@ enum Progress {
 
 impl Shadow {
     pub(crate) fn undecided(limit: Limit) -> Self {
-        Self { limit, progress: Arc::new(Mutex::new(Progress::Undecided)) }
+        Self { limit, progress: Arc::new(Mutex::new(Progress::Undecided)), slots: Some(Arc::default()) }
     }
 
-    pub(crate) fn paid(&self, receipt: Receipt) {
+    pub(crate) fn paid(&self, mut receipt: Receipt) {
+        if let Some(slots) = &self.slots {
+            slots.lock().append(&mut receipt.slots);
+        }
         let mut progress = self.progress.lock();
         match *progress {
             Progress::SettledEarly(cost) => receipt.settle(None, cost),

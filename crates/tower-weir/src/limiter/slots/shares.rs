@@ -1,187 +1,261 @@
-//! The slots that this instance holds in Redis. It states them with each acquire and release, and renews them.
+//! Gives the book its events and the time, and sends its statements to Redis.
 
 use std::{
     hash::{BuildHasher, RandomState},
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
-use foldhash::HashMap;
-use futures_util::{StreamExt, stream};
+use futures_util::{
+    StreamExt,
+    future::join_all,
+    stream::{self, FuturesUnordered},
+};
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::timeout};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, timeout_at},
+};
 
+use super::{
+    book::{Book, Reply, Statements, timeout_of},
+    refusals::Refusals,
+    watch::Watch,
+};
 use crate::{
     limiter::{
         outbox::{self, Outbox, Priority},
         remote::Remote,
     },
-    model::{Charge, CounterId, Share, Statement},
+    model::{Charge, Statement, StoreErrorKind},
     store::{
         Operation,
-        redis::{Background, Caller},
+        redis::{Caller, Failure, Periodic},
     },
 };
 
 /// Renewals that are due go together, so that they share script calls. Between half of a timeout and its end, that
 /// leaves several tries.
-const TICKS_PER_TIMEOUT: u32 = 12;
+const TICKS_PER_TIMEOUT: u64 = 12;
+const LONGEST_TICK_MS: u64 = 250;
 const RENEWALS_AT_ONCE: usize = 1024;
-const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Shares {
-    instance: u64,
+    /// Stands for this instance in a key's line.
+    claimant: u64,
     book: Mutex<Book>,
+    refusals: Mutex<Refusals>,
+    watch: Arc<Watch>,
     remote: Arc<Remote>,
     outbox: Arc<Outbox>,
-    renewer: Background,
+    renewer: Periodic,
+    tick_ms: AtomicU64,
     /// Tells the renewer that it must tick faster.
     hurry: Arc<Notify>,
 }
 
-struct Book {
-    entries: HashMap<CounterId, Entry>,
-    sequence: u64,
-    shortest_timeout: Duration,
-}
-
-struct Entry {
-    share: Share,
-    /// Names the counter and its limit.
-    charge: Charge,
-    renew_at: u64,
-}
-
-/// What has become of slots that were asked for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Change {
-    Granted,
-    Refused,
-    /// No answer came, so Redis may count them.
-    Unanswered,
-    Released,
-}
-
 impl Shares {
     pub(crate) fn new(remote: Arc<Remote>, outbox: Arc<Outbox>) -> Self {
-        let book =
-            Book { entries: HashMap::default(), sequence: 0, shortest_timeout: Duration::from_secs(3600) };
-        let instance = RandomState::new().hash_one(0);
+        let random = RandomState::new();
         Self {
-            instance,
-            book: Mutex::new(book),
+            claimant: random.hash_one(0) >> 16,
+            book: Mutex::new(Book::new(random.hash_one(1))),
+            refusals: Mutex::new(Refusals::new()),
+            watch: Watch::start(remote.clone()),
             remote,
             outbox,
-            renewer: Background::default(),
+            renewer: Periodic::default(),
+            tick_ms: AtomicU64::new(LONGEST_TICK_MS),
             hurry: Arc::default(),
         }
     }
 
-    /// Notes that the slots of `charge` are being asked for, and gives the statement to send with it.
-    pub(crate) fn ask(self: &Arc<Self>, charge: &Charge) -> Statement {
-        // Without a runtime the acquire fails too, and says why.
-        let _ = self.renewer.ensure(|| keep_renewing(Arc::downgrade(self), self.hurry.clone()));
+    /// Notes that the slots of `charge` are being asked for. Gives their share's id, and the statement to send with it.
+    pub(super) fn ask(self: &Arc<Self>, charge: &Charge) -> (u64, Statement) {
+        let now = self.now();
+        let (id, mut statement, earlier) = self.book.lock().ask(charge, now);
+        self.keep_renewing(timeout_of(&charge.limit));
+        self.send(earlier);
+        statement.claimant = charge.is_waiting.then_some(self.claimant);
+        self.set_horizon(&mut statement, charge, now);
+        (id, statement)
+    }
+
+    pub(super) fn answered(self: &Arc<Self>, charge: &Charge, id: u64, reply: Reply) {
+        let now = self.now();
+        if reply == Reply::Refused {
+            self.watch.pulse_of(&charge.key, |pulse| pulse.refused(now));
+        }
+        let statements = self.book.lock().answered(charge, id, reply, now);
+        self.send(statements);
+    }
+
+    /// Takes the slots of `charge` without Redis, if what this instance holds already `leaves_room`. Gives their share's id.
+    pub(super) fn give(
+        self: &Arc<Self>,
+        charge: &Charge,
+        leaves_room: impl FnOnce(u64) -> bool,
+    ) -> Option<u64> {
         let mut book = self.book.lock();
-        if slot_timeout(charge) < book.shortest_timeout {
-            book.shortest_timeout = slot_timeout(charge);
+        let id = leaves_room(book.held(charge.counter)).then(|| book.give(charge, self.now()));
+        drop(book);
+        self.keep_renewing(timeout_of(&charge.limit));
+        id
+    }
+
+    pub(super) fn release(self: &Arc<Self>, charge: &Charge, id: u64) {
+        let statements = self.book.lock().release(charge, id, self.now());
+        self.send(statements);
+    }
+
+    /// Whether this instance's own slots leave no room for `charge`.
+    pub(crate) fn fills(&self, charge: &Charge) -> bool {
+        self.book.lock().held(charge.counter) + charge.cost > charge.quota().burst()
+    }
+
+    /// Whether a refusal of `charge` could be for a slot that another instance has freed, and Redis has yet to hear of.
+    pub(crate) fn may_refuse_wrongly(&self, charge: &Charge) -> bool {
+        !self.fills(charge) && !self.refusals.lock().has(charge.counter, self.now())
+    }
+
+    /// Notes a refusal that has stood for longer than any release takes.
+    pub(crate) fn refused_for_certain(&self, charge: &Charge) {
+        self.refusals.lock().note(charge.counter, self.now());
+    }
+
+    pub(crate) fn owed(&self) -> usize {
+        self.book.lock().owed()
+    }
+
+    /// States all that is owed, for up to one deadline. What is still held is then free soon after the process exits.
+    pub(crate) async fn flush(self: &Arc<Self>) {
+        // Nothing could renew so short a timeout in step with a manual clock.
+        if self.remote.clock.manual_ms().is_none() {
+            self.book.lock().prepare_to_leave(self.now());
             self.hurry.notify_one();
         }
-        let sequence = book.next_sequence();
-        let new =
-            || Entry { share: Share::default(), charge: charge.clone(), renew_at: self.next_renewal(charge) };
-        let share = &mut book.entries.entry(charge.counter).or_insert_with(new).share;
-        let statement = share.statement(self.instance, sequence);
-        share.ask(charge.cost);
-        statement
-    }
-
-    /// Notes the `change`, and tells Redis if that frees slots there.
-    pub(super) fn note(&self, charge: &Charge, change: Change) {
-        let mut book = self.book.lock();
-        let sequence = book.next_sequence();
-        let Some(Entry { share, .. }) = book.entries.get_mut(&charge.counter) else {
-            debug_assert!(false, "an entry stays for as long as any of its slots is asked for or held");
-            return;
-        };
-        match change {
-            Change::Released => share.release(charge.cost),
-            _ => share.answer(charge.cost, change == Change::Granted),
-        }
-        let statement = share.statement(self.instance, sequence);
-        if share.is_empty() {
-            book.entries.remove(&charge.counter);
-        }
-        drop(book);
-        if matches!(change, Change::Released | Change::Unanswered) {
-            self.free(stating(charge, statement));
-        }
-    }
-
-    /// A statement can be sent any number of times. If none arrives, the slots expire.
-    fn free(&self, charge: Charge) {
-        let Some(mut ticket) = self.outbox.admit(Priority::Owed) else { return };
-        let remote = self.remote.clone();
-        let send = async move {
-            let expires = std::time::Instant::now() + slot_timeout(&charge);
-            while remote.run(Operation::Restate, &charge, Caller::Background).await.is_err()
-                && std::time::Instant::now() < expires
-            {
-                ticket.back_off(RETRY_INTERVAL).await;
+        let deadline = self.remote.store.deadline();
+        while self.owed() > 0 && Instant::now() < deadline {
+            if timeout_at(deadline, self.clone().renew_due()).await.is_ok() && self.owed() > 0 {
+                sleep(Duration::from_millis(2)).await;
             }
-        };
-        outbox::start(send, || self.remote.store.runtime());
-    }
-
-    async fn renew_due(&self) {
-        let now = self.remote.clock.steady_ms();
-        let due = Vec::from_iter(
-            self.book.lock().entries.iter().filter(|(_, entry)| entry.renew_at <= now).map(|(id, _)| *id),
-        );
-        stream::iter(due).for_each_concurrent(RENEWALS_AT_ONCE, |counter| self.renew(counter)).await;
-    }
-
-    async fn renew(&self, counter: CounterId) {
-        let charge = {
-            let mut book = self.book.lock();
-            let sequence = book.next_sequence();
-            let Some(entry) = book.entries.get(&counter) else { return };
-            stating(&entry.charge, entry.share.statement(self.instance, sequence))
-        };
-        let renew_at = self.next_renewal(&charge);
-        match self.remote.run(Operation::Restate, &charge, Caller::Background).await {
-            Ok(_) => {
-                _ = self.book.lock().entries.entry(counter).and_modify(|entry| entry.renew_at = renew_at)
-            }
-            Err(failure) => _ = self.remote.report(failure),
         }
     }
 
-    fn next_renewal(&self, charge: &Charge) -> u64 {
-        self.remote.clock.steady_ms() + slot_timeout(charge).as_millis() as u64 / 2
+    /// Frees every slot at once, for a process that is cutting off its requests.
+    #[cfg_attr(not(feature = "toml"), allow(dead_code))]
+    pub(crate) async fn abandon(self: &Arc<Self>) {
+        let closing = self.book.lock().abandon(self.now());
+        join_all(closing.into_iter().map(|charge| self.state(charge))).await;
+    }
+
+    fn send(self: &Arc<Self>, statements: Statements) {
+        for charge in statements {
+            // If the outbox is full, this is dropped unsent, and the renewer makes up for it.
+            let stating = self.state(charge);
+            if let Some(ticket) = self.outbox.admit(Priority::Owed) {
+                let send = async move {
+                    stating.await;
+                    drop(ticket);
+                };
+                outbox::start(send, || self.remote.store.runtime());
+            }
+        }
+    }
+
+    /// Sends one statement. The book hears of its end even if the future is dropped.
+    fn state(self: &Arc<Self>, mut charge: Charge) -> impl Future<Output = ()> + Send + use<> {
+        let sent = self.now();
+        if let Some(mut statement) = charge.statement.take() {
+            self.set_horizon(&mut statement, &charge, sent);
+            charge.statement = Some(statement);
+        }
+        Stating { shares: self.clone(), charge, sent, reply: Reply::NotRun }.run()
+    }
+
+    fn set_horizon(&self, statement: &mut Statement, charge: &Charge, now: u64) {
+        let horizon = self.watch.pulse_of(&charge.key, |pulse| pulse.horizon(timeout_of(&charge.limit), now));
+        statement.horizon = horizon.flatten().unwrap_or(statement.horizon);
+    }
+
+    async fn renew_due(self: Arc<Self>) {
+        let due = self.book.lock().due(self.now());
+        let renew = |counter| {
+            let statements = self.book.lock().renew(counter, self.now());
+            join_all(statements.into_iter().map(|charge| self.state(charge)))
+        };
+        stream::iter(due).map(renew).buffer_unordered(RENEWALS_AT_ONCE).count().await;
+    }
+
+    fn keep_renewing(self: &Arc<Self>, timeout: u64) {
+        self.watch.keep_running();
+        let run = || renew(Arc::downgrade(self), self.watch.clone(), self.hurry.clone());
+        self.renewer.ensure(&self.remote.store, run);
+        if timeout / TICKS_PER_TIMEOUT < self.tick_ms.load(Relaxed) {
+            self.tick_ms.store(timeout / TICKS_PER_TIMEOUT, Relaxed);
+            self.hurry.notify_one();
+        }
+    }
+
+    fn next_tick(&self) -> Duration {
+        let shortest = self.book.lock().shortest_timeout(self.now());
+        let tick =
+            shortest.map_or(LONGEST_TICK_MS, |timeout| LONGEST_TICK_MS.min(timeout / TICKS_PER_TIMEOUT));
+        Duration::from_millis(tick.min(self.tick_ms.load(Relaxed)))
+    }
+
+    fn now(&self) -> u64 {
+        self.remote.clock.steady_ms()
     }
 }
 
-impl Book {
-    fn next_sequence(&mut self) -> u64 {
-        self.sequence += 1;
-        self.sequence
+/// A statement on its way.
+struct Stating {
+    shares: Arc<Shares>,
+    charge: Charge,
+    sent: u64,
+    /// What a drop would mean now.
+    reply: Reply,
+}
+
+impl Stating {
+    async fn run(mut self) {
+        self.reply = Reply::MayHaveRun;
+        self.reply = match self.shares.remote.run(Operation::Restate, &self.charge, Caller::Background).await
+        {
+            Ok(_) => Reply::Done,
+            // Trying again would not help.
+            Err(Failure::NotRun(error)) if error.kind() == StoreErrorKind::BadKey => Reply::Refused,
+            Err(failure) if failure.may_have_run() => Reply::MayHaveRun,
+            Err(_) => Reply::NotRun,
+        };
     }
 }
 
-/// Runs until the limiter is gone.
-async fn keep_renewing(shares: Weak<Shares>, hurry: Arc<Notify>) {
-    while let Some(shares) = shares.upgrade() {
-        shares.renew_due().await;
-        let tick = shares.book.lock().shortest_timeout / TICKS_PER_TIMEOUT;
-        drop(shares);
-        let _ = timeout(tick, hurry.notified()).await;
+impl Drop for Stating {
+    fn drop(&mut self) {
+        self.shares.book.lock().stated(&self.charge, self.reply, self.sent);
     }
 }
 
-fn slot_timeout(charge: &Charge) -> Duration {
-    Duration::from_millis(charge.limit.bounds().slot_timeout_ms.into())
-}
-
-fn stating(charge: &Charge, statement: Statement) -> Charge {
-    Charge { statement: Some(Box::new(statement)), ..charge.clone() }
+/// Runs until the limiter is gone. Rounds overlap, so that a shard that hangs holds up no other's renewals.
+async fn renew(shares: Weak<Shares>, watch: Arc<Watch>, hurry: Arc<Notify>) {
+    let (mut rounds, mut next, mut losses) = (FuturesUnordered::new(), Instant::now(), 0);
+    loop {
+        let is_after_gap = tokio::select! {
+            Some(()) = rounds.next() => continue,
+            () = watch.gap.notified() => true,
+            _ = timeout_at(next, hurry.notified()) => false,
+        };
+        let Some(shares) = shares.upgrade() else { return };
+        let known = std::mem::replace(&mut losses, shares.remote.standing().losses());
+        if is_after_gap || known != losses {
+            shares.book.lock().owe_all();
+        }
+        next = Instant::now() + shares.next_tick();
+        rounds.push(shares.renew_due());
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::shares::{Change, Shares};
+use super::{book::Reply, shares::Shares};
 use crate::{
     limiter::queues::WaitQueues,
     model::Charge,
@@ -22,50 +22,60 @@ pub(crate) struct Slot {
     place: Place,
 }
 
+/// The numbers are the ids of shares.
+#[derive(Clone, Copy)]
 enum Place {
     Memory,
-    /// With what a drop would mean now.
-    Redis(Arc<Shares>, Change),
+    Asked(u64),
+    Held(u64),
+    Nowhere,
 }
 
 impl Slot {
     pub(crate) fn in_memory(slots: &Arc<Slots>, charge: &Charge) -> Box<Self> {
-        Box::new(Self { slots: slots.clone(), charge: charge.clone(), place: Place::Memory })
+        Self::new(slots, charge, Place::Memory)
     }
 
     /// Slots that are about to be asked of Redis. `charge` gets the statement that must go with it.
     pub(crate) fn ask(slots: &Arc<Slots>, charge: &mut Charge) -> Option<Box<Self>> {
-        let shares = slots.shares.clone()?;
-        let statement = shares.ask(charge);
-        let slot = Self {
-            slots: slots.clone(),
-            charge: charge.clone(),
-            place: Place::Redis(shares, Change::Unanswered),
-        };
+        let (id, statement) = slots.shares.as_ref()?.ask(charge);
+        let slot = Self::new(slots, charge, Place::Asked(id));
         charge.statement = Some(Box::new(statement));
-        Some(Box::new(slot))
+        Some(slot)
     }
 
-    /// Takes in Redis's answer, and gives the slots if they were `granted`.
-    pub(crate) fn answered(mut self: Box<Self>, granted: bool) -> Option<Box<Self>> {
-        if let Place::Redis(shares, on_drop) = &mut self.place {
-            *on_drop = if granted { Change::Released } else { Change::Refused };
-            if granted {
-                shares.note(&self.charge, Change::Granted);
-            }
+    /// Slots that a failure policy gives out, if what this instance holds already `leaves_room`. Redis is told when it is back.
+    pub(crate) fn give(
+        slots: &Arc<Slots>,
+        charge: &Charge,
+        leaves_room: impl FnOnce(u64) -> bool,
+    ) -> Option<Box<Self>> {
+        let id = slots.shares.as_ref()?.give(charge, leaves_room)?;
+        Some(Self::new(slots, charge, Place::Held(id)))
+    }
+
+    /// Takes in what came of asking, and gives the slots if they were granted.
+    pub(crate) fn answered(mut self: Box<Self>, reply: Reply) -> Option<Box<Self>> {
+        if let (Place::Asked(id), Some(shares)) = (self.place, &self.slots.shares) {
+            shares.answered(&self.charge, id, reply);
+            self.place = if reply == Reply::Done { Place::Held(id) } else { Place::Nowhere };
         }
-        granted.then_some(self)
+        (reply == Reply::Done).then_some(self)
+    }
+
+    fn new(slots: &Arc<Slots>, charge: &Charge, place: Place) -> Box<Self> {
+        Box::new(Self { slots: slots.clone(), charge: charge.clone(), place })
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        match &self.place {
-            Place::Redis(shares, change) => shares.note(&self.charge, *change),
-            Place::Memory => _ = self.slots.memory.run_one(Operation::Refund { mark: 0 }, &self.charge),
+        match (self.place, &self.slots.shares) {
+            (Place::Memory, _) => _ = self.slots.memory.run_one(Operation::Refund { mark: 0 }, &self.charge),
+            (Place::Held(id), Some(shares)) => shares.release(&self.charge, id),
+            (Place::Asked(id), Some(shares)) => return shares.answered(&self.charge, id, Reply::MayHaveRun),
+            _ => return,
         }
-        if matches!(self.place, Place::Memory | Place::Redis(_, Change::Released)) {
-            self.slots.queues.wake(self.charge.counter);
-        }
+        self.slots.queues.wake(self.charge.counter);
     }
 }

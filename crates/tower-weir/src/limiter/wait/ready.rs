@@ -10,7 +10,7 @@ use crate::{
         handle::Limiter,
         outcome::{Allowed, Denied, Related},
     },
-    model::{Algorithm, Charge, FailurePolicy, Key, Limit},
+    model::{Algorithm, Charge, Charges, FailurePolicy, Key, Limit},
 };
 
 impl Limiter {
@@ -45,16 +45,18 @@ impl Limiter {
         &self,
         charges: I,
     ) -> impl Future<Output = Result<Allowed, Denied>> + Send + use<'_, I> {
-        let charges = self
-            .attempt(charges.into_iter().collect())
-            .merged()
-            .charges
-            .into_iter()
-            .map(|charge| self.going_out(charge))
-            .collect();
+        let asked = Charges::from_iter(charges);
+        let terms = move || -> Charges {
+            self.attempt(asked.clone())
+                .merged()
+                .charges
+                .into_iter()
+                .map(|charge| self.going_out(charge))
+                .collect()
+        };
         async move {
-            let allowed =
-                Allowed::new(turn::wait(&self.engine, charges, MaxWait::Endless).await?, Related::default());
+            let receipt = turn::wait(&self.engine, terms(), &terms, MaxWait::Endless).await?;
+            let allowed = Allowed::new(receipt, Related::default());
             if !allowed.delay().is_zero() {
                 tokio::time::sleep(allowed.delay()).await;
             }
@@ -89,11 +91,16 @@ impl Attempt<'_> {
         }
     }
 
-    /// Starts on a request that may wait for some of its charges.
-    pub(crate) fn wait(self, max_wait: MaxWait, related: Related) -> Begun {
+    /// Starts on a request that may wait for some of its charges. `terms` gives them again, in the same order.
+    pub(crate) fn wait(
+        self,
+        terms: impl Fn() -> Charges + Send + Sync + 'static,
+        max_wait: MaxWait,
+        related: Related,
+    ) -> Begun {
         let (engine, charges) = (self.engine.clone(), self.charges);
         Begun::Waiting(Box::pin(async move {
-            Ok(Allowed::new(turn::wait(&engine, charges, max_wait).await?, related))
+            Ok(Allowed::new(turn::wait(&engine, charges, &terms, max_wait).await?, related))
         }))
     }
 }

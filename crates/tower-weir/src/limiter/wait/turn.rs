@@ -14,16 +14,17 @@ use crate::{
         decide::{Decision, Purpose, report},
         engine::Engine,
         outcome::{DecidedBy, Denied, Receipt, Usage},
-        queues::Waiter,
+        queues::{Line, Waiter},
     },
     model::{Charge, Charges},
     observe::Outcome,
 };
 
-/// The first in a queue asks at least this often, so that it sees a reset or a refund on another instance.
-const LONGEST_SLEEP: Duration = Duration::from_secs(5);
-/// Nothing says when another instance will free a slot.
-const SLOT_INTERVAL: Duration = Duration::from_millis(100);
+/// The first in a queue asks at least this often, so that it sees a new quota, an override or a refund within a second.
+const LONGEST_SLEEP: Duration = Duration::from_millis(400);
+/// Nothing says when another instance will free a slot. Asking after a tenth of the time waited so far leaves the slot
+/// idle for about a twentieth of a turn. The longest is well within the time for which Redis keeps a claim.
+const SLOT_INTERVALS: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(100));
 const MAX_WIDTH: u64 = 256;
 
 /// How long a request may wait.
@@ -33,8 +34,12 @@ pub(crate) enum MaxWait {
     Each(Vec<(usize, Duration)>),
 }
 
+/// Gives a request's charges as they are now. A reload or an override may have changed them while it waited.
+pub(crate) type Terms<'a> = &'a (dyn Fn() -> Charges + Send + Sync);
+
 struct Waiting<'a> {
     engine: &'a Arc<Engine>,
+    terms: Terms<'a>,
     charges: Charges,
     max_wait: MaxWait,
     start: Instant,
@@ -46,45 +51,70 @@ struct Waiting<'a> {
 pub(crate) async fn wait(
     engine: &Arc<Engine>,
     charges: Charges,
+    terms: Terms<'_>,
     max_wait: MaxWait,
 ) -> Result<Receipt, Denied> {
     let (imposed, waiter) = (smallvec![Duration::ZERO; charges.len()], engine.queues.arrive());
-    Waiting { engine, charges, max_wait, start: Instant::now(), waiter, imposed }.run().await
+    Waiting { engine, terms, charges, max_wait, start: Instant::now(), waiter, imposed }.run().await
 }
 
 impl Waiting<'_> {
     async fn run(mut self) -> Result<Receipt, Denied> {
         self.join_the_longest_queue()?;
-        let tries: Charges = self
-            .charges
-            .iter()
-            .map(|charge| Charge { limit: charge.limit.without_block(), ..charge.clone() })
-            .collect();
         let purpose =
             if matches!(self.max_wait, MaxWait::Endless) { Purpose::TryOutgoing } else { Purpose::Try };
-        let mut losses = 0;
+        let (mut losses, mut first_asked) = (1, None);
         loop {
             while !self.waiter.has_its_turn() {
                 self.sleep(None).await?;
+                self.read_terms();
             }
             let asked = Instant::now();
-            let denied = match try_once(self.engine, tries.clone(), purpose).await {
+            let denied = match try_once(self.engine, self.tries(), purpose).await {
                 Ok(receipt) => {
                     for usage in receipt.usages() {
-                        self.waiter.leave(usage.charge.counter, Some(width_after(usage, asked.elapsed())));
+                        self.waiter.leave(Line::of(&usage.charge), Some(width_after(usage, asked.elapsed())));
                     }
                     return Ok(receipt);
                 }
                 Err(denied) => denied,
             };
-            let Some(room_at) = self.queue_up(&denied, asked)? else { return self.give_up(denied).await };
+            let waited = asked - *first_asked.get_or_insert(asked);
+            let Some(room_at) = self.queue_up(&denied, asked, waited)? else {
+                return self.give_up(denied).await;
+            };
             if self.waiter.has_its_turn() {
-                losses += 1;
                 let shared = denied.violated().any(|usage| usage.decided_by == DecidedBy::Redis);
                 let turn = room_at + if shared { courtesy(room_at - asked, losses) } else { Duration::ZERO };
+                losses += u32::from(turn <= asked + LONGEST_SLEEP);
                 self.sleep(Some(turn.min(asked + LONGEST_SLEEP))).await?;
+                self.read_terms();
             }
         }
+    }
+
+    fn read_terms(&mut self) {
+        self.charges = (self.terms)();
+        self.imposed.resize(self.charges.len(), Duration::ZERO);
+        self.waiter.keep_to(&self.charges);
+    }
+
+    /// The charges for one try, which starts no block.
+    fn tries(&self) -> Charges {
+        let one = |charge: &Charge| Charge {
+            limit: charge.limit.without_block(),
+            is_waiting: self.deadline(charge).is_none_or(|deadline| Instant::now() < deadline),
+            ..charge.clone()
+        };
+        self.charges.iter().map(one).collect()
+    }
+
+    /// How long to sleep before asking again for slots, when the first try was refused so long ago.
+    fn slot_interval(&self, charge: &Charge, waited: Duration) -> Duration {
+        let (least, most) = SLOT_INTERVALS;
+        // A slot that this instance frees wakes its waiter.
+        let shares = self.engine.slots.shares.as_ref().filter(|_| !charge.limit.is_per_instance());
+        if shares.is_none_or(|shares| shares.fills(charge)) { most } else { (waited / 10).clamp(least, most) }
     }
 
     /// A newcomer must not overtake. It takes only one place, as it would hold up any other queue while it waits here.
@@ -103,7 +133,12 @@ impl Waiting<'_> {
     }
 
     /// Stands in the queue of each counter that `denied`. Gives when to ask again, unless waiting is of no use.
-    fn queue_up(&mut self, denied: &Denied, asked: Instant) -> Result<Option<Instant>, Denied> {
+    fn queue_up(
+        &mut self,
+        denied: &Denied,
+        asked: Instant,
+        waited: Duration,
+    ) -> Result<Option<Instant>, Denied> {
         let mut longest = None;
         for usage in denied.violated() {
             let Some(index) = self.charges.iter().position(|charge| charge.counter == usage.charge.counter)
@@ -112,7 +147,9 @@ impl Waiting<'_> {
             };
             let (charge, Some(retry)) = (&self.charges[index], usage.retry_after()) else { return Ok(None) };
             let (least, wait) = match usage.blocked_for() {
-                None if charge.quota().is_concurrent() => (Duration::from_nanos(1), SLOT_INTERVAL),
+                None if charge.quota().is_concurrent() => {
+                    (Duration::from_nanos(1), self.slot_interval(charge, waited))
+                }
                 _ => (retry, retry),
             };
             if !self.can_wait(charge, asked + least) {
@@ -131,7 +168,7 @@ impl Waiting<'_> {
         let mut early = Duration::ZERO;
         for (charge, imposed) in self.charges.iter().zip(&self.imposed) {
             if longest > Some(*imposed) {
-                self.waiter.leave(charge.counter, None);
+                self.waiter.leave(Line::of(charge), None);
                 // It asks again that much before its turn, and so takes its place there again in time.
                 early = early.max(*imposed);
             }
@@ -197,9 +234,9 @@ async fn try_once(engine: &Arc<Engine>, charges: Charges, purpose: Purpose) -> R
         }
     }
 
-    let decision = Decision::begin(engine.clone(), charges, purpose);
-    let decided = async move { decision.finish().await.map(Unclaimed) };
-    let mut unclaimed = engine.outbox.finish_if_dropped(decided).await?;
+    let finished = Decision::begin(engine.clone(), charges, purpose).finish();
+    let decided = async move { finished.await.map(Unclaimed) };
+    let mut unclaimed = engine.outbox.clone().finish_if_dropped(decided).await?;
     Ok(std::mem::replace(&mut unclaimed.0, Receipt::new(engine.clone())))
 }
 

@@ -14,11 +14,11 @@ mod store;
 #[cfg(any(feature = "cluster", feature = "sentinel"))]
 mod topology;
 
-pub(crate) use self::{
-    background::Background, driver::Caller, failure::Failure, options::Options, periodic::Periodic,
-    primary::Primary, store::RedisStore,
-};
 pub use self::{
     connect::{Credentials, RedisConfig},
     driver::{ServerHealth, ServerState},
+};
+pub(crate) use self::{
+    driver::Caller, failure::Failure, options::Options, periodic::Periodic, primary::Primary,
+    store::RedisStore,
 };

@@ -9,7 +9,7 @@ use super::{
     driver::Server,
     failure::Failure,
 };
-use crate::model::{Key, StoreError};
+use crate::model::{Clock, Key, StoreError, identity};
 
 pub(crate) struct Primary(pub(super) Arc<Server>);
 
@@ -26,6 +26,22 @@ impl Primary {
     /// The command must be safe to send twice.
     pub(crate) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, StoreError> {
         self.0.query(command, false).await.map_err(Failure::into_error)
+    }
+
+    /// The time that the script would count by, if the server answers.
+    pub(crate) async fn time_ms(&self, prefix: &str, clock: &Clock) -> Result<u64, StoreError> {
+        let name = identity::redis_key_beside(prefix, &self.key(), "marker");
+        if clock.supplied_ms().is_some() {
+            return self.query::<bool>(redis::cmd("EXISTS").arg(name)).await.map(|_| clock.wall_ms());
+        }
+        // A proxy passes on only the commands that name a key.
+        let may_be_a_proxy = *self.0.shared.info.lock() == Info::Withheld;
+        let mut command = redis::cmd(if may_be_a_proxy { "EVAL" } else { "TIME" });
+        if may_be_a_proxy {
+            command.arg("return redis.call('TIME')").arg(1).arg(name);
+        }
+        let (seconds, micros): (u32, u32) = self.query(&command).await?;
+        Ok(u64::from(seconds) * 1000 + u64::from(micros) / 1000)
     }
 
     /// The reply to `INFO`, unless the server has not been used yet or withholds that.

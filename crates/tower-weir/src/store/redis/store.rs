@@ -218,7 +218,11 @@ impl RedisStore {
         if self.known_server_for(key).is_none() {
             self.discover().await?;
         }
-        self.known_server_for(key).map(Primary).ok_or_else(|| Failure::Rerouted.into_error())
+        self.known_primary_for(key).ok_or_else(|| Failure::Rerouted.into_error())
+    }
+
+    pub(crate) fn known_primary_for(&self, key: &Key) -> Option<Primary> {
+        self.known_server_for(key).map(Primary)
     }
 
     /// Finds the primaries, by a read that follows redirections.
@@ -238,7 +242,11 @@ impl RedisStore {
         if let Some(cluster) = self.cluster() {
             return cluster.owner(key);
         }
-        self.servers().pop()
+        match &self.topology {
+            Topology::Single(server) => Some(server.clone()),
+            #[allow(unreachable_patterns, reason = "the other topologies are features")]
+            _ => self.servers().pop(),
+        }
     }
 
     /// The primaries that are known so far.

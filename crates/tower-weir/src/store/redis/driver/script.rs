@@ -12,7 +12,7 @@ use crate::{
 };
 
 const ROW_SIZE: usize = 40;
-const STATEMENT_SIZE: usize = 40;
+const STATEMENT_SIZE: usize = 56;
 
 static SHA: LazyLock<String> = LazyLock::new(|| redis::Script::new(weir_lua::SCRIPT).get_hash().to_owned());
 
@@ -68,8 +68,10 @@ impl Argument {
             argument.add_quota(quota, || now.unwrap_or_else(|| clock.wall_ms()));
         }
         argument.first_statement = argument.next_offset();
-        for &Statement { instance, sequence, released, least, most } in statements {
-            argument.add_numbers([instance, sequence, released, least, most].map(|number| number as f64));
+        for &Statement { share, sequence, released, least, most, horizon, claimant } in statements {
+            argument
+                .add_numbers([share, sequence, released, least, most, horizon].map(|number| number as f64));
+            argument.add_numbers([claimant.map_or(-1.0, |id| id as f64)]);
         }
         let first_charge = argument.next_offset().to_le_bytes();
         argument.bytes[first_charge_at..][..4].copy_from_slice(&first_charge);

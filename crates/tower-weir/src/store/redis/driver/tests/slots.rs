@@ -12,7 +12,6 @@ use crate::{
     },
 };
 
-#[derive(Default)]
 pub(super) struct Slots {
     holding: Share,
     sequence: u64,
@@ -22,6 +21,13 @@ pub(super) struct Slots {
     held: u64,
     /// The share in Redis: its slots, and the sequence number and releases that it has seen.
     share: (u64, u64, u64),
+}
+
+impl Default for Slots {
+    fn default() -> Self {
+        let (sequence, acquires, statements, held, share) = Default::default();
+        Self { holding: Share::new(1, 0), sequence, acquires, statements, held, share }
+    }
 }
 
 impl Slots {
@@ -45,7 +51,7 @@ impl Slots {
 
     fn submit(&mut self, bench: &Bench, operation: Operation) -> Option<Reply> {
         self.sequence += 1;
-        let statement = Some(Box::new(self.holding.statement(1, self.sequence)));
+        let statement = Some(Box::new(self.holding.statement(self.sequence)));
         let charge = Charge::new(&Limit::new("slots", Quota::concurrent(u32::MAX)), &Key::global());
         bench.submit_charge(Charge { statement, ..charge }, operation).ok()
     }

@@ -1,0 +1,190 @@
+//! The steps of a [`Decision`] that wait for Redis.
+
+use std::sync::Arc;
+
+use futures_util::future::{Either, join_all};
+use smallvec::{SmallVec, smallvec};
+use tokio::time::{Instant, sleep_until};
+
+use super::{
+    decision::Decision,
+    pending::{self, Group, Pending, State, Turn},
+    policy,
+    report::Purpose,
+    second_look::SecondLook,
+    step::Groups,
+};
+use crate::{
+    algorithm::Reading,
+    limiter::{
+        account::Account,
+        engine::Engine,
+        outcome::{Denied, Receipt},
+        remote::Remote,
+        slots::{Reply, Slot},
+    },
+    model::{Charge, Limit},
+    store::{
+        Answer,
+        redis::{Caller, Failure},
+    },
+};
+
+/// The indices of the charges that would get a second look, each with its limit. That may have a block, which the try lacks.
+type Doubtful = SmallVec<[(usize, Limit); 1]>;
+
+impl Decision {
+    /// The decision on one charge that Redis has failed to decide. It needs Redis no more.
+    pub(crate) fn after(failure: Failure, engine: Arc<Engine>, charge: Charge) -> Self {
+        let pending = smallvec![Pending::new(charge, State::Waiting(Turn::Redis))];
+        let mut decision = Self { engine, pending, purpose: Purpose::Enforce, for_redis: Groups::new() };
+        decision.record_redis(&smallvec![0], Err(failure));
+        decision.take_local_steps();
+        decision
+    }
+
+    /// Asks Redis, if that is needed, and gives the result.
+    pub(crate) fn finish(self) -> impl Future<Output = Result<Receipt, Denied>> + Send {
+        // One script is all or none by itself, so the caller may drop the request while it waits for that. Slots need their
+        // answer, so that exactly what was granted is freed. Any other request must not be left half charged by a client
+        // that hangs up, and a part in memory is charged before the first poll.
+        let is_one_script = self.for_redis.first().is_none_or(|group| {
+            group.len() == self.counted().count() && !self.pending.iter().any(Pending::takes_slots)
+        });
+        if is_one_script {
+            return Either::Left(self.finish_one_script());
+        }
+        Either::Right(self.engine.outbox.clone().finish_if_dropped(self.finish_steps(None)))
+    }
+
+    async fn finish_one_script(mut self) -> Result<Receipt, Denied> {
+        let Some(remote) = self.engine.remote.clone().filter(|_| self.needs_redis()) else {
+            return self.conclude();
+        };
+        let deadline = remote.store.deadline();
+        self.take_redis_step(&remote, deadline, &mut None).await;
+        if !self.needs_redis() {
+            return self.conclude();
+        }
+        // Redis wants the charges apart.
+        self.engine.outbox.clone().finish_if_dropped(self.finish_steps(Some(deadline))).await
+    }
+
+    async fn finish_steps(mut self, deadline: Option<Instant>) -> Result<Receipt, Denied> {
+        let Some(remote) = self.engine.remote.clone() else { return self.conclude() };
+        let (mut deadline, mut look) = (deadline.unwrap_or_else(|| remote.store.deadline()), None);
+        while self.needs_redis() {
+            if self.take_redis_step(&remote, deadline, &mut look).await
+                && let Some(look) = &look
+            {
+                sleep_until(look.try_at).await;
+                // Running out of time here would turn a refusal into an admission by the failure policy.
+                deadline = remote.store.deadline();
+            }
+        }
+        self.conclude()
+    }
+
+    /// Says whether slots were refused that get a second `look`.
+    async fn take_redis_step(
+        &mut self,
+        remote: &Remote,
+        deadline: Instant,
+        look: &mut Option<SecondLook>,
+    ) -> bool {
+        let groups = std::mem::take(&mut self.for_redis);
+        let doubtful = self.ask_for_slots(&groups, look);
+        let results: SmallVec<[_; 1]> = match &groups[..] {
+            [only] => smallvec![self.in_redis(remote, only, deadline).await],
+            _ => join_all(groups.iter().map(|group| self.in_redis(remote, group, deadline))).await.into(),
+        };
+        for (index, limit) in &doubtful {
+            self.pending[*index].charge.limit = limit.clone();
+        }
+        for (group, result) in groups.iter().zip(results) {
+            self.record_redis(group, result);
+        }
+        let looks_again = look.as_mut().is_some_and(|look| self.look_again(&groups, &doubtful, look));
+        self.take_local_steps();
+        looks_again
+    }
+
+    fn ask_for_slots(&mut self, groups: &Groups, look: &mut Option<SecondLook>) -> Doubtful {
+        let (mut doubtful, slots) = (Doubtful::new(), &self.engine.slots);
+        for &index in groups.iter().flatten() {
+            let pending = &mut self.pending[index];
+            if !pending.takes_slots() {
+                continue;
+            }
+            let charge = &mut pending.charge;
+            pending.slot = Slot::ask(slots, charge);
+            if !charge.is_waiting
+                && slots.shares.as_ref().is_some_and(|shares| shares.may_refuse_wrongly(charge))
+                && !look.get_or_insert_with(|| SecondLook::new(Instant::now())).is_last
+            {
+                let lenient = charge.limit.without_block();
+                doubtful.push((index, std::mem::replace(&mut charge.limit, lenient)));
+            }
+        }
+        doubtful
+    }
+
+    /// Has the refused groups asked again, if nothing but `doubtful` slots stands in their way.
+    fn look_again(&mut self, groups: &Groups, doubtful: &Doubtful, look: &mut SecondLook) -> bool {
+        let Some(shares) = self.engine.slots.shares.clone() else { return false };
+        let refused = || self.pending.iter().enumerate().filter(|(_, pending)| pending.denies());
+        if look.is_last {
+            let slots = refused().filter(|(_, pending)| pending.takes_slots());
+            slots.for_each(|(_, pending)| shares.refused_for_certain(&pending.charge));
+            return false;
+        }
+        let is_worth_it = |(index, pending): (usize, &Pending)| {
+            let Reading { blocked, retry, .. } = pending.reading();
+            doubtful.iter().any(|(known, _)| *known == index)
+                && (blocked, pending.error.is_some()) == (0, false)
+                && retry != Reading::NEVER
+                // Only another try can start the block that this one went without.
+                && (pending.charge.limit.block_ms() > 0 || shares.may_refuse_wrongly(&pending.charge))
+        };
+        if refused().next().is_none() || !refused().all(is_worth_it) {
+            return false;
+        }
+        look.plan(Instant::now());
+        for group in groups {
+            if group.iter().any(|&index| self.pending[index].denies()) {
+                self.set_turn(group, Turn::Redis);
+            }
+        }
+        true
+    }
+
+    async fn in_redis(&self, remote: &Remote, group: &Group, deadline: Instant) -> Result<Answer, Failure> {
+        let caller = if self.purpose == Purpose::Shadow { Caller::Background } else { Caller::Request };
+        remote.charge(pending::charges(&self.pending, group), deadline, caller).await
+    }
+
+    fn record_redis(&mut self, group: &Group, result: Result<Answer, Failure>) {
+        let reply = match &result {
+            Ok(answer) if answer.admitted => Reply::Done,
+            Ok(_) => Reply::Refused,
+            Err(failure) if failure.may_have_run() => Reply::MayHaveRun,
+            Err(_) => Reply::NotRun,
+        };
+        for &index in group {
+            let Pending { charge, slot, .. } = &mut self.pending[index];
+            (charge.statement, *slot) = (None, slot.take().and_then(|slot| slot.answered(reply)));
+        }
+        match result {
+            Ok(answer) => pending::record(&mut self.pending, group, &answer, &Account::Redis),
+            Err(Failure::Split) if group.len() > 1 => self.set_turn(group, Turn::RedisAlone),
+            Err(failure) => {
+                let error = failure.into_error();
+                self.engine.problems.store_error(&error);
+                for &index in group {
+                    self.pending[index].is_in_doubt = reply == Reply::MayHaveRun;
+                    policy::apply(&self.engine, &mut self.pending[index], error.clone(), self.purpose);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Makes requests, and tells the judges what each caller was told.
+
+use tower_weir::{Allowed, Charge, Denied};
+use weir_tests::{Fault, PATIENCE, ms};
+
+use super::{
+    judge::Verdict,
+    run::{Fleet, Open},
+    schedule::{Kind, SLOTS},
+};
+
+impl Fleet {
+    pub async fn ask(&self, at: usize, key: usize, kinds: &[Kind], cost: u64) -> Result<Allowed, Denied> {
+        let charges = kinds.iter().map(|kind| self.limits.of(*kind, key));
+        self.instances[at]
+            .limiter
+            .check_all(charges.map(|(limit, key)| Charge::new(&limit, &key).cost(cost)))
+            .await
+    }
+
+    pub fn told(
+        &mut self,
+        at: usize,
+        key: usize,
+        kinds: &[Kind],
+        cost: u64,
+        told: Result<Allowed, Denied>,
+    ) -> Verdict {
+        let (now, usages) = (
+            self.clock.now(),
+            told.as_ref().map_or_else(
+                |denied| Vec::from_iter(denied.usages().cloned()),
+                |allowed| Vec::from_iter(allowed.usages().cloned()),
+            ),
+        );
+        let error = told.as_ref().ok().and_then(Allowed::store_error);
+        let in_doubt = told.as_ref().map_or_else(Denied::is_in_doubt, Allowed::is_in_doubt);
+        let shown = Vec::from_iter(usages.iter().map(|usage| {
+            format!(
+                "{} {:?} {}/{} {:?}",
+                usage.limit().name(),
+                usage.decided_by(),
+                usage.used(),
+                usage.limit().quota().burst(),
+                usage.blocked_for()
+            )
+        }));
+        self.log.push((
+            Some(key),
+            format!(
+                "  at {at}: {} {shown:?} in doubt: {in_doubt}",
+                if told.is_ok() { "admitted" } else { "denied" }
+            ),
+        ));
+
+        let instance = &self.instances[at];
+        if error.is_some()
+            && matches!(instance.fault, Fault::Down | Fault::Cut | Fault::Freeze)
+            && instance.limiter.health().is_ok()
+        {
+            return Err("rule 6: Redis did not count a request, and health is ok".to_owned());
+        }
+        if told.as_ref().is_err_and(|denied| denied.store_error().is_some()) {
+            return Err("rule 2: a request was refused as unavailable".to_owned());
+        }
+        if kinds.contains(&Kind::Slots) {
+            self.judged = (Kind::Slots, key);
+            self.flights[key].told(at, &told, self.is_calm)?;
+        }
+        for kind in judged(kinds) {
+            let usage =
+                usages.iter().find(|usage| usage.limit().name().eq_ignore_ascii_case(&format!("{kind:?}")));
+            let judge = self.judge(kind, key);
+            match (&told, usage) {
+                (Ok(_), None) => return Err("rule 1: a request passed without being counted".to_owned()),
+                (Ok(allowed), Some(usage)) => {
+                    let (fate, resets) = (judge.admitted(at, usage, in_doubt, now)?, judge.resets);
+                    if in_doubt {
+                        judge.may_have_blocked(at, now);
+                    }
+                    self.open.extend((kind == Kind::Month).then(|| Open {
+                        at,
+                        key,
+                        cost,
+                        reservation: allowed.reservation("month"),
+                        fate,
+                        resets,
+                    }));
+                }
+                (Err(_), usage) => {
+                    usage.map_or(Ok(()), |usage| judge.denied(at, usage, now))?;
+                    if in_doubt {
+                        judge.may_have_charged(at, cost, now);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn wait_for_all_slots(&mut self, at: usize, key: usize) -> Verdict {
+        if !self.flights[key].is_exact()
+            || self.instances.iter().any(|instance| instance.fault != Fault::None)
+        {
+            return Ok(());
+        }
+        let ((limit, id), limiter) = (self.limits.of(Kind::Slots, key), self.instances[at].limiter.clone());
+        let wait = limiter.until_all_ready([Charge::new(&limit, &id).cost(SLOTS)]);
+        let end = async {
+            tokio::time::sleep(ms(5)).await;
+            self.flights[key].end_all();
+        };
+        let (told, ()) = tokio::join!(tokio::time::timeout(PATIENCE, wait), end);
+        self.told(at, key, &[Kind::Slots], SLOTS, told.map_err(|_| "rule 5: a waiter never got its turn")?)?;
+        // A try that timed out may have left a place in the line, which lasts this long.
+        self.clock.advance(ms(300));
+        Ok(())
+    }
+}
+
+pub fn judged(kinds: &[Kind]) -> impl Iterator<Item = Kind> {
+    kinds.iter().copied().filter(|kind| *kind != Kind::Slots)
+}
