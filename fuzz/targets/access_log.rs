@@ -3,10 +3,10 @@
 // The gateway is a program and no library, so this builds its readers from their source, and uses only a part of each.
 #![allow(dead_code)]
 
-#[path = "../../crates/weir-gateway/src/commands/replay/combined.rs"]
-mod combined;
 #[path = "../../crates/weir-gateway/src/commands/replay/collector.rs"]
 mod collector;
+#[path = "../../crates/weir-gateway/src/commands/replay/combined.rs"]
+mod combined;
 #[path = "../../crates/weir-gateway/src/commands/replay/envoy.rs"]
 mod envoy;
 #[path = "../../crates/weir-gateway/src/commands/replay/json.rs"]
