@@ -92,10 +92,12 @@ local function decide(offset, most)
     elseif operation == CHARGE and quota.block > 0 and blocked <= at and cost <= capacity and capacity > 0
       and used + cost > capacity then
       blocked, changed = at + quota.block, true
-    elseif operation == CHARGE and meter.claim and blocked <= at and available < cost and cost <= capacity then
+    elseif operation == CHARGE and meter.claim and blocked <= at and cost <= capacity then
+      changed = meter.claim(cost, available >= cost)
       -- What is left to others shows as used.
-      used, changed = math.max(used, capacity - cost + 1), meter.claim(cost)
+      if available < cost then used = math.max(used, capacity - cost + 1) end
     end
+    changed = changed or operation == CHARGE and meter.is_mended and meter.is_mended()
     if changed and quota.most then
       -- The whole debt is stored, and the answer shows it as the next reader will see it.
       raws[index], lifetimes[index] = meter.dump(blocked > at and blocked - at or 0)

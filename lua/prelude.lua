@@ -27,7 +27,9 @@
 --   wait(target)          -> how long until the units used, now above `target`, are down to it
 --   take(units)           -> units used, the mark that a refund needs, the delay
 --   refund(units, mark)   -> units used
---   claim(units)          -> whether a refused request has got a place in line; only slots have this
+--   claim(units, has room)
+--                         -> whether a refused request's place in line has changed; only slots have this
+--   is_mended()           -> whether `open` has changed the state, so that even a refusal must store it
 --   dump(block left)      -> the string to store, if it is one, and its expiry
 
 local HEADER, QUOTA, PART, ROW = '<ddI4', '<BBddddd', '<BBHI4Hdd', '<ddddd'
@@ -51,7 +53,7 @@ local LOG_HEAD, WHOLE_LOG = '<BI6I5I6I5', '<BI6I5I6c0I5I6'
 -- what it holds, and when that expires.
 local SLOTS_HEADER, SLOTS_HEADER_SIZE, SHARE, SHARE_SIZE = '<BI6I5', 12, '<I6I6I6I6I6', 30
 local ONE_SHARE = '<BI6I5I6I6I6I6I6'
--- A key with slots taken stays this much longer than its shares, as an outage may keep their holders from renewing them.
+-- A key with slots taken stays this much longer than its shares, as an outage may keep them from being renewed.
 local SLOTS_KEPT = 86400000
 
 -- The mark for a refund of whatever was charged last.
@@ -71,7 +73,8 @@ local format, sub = string.format, string.sub
 local KEYS, batch = KEYS, ARGV[1]
 -- `cursor` is where the request at hand starts.
 local now, least_expiry, cursor = read(HEADER, batch)
-if now < 0 then
+local is_by_redis = now < 0
+if is_by_redis then
   local time = call('TIME')
   local micros = time[2] + 0
   now = time[1] * 1000 + (micros - micros % 1000) / 1000

@@ -1,15 +1,16 @@
 -- Requests in flight. Each instance has a share, which it keeps right and alive with its statements.
 --
--- An instance whose waiter is refused leaves a claim, and later comers must leave room for it. A claim is stored as a share
--- that holds nothing, with CLAIM and its cost in place of the sequence number. The oldest is stored first.
+-- An instance whose waiter is refused leaves a claim, and later comers must leave room for it. A claim is stored as a
+-- share that holds nothing, with CLAIM and its cost in place of the sequence number. The oldest is stored first.
 local function slots()
   local RETRY, CLAIM_TIMEOUT, CLAIM, CLOSING = 1000, 300, 2 ^ 47, 2 ^ 48 - 1
-  local at, timeout, id, sequence, released, held, claimant
+  local at, step_back, timeout, id, sequence, released, held, claimant
   -- The other live shares and claims as they are stored, their sum, when the last expires, and where our claim stands.
   local shares, others, latest, place
 
   local function open(raw, quota, _, statement)
-    local written, block, ahead, horizon, new_sequence, new_released, least, most = 0, 0, 0, math.huge, nil, nil, nil, nil
+    local written, block, ahead, horizon = 0, 0, 0, math.huge
+    local new_sequence, new_released, least, most
     timeout, id, sequence, released, held, shares, others, latest, place = quota.period, nil, -1, nil, 0, {}, 0, 0, nil
     if statement > 0 then
       id, new_sequence, new_released, least, most, horizon, claimant = read(STATEMENT, batch, statement)
@@ -20,22 +21,33 @@ local function slots()
       magic, written, block = read(SLOTS_HEADER, raw)
       if magic ~= MAGIC then error(FOREIGN, 0) end
     end
+    -- When Redis's clock steps back, every expiry goes back with it. The instances' own clocks only differ.
+    step_back = is_by_redis and written > now and written - now or 0
+    written = written - step_back
     at = now > written and now or written
     if horizon > at then horizon = at end
 
     for offset = SLOTS_HEADER_SIZE + 1, raw and #raw or 0, SHARE_SIZE do
       local owner, its_sequence, its_released, its_held, expires = read(SHARE, raw, offset)
+      local share = sub(raw, offset, offset + SHARE_SIZE - 1)
       local is_claim = its_sequence >= CLAIM and its_sequence < CLOSING
+      if step_back > 0 then
+        expires = math.max(expires - step_back, 0)
+        share = pack(SHARE, owner, its_sequence, its_released, its_held, expires)
+      end
       if owner == id then
         sequence, released, held = its_sequence, its_released, its_held
       elseif expires > (is_claim and at or horizon) then
-        shares[#shares + 1] = sub(raw, offset, offset + SHARE_SIZE - 1)
+        shares[#shares + 1] = share
         others, latest = others + its_held, math.max(latest, expires)
         if is_claim and id and owner == claimant then
           place = #shares
         elseif is_claim and id and not place then
           ahead = ahead + its_sequence - CLAIM
         end
+      elseif not id then
+        -- Only a statement knows of outages, in which a live share can expire.
+        shares[#shares + 1] = share
       end
     end
     if id and new_sequence > sequence then
@@ -57,8 +69,10 @@ local function slots()
     return others + held, 0, 0
   end
 
-  local function claim(units)
+  local function claim(units, has_room)
     if not id or claimant < 0 then return false end
+    -- Two waiters that were each first in one of two lines would hold each other up for good.
+    if has_room then return place and table.remove(shares, place) end
     shares[place or #shares + 1] = pack(SHARE, claimant, CLAIM + units, 0, 0, at + CLAIM_TIMEOUT)
     return true
   end
@@ -73,6 +87,10 @@ local function slots()
     return pack(SLOTS_HEADER, MAGIC, at, block) .. table.concat(shares), expiry(at, idle, block)
   end
 
-  return { open = open, wait = wait, take = take, claim = claim, dump = dump }
+  local function is_mended()
+    return step_back > 0
+  end
+
+  return { open = open, wait = wait, take = take, claim = claim, is_mended = is_mended, dump = dump }
 end
 

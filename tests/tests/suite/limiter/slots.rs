@@ -249,3 +249,41 @@ async fn an_instance_of_version_1_shares_slots_with_new_ones() {
     waiter.flush().await;
     assert_eq!(old(Released::Charge, 4, 1, 0), Ok(1));
 }
+
+#[tokio::test]
+async fn a_dead_instances_slots_are_freed_after_the_clock_of_redis_steps_back() {
+    let redis = Redis::start();
+    let limit = Limit::new("streams", Quota::concurrent(1)).slot_timeout(ms(200)).unwrap();
+    let ahead = redis.get::<(u64, u64)>("TIME").0 * 1000 + 3_600_000;
+    // Its clock stands still, so it never renews.
+    let _held =
+        redis.limiter_at(&tower_weir::ManualClock::new(ms(ahead))).acquire(&limit, &key()).await.unwrap();
+    let limiter = redis.limiter();
+    assert!(limiter.acquire(&limit, &key()).await.is_err());
+    until("the slot is free", async || limiter.acquire(&limit, &key()).await.is_ok()).await;
+}
+
+#[tokio::test]
+async fn waiters_that_are_first_in_different_lines_do_not_hold_each_other_up() {
+    let (redis, clock) = (Redis::start(), clock());
+    let [holder, one, other] = [(); 3].map(|()| redis.limiter_at(&clock));
+    let limits = ["a", "b"].map(|name| Limit::new(name, Quota::concurrent(1)));
+    let wait = |limiter: Limiter| {
+        let charges = limits.each_ref().map(|limit| Charge::new(limit, &key()));
+        tokio::spawn(async move { drop(limiter.until_all_ready(charges).await.unwrap()) })
+    };
+    let has_entries = async |name: &str, entries: u64| {
+        let command = format!("STRLEN rl:v1:{{id:alice}}:{name}:cc");
+        until("the claim is stored", async || redis.get::<u64>(&command) >= 12 + 30 * entries).await;
+    };
+    let first = holder.acquire(&limits[0], &key()).await.unwrap();
+    let early = wait(one);
+    has_entries("a", 3).await;
+    let second = holder.acquire(&limits[1], &key()).await.unwrap();
+    let late = wait(other);
+    has_entries("b", 5).await;
+    // The clock stands still, so no claim ends by itself.
+    drop((first, second));
+    let both = tokio::time::timeout(weir_tests::PATIENCE, async { tokio::join!(early, late) }).await.unwrap();
+    assert!(both.0.is_ok() && both.1.is_ok());
+}

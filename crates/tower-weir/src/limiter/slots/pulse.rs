@@ -74,7 +74,10 @@ impl Pulse {
         let Some(last) = self.last else { return self.began_in_a_gap.then_some(0) };
         let live = last.live_since(now);
         let recent = self.gaps.iter().rev().take_while(|(end, _)| last.live_time + live < end + grace);
-        Some(recent.fold(last.redis_time + live, |time, (_, gap)| time.saturating_sub(*gap)))
+        let gaps: u64 = recent.map(|(_, gap)| gap).sum();
+        // The start of a gap counts as live time, and that may be more than a short timeout had left.
+        let margin = if gaps > 0 || live == LATE_MS { LATE_MS.saturating_sub(timeout / 3) } else { 0 };
+        Some((last.redis_time + live).saturating_sub(gaps + margin))
     }
 }
 

@@ -103,7 +103,9 @@ impl Waiting<'_> {
     fn tries(&self) -> Charges {
         let one = |charge: &Charge| Charge {
             limit: charge.limit.without_block(),
-            is_waiting: self.deadline(charge).is_none_or(|deadline| Instant::now() < deadline),
+            // The last try has no time left, and still needs the place that the earlier ones took.
+            is_waiting: self.waiter.stands_in(charge)
+                || self.deadline(charge).is_none_or(|deadline| Instant::now() < deadline),
             ..charge.clone()
         };
         self.charges.iter().map(one).collect()
