@@ -8,7 +8,7 @@ local NEW_METER = {
   [3] = fixed_window,
   [4] = function() return bucket(false) end,
   [5] = function() return bucket(true) end,
-  [6] = fixed_window,
+  [6] = bill,
   [7] = slots,
 }
 
@@ -18,7 +18,7 @@ local function quota_at(offset)
     local algorithm, position, limit, period, capacity, block, most, after = read(QUOTA, batch, offset)
     quotas[offset] = {
       algorithm = algorithm, position = position, limit = limit, period = period, capacity = capacity, block = block,
-      most = most > 0 and most, edges = algorithm == 6 and { read(EDGES, batch, after) },
+      most = most > 0 and most, terms = algorithm == 6 and { read(TERMS, batch, after) },
     }
   end
   return quotas[offset]
@@ -56,9 +56,10 @@ end
 local function decide(offset, most)
   local operation, last, index, which, count, cost, mark, after = read(PART, batch, offset)
   local quota, raw = quota_at(which), raws[index]
-  local meter, capacity = meter_for(quota), quota.capacity
+  local meter = meter_for(quota)
   if not (raw or meter.listed or all_free or call('EXISTS', KEYS[index]) == 0) then error(FOREIGN, 0) end
-  local at, blocked, used, exists, ahead = meter.open(raw, quota, KEYS[index], mark)
+  local at, blocked, used, exists, ahead, capacity = meter.open(raw, quota, KEYS[index], mark)
+  capacity = capacity or quota.capacity
 
   if quota.most and used > quota.most then used = quota.most end
   local available, fits, changed = capacity - used - (ahead or 0), most or count, false
@@ -75,16 +76,23 @@ local function decide(offset, most)
     for _ = 1, fits, run do
       if changed then used, mark, delay = meter.take(cost * run) end
       row_count = row_count + 1
-      rows[row_count] = pack(ROW, run, capacity - used, used > 0 and at - now + meter.wait(used - 1) or 0, delay, mark)
+      rows[row_count] = meter.row and meter.row(run, 0)
+        or pack(ROW, run, capacity - used, used > 0 and at - now + meter.wait(used - 1) or 0, delay, mark)
     end
   end
   if fits < count then
     local before = operation == FORCE and used
     if before then
       -- Late units must not land in the window after their own.
-      if mark == 0 or at < mark then used, changed = meter.take(math.min(cost * count, MAX_USED)), true end
+      changed = quota.algorithm ~= 3 or mark == 0 or at < mark
+      if changed then used = meter.take(math.min(cost * count, MAX_USED)) end
     elseif operation == BLOCK then
       blocked, changed = math.max(blocked, at + cost), true
+    elseif operation == UNBLOCK and blocked > at then
+      blocked, changed = 0, true
+    elseif operation == RESTART and exists then
+      meter.restart()
+      blocked, changed = 0, true
     elseif operation == RESTATE then
       changed = true
     elseif operation == REFUND and exists then
@@ -98,13 +106,14 @@ local function decide(offset, most)
       if available < cost then used = math.max(used, capacity - cost + 1) end
     end
     changed = changed or operation == CHARGE and meter.is_mended and meter.is_mended()
-    if changed and quota.most then
+    if changed and quota.most and not meter.row then
       -- The whole debt is stored, and the answer shows it as the next reader will see it.
       raws[index], lifetimes[index] = meter.dump(blocked > at and blocked - at or 0)
       used, changed = math.min((select(3, meter.open(raws[index], quota, KEYS[index]))), quota.most), false
     end
     row_count = row_count + 1
-    rows[row_count] = report(meter, capacity, cost, at, blocked, used, before)
+    rows[row_count] = meter.row and meter.row(0, blocked > at and blocked - now or 0, operation)
+      or report(meter, capacity, cost, at, blocked, used, before)
   end
   if changed then raws[index], lifetimes[index] = meter.dump(blocked > at and blocked - at or 0) end
   return fits, after
@@ -133,7 +142,14 @@ while true do
 end
 
 for index = 1, #KEYS do
-  if lifetimes[index] then call('SET', KEYS[index], raws[index], 'PX', lifetimes[index]) end
+  local lifetime = lifetimes[index]
+  if lifetime == FOREVER then
+    call('SET', KEYS[index], raws[index])
+  elseif lifetime == AS_IT_IS then
+    call('SET', KEYS[index], raws[index], AS_IT_IS)
+  elseif lifetime then
+    call('SET', KEYS[index], raws[index], 'PX', lifetime)
+  end
 end
 local answer = table.concat(rows, '', 1, row_count)
 return last_problem and { answer, last_problem } or answer

@@ -1,7 +1,6 @@
--- fixed-window, and the windows that follow a bill. Beyond the edges that came with the quota,
--- windows of the same length go on.
+-- fixed-window.
 local function fixed_window()
-  local at, start, ends, spare, count
+  local at, start, ends, count
 
   local function open(raw, quota)
     local written, block = 0, 0
@@ -12,15 +11,8 @@ local function fixed_window()
       if magic ~= MAGIC or stop <= #raw then error(FOREIGN, 0) end
     end
     at = now > written and now or written
-    local edges, edge, length = quota.edges, 0, quota.period
-    if edges then
-      local index = at < edges[2] and 1 or at < edges[3] and 2 or 3
-      edge, length = edges[index], edges[index + 1] - edges[index]
-    end
-    start = at - (at - edge) % length
-    -- A bill's end can be moved later, and then its count is needed again.
-    ends, spare = start + length, edges and length or 0
-    if start < 0 then start = 0 end
+    start = at - at % quota.period
+    ends = start + quota.period
     if start > written then count = 0 end
     return at, written + block, count, raw
   end
@@ -41,7 +33,7 @@ local function fixed_window()
   end
 
   local function dump(block)
-    return pack(WINDOW, MAGIC, at, block, count), expiry(at, count > 0 and ends + spare - at or 0, block)
+    return pack(WINDOW, MAGIC, at, block, count), expiry(at, count > 0 and ends - at or 0, block)
   end
 
   return { open = open, wait = wait, take = take, refund = refund, dump = dump }

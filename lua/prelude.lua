@@ -1,41 +1,47 @@
 -- Decides a batch of requests, in order, at one instant.
 --
--- KEYS     every counter that the batch touches, once each
--- ARGV[1]  HEADER: the time in ms (negative: ask Redis), the least expiry to set, and the offset of
---          the first PART
+-- KEYS     every counter that the batch touches, once each, and then the keys that its bills had in format 1
+-- ARGV[1]  HEADER: the time in ms (negative: ask Redis), the least expiry to set, the offset of
+--          the first PART, and how many of KEYS are counters
 --          QUOTA records: algorithm, position in its request, limit, period, capacity, block time,
---          and the most units that count as used (0: all do)
---          Four EDGES follow the quota of a window that follows a bill. For slots, the period is their timeout.
---          STATEMENT records of slots, as `share.rs` describes them
+--          and the most units that count as used (0: all do). For slots, the period is their timeout.
+--          TERMS follow a bill's: the edges of three windows, its credits, the least of them that are
+--          spent, and the number of its tag in format 1. Its capacity is the limit and the overage.
+--          Details: STATEMENT records of slots, as `share.rs` describes them, and MADE records of
+--          bills: which of the old keys is theirs (0: none), when the first and the last unit were
+--          used (negative: now), the start and the end of their window, and the credits to give back
 --          PART records, one per limit of a request: operation, 1 if this is the request's last
 --          part, index in KEYS, offset of the quota, how many equal requests, cost, mark
---          For slots, the mark is the offset of the statement, or 0. For a forced charge, it is the time
---          from which that is too late to count, or 0.
+--          For slots and bills, the mark is the offset of the details, or 0. For a forced charge of a
+--          fixed window, it is the time from which that is too late to count, or 0.
 --
 -- Result   ROW records or, if a request failed, { ROW records, the last error }
 --          Each request has rows for its last part, then for the one before, and so on:
 --            admitted  n > 0, remaining, reset, delay, mark     as the last of n requests saw them
 --            the rest  0, used, reset, retry, block left       retry: 0 fits, -1 never can
 --            forced    0, used, reset, used before, block left
+--            BILL_ROW  n or 0, used, window left, time, block left, credits spent, and the two before
 --          or a single row that starts with -1, if one of its keys is not ours.
 --
 -- An algorithm makes a meter: these functions, around the state of the counter that it opened
 -- last. That state is in upvalues, as a table for each key would double Redis's work. Times are ms.
 --   open(raw, quota, key, mark)
 --                         -> the counter's time, when its block ends, units used, whether it exists,
---                            and any units that this request must leave to others
+--                            any units that this request must leave to others, and any other capacity
 --   wait(target)          -> how long until the units used, now above `target`, are down to it
 --   take(units)           -> units used, the mark that a refund needs, the delay
 --   refund(units, mark)   -> units used
 --   claim(units, has room)
 --                         -> whether a refused request's place in line has changed; only slots have this
 --   is_mended()           -> whether `open` has changed the state, so that even a refusal must store it
+--   row(n, block left, operation)
+--                         -> a row of its own kind
 --   dump(block left)      -> the string to store, if it is one, and its expiry
 
-local HEADER, QUOTA, PART, ROW = '<ddI4', '<BBddddd', '<BBHI4Hdd', '<ddddd'
+local HEADER, QUOTA, PART, ROW = '<ddI4H', '<BBddddd', '<BBHI4Hdd', '<ddddd'
 local PART_SIZE = 26
-local EDGES, STATEMENT = '<dddd', '<ddddddd'
-local CHARGE, FORCE, REFUND, RESTATE, BLOCK = 0, 2, 3, 4, 5 -- and 1, which only peeks
+local TERMS, STATEMENT, MADE, BILL_ROW = '<ddddddd', '<ddddddd', '<dddddd', '<dddddddd'
+local CHARGE, FORCE, REFUND, RESTATE, BLOCK, UNBLOCK, RESTART, SPENT = 0, 2, 3, 4, 5, 6, 7, 8 -- and 1, which only peeks
 
 -- Every stored state opens with MAGIC, the time of its last write, and the block left then.
 local MAGIC = 0xF7
@@ -56,8 +62,20 @@ local ONE_SHARE = '<BI6I5I6I6I6I6I6'
 -- A key with slots taken stays this much longer than its shares, as an outage may keep them from being renewed.
 local SLOTS_KEPT = 86400000
 
+-- Or, for a bill: how many looks follow, the credits spent, until when it is kept, the units since its first pin,
+-- and four pins. Then come the looks at keys of format 1, and the spells of its history: when the first unit was
+-- used, modulo 2^40, how much later the last one was, and the units. RESET is added to those from before a reset.
+local BILL, BILL_SIZE, SPELL, SPELL_SIZE, RESET = '<BI6I5BI6I6I6I6I6I6I6', 55, '<I5I4I6', 15, 2 ^ 47
+-- A bill's header, any spells, and its last spell.
+local WHOLE_BILL = '<BI6I5BI6I6I6I6I6I6I6c0I5I4I6'
+-- Old spells are merged when there are more than this.
+local MOST_SPELLS = 80
+
 -- The mark for a refund of whatever was charged last.
 local LATEST = 2 ^ 53
+
+-- These stand for an expiry.
+local FOREVER, AS_IT_IS = true, 'KEEPTTL'
 
 local FOREIGN = 'the key holds something other than a limiter state'
 
@@ -72,7 +90,7 @@ local format, sub = string.format, string.sub
 
 local KEYS, batch = KEYS, ARGV[1]
 -- `cursor` is where the request at hand starts.
-local now, least_expiry, cursor = read(HEADER, batch)
+local now, least_expiry, cursor, counters = read(HEADER, batch)
 local is_by_redis = now < 0
 if is_by_redis then
   local time = call('TIME')
@@ -85,10 +103,10 @@ local raws = call('MGET', unpack(KEYS))
 
 -- MGET reports a key of another type as missing. One EXISTS usually clears the whole batch.
 local strings = 0
-for index = 1, #KEYS do
+for index = 1, counters do
   if raws[index] then strings = strings + 1 end
 end
-local all_free = strings == #KEYS or call('EXISTS', unpack(KEYS)) == strings
+local all_free = strings == counters or call('EXISTS', unpack(KEYS, 1, counters)) == strings
 
 -- The rows so far, each changed key's expiry, and expiries as text: formatting is slow, so they are
 -- rounded until most keys of a batch share one. A lone part usually needs none of these tables.

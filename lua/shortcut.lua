@@ -4,14 +4,15 @@
 -- It is one loop with no functions, because Redis runs this whole text for every call, and making
 -- the meters would double the cost of a lone request.
 do
-  local offset, quota_at, algorithm, limit, period, capacity, most = cursor, nil, nil, nil, nil, nil, nil
+  local offset = cursor
+  local quota_at, algorithm, limit, period, capacity, most, terms_at
   -- The request's earlier parts, which count only if its last is admitted too.
   local staged
   while offset < #batch do
     local operation, last, index, which, count, cost, mark, _
     operation, last, index, which, count, cost, mark, offset = read(PART, batch, offset)
     if which ~= quota_at then
-      quota_at, algorithm, _, limit, period, capacity, _, most = which, read(QUOTA, batch, which)
+      quota_at, algorithm, _, limit, period, capacity, _, most, terms_at = which, read(QUOTA, batch, which)
     end
     local raw, units = raws[index], cost * count
     if (operation ~= CHARGE or units == 0) and operation ~= RESTATE then break end
@@ -78,17 +79,42 @@ do
       end
       state, idle = pack(ONE_SHARE, MAGIC, now, 0, id, sequence, released, held, now + period), period
       if held > 0 then idle = idle + SLOTS_KEPT end
+    elseif algorithm == 6 then -- a bill that has a history, no key of format 1, and no need of credits
+      local size, old = raw and #raw - BILL_SIZE or 0, read('<d', batch, mark)
+      if size <= 0 or size % SPELL_SIZE ~= 0 or old > 0 and raws[counters + old] then break end
+      local _, start, ends, _, credits, least_spent = read(TERMS, batch, terms_at)
+      local magic, written, block, looks, spent, kept, had, pin, second, third, fourth = read(BILL, raw)
+      if magic ~= MAGIC or written + block > now or looks > 0 or pin ~= start or now < start or now >= ends then
+        break
+      end
+      local used, to = had + units, #raw - SPELL_SIZE
+      if used > (spent < credits and limit or capacity) or used > MAX_USED or spent < least_spent then break end
+      local first, _, sum = read(SPELL, raw, to + 1)
+      first = written - (written - first) % 2 ^ 40
+      if first < now - now % 60000 or first < start then
+        if size >= MOST_SPELLS * SPELL_SIZE then break end
+        first, sum, to = now, 0, #raw
+      elseif sum >= RESET or second > first or third > first or fourth > first then
+        break
+      end
+      if kept < ends + ends - start then kept = ends + ends - start end
+      state = pack(WHOLE_BILL, MAGIC, now, 0, 0, spent, kept, used, pin, second, third, fourth,
+        sub(raw, BILL_SIZE + 1, to), first, now - first, sum + units)
+      idle, row = spent == 0 and kept - now, pack(BILL_ROW, count, used, ends - now, now, 0, spent, had, spent)
     else
       break
     end
 
-    local time = idle + 1000 - idle % 500
-    local lifetime = expiries and expiries[time] or format('%d', time < least_expiry and least_expiry or time)
+    local lifetime = FOREVER
+    if idle then
+      local time = idle + 1000 - idle % 500
+      lifetime = expiries and expiries[time] or format('%d', time < least_expiry and least_expiry or time)
+      if expiries then expiries[time] = lifetime end
+    end
     if is_lone then
-      call('SET', KEYS[1], state, 'PX', lifetime)
+      if idle then call('SET', KEYS[1], state, 'PX', lifetime) else call('SET', KEYS[1], state) end
       return row
     end
-    expiries[time] = lifetime
     if last == 0 then
       staged = { index, state, lifetime, row, staged }
     else
@@ -104,7 +130,10 @@ do
 end
 
 if cursor > #batch then
-  for index = 1, #KEYS do call('SET', KEYS[index], raws[index], 'PX', lifetimes[index]) end
+  for index = 1, counters do
+    local key, lifetime = KEYS[index], lifetimes[index]
+    if lifetime == FOREVER then call('SET', key, raws[index]) else call('SET', key, raws[index], 'PX', lifetime) end
+  end
   return table.concat(rows)
 end
 if is_lone then rows, lifetimes, expiries = {}, {}, {} end

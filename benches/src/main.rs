@@ -1,5 +1,6 @@
 //! Load benchmarks. Each starts its own servers on loopback, and prints Markdown.
 
+mod bills;
 mod cluster;
 mod commands;
 mod compare;
@@ -50,6 +51,8 @@ enum Benchmark {
     Cluster,
     /// Leases, with Redis 20 ms away
     Leases,
+    /// What a bill's history costs Redis
+    Bills,
     /// What taking, freeing and renewing slots costs Redis
     Slots,
     /// Slots between instances at several distances, waiters, and a stall
@@ -85,6 +88,7 @@ async fn main() {
         Benchmark::Faults => faults::run().await,
         Benchmark::Cluster => cluster::run().await,
         Benchmark::Leases => leases::run().await,
+        Benchmark::Bills => bills::run().await,
         Benchmark::Slots => slots::run().await,
         Benchmark::Turns => turns::run().await,
         Benchmark::Throttle => throttle::run(),

@@ -1,11 +1,6 @@
 //! What only the gateway needs. It is released together with this crate, so any of this may change in any version.
 
-use std::{
-    collections::HashMap,
-    fmt::Display,
-    net::IpAddr,
-    time::{Duration, SystemTime},
-};
+use std::{collections::HashMap, fmt::Display, net::IpAddr, time::Duration};
 
 use http::HeaderName;
 
@@ -17,11 +12,8 @@ use crate::{
     config::{Config, StoreReport},
     extract::{ClientIp, KNOWN_HEADERS},
     layer::RateLimitLayer,
-    limiter::Limiter,
-    model::{
-        Algorithm, ChangeError, ConfigError, Diagnostic, Key, LATEST_MS, Level, Limit, Place, Quota,
-        StoreError, words,
-    },
+    limiter::{Clear, Limiter},
+    model::{ChangeError, ConfigError, Diagnostic, Key, Level, Limit, Place, Quota, StoreError, words},
     observe::Reason,
     rules::Rules,
     tools::scan::Scan,
@@ -151,11 +143,19 @@ pub fn is_long_window(quota: Quota) -> bool {
     quota.is_long_window()
 }
 
-/// For a fixed window or a billing period, when the one that holds this `time` ends.
-pub fn window_end(quota: Quota, time: SystemTime) -> Option<SystemTime> {
-    let at = time.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_millis().min(LATEST_MS.into()) as u64;
-    (quota.algorithm() == Algorithm::FixedWindow)
-        .then(|| SystemTime::UNIX_EPOCH + Duration::from_millis(quota.window(at).end))
+/// Whether the quota is a billing period, and so has a history.
+pub fn follows_a_bill(quota: Quota) -> bool {
+    quota.follows_a_bill()
+}
+
+/// What would still be admitted, overage included.
+pub fn available(usage: &crate::Usage) -> u64 {
+    usage.available()
+}
+
+/// As [`Limiter::reset`], but a bill's history goes too, and with it the key's name.
+pub async fn erase(limiter: &Limiter, limit: &Limit, key: &Key) -> Result<(), StoreError> {
+    limiter.clear(crate::Charge::new(limit, key), Clear::Everything).await
 }
 
 /// A diagnostic of the gateway's own. `line` is a file and a line, such as `weir.toml:7`.

@@ -59,7 +59,8 @@ macro_rules! as_word {
 
 as_word!(Algorithm, FailurePolicy, HeaderStyle, MissingKey, Mode);
 
-/// What a client may see of its own usage, so without the key. `remaining` is null if it is unlimited.
+/// What a client may see of its own usage, so without the key. `remaining` is null if it is unlimited. A quota with
+/// credits or overage adds `credits` and `overage`.
 ///
 /// ```json
 /// { "limit": "api", "quota": "100/min", "used": 1, "remaining": 99, "reset_ms": 60000, "blocked_ms": null }
@@ -74,6 +75,10 @@ impl Serialize for Usage {
             remaining: Option<u64>,
             reset_ms: u64,
             blocked_ms: Option<u64>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            credits: Option<u64>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            overage: Option<u64>,
         }
         let quota = self.limit().quota();
         let usage = Usage {
@@ -83,6 +88,8 @@ impl Serialize for Usage {
             remaining: (!quota.is_unlimited()).then(|| self.remaining()),
             reset_ms: self.reset().as_millis() as u64,
             blocked_ms: self.blocked_for().map(|time| time.as_millis() as u64),
+            credits: quota.has_extras().then(|| self.credits()),
+            overage: quota.has_extras().then(|| self.overage()),
         };
         usage.serialize(serializer)
     }

@@ -64,6 +64,8 @@ pub(crate) enum Command {
     Inspect(Counter),
     /// Forget what a key has used under a limit, and lift its block
     Reset(Counter),
+    /// Lift a key's block under a limit, and leave its usage
+    Unblock(Counter),
     /// Show who uses the most of each limit, and who is at it, across all instances
     Top {
         /// The rules file
@@ -74,7 +76,7 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Deny a key under a limit for a time, whatever quota it gets; `reset` lifts that
+    /// Deny a key under a limit for a time, whatever quota it gets; `unblock` lifts that
     Block {
         #[command(flatten)]
         counter: Counter,

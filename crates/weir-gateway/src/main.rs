@@ -57,6 +57,7 @@ async fn run(cli: Cli) -> Result<String, BoxError> {
         }
         Some(Command::Inspect(counter)) => commands::inspect::run(&counter).await,
         Some(Command::Reset(counter)) => commands::reset::run(&counter).await,
+        Some(Command::Unblock(counter)) => commands::unblock::run(&counter).await,
         Some(Command::Top { file, limit, json }) => commands::top::run(&file, limit.as_deref(), json).await,
         Some(Command::Block { counter, time }) => commands::block::run(&counter, time).await,
         Some(Command::Override { counter, rate, time, .. }) => {

@@ -1,64 +1,17 @@
 //! What all algorithms share: blocks, waits, and a clock that may step back.
 
-use std::time::Duration;
-
 use super::{
+    balance::Moment,
     bucket::Bucket,
     fixed_window::FixedWindow,
+    history::History,
     log::Log,
-    meter::{LATEST, Meter, Taken},
+    meter::{Meter, Taken},
+    reading::Reading,
     sliding_counter::SlidingCounter,
     slots::Slots,
 };
-use crate::model::{Algorithm, Bounds};
-
-/// A counter as one request saw it, after the decision. Times are milliseconds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Reading {
-    pub(crate) remaining: u64,
-    /// Debt included. It need only be set when nothing remains.
-    pub(crate) used: u64,
-    /// By how much this operation raised the usage.
-    pub(crate) taken: u64,
-    pub(crate) reset: u64,
-    /// 0 if the cost fits, and [`Reading::NEVER`] if it never can.
-    pub(crate) retry: u64,
-    pub(crate) blocked: u64,
-    pub(crate) delay: u64,
-    /// Tells a refund where an admission's units went.
-    pub(crate) mark: u64,
-}
-
-impl Reading {
-    pub(crate) const NEVER: u64 = u64::MAX;
-
-    pub(crate) const LATEST: u64 = LATEST;
-
-    /// The same reading for a key that is blocked for at least `ms`.
-    pub(crate) fn blocked_for(self, ms: u64) -> Self {
-        let blocked = self.blocked.max(ms);
-        Self { remaining: 0, blocked, reset: self.reset.max(blocked), retry: self.retry.max(blocked), ..self }
-    }
-
-    pub(crate) fn fits(&self) -> bool {
-        self.retry == 0
-    }
-
-    pub(crate) fn retry_after(&self) -> Option<Duration> {
-        (self.retry != Self::NEVER).then(|| Duration::from_millis(self.retry))
-    }
-
-    /// The same reading with so much used of `burst`.
-    pub(crate) fn with_used(self, used: u64, burst: u64) -> Self {
-        Self { used, remaining: if self.blocked > 0 { 0 } else { burst.saturating_sub(used) }, ..self }
-    }
-
-    /// The same reading `age` later, if nothing has changed.
-    pub(crate) fn aged(self, age: u64) -> Self {
-        let less = |wait: u64| if wait == Self::NEVER { wait } else { wait.saturating_sub(age) };
-        Self { reset: less(self.reset), retry: less(self.retry), blocked: less(self.blocked), ..self }
-    }
-}
+use crate::model::{Algorithm, Bounds, Made, Quota, Window};
 
 /// The state of one key under one limit.
 #[derive(Debug)]
@@ -76,11 +29,13 @@ enum State {
     FixedWindow(FixedWindow),
     Bucket(Bucket),
     Slots(Slots),
+    Bill(Box<History>),
 }
 
 impl Counter {
-    pub(crate) fn new(algorithm: Algorithm) -> Self {
-        let state = match algorithm {
+    pub(crate) fn new(quota: &Quota) -> Self {
+        let state = match quota.algorithm() {
+            _ if quota.follows_a_bill() => State::Bill(Box::default()),
             Algorithm::SlidingWindow | Algorithm::SlidingLog => State::Log(Log::default()),
             Algorithm::SlidingCounter => State::SlidingCounter(SlidingCounter::default()),
             Algorithm::FixedWindow => State::FixedWindow(FixedWindow::default()),
@@ -90,7 +45,14 @@ impl Counter {
         Self { written: 0, blocked_until: 0, state }
     }
 
+    pub(crate) fn with(history: History) -> Self {
+        Self { written: 0, blocked_until: 0, state: State::Bill(Box::new(history)) }
+    }
+
     pub(crate) fn fits(&self, now: u64, bounds: &Bounds, cost: u64) -> bool {
+        if let State::Bill(_) = self.state {
+            return self.peek(now, bounds, cost).fits();
+        }
         let forgiven = self.forgiven(bounds);
         let (counter, quota) = (forgiven.as_ref().unwrap_or(self), bounds.quota);
         quota.could_fit(cost) && self.blocked(now) == 0 && counter.used(now, bounds) + cost <= quota.burst()
@@ -98,6 +60,9 @@ impl Counter {
 
     /// Counts `cost`, whether or not it fits.
     pub(crate) fn admit(&mut self, now: u64, bounds: &Bounds, cost: u64) -> Reading {
+        if let State::Bill(_) = self.state {
+            return self.force(now, bounds, cost, None);
+        }
         let mut taken = Taken::default();
         if cost > 0 {
             let at = self.write_at(now, bounds);
@@ -106,8 +71,18 @@ impl Counter {
         Reading { taken: cost, delay: taken.delay, mark: taken.mark, ..self.report(now, bounds, None) }
     }
 
-    /// Counts what has already happened.
-    pub(crate) fn force(&mut self, now: u64, bounds: &Bounds, cost: u64) -> Reading {
+    /// Counts what has already happened. Only a bill goes by when it was `made`.
+    pub(crate) fn force(&mut self, now: u64, bounds: &Bounds, cost: u64, made: Option<Made>) -> Reading {
+        if let State::Bill(history) = &mut self.state {
+            let at = self.written.max(now);
+            let before = history.balance(at, &bounds.quota);
+            if cost > 0 {
+                self.written = at;
+                history.record(at, &bounds.quota, cost, made);
+            }
+            let after = history.balance(at, &bounds.quota);
+            return after.reading(before, bounds, self.moment(now, bounds), None);
+        }
         let before = self.report(now, bounds, None).used;
         let after = self.admit(now, bounds, cost);
         Reading { taken: after.used.saturating_sub(before), delay: 0, mark: 0, ..after }
@@ -129,9 +104,8 @@ impl Counter {
     /// For a request that was denied: starts a block if this counter is why, and says whether it did.
     pub(crate) fn start_block(&mut self, now: u64, bounds: &Bounds, cost: u64) -> bool {
         let starts = bounds.block_ms > 0
-            && bounds.quota.could_fit(cost)
             && self.blocked(now) == 0
-            && !self.fits(now, bounds, cost);
+            && (1..Reading::NEVER).contains(&self.peek(now, bounds, cost).retry);
         if starts {
             self.blocked_until = self.write_at(now, bounds) + bounds.block_ms;
         }
@@ -139,13 +113,29 @@ impl Counter {
     }
 
     /// A counter with this one's block and no usage.
-    pub(crate) fn block_alone(&self, algorithm: Algorithm) -> Self {
-        Self { written: self.written, blocked_until: self.blocked_until, ..Self::new(algorithm) }
+    pub(crate) fn block_alone(&self, quota: &Quota) -> Self {
+        Self { written: self.written, blocked_until: self.blocked_until, ..Self::new(quota) }
     }
 
-    pub(crate) fn refund(&mut self, now: u64, bounds: &Bounds, units: u64, mark: u64) {
+    pub(crate) fn refund(&mut self, now: u64, bounds: &Bounds, units: u64, mark: u64, made: Option<Made>) {
         let at = self.write_at(now, bounds);
-        self.meter_mut().refund(at, bounds.quota, units, mark);
+        match &mut self.state {
+            State::Bill(history) => history.give_back(at, &bounds.quota, units, made),
+            _ => self.meter_mut().refund(at, bounds.quota, units, mark),
+        }
+    }
+
+    /// Starts a bill's usage afresh, and lifts its block.
+    pub(crate) fn restart(&mut self, now: u64) {
+        (self.written, self.blocked_until) = (self.written.max(now), 0);
+        if let State::Bill(history) = &mut self.state {
+            history.restart();
+        }
+    }
+
+    /// What a bill has spent in this `window`.
+    pub(crate) fn spent(&self, window: Window) -> u64 {
+        if let State::Bill(history) = &self.state { history.spent(window) } else { 0 }
     }
 
     /// Whether the counter says nothing that a new one would not.
@@ -156,12 +146,17 @@ impl Counter {
     pub(crate) fn heap_size(&self) -> usize {
         match &self.state {
             State::Log(log) => log.heap_size(),
+            State::Bill(history) => history.heap_size(),
             _ => 0,
         }
     }
 
     /// How the counter stands, and if a `cost` is asked about, how long that has to wait.
     fn report(&self, now: u64, bounds: &Bounds, cost: Option<u64>) -> Reading {
+        if let State::Bill(history) = &self.state {
+            let balance = history.balance(now.max(self.written), &bounds.quota);
+            return balance.reading(balance, bounds, self.moment(now, bounds), cost);
+        }
         let forgiven = self.forgiven(bounds);
         let (counter, quota) = (forgiven.as_ref().unwrap_or(self), bounds.quota);
         let (at, used, blocked) = (now.max(self.written), counter.used(now, bounds), self.blocked(now));
@@ -179,6 +174,11 @@ impl Counter {
         Reading { remaining, used, reset, retry, blocked, ..Reading::default() }
     }
 
+    fn moment(&self, now: u64, bounds: &Bounds) -> Moment {
+        let at = now.max(self.written);
+        Moment { at, window_left: bounds.quota.window(at).end - now, blocked: self.blocked(now) }
+    }
+
     /// The counter without the debt that `bounds` forgive, if that changes how it runs down. In a log or a
     /// fixed window it does not, as all units end at their own times.
     fn forgiven(&self, bounds: &Bounds) -> Option<Self> {
@@ -186,7 +186,7 @@ impl Counter {
         let state = match &self.state {
             State::Bucket(bucket) => State::Bucket(bucket.capped(self.written, period, most)),
             State::SlidingCounter(counts) => State::SlidingCounter(counts.capped(most)),
-            State::Log(_) | State::FixedWindow(_) | State::Slots(_) => return None,
+            State::Log(_) | State::FixedWindow(_) | State::Slots(_) | State::Bill(_) => return None,
         };
         Some(Self { state, ..*self })
     }
@@ -211,6 +211,7 @@ impl Counter {
 
     fn meter(&self) -> &dyn Meter {
         match &self.state {
+            State::Bill(meter) => &**meter,
             State::Log(meter) => meter,
             State::SlidingCounter(meter) => meter,
             State::FixedWindow(meter) => meter,
@@ -221,6 +222,7 @@ impl Counter {
 
     fn meter_mut(&mut self) -> &mut dyn Meter {
         match &mut self.state {
+            State::Bill(meter) => &mut **meter,
             State::Log(meter) => meter,
             State::SlidingCounter(meter) => meter,
             State::FixedWindow(meter) => meter,

@@ -1,7 +1,6 @@
 use super::meter::{LATEST, Meter, Taken};
 use crate::model::{MAX_UNITS, Quota};
 
-/// `fixed-window`, and the windows that follow a bill.
 #[derive(Debug, Default)]
 pub(super) struct FixedWindow {
     /// The count stands in any window that had started by this time.
@@ -25,12 +24,10 @@ impl Meter for FixedWindow {
 
     fn take(&mut self, at: u64, quota: Quota, units: u64) -> Taken {
         let window = quota.window(at);
-        // A bill's end can be moved later, and then its count is needed again.
-        let spare = if quota.follows_a_bill() { window.end - window.start } else { 0 };
         *self = Self {
             written: at,
             count: (self.used(at, &quota) + units).min(MAX_UNITS),
-            kept_until: window.end + spare,
+            kept_until: window.end,
         };
         Taken { mark: window.start, delay: 0 }
     }

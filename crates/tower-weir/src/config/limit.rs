@@ -48,7 +48,7 @@ pub(super) fn read(table: &Table<'_>, client_ip: &ClientIp) -> Result<(Route, Ru
     let shape = shape(table, rate.shape)?;
     let quota =
         table.get("burst").or(table.get("algorithm")).unwrap_or(field).check(shape.apply(rate.plain))?;
-    let mut rule = Rule::from(limit(table, quota)?);
+    let mut rule = Rule::from(limit(table, field.check(rate.amounts.apply(quota))?)?);
     if let Some(key) = table.read("key", key)? {
         rule = rule.key(key);
     }
@@ -76,11 +76,12 @@ pub(super) fn read(table: &Table<'_>, client_ip: &ClientIp) -> Result<(Route, Ru
 
 #[cfg(feature = "calendar")]
 fn calendar(field: Field<'_>, quota: Quota) -> Result<Quota, ConfigError> {
-    let table = field.table(&["zone", "starts"])?;
+    let table = field.table(&["zone", "starts", "at"])?;
     let quota = match table.get("zone") {
         Some(zone) => zone.with(|name| quota.in_zone(name))?,
         None => field.check(quota.with_calendar(Ok))?,
     };
+    let quota = table.get("at").map_or(Ok(quota), |at| at.with(|time| quota.starting_at(time)))?;
     let Some(starts) = table.get("starts") else { return Ok(quota) };
     match starts.raw_text() {
         Ok(_) => starts.with(|day| quota.starting_on(day)),

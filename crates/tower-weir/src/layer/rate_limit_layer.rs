@@ -13,7 +13,7 @@ use super::{
     shared::Shared,
 };
 use crate::{
-    limiter::{Denied, Limiter, Usage},
+    limiter::{Clear, Denied, Limiter, Usage},
     rules::{KeyError, Occasion, Rules},
 };
 
@@ -143,7 +143,7 @@ impl RateLimitLayer {
             Rejection::misuse(error)
         })?;
         for charge in charges.await? {
-            self.shared.limiter.reset_at(charge).await.map_err(Rejection::unavailable)?;
+            self.shared.limiter.clear(charge, Clear::Usage).await.map_err(Rejection::unavailable)?;
         }
         Ok(())
     }

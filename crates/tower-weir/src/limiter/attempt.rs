@@ -11,7 +11,11 @@ use super::{
 };
 use crate::{
     algorithm::Reading,
-    model::{Charge, Charges, FailurePolicy, LookupState, StoreError, charge},
+    model::{
+        Algorithm, Charge, Charges, FailurePolicy, LookupState, Made, StoreError, StoreErrorKind, charge,
+        quote,
+    },
+    observe::metrics,
     store::Operation,
 };
 
@@ -53,6 +57,11 @@ impl<'a> Attempt<'a> {
         decide::begin(self.engine, self.charges, related)
     }
 
+    /// Enforces the charges, for a caller that needs only what was paid.
+    pub(super) async fn decide_alone(self) -> Result<Receipt, Denied> {
+        Decision::begin(self.engine.clone(), self.charges, Purpose::Enforce).finish().await
+    }
+
     pub(super) async fn decide_in_shadow(self) -> Result<Receipt, Denied> {
         Decision::begin(self.engine.clone(), self.charges, Purpose::Shadow).finish().await
     }
@@ -74,9 +83,15 @@ impl<'a> Attempt<'a> {
         operation: Operation,
     ) -> impl Future<Output = Result<Vec<Usage>, StoreError>> + use<'a> {
         let engine = self.engine;
-        try_join_all(Vec::from_iter(self.charges.into_iter().map(|charge| {
-            let checked = charge.check_counter().inspect_err(|error| engine.problems.store_error(error));
-            let started = checked.map(|()| engine.adjust(operation, &charge));
+        try_join_all(Vec::from_iter(self.charges.into_iter().map(|mut charge| {
+            let checked = charge.check_counter().and_then(|()| date(&mut charge, engine.clock.wall_ms()));
+            let counts = checked.inspect_err(|error| {
+                engine.problems.store_error(error);
+                metrics::uncounted(error.kind().label());
+            });
+            let started = counts.map(|counts| {
+                engine.adjust(operation, &charge.clone().cost(charge.cost * u64::from(counts)))
+            });
             async move {
                 let (account, settling) = started?;
                 let reading = engine.settled(&charge, &account, settling).await?;
@@ -84,6 +99,29 @@ impl<'a> Attempt<'a> {
             }
         })))
     }
+}
+
+/// Leaves the time at which a charge was made only to a bill, and says whether its units still count.
+fn date(charge: &mut Charge, now: u64) -> Result<bool, StoreError> {
+    let Some(made) = charge.made.take() else { return Ok(true) };
+    let (quota, at) = (charge.quota(), made.first.min(now));
+    if !quota.follows_a_bill() {
+        let lasts = quota.period_ms().saturating_mul(quota.burst().div_ceil(quota.limit().max(1)));
+        return Ok(if quota.algorithm() == Algorithm::FixedWindow {
+            at >= quota.window(now).start
+        } else {
+            now - at < lasts
+        });
+    }
+    if now - at >= quota.remembers_ms() {
+        let (name, days) = (quote(charge.limit.name()), quota.remembers_ms() / 86_400_000);
+        let problem = format!(
+            "limit {name} keeps {days} days, and `made_at` is before those; check the time and its unit"
+        );
+        return Err(StoreError::new(StoreErrorKind::Invalid, problem));
+    }
+    charge.made = Some(Box::new(Made::at(at)));
+    Ok(true)
 }
 
 #[inline]

@@ -17,8 +17,8 @@ use super::{
     slots::Slots,
 };
 use crate::{
-    algorithm::Reading,
-    model::{Charge, Clock, FailurePolicy, Limit, MAX_UNITS, StoreError},
+    algorithm::{Balance, Reading},
+    model::{Charge, Clock, FailurePolicy, Limit, MAX_UNITS, Made, StoreError, StoreErrorKind, Window},
     observe::Problems,
     store::{Operation, memory::MemoryStore, redis::Caller},
 };
@@ -40,6 +40,16 @@ pub(crate) struct Engine {
     pub(super) names: Names,
     /// When a ping last succeeded.
     pub(super) last_ping: Mutex<Option<Instant>>,
+}
+
+/// What an operator takes away from a counter.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Clear {
+    Block,
+    /// Its block too, but not what a bill has spent.
+    Usage,
+    #[cfg_attr(not(feature = "toml"), allow(dead_code))]
+    Everything,
 }
 
 impl Engine {
@@ -72,7 +82,11 @@ impl Engine {
         {
             return Settling::Unneeded;
         }
-        let correction = paid.clone().cost(difference);
+        let made = (cost < paid.cost && reading.credits_taken > 0).then(|| Made {
+            credits: Balance::credits_back(reading, &paid.quota(), paid.cost, difference),
+            ..Made::at(reading.mark)
+        });
+        let correction = paid.clone().cost(difference).made(made);
         let in_memory = |charge: &Charge| Settling::Done(self.memory.run_one(operation, charge).1);
         let Some(remote) = &self.remote else { return in_memory(&correction) };
         match account {
@@ -152,21 +166,51 @@ impl Engine {
         Ok((result.map_err(|failure| remote.report(failure))?.first(), Account::Redis))
     }
 
-    pub(super) async fn reset(&self, charge: &Charge) -> Result<(), StoreError> {
+    /// What a bill has spent in this `window`.
+    pub(super) async fn spent(&self, charge: &Charge, window: Window) -> Result<u64, StoreError> {
+        let Some(remote) = self.remote_for(charge) else {
+            return Ok(self.memory.run_one(Operation::Spent(window), charge).1.used);
+        };
+        let result = remote.run(Operation::Spent(window), charge, Caller::Request).await;
+        Ok(result.map_err(|failure| remote.report(failure))?.first().used)
+    }
+
+    pub(super) async fn clear(&self, charge: &Charge, what: Clear) -> Result<(), StoreError> {
+        let operation = match what {
+            Clear::Block => Operation::Unblock,
+            Clear::Usage if charge.quota().follows_a_bill() => Operation::Restart,
+            Clear::Usage | Clear::Everything => Operation::Reset,
+        };
+        match self.run_clearing(charge, operation).await {
+            // A reset is also the way to get rid of a key that the script cannot read.
+            Err(error) if operation == Operation::Restart && error.kind() == StoreErrorKind::BadKey => {
+                self.run_clearing(charge, Operation::Reset).await
+            }
+            result => result,
+        }
+    }
+
+    async fn run_clearing(&self, charge: &Charge, operation: Operation) -> Result<(), StoreError> {
         if charge.quota().is_unlimited() {
             return Ok(());
         }
         let (Some(remote), Some(leases)) = (self.remote_for(charge), &self.leases) else {
-            self.memory.run_one(Operation::Reset, charge);
+            self.memory.run_one(operation, charge);
             return Ok(());
         };
         // The local policy starts afresh too, even if Redis is away.
-        remote.standing().forget(charge);
+        match operation {
+            Operation::Reset => remote.standing().forget(charge),
+            // What a bill still owes is sent ahead of this, as its invoice needs that.
+            Operation::Restart => remote.standing().restart(charge),
+            _ => remote.standing().unblock(charge),
+        }
         remote.recovery.note_reset(charge).await.inspect_err(|error| self.problems.store_error(error))?;
-        leases.cancel(charge);
-        let result = remote.run(Operation::Reset, charge, Caller::Request).await;
+        let cancel = || (operation != Operation::Unblock).then(|| leases.cancel(charge));
+        cancel();
+        let result = remote.run(operation, charge, Caller::Request).await;
         // Another thread may have bought a lease just ahead of the reset.
-        leases.cancel(charge);
+        cancel();
         result.map(drop).map_err(|failure| remote.report(failure))
     }
 

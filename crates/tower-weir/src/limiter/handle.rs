@@ -1,4 +1,4 @@
-use std::{fmt, sync::Arc};
+use std::{fmt, ops::Range, sync::Arc, time::SystemTime};
 
 use futures_util::future::OptionFuture;
 
@@ -13,7 +13,10 @@ use super::{
 };
 use crate::{
     algorithm::Reading,
-    model::{Charge, Charges, Clock, FailurePolicy, Key, Limit, StoreError},
+    model::{
+        Charge, Charges, Clock, FailurePolicy, Key, Limit, StoreError, StoreErrorKind, Window, quote,
+        since_epoch,
+    },
     observe::{Outcome, Problems, Reason, metrics},
     store::{
         Operation,
@@ -139,7 +142,7 @@ impl Limiter {
     }
 
     /// Gives back units that were charged lately, the latest first and down to zero, and gives how each counter then
-    /// stands. To give back one request's charge, use its [`Reservation`].
+    /// stands. To give back one request's charge, use its [`Reservation`]. Only that gives back credits.
     ///
     /// A leaky bucket and slots take nothing back, and a `sliding-counter` only what its current window holds.
     ///
@@ -161,6 +164,33 @@ impl Limiter {
     pub async fn peek(&self, limit: &Limit, key: &Key) -> Result<Usage, StoreError> {
         let attempt = self.attempt([Charge::new(limit, key)].into());
         attempt.peek(&attempt.charges[0]).await
+    }
+
+    /// What `key` has spent under a billing period's `limit` in this `time`, whichever plan it had. Resets change nothing
+    /// here, and what credits paid is left out.
+    ///
+    /// It is exact for the last windows that were in force, and for UTC days within 35. For any other time it may be too low,
+    /// but never too high. A key that is not used is kept for one window after its last.
+    ///
+    /// # Errors
+    ///
+    /// If the limit is no billing period, the time ends before it starts, or the store fails.
+    pub async fn spent(&self, limit: &Limit, key: &Key, time: Range<SystemTime>) -> Result<u64, StoreError> {
+        let own = Charge::new(limit, key);
+        let charges = [own.clone(), self.attempt([own].into()).charges.remove(0)];
+        let invalid = |problem| {
+            StoreError::new(StoreErrorKind::Invalid, format!("limit {}: {problem}", quote(limit.name())))
+        };
+        charges[1].check_counter()?;
+        let bill =
+            charges.iter().find(|charge| charge.quota().follows_a_bill() && charge.check_counter().is_ok());
+        let bill = bill.ok_or_else(|| {
+            invalid("only a billing period has a history; give the key's last plan that was one")
+        })?;
+        if time.end < time.start {
+            return Err(invalid("the time that `spent` was given ends before it starts; swap the two"));
+        }
+        self.engine.spent(bill, Window { start: since_epoch(time.start), end: since_epoch(time.end) }).await
     }
 
     /// Whether limits are being enforced, by what this instance has seen. It does no I/O.

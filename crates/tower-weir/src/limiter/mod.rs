@@ -8,6 +8,7 @@ mod attempt;
 mod builder;
 mod decide;
 mod engine;
+mod extend;
 mod handle;
 mod health;
 mod lease;
@@ -27,6 +28,7 @@ mod wait;
 pub(crate) use self::{
     attempt::Attempt,
     decide::Begun,
+    engine::Clear,
     outcome::{Related, Shadow},
     wait::MaxWait,
 };

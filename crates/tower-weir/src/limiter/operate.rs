@@ -5,6 +5,7 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 
 use super::{
+    engine::Clear,
     handle::Limiter,
     overrides::{Entry, NamedBlock, Override, Overrides},
 };
@@ -17,7 +18,7 @@ const MAX_OVERRIDES: usize = 10_000;
 
 impl Limiter {
     /// Denies `key` under `limit` for `time`, on every instance, whether or not it has a count. Of two blocks the
-    /// longer wins, and [`reset`](Self::reset) lifts it.
+    /// longer wins, and [`unblock`](Self::unblock) lifts it.
     ///
     /// A block belongs to one counter, so it does not reach a plan that has another period or algorithm. It is set
     /// under the key's live override too. The command `weir block` makes one that holds under every quota.
@@ -37,19 +38,30 @@ impl Limiter {
     /// Forgets what `key` has used under `limit`, and lifts its block. Other instances that have
     /// just denied the key follow within 100 ms, or for a block from `weir block` within 2 s.
     ///
+    /// A billing period keeps what it has [spent](Self::spent), and its spent credits.
+    ///
     /// # Errors
     ///
     /// If the store fails. No failure policy applies.
     pub async fn reset(&self, limit: &Limit, key: &Key) -> Result<(), StoreError> {
-        self.reset_at(Charge::new(limit, key)).await
+        self.clear(Charge::new(limit, key), Clear::Usage).await
     }
 
-    pub(crate) async fn reset_at(&self, charge: Charge) -> Result<(), StoreError> {
+    /// Lifts `key`'s block under `limit`, as [`reset`](Self::reset) does, and leaves its usage.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails. No failure policy applies.
+    pub async fn unblock(&self, limit: &Limit, key: &Key) -> Result<(), StoreError> {
+        self.clear(Charge::new(limit, key), Clear::Block).await
+    }
+
+    pub(crate) async fn clear(&self, charge: Charge, what: Clear) -> Result<(), StoreError> {
         let counters = self.both_counters(charge.clone())?;
         for counter in &counters {
-            self.engine.reset(counter).await?;
+            self.engine.clear(counter, what).await?;
         }
-        self.lift_named_block(&charge).await?;
+        self.lift_named_block(&charge, what).await?;
         counters.iter().for_each(|counter| self.engine.queues.wake(counter.counter));
         Ok(())
     }
@@ -107,7 +119,7 @@ impl Limiter {
             .collect()
     }
 
-    async fn lift_named_block(&self, charge: &Charge) -> Result<(), StoreError> {
+    async fn lift_named_block(&self, charge: &Charge, what: Clear) -> Result<(), StoreError> {
         let Some(live) = &self.engine.overrides else { return Ok(()) };
         // An instance that may not read them goes by those that it knows, and a limit in memory needs no Redis.
         if let Err(error) = live.catch_up().await
@@ -119,7 +131,7 @@ impl Limiter {
         let known = live.snapshot.load().block(charge.limit.name(), &charge.key).cloned();
         let Some(block) = known.filter(|block| block.left(self.clock().wall_ms()) > 0) else { return Ok(()) };
         for quota in &block.counters {
-            self.engine.reset(&Charge::new(&Limit::new(&block.limit, *quota), &block.key)).await?;
+            self.engine.clear(&Charge::new(&Limit::new(&block.limit, *quota), &block.key), what).await?;
         }
         live.write(Entry::Block(NamedBlock { is_lifted: true, ..block })).await
     }
@@ -138,7 +150,8 @@ impl Limiter {
     /// Gives `key` another `quota` under `limit`, for a `time` or until it is cleared. It reaches every instance
     /// within 2 s, and wins over any other quota.
     ///
-    /// The key keeps its usage if the period and the algorithm stay the same, as [`Quota::with_rate`] helps with.
+    /// The key keeps its usage if the period and the algorithm stay the same, as [`Quota::with_rate`] helps with. From one
+    /// billing period to another it also keeps its window, credits and overage, but for those that `quota` names.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -179,12 +192,14 @@ impl Limiter {
                 limit: limit.name().to_owned(),
                 key: key.clone(),
                 quota,
+                for_format_1: quota.in_place_of(limit.quota()).without_extras(),
                 ends_ms,
             }))
             .await?)
     }
 
-    /// Ends `key`'s override under `limit`, and says whether it had one. What that admitted is never debt.
+    /// Ends `key`'s override under `limit`, and says whether it had one. What that admitted is never debt, but it
+    /// counts in a billing period.
     ///
     /// # Errors
     ///

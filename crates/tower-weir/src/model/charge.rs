@@ -1,8 +1,11 @@
 //! One limit's part in a request.
 
+use std::time::SystemTime;
+
 use smallvec::SmallVec;
 
 use super::{
+    clock::since_epoch,
     error::{StoreError, StoreErrorKind, quote},
     identity::CounterId,
     key::Key,
@@ -24,6 +27,23 @@ pub struct Charge {
     pub(crate) statement: Option<Box<Statement>>,
     /// Whether its request will wait and ask again if this charge does not fit.
     pub(crate) is_waiting: bool,
+    /// Set for units that are recorded or refunded later than they were used.
+    pub(crate) made: Option<Box<Made>>,
+}
+
+/// When units were used, in milliseconds since the epoch. Both times are in one window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Made {
+    pub(crate) first: u64,
+    pub(crate) last: u64,
+    /// How many units of a refund go back to the credits.
+    pub(crate) credits: u64,
+}
+
+impl Made {
+    pub(crate) fn at(time: u64) -> Self {
+        Self { first: time, last: time, credits: 0 }
+    }
 }
 
 /// What came of a rule's async lookups for a charge.
@@ -75,6 +95,18 @@ impl Charge {
         self
     }
 
+    /// Says when the units were used, for [`record`](crate::Limiter::record) and [`refund`](crate::Limiter::refund) from a
+    /// queue or another process. They go to the billing period that held this `time`. Under any other quota they count now,
+    /// unless their period has passed.
+    #[must_use]
+    pub fn made_at(self, time: SystemTime) -> Self {
+        self.made(Some(Made::at(since_epoch(time))))
+    }
+
+    pub(crate) fn made(self, made: Option<Made>) -> Self {
+        Self { made: made.map(Box::new), ..self }
+    }
+
     pub(crate) fn of(limit: Limit, key: Key) -> Self {
         Self {
             counter: limit.series().counter_id(&key, limit.is_per_instance()),
@@ -84,6 +116,7 @@ impl Charge {
             lookup: LookupState::Unneeded,
             statement: None,
             is_waiting: false,
+            made: None,
         }
     }
 
@@ -93,6 +126,7 @@ impl Charge {
             cost: self.cost,
             lookup: self.lookup,
             is_waiting: self.is_waiting,
+            made: self.made,
             ..Self::of(limit, self.key)
         }
     }

@@ -140,9 +140,14 @@ impl From<ManualClock> for Clock {
 }
 
 fn system_ms() -> u64 {
-    to_ms(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+    since_epoch(SystemTime::now())
 }
 
 fn to_ms(time: Duration) -> u64 {
     time.as_millis().min(LATEST_MS.into()) as u64
+}
+
+/// The milliseconds since the epoch, or the nearest that a clock can show.
+pub(crate) fn since_epoch(time: SystemTime) -> u64 {
+    to_ms(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
 }

@@ -92,6 +92,8 @@ pub enum StoreErrorKind {
     Overloaded,
     /// An async lookup of the key or the quota failed, or the quota comes from a request and the call had none.
     Lookup,
+    /// The call asks for what its limit cannot do. The message says what to change.
+    Invalid,
 }
 
 impl StoreError {
@@ -115,7 +117,7 @@ impl StoreError {
 }
 
 impl StoreErrorKind {
-    pub(crate) const ALL: [Self; 9] = [
+    pub(crate) const ALL: [Self; 10] = [
         Self::Connection,
         Self::Timeout,
         Self::Auth,
@@ -125,11 +127,12 @@ impl StoreErrorKind {
         Self::BadKey,
         Self::Overloaded,
         Self::Lookup,
+        Self::Invalid,
     ];
 
     /// Whether the server is in trouble, rather than this process or one key.
     pub(crate) fn blames_server(self) -> bool {
-        !matches!(self, Self::Overloaded | Self::BadKey | Self::Lookup)
+        !matches!(self, Self::Overloaded | Self::BadKey | Self::Lookup | Self::Invalid)
     }
 
     /// The kind's label in metrics and logs.
@@ -144,6 +147,7 @@ impl StoreErrorKind {
             Self::BadKey => "bad_key",
             Self::Overloaded => "overloaded",
             Self::Lookup => "lookup",
+            Self::Invalid => "invalid",
         }
     }
 }

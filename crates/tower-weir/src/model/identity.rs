@@ -17,7 +17,7 @@ use super::{
     quota::Quota,
 };
 
-/// The version of the state format. A change to what is stored needs a new one, and a migration.
+/// The version of the names. A change to what is stored under one needs a new tag, and a migration.
 const FORMAT: &str = "v1";
 /// A limit's name is stored as a hash if it is longer than this.
 const LONGEST_NAME: usize = 64;
@@ -98,6 +98,13 @@ impl Series {
         for part in [prefix, ":", FORMAT, ":{", key.as_str(), "}:", &self.text] {
             out.extend_from_slice(part.as_bytes());
         }
+    }
+
+    /// The same name with the `tag` that a billing period had in state format 1.
+    pub(crate) fn write_old_redis_key(&self, out: &mut Vec<u8>, prefix: &str, key: &Key, tag: &str) {
+        self.write_redis_key(out, prefix, key);
+        out.truncate(out.len() - (self.text.len() - self.name_length - 1));
+        out.extend_from_slice(tag.as_bytes());
     }
 }
 

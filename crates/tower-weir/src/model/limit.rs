@@ -52,7 +52,7 @@ pub(crate) enum Scope {
 /// A named [`Quota`], with its failure policy and block time. Cheap to clone.
 ///
 /// The name selects the counter: limits with equal names, algorithms and periods share each key's
-/// budget, in every instance. A changed limit or burst keeps the usage.
+/// budget, in every instance, and so do all billing periods of one name. A changed limit or burst keeps the usage.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -132,7 +132,7 @@ impl Limit {
 
     /// Once this limit denies a request that could have fitted, denies the key for `time`, on every
     /// instance. Denials never extend a block and refunds never lift it;
-    /// [`reset`](crate::Limiter::reset) does.
+    /// [`unblock`](crate::Limiter::unblock) does.
     ///
     /// # Errors
     ///
@@ -185,7 +185,7 @@ impl Limit {
     ///
     /// # Errors
     ///
-    /// For a leaky bucket and for requests in flight, and with [`block_for`](Self::block_for) or
+    /// For a leaky bucket, requests in flight, credits and overage, and with [`block_for`](Self::block_for) or
     /// [`per_instance`](Self::per_instance).
     pub fn leased(mut self) -> Result<Self, ConfigError> {
         if self.scope() == Scope::Instance {
@@ -314,6 +314,10 @@ impl Limit {
                 "requests in flight",
                 "a slot that one instance keeps in hand is lost to the others",
             )),
+            Scope::Leased if self.quota().has_extras() => Err(no_lease(
+                "credits or overage",
+                "units that are bought ahead would be billed before they are used",
+            )),
             Scope::Leased if self.block_ms() > 0 => {
                 Err(no_lease("block_for", "instances that hold a lease would admit a blocked key"))
             }
@@ -346,7 +350,7 @@ impl Limit {
     pub(crate) fn bounds(&self) -> Bounds {
         let Terms { quota, block_ms, max_debt, slot_timeout_ms, .. } = *self.terms;
         let most_used =
-            max_debt.filter(|_| !quota.is_concurrent()).map(|debt| quota.burst().saturating_add(debt));
+            max_debt.filter(|_| !quota.is_concurrent()).map(|debt| quota.ceiling().saturating_add(debt));
         Bounds { quota, block_ms, slot_timeout_ms, most_used }
     }
 

@@ -25,8 +25,8 @@ pub use self::{
     quota::{Algorithm, Quota},
 };
 pub(crate) use self::{
-    charge::{Charges, LookupState},
-    clock::{LATEST_MS, Now},
+    charge::{Charges, LookupState, Made},
+    clock::{LATEST_MS, Now, since_epoch},
     diagnostic::Place,
     error::quote,
     identity::CounterId,

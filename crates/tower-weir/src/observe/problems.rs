@@ -58,6 +58,7 @@ impl Reason {
             Self::Store(StoreErrorKind::Lookup) => {
                 "a rule's lookup failed, so its last quota or its failure policy applies"
             }
+            Self::Store(StoreErrorKind::Invalid) => "a charge that its limit cannot take was refused",
             Self::Store(_) => "Redis did not decide some requests, so their failure policy applies",
             Self::Evicted => "counts that were still in use were evicted from memory",
             Self::StoreLost => "Redis has lost data, so quotas have refilled early",

@@ -113,6 +113,8 @@ impl MemoryStore {
             } else {
                 shard.remove(id);
             }
+        }
+        if matches!(operation, Operation::Reset | Operation::Restart | Operation::Unblock) {
             self.blocks.lock(id).remove(id);
         }
         let change = |counter: &mut Counter| {
@@ -129,8 +131,13 @@ impl MemoryStore {
                     counter.block(now, bounds, cost);
                     self.keep_block(charge, counter);
                 }
-                Operation::Force => return (false, counter.force(now, bounds, cost)),
-                Operation::Refund { mark } => counter.refund(now, bounds, cost, mark),
+                Operation::Force => return (false, counter.force(now, bounds, cost, operation.made(charge))),
+                Operation::Refund { mark } => counter.refund(now, bounds, cost, mark, operation.made(charge)),
+                Operation::Unblock => counter.unblock(),
+                Operation::Restart => counter.restart(now),
+                Operation::Spent(window) => {
+                    return (false, Reading { used: counter.spent(window), ..Reading::default() });
+                }
                 Operation::Peek | Operation::Reset => {}
                 Operation::Restate | Operation::Late { .. } => {
                     debug_assert!(false, "{operation:?} is only for Redis")
@@ -150,20 +157,20 @@ impl MemoryStore {
     }
 
     fn keep_block(&self, charge: &Charge, counter: &Counter) {
-        let block = Stored::new(counter.block_alone(charge.quota().algorithm()), charge.quota());
+        let block = Stored::new(counter.block_alone(&charge.quota()), charge.quota());
         self.has_blocks.store(true, Relaxed);
         self.blocks.lock(charge.counter).insert(charge.counter, block);
     }
 
     /// The state of a counter that is not in the table: empty, but for a block that has outlived it.
     fn new_counter(&self, charge: &Charge) -> Counter {
-        let algorithm = charge.quota().algorithm();
+        let quota = &charge.quota();
         if self.has_blocks.load(Relaxed)
             && let Some(block) = self.blocks.lock(charge.counter).peek(charge.counter)
         {
-            return block.counter.block_alone(algorithm);
+            return block.counter.block_alone(quota);
         }
-        Counter::new(algorithm)
+        Counter::new(quota)
     }
 }
 

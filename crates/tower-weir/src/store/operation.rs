@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use crate::{
     algorithm::Reading,
-    model::{Charge, Window},
+    model::{Charge, Made, Window},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,16 +18,34 @@ pub(crate) enum Operation {
     Refund {
         mark: u64,
     },
-    /// Take or return what a long window saw during an outage, unless that window has ended.
+    /// Take or return what a long window saw during an outage. A fixed window that has ended takes nothing.
     Late {
-        window: Window,
+        /// Names the sum in the backlog.
+        serial: u64,
         is_refund: bool,
     },
     /// Deny the key for as many milliseconds as the cost, unless it is blocked for longer.
     Block,
+    Unblock,
     /// Take in the charge's statement of slots, and renew them.
     Restate,
+    /// Delete the counter.
     Reset,
+    /// Start a bill's usage afresh and lift its block, but keep its history and its spent credits.
+    Restart,
+    /// Read what a bill has spent in this window, as the reading's `used`.
+    Spent(Window),
+}
+
+impl Operation {
+    /// When the units that this does to `charge` were used, unless that is now.
+    pub(crate) fn made(self, charge: &Charge) -> Option<Made> {
+        match (self, &charge.made) {
+            (Self::Force | Self::Refund { .. } | Self::Late { .. }, Some(made)) => Some(**made),
+            (Self::Refund { mark }, None) if mark != Reading::LATEST => Some(Made::at(mark)),
+            _ => None,
+        }
+    }
 }
 
 /// Is told of Redis's answers in the order in which Redis gave them, also of those that came too late for their caller.

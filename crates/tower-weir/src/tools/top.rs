@@ -13,6 +13,7 @@ use super::scan::{Scan, Stored};
 use crate::{
     limiter::{Attempt, Limiter, Usage},
     model::{Charge, Key, Limit, Quota, StoreError, StoreErrorKind},
+    store::redis::RedisStore,
 };
 
 const LISTED: usize = 20;
@@ -36,13 +37,13 @@ pub struct Top {
 impl Top {
     fn add(&mut self, usage: Usage) {
         // SCAN can give a key twice.
-        if usage.used() == 0 && usage.blocked_for().is_none()
+        if usage.used() == 0 && usage.credits_spent() == 0 && usage.blocked_for().is_none()
             || self.usages.iter().any(|known| known.key() == usage.key())
         {
             return;
         }
         self.keys += 1;
-        self.at_limit += u64::from(usage.remaining() == 0);
+        self.at_limit += u64::from(usage.available() == 0);
         let rank = |usage: &Usage| (Reverse(usage.used()), usage.remaining());
         let place = self.usages.partition_point(|known| rank(known) <= rank(&usage));
         self.usages.insert(place, usage);
@@ -103,7 +104,15 @@ impl Limiter {
             let attempt = self.attempt(charges);
             let mut reads = Vec::new();
             for ((place, series), charge) in found.into_iter().zip(&attempt.charges) {
-                if charge.limit.series().text() == series && !charge.quota().is_unlimited() {
+                let old_tag =
+                    charge.quota().old_tag().filter(|(tag, _)| series.rsplit(':').next() == Some(tag));
+                // A bill's key of format 1 is read with its new one, or in place of that if there is none yet.
+                if old_tag.is_some() && is_stored(store, charge).await? {
+                    continue;
+                }
+                if (old_tag.is_some() || charge.limit.series().text() == series)
+                    && !charge.quota().is_unlimited()
+                {
                     reads.push(read_with_retries(&attempt, charge).map(move |usage| (place, usage)));
                 } else {
                     tops[place].other_counters += 1;
@@ -119,6 +128,12 @@ impl Limiter {
         }
         Ok(tops)
     }
+}
+
+async fn is_stored(store: &RedisStore, charge: &Charge) -> Result<bool, StoreError> {
+    let mut name = Vec::new();
+    charge.limit.series().write_redis_key(&mut name, store.prefix(), &charge.key);
+    store.query(&charge.key, redis::cmd("EXISTS").arg(name)).await
 }
 
 /// A long scan must not end at one slow reply, or at one key that is not ours.

@@ -1,4 +1,6 @@
-use tower_weir::{BoxError, internal};
+use std::time::{Duration, SystemTime};
+
+use tower_weir::{BoxError, Limiter, Usage, internal};
 
 use super::target::{Target, heading, in_words, is_idle, out_of_reach};
 use crate::cli::Counter;
@@ -11,22 +13,49 @@ pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
             return Err(out_of_reach(limit));
         }
         let quota = usage.limit().quota();
-        let left = format!("{} of {} remaining", usage.remaining(), quota.burst());
+        let left =
+            format!("{} of {} remaining", usage.remaining().saturating_sub(usage.credits()), quota.burst());
         let standing = match usage.blocked_for() {
             Some(block) if quota.is_unlimited() => format!("not counted, blocked for {}", in_words(block)),
             Some(block) => format!("{left}, blocked for {}", in_words(block)),
             None if quota.is_unlimited() => "not counted".to_owned(),
+            None if internal::follows_a_bill(quota) => {
+                format!("{left}, reset in {}", in_words(usage.reset()))
+            }
             None if is_idle(&usage) => format!("{left}; nothing is stored for this key"),
             None if usage.reset().is_zero() => left,
             None => format!("{left}, reset in {:?}", usage.reset()),
         };
         let debt = usage
             .used()
-            .checked_sub(quota.burst())
+            .checked_sub(quota.burst().saturating_add(quota.overage()))
             .filter(|debt| *debt > 0)
             .map(|debt| format!(", {debt} in debt"));
         let source = if quota == limit.quota() { "" } else { ", under a live override" };
         report += &format!("{}: {standing}{}{source}\n", heading(&usage), debt.unwrap_or_default());
+        if internal::follows_a_bill(quota) && !internal::is_per_instance(limit) {
+            report += &bill(&target.limiter, &usage).await?;
+        }
     }
     Ok(report)
+}
+
+/// The lines that only a billing period has.
+async fn bill(limiter: &Limiter, usage: &Usage) -> Result<String, BoxError> {
+    let (quota, mut lines) = (usage.limit().quota(), format!("  used: {}\n", usage.used()));
+    if quota.credits() > 0 || usage.credits_spent() > 0 {
+        lines += &format!("  credits: {} left, {} spent\n", usage.credits(), usage.credits_spent());
+    }
+    if quota.overage() > 0 {
+        lines += &format!("  overage: {}\n", usage.overage());
+    }
+    let before = quota
+        .window_at(SystemTime::now())
+        .and_then(|now| quota.window_at(now.start - Duration::from_millis(1)));
+    if let Some(before) = before {
+        let [start, end] = [before.start, before.end].map(humantime::format_rfc3339_seconds);
+        let spent = limiter.spent(usage.limit(), usage.key(), before).await?;
+        lines += &format!("  the period before, from {start} to {end}: {spent} spent\n");
+    }
+    Ok(lines)
 }

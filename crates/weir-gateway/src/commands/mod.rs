@@ -11,3 +11,4 @@ pub(crate) mod replay;
 pub(crate) mod reset;
 mod target;
 pub(crate) mod top;
+pub(crate) mod unblock;

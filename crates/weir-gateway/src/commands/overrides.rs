@@ -45,14 +45,16 @@ pub(crate) async fn change(
     if quota.algorithm() == Algorithm::Concurrent && target.catalog.cannot_hold_slots(limit) {
         return Err("`forward_auth` and [envoy] never see a request end, so they cannot count those in flight; give a rate".into());
     }
-    limiter.set_override(limit, key, quota, time).await?;
+    // A billing period stays as it was typed, so that each instance fills it in from the key's own plan.
+    let typed = rate.parse().ok().filter(|typed| internal::follows_a_bill(*typed));
+    limiter.set_override(limit, key, typed.unwrap_or(quota), time).await?;
     if !quota.is_unlimited() && !internal::share_counts(quota, usual) {
         note(format_args!(
             "the period or the algorithm differs from that of {usual}, so the key starts afresh"
         ));
     }
     if let Some(left) = limiter.peek(limit, key).await.ok().and_then(|usage| usage.blocked_for()) {
-        note(format_args!("the key stays blocked for {}; `weir reset` lifts that", in_words(left)));
+        note(format_args!("the key stays blocked for {}; `weir unblock` lifts that", in_words(left)));
     }
     let live = limiter.overrides().await?;
     sleep(OVERRIDES_ARRIVE).await;

@@ -1,12 +1,7 @@
-use std::time::Duration;
-
 use tower_weir::{BoxError, internal};
 
-use super::target::{OVERRIDES_ARRIVE, Target, is_idle, out_of_reach};
+use super::target::{DENIALS_END, OVERRIDES_ARRIVE, Target, is_idle, out_of_reach};
 use crate::cli::Counter;
-
-/// An instance repeats Redis's denial for this long.
-const DENIALS_END: Duration = Duration::from_millis(100);
 
 pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
     let (target, mut report) = (Target::find(counter).await?, String::new());

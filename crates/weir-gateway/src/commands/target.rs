@@ -9,6 +9,8 @@ use crate::cli::Counter;
 
 /// Instances ask for the live overrides twice a second. A command waits for that, so that what it reports is in force.
 pub(super) const OVERRIDES_ARRIVE: Duration = Duration::from_secs(1);
+/// An instance repeats Redis's denial for this long.
+pub(super) const DENIALS_END: Duration = Duration::from_millis(100);
 
 pub(super) struct Target {
     pub(super) catalog: Catalog,
@@ -101,7 +103,7 @@ pub(super) fn heading(usage: &Usage) -> String {
 }
 
 pub(super) fn is_idle(usage: &Usage) -> bool {
-    usage.used() == 0 && usage.blocked_for().is_none()
+    usage.used() == 0 && usage.credits_spent() == 0 && usage.blocked_for().is_none()
 }
 
 /// A time, rounded up to seconds.

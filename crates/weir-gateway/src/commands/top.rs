@@ -47,7 +47,15 @@ pub(crate) async fn run(file: &Path, name: Option<&str>, as_json: bool) -> Resul
 }
 
 fn to_json(top: &Top) -> Value {
-    let row = |usage: &Usage| json!({ "key": usage.key().to_string(), "used": usage.used(), "remaining": usage.remaining(), "blocked": usage.blocked_for().is_some() });
+    let row = |usage: &Usage| {
+        let mut row = json!({ "key": usage.key().to_string(), "used": usage.used(), "remaining": usage.remaining(), "blocked": usage.blocked_for().is_some() });
+        if internal::follows_a_bill(usage.limit().quota()) {
+            row["credits"] = usage.credits().into();
+            row["credits_spent"] = usage.credits_spent().into();
+            row["overage"] = usage.overage().into();
+        }
+        row
+    };
     json!({ "limit": top.limit.name(), "keys": top.keys, "at_limit": top.at_limit, "top": Value::from_iter(top.usages.iter().map(row)) })
 }
 
@@ -64,7 +72,15 @@ fn to_text(top: &Top) -> String {
     for usage in usages {
         let block =
             usage.blocked_for().map(|time| format!("  blocked for {} s", time.as_secs())).unwrap_or_default();
-        text += &format!("{:>12} {:>12}  {}{block}\n", usage.used(), usage.remaining(), usage.key());
+        let amounts = [
+            (usage.credits(), "credits left"),
+            (usage.credits_spent(), "credits spent"),
+            (usage.overage(), "overage"),
+        ];
+        let bill = String::from_iter(
+            amounts.iter().filter(|(units, _)| *units > 0).map(|(units, what)| format!("  {units} {what}")),
+        );
+        text += &format!("{:>12} {:>12}  {}{bill}{block}\n", usage.used(), usage.remaining(), usage.key());
     }
     text + "\n"
 }

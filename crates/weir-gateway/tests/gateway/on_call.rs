@@ -107,3 +107,28 @@ fn mistakes_get_the_fix() {
     run_in(&folder, "top").says(0, &["\"local\" is counted in each instance's memory"]);
     run_in(&folder_with(&[("weir.toml", &limit("1/s"))]), "top").says(1, &["[store]"]);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_commands_show_a_bill_and_unblock_leaves_it() {
+    let redis = Redis::start();
+    let rest =
+        format!("{}{}key = 'id:x-tenant'", store(&redis), limit("2/year in Asia/Tokyo credits 3 overage 4"));
+    let gateway = Gateway::start(mirror().await.0, &rest);
+    for _ in 0..6 {
+        call(&gateway, "acme").await;
+    }
+    gateway.command("block api acme --for 1h").says(0, &[]);
+    gateway.command("unblock api acme").says(0, &[": unblocked"]);
+    gateway.command("unblock api acme").says(0, &["there is no block"]);
+    assert_eq!(call(&gateway, "acme").await.header("ratelimit-remaining"), "2");
+    let facts = ["used: 4\n", "credits: 0 left, 3 spent\n", "overage: 2\n", "-12-31T15:00:00Z: 0 spent\n"];
+    gateway.command("inspect api acme").says(0, &facts);
+    gateway.command("top").says(0, &["0 at the limit", "id:acme  3 credits spent  2 overage"]);
+    assert_eq!(gateway.command("top --json").json()[0]["top"][0]["overage"], 2);
+
+    gateway.command("override api acme --rate 10/year").says(0, &["10/year until"]);
+    assert_eq!(call(&gateway, "acme").await.header("ratelimit-remaining"), "9");
+    // An instance of state format 1 reads only this field.
+    let stored: Vec<String> = redis.get("HVALS rl:v1:{global}:overrides");
+    assert!(stored.concat().contains(r#""quota":"10/year in Asia/Tokyo""#), "{stored:?}");
+}

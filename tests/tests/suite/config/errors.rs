@@ -36,7 +36,7 @@ fn a_mistake_in_a_limit_gets_its_line_cause_and_fix() {
         ("[[limit]]\nrate = '1/s'\nname = 'api'", 6, "two limits are named \"api\""),
         ("[[limit]]\nname = 'b'", 4, "`rate` is missing"),
         ("[[limit]]\nname = 'b'\nrate = '5/3 months'", 6, "\"90d\""),
-        ("calendar = { zone = 'UTC' }", 4, "one day, week, month or year"),
+        ("calendar = { zone = 'UTC' }", 4, "one day, week, month, quarter or year"),
         ("slot_timeout = '5s'", 4, "3 concurrent"),
         ("algorithm = 'concurrent'", 4, "\"1 concurrent\""),
         (

@@ -13,6 +13,16 @@ use super::{
 
 pub type Verdict = Result<(), String>;
 
+/// All that the key has had, whatever paid for it.
+pub fn total(usage: &Usage) -> u64 {
+    usage.used() + usage.credits_spent()
+}
+
+fn capacity(usage: &Usage) -> i64 {
+    let quota = usage.limit().quota();
+    (quota.burst() + quota.credits() + quota.overage()) as i64
+}
+
 #[derive(Debug)]
 pub struct Judge {
     kind: Kind,
@@ -72,8 +82,7 @@ impl Judge {
         in_doubt: bool,
         now: Duration,
     ) -> Result<Fate, String> {
-        let (cost, limit, view) =
-            (usage.cost() as i64, usage.limit().quota().burst() as i64, &self.views[at]);
+        let (cost, limit, view) = (usage.cost() as i64, capacity(usage), &self.views[at]);
         let is_local = usage.decided_by() == DecidedBy::Local;
         if self.named.holds(at, now) || now < view.blocked_until || !is_local && now < self.blocked_until {
             return Err("rule 4: a blocked key was admitted".to_owned());
@@ -116,7 +125,7 @@ impl Judge {
         };
         // Units that other instances hold in leases count as used.
         let leased = if self.kind == Kind::Leased { i64::from(LEASED) / 2 } else { 0 };
-        let is_over = used + leased + usage.cost() as i64 > usage.limit().quota().burst() as i64;
+        let is_over = used + leased + usage.cost() as i64 > capacity(usage);
         let is_violated = usage.retry_after() != Some(Duration::ZERO);
         let may_be_blocked = now < may_be_blocked_until || is_over && self.blocks;
         if is_violated && !is_over && !may_be_blocked || usage.blocked_for().is_some() && !may_be_blocked {
@@ -161,7 +170,7 @@ impl Judge {
     fn heard(&mut self, at: usize, usage: &Usage, was_admitted: bool) {
         let view = &mut self.views[at];
         if self.is_long_window {
-            view.knows_used = usage.used() as i64 - self.ledger.refunds_under_way();
+            view.knows_used = total(usage) as i64 - self.ledger.refunds_under_way();
         } else if was_admitted {
             view.knows_used = 0;
         }
@@ -194,24 +203,30 @@ impl Judge {
 
     pub fn reset(&mut self) {
         self.ledger.reset();
+        self.resets += 1;
+        self.unblock();
+        for view in &mut self.views {
+            view.knows_used = -self.ledger.refunds_under_way();
+        }
+    }
+
+    /// An instance that sees a block lifted also forgets what it had counted under a rate.
+    pub fn unblock(&mut self) {
         self.named.lift();
-        (self.resets, self.blocked_until) = (self.resets + 1, Duration::ZERO);
+        self.blocked_until = Duration::ZERO;
         if !self.views.iter().any(|view| view.may_owe_block) {
             self.may_be_blocked_until = Duration::ZERO;
         }
         for view in &mut self.views {
-            (view.knows_used, view.denied_cost, view.blocked_until) =
-                (-self.ledger.refunds_under_way(), None, Duration::ZERO);
+            (view.denied_cost, view.blocked_until) = (None, Duration::ZERO);
+            if !self.is_long_window {
+                view.knows_used = 0;
+            }
         }
     }
 
     pub fn has_doubts(&self) -> bool {
         self.ledger.0.iter().any(|(units, fate)| *units < 0 && *fate == Fate::InDoubt) || self.has_lost
-    }
-
-    /// After an override, Redis shows no usage above the quota.
-    pub fn forgive_above(&mut self, quota: u32) {
-        self.views.iter_mut().for_each(|view| view.knows_used = view.knows_used.min(quota.into()));
     }
 
     /// The instance has reported a loss, so whatever it owes may not arrive.

@@ -1,13 +1,15 @@
 //! Makes requests, and tells the judges what each caller was told.
 
-use tower_weir::{Allowed, Charge, Denied};
-use weir_tests::{Fault, PATIENCE, ms};
+use tower_weir::{Allowed, Charge, DecidedBy, Denied};
+use weir_tests::{Fault, PATIENCE, Released, Terms, ms};
 
 use super::{
     judge::Verdict,
+    ledger::Fate,
     run::{Fleet, Open},
-    schedule::{Kind, SLOTS},
+    schedule::{Kind, NEW_YEAR, SLOTS},
 };
+use crate::limiter::DAY;
 
 impl Fleet {
     pub async fn ask(&self, at: usize, key: usize, kinds: &[Kind], cost: u64) -> Result<Allowed, Denied> {
@@ -96,6 +98,41 @@ impl Fleet {
             }
         }
         Ok(())
+    }
+
+    pub async fn extend(&mut self, which: usize, cost: u64) -> Verdict {
+        let (&Open { at, key, .. }, now) = (&self.open[which], self.clock.now());
+        let told = self.open[which].reservation.extend(cost).await;
+        self.log.push((
+            Some(key),
+            format!("  at {at}: {:?}", told.as_ref().map(|usages| usages[0].decided_by()).ok()),
+        ));
+        let judge = self.judge(Kind::Month, key);
+        match told {
+            Ok(usages) => {
+                // An extension does not say whether it is in doubt.
+                let fate = judge.admitted(at, &usages[0], usages[0].decided_by() == DecidedBy::Local, now)?;
+                let open = &mut self.open[which];
+                (open.cost, open.fate) =
+                    (open.cost + cost, if fate == Fate::InDoubt { fate } else { open.fate });
+            }
+            Err(denied) => {
+                denied.usages().try_for_each(|usage| judge.denied(at, usage, now))?;
+                if denied.is_in_doubt() {
+                    judge.may_have_charged(at, cost, now);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn record_in_format_1(&mut self, key: usize, cost: u64) {
+        if self.limits.is_upgrading {
+            let (name, now) = (format!("rl:v1:{{id:{key}}}:month:cm"), self.clock.now().as_millis() as u64);
+            let edges = [0, 31, 62, 90].map(|days| NEW_YEAR + days * DAY - 31 * DAY);
+            Released::Force.run(&self.redis, &name, 1, Terms::Bill(edges), cost, now).unwrap_err();
+            self.judge(Kind::Month, key).add(0, cost as i64, Fate::InRedis);
+        }
     }
 
     pub async fn wait_for_all_slots(&mut self, at: usize, key: usize) -> Verdict {

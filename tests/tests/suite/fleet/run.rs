@@ -5,16 +5,16 @@ use std::{collections::HashMap, time::Duration};
 use fastrand::Rng;
 use futures_util::{FutureExt, future::join_all};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
-use tower_weir::{Charge, Limiter, ManualClock, Quota, Reservation, Usage, internal};
-use weir_tests::{Fault, Redis, Relay, ms, patient, until};
+use tower_weir::{Charge, Limiter, ManualClock, Quota, Reservation, internal};
+use weir_tests::{Fault, Redis, Relay, ms, until};
 
 use super::{
     INSTANCES,
     flights::Flights,
-    judge::{Judge, Verdict},
+    judge::{Judge, Verdict, total},
     ledger::Fate,
     requests::judged,
-    schedule::{BLOCK, KEYS, Kind, LEASED, Limits, PLANS, Step},
+    schedule::{BLOCK, KEYS, Kind, LEASED, Limits, PAID, Step},
 };
 
 const STEPS: usize = 300;
@@ -91,8 +91,8 @@ impl Fleet {
             let relay = Relay::start(redis.port, Fault::None);
             Instance { limiter: limiter(&relay, &clock), relay, fault: Fault::None }
         };
-        let counters =
-            (0..KEYS).flat_map(|key| [Kind::Month, Kind::Rate, Kind::Leased].map(|kind| (kind, key)));
+        let counters = (0..KEYS)
+            .flat_map(|key| [Kind::Month, Kind::Rate, Kind::Leased, Kind::Paid].map(|kind| (kind, key)));
         Self {
             instances: (0..INSTANCES).map(instance).collect(),
             operator: redis.limiter_at(&clock),
@@ -130,7 +130,7 @@ impl Fleet {
                 // This is an order in which they can have been decided.
                 told.sort_by_key(|(_, told)| match told {
                     Ok(allowed) => {
-                        (false, allowed.store_error().is_some(), allowed.usages().map(Usage::used).sum())
+                        (false, allowed.store_error().is_some(), allowed.usages().map(total).sum())
                     }
                     Err(denied) => (true, !denied.is_in_doubt(), 0),
                 });
@@ -149,7 +149,9 @@ impl Fleet {
             },
             Step::End { key, which } => self.flights[key].end_one(which),
             Step::Wait { at, key } => self.wait_for_all_slots(at, key).await?,
-            Step::Settle { .. } if self.open.is_empty() => {}
+            Step::Settle { .. } | Step::Extend { .. } if self.open.is_empty() => {}
+            Step::Extend { which, cost } => self.extend(which % self.open.len(), cost).await?,
+            Step::OldRelease { key, cost } => self.record_in_format_1(key, cost),
             Step::Settle { which, cost } => {
                 let open = self.open.swap_remove(which % self.open.len());
                 self.log.push((
@@ -191,6 +193,12 @@ impl Fleet {
                 self.judge(kind, key).reset();
                 self.read_overrides().await;
             }
+            Step::Unblock { key, kind } => {
+                let (limit, id) = self.limits.of(kind, key);
+                self.operator.unblock(&limit, &id).await.unwrap();
+                self.judge(kind, key).unblock();
+                self.read_overrides().await;
+            }
             Step::Override { key, quota } => {
                 let (limit, id) = self.limits.of(Kind::Month, key);
                 match quota {
@@ -199,7 +207,6 @@ impl Fleet {
                     }
                     None => _ = self.operator.clear_override(&limit, &id).await.unwrap(),
                 }
-                self.judge(Kind::Month, key).forgive_above(PLANS[0]);
             }
             Step::Plan { key, quota } => self.limits.plans[key] = quota,
             Step::Fault { at, fault } => {
@@ -289,13 +296,22 @@ impl Fleet {
         for at in 0..INSTANCES {
             self.heal(at).await?;
         }
-        // This reader has no overrides, which would hide usage above the quota.
-        let reader =
-            patient().clock(self.clock.clone()).without_live_overrides().redis(self.redis.url()).unwrap();
-        for (kind, key) in (0..KEYS).flat_map(|key| [(Kind::Month, key), (Kind::Leased, key)]) {
+        let reader = self.redis.limiter_at(&self.clock);
+        for (kind, key) in
+            (0..KEYS).flat_map(|key| [Kind::Month, Kind::Leased, Kind::Paid].map(|kind| (kind, key)))
+        {
             let (limit, id) = self.limits.of(kind, key);
-            let used = reader.peek(&limit, &id).await.unwrap().used();
-            self.judge(kind, key).final_count(used)?;
+            let usage = reader.peek(&limit, &id).await.unwrap();
+            self.judge(kind, key).final_count(total(&usage))?;
+            if kind == Kind::Paid
+                && usage.credits_spent() != total(&usage).saturating_sub(PAID[0]).min(PAID[1])
+            {
+                return Err(format!(
+                    "rule 3: credits paid {} of {} units",
+                    usage.credits_spent(),
+                    total(&usage)
+                ));
+            }
         }
         for (key, flights) in self.flights.iter().enumerate() {
             let (limit, id) = self.limits.of(Kind::Slots, key);

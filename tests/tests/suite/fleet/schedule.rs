@@ -7,6 +7,7 @@ use tower_weir::{Algorithm, Key, Limit, Quota};
 use weir_tests::{ALGORITHMS, Fault, ms, quota};
 
 use super::INSTANCES;
+use crate::limiter::{DAY, between};
 
 pub const KEYS: usize = 3;
 /// How long every block lasts.
@@ -14,6 +15,10 @@ pub const BLOCK: Duration = Duration::from_secs(120);
 /// The month's quotas, which plans and overrides choose from.
 pub const PLANS: [u32; 3] = [20, 35, 50];
 pub const LEASED: u32 = 400;
+/// The limit, the credits and the overage of the paid plan.
+pub const PAID: [u64; 3] = [14, 12, 9];
+/// Midnight on 1 January 2026, when the month, the quarter and the year begin.
+pub const NEW_YEAR: u64 = 1_767_225_600_000;
 pub const SLOTS: u64 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,6 +28,8 @@ pub enum Kind {
     Rate,
     /// A month too.
     Leased,
+    /// A month with credits and overage, which is never reset.
+    Paid,
     Slots,
 }
 
@@ -30,6 +37,8 @@ pub struct Limits {
     rate: Limit,
     pub rate_is_fixed: bool,
     pub rate_blocks: bool,
+    /// Whether an instance of state format 1 charges the month too. Otherwise each plan has a period of its own.
+    pub is_upgrading: bool,
     /// Each key's quota for the month.
     pub plans: [u32; KEYS],
 }
@@ -43,13 +52,30 @@ impl Limits {
             rate: if rate_blocks { rate.block_for(BLOCK).unwrap() } else { rate },
             rate_is_fixed: algorithm == Algorithm::FixedWindow,
             rate_blocks,
+            is_upgrading: rng.bool(),
             plans: [PLANS[0]; KEYS],
         }
     }
 
     pub fn of(&self, kind: Kind, key: usize) -> (Limit, Key) {
         let limit = match kind {
-            Kind::Month => Limit::new("month", Quota::per_month(self.plans[key])),
+            Kind::Month => {
+                let period = if self.is_upgrading {
+                    0
+                } else {
+                    PLANS.iter().position(|plan| *plan == self.plans[key]).unwrap()
+                };
+                let periods =
+                    [Quota::per_month(0), Quota::per_year(0), between(0, NEW_YEAR, NEW_YEAR + 20 * DAY)];
+                Limit::new("month", periods[period].with_limit(self.plans[key].into()).unwrap())
+            }
+            Kind::Paid => {
+                let [limit, credits, overage] = PAID;
+                Limit::new(
+                    "paid",
+                    format!("{limit}/quarter credits {credits} overage {overage}").parse().unwrap(),
+                )
+            }
             Kind::Rate => self.rate.clone(),
             Kind::Leased => Limit::new("leased", Quota::per_month(LEASED)).leased().unwrap(),
             // No share expires within a run, so Redis is right only if it is told.
@@ -98,6 +124,16 @@ pub enum Step {
         which: usize,
         cost: u64,
     },
+    /// Extends one of them.
+    Extend {
+        which: usize,
+        cost: u64,
+    },
+    /// An instance of state format 1 records units of the month.
+    OldRelease {
+        key: usize,
+        cost: u64,
+    },
     Record {
         at: usize,
         key: usize,
@@ -114,6 +150,10 @@ pub enum Step {
         kind: Kind,
     },
     Reset {
+        key: usize,
+        kind: Kind,
+    },
+    Unblock {
         key: usize,
         kind: Kind,
     },
@@ -154,6 +194,8 @@ impl Step {
             | Self::Block { key, .. }
             | Self::BlockByName { key, .. }
             | Self::Reset { key, .. }
+            | Self::Unblock { key, .. }
+            | Self::OldRelease { key, .. }
             | Self::Override { key, .. }
             | Self::Plan { key, .. } => Some(key),
             _ => None,
@@ -166,13 +208,17 @@ impl Step {
             (if rng.bool() { Kind::Month } else { Kind::Rate }, PLANS[rng.usize(..PLANS.len())]);
         let mut kinds = vec![kind];
         kinds.extend(
-            [Kind::Month, Kind::Rate, Kind::Leased, Kind::Slots]
+            [Kind::Month, Kind::Rate, Kind::Leased, Kind::Paid, Kind::Slots]
                 .into_iter()
                 .filter(|other| *other != kind && rng.u8(..4) == 0),
         );
         let faults =
             [Fault::Down, Fault::Down, Fault::Down, Fault::Freeze, Fault::Cut, Fault::Delay(ms(1), ms(8))];
-        match rng.u8(..250) {
+        match rng.u16(..270) {
+            250..=255 => Self::Extend { which: rng.usize(..), cost },
+            256..=261 => Self::OldRelease { key, cost },
+            262..=266 => Self::Unblock { key, kind },
+            267..=269 => Self::Burst { key, kind: Kind::Paid, requests: 6 },
             200..=214 => Self::Request { at, key, kinds: vec![Kind::Slots], cost },
             215..=246 => Self::End { key, which: rng.usize(..) },
             247..=249 => Self::Wait { at, key },

@@ -2,12 +2,15 @@ mod algorithms;
 mod batching;
 mod billing;
 mod blocks;
+mod credits;
 mod debt;
 mod floods;
+mod history;
 mod inputs;
 mod keys;
 mod leases;
 mod overrides;
+mod plan_changes;
 mod properties;
 mod recent_denials;
 mod reservations;
@@ -16,6 +19,7 @@ mod settings;
 mod several_limits;
 mod slots;
 mod state_format;
+mod state_format_2;
 mod top;
 mod usage;
 mod vectors;
@@ -23,6 +27,7 @@ mod waiting;
 
 use std::time::Duration;
 
+pub use billing::between;
 pub use inputs::says;
 pub use keys::odd_keys;
 use tower_weir::{Allowed, Charge, Denied, Key, Limit, Limiter, ManualClock, Usage};
@@ -48,6 +53,18 @@ pub fn following_clock() -> ManualClock {
         }
     });
     clock
+}
+
+pub fn time(at: u64) -> std::time::SystemTime {
+    std::time::UNIX_EPOCH + ms(at)
+}
+
+pub async fn used(limiter: &Limiter, limit: &Limit) -> u64 {
+    limiter.peek(limit, &key()).await.unwrap().used()
+}
+
+pub async fn spent(limiter: &Limiter, limit: &Limit, start: u64, end: u64) -> u64 {
+    limiter.spent(limit, &key(), time(start)..time(end)).await.unwrap()
 }
 
 pub fn key() -> Key {

@@ -114,7 +114,7 @@ async fn an_eviction_is_a_loss_and_a_reset_on_such_a_server_still_holds() {
     redis.run("CONFIG SET maxmemory 100mb");
     until("it is noticed", async || has_lost(&limiter)).await;
     until("the blocks are back", async || {
-        redis.keys().iter().filter(|key| key.ends_with(":api:cm")).count() == 2
+        redis.keys().iter().filter(|key| key.ends_with(":api:bill")).count() == 2
     })
     .await;
     has_caught_up(&limiter).await;
@@ -129,8 +129,8 @@ async fn an_eviction_is_a_loss_and_a_reset_on_such_a_server_still_holds() {
             .block_on(weir_tests::patient().redis(url).unwrap().reset(&api(), &Key::id("lifted")))
             .unwrap();
     };
-    redis.run("PERSIST rl:v1:{id:alice}:api:cm");
-    redis.run("PERSIST rl:v1:{id:lifted}:api:cm");
+    redis.run("PERSIST rl:v1:{id:alice}:api:bill");
+    redis.run("PERSIST rl:v1:{id:lifted}:api:bill");
     redis.run("CONFIG SET maxmemory 1");
     weir_tests::block_until("another key is evicted", || redis.number("evicted_keys") > victim);
     redis.run("CONFIG SET maxmemory 100mb");

@@ -67,6 +67,11 @@ async fn provoke(reason: &str) -> Limiter {
             redis.run("FLUSHALL");
             until("it is noticed", async || !limiter.health().is_ok()).await;
         }
+        "invalid" => {
+            let charge =
+                tower_weir::Charge::new(&limit().with_quota(tower_weir::Quota::per_month(1)), &key());
+            limiter.record([charge.made_at(std::time::UNIX_EPOCH)]).await.unwrap_err();
+        }
         "evicted" => {
             limiter = Limiter::builder().max_memory(8 << 20).in_memory();
             let limit = limit();

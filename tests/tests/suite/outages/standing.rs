@@ -9,7 +9,7 @@ use super::{
     connections::{as_weir, minimal_acl},
     has_caught_up, knows_of_outage,
 };
-use crate::limiter::{DAY, burst, charge, clock, key, remaining};
+use crate::limiter::{DAY, START, burst, charge, clock, key, remaining, spent};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -136,7 +136,8 @@ async fn usage_from_a_window_that_has_ended_does_not_land_in_the_next() {
     }
     pair.mend().await;
     assert_eq!([remaining(&pair.other, &hourly).await, remaining(&pair.other, &month()).await], [7, 7]);
-    assert_eq!(logs.count("its window ended first"), 1, "{}", logs.text());
+    assert_eq!(spent(&pair.other, &month(), START, START + DAY).await, 10);
+    assert_eq!(logs.count("settlement_lost"), 0, "{}", logs.text());
 }
 
 #[tokio::test]

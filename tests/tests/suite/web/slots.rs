@@ -39,7 +39,9 @@ async fn the_headers_of_slots_claim_no_window() {
     let six = reply(HeaderStyle::Draft6).await;
     let values =
         ["limit", "remaining", "reset", "policy"].map(|name| six.header(&format!("ratelimit-{name}")));
-    assert_eq!(values, ["1", "0", "", "9;w=60"]);
+    assert_eq!(values, ["9", "8", "60", "9;w=60"]);
+    let alone = call(&in_memory(streams()), "/", &[]).await;
+    assert_eq!(["remaining", "reset"].map(|name| alone.header(&format!("ratelimit-{name}"))), ["0", ""]);
     let eight = reply(HeaderStyle::Draft8).await;
     assert_eq!(eight.header("ratelimit"), r#""streams";r=0, "api";r=8;t=60"#);
     assert_eq!(eight.header("ratelimit-policy"), r#""streams";q=1;qu="concurrent-requests", "api";q=9;w=60"#);

@@ -58,7 +58,7 @@ pub(super) fn write_named<'a>(
         let is_same = |item: &Item| name_of(item).is_some_and(|theirs| theirs.eq_ignore_ascii_case(name));
         let denied_within =
             report.denied.is_some_and(|denied| denied.violated().any(|usage| usage.limit().name() == name));
-        let is_closer = |item: &Item| denied_within || remaining_of(item) <= Some(usage.remaining());
+        let is_closer = |item: &Item| denied_within || remaining_of(item) <= Some(usage.available());
         if !usage.is_violated() && their_states.iter().any(|item| is_same(item) && is_closer(item)) {
             continue;
         }
@@ -80,7 +80,7 @@ fn push_state(list: &mut String, usage: &Usage, draft: HeaderStyle) {
     push_name(list, usage);
     let has_window = !usage.limit().quota().is_concurrent();
     if draft == HeaderStyle::Draft12 {
-        push_number(list, ";a=", usage.remaining());
+        push_number(list, ";a=", usage.available());
         if has_window {
             push_number(list, ";w=", effective_window(usage));
         }
@@ -88,7 +88,7 @@ fn push_state(list: &mut String, usage: &Usage, draft: HeaderStyle) {
             push_number(list, ";c=", usage.cost());
         }
     } else {
-        push_number(list, ";r=", usage.remaining());
+        push_number(list, ";r=", usage.available());
         if has_window {
             push_number(list, ";t=", seconds(wait(usage)));
         }
@@ -102,7 +102,7 @@ fn effective_window(usage: &Usage) -> u64 {
     if usage.is_violated() || quota.algorithm() == Algorithm::FixedWindow {
         return wait;
     }
-    let at_the_rate = (u128::from(usage.remaining()) * quota.period().as_millis())
+    let at_the_rate = (u128::from(usage.available()) * quota.period().as_millis())
         .div_ceil(u128::from(quota.limit().max(1)) * 1000);
     wait.max(at_the_rate as u64)
 }

@@ -16,11 +16,15 @@ pub(super) use self::{
     values::DRAFT_6,
 };
 use crate::{
-    limiter::Denied,
+    limiter::{Denied, Usage},
     rules::{HeaderStyle, Styles},
 };
 
 pub(super) fn write<'a>(report: &Report<'a, impl Usages<'a>>, headers: &mut HeaderMap, styles: Styles) {
+    // An unlimited overage admits everything, so like an unlimited quota it has nothing to tell.
+    let limits = |usage: &&Usage| usage.limit().quota().overage() < u64::MAX || usage.is_violated();
+    let report =
+        &Report { usages: report.usages.clone().filter(limits), denied: report.denied, clock: report.clock };
     match styles.draft {
         Some(HeaderStyle::Draft6) => write_draft_6(report, headers),
         Some(draft) => lists::write_named(report, headers, draft),
@@ -42,7 +46,7 @@ fn write_draft_6<'a>(report: &Report<'a, impl Usages<'a>>, headers: &mut HeaderM
     {
         let quota = usage.limit().quota();
         headers.insert(limit, number(quota.limit()));
-        headers.insert(remaining, number(usage.remaining()));
+        headers.insert(remaining, number(usage.available()));
         headers.insert(reset, number(seconds(values::wait(usage))));
         if let Some(value) = values::policy(quota) {
             headers.insert(policy, value);

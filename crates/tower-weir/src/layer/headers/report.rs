@@ -47,5 +47,5 @@ impl<'a, U: Usages<'a>> Report<'a, U> {
 /// The least is the limit that is closest to its end: one that denied, then by what is left, then by
 /// which takes longest to come back.
 pub(super) fn closeness(usage: &Usage) -> (Reverse<Duration>, u64, Reverse<Duration>) {
-    (Reverse(usage.retry_after().unwrap_or(Duration::MAX)), usage.remaining(), Reverse(usage.reset()))
+    (Reverse(usage.retry_after().unwrap_or(Duration::MAX)), usage.available(), Reverse(usage.reset()))
 }

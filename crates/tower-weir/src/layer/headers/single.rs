@@ -23,14 +23,16 @@ pub(super) fn write<'a>(
         return false;
     }
     let usage = report.denied.and_then(Denied::longest).or_else(|| {
-        let closest = report.usages.clone().min_by_key(|usage| closeness(usage))?;
+        // Slots that have room say nothing of when to slow down, so any rate comes first.
+        let is_slots = |usage: &Usage| usage.limit().quota().is_concurrent();
+        let closest = report.usages.clone().min_by_key(|usage| (is_slots(usage), closeness(usage)))?;
         let known = headers.get(&names[1]).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
-        known.is_none_or(|known| closest.remaining() < known).then_some(closest)
+        known.is_none_or(|known| !is_slots(closest) && closest.available() < known).then_some(closest)
     });
     let Some(usage) = usage else { return false };
     let ([limit_name, remaining_name, reset_name], quota) = (names, usage.limit().quota());
     headers.insert(limit_name, number(quota.limit()));
-    headers.insert(remaining_name, number(usage.remaining()));
+    headers.insert(remaining_name, number(usage.available()));
     // Slots have no window, and so no time at which they come back.
     if quota.is_concurrent() {
         headers.remove(reset_name);

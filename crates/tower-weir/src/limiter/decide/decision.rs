@@ -162,10 +162,7 @@ impl Decision {
         for Pending { charge, state, slot, .. } in &mut self.pending {
             let State::Paid(reading, account) = state else { continue };
             self.engine.settle(charge, reading, account, 0);
-            (*slot, reading.taken) = (None, 0);
-            if charge.quota().algorithm() != Algorithm::LeakyBucket {
-                reading.remaining += charge.cost;
-            }
+            (*slot, *reading) = (None, reading.given_back(&charge.quota(), charge.cost));
             *state = State::Read(*reading, DecidedBy::of(account));
         }
     }

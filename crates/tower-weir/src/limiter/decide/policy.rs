@@ -7,7 +7,7 @@ use super::{
 use crate::{
     algorithm::{Counter, Reading},
     limiter::{account::Account, engine::Engine, outage::Standing, outcome::DecidedBy, slots::Slot},
-    model::{Algorithm, Charge, FailurePolicy, StoreError, StoreErrorKind},
+    model::{Charge, FailurePolicy, StoreError, StoreErrorKind},
     store::Operation,
 };
 
@@ -92,7 +92,7 @@ fn slots_locally(
     charge: &Charge,
     slot: &mut Option<Box<Slot>>,
 ) -> State {
-    let (bounds, mut counter) = (&charge.limit.bounds(), Counter::new(Algorithm::Concurrent));
+    let (bounds, mut counter) = (&charge.limit.bounds(), Counter::new(&charge.quota()));
     *slot = Slot::give(&engine.slots, charge, |held| {
         counter.admit(0, bounds, held);
         counter.fits(0, bounds, charge.cost)

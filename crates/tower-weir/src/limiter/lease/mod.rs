@@ -39,7 +39,10 @@ impl Leases {
     pub(super) fn spend(&self, charge: &Charge) -> Option<(Reading, Arc<Lease>)> {
         let quota = charge.quota();
         // A plan can bring a quota that the limit could not have been leased with.
-        if matches!(quota.algorithm(), Algorithm::LeakyBucket | Algorithm::Concurrent) || term(quota) < 4 {
+        if matches!(quota.algorithm(), Algorithm::LeakyBucket | Algorithm::Concurrent)
+            || quota.has_extras()
+            || term(quota) < 4
+        {
             return None;
         }
         let mut shard = self.table.lock(charge.counter);

@@ -75,7 +75,12 @@ impl Stock {
         let in_redis = latest.reading.aged(now - latest.starts);
         let held: u64 = self.leases.iter().map(|lease| lease.left()).sum();
         Some((
-            Reading { remaining: in_redis.remaining + held, mark: lease.reading.mark, ..in_redis },
+            Reading {
+                remaining: in_redis.remaining + held,
+                used: in_redis.used.saturating_sub(held),
+                mark: lease.reading.mark,
+                ..in_redis
+            },
             lease.clone(),
         ))
     }

@@ -1,7 +1,7 @@
 //! What Redis last said of a counter: the usage of a long window, or any other quota's denial.
 
 use crate::{
-    algorithm::Reading,
+    algorithm::{Balance, Reading},
     model::{Charge, Clock, Now},
     store::table::{Expiring, Table},
 };
@@ -13,14 +13,16 @@ pub(super) struct Heard {
 
 enum Entry {
     /// The times are by the wall clock.
-    Usage { usage: Usage, heard_at: u64, until: u64 },
+    Usage { usage: Usage, until: u64 },
     /// The time is by the steady clock. The quota's limit and burst show whether the plan has changed since.
     Denial { cost: u64, remaining: u64, until: u64, limit: u64, burst: u64 },
 }
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
-    pub(super) in_redis: u64,
+    pub(super) in_redis: Balance,
+    /// When the window of these counts began.
+    pub(super) since: u64,
     /// What this instance has admitted since and will not send, as Redis may have it already or the backlog was full.
     pub(super) unsent: u64,
 }
@@ -28,21 +30,17 @@ pub(super) struct Usage {
 impl Expiring for Entry {
     fn is_stale(&self, now: Now) -> bool {
         match *self {
-            Self::Usage { until, .. } => now.wall >= until,
+            Self::Usage { usage, until } => now.wall >= until && usage.in_redis.credits_spent == 0,
             Self::Denial { until, .. } => now.steady >= until,
         }
     }
 }
 
 impl Entry {
-    /// As in Redis, a count stands in any window that had started when it was made.
+    /// A bill's counts are dated, and its credits outlast its window.
     fn usage(&self, charge: &Charge, now: u64) -> Usage {
         match *self {
-            Self::Usage { usage, heard_at, until }
-                if now < until && charge.quota().window(now).start <= heard_at =>
-            {
-                usage
-            }
+            Self::Usage { usage, until } if now < until || charge.quota().follows_a_bill() => usage,
             _ => Usage::default(),
         }
     }
@@ -54,16 +52,17 @@ impl Heard {
     }
 
     pub(super) fn set_usage(&self, charge: &Charge, reading: &Reading, used: u64) {
-        if used == 0 {
+        let in_redis = Balance { used, credits_spent: reading.credits_spent };
+        if in_redis == Balance::default() {
             return self.forget(charge);
         }
-        let now = self.clock.wall_ms();
+        let (quota, now) = (charge.quota(), self.clock.wall_ms());
         // Near an edge, Redis's clock may still be in the old window. Its count must not be taken for the new one's.
         // Under a block the reset is the block's end, which says nothing of the window.
         let by_redis = if reading.reset > 0 && reading.blocked == 0 { now + reading.reset } else { u64::MAX };
-        let until = charge.quota().window(now).end.min(by_redis);
-        let entry = Entry::Usage { usage: Usage { in_redis: used, unsent: 0 }, heard_at: now, until };
-        self.table.put_soon(charge.counter, entry);
+        let window = quota.window(if quota.follows_a_bill() { reading.mark } else { now });
+        let usage = Usage { in_redis, since: window.start, unsent: 0 };
+        self.table.put_soon(charge.counter, Entry::Usage { usage, until: window.end.min(by_redis) });
     }
 
     pub(super) fn usage(&self, charge: &Charge, now: u64) -> Usage {
@@ -76,11 +75,12 @@ impl Heard {
     pub(super) fn add_unsent(&self, charge: &Charge, units: i64) {
         let (now, mut shard) = (self.clock.wall_ms(), self.table.lock(charge.counter));
         let mut usage = shard.peek(charge.counter).map(|entry| entry.usage(charge, now)).unwrap_or_default();
+        let window = charge.quota().window(now);
+        if usage.since < window.start {
+            usage = Usage { in_redis: Balance { used: 0, ..usage.in_redis }, since: window.start, unsent: 0 };
+        }
         usage.unsent = usage.unsent.saturating_add_signed(units);
-        shard.put(
-            charge.counter,
-            Entry::Usage { usage, heard_at: now, until: charge.quota().window(now).end },
-        );
+        shard.put(charge.counter, Entry::Usage { usage, until: window.end });
     }
 
     /// Gives when the denial ends.

@@ -20,7 +20,7 @@ struct Sending {
 enum End {
     Arrived,
     NotRun,
-    /// Its window has ended, and nobody will ask for that count.
+    /// Its fixed window has ended, and nobody will ask for that count.
     Dropped,
     Lost(Cow<'static, str>),
 }
@@ -36,13 +36,9 @@ pub(super) fn send(
         (store.clone(), Sending { standing: standing.clone(), late, end: End::NotRun });
     async move {
         let Sending { standing, late, end } = &mut sending;
-        if standing.clock.wall_ms() >= late.window.end {
-            // Redis keeps only the count of the current window.
-            *end = if late.charge.quota().follows_a_bill() {
-                End::Lost("its window ended first".into())
-            } else {
-                End::Dropped
-            };
+        let quota = late.charge.quota();
+        if !quota.follows_a_bill() && standing.clock.wall_ms() >= quota.window(late.made.first).end {
+            *end = End::Dropped;
             return true;
         }
         *end = End::Lost("its runtime ended; call `Limiter::flush` before the process exits".into());
@@ -65,17 +61,16 @@ pub(super) fn send(
 
 impl Drop for Sending {
     fn drop(&mut self) {
-        let Self { standing, late: Late { charge, window, is_refund }, end } = self;
+        let Self { standing, late: Late { charge, made, serial, is_refund }, end } = self;
         if let End::Lost(cause) = end {
-            if !*is_refund && standing.clock.wall_ms() < window.end {
+            if !*is_refund && standing.clock.wall_ms() < charge.quota().window(made.first).end {
                 standing.count_unsent(charge, charge.cost as i64);
             }
             standing.problems.settlement_lost(&charge.limit, &charge.key, cause);
         }
         // The standing has heard of one that has arrived, and the next may be on its way already.
         if !matches!(end, End::Arrived) {
-            standing
-                .with_backlog(|backlog| backlog.finish(charge.counter, *window, matches!(end, End::NotRun)));
+            standing.with_backlog(|backlog| backlog.finish(charge, *serial, matches!(end, End::NotRun)));
         }
     }
 }

@@ -14,9 +14,9 @@ use super::{
     horizon::Horizon,
 };
 use crate::{
-    algorithm::{Counter, Reading},
+    algorithm::{Counter, History, Reading},
     limiter::account::Account,
-    model::{Algorithm, Charge, Clock, FailurePolicy, MAX_UNITS, Window},
+    model::{Charge, Clock, FailurePolicy, Made},
     observe::{Problems, metrics},
     store::{Answer, Listener, Operation, memory::MemoryStore},
 };
@@ -42,25 +42,28 @@ pub(crate) struct Standing {
 
 impl Listener for Standing {
     fn heard(&self, operation: Operation, charges: &[Charge], answer: &Answer) {
-        if operation == Operation::Reset {
-            charges.iter().for_each(|charge| self.forget(charge));
+        match operation {
+            Operation::Reset => charges.iter().for_each(|charge| self.forget(charge)),
+            Operation::Restart | Operation::Unblock => charges.iter().for_each(|charge| self.unblock(charge)),
+            Operation::Spent(_) => return,
+            _ => {}
         }
         for (charge, reading) in charges.iter().zip(&answer.readings) {
             let quota = charge.quota();
             if reading.blocked > 0 {
                 self.blocks.set(charge, reading.blocked, Source::Redis { losses: self.losses.load(Relaxed) });
             }
-            if let Operation::Late { window, .. } = operation {
+            if let Operation::Late { serial, .. } = operation {
                 // The sum moves from one to the other under the lock, so that no decision sees it twice or never.
                 self.with_backlog(|backlog| {
                     self.heard.set_usage(charge, reading, reading.used);
-                    backlog.finish(charge.counter, window, false);
+                    backlog.finish(charge, serial, false);
                 });
             } else if charge.limit.failure_policy().unwrap_or(self.default_policy) == FailurePolicy::Closed {
                 // That policy never decides here, so it has no use for the rest.
                 continue;
             } else if quota.is_long_window() {
-                let used = if answer.admitted {
+                let used = if answer.admitted && !quota.follows_a_bill() {
                     quota.burst().saturating_sub(reading.remaining)
                 } else {
                     reading.used
@@ -141,21 +144,32 @@ impl Standing {
     ) -> (Option<Account>, Reading) {
         let (now, bounds) = (self.clock.wall_ms(), &charge.limit.bounds());
         self.with_backlog(|backlog| {
-            let mut counter = self.long_counter(backlog, charge, share, now);
-            if !counter.fits(now, bounds, charge.cost) {
-                if counter.start_block(now, bounds, charge.cost) {
+            let (mut counter, left) = self.long_counter(backlog, charge, now);
+            // What is left to the other instances is out of reach here.
+            let withheld = left - share(left);
+            let here = |reading: Reading| Reading {
+                remaining: reading.remaining.saturating_sub(withheld),
+                ..reading
+            };
+            if !counter.fits(now, bounds, charge.cost + withheld) {
+                let retry = counter.peek(now, bounds, charge.cost).retry;
+                let (window_left, blocked) = (bounds.quota.window(now).end - now, self.blocked_for(charge));
+                if bounds.block_ms > 0 && blocked == 0 && retry != Reading::NEVER {
+                    counter.block(now, bounds, bounds.block_ms);
                     self.start_block(charge, bounds.block_ms);
                 }
-                return (None, counter.peek(now, bounds, charge.cost));
+                let reading = here(counter.peek(now, bounds, charge.cost));
+                let least = if retry == 0 { window_left } else { 0 };
+                return (None, Reading { retry: reading.retry.max(least), ..reading });
             }
             let account = if is_in_doubt {
                 self.heard.add_unsent(charge, charge.cost as i64);
                 Account::InDoubt
             } else {
-                self.add_to(backlog, charge, charge.quota().window(now), Change::Units(charge.cost as i64))
+                self.add_to(backlog, charge, Made::at(now), Change::Units(charge.cost as i64))
             };
             // Other instances may cross the same share of the quota meanwhile, so `crossed` stays false.
-            (Some(account), Reading { taken: 0, ..counter.admit(now, bounds, charge.cost) })
+            (Some(account), here(Reading { taken: 0, ..counter.admit(now, bounds, charge.cost) }))
         })
     }
 
@@ -163,37 +177,39 @@ impl Standing {
     pub(crate) fn peek_long(&self, charge: &Charge) -> Reading {
         let now = self.clock.wall_ms();
         self.with_backlog(|backlog| {
-            self.long_counter(backlog, charge, |left| left, now).peek(now, &charge.limit.bounds(), 0)
+            self.long_counter(backlog, charge, now).0.peek(now, &charge.limit.bounds(), 0)
         })
     }
 
-    fn long_counter(
-        &self,
-        backlog: &Backlog,
-        charge: &Charge,
-        share: impl Fn(u64) -> u64,
-        now: u64,
-    ) -> Counter {
+    /// The counter as Redis will have it once it has had what this instance owes, and what Redis last had available.
+    fn long_counter(&self, backlog: &Backlog, charge: &Charge, now: u64) -> (Counter, u64) {
         let (bounds, heard) = (&charge.limit.bounds(), self.heard.usage(charge, now));
-        let left = bounds.quota.limit().saturating_sub(heard.in_redis);
-        // What is left to the other instances counts as used.
-        let used = heard.in_redis + (left - share(left)) + heard.unsent;
-        let used = backlog.after(charge.counter, bounds.quota.window(now), used);
-        let mut counter = Counter::new(Algorithm::FixedWindow);
-        counter.admit(now, bounds, used.min(MAX_UNITS));
+        let (quota, since) = (&bounds.quota, heard.since.min(now));
+        let mut history = History::with(heard.in_redis, since);
+        let left = history.balance(now, quota).available(quota);
+        history.record(now, quota, heard.unsent, Some(Made::at(since)));
+        for (quota, units, made) in backlog.sums(charge.counter) {
+            match units {
+                1.. => history.record(now, &quota, units as u64, Some(made)),
+                0 => {}
+                _ => history.give_back(now, &quota, units.unsigned_abs(), Some(made)),
+            }
+        }
+        let mut counter = Counter::with(history);
         counter.block(now, bounds, self.blocked_for(charge));
-        counter
+        (counter, left)
     }
 
     /// Owes Redis a forced charge or a refund of a long window.
     pub(crate) fn owe(&self, operation: Operation, charge: &Charge) {
-        let (now, units) = (self.clock.wall_ms(), charge.cost as i64);
-        let (at, change) = match operation {
-            Operation::Refund { mark: Reading::LATEST } => (now, Change::DownToZero(units)),
-            Operation::Refund { mark } => (mark, Change::Units(-units)),
-            _ => (now, Change::Units(units)),
+        let (made, units) =
+            (operation.made(charge).unwrap_or(Made::at(self.clock.wall_ms())), charge.cost as i64);
+        let change = match operation {
+            Operation::Refund { mark: Reading::LATEST } => Change::DownToZero(units),
+            Operation::Refund { .. } => Change::Units(-units),
+            _ => Change::Units(units),
         };
-        self.with_backlog(|backlog| self.add_to(backlog, charge, charge.quota().window(at), change));
+        self.with_backlog(|backlog| self.add_to(backlog, charge, made, change));
     }
 
     /// Counts units of a long window in this instance alone, until Redis next answers.
@@ -201,8 +217,8 @@ impl Standing {
         self.heard.add_unsent(charge, units);
     }
 
-    fn add_to(&self, backlog: &mut Backlog, charge: &Charge, window: Window, change: Change) -> Account {
-        if backlog.add(charge, window, change) {
+    fn add_to(&self, backlog: &mut Backlog, charge: &Charge, made: Made, change: Change) -> Account {
+        if backlog.add(charge, made, change) {
             return Account::Backlog;
         }
         self.heard.add_unsent(charge, change.units());
@@ -221,6 +237,20 @@ impl Standing {
         self.heard.forget(charge);
         self.with_backlog(|backlog| backlog.clear(charge.counter));
         self.forget_short(charge);
+    }
+
+    /// Forgets a bill's block and usage, but not its spent credits.
+    pub(crate) fn restart(&self, charge: &Charge) {
+        self.unblock(charge);
+        self.with_backlog(|backlog| backlog.restart(charge.counter));
+        let credits_spent = self.heard.usage(charge, self.clock.wall_ms()).in_redis.credits_spent;
+        self.heard.set_usage(charge, &Reading { credits_spent, ..Reading::default() }, 0);
+        self.forget_short(charge);
+    }
+
+    pub(crate) fn unblock(&self, charge: &Charge) {
+        self.blocks.remove(charge.counter, None);
+        self.memory.run_one(Operation::Unblock, charge);
     }
 
     /// Forgets the key's denial, and what the local policy has counted in memory.

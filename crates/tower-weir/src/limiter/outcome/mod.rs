@@ -2,6 +2,7 @@
 
 mod allowed;
 mod denied;
+mod payment;
 mod permit;
 mod receipt;
 mod reservation;

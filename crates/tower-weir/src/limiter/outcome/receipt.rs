@@ -1,16 +1,16 @@
 //! What an admitted request has paid, and where.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::usage::{DecidedBy, Usage};
+use super::{
+    payment::Payment,
+    usage::{DecidedBy, Usage},
+};
 use crate::{
     algorithm::Reading,
-    limiter::{account::Account, engine::Engine, settle::Settling, slots::Slot},
+    limiter::{account::Account, engine::Engine, slots::Slot},
     model::{Charge, Limit, StoreError},
 };
 
@@ -28,19 +28,6 @@ pub(crate) struct Receipt {
     /// The first failure that sent a charge to its policy.
     pub(crate) error: Option<StoreError>,
     pub(crate) is_in_doubt: bool,
-}
-
-struct Payment {
-    usage: Usage,
-    account: Account,
-    is_settled: AtomicBool,
-}
-
-impl Payment {
-    #[inline]
-    fn new(charge: Charge, reading: Reading, account: Account) -> Self {
-        Self { usage: Usage::new(charge, reading, &account), account, is_settled: AtomicBool::new(false) }
-    }
 }
 
 impl Receipt {
@@ -94,7 +81,7 @@ impl Receipt {
     /// Settles the limit of this `name`, or all.
     pub(crate) fn settle(&self, name: Option<&str>, cost: u64) {
         for payment in self.named(name) {
-            self.settle_once(payment, cost);
+            payment.settle(&self.engine, cost);
         }
     }
 
@@ -105,7 +92,7 @@ impl Receipt {
         cost: u64,
     ) -> Vec<impl Future<Output = Result<Usage, StoreError>> + use<'a>> {
         let watch = |payment: &'a Payment| {
-            let settling = self.settle_once(payment, cost);
+            let settling = payment.settle(&self.engine, cost);
             let charge = payment.usage.charge.clone().cost(cost);
             async move {
                 let reading = self.engine.settled(&charge, &payment.account, settling).await?;
@@ -115,20 +102,13 @@ impl Receipt {
         self.named(name).map(watch).collect()
     }
 
-    fn named(&self, name: Option<&str>) -> impl Iterator<Item = &Payment> {
+    pub(super) fn into_payments(self) -> impl Iterator<Item = Payment> {
+        self.payments.into_iter()
+    }
+
+    pub(super) fn named(&self, name: Option<&str>) -> impl Iterator<Item = &Payment> {
         self.payments
             .iter()
             .filter(move |payment| name.is_none_or(|name| name == payment.usage.limit().name()))
-    }
-
-    fn settle_once(&self, Payment { usage, account, is_settled }: &Payment, cost: u64) -> Settling {
-        if is_settled.swap(true, Relaxed) {
-            return Settling::Unneeded;
-        }
-        let settling = self.engine.settle(&usage.charge, &usage.reading, account, cost);
-        if cost < usage.cost() {
-            self.engine.queues.wake(usage.charge.counter);
-        }
-        settling
     }
 }

@@ -2,8 +2,11 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 
-use super::{allowed::Allowed, usage::Usage};
-use crate::model::StoreError;
+use super::{allowed::Allowed, payment::Payment, receipt::Receipt, usage::Usage};
+use crate::{
+    limiter::engine::Engine,
+    model::{Charges, StoreError},
+};
 
 /// A charge whose real cost is not known yet. Cheap to clone.
 ///
@@ -52,7 +55,7 @@ impl Reservation {
     /// Replaces the estimate with the real `cost`, under each limit that this covers. For each
     /// limit, the first call wins.
     ///
-    /// What was not used goes back to the window that it was taken from, if that still counts; a
+    /// What was not used goes back to the window or the credits that it was taken from, if that still counts; a
     /// leaky bucket returns nothing. An excess is charged now, even if it leaves the key in debt.
     ///
     /// This only queues the change, so it can be called from `Drop` or `poll_frame`. If Redis is
@@ -79,6 +82,46 @@ impl Reservation {
         // Only the shadow rules are left for this.
         self.settle(cost);
         try_join_all(settling).await
+    }
+
+    /// For each layer, the charges that would reserve so many more `units`. Slots are not reserved.
+    pub(in crate::limiter) fn more(&self, units: u64) -> Vec<(Arc<Engine>, Charges)> {
+        let charges =
+            |layer| self.rates(layer).map(|payment| payment.usage.charge.clone().cost(units)).collect();
+        self.allowed.layers().map(|layer| (layer.receipt().engine.clone(), charges(layer))).collect()
+    }
+
+    /// For each charge of [`more`](Self::more), whether the real cost is still to come.
+    pub(in crate::limiter) fn open(&self) -> Vec<bool> {
+        self.allowed
+            .layers()
+            .flat_map(|layer| self.rates(layer))
+            .map(|payment| !payment.is_settled())
+            .collect()
+    }
+
+    /// Takes in each layer's receipt for those charges. Where the reservation was not `open`, they stand by themselves.
+    pub(in crate::limiter) fn add(&self, receipts: Vec<Receipt>, open: Vec<bool>) {
+        let mut open = open.into_iter();
+        for (layer, receipt) in self.allowed.layers().zip(receipts) {
+            let mut paid = Vec::from_iter(receipt.into_payments());
+            for (payment, is_open) in self.rates(layer).zip(&mut open) {
+                let is_same = |more: &Payment| {
+                    (more.usage.limit().name(), more.usage.key())
+                        == (payment.usage.limit().name(), payment.usage.key())
+                };
+                if let Some(place) = paid.iter().position(is_same).filter(|_| is_open) {
+                    payment.extend(&layer.receipt().engine, paid.remove(place));
+                }
+            }
+        }
+    }
+
+    fn rates<'a>(&'a self, layer: &'a Allowed) -> impl Iterator<Item = &'a Payment> {
+        layer
+            .receipt()
+            .named(self.limit.as_deref())
+            .filter(|payment| !payment.usage.charge.quota().is_concurrent())
     }
 
     /// Settles at a cost of 0.

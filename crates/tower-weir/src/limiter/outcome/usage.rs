@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use crate::{
-    algorithm::Reading,
+    algorithm::{Balance, Reading},
     limiter::account::Account,
     model::{Algorithm, Charge, Clock, Key, Limit},
 };
@@ -49,23 +49,51 @@ impl Usage {
         self.charge.cost
     }
 
-    /// The units that are left.
+    /// The units that are left, of the limit and any credits. Overage can be admitted beyond them.
     pub fn remaining(&self) -> u64 {
         self.reading.remaining
     }
 
-    /// The units that count against the key. In debt they are more than the quota.
+    /// The units that count against the key. In debt or in overage they are more than the quota. What credits paid is
+    /// left out.
     pub fn used(&self) -> u64 {
         let (Reading { remaining, blocked, .. }, burst) = (self.reading, self.charge.quota().burst());
         // The two stores count a debt alike only up to where it saturates.
         let used = self.reading.used.min(crate::model::MAX_UNITS);
-        if remaining > 0 {
+        if self.charge.quota().follows_a_bill() {
+            used
+        } else if remaining > 0 {
             burst.saturating_sub(remaining)
         } else if blocked > 0 {
             used
         } else {
             used.max(burst)
         }
+    }
+
+    /// The [credits](crate::Quota::with_credits) that are left.
+    pub fn credits(&self) -> u64 {
+        Balance::of(&self.reading).credits(&self.charge.quota())
+    }
+
+    /// All the credits that the key has ever spent.
+    pub fn credits_spent(&self) -> u64 {
+        self.reading.credits_spent
+    }
+
+    /// The units by which a billing period is past today's limit.
+    pub fn overage(&self) -> u64 {
+        let quota = self.charge.quota();
+        if quota.follows_a_bill() { self.used().saturating_sub(quota.limit()) } else { 0 }
+    }
+
+    /// What would still be admitted, overage included. Clients are told this, as they stop at zero.
+    pub(crate) fn available(&self) -> u64 {
+        let quota = self.charge.quota();
+        if quota.overage() == 0 || self.reading.blocked > 0 {
+            return self.reading.remaining;
+        }
+        self.reading.remaining + quota.ceiling().saturating_sub(self.reading.used.max(quota.limit()))
     }
 
     /// Whether this charge, settlement or record took the key from below that `share` of its quota to it or past
@@ -79,7 +107,7 @@ impl Usage {
     }
 
     /// The shortest wait after which more units are left. Zero if none are used, and for slots, which can be freed
-    /// at any time.
+    /// at any time. A billing period always gives its end.
     pub fn reset(&self) -> Duration {
         Duration::from_millis(if self.charge.quota().is_concurrent() {
             self.reading.blocked

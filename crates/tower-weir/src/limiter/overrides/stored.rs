@@ -101,8 +101,12 @@ fn new_version() -> [String; 2] {
 
 fn encode(entry: &Entry) -> [String; 2] {
     let (field, value) = match entry {
-        Entry::Quota(Override { limit, key, quota, ends_ms }) => {
-            (format!("{key} {limit}"), json!({ "ends_ms": ends_ms, "quota": quota.to_string() }))
+        Entry::Quota(Override { limit, key, quota, for_format_1, ends_ms }) => {
+            let mut value = json!({ "ends_ms": ends_ms, "quota": for_format_1.to_string() });
+            if quota != for_format_1 {
+                value["quota2"] = quota.to_string().into();
+            }
+            (format!("{key} {limit}"), value)
         }
         Entry::Block(NamedBlock { limit, key, ends_ms, is_lifted, counters }) => {
             let counters = Vec::from_iter(counters.iter().map(Quota::to_string));
@@ -134,6 +138,14 @@ fn decode(field: &str, value: &str) -> Option<Entry> {
             is_lifted: value.get("lifted")?.as_bool()?,
         })
     } else {
-        Entry::Quota(Override { limit, key, quota: value.get("quota")?.as_str()?.parse().ok()?, ends_ms })
+        let read = |field| value.get(field)?.as_str()?.parse::<Quota>().ok();
+        let for_format_1 = read("quota")?;
+        Entry::Quota(Override {
+            limit,
+            key,
+            quota: read("quota2").unwrap_or(for_format_1),
+            for_format_1,
+            ends_ms,
+        })
     })
 }

@@ -260,7 +260,8 @@ fn courtesy(wait: Duration, losses: u32) -> Duration {
 /// The denial for a request whose `turn` would come too late, which no store has been asked for.
 fn refuse(charge: &Charge, turn: Instant) -> Denied {
     let retry = (turn.saturating_duration_since(Instant::now()).as_millis() as u64).max(1);
-    let reading = Reading { retry, reset: retry, ..Reading::default() };
+    let (used, credits_spent) = (charge.quota().ceiling(), charge.quota().credits());
+    let reading = Reading { retry, reset: retry, used, credits_spent, ..Reading::default() };
     report(charge, &reading, Outcome::Denied, Purpose::Enforce);
     Denied::over_quota([Usage { charge: charge.clone(), reading, decided_by: DecidedBy::Local }].into())
 }

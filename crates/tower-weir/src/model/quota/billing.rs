@@ -1,11 +1,17 @@
 //! The quotas that follow a bill: between two times, or by the calendar.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    ops::Range,
+    time::{Duration, SystemTime},
+};
 
 #[cfg(feature = "calendar")]
 use super::calendar::{Calendar, Unit};
 use super::{algorithm::Algorithm, cycle::Cycle, period::DAY_MS, rate::Quota};
-use crate::model::{clock::LATEST_MS, error::ConfigError};
+use crate::model::{
+    clock::{LATEST_MS, since_epoch},
+    error::ConfigError,
+};
 
 impl Quota {
     /// `limit` units from `start` until `end`, as your billing system gives them.
@@ -32,6 +38,45 @@ impl Quota {
         }
     }
 
+    /// For a billing period or a fixed window, the one that holds this `time`.
+    pub fn window_at(&self, time: SystemTime) -> Option<Range<SystemTime>> {
+        let window = (self.algorithm == Algorithm::FixedWindow).then(|| self.window(since_epoch(time)))?;
+        let [start, end] =
+            [window.start, window.end].map(|ms| SystemTime::UNIX_EPOCH + Duration::from_millis(ms));
+        Some(start..end)
+    }
+
+    /// This override's quota for a key that would have the `usual` one. A billing period keeps the window, the credits and
+    /// the overage of that, but for those that it names.
+    pub(crate) fn in_place_of(self, usual: Self) -> Self {
+        if !self.follows_a_bill() || !usual.follows_a_bill() {
+            return self;
+        }
+        #[cfg(feature = "calendar")]
+        let own = match (self.cycle, usual.cycle) {
+            // A month's units must not have to last for a yearly subscription.
+            (Some(Cycle::Calendar(own)), Some(cycle @ Cycle::From(_)))
+                if own == Calendar::new(own.unit) && 2 * usual.period_ms <= 3 * self.period_ms =>
+            {
+                self.in_cycle(cycle, usual.period_ms)
+            }
+            _ => self.on_calendar_of(usual),
+        };
+        #[cfg(not(feature = "calendar"))]
+        let own = self;
+        Self { extras: self.extras.or(usual.extras), ..own }
+    }
+
+    /// For a billing period that state format 1 had, the tag of its keys there, and that tag's number in the script.
+    pub(crate) fn old_tag(&self) -> Option<(&'static str, u8)> {
+        self.cycle?.old_tag()
+    }
+
+    /// For how many milliseconds a history keeps what was used.
+    pub(crate) fn remembers_ms(&self) -> u64 {
+        (400 * DAY_MS).max(2 * self.period_ms)
+    }
+
     const fn in_cycle(self, cycle: Cycle, period_ms: u64) -> Self {
         Self { algorithm: Algorithm::FixedWindow, cycle: Some(cycle), period_ms, ..self }
     }
@@ -51,28 +96,42 @@ impl Quota {
         Self::per_day(limit).by(Calendar::new(Unit::Month))
     }
 
+    /// `limit` units in each quarter, from January, April, July and October, in UTC.
+    pub const fn per_quarter(limit: u32) -> Self {
+        Self::per_day(limit).by(Calendar::new(Unit::Quarter))
+    }
+
     /// `limit` units in each calendar year, in UTC.
     pub const fn per_year(limit: u32) -> Self {
         Self::per_day(limit).by(Calendar::new(Unit::Year))
     }
 
-    /// Starts each window at midnight in this IANA time `zone`. A day or a week then follows the calendar too.
+    /// Follows the dates and times of this IANA time `zone`. A day or a week then follows the calendar too.
     ///
     /// # Errors
     ///
-    /// If the zone is unknown, or the quota is not a window of one day, week, month or year.
+    /// If the zone is unknown, or the quota is not a window of one day, week, month, quarter or year.
     pub fn in_zone(self, zone: &str) -> Result<Self, ConfigError> {
         self.with_calendar(|calendar| calendar.in_zone(zone))
     }
 
-    /// Starts each month on this `day`, from 1 to 31, or each week on a weekday such as `"sunday"`. A month that
+    /// Starts each month or quarter on this `day`, from 1 to 31, or each week on a weekday such as `"sunday"`. A month that
     /// lacks the day starts on its last.
     ///
     /// # Errors
     ///
-    /// If there is no such day, or the quota is not a window of one week or month.
+    /// If there is no such day, or the quota is not a window of one week, month or quarter.
     pub fn starting_on(self, day: impl std::fmt::Display) -> Result<Self, ConfigError> {
         self.with_calendar(|calendar| calendar.starting_on(&day.to_string()))
+    }
+
+    /// Starts each window at this local `time`, such as `"06:00"`, and not at midnight.
+    ///
+    /// # Errors
+    ///
+    /// If that is no time of day, or the quota is not a window of one day, week, month, quarter or year.
+    pub fn starting_at(self, time: &str) -> Result<Self, ConfigError> {
+        self.with_calendar(|calendar| calendar.starting_at(time))
     }
 
     pub(crate) fn with_calendar(
@@ -87,7 +146,7 @@ impl Quota {
             _ if self.is_unlimited() => return change(Calendar::new(Unit::Month)).map(|_| self),
             _ => {
                 return Err(ConfigError::new(format!(
-                    "\"{self}\" cannot follow the calendar; use a rate for one day, week, month or year, with no algorithm"
+                    "\"{self}\" cannot follow the calendar; use a rate for one day, week, month, quarter or year, with no algorithm"
                 )));
             }
         };

@@ -1,8 +1,12 @@
-//! Days, weeks, months and years in a time zone.
+//! Days, weeks, months, quarters and years in a time zone.
 
 use std::{cell::Cell, fmt};
 
-use jiff::{Timestamp, ToSpan, civil::Date, tz::TimeZone};
+use jiff::{
+    Timestamp, ToSpan,
+    civil::{Date, Time},
+    tz::TimeZone,
+};
 use parking_lot::RwLock;
 
 use super::period::DAY_MS;
@@ -26,6 +30,8 @@ pub(crate) struct Calendar {
     pub(super) unit: Unit,
     /// The day of the month, or of the week from Monday. The first is 1.
     starts: u8,
+    /// The local time at which a window starts, in minutes.
+    at: u16,
     /// A place in `ZONES`, or `None` for UTC.
     zone: Option<u16>,
 }
@@ -35,6 +41,7 @@ pub(super) enum Unit {
     Day,
     Week,
     Month,
+    Quarter,
     Year,
 }
 
@@ -45,6 +52,7 @@ impl Unit {
                 Self::Day => 1,
                 Self::Week => 7,
                 Self::Month => 30,
+                Self::Quarter => 90,
                 Self::Year => 365,
             }
     }
@@ -52,7 +60,7 @@ impl Unit {
 
 impl Calendar {
     pub(super) const fn new(unit: Unit) -> Self {
-        Self { unit, starts: 1, zone: None }
+        Self { unit, starts: 1, at: 0, zone: None }
     }
 
     pub(super) fn in_zone(self, name: &str) -> Result<Self, ConfigError> {
@@ -74,24 +82,37 @@ impl Calendar {
         let invalid = |fix| ConfigError::invalid("start", day, fix);
         let starts = match self.unit {
             Unit::Week => words::choose("weekday", day, &WEEKDAYS)?,
-            Unit::Month => (day.trim().parse().ok().filter(|day| (1..=31).contains(day)))
+            Unit::Month | Unit::Quarter => (day.trim().parse().ok().filter(|day| (1..=31).contains(day)))
                 .ok_or_else(|| invalid("a month starts on a day from 1 to 31, such as 15"))?,
-            Unit::Day | Unit::Year => return Err(invalid("only a week or a month has one; leave it out")),
+            Unit::Day | Unit::Year => {
+                return Err(invalid("only a week, a month or a quarter has one; leave it out"));
+            }
         };
         Ok(Self { starts, ..self })
     }
 
-    /// This calendar's zone for another unit, and its start if the unit is the same.
-    pub(super) fn for_unit(self, unit: Unit) -> Self {
-        if unit == self.unit { self } else { Self { zone: self.zone, ..Self::new(unit) } }
+    pub(super) fn starting_at(self, time: &str) -> Result<Self, ConfigError> {
+        let read = Time::strptime("%H:%M", time.trim());
+        let read = read.map_err(|_| {
+            ConfigError::invalid("time of day", time, r#"write one from "00:00" to "23:59", such as "06:00""#)
+        })?;
+        Ok(Self { at: read.hour() as u16 * 60 + read.minute() as u16, ..self })
     }
 
-    pub(super) fn tag(self) -> &'static str {
+    /// This calendar's zone and time for another unit, and its day if that has the same days.
+    pub(super) fn for_unit(self, unit: Unit) -> Self {
+        let by_month = |unit| matches!(unit, Unit::Month | Unit::Quarter);
+        let has_same_days = unit == self.unit || by_month(unit) && by_month(self.unit);
+        Self { unit, starts: if has_same_days { self.starts } else { 1 }, ..self }
+    }
+
+    pub(super) fn old_tag(self) -> Option<(&'static str, u8)> {
         match self.unit {
-            Unit::Day => "cd",
-            Unit::Week => "cw",
-            Unit::Month => "cm",
-            Unit::Year => "cy",
+            Unit::Day => Some(("cd", 1)),
+            Unit::Week => Some(("cw", 2)),
+            Unit::Month => Some(("cm", 3)),
+            Unit::Quarter => None,
+            Unit::Year => Some(("cy", 4)),
         }
     }
 
@@ -108,8 +129,10 @@ impl Calendar {
         }
         let zone = self.zone();
         let today = zone.to_datetime(Timestamp::from_millisecond(at).ok()?).date();
-        let edge =
-            |n| Some(self.first_day(today, n)?.to_zoned(zone.clone()).ok()?.timestamp().as_millisecond());
+        let edge = |n| {
+            let start = self.first_day(today, n)?.at((self.at / 60) as i8, (self.at % 60) as i8, 0, 0);
+            Some(start.to_zoned(zone.clone()).ok()?.timestamp().as_millisecond())
+        };
         let mut all: Vec<i64> = (-3..=4).map(edge).collect::<Option<_>>()?;
         // A zone that crosses the date line skips a day.
         all.dedup();
@@ -126,8 +149,10 @@ impl Calendar {
             Unit::Week => {
                 today.checked_add((7 * n + i32::from(starts - today.weekday().to_monday_one_offset())).days())
             }
-            Unit::Month => {
-                let month = today.first_of_month().checked_add(n.months()).ok()?;
+            Unit::Month | Unit::Quarter => {
+                let months =
+                    if self.unit == Unit::Month { n } else { 3 * n - i32::from(today.month() - 1) % 3 };
+                let month = today.first_of_month().checked_add(months.months()).ok()?;
                 month.with().day(starts.min(month.days_in_month())).build()
             }
             Unit::Year => today.first_of_year().checked_add(n.years()),
@@ -158,7 +183,7 @@ fn unknown_zone(name: &str) -> ConfigError {
 /// As a rate writes it after its slash.
 impl fmt::Display for Calendar {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["day", "week", "month", "year"][self.unit as usize])?;
+        f.write_str(["day", "week", "month", "quarter", "year"][self.unit as usize])?;
         // Without a zone, a day or a week would be read as a length of time.
         if self.zone.is_some() || matches!(self.unit, Unit::Day | Unit::Week) {
             write!(f, " in {}", self.zone().iana_name().unwrap_or("UTC"))?;
@@ -167,6 +192,10 @@ impl fmt::Display for Calendar {
             (_, 1) => Ok(()),
             (Unit::Week, day) => write!(f, " starts {}", WEEKDAYS[usize::from(day) - 1].0),
             (_, day) => write!(f, " starts {day}"),
+        }?;
+        match self.at {
+            0 => Ok(()),
+            at => write!(f, " at {:02}:{:02}", at / 60, at % 60),
         }
     }
 }

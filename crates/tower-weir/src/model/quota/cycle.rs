@@ -36,12 +36,12 @@ impl Cycle {
         }
     }
 
-    /// How the names of keys write the cycle. It has no length in it, so that a moved end keeps the count.
-    pub(super) fn tag(self) -> &'static str {
+    /// The tag that state format 1 gave this cycle's keys, and its number in the script. Both are part of the state format.
+    pub(super) fn old_tag(self) -> Option<(&'static str, u8)> {
         match self {
-            Self::From(_) => "bw",
+            Self::From(_) => Some(("bw", 0)),
             #[cfg(feature = "calendar")]
-            Self::Calendar(calendar) => calendar.tag(),
+            Self::Calendar(calendar) => calendar.old_tag(),
         }
     }
 }

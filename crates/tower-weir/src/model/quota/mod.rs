@@ -5,7 +5,9 @@ mod billing;
 mod bounds;
 #[cfg(feature = "calendar")]
 mod calendar;
+mod clauses;
 mod cycle;
+mod extras;
 mod parse;
 mod period;
 mod rate;

@@ -4,6 +4,7 @@ use std::{str::FromStr, time::Duration};
 
 use super::{
     algorithm::Algorithm,
+    clauses::{Amounts, Clauses},
     period::{self, number, split_number},
     rate::Quota,
 };
@@ -17,19 +18,23 @@ const RATE_FORM: &str = r#"write a count and a period, such as "100/min", "5/15m
 /// in `10/s burst 20`, makes a token bucket.
 ///
 /// It also reads `3 concurrent`, `500 between 2026-01-15T00:00:00Z and 2026-02-15T00:00:00Z`, and with the
-/// `calendar` feature, `10000/month`, `5/year` and `100/week in Europe/Berlin starts sunday`.
+/// `calendar` feature, `10000/month`, `30000/quarter`, `5/year` and `100/week in Europe/Berlin starts sunday at 06:00`.
+/// Such a billing period can end in `credits 500 spent 120`, and in `overage 2000` or `overage unlimited`.
 impl FromStr for Quota {
     type Err = ConfigError;
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
-        let Rate { plain, shape } = text.parse()?;
-        shape.apply(plain).map_err(|error| ConfigError::invalid("rate", text, error))
+        let Rate { plain, shape, amounts } = text.parse()?;
+        shape
+            .apply(plain)
+            .and_then(|quota| amounts.apply(quota))
+            .map_err(|error| ConfigError::invalid("rate", text, error))
     }
 }
 
 impl Quota {
-    /// Reads another `rate` for this quota's limit, as an override does. It keeps the algorithm, the calendar and a
-    /// burst that differs from the limit, unless the text states its own.
+    /// Reads another `rate` for this quota's limit, as an override does. It keeps the algorithm, the billing period's
+    /// window, credits and overage, and a burst that differs from the limit, unless the text states its own.
     ///
     /// ```
     /// # use tower_weir::Quota;
@@ -42,15 +47,13 @@ impl Quota {
     ///
     /// If the text is no rate, or does not go with what it keeps.
     pub fn with_rate(self, rate: &str) -> Result<Self, ConfigError> {
-        let has_burst = self.burst != self.limit || self.algorithm == Algorithm::LeakyBucket;
         let algorithm = (!self.has_own_algorithm()).then_some(self.algorithm);
-        rate.parse::<Rate>()?.overriding(self, Shape { algorithm, burst: has_burst.then_some(self.burst) })
+        rate.parse::<Rate>()?.overriding(self, Shape { algorithm, burst: self.own_burst() })
     }
 }
 
 impl Rate {
     /// The quota of an override, which has its `limit`'s calendar and `shape` but for what it states itself.
-    #[cfg_attr(not(feature = "calendar"), allow(unused_variables))]
     pub(crate) fn overriding(self, limit: Quota, shape: Shape) -> Result<Quota, ConfigError> {
         let shape = match self.shape {
             own if self.plain.has_own_algorithm() => own,
@@ -65,7 +68,7 @@ impl Rate {
         let quota = shape.apply(self.plain)?;
         #[cfg(feature = "calendar")]
         let quota = quota.on_calendar_of(limit);
-        Ok(quota)
+        Ok(self.amounts.apply(quota)?.in_place_of(limit))
     }
 }
 
@@ -73,6 +76,7 @@ impl Rate {
 pub(crate) struct Rate {
     pub(crate) plain: Quota,
     pub(crate) shape: Shape,
+    pub(crate) amounts: Amounts,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -94,37 +98,14 @@ impl FromStr for Rate {
     fn from_str(text: &str) -> Result<Self, ConfigError> {
         period::refuse_capital_m(text).map_err(|problem| ConfigError::invalid("rate", text, problem))?;
         let lower = text.to_lowercase();
-        let (rest, starts) = split_clause(lower.trim(), "starts");
-        let (rest, zone) = split_clause(rest, "in");
-        let (rate, shape) = split_shape(rest);
-        let read =
-            || Ok(Self { plain: on_calendar(read_rate(rate)?, zone, starts)?, shape: read_shape(shape)? });
+        let read = || {
+            let (rest, clauses) = Clauses::split(lower.trim())?;
+            let (rate, shape) = split_shape(rest);
+            let plain = clauses.on_calendar(read_rate(rate)?).map_err(|error| error.to_string())?;
+            Ok(Self { plain, shape: read_shape(shape)?, amounts: clauses.amounts()? })
+        };
         read().map_err(|problem: String| ConfigError::invalid("rate", text, problem))
     }
-}
-
-/// Splits off the end of `text`, if that is this `word` and one more.
-fn split_clause<'a>(text: &'a str, word: &str) -> (&'a str, Option<&'a str>) {
-    let split = || {
-        let (before, value) = text.rsplit_once(char::is_whitespace)?;
-        let before =
-            before.trim_end().strip_suffix(word).filter(|before| before.ends_with(char::is_whitespace))?;
-        Some((before.trim_end(), Some(value)))
-    };
-    split().unwrap_or((text, None))
-}
-
-#[cfg(feature = "calendar")]
-fn on_calendar(quota: Quota, zone: Option<&str>, starts: Option<&str>) -> Result<Quota, String> {
-    let zoned = zone.map_or(Ok(quota), |zone| quota.in_zone(zone));
-    zoned
-        .and_then(|quota| starts.map_or(Ok(quota), |day| quota.starting_on(day)))
-        .map_err(|error| error.to_string())
-}
-
-#[cfg(not(feature = "calendar"))]
-fn on_calendar(quota: Quota, zone: Option<&str>, starts: Option<&str>) -> Result<Quota, String> {
-    zone.or(starts).map_or(Ok(quota), |_| Err(super::billing::NEEDS_CALENDAR.to_owned()))
 }
 
 /// Reads the rates that have no slash: `3 concurrent`, and `500 between START and END`.
@@ -149,20 +130,19 @@ fn read_without_period(text: &str) -> Option<Result<Quota, String>> {
     Some(quota)
 }
 
-/// Reads `month` and `year`, which are no lengths of time.
+/// Reads `month`, `quarter` and `year`, which are no lengths of time.
 #[cfg_attr(not(feature = "calendar"), allow(unused_variables))]
 fn read_calendar(count: &str, per: &str) -> Option<Result<Quota, String>> {
-    let is_month = match split_number(per) {
-        ("" | "1", unit) if period::MONTH.contains(&unit) => true,
-        ("" | "1", unit) if period::YEAR.contains(&unit) => false,
-        _ => return None,
-    };
+    let ("" | "1", unit) = split_number(per) else { return None };
+    let place = [&period::MONTH[..], &["quarter", "quarters", "qtr"], &period::YEAR]
+        .iter()
+        .position(|names| names.contains(&unit))?;
     #[cfg(not(feature = "calendar"))]
     return Some(Err(super::billing::NEEDS_CALENDAR.to_owned()));
     #[cfg(feature = "calendar")]
     {
         use super::calendar::{Calendar, Unit};
-        let calendar = Calendar::new(if is_month { Unit::Month } else { Unit::Year });
+        let calendar = Calendar::new([Unit::Month, Unit::Quarter, Unit::Year][place]);
         let Some(limit) = number(count) else {
             let is_grouped = count.split([',', '.']).skip(1).all(|group| group.len() == 3);
             let fix = number(&count.replace([',', '.'], "")).filter(|_| is_grouped);

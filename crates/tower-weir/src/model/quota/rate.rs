@@ -9,6 +9,7 @@ use humantime::{format_rfc3339_millis, format_rfc3339_seconds};
 use super::{
     algorithm::Algorithm,
     cycle::{Cycle, Edges, Window},
+    extras::Extras,
     period::{self, DAY_MS, whole_ms},
 };
 use crate::model::error::ConfigError;
@@ -40,6 +41,7 @@ pub struct Quota {
     pub(super) algorithm: Algorithm,
     /// Set for a fixed window that follows a bill.
     pub(super) cycle: Option<Cycle>,
+    pub(super) extras: Extras,
 }
 
 impl Quota {
@@ -116,12 +118,29 @@ impl Quota {
         self.shaped(Algorithm::LeakyBucket, Some(burst))
     }
 
+    /// The same quota with another `limit`, which can be larger than the constructors take. A burst that differed from the
+    /// limit stays.
+    ///
+    /// # Errors
+    ///
+    /// If the limit is out of range for the algorithm, or this quota is unlimited and so has no period.
+    pub fn with_limit(self, limit: u64) -> Result<Self, ConfigError> {
+        if self.is_unlimited() {
+            return Err(ConfigError::new("an unlimited quota has no period; call `with_limit` on a rate"));
+        }
+        if self.is_concurrent() && limit > u32::MAX.into() {
+            return Err(ConfigError::new(format!("{limit} slots are out of range; use up to {}", u32::MAX)));
+        }
+        let changed = Self { limit: Self::new(limit, Duration::from_secs(1))?.limit, burst: limit, ..self };
+        changed.shaped(self.algorithm, self.own_burst())
+    }
+
     /// The units per period; `u64::MAX` if unlimited.
     pub const fn limit(&self) -> u64 {
         self.limit
     }
 
-    /// The period. It is nominal for the calendar, with a month of 30 days, and one second for requests in flight.
+    /// The period. It is nominal for the calendar, with a month of 30 days and a quarter of 90, and one second for requests in flight.
     pub const fn period(&self) -> Duration {
         Duration::from_millis(self.period_ms)
     }
@@ -142,7 +161,14 @@ impl Quota {
     }
 
     const fn of(limit: u64, period_ms: u64) -> Self {
-        Self { limit, period_ms, burst: limit, algorithm: Algorithm::SlidingWindow, cycle: None }
+        Self {
+            limit,
+            period_ms,
+            burst: limit,
+            algorithm: Algorithm::SlidingWindow,
+            cycle: None,
+            extras: Extras::NONE,
+        }
     }
 
     pub(crate) fn shaped(self, algorithm: Algorithm, burst: Option<u64>) -> Result<Self, ConfigError> {
@@ -179,6 +205,11 @@ impl Quota {
             }
         };
         Err(ConfigError::new(problem))
+    }
+
+    /// The burst, unless it only follows the limit.
+    pub(super) fn own_burst(&self) -> Option<u64> {
+        (self.burst != self.limit || self.algorithm == Algorithm::LeakyBucket).then_some(self.burst.max(1))
     }
 
     /// The count and the period, without an algorithm and a burst.
@@ -229,7 +260,7 @@ impl Quota {
     /// Redis, so it is part of the state format.
     pub(crate) fn tag(&self) -> ArrayString<20> {
         let mut tag = ArrayString::new();
-        tag.push_str(self.cycle.map_or(self.algorithm.tag(), Cycle::tag));
+        tag.push_str(if self.follows_a_bill() { "bill" } else { self.algorithm.tag() });
         if !self.has_own_algorithm() {
             tag.push_str(itoa::Buffer::new().format(self.period_ms));
         }
@@ -247,12 +278,13 @@ impl Quota {
 
     /// Whether a request of this cost is admitted by an idle key.
     pub(crate) const fn could_fit(&self, cost: u64) -> bool {
-        cost <= self.burst && self.burst > 0
+        cost <= self.capacity() && self.capacity() > 0
     }
 
     /// The lower rate and the lower burst of two quotas that have the same tag.
     pub(crate) fn stricter(self, other: Self) -> Self {
-        Self { limit: self.limit.min(other.limit), burst: self.burst.min(other.burst), ..self }
+        let extras = self.extras.stricter(other.extras);
+        Self { limit: self.limit.min(other.limit), burst: self.burst.min(other.burst), extras, ..self }
     }
 
     /// One instance's part of the rate with its fractions, as a bucket that has room for `cost`. A window gets no
@@ -267,7 +299,8 @@ impl Quota {
 
     /// One instance's part of the quota, rounded up.
     pub(crate) fn share(self, instances: u64) -> Self {
-        let share = Self { limit: self.limit.div_ceil(instances), ..self };
+        let share =
+            Self { limit: self.limit.div_ceil(instances), extras: self.extras.share(instances), ..self };
         Self { burst: self.burst.div_ceil(instances).min(share.max_burst()), ..share }
     }
 }
@@ -284,10 +317,10 @@ impl fmt::Display for Quota {
                     let write = if ms % 1000 == 0 { format_rfc3339_seconds } else { format_rfc3339_millis };
                     write(SystemTime::UNIX_EPOCH + Duration::from_millis(ms))
                 });
-                return write!(f, "{} between {start} and {end}", self.limit);
+                return write!(f, "{} between {start} and {end}{}", self.limit, self.extras);
             }
             #[cfg(feature = "calendar")]
-            Some(Cycle::Calendar(calendar)) => return write!(f, "{}/{calendar}", self.limit),
+            Some(Cycle::Calendar(calendar)) => return write!(f, "{}/{calendar}{}", self.limit, self.extras),
             None if self.is_concurrent() => return write!(f, "{} concurrent", self.limit),
             None => {}
         }

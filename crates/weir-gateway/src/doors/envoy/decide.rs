@@ -133,7 +133,10 @@ impl Decider {
                 drop(self.limiter.check_all([charge.cost(usage.remaining())]).await);
             }
         }
-        let is_over = is_blocked || usage.used().saturating_add(usage.cost()) > usage.limit().quota().burst();
+        let quota = usage.limit().quota();
+        let is_over = is_blocked
+            || internal::follows_a_bill(quota)
+            || usage.used().saturating_add(usage.cost()) > quota.burst();
         Ok(Counted { usage: Some(usage), is_over })
     }
 }
@@ -208,7 +211,7 @@ fn status(rule: Option<&Rule>, Counted { usage, is_over }: &Counted) -> Status {
             name: rule.name.clone(),
             unit_multiplier: (multiplier != 1).then_some(multiplier),
         }),
-        limit_remaining: if *is_over { 0 } else { small(usage.remaining()) },
+        limit_remaining: if *is_over { 0 } else { small(internal::available(usage)) },
         duration_until_reset: Some(prost_types::Duration {
             seconds: seconds(until_reset(usage)) as i64,
             nanos: 0,
@@ -222,8 +225,11 @@ fn until_reset(usage: &Usage) -> Duration {
         return usage.reset();
     }
     let now = SystemTime::now();
-    internal::window_end(usage.limit().quota(), now)
-        .and_then(|end| end.duration_since(now).ok())
+    usage
+        .limit()
+        .quota()
+        .window_at(now)
+        .and_then(|window| window.end.duration_since(now).ok())
         .unwrap_or_default()
 }
 

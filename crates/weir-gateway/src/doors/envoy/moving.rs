@@ -38,9 +38,9 @@ impl Move {
         // Each deletion gives an old instance's client a whole new budget there, so they must be rare.
         let deletions = self.own_limit("moved", Quota::new(1, UPGRADE)?).on_failure(FailurePolicy::Closed);
         if limiter.check(&deletions, new).await.is_ok() {
-            limiter.reset(limit, old).await?;
+            internal::erase(limiter, limit, old).await?;
             for counter in &counters {
-                limiter.reset(&self.own_limit("copied", counter.quota()), new).await?;
+                internal::erase(limiter, &self.own_limit("copied", counter.quota()), new).await?;
             }
         }
         Ok(())

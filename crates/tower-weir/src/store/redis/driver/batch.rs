@@ -8,11 +8,11 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{
     job::{Job, Queued, Sharing},
-    script::{self, Argument, ChargeRecord, QuotaRecord, Row, Rows},
+    rows::{Asked, Rows},
+    script::{self, Argument, ChargeRecord, Details, Mark, QuotaRecord},
 };
 use crate::{
-    algorithm::Reading,
-    model::{Charge, Clock, CounterId, Statement, StoreError},
+    model::{Charge, Clock, CounterId, StoreError},
     store::{
         Answer, Listener, Operation,
         redis::failure::{Failure, bad_key},
@@ -26,8 +26,11 @@ pub(super) struct Batch {
     /// The names of the keys, end to end.
     names: Vec<u8>,
     keys: Vec<Range<usize>>,
+    /// The keys that its bills had in state format 1.
+    old_keys: Vec<Range<usize>>,
+    old_places: HashMap<(CounterId, u8), usize>,
     quotas: Vec<QuotaRecord>,
-    statements: Vec<Statement>,
+    details: Details,
     runs: Vec<Run>,
     counters: HashMap<CounterId, Named>,
 }
@@ -38,6 +41,7 @@ struct Run {
     charges: SmallVec<[ChargeRecord; 1]>,
     /// Indices among the jobs of the call.
     jobs: SmallVec<[usize; 2]>,
+    takes_more: bool,
 }
 
 /// Where a counter is named in the batch.
@@ -57,7 +61,9 @@ impl Batch {
             names: Vec::with_capacity(jobs * 64),
             keys: Vec::with_capacity(jobs),
             quotas: Vec::new(),
-            statements: Vec::new(),
+            old_keys: Vec::new(),
+            old_places: HashMap::new(),
+            details: Details::default(),
             runs: Vec::with_capacity(jobs),
             counters: HashMap::with_capacity(jobs),
         }
@@ -71,15 +77,18 @@ impl Batch {
 
     /// Adds the job that has this `index` in its call.
     pub(super) fn add(&mut self, job: &Job, index: usize, prefix: &str) {
-        if let Some(run) = self.equal_run(job) {
+        // A statement, a time or a mark is the job's own.
+        let takes_more = !matches!(job.operation, Operation::Refund { .. })
+            && job.charges.iter().all(|charge| charge.statement.is_none() && charge.made.is_none());
+        if takes_more && let Some(run) = self.equal_run(job) {
             self.runs[run].jobs.push(index);
             return;
         }
         let mut charges = SmallVec::new();
         for (position, charge) in job.charges.iter().enumerate() {
-            charges.push(self.record(charge, position, prefix));
+            charges.push(self.record(job.operation, charge, position, prefix));
         }
-        self.runs.push(Run { operation: job.operation, charges, jobs: smallvec![index] });
+        self.runs.push(Run { operation: job.operation, charges, jobs: smallvec![index], takes_more });
     }
 
     /// A run of jobs equal to `job`, which it can join without overtaking anything on its counters.
@@ -89,18 +98,22 @@ impl Batch {
         let is_same = |(position, (charge, record)): (usize, (&Charge, &ChargeRecord))| {
             self.counters.get(&charge.counter) == Some(&Named { key: record.key, last_run })
                 && charge.cost == record.cost
-                && charge.statement.is_none()
-                && record.statement.is_none()
                 && QuotaRecord::new(charge, position) == self.quotas[record.quota]
         };
         let equal = run.operation == job.operation
-            && !matches!(job.operation, Operation::Refund { .. } | Operation::Late { .. })
+            && run.takes_more
             && run.charges.len() == job.charges.len()
             && job.charges.iter().zip(&run.charges).enumerate().all(is_same);
         equal.then_some(last_run)
     }
 
-    fn record(&mut self, charge: &Charge, position: usize, prefix: &str) -> ChargeRecord {
+    fn record(
+        &mut self,
+        operation: Operation,
+        charge: &Charge,
+        position: usize,
+        prefix: &str,
+    ) -> ChargeRecord {
         let named = self.counters.entry(charge.counter).or_insert_with(|| {
             let start = self.names.len();
             charge.limit.series().write_redis_key(&mut self.names, prefix, &charge.key);
@@ -113,15 +126,34 @@ impl Batch {
             self.quotas.push(wanted);
             self.quotas.len() - 1
         });
-        let statement = charge.statement.as_ref().map(|statement| {
-            self.statements.push(**statement);
-            self.statements.len() - 1
-        });
-        ChargeRecord { key: named.key, quota, statement, cost: charge.cost }
+        let key = named.key;
+        let mark = match &charge.statement {
+            Some(statement) => self.details.of_slots(statement),
+            None if wanted.bounds.quota.follows_a_bill() => {
+                let old_key = self.old_key(charge, prefix);
+                self.details.of_bill(operation, charge, old_key)
+            }
+            None => Mark::plain(operation, charge),
+        };
+        ChargeRecord { key, quota, mark, cost: charge.cost }
+    }
+
+    /// Names the key that a bill had in state format 1, and gives its place from 1, or 0 for none.
+    fn old_key(&mut self, charge: &Charge, prefix: &str) -> usize {
+        // A Cluster slot that is being moved refuses a script with a key that is missing. The next charge catches up.
+        let Some((tag, number)) = charge.quota().old_tag().filter(|_| self.sharing == Sharing::Any) else {
+            return 0;
+        };
+        *self.old_places.entry((charge.counter, number)).or_insert_with(|| {
+            let start = self.names.len();
+            charge.limit.series().write_old_redis_key(&mut self.names, prefix, &charge.key, tag);
+            self.old_keys.push(start..self.names.len());
+            self.old_keys.len()
+        })
     }
 
     pub(super) fn key_count(&self) -> usize {
-        self.keys.len()
+        self.keys.len() + self.old_keys.len()
     }
 
     pub(super) fn runs_script(&self) -> bool {
@@ -135,20 +167,26 @@ impl Batch {
 
     /// With the script's body, the command also caches the script on the server that it reaches.
     pub(crate) fn command(&self, clock: &Clock, with_body: bool) -> Cmd {
-        let keys = self.keys.iter().map(|key| &self.names[key.clone()]);
+        let keys = self.keys.iter().chain(&self.old_keys).map(|key| &self.names[key.clone()]);
         if self.is_reset {
             // A plain DEL also works when memory is full, and on a key that the script cannot read.
             let mut command = redis::cmd("DEL");
             command.arg(Vec::from_iter(keys));
             return command;
         }
-        let mut argument =
-            Argument::new(clock, self.manual_time, &self.quotas, &self.statements, self.runs.len());
+        let mut argument = Argument::new(
+            clock,
+            self.manual_time,
+            &self.quotas,
+            &self.details,
+            self.keys.len(),
+            self.runs.len(),
+        );
         for run in &self.runs {
             argument.add_request(run.operation, &run.charges, run.jobs.len());
         }
         let mut command =
-            script::command(with_body, self.keys.len(), self.names.len() + argument.bytes().len());
+            script::command(with_body, self.key_count(), self.names.len() + argument.bytes().len());
         for key in keys {
             command.arg(key);
         }
@@ -189,27 +227,13 @@ impl Batch {
         answers: &mut [Answer],
     ) -> Option<Result<(), StoreError>> {
         for charge in run.charges.iter().rev() {
-            let (mut unanswered, burst) = (&mut answers[..], self.quotas[charge.quota].bounds.quota.burst());
-            while !unanswered.is_empty() {
-                let (admitted, count, mut reading) = match rows.next(burst)? {
-                    Row::Admitted(count, reading) => (true, count, Reading { taken: charge.cost, ..reading }),
-                    Row::Rest(reading) if run.operation == Operation::Force => {
-                        share_out_forced(reading, charge.cost, burst, unanswered);
-                        break;
-                    }
-                    Row::Rest(reading) => (false, unanswered.len(), reading),
-                    Row::BadKey => return Some(Err(self.bad_key(run, rows.problem))),
-                };
-                let (covered, rest) = unanswered.split_at_mut_checked(count)?;
-                // The row is as the last of its jobs saw the counter, and each before it saw more left.
-                for answer in covered.iter_mut().rev() {
-                    answer.admitted = admitted;
-                    answer.readings.insert(0, reading);
-                    if admitted {
-                        reading.remaining += charge.cost;
-                    }
-                }
-                unanswered = rest;
+            let asked = Asked {
+                operation: run.operation,
+                bounds: &self.quotas[charge.quota].bounds,
+                cost: charge.cost,
+            };
+            if rows.read(asked, answers)?.is_err() {
+                return Some(Err(self.bad_key(run, rows.problem)));
             }
         }
         Some(Ok(()))
@@ -220,15 +244,5 @@ impl Batch {
             |charge: &ChargeRecord| String::from_utf8_lossy(&self.names[self.keys[charge.key].clone()]);
         let keys = run.charges.iter().map(name).collect::<Vec<_>>().join(" or ");
         bad_key(&keys, &String::from_utf8_lossy(problem))
-    }
-}
-
-/// Gives each of equal forced charges its own part of their sum. Their row has the usage before them as its `retry`.
-fn share_out_forced(sum: Reading, cost: u64, burst: u64, answers: &mut [Answer]) {
-    let (mut before, count) = (sum.retry.min(sum.used), answers.len());
-    for (number, answer) in (1..).zip(answers) {
-        let used = if number == count { sum.used } else { sum.used.min(before + cost) };
-        answer.readings.push(Reading { retry: 0, taken: used - before, ..sum }.with_used(used, burst));
-        before = used;
     }
 }

@@ -16,6 +16,7 @@ mod job;
 mod pacing;
 pub(super) mod probe;
 mod queue;
+mod rows;
 mod script;
 mod server;
 mod shared;

@@ -2,17 +2,13 @@
 
 use std::sync::LazyLock;
 
-use redis::{Cmd, Value};
+use redis::Cmd;
 use smallvec::SmallVec;
 
 use crate::{
-    algorithm::Reading,
-    model::{Algorithm, Bounds, Charge, Clock, Quota, Statement},
+    model::{Algorithm, Bounds, Charge, Clock, Made, Quota, Statement},
     store::Operation,
 };
-
-const ROW_SIZE: usize = 40;
-const STATEMENT_SIZE: usize = 56;
 
 static SHA: LazyLock<String> = LazyLock::new(|| redis::Script::new(weir_lua::SCRIPT).get_hash().to_owned());
 
@@ -38,12 +34,12 @@ pub(crate) fn command(body: bool, keys: usize, bytes: usize) -> Cmd {
     command
 }
 
-/// The script's one argument, while it is written: the header, the quotas, the statements, and then the charges.
+/// The script's one argument, while it is written: the header, the quotas, the details, and then the charges.
 pub(super) struct Argument {
     bytes: Vec<u8>,
     /// Where each quota starts. Lua counts from 1.
     quotas: SmallVec<[u32; 4]>,
-    first_statement: u32,
+    first_detail: u32,
 }
 
 impl Argument {
@@ -52,27 +48,25 @@ impl Argument {
         clock: &Clock,
         manual_time: Option<u64>,
         quotas: &[QuotaRecord],
-        statements: &[Statement],
+        details: &Details,
+        counters: usize,
         charges: usize,
     ) -> Self {
         let now = manual_time.or_else(|| clock.supplied_ms());
         // A manual clock says nothing about how long a test really takes.
         let least_expiry = if manual_time.is_some() { 3_600_000.0 } else { 0.0 };
-        let bytes = Vec::with_capacity(128 + 26 * charges + STATEMENT_SIZE * statements.len());
-        let mut argument = Self { bytes, quotas: SmallVec::new(), first_statement: 0 };
+        let bytes = Vec::with_capacity(128 + 26 * charges + 8 * details.0.len());
+        let mut argument = Self { bytes, quotas: SmallVec::new(), first_detail: 0 };
         argument.add_numbers([now.map_or(-1.0, |now| now as f64), least_expiry]);
         let first_charge_at = argument.bytes.len();
         argument.bytes.extend([0; 4]);
+        argument.bytes.extend((counters as u16).to_le_bytes());
 
         for quota in quotas {
             argument.add_quota(quota, || now.unwrap_or_else(|| clock.wall_ms()));
         }
-        argument.first_statement = argument.next_offset();
-        for &Statement { share, sequence, released, least, most, horizon, claimant } in statements {
-            argument
-                .add_numbers([share, sequence, released, least, most, horizon].map(|number| number as f64));
-            argument.add_numbers([claimant.map_or(-1.0, |id| id as f64)]);
-        }
+        argument.first_detail = argument.next_offset();
+        argument.bytes.extend(details.0.iter().flat_map(|number| number.to_le_bytes()));
         let first_charge = argument.next_offset().to_le_bytes();
         argument.bytes[first_charge_at..][..4].copy_from_slice(&first_charge);
         argument
@@ -84,34 +78,39 @@ impl Argument {
         self.quotas.push(self.next_offset());
         self.bytes.extend([number(quota), record.position as u8]);
         self.add_numbers(
-            [quota.limit(), period, quota.burst(), block_ms, most_used.unwrap_or(0)]
+            [quota.limit(), period, quota.ceiling(), block_ms, most_used.unwrap_or(0)]
                 .map(|number| number as f64),
         );
         if let Some(edges) = quota.edges(now) {
             self.add_numbers(edges.0.map(|edge| edge as f64));
+            let old_tag = quota.old_tag().map_or(0, |(_, number)| number.into());
+            self.add_numbers([quota.credits(), quota.credits_spent(), old_tag].map(|number| number as f64));
         }
     }
 
     /// Writes the `charges` of a request, which stands for so many equal `requests`.
     pub(super) fn add_request(&mut self, operation: Operation, charges: &[ChargeRecord], requests: usize) {
-        let (code, mark) = match operation {
-            Operation::Charge => (0, 0),
-            Operation::Peek | Operation::Reset => (1, 0),
-            Operation::Force => (2, 0),
-            Operation::Refund { mark } => (3, mark),
-            Operation::Late { window, is_refund: false } => (2, window.end),
-            Operation::Late { window, is_refund: true } => (3, window.start),
-            Operation::Restate => (4, 0),
-            Operation::Block => (5, 0),
+        let code = match operation {
+            Operation::Charge => 0,
+            Operation::Peek | Operation::Reset => 1,
+            Operation::Force | Operation::Late { is_refund: false, .. } => 2,
+            Operation::Refund { .. } | Operation::Late { is_refund: true, .. } => 3,
+            Operation::Restate => 4,
+            Operation::Block => 5,
+            Operation::Unblock => 6,
+            Operation::Restart => 7,
+            Operation::Spent(_) => 8,
         };
         for (count, charge) in (1..).zip(charges) {
-            let statement =
-                charge.statement.map(|index| self.first_statement as usize + STATEMENT_SIZE * index);
+            let mark = match charge.mark {
+                Mark::Number(number) => number,
+                Mark::Details(index) => u64::from(self.first_detail) + 8 * index as u64,
+            };
             self.bytes.extend([code, (count == charges.len()).into()]);
             self.bytes.extend((charge.key as u16 + 1).to_le_bytes());
             self.bytes.extend(self.quotas[charge.quota].to_le_bytes());
             self.bytes.extend((requests as u16).to_le_bytes());
-            self.add_numbers([charge.cost as f64, statement.map_or(mark as f64, |offset| offset as f64)]);
+            self.add_numbers([charge.cost as f64, mark as f64]);
         }
     }
 
@@ -141,57 +140,64 @@ impl QuotaRecord {
     }
 }
 
-/// One charge of a request. `key`, `quota` and `statement` are indices in its batch, from 0.
+/// One charge of a request. `key` and `quota` are indices in its batch, from 0.
 pub(super) struct ChargeRecord {
     pub(crate) key: usize,
     pub(super) quota: usize,
-    pub(super) statement: Option<usize>,
+    pub(super) mark: Mark,
     pub(super) cost: u64,
 }
 
-/// How one limit fared for consecutive equal requests.
-pub(super) enum Row {
-    /// The reading is that of the last of so many requests.
-    Admitted(usize, Reading),
-    /// Holds for all the requests that are left.
-    Rest(Reading),
-    BadKey,
+#[derive(Clone, Copy)]
+pub(super) enum Mark {
+    Number(u64),
+    /// The index of the first of its numbers among the [`Details`].
+    Details(usize),
 }
 
-pub(super) struct Rows<'a> {
-    rows: std::slice::Iter<'a, [u8; ROW_SIZE]>,
-    /// What the script said about the last bad key.
-    pub(crate) problem: &'a [u8],
+impl Mark {
+    /// For a charge that has no details.
+    pub(super) fn plain(operation: Operation, charge: &Charge) -> Self {
+        Self::Number(match (operation, &charge.made) {
+            (Operation::Refund { mark }, _) => mark,
+            (Operation::Late { is_refund, .. }, Some(made)) => {
+                let window = charge.quota().window(made.first);
+                if is_refund { window.start } else { window.end }
+            }
+            _ => 0,
+        })
+    }
 }
 
-impl<'a> Rows<'a> {
-    pub(crate) fn new(reply: &'a Value) -> Option<Self> {
-        let (rows, problem) = match (reply, reply.as_sequence()) {
-            (Value::BulkString(rows), _) => (rows, &[][..]),
-            (_, Some([Value::BulkString(rows), Value::BulkString(problem)])) => (rows, &problem[..]),
-            _ => return None,
-        };
-        Some(Self { rows: rows.as_chunks().0.iter(), problem })
+/// The records that say more of a charge than its part has room for.
+#[derive(Default)]
+pub(super) struct Details(Vec<f64>);
+
+impl Details {
+    pub(super) fn of_slots(&mut self, statement: &Statement) -> Mark {
+        let Statement { share, sequence, released, least, most, horizon, claimant } = *statement;
+        let mark = self.add([share, sequence, released, least, most, horizon].map(|number| number as f64));
+        self.add([claimant.map_or(-1.0, |id| id as f64)]);
+        mark
     }
 
-    /// `burst` is that of the row's quota.
-    pub(crate) fn next(&mut self, burst: u64) -> Option<Row> {
-        let (fields, _) = self.rows.next()?.as_chunks();
-        let [admitted, units, reset, third, fourth] = std::array::from_fn(|i| f64::from_le_bytes(fields[i]));
-        // The script never gives a number near this bound. It keeps later sums from overflowing on a damaged reply.
-        let whole = |number: f64| (number as u64).min(1 << 53);
-        let reading = Reading { reset: whole(reset), ..Reading::default() };
-        Some(match admitted {
-            ..0.0 => Row::BadKey,
-            1.0.. => Row::Admitted(
-                admitted as usize,
-                Reading { remaining: whole(units), delay: whole(third), mark: whole(fourth), ..reading },
-            ),
-            _ => {
-                let retry = if third < 0.0 { Reading::NEVER } else { whole(third) };
-                let (used, blocked) = (whole(units), whole(fourth));
-                Row::Rest(Reading { retry, blocked, ..reading }.with_used(used, burst))
+    /// `old_key` counts the batch's keys of format 1 from 1, and is 0 for none.
+    pub(super) fn of_bill(&mut self, operation: Operation, charge: &Charge, old_key: usize) -> Mark {
+        let numbers = match (operation, operation.made(charge)) {
+            (Operation::Spent(window), _) => [0, 0, window.start, window.end, 0].map(|number| number as f64),
+            (_, Some(Made { first, last, credits })) => {
+                let window = charge.quota().window(first);
+                [first, last, window.start, window.end, credits].map(|number| number as f64)
             }
-        })
+            (_, None) => [-1.0, -1.0, 0.0, 0.0, 0.0],
+        };
+        let mark = self.add([old_key as f64]);
+        self.add(numbers);
+        mark
+    }
+
+    fn add<const N: usize>(&mut self, numbers: [f64; N]) -> Mark {
+        self.0.extend(numbers);
+        Mark::Details(self.0.len() - N)
     }
 }

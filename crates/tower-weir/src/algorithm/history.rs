@@ -1,0 +1,190 @@
+//! What a key has used of a bill, and when. It serves any window, so a change of plan guesses nothing.
+//!
+//! A window counts the spells that lie wholly inside it. The start of a window that is charged is pinned, and no spell
+//! grows across a pin. So a window that was in force is exact, and any other errs only in the customer's favour.
+
+use super::{
+    balance::Balance,
+    meter::{LATEST, Meter, Taken},
+};
+use crate::model::{MAX_UNITS, Made, Quota, Window};
+
+const MINUTE: u64 = 60_000;
+const HOUR: u64 = 60 * MINUTE;
+const DAY: u64 = 24 * HOUR;
+/// Old spells are merged when there are more than this.
+const MOST_SPELLS: usize = 80;
+
+#[derive(Debug, Default)]
+pub(crate) struct History {
+    /// In the order of their first units.
+    spells: Vec<Spell>,
+    /// The latest is first.
+    pins: [u64; 4],
+    credits_spent: u64,
+    kept_until: u64,
+}
+
+/// Units that were used from one millisecond to another.
+#[derive(Clone, Copy, Debug)]
+struct Spell {
+    first: u64,
+    last: u64,
+    units: u64,
+    /// Whether the key was reset afterwards. Such units were spent, but do not count as used.
+    is_reset: bool,
+}
+
+impl History {
+    /// A history that had this `balance` in the window that began at `start`.
+    pub(crate) fn with(balance: Balance, start: u64) -> Self {
+        let spell = Spell { first: start, last: start, units: balance.used, is_reset: false };
+        Self { spells: vec![spell], credits_spent: balance.credits_spent, ..Self::default() }
+    }
+
+    /// How the window that holds `at` stands.
+    pub(crate) fn balance(&self, at: u64, quota: &Quota) -> Balance {
+        self.balance_in(quota.window(at), quota)
+    }
+
+    /// The units that were certainly spent in this `window`, resets or not.
+    pub(super) fn spent(&self, window: Window) -> u64 {
+        self.sum(window, |_| true)
+    }
+
+    /// Takes `units` that were `made` then or else `at` this time, whether or not they fit.
+    pub(crate) fn record(&mut self, at: u64, quota: &Quota, units: u64, made: Option<Made>) {
+        let (current, Made { first, last, .. }) = (quota.window(at), not_after(at, made));
+        let window = quota.window(first);
+        let before = self.balance_in(window, quota);
+        let after = before.after(quota, units);
+        self.credits_spent = after.credits_spent;
+        // A bill's end can be moved later, and its invoice is written after it.
+        self.kept_until = self.kept_until.max(2 * current.end - current.start);
+        if after.used == before.used {
+            return;
+        }
+        if window != current {
+            self.pin(window.end);
+            self.pin(window.start);
+        }
+        self.pin(current.start);
+
+        let spell = Spell { first, last, units: after.used - before.used, is_reset: false };
+        let place = self.place_after(first);
+        if let Some(earlier) = self.spells[..place].last_mut()
+            && earlier.absorb(spell, MINUTE, &self.pins)
+        {
+            return;
+        }
+        self.spells.insert(place, spell);
+        if self.spells.len() > MOST_SPELLS {
+            self.tidy(at, quota.remembers_ms());
+        }
+    }
+
+    /// Gives `units` back to the spell in which they were `made`. What that lacks comes off the window's earlier spells, and then
+    /// its later ones.
+    pub(crate) fn give_back(&mut self, at: u64, quota: &Quota, units: u64, made: Option<Made>) {
+        let Made { first, last, credits } = not_after(at, made);
+        self.credits_spent = self.credits_spent.saturating_sub(credits).max(quota.credits_spent());
+        let (window, place, mut left) =
+            (quota.window(first), self.place_after(last), units.saturating_sub(credits));
+        // A sum from an outage can hold the time, and yet start before other spells.
+        let place = self.spells[..place]
+            .iter()
+            .rposition(|spell| spell.last >= last)
+            .map_or(place, |index| index + 1);
+        let (earlier, later) = self.spells.split_at_mut(place);
+        let earlier = earlier.iter_mut().rev().take_while(|spell| spell.last >= window.start);
+        for spell in earlier.chain(later.iter_mut().take_while(|spell| spell.first < window.end)) {
+            let taken = left.min(spell.units);
+            (spell.units, left) = (spell.units - taken, left - taken);
+        }
+        self.spells.retain(|spell| spell.units > 0);
+    }
+
+    pub(super) fn restart(&mut self) {
+        self.spells.iter_mut().for_each(|spell| spell.is_reset = true);
+    }
+
+    pub(super) fn heap_size(&self) -> usize {
+        size_of::<Self>() + self.spells.capacity() * size_of::<Spell>()
+    }
+
+    fn balance_in(&self, window: Window, quota: &Quota) -> Balance {
+        let used = self.sum(window, |spell| !spell.is_reset);
+        Balance { used, credits_spent: self.credits_spent.max(quota.credits_spent()) }
+    }
+
+    fn sum(&self, window: Window, counts: impl Fn(&Spell) -> bool) -> u64 {
+        let since_start = self.spells.iter().rev().take_while(|spell| spell.first >= window.start);
+        let inside = since_start.filter(|spell| spell.last < window.end && counts(spell));
+        inside.fold(0, |sum, spell| (sum + spell.units).min(MAX_UNITS))
+    }
+
+    fn place_after(&self, time: u64) -> usize {
+        self.spells.partition_point(|spell| spell.first <= time)
+    }
+
+    fn pin(&mut self, time: u64) {
+        let place = self.pins.iter().position(|pin| *pin == time).unwrap_or(self.pins.len() - 1);
+        self.pins[..=place].rotate_right(1);
+        self.pins[0] = time;
+    }
+
+    /// Merges spells by UTC hours, days and spans of 30 days as they age, and drops those that are `keep` old.
+    fn tidy(&mut self, at: u64, keep: u64) {
+        self.spells.retain(|spell| at - spell.last < keep);
+        self.spells.dedup_by(|later, earlier| {
+            let grain = match at - later.last.max(earlier.last) {
+                age if age < 10 * MINUTE => MINUTE,
+                age if age < 12 * HOUR => HOUR,
+                age if age < 35 * DAY => DAY,
+                _ => 30 * DAY,
+            };
+            earlier.absorb(*later, grain, &self.pins)
+        });
+    }
+}
+
+fn not_after(at: u64, made: Option<Made>) -> Made {
+    made.map_or(Made::at(at), |made| Made { first: made.first.min(at), last: made.last.min(at), ..made })
+}
+
+impl Spell {
+    /// Takes in a `later` spell if the two are within one `grain` and no pin is between them, and says whether it did.
+    fn absorb(&mut self, later: Self, grain: u64, pins: &[u64]) -> bool {
+        let last = self.last.max(later.last);
+        let can = self.is_reset == later.is_reset
+            && self.first / grain == last / grain
+            && !pins.iter().any(|pin| (self.first + 1..=last).contains(pin));
+        if can {
+            (self.last, self.units) = (last, (self.units + later.units).min(MAX_UNITS));
+        }
+        can
+    }
+}
+
+impl Meter for History {
+    fn is_idle(&self, at: u64, _period: u64) -> bool {
+        self.credits_spent == 0 && at >= self.kept_until
+    }
+
+    fn used(&self, at: u64, quota: &Quota) -> u64 {
+        self.balance(at, quota).used
+    }
+
+    fn wait(&self, at: u64, quota: &Quota, _target: u64) -> u64 {
+        quota.window(at).end - at
+    }
+
+    fn take(&mut self, at: u64, quota: Quota, units: u64) -> Taken {
+        self.record(at, &quota, units, None);
+        Taken { mark: at, delay: 0 }
+    }
+
+    fn refund(&mut self, at: u64, quota: Quota, units: u64, mark: u64) {
+        self.give_back(at, &quota, units, (mark != LATEST).then(|| Made::at(mark)));
+    }
+}

@@ -1,0 +1,73 @@
+use std::time::Duration;
+
+use super::{balance::Balance, meter::LATEST};
+use crate::model::{Algorithm, Quota};
+
+/// A counter as one request saw it, after the decision. Times are milliseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Reading {
+    pub(crate) remaining: u64,
+    /// Debt included. Unless this is a bill, it need only be set when nothing remains.
+    pub(crate) used: u64,
+    /// By how much this operation raised the usage.
+    pub(crate) taken: u64,
+    pub(crate) reset: u64,
+    /// 0 if the cost fits, and [`Reading::NEVER`] if it never can.
+    pub(crate) retry: u64,
+    pub(crate) blocked: u64,
+    pub(crate) delay: u64,
+    /// Tells a refund where an admission's units went.
+    pub(crate) mark: u64,
+    /// All the credits that the key has spent, and how many of them this operation took.
+    pub(crate) credits_spent: u64,
+    pub(crate) credits_taken: u64,
+}
+
+impl Reading {
+    pub(crate) const NEVER: u64 = u64::MAX;
+
+    pub(crate) const LATEST: u64 = LATEST;
+
+    /// The same reading for a key that is blocked for at least `ms`.
+    pub(crate) fn blocked_for(self, ms: u64) -> Self {
+        let blocked = self.blocked.max(ms);
+        Self { remaining: 0, blocked, reset: self.reset.max(blocked), retry: self.retry.max(blocked), ..self }
+    }
+
+    pub(crate) fn fits(&self) -> bool {
+        self.retry == 0
+    }
+
+    pub(crate) fn retry_after(&self) -> Option<Duration> {
+        (self.retry != Self::NEVER).then(|| Duration::from_millis(self.retry))
+    }
+
+    /// The same reading with so much used of `burst`.
+    pub(crate) fn with_used(self, used: u64, burst: u64) -> Self {
+        Self { used, remaining: if self.blocked > 0 { 0 } else { burst.saturating_sub(used) }, ..self }
+    }
+
+    /// The same reading once the admission of `cost` that it shows has been undone.
+    pub(crate) fn given_back(self, quota: &Quota, cost: u64) -> Self {
+        let undone = Self { taken: 0, credits_taken: 0, ..self };
+        if quota.follows_a_bill() {
+            let used = self.used.saturating_sub(cost.saturating_sub(self.credits_taken));
+            let balance =
+                Balance { used, credits_spent: self.credits_spent.saturating_sub(self.credits_taken) };
+            return Self {
+                remaining: balance.remaining(quota),
+                used,
+                credits_spent: balance.credits_spent,
+                ..undone
+            };
+        }
+        let returned = if quota.algorithm() == Algorithm::LeakyBucket { 0 } else { cost };
+        Self { remaining: self.remaining + returned, ..undone }
+    }
+
+    /// The same reading `age` later, if nothing has changed.
+    pub(crate) fn aged(self, age: u64) -> Self {
+        let less = |wait: u64| if wait == Self::NEVER { wait } else { wait.saturating_sub(age) };
+        Self { reset: less(self.reset), retry: less(self.retry), blocked: less(self.blocked), ..self }
+    }
+}
