@@ -68,24 +68,44 @@ async fn llm() {
         async |key: &[&str], limit: usize| second.send("/usage", key, ()).await.json()[limit]["used"].clone();
     assert_eq!(first.send("POST /complete", &[], "one").await.status, 401);
 
-    for site in [&first, &second, &first, &second] {
+    assert_eq!(first.send("POST /complete", &trial, "").await.status, 422);
+    until("the estimate is refunded", async || used(&trial, 2).await == 0).await;
+
+    let words = async |site: &Site| {
         until("the slot is free", async || used(&trial, 1).await == 0).await;
-        assert_eq!(site.send("POST /complete", &trial, "a b c d e f").await.body, "a\nb\nc\nd\ne\nf\n");
+        site.send("POST /complete", &trial, "a b c d e f").await
+    };
+    for (site, sent) in [(&first, 6), (&second, 6), (&first, 6), (&second, 2)] {
+        assert_eq!(words(site).await.body.lines().count(), sent);
     }
-    until("the slot is free", async || used(&trial, 1).await == 0).await;
-    assert_eq!(first.send("POST /complete", &trial, "one").await.json()["violated-policies"][0], "tokens");
-    assert_eq!(used(&trial, 2).await, 24);
-    assert_eq!((one.output() + &other.output()).matches("80% of this month").count(), 1);
+    assert_eq!(words(&first).await.json()["violated-policies"][0], "tokens");
+    assert_eq!((one.output() + &other.output()).matches("80% of this period").count(), 1);
+
+    let admin = async |line: &str| second.send(line, &[], ()).await;
+    admin("POST /admin/tryco/top-up/10").await;
+    assert_eq!(words(&second).await.body, "a\nb\nc\nd\ne\nf\n");
+    assert_eq!(admin("/admin/tryco").await.json()["credits"], 4);
+    admin("POST /admin/tryco/plan/pro").await;
+    assert_eq!(admin("/admin/tryco").await.json()["used"], 0);
+    assert_eq!(
+        admin("POST /admin/tryco/invoice").await.json(),
+        serde_json::json!({ "tokens": 20, "credits_spent": 6 })
+    );
+    admin("POST /admin/tryco/plan/cancelled").await;
+    assert_eq!(words(&second).await.status, 429);
 
     let endless = || second.open("POST /complete", &pro, "word ".repeat(100_000));
-    let _streams = (endless().await, endless().await);
+    let streams = (endless().await, endless().await);
     let last = first.open("POST /complete", &pro, "word ".repeat(100)).await;
     assert_eq!(second.send("POST /complete", &pro, "one").await.json()["violated-policies"][0], "streams");
 
     one.signal("TERM");
     assert_eq!(Reply::read(last).await.body.lines().count(), 100);
     until("the instance has stopped", async || one.exit_status().is_some()).await;
-    assert_eq!([used(&pro, 1).await, used(&pro, 2).await], [2, 102]);
+    assert_eq!(used(&pro, 1).await, 2);
+    drop(streams);
+    until("the slots are free", async || used(&pro, 1).await == 0).await;
+    assert!(used(&pro, 2).await.as_u64() > Some(100));
 }
 
 #[tokio::test]

@@ -96,6 +96,7 @@ pub fn block_until(what: &str, mut condition: impl FnMut() -> bool) {
 #[doc = include_str!("../../docs/plans.md")]
 #[doc = include_str!("../../docs/recipes.md")]
 #[doc = include_str!("../../docs/rules.md")]
+#[doc = include_str!("../../docs/slots.md")]
 #[doc = include_str!("../../docs/tower-governor.md")]
 #[doc = include_str!("../../docs/tutorial.md")]
 #[doc = include_str!("../../docs/waiting.md")]
