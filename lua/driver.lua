@@ -10,6 +10,8 @@ local NEW_METER = {
   [5] = function() return bucket(true) end,
   [6] = bill,
   [7] = slots,
+  [8] = function() return fair(false) end,
+  [9] = function() return fair(true) end,
 }
 
 local quotas = {}
@@ -68,16 +70,18 @@ local function decide(offset, most)
   elseif available < cost * fits then
     fits = (available - available % cost) / cost
   end
+  if fits > 0 and meter.admits then fits = meter.admits(cost, fits, available) end
   if last == 0 then fits, after = decide(after, fits) end
 
   if fits > 0 then
-    local run, delay = meter.stepwise and 1 or fits, 0
+    local run, delay, its_mark = meter.stepwise and 1 or fits, 0, 0
     changed = cost > 0
     for _ = 1, fits, run do
-      if changed then used, mark, delay = meter.take(cost * run) end
+      if changed then used, its_mark, delay = meter.take(cost * run) end
       row_count = row_count + 1
       rows[row_count] = meter.row and meter.row(run, 0)
-        or pack(ROW, run, capacity - used, used > 0 and at - now + meter.wait(used - 1) or 0, delay, mark)
+        or pack(ROW, run, capacity - used, used > 0 and at - now + meter.wait(used - 1) or 0, delay, its_mark)
+      if meter.share_row then rows[row_count] = rows[row_count] .. meter.share_row() end
     end
   end
   if fits < count then
@@ -101,7 +105,7 @@ local function decide(offset, most)
       and used + cost > capacity then
       blocked, changed = at + quota.block, true
     elseif operation == CHARGE and meter.claim and blocked <= at and cost <= capacity then
-      changed = meter.claim(cost, available >= cost)
+      changed = meter.claim(cost, available >= cost, available)
       -- What is left to others shows as used.
       if available < cost then used = math.max(used, capacity - cost + 1) end
     end
@@ -109,11 +113,14 @@ local function decide(offset, most)
     if changed and quota.most and not meter.row then
       -- The whole debt is stored, and the answer shows it as the next reader will see it.
       raws[index], lifetimes[index] = meter.dump(blocked > at and blocked - at or 0)
-      used, changed = math.min((select(3, meter.open(raws[index], quota, KEYS[index]))), quota.most), false
+      used, changed = math.min((select(3, meter.open(raws[index], quota, KEYS[index], mark))), quota.most), false
     end
     row_count = row_count + 1
     rows[row_count] = meter.row and meter.row(0, blocked > at and blocked - now or 0, operation)
       or report(meter, capacity, cost, at, blocked, used, before)
+    if meter.share_row then
+      rows[row_count] = rows[row_count] .. meter.share_row(not before and cost, capacity - used)
+    end
   end
   if changed then raws[index], lifetimes[index] = meter.dump(blocked > at and blocked - at or 0) end
   return fits, after

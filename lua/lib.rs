@@ -16,5 +16,6 @@ pub const SCRIPT: &str = concat!(
     include_str!("sliding_window.lua"),
     include_str!("sliding_log.lua"),
     include_str!("slots.lua"),
+    include_str!("fair.lua"),
     include_str!("driver.lua"),
 );

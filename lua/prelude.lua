@@ -9,10 +9,12 @@
 --          spent, and the number of its tag in format 1. Its capacity is the limit and the overage.
 --          Details: STATEMENT records of slots, as `share.rs` describes them, and MADE records of
 --          bills: which of the old keys is theirs (0: none), when the first and the last unit were
---          used (negative: now), the start and the end of their window, and the credits to give back
+--          used (negative: now), the start and the end of their window, and the credits to give back.
+--          A fair charge has a TENANT record: its index in KEYS, its weight, and 1 if the STATEMENT
+--          records of the pool and the tenant follow.
 --          PART records, one per limit of a request: operation, 1 if this is the request's last
 --          part, index in KEYS, offset of the quota, how many equal requests, cost, mark
---          For slots and bills, the mark is the offset of the details, or 0. For a forced charge of a
+--          For a charge with details, the mark is their offset. For a forced charge of a
 --          fixed window, it is the time from which that is too late to count, or 0.
 --
 -- Result   ROW records or, if a request failed, { ROW records, the last error }
@@ -21,7 +23,9 @@
 --            the rest  0, used, reset, retry, block left       retry: 0 fits, -1 never can
 --            forced    0, used, reset, used before, block left
 --            BILL_ROW  n or 0, used, window left, time, block left, credits spent, and the two before
---          or a single row that starts with -1, if one of its keys is not ours.
+--          After each row of a fair charge comes a SHARE_ROW: what the tenant uses, in how long that
+--          has faded, and 1 if its share is short.
+--          Or a request has a single row that starts with -1, if one of its keys is not ours.
 --
 -- An algorithm makes a meter: these functions, around the state of the counter that it opened
 -- last. That state is in upvalues, as a table for each key would double Redis's work. Times are ms.
@@ -31,9 +35,11 @@
 --   wait(target)          -> how long until the units used, now above `target`, are down to it
 --   take(units)           -> units used, the mark that a refund needs, the delay
 --   refund(units, mark)   -> units used
---   claim(units, has room)
+--   claim(units, has room, free)
 --                         -> whether a refused request's place in line has changed; only slots have this
 --   is_mended()           -> whether `open` has changed the state, so that even a refusal must store it
+--   admits(cost, n, free) -> how many of n requests that fit the pool are within the tenant's share
+--   share_row(cost, free) -> what follows a fair charge's row. The cost is nil unless it is asked about.
 --   row(n, block left, operation)
 --                         -> a row of its own kind
 --   dump(block left)      -> the string to store, if it is one, and its expiry
@@ -41,6 +47,7 @@
 local HEADER, QUOTA, PART, ROW = '<ddI4H', '<BBddddd', '<BBHI4Hdd', '<ddddd'
 local PART_SIZE = 26
 local TERMS, STATEMENT, MADE, BILL_ROW = '<ddddddd', '<ddddddd', '<dddddd', '<dddddddd'
+local TENANT, SHARE_ROW = '<ddd', '<ddd'
 local CHARGE, FORCE, REFUND, RESTATE, BLOCK, UNBLOCK, RESTART, SPENT = 0, 2, 3, 4, 5, 6, 7, 8 -- and 1, which only peeks
 
 -- Every stored state opens with MAGIC, the time of its last write, and the block left then.
@@ -62,14 +69,18 @@ local ONE_SHARE = '<BI6I5I6I6I6I6I6'
 -- A key with slots taken stays this much longer than its shares, as an outage may keep them from being renewed.
 local SLOTS_KEPT = 86400000
 
--- Or, for a bill: how many looks follow, the credits spent, until when it is kept, the units since its first pin,
--- and four pins. Then come the looks at keys of format 1, and the spells of its history: when the first unit was
+-- Or, for a bill: how many looks follow, the credits spent and the most that ever were, until when it is kept, the
+-- units since its first pin, and four pins.
+-- Then come the looks at keys of format 1, and the spells of its history: when the first unit was
 -- used, modulo 2^40, how much later the last one was, and the units. RESET is added to those from before a reset.
-local BILL, BILL_SIZE, SPELL, SPELL_SIZE, RESET = '<BI6I5BI6I6I6I6I6I6I6', 55, '<I5I4I6', 15, 2 ^ 47
+local BILL, BILL_SIZE, SPELL, SPELL_SIZE, RESET = '<BI6I5BI6I6I6I6I6I6I6I6', 61, '<I5I4I6', 15, 2 ^ 47
 -- A bill's header, any spells, and its last spell.
-local WHOLE_BILL = '<BI6I5BI6I6I6I6I6I6I6c0I5I4I6'
+local WHOLE_BILL = '<BI6I5BI6I6I6I6I6I6I6I6c0I5I4I6'
 -- Old spells are merged when there are more than this.
 local MOST_SPELLS = 80
+
+-- Or: what a tenant had used of a fair bucket at that write.
+local RECENT, RECENT_SIZE = '<BI6I5d', 20
 
 -- The mark for a refund of whatever was charged last.
 local LATEST = 2 ^ 53

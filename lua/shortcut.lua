@@ -46,7 +46,7 @@ do
       if used > limit then break end
       state, idle = pack(WHOLE_LOG, MAGIC, now, 0, base, kept, ends, base + used), ends - now
       row = pack(ROW, count, limit - used, oldest - now, 0, ends)
-    elseif algorithm == 4 then -- token-bucket
+    elseif algorithm == 4 or algorithm == 8 then -- token-bucket, plain or fair
       local level = units * period -- in units times the period
       if raw then
         if #raw ~= BUCKET_SIZE then break end
@@ -60,7 +60,30 @@ do
       local top = period - short
       idle = (level - fraction) / limit
       state = pack(BUCKET, MAGIC, now, 0, idle, fraction, limit)
-      row = pack(ROW, count, capacity - (level + short) / period, (top + -top % limit) / limit, 0, now)
+      local left = capacity - (level + short) / period
+      row = pack(ROW, count, left, (top + -top % limit) / limit, 0, now)
+      if algorithm == 8 then
+        local tenant, weight = read(TENANT, batch, mark)
+        local its_raw, refill, recent = raws[tenant], capacity * period / limit, 0
+        if its_raw then
+          if #its_raw ~= RECENT_SIZE then break end
+          local magic, written, block, had = read(RECENT, its_raw)
+          if magic ~= MAGIC or written + block > now or not (had >= 0 and had <= MAX_USED) then break end
+          if now - written < refill then recent = had * (1 - (now - written) / refill) end
+        elseif not all_free then
+          break
+        end
+        local before_last = recent + (units - cost)
+        if before_last > 0 and before_last > weight * 2 * (left + cost - capacity / 4) then break end
+        local time = refill + 1000 - refill % 500
+        local lifetime = expiries and expiries[time] or format('%d', time < least_expiry and least_expiry or time)
+        its_raw, row = pack(RECENT, MAGIC, now, 0, recent + units), row .. pack(SHARE_ROW, recent + units, refill, 0)
+        if is_lone then
+          call('SET', KEYS[tenant], its_raw, 'PX', lifetime)
+        else
+          expiries[time], staged = lifetime, { tenant, its_raw, lifetime, '', staged }
+        end
+      end
     elseif algorithm == 7 then -- slots, of which no other instance has any
       local id, sequence, released, held, highest = read(STATEMENT, batch, mark)
       if raw then
@@ -83,12 +106,12 @@ do
       local size, old = raw and #raw - BILL_SIZE or 0, read('<d', batch, mark)
       if size <= 0 or size % SPELL_SIZE ~= 0 or old > 0 and raws[counters + old] then break end
       local _, start, ends, _, credits, least_spent = read(TERMS, batch, terms_at)
-      local magic, written, block, looks, spent, kept, had, pin, second, third, fourth = read(BILL, raw)
+      local magic, written, block, looks, spent, peak, kept, had, pin, second, third, fourth = read(BILL, raw)
       if magic ~= MAGIC or written + block > now or looks > 0 or pin ~= start or now < start or now >= ends then
         break
       end
       local used, to = had + units, #raw - SPELL_SIZE
-      if used > (spent < credits and limit or capacity) or used > MAX_USED or spent < least_spent then break end
+      if used > (spent < credits and limit or capacity) or used > MAX_USED or peak < least_spent then break end
       local first, _, sum = read(SPELL, raw, to + 1)
       first = written - (written - first) % 2 ^ 40
       if first < now - now % 60000 or first < start then
@@ -98,9 +121,9 @@ do
         break
       end
       if kept < ends + ends - start then kept = ends + ends - start end
-      state = pack(WHOLE_BILL, MAGIC, now, 0, 0, spent, kept, used, pin, second, third, fourth,
+      state = pack(WHOLE_BILL, MAGIC, now, 0, 0, spent, peak, kept, used, pin, second, third, fourth,
         sub(raw, BILL_SIZE + 1, to), first, now - first, sum + units)
-      idle, row = spent == 0 and kept - now, pack(BILL_ROW, count, used, ends - now, now, 0, spent, had, spent)
+      idle, row = peak == 0 and kept - now, pack(BILL_ROW, count, used, ends - now, now, 0, spent, had, spent)
     else
       break
     end

@@ -6,6 +6,7 @@ mod commands;
 mod compare;
 mod contenders;
 mod envoy;
+mod fair;
 mod faults;
 mod forward_auth;
 mod gateway;
@@ -53,6 +54,8 @@ enum Benchmark {
     Leases,
     /// What a bill's history costs Redis
     Bills,
+    /// Tenants that share one limit; also draws docs/fair.svg
+    Fair,
     /// What taking, freeing and renewing slots costs Redis
     Slots,
     /// Slots between instances at several distances, waiters, and a stall
@@ -89,6 +92,7 @@ async fn main() {
         Benchmark::Cluster => cluster::run().await,
         Benchmark::Leases => leases::run().await,
         Benchmark::Bills => bills::run().await,
+        Benchmark::Fair => fair::run().await,
         Benchmark::Slots => slots::run().await,
         Benchmark::Turns => turns::run().await,
         Benchmark::Throttle => throttle::run(),

@@ -5,7 +5,7 @@ use weir_tests::{ALGORITHMS, ms, quota};
 
 use crate::{
     load::{Figures, grouped},
-    svg::{BLUE, GREY, Svg},
+    svg::{BLUE, GREY, ORANGE, Svg},
 };
 
 const BOLD: &str = r#"font-weight="bold""#;
@@ -76,4 +76,34 @@ pub async fn algorithms() {
         svg.text(x(60 * minute), 648.0, r#"text-anchor="middle""#, &format!("{minute} min"));
     }
     svg.save("algorithms.svg", 730.0, 660.0);
+}
+
+/// Each run has, for each of three tenants, the units that it asked for and got in each second.
+pub fn shares(runs: [Vec<Vec<[u64; 2]>>; 2]) {
+    let tenants =
+        [("a flood of 4,000", GREY), ("wants 40, from 5 s", BLUE), ("wants 400, from 10 s", ORANGE)];
+    let mut svg = Svg::default();
+    svg.text(20.0, 22.0, "", "A limit of 200 a second. Requests admitted in each second, after the first:");
+    for (place, (name, colour)) in (0..).zip(tenants) {
+        svg.bar([20.0 + 190.0 * f64::from(place), 34.0, 12.0, 12.0], colour);
+        svg.text(38.0 + 190.0 * f64::from(place), 45.0, "", name);
+    }
+    for (left, title, run) in [(50.0, "Without fair_by", &runs[0]), (400.0, "With fair_by", &runs[1])] {
+        svg.text(left, 78.0, BOLD, title);
+        for second in 1..run[0].len() {
+            let (x, mut top) = (left + 21.0 * (second - 1) as f64, 300.0);
+            for (counts, (_, colour)) in run.iter().zip(tenants).rev() {
+                let height = 0.9 * counts[second][1] as f64;
+                top -= height;
+                svg.bar([x, top, 19.0, height], colour);
+            }
+            if second % 5 == 0 {
+                svg.text(x, 318.0, "", &format!("{second} s"));
+            }
+        }
+    }
+    for units in [0, 100, 200] {
+        svg.text(42.0, 304.0 - 0.9 * f64::from(units), RIGHT, &units.to_string());
+    }
+    svg.save("fair.svg", 730.0, 330.0);
 }

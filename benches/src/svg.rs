@@ -1,8 +1,9 @@
-//! Just enough SVG for two charts.
+//! Just enough SVG for the manual's charts.
 
 use std::{fmt::Write, path::Path};
 
 pub const BLUE: &str = "#1f6feb";
+pub const ORANGE: &str = "#d1770c";
 pub const GREY: &str = "#afb8c1";
 
 #[derive(Default)]

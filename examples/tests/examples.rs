@@ -91,6 +91,7 @@ async fn llm() {
         admin("POST /admin/tryco/invoice").await.json(),
         serde_json::json!({ "tokens": 20, "credits_spent": 6 })
     );
+    assert_eq!(admin("POST /admin/tryco/invoice").await.json()["tokens"], 0);
     admin("POST /admin/tryco/plan/cancelled").await;
     assert_eq!(words(&second).await.status, 429);
 

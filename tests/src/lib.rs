@@ -86,6 +86,7 @@ pub fn block_until(what: &str, mut condition: impl FnMut() -> bool) {
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/algorithms.md")]
+#[doc = include_str!("../../docs/fair.md")]
 #[doc = include_str!("../../docs/file.md")]
 #[doc = include_str!("../../docs/handlers.md")]
 #[doc = include_str!("../../docs/headers.md")]

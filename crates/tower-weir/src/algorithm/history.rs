@@ -22,6 +22,8 @@ pub(crate) struct History {
     /// The latest is first.
     pins: [u64; 4],
     credits_spent: u64,
+    /// The most that were ever spent. A quota's least that is no higher shows a refund since, and not a loss of data.
+    credits_peak: u64,
     kept_until: u64,
 }
 
@@ -39,7 +41,8 @@ impl History {
     /// A history that had this `balance` in the window that began at `start`.
     pub(crate) fn with(balance: Balance, start: u64) -> Self {
         let spell = Spell { first: start, last: start, units: balance.used, is_reset: false };
-        Self { spells: vec![spell], credits_spent: balance.credits_spent, ..Self::default() }
+        let credits_spent = balance.credits_spent;
+        Self { spells: vec![spell], credits_spent, credits_peak: credits_spent, ..Self::default() }
     }
 
     /// How the window that holds `at` stands.
@@ -58,7 +61,8 @@ impl History {
         let window = quota.window(first);
         let before = self.balance_in(window, quota);
         let after = before.after(quota, units);
-        self.credits_spent = after.credits_spent;
+        (self.credits_spent, self.credits_peak) =
+            (after.credits_spent, self.credits_peak.max(after.credits_spent));
         // A bill's end can be moved later, and its invoice is written after it.
         self.kept_until = self.kept_until.max(2 * current.end - current.start);
         if after.used == before.used {
@@ -87,7 +91,9 @@ impl History {
     /// its later ones.
     pub(crate) fn give_back(&mut self, at: u64, quota: &Quota, units: u64, made: Option<Made>) {
         let Made { first, last, credits } = not_after(at, made);
-        self.credits_spent = self.credits_spent.saturating_sub(credits).max(quota.credits_spent());
+        let spent = self.credits_spent(quota);
+        (self.credits_spent, self.credits_peak) =
+            (spent.saturating_sub(credits), self.credits_peak.max(spent));
         let (window, place, mut left) =
             (quota.window(first), self.place_after(last), units.saturating_sub(credits));
         // A sum from an outage can hold the time, and yet start before other spells.
@@ -114,7 +120,11 @@ impl History {
 
     fn balance_in(&self, window: Window, quota: &Quota) -> Balance {
         let used = self.sum(window, |spell| !spell.is_reset);
-        Balance { used, credits_spent: self.credits_spent.max(quota.credits_spent()) }
+        Balance { used, credits_spent: self.credits_spent(quota) }
+    }
+
+    fn credits_spent(&self, quota: &Quota) -> u64 {
+        if quota.credits_spent() > self.credits_peak { quota.credits_spent() } else { self.credits_spent }
     }
 
     fn sum(&self, window: Window, counts: impl Fn(&Spell) -> bool) -> u64 {
@@ -168,7 +178,7 @@ impl Spell {
 
 impl Meter for History {
     fn is_idle(&self, at: u64, _period: u64) -> bool {
-        self.credits_spent == 0 && at >= self.kept_until
+        self.credits_peak == 0 && at >= self.kept_until
     }
 
     fn used(&self, at: u64, quota: &Quota) -> u64 {

@@ -8,6 +8,7 @@
 mod balance;
 mod bucket;
 mod counter;
+mod fair;
 mod fixed_window;
 mod history;
 mod log;
@@ -19,6 +20,7 @@ mod slots;
 pub(crate) use self::{
     balance::{Balance, Moment},
     counter::Counter,
+    fair::{Holding, Portion},
     history::History,
     reading::Reading,
 };

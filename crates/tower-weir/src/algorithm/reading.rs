@@ -7,7 +7,7 @@ use crate::model::{Algorithm, Quota};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Reading {
     pub(crate) remaining: u64,
-    /// Debt included. Unless this is a bill, it need only be set when nothing remains.
+    /// Debt included. Unless this is a bill or a tenant, it need only be set when nothing remains.
     pub(crate) used: u64,
     /// By how much this operation raised the usage.
     pub(crate) taken: u64,
@@ -21,6 +21,8 @@ pub(crate) struct Reading {
     /// All the credits that the key has spent, and how many of them this operation took.
     pub(crate) credits_spent: u64,
     pub(crate) credits_taken: u64,
+    /// The pool has room for the cost, and the tenant's share of it has not.
+    pub(crate) is_over_share: bool,
 }
 
 impl Reading {
@@ -62,7 +64,7 @@ impl Reading {
             };
         }
         let returned = if quota.algorithm() == Algorithm::LeakyBucket { 0 } else { cost };
-        Self { remaining: self.remaining + returned, ..undone }
+        Self { remaining: self.remaining + returned, used: self.used.saturating_sub(returned), ..undone }
     }
 
     /// The same reading `age` later, if nothing has changed.

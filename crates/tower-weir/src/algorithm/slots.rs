@@ -2,7 +2,7 @@ use super::meter::{Meter, Taken};
 use crate::model::Quota;
 
 /// Nobody knows when a slot will be free, so a client is told to try again after this long.
-const RETRY_MS: u64 = 1000;
+pub(super) const RETRY_MS: u64 = 1000;
 
 /// Requests in flight. In memory there is one instance, whose slots cannot outlive it, so nothing expires.
 #[derive(Clone, Copy, Debug, Default)]

@@ -9,11 +9,14 @@ use super::{
 };
 use crate::{
     extract::{ClientIp, KeyBy},
-    model::{Algorithm, ConfigError, Limit, Quota, Rate, Scope, Shape, quota, quote, words},
+    model::{
+        Algorithm, ConfigError, Key, Limit, Quota, Rate, Scope, Shape, quota, quote, tenant::NEEDS_A_POOL,
+        words,
+    },
     rules::{Route, Rule},
 };
 
-pub(super) const KEYS: [&str; 23] = [
+pub(super) const KEYS: [&str; 25] = [
     "name",
     "rate",
     "algorithm",
@@ -22,6 +25,8 @@ pub(super) const KEYS: [&str; 23] = [
     "slot_timeout",
     "key",
     "missing_key",
+    "fair_by",
+    "weights",
     "overrides",
     "cost",
     "paths",
@@ -68,8 +73,25 @@ pub(super) fn read(table: &Table<'_>, client_ip: &ClientIp) -> Result<(Route, Ru
         rule = rule.count_statuses(statuses);
     }
     let route = route::read(table)?;
+    let tenant = table.read("fair_by", key)?;
+    if let Some(field) = table.get("weights") {
+        let by_tenant = rule.clone().key(
+            tenant
+                .clone()
+                .ok_or_else(|| field.error("weights are for a fair limit; add `fair_by`, or remove them"))?,
+        );
+        for (tenant, weight) in by_key(&by_tenant, &route, field, client_ip)? {
+            rule = rule.weight_for(tenant, weight.number()?);
+        }
+    }
+    if let Some(tenant) = tenant {
+        rule = rule.fair_by(tenant);
+    }
     if let Some(field) = table.get("overrides") {
-        rule = overrides(rule, &route, field, shape, client_ip)?;
+        for (key, rate) in by_key(&rule, &route, field, client_ip)? {
+            let quota = rate.check(rate.parsed::<Rate>()?.overriding(rule.limit().quota(), shape))?;
+            rule = rule.quota_for(key, quota);
+        }
     }
     Ok((route, rule))
 }
@@ -104,8 +126,14 @@ fn shape(table: &Table<'_>, in_rate: Shape) -> Result<Shape, ConfigError> {
             rate.error("it names another algorithm or burst than the limit's own keys do; remove one")
         );
     }
+    let is_fair = table.get("fair_by").is_some();
+    if let Some(field) =
+        table.get("fair_by").filter(|_| algorithm.or(in_rate.algorithm) == Some(Algorithm::SlidingWindow))
+    {
+        return Err(field.error(format!("tenants cannot share a window fairly; {NEEDS_A_POOL}")));
+    }
     // The `burst` key alone does not choose an algorithm, so that it is not added to a window by mistake.
-    let by_default = (burst.is_some() && in_rate.burst.is_none()).then(Algorithm::default);
+    let by_default = (burst.is_some() && in_rate.burst.is_none() && !is_fair).then(Algorithm::default);
     Ok(Shape { algorithm: algorithm.or(in_rate.algorithm).or(by_default), burst: burst.or(in_rate.burst) })
 }
 
@@ -166,40 +194,39 @@ fn key_part(text: &str) -> Result<KeyBy, ConfigError> {
     })
 }
 
-fn overrides(
-    mut rule: Rule,
+/// The entries of a table such as `overrides`, each with the key of the `rule` that it is for.
+fn by_key<'a>(
+    rule: &Rule,
     route: &Route,
-    field: Field<'_>,
-    shape: Shape,
+    field: Field<'a>,
     client_ip: &ClientIp,
-) -> Result<Rule, ConfigError> {
-    let (mut seen, paths) = (HashSet::new(), route.path_set());
-    for (written, rate) in field.entries()? {
-        let text = rate.check(expand(written))?;
-        let quota = rate.check(rate.parsed::<Rate>()?.overriding(rule.limit().quota(), shape))?;
+) -> Result<Vec<(Key, Field<'a>)>, ConfigError> {
+    let (mut found, mut seen, paths) = (Vec::new(), HashSet::new(), route.path_set());
+    for (written, entry) in field.entries()? {
+        let text = entry.check(expand(written))?;
         let values: Vec<&str> =
             if rule.has_tuple_key() { text.split(',').map(str::trim).collect() } else { vec![text.trim()] };
         if values.contains(&"") {
-            return Err(rate.error("a key is empty; is its variable?"));
+            return Err(entry.error("a key is empty; is its variable?"));
         }
         // A variable is the way to give a key whose own text looks like one of these.
         if let Some(looks) =
             values.iter().find_map(|value| client_ip.doubt(value)).filter(|_| text == written)
         {
-            return Err(rate.error(format!(
-                "an override looks like {looks}, but is for one key's plain value; list each key, or give them a limit \
+            return Err(entry.error(format!(
+                "an entry looks like {looks}, but is for one key's plain value; list each key, or give them a limit \
                  with `when` and `replaces`"
             )));
         }
         // An address can be read as a header's value or as the client at it. The second is taken, as
-        // otherwise anybody could claim the override by sending that text.
-        let keys = rate.check(rule.read_keys(&paths, &values, client_ip))?;
+        // otherwise anybody could claim the entry by sending that text.
+        let keys = entry.check(rule.read_keys(&paths, &values, client_ip))?;
         if let Some(key) = keys.into_iter().next_back() {
             if !seen.insert(key.clone()) {
-                return Err(rate.error("two entries stand for the same key; remove one"));
+                return Err(entry.error("two entries stand for the same key; remove one"));
             }
-            rule = rule.quota_for(key, quota);
+            found.push((key, entry));
         }
     }
-    Ok(rule)
+    Ok(found)
 }

@@ -43,6 +43,10 @@ impl Found {
         }
     }
 
+    pub(crate) fn refusal(&self) -> Option<Refusal> {
+        if let Self::Refused(refusal) = self { Some(refusal.clone()) } else { None }
+    }
+
     /// Each of the `keys`, unless there are too many.
     pub(super) fn each(keys: impl Iterator<Item = Key>) -> Self {
         let mut distinct = Vec::new();

@@ -140,6 +140,11 @@ fn quota_exceeded(denied: &Denied) -> Response<Bytes> {
     }
     json.extend(br#"],"retry_after_ms":"#);
     let _ = serde_json::to_writer(&mut json, &denied.retry_after().map(|wait| wait.as_millis() as u64));
+    if let Some(usage) = denied.longest().filter(|usage| usage.tenant().is_some()) {
+        json.extend(
+            if usage.is_over_share() { r#","short":"share""# } else { r#","short":"pool""# }.as_bytes(),
+        );
+    }
     json.push(b'}');
     problem(denied.status(), json)
 }

@@ -62,7 +62,7 @@ impl Limiter {
             self.engine.clear(counter, what).await?;
         }
         self.lift_named_block(&charge, what).await?;
-        counters.iter().for_each(|counter| self.engine.queues.wake(counter.counter));
+        counters.iter().for_each(|counter| self.engine.queues.wake(counter));
         Ok(())
     }
 
@@ -176,6 +176,9 @@ impl Limiter {
         time: Option<Duration>,
     ) -> Result<(), ChangeError> {
         let ms = time.map(|time| quota::whole_ms("time", time)).transpose()?;
+        if limit.is_pool() {
+            limit.check_pool(quota)?;
+        }
         let live = self.overrides().await?;
         if live.iter().filter(|one| (one.limit_name(), one.key()) != (limit.name(), key)).count()
             >= MAX_OVERRIDES

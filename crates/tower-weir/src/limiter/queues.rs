@@ -1,4 +1,4 @@
-//! The queues in which waiters stand, one for each counter and quota that has any. A waiter under a lower quota on the same
+//! The queues in which waiters stand, one for each counter, quota and tenant that has any. A waiter under a lower quota on the same
 //! counter would hold up those who fit already.
 //!
 //! Every queue is in order of arrival at the limiter. So waiters that stand in several cannot block each other.
@@ -18,16 +18,19 @@ use tokio::{sync::Notify, time::Instant};
 
 use crate::model::{Algorithm, Charge, CounterId};
 
-/// Names a queue: the counter, and the limit and burst of its quota.
+/// When there is room in a pool, so many of its queues ask for it. The others ask in their own time.
+const WOKEN_AT_ONCE: usize = 16;
+
+/// Names a queue: the counter, the limit and burst of its quota, and who asks.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Line(CounterId, u64, u64);
+pub(super) struct Line(CounterId, u64, u64, CounterId);
 
 impl Line {
     pub(super) fn of(charge: &Charge) -> Self {
         let quota = charge.quota();
         // A waiter's leaky bucket has a queue that depends on its cost.
         let burst = if quota.algorithm() == Algorithm::LeakyBucket { 0 } else { quota.burst() };
-        Self(charge.counter, quota.limit(), burst)
+        Self(charge.counter, quota.limit(), burst, charge.asker())
     }
 }
 
@@ -85,12 +88,20 @@ impl WaitQueues {
         Some(room_at + Duration::from_millis(ms.min(1 << 40) as u64))
     }
 
-    /// Has the first in a counter's queue ask again, as this instance has just made room there.
-    pub(super) fn wake(&self, counter: CounterId) {
-        if self.taken() > 0 {
-            let lines = Line(counter, 0, 0)..=Line(counter, u64::MAX, u64::MAX);
-            self.queues.lock().range(lines).for_each(|(_, queue)| queue.wake_front());
+    /// Has the first in the counter's queues ask again, as this instance has just given back `charge`.
+    pub(super) fn wake(&self, charge: &Charge) {
+        if self.taken() == 0 {
+            return;
         }
+        let queues = self.queues.lock();
+        let lines = queues.range(Line(charge.counter, 0, 0, CounterId::FIRST)..);
+        let mut lines: SmallVec<[_; 2]> = lines.take_while(|(line, _)| line.0 == charge.counter).collect();
+        if lines.len() > WOKEN_AT_ONCE {
+            lines.select_nth_unstable_by_key(WOKEN_AT_ONCE, |(line, queue)| {
+                (line.3 != charge.asker(), queue.waiters.keys().next())
+            });
+        }
+        lines.iter().take(WOKEN_AT_ONCE).for_each(|(_, queue)| queue.wake_front());
     }
 }
 

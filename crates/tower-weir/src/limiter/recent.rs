@@ -101,7 +101,7 @@ impl Recent {
     }
 
     fn look_up(&self, charge: &Charge, now: u64, must_renew: &mut bool) -> Option<Reading> {
-        self.table.lock(charge.counter).update(charge.counter, |entry| {
+        self.table.lock(charge.asker()).update(charge.asker(), |entry| {
             if !entry.holds_at(now) || !entry.charge.equals(charge) {
                 return None;
             }
@@ -127,7 +127,7 @@ impl Recent {
             // An admission outdates what was remembered. Entries that have ended can stay, unless a
             // manual clock could be set back into their time.
             if asked.at < self.until.load(SeqCst) || self.clock.manual_ms().is_some() {
-                charges.for_each(|charge| self.table.lock(charge.counter).remove(charge.counter));
+                charges.for_each(|charge| self.table.lock(charge.asker()).remove(charge.asker()));
             }
             return;
         }
@@ -143,16 +143,16 @@ impl Recent {
             let entry =
                 Remembered { charge: charge.clone(), reading, heard, until, renew: asked.at + RENEW_MS };
             self.until.fetch_max(until, SeqCst);
-            let mut shard = self.table.lock(charge.counter);
+            let mut shard = self.table.lock(charge.asker());
             if self.version(charges.clone()) == asked.version {
-                shard.insert(charge.counter, entry);
+                shard.insert(charge.asker(), entry);
             }
         }
     }
 
     pub(super) fn forget(&self, charge: &Charge) {
         self.versions[charge.counter.shard(VERSIONS)].fetch_add(1, SeqCst);
-        self.table.lock(charge.counter).remove(charge.counter);
+        self.table.lock(charge.asker()).remove(charge.asker());
     }
 
     fn version<'a>(&self, charges: impl Iterator<Item = &'a Charge>) -> u64 {

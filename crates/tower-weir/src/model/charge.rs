@@ -12,6 +12,7 @@ use super::{
     limit::Limit,
     quota::{MAX_UNITS, Quota},
     share::Statement,
+    tenant::{Tenant, invalid},
 };
 
 /// What one request costs one key under one limit, for [`check_all`](crate::Limiter::check_all)
@@ -29,6 +30,8 @@ pub struct Charge {
     pub(crate) is_waiting: bool,
     /// Set for units that are recorded or refunded later than they were used.
     pub(crate) made: Option<Box<Made>>,
+    /// Set if the key is a pool that tenants share.
+    pub(crate) tenant: Option<Box<Tenant>>,
 }
 
 /// When units were used, in milliseconds since the epoch. Both times are in one window.
@@ -59,6 +62,8 @@ pub(crate) enum LookupState {
     QuotaFailed(StoreError),
     /// The lookup failed, but the quota is known from an earlier one or from a live override.
     QuotaRecalled(StoreError),
+    /// The limit cannot take the charge, so it is refused.
+    Invalid(StoreError),
 }
 
 impl LookupState {
@@ -70,7 +75,10 @@ impl LookupState {
     pub(crate) fn error(&self) -> Option<&StoreError> {
         match self {
             Self::Unneeded | Self::WithoutRequest | Self::FoundQuota => None,
-            Self::KeyFailed(error) | Self::QuotaFailed(error) | Self::QuotaRecalled(error) => Some(error),
+            Self::KeyFailed(error)
+            | Self::QuotaFailed(error)
+            | Self::QuotaRecalled(error)
+            | Self::Invalid(error) => Some(error),
         }
     }
 }
@@ -117,17 +125,17 @@ impl Charge {
             statement: None,
             is_waiting: false,
             made: None,
+            tenant: None,
         }
     }
 
     /// The same charge under another `limit`, which may have another counter.
     pub(crate) fn under(self, limit: Limit) -> Self {
-        Self {
-            cost: self.cost,
-            lookup: self.lookup,
-            is_waiting: self.is_waiting,
-            made: self.made,
-            ..Self::of(limit, self.key)
+        let Self { key, cost, lookup, is_waiting, made, tenant, .. } = self;
+        let charge = Self { cost, lookup, is_waiting, made, tenant: tenant.clone(), ..Self::of(limit, key) };
+        match tenant {
+            Some(tenant) => charge.fair_to(&tenant.key, tenant.weight),
+            None => charge,
         }
     }
 
@@ -161,7 +169,8 @@ impl Charge {
 
     /// Whether the store would treat the two alike.
     pub(crate) fn equals(&self, other: &Self) -> bool {
-        (self.counter, self.cost, self.limit.bounds()) == (other.counter, other.cost, other.limit.bounds())
+        (self.asker(), self.weight(), self.cost) == (other.asker(), other.weight(), other.cost)
+            && self.limit.bounds() == other.limit.bounds()
     }
 }
 
@@ -174,6 +183,12 @@ pub(crate) fn merge(charges: impl IntoIterator<Item = Charge>) -> Charges {
             |known: &&mut Charge| known.counter == charge.counter && is_counted(known) && is_counted(&charge);
         match merged.iter_mut().find(is_same) {
             Some(known) => {
+                if known.asker() != charge.asker() {
+                    known.lookup = invalid(
+                        &known.limit,
+                        "one request charges a pool for two tenants; make a request for each",
+                    );
+                }
                 known.limit = known.limit.stricter(&charge.limit);
                 known.cost = (known.cost + charge.cost).min(MAX_UNITS);
             }

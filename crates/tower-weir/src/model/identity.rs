@@ -21,16 +21,19 @@ use super::{
 const FORMAT: &str = "v1";
 /// A limit's name is stored as a hash if it is longer than this.
 const LONGEST_NAME: usize = 64;
+/// No key and no name has this.
+const TENANT: &str = "|";
 
 static SECRET: LazyLock<SipHasher13> = LazyLock::new(|| {
     let random = RandomState::new();
     SipHasher13::new_with_keys(random.hash_one(0), random.hash_one(1))
 });
 
-/// The counters of one limit, written as `<name>:<tag of the quota>`, such as `api:sw60000`.
+/// The counters of one limit, written as `<name>:<tag of the quota>`, such as `api:sw60000`. Those of one tenant of its
+/// pools add `|<tenant>`.
 #[derive(Clone)]
 pub(crate) struct Series {
-    text: ArrayString<{ LONGEST_NAME + 24 }>,
+    text: ArrayString<{ LONGEST_NAME + 24 + key::LONGEST }>,
     name_length: usize,
     /// Has already hashed the text, so that a request only adds its key.
     hasher: SipHasher13,
@@ -66,12 +69,25 @@ impl Series {
 
     /// A per-instance limit has counters of its own, apart from those of a shared limit of its name.
     pub(crate) fn counter_id(&self, key: &Key, per_instance: bool) -> CounterId {
+        CounterId::after(self.hasher, key, per_instance)
+    }
+
+    /// The id of the `pool`'s counter under the series [of a tenant](Self::of_tenant).
+    pub(crate) fn tenant_id(&self, tenant: &Key, pool: &Key, per_instance: bool) -> CounterId {
+        CounterId::after(self.tenant_hasher(tenant), pool, per_instance)
+    }
+
+    pub(crate) fn of_tenant(&self, tenant: &Key) -> Self {
+        let mut series = Self { hasher: self.tenant_hasher(tenant), ..self.clone() };
+        let _ = write!(series.text, "{TENANT}{tenant}");
+        series
+    }
+
+    fn tenant_hasher(&self, tenant: &Key) -> SipHasher13 {
         let mut hasher = self.hasher;
-        // Neither byte occurs in the text, so this also marks where the key starts.
-        hasher.write_u8(per_instance.into());
-        hasher.write(key.as_str().as_bytes());
-        let hash = hasher.finish128();
-        CounterId(hash.h1, hash.h2)
+        hasher.write(TENANT.as_bytes());
+        hasher.write(tenant.as_str().as_bytes());
+        hasher
     }
 
     /// Stands for the key under the limit's name, whatever its quota.
@@ -100,6 +116,13 @@ impl Series {
         }
     }
 
+    /// The name of a `tenant`'s counter beside its `pool`'s.
+    pub(crate) fn write_tenant_key(&self, out: &mut Vec<u8>, prefix: &str, pool: &Key, tenant: &Key) {
+        self.write_redis_key(out, prefix, pool);
+        out.extend_from_slice(TENANT.as_bytes());
+        out.extend_from_slice(tenant.as_str().as_bytes());
+    }
+
     /// The same name with the `tag` that a billing period had in state format 1.
     pub(crate) fn write_old_redis_key(&self, out: &mut Vec<u8>, prefix: &str, key: &Key, tag: &str) {
         self.write_redis_key(out, prefix, key);
@@ -119,13 +142,26 @@ pub(crate) fn redis_key_start(prefix: &str) -> String {
     format!("{prefix}:{FORMAT}:{{")
 }
 
-/// The key and the series in what follows that start.
-pub(crate) fn split_redis_key(rest: &str) -> Option<(Key, &str)> {
+/// The key, the series and any tenant in what follows that start.
+pub(crate) fn split_redis_key(rest: &str) -> Option<(Key, &str, Option<Key>)> {
     let (key, series) = rest.split_once("}:")?;
-    Some((Key::from_stored(key).ok()?, series))
+    let (series, tenant) =
+        series.split_once(TENANT).map_or((series, None), |(series, tenant)| (series, Some(tenant)));
+    Some((Key::from_stored(key).ok()?, series, tenant.map(Key::from_stored).transpose().ok()?))
 }
 
 impl CounterId {
+    pub(crate) const FIRST: Self = Self(0, 0);
+
+    #[inline]
+    fn after(mut series: SipHasher13, key: &Key, per_instance: bool) -> Self {
+        // Neither byte occurs in the text, so this also marks where the key starts.
+        series.write_u8(per_instance.into());
+        series.write(key.as_str().as_bytes());
+        let hash = series.finish128();
+        Self(hash.h1, hash.h2)
+    }
+
     /// Which of `shards` tables holds this counter.
     pub(crate) fn shard(self, shards: usize) -> usize {
         self.0 as usize % shards

@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 use super::error::ConfigError;
 
 /// Keys that would be longer are hashed. This is part of the state format.
-const LONGEST: usize = 60;
+pub(super) const LONGEST: usize = 60;
 const HASH_BYTES: usize = 24;
 /// How many leading bits of an address make one client.
 #[derive(Clone, Copy, Debug)]

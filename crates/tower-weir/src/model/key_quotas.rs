@@ -9,4 +9,6 @@ pub(crate) struct KeyQuotas {
     pub(crate) fixed: Arc<HashMap<Key, Quota>>,
     /// The quota of any other key comes from its request.
     pub(crate) is_per_request: bool,
+    /// The tenants that have a weight of their own.
+    pub(crate) weights: Arc<HashMap<Key, u32>>,
 }

@@ -1,6 +1,6 @@
 //! A named quota, and what happens around it.
 
-use std::{fmt, str::FromStr, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use super::{
     error::{ConfigError, quote},
@@ -8,38 +8,11 @@ use super::{
     key::Key,
     key_quotas::KeyQuotas,
     name::Name,
+    policy::FailurePolicy,
     quota::{self, Algorithm, Bounds, MAX_UNITS, Quota},
-    words::Word,
 };
 
 const SLOT_TIMEOUT_MS: u32 = 15_000;
-
-/// What a limit does with a request when Redis cannot decide it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum FailurePolicy {
-    /// Admit it. If Redis is answering and only this instance is overloaded, act as `Local`.
-    Open,
-    /// Refuse it as unavailable. This wins over the policies of the request's other limits.
-    Closed,
-    /// Count it in this instance, from what Redis last said of the key: its block, its denial, and its usage of a
-    /// billing period or a fixed window of an hour or more. Such usage, and any new block, reach Redis afterwards.
-    #[default]
-    Local,
-}
-
-impl Word for FailurePolicy {
-    const SETTING: &str = "failure policy";
-    const WORDS: &[(&str, Self)] = &[("open", Self::Open), ("closed", Self::Closed), ("local", Self::Local)];
-}
-
-impl FromStr for FailurePolicy {
-    type Err = ConfigError;
-
-    fn from_str(text: &str) -> Result<Self, ConfigError> {
-        Self::read(text)
-    }
-}
 
 /// Where a limit is counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +51,8 @@ struct Terms {
     max_debt: Option<u64>,
     slot_timeout_ms: u32,
     scope: Scope,
+    /// Whether its keys are pools that tenants share, which changes its default algorithm.
+    is_pool: bool,
 }
 
 impl Limit {
@@ -96,6 +71,7 @@ impl Limit {
             max_debt: None,
             slot_timeout_ms: SLOT_TIMEOUT_MS,
             scope: Scope::Shared,
+            is_pool: false,
         };
         Self { terms: Arc::new(terms), key_quotas: None }
     }
@@ -115,6 +91,7 @@ impl Limit {
     }
 
     fn set_quota(mut self, quota: Quota) -> Self {
+        let quota = if self.terms.is_pool { quota.as_pool() } else { quota };
         if quota != self.quota() {
             let terms = Arc::make_mut(&mut self.terms);
             terms.quota = quota;
@@ -234,6 +211,27 @@ impl Limit {
         let terms = Arc::make_mut(&mut limit.terms);
         (terms.block_ms, terms.max_debt) = (0, terms.max_debt.map(|debt| debt + cut));
         limit
+    }
+
+    pub(crate) fn into_pool(mut self) -> Self {
+        Arc::make_mut(&mut self.terms).is_pool = true;
+        let quota = self.quota();
+        self.set_quota(quota)
+    }
+
+    pub(crate) fn is_pool(&self) -> bool {
+        self.terms.is_pool
+    }
+
+    /// The limit whose counters hold what one `tenant` has of this one's.
+    pub(super) fn of_tenant(&self, tenant: &Key) -> Self {
+        let terms = Terms { series: self.series().of_tenant(tenant), ..Terms::clone(&self.terms) };
+        Self { terms: Arc::new(terms), key_quotas: None }
+    }
+
+    /// The weight that a rule has given this `tenant`.
+    pub(crate) fn fixed_weight(&self, tenant: &Key) -> Option<u32> {
+        self.key_quotas()?.weights.get(tenant).copied()
     }
 
     pub(crate) fn with_slot_timeout_ms(mut self, ms: u32) -> Self {

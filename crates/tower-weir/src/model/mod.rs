@@ -9,8 +9,10 @@ mod key;
 mod key_quotas;
 mod limit;
 mod name;
+mod policy;
 pub(crate) mod quota;
 mod share;
+pub(crate) mod tenant;
 pub(crate) mod words;
 
 #[cfg(feature = "toml")]
@@ -21,7 +23,8 @@ pub use self::{
     diagnostic::{Diagnostic, Level},
     error::{ChangeError, ConfigError, StoreError, StoreErrorKind},
     key::Key,
-    limit::{FailurePolicy, Limit},
+    limit::Limit,
+    policy::FailurePolicy,
     quota::{Algorithm, Quota},
 };
 pub(crate) use self::{

@@ -10,10 +10,10 @@ use smallvec::SmallVec;
 use super::{
     condition::Condition,
     explain, method,
+    modes::{MissingKey, Mode},
     presentation::Presentation,
     resolve::{self, KeyError},
     review,
-    rule::{MissingKey, Mode},
     select::{self, Selected, Selection},
     set::{Occasion, Routed, RuleSet},
     statuses::Counting,
@@ -102,7 +102,7 @@ impl Rules {
             let rules = self.0.rules.iter().map(|routed| &routed.rule);
             for rule in rules.filter(|rule| rule.mode != Mode::Off).take(MOST_LIMITS_AT_ZERO) {
                 metrics::start_decisions_at_zero(&rule.limit, rule.mode == Mode::Shadow);
-                if rule.key.can_be_missing() {
+                if rule.needed().can_be_missing() {
                     metrics::key_fallbacks(rule.limit.name(), 0);
                 }
             }
@@ -123,14 +123,13 @@ impl Rules {
             limit: &rule.limit,
             is_off: rule.mode == Mode::Off,
             headers: rule
-                .key
-                .all_headers()
-                .into_iter()
+                .keys()
+                .flat_map(|key| key.all_headers())
                 .chain(route.conditions.iter().filter_map(Condition::header))
                 .collect(),
             counting: rule.counting(),
-            requires_key: rule.missing_key == MissingKey::Reject && rule.key.can_be_missing(),
-            needs_router: rule.key.has_route() && route.paths.is_none(),
+            requires_key: rule.missing_key == MissingKey::Reject && rule.needed().can_be_missing(),
+            needs_router: rule.keys().any(|key| key.has_route()) && route.paths.is_none(),
             max_wait: rule.max_wait,
             delay: rule.quotas().map(|quota| quota.longest_delay(rule.cost)).max().unwrap_or_default(),
             has_slots: rule.quotas().any(|quota| quota.is_concurrent()),

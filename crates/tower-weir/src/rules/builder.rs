@@ -6,10 +6,11 @@ use super::{
     api::Rules,
     check::{Mistake, check},
     key_watch::KeyWatch,
+    modes::Mode,
     path::{Paths, Pattern},
     presentation, resolve,
     route::Route,
-    rule::{Mode, Rule},
+    rule::Rule,
     set::{Routed, RuleSet},
     style::{HeaderStyle, Styles},
 };
@@ -57,7 +58,7 @@ impl RulesBuilder {
             }
             set.has_methods |= route.methods.is_some();
             set.has_max_wait |= !rule.max_wait.is_zero();
-            set.has_async_steps |= rule.key.has_extractors() || rule.mode == Mode::Enforce && resolve::has_lookups(&rule);
+            set.has_async_steps |= rule.keys().any(|key| key.has_extractors()) || rule.mode == Mode::Enforce && resolve::has_lookups(&rule);
             set.rules.push(Routed { rule, route, replaces: Vec::new(), key_watch: KeyWatch::default() });
             Ok(())
         })

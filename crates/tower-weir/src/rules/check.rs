@@ -2,8 +2,9 @@
 
 use super::{
     condition::Condition,
+    modes::Mode,
     path::Pattern,
-    rule::{Mode, Rule},
+    rule::Rule,
     set::{Routed, RuleSet},
 };
 use crate::model::{ConfigError, Key, quote};
@@ -19,7 +20,7 @@ pub(crate) struct Mistake {
 }
 
 /// A setting, and what is wrong with it.
-type Problem = (&'static str, String);
+pub(super) type Problem = (&'static str, String);
 
 pub(super) fn check(set: &RuleSet) -> Result<(), Mistake> {
     let mistake = |rule: usize, (setting, problem): Problem| {
@@ -37,8 +38,13 @@ pub(super) fn check(set: &RuleSet) -> Result<(), Mistake> {
 
 fn check_rule(set: &RuleSet, routed: &Routed) -> Result<(), Problem> {
     let Routed { rule, route, .. } = routed;
-    rule.key.check().map_err(|error| ("key", error.to_string()))?;
-    if let Some(name) = rule.key.path_parameters().next().filter(|_| route.paths.is_none()) {
+    for (key, setting) in rule.keys().zip(["key", "fair_by"]) {
+        key.check().map_err(|error| (setting, error.to_string()))?;
+    }
+    rule.check_fair()?;
+    if let Some(name) =
+        rule.keys().flat_map(|key| key.path_parameters()).next().filter(|_| route.paths.is_none())
+    {
         return Err(lacks_parameter(name));
     }
     check_quotas(rule)?;
@@ -106,7 +112,9 @@ fn check_override(set: &RuleSet, rule: &Rule, key: &Key) -> Result<(), String> {
 }
 
 fn check_path(set: &RuleSet, rule: &Rule, pattern: &Pattern) -> Result<(), Problem> {
-    if let Some(name) = rule.key.path_parameters().find(|name| !pattern.has_parameter(name)) {
+    if let Some(name) =
+        rule.keys().flat_map(|key| key.path_parameters()).find(|name| !pattern.has_parameter(name))
+    {
         return Err(lacks_parameter(name));
     }
     match set.exemptions.paths.including(pattern).filter(|_| rule.mode != Mode::Off) {

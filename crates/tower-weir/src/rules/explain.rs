@@ -5,13 +5,14 @@ use http::{Method, request::Parts};
 use super::{
     coverage::Coverage,
     exempt::Exemption,
+    modes::{MissingKey, Mode},
     review::not_a_prefix,
-    rule::{MissingKey, Mode, Rule},
+    rule::Rule,
     set::{Match, Occasion, Routed, RuleSet},
     walk::{Omission, walk},
 };
 use crate::{
-    extract::{Found, Incoming, MatchedPattern},
+    extract::{Found, Incoming, KeyBy, MatchedPattern},
     model::{Scope, quote},
 };
 
@@ -26,13 +27,12 @@ pub(super) fn explain(set: &RuleSet, parts: &Parts) -> String {
     let mut lines = Vec::new();
     for (index, routed) in set.rules.iter().enumerate() {
         let verdict = match matches.iter().find(|found| found.index == index) {
-            Some(found) if is_ambiguous(set, found, &request) => {
-                format!(
-                    "answers 400: the request has two values for {}, or one that can be read in two ways",
-                    routed.rule.key
-                )
-            }
-            Some(found) => matched(set, found, &matches),
+            Some(found) => match ambiguous(set, found, &request) {
+                Some(key) => format!(
+                    "answers 400: the request has two values for {key}, or one that can be read in two ways"
+                ),
+                None => matched(set, found, &matches),
+            },
             None => format!("does not apply: {}", omitted(routed, omissions[index], &request)),
         };
         lines.push(format!("{}: {verdict}\n", routed.rule.limit.name().escape_debug()));
@@ -47,10 +47,12 @@ pub(super) fn explain(set: &RuleSet, parts: &Parts) -> String {
     lines.concat()
 }
 
-fn is_ambiguous(set: &RuleSet, found: &Match, request: &Incoming<'_>) -> bool {
+fn ambiguous<'a>(set: &'a RuleSet, found: &Match, request: &Incoming<'_>) -> Option<&'a KeyBy> {
     let rule = set.rule(found);
-    rule.mode == Mode::Enforce
-        && matches!(rule.key.find(request, set.pattern(found), &mut Vec::new().into_iter()), Found::Conflict)
+    let conflicts = |key: &&KeyBy| {
+        matches!(key.find(request, set.pattern(found), &mut Vec::new().into_iter()), Found::Conflict)
+    };
+    rule.keys().find(conflicts).filter(|_| rule.mode == Mode::Enforce)
 }
 
 fn exempted(exemption: Exemption<'_>) -> String {
@@ -89,7 +91,7 @@ fn omitted(
 
 fn matched(set: &RuleSet, found: &Match, matches: &[Match]) -> String {
     let rule = set.rule(found);
-    let skippable = |rule: &Rule| rule.missing_key == MissingKey::Skip && rule.key.can_be_missing();
+    let skippable = |rule: &Rule| rule.missing_key == MissingKey::Skip && rule.needed().can_be_missing();
     let replacers = matches
         .iter()
         .filter(|other| set.replaced_by(other, Occasion::Question).any(|index| index == found.index));
@@ -99,10 +101,10 @@ fn matched(set: &RuleSet, found: &Match, matches: &[Match]) -> String {
         }
         Some(other) => format!(
             "applies unless the request has {}, when {} replaces it",
-            other.key,
+            other.needed(),
             quote(other.limit.name())
         ),
-        None if skippable(rule) => format!("applies if the request has {}", rule.key),
+        None if skippable(rule) => format!("applies if the request has {}", rule.needed()),
         None => "applies".to_owned(),
     };
     let why = match set.pattern(found).map(MatchedPattern::text) {
@@ -128,6 +130,7 @@ fn summary(rule: &Rule) -> String {
     if quota.algorithm().is_bucket() {
         facts.push(format!("burst {}", quota.burst()));
     }
+    facts.extend(rule.fair.tenant.as_ref().map(|tenant| format!("fair by {tenant}")));
     if rule.cost != 1 {
         facts.push(format!("cost {}", rule.cost));
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use http::{HeaderName, request::Parts};
 
-use super::rule::{MissingKey, Rule};
+use super::{modes::MissingKey, rule::Rule};
 use crate::{extract::named::plain_header, observe::metrics};
 
 /// The warning comes when this many requests, and no others, have lacked the key.
@@ -40,8 +40,8 @@ fn warn(rule: &Rule, request: &Parts) {
         MissingKey::Skip => "not limited",
         MissingKey::Reject => "rejected",
     };
-    let likely_header = rule.key.headers().into_iter().find_map(|wanted| likely_header(wanted, request));
-    let hint = match (rule.key.missing_extension(request), likely_header) {
+    let likely_header = rule.needed().headers().into_iter().find_map(|wanted| likely_header(wanted, request));
+    let hint = match (rule.needed().missing_extension(request), likely_header) {
         (Some(type_name), _) => format!(
             "; the extension `{type_name}` must be inserted before the rate limit runs, so check the order of the \
              layers: on an axum Router, the one that is added last runs first"
@@ -51,7 +51,7 @@ fn warn(rule: &Rule, request: &Parts) {
     };
     tracing::warn!(
         limit = rule.limit.name(),
-        key = %rule.key,
+        key = %rule.needed(),
         "none of the first {FIRST_REQUESTS} requests had the limit's key, so they were {result}{hint}"
     );
 }

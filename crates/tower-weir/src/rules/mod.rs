@@ -10,9 +10,11 @@ mod condition;
 mod coverage;
 mod exempt;
 mod explain;
+mod fair;
 mod glob;
 mod key_watch;
 mod method;
+mod modes;
 mod path;
 mod presentation;
 mod resolve;
@@ -39,8 +41,9 @@ pub(crate) use self::{
 pub use self::{
     api::Rules,
     builder::RulesBuilder,
+    modes::{MissingKey, Mode},
     route::Route,
-    rule::{MissingKey, Mode, Rule},
+    rule::Rule,
     style::HeaderStyle,
 };
 #[cfg(feature = "toml")]

@@ -3,9 +3,12 @@
 use futures_util::future::{OptionFuture, join_all};
 use http::request::Parts;
 
-use super::rule::{MissingKey, QuotaSource, Rule};
+use super::{
+    modes::MissingKey,
+    rule::{QuotaSource, Rule},
+};
 use crate::{
-    extract::{Found, Incoming, LookupResult, MatchedPattern, Refusal},
+    extract::{Found, Incoming, KeyBy, LookupResult, MatchedPattern, Refusal},
     model::{Charge, Key, LookupState, Quota},
     observe::metrics,
 };
@@ -28,12 +31,19 @@ pub(crate) struct LookedUp {
 }
 
 pub(super) fn has_lookups(rule: &Rule) -> bool {
-    rule.key.has_lookups() || matches!(rule.quota_source, QuotaSource::Lookup(_))
+    rule.keys().any(KeyBy::has_lookups) || matches!(rule.quota_source, QuotaSource::Lookup(_))
+}
+
+pub(super) async fn run_extractors(rule: &Rule, request: &mut Parts) {
+    rule.key.run_extractors(request).await;
+    if let Some(tenant) = &rule.fair.tenant {
+        tenant.run_extractors(request).await;
+    }
 }
 
 /// Starts all of a rule's lookups, to run side by side.
 pub(super) fn start_lookups(rule: &Rule, request: &Parts) -> impl Future<Output = LookedUp> + use<> {
-    let keys = join_all(rule.key.start_lookups(request, rule.lookup_timeout));
+    let keys = join_all(rule.keys().flat_map(|key| key.start_lookups(request, rule.lookup_timeout)));
     let quota = OptionFuture::from(match &rule.quota_source {
         QuotaSource::Lookup(lookup) => Some(lookup.start(request, rule.lookup_timeout)),
         QuotaSource::Own | QuotaSource::Closure(_) => None,
@@ -67,18 +77,79 @@ pub(super) fn resolve(
     pattern: Option<&dyn MatchedPattern>,
     looked_up: LookedUp,
 ) -> Resolved {
-    let mut found = rule.key.find(request, pattern, &mut looked_up.keys.into_iter());
+    let mut keys = looked_up.keys.into_iter();
+    let mut found = rule.key.find(request, pattern, &mut keys);
     let mut others = Vec::new();
     if let Found::Several(_, keys) = &mut found {
         let charge = |key| charge(rule, request, Found::Key(key), looked_up.quota.clone()).ok().flatten();
         others.extend(keys.drain(..).filter_map(charge));
     }
-    Resolved {
-        had_key: !matches!(found, Found::Missing),
-        refusal: if let Found::Refused(refusal) = &found { Some(refusal.clone()) } else { None },
-        charge: charge(rule, request, found, looked_up.quota),
-        others,
+    let (had_key, refusal) = (!matches!(found, Found::Missing), found.refusal());
+    let resolved =
+        Resolved { had_key, refusal, charge: charge(rule, request, found, looked_up.quota), others };
+    match &rule.fair.tenant {
+        Some(by) => for_tenant(resolved, rule, by, request, by.find(request, pattern, &mut keys)),
+        None => resolved,
     }
+}
+
+/// Makes the charges fair to the tenant that was `found`.
+fn for_tenant(pool: Resolved, rule: &Rule, by: &KeyBy, request: &Incoming<'_>, found: Found) -> Resolved {
+    let (had_key, refusal) =
+        (pool.had_key && !matches!(found, Found::Missing), pool.refusal.or(found.refusal()));
+    let mut lookup = LookupState::Unneeded;
+    let tenant = match identify(rule, by, request, found, &mut lookup) {
+        Ok(Some(tenant)) => tenant,
+        other => {
+            return Resolved {
+                had_key,
+                refusal,
+                charge: pool.charge.and(other.map(|_| None)),
+                others: Vec::new(),
+            };
+        }
+    };
+    let weight = rule.weight_of(&tenant, request.parts);
+    let fair = |mut charge: Charge| {
+        if lookup.has_failed() {
+            charge.lookup = lookup.clone();
+        }
+        charge.fair_to(&tenant, weight)
+    };
+    Resolved {
+        had_key,
+        refusal,
+        charge: pool.charge.map(|charge| charge.map(fair)),
+        others: pool.others.into_iter().map(fair).collect(),
+    }
+}
+
+/// The key to count by, after what was `found`. It is `None` if the rule does not count the request.
+#[inline]
+fn identify(
+    rule: &Rule,
+    by: &KeyBy,
+    request: &Incoming<'_>,
+    found: Found,
+    lookup: &mut LookupState,
+) -> Result<Option<Key>, KeyError> {
+    Ok(Some(match (found, rule.missing_key) {
+        (Found::Key(key) | Found::Several(key, _), _) => key,
+        // Only a 4xx is a guess. Anything else is not the client's doing, and must not use up its address's budget.
+        (Found::Refused(refusal), _) if !refusal.status().is_client_error() => return Ok(None),
+        (Found::Missing, MissingKey::Ip) | (Found::Refused(_), _) => {
+            request.ip_key().ok_or(KeyError::NoPeer)?
+        }
+        (Found::Missing, MissingKey::Skip) => return Ok(None),
+        (Found::Missing, MissingKey::Reject) => return Err(KeyError::Missing(by.to_string())),
+        (Found::Conflict, _) => return Err(KeyError::Conflicting(by.to_string())),
+        (Found::NoPeer, _) => return Err(KeyError::NoPeer),
+        (Found::LookupFailed(error), _) => {
+            *lookup = LookupState::KeyFailed(error);
+            // The local failure policy still needs something to count by.
+            request.ip_key().unwrap_or_else(Key::global)
+        }
+    }))
 }
 
 #[inline]
@@ -89,23 +160,7 @@ fn charge(
     looked_up_quota: Option<LookupResult<Quota>>,
 ) -> Result<Option<Charge>, KeyError> {
     let mut lookup = LookupState::Unneeded;
-    let key = match (found, rule.missing_key) {
-        (Found::Key(key) | Found::Several(key, _), _) => key,
-        // Only a 4xx is a guess. Anything else is not the client's doing, and must not use up its address's budget.
-        (Found::Refused(refusal), _) if !refusal.status().is_client_error() => return Ok(None),
-        (Found::Missing, MissingKey::Ip) | (Found::Refused(_), _) => {
-            request.ip_key().ok_or(KeyError::NoPeer)?
-        }
-        (Found::Missing, MissingKey::Skip) => return Ok(None),
-        (Found::Missing, MissingKey::Reject) => return Err(KeyError::Missing(rule.key.to_string())),
-        (Found::Conflict, _) => return Err(KeyError::Conflicting(rule.key.to_string())),
-        (Found::NoPeer, _) => return Err(KeyError::NoPeer),
-        (Found::LookupFailed(error), _) => {
-            lookup = LookupState::KeyFailed(error);
-            // The local failure policy still needs something to count by.
-            request.ip_key().unwrap_or_else(Key::global)
-        }
-    };
+    let Some(key) = identify(rule, &rule.key, request, found, &mut lookup)? else { return Ok(None) };
     let chosen = match (&rule.quota_source, looked_up_quota) {
         (QuotaSource::Closure(quota), _) => quota(request.parts),
         (_, Some(Ok(quota))) => {
@@ -139,5 +194,10 @@ pub(super) fn requote(rule: &Rule, charge: &Charge, request: &Parts) -> Charge {
         QuotaSource::Closure(quota) => quota(request),
         QuotaSource::Lookup(_) => Some(charge.quota()),
     };
-    charge.clone().under(rule.limit.for_key(&charge.key, chosen))
+    let tenant = charge.tenant.as_ref().filter(|_| rule.fair.tenant.is_some());
+    let plain = Charge { tenant: None, ..charge.clone() }.under(rule.limit.for_key(&charge.key, chosen));
+    match tenant {
+        Some(tenant) => plain.fair_to(&tenant.key, rule.weight_of(&tenant.key, request)),
+        None => plain,
+    }
 }

@@ -6,8 +6,9 @@ use ipnet::IpNet;
 
 use super::{
     condition::Condition,
+    modes::Mode,
     path::Pattern,
-    rule::{Mode, Rule},
+    rule::Rule,
     set::{Routed, RuleSet},
 };
 use crate::{
@@ -53,7 +54,8 @@ fn review_rule(set: &RuleSet, index: usize, routed: &Routed, found: &mut Vec<Dia
     for text in route.paths.iter().flatten().filter_map(|pattern| not_a_prefix(pattern)) {
         add(Level::Note, "paths", text);
     }
-    for header in rule.key.headers().into_iter().filter(|name| KNOWN_HEADERS.contains(&&*plain_header(name)))
+    for header in
+        rule.keys().flat_map(|key| key.headers()).filter(|name| KNOWN_HEADERS.contains(&&*plain_header(name)))
     {
         let fix = r#"use key = "ip", and name your proxies in [client_ip] or `ClientIp`"#;
         let text = format!("a client can forge {header}, and each forged value is a new budget; {fix}");

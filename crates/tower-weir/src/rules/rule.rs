@@ -1,65 +1,17 @@
-use std::{str::FromStr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use http::{StatusCode, request::Parts};
 
-use super::{exempt::Predicate, statuses::Counting};
+use super::{
+    exempt::Predicate,
+    fair::Fair,
+    modes::{MissingKey, Mode},
+    statuses::Counting,
+};
 use crate::{
     extract::{BoxError, KeyBy, Lookup},
-    model::{ConfigError, FailurePolicy, Key, Limit, Quota, Word},
+    model::{FailurePolicy, Key, Limit, Quota},
 };
-
-/// What a [`Rule`] does with a request that has no key.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum MissingKey {
-    /// Count it by the client's address.
-    #[default]
-    Ip,
-    /// Leave the rule out.
-    Skip,
-    /// Answer 400.
-    Reject,
-}
-
-impl Word for MissingKey {
-    const SETTING: &str = "missing_key";
-    const WORDS: &[(&str, Self)] = &[("ip", Self::Ip), ("skip", Self::Skip), ("reject", Self::Reject)];
-}
-
-impl FromStr for MissingKey {
-    type Err = ConfigError;
-
-    fn from_str(text: &str) -> Result<Self, ConfigError> {
-        Self::read(text)
-    }
-}
-
-/// Whether a [`Rule`] is in force.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Mode {
-    /// Deny what is over the limit.
-    #[default]
-    Enforce,
-    /// Count, log and measure, on the side. The request is never denied, delayed or told.
-    Shadow,
-    /// Do nothing.
-    Off,
-}
-
-impl Word for Mode {
-    const SETTING: &str = "mode";
-    const WORDS: &[(&str, Self)] =
-        &[("enforce", Self::Enforce), ("shadow", Self::Shadow), ("off", Self::Off)];
-}
-
-impl FromStr for Mode {
-    type Err = ConfigError;
-
-    fn from_str(text: &str) -> Result<Self, ConfigError> {
-        Self::read(text)
-    }
-}
 
 type CostFn = dyn Fn(&Parts) -> u64 + Send + Sync;
 type QuotaFn = dyn Fn(&Parts) -> Option<Quota> + Send + Sync;
@@ -90,6 +42,8 @@ pub(super) enum QuotaSource {
 pub struct Rule {
     pub(super) limit: Limit,
     pub(super) key: KeyBy,
+    pub(super) has_default_key: bool,
+    pub(super) fair: Fair,
     pub(super) missing_key: MissingKey,
     pub(super) mode: Mode,
     pub(super) cost: u64,
@@ -123,11 +77,11 @@ impl Rule {
         mut self,
         key: impl Into<KeyBy>, // For a closure, use `KeyBy::from_fn`. For a header, use `KeyBy::header`.
     ) -> Self {
-        self.key = key.into();
+        (self.key, self.has_default_key) = (key.into(), false);
         self
     }
 
-    /// What to do with a request that has no key.
+    /// What to do with a request that has no key, or no tenant.
     pub fn missing_key(mut self, missing_key: MissingKey) -> Self {
         self.missing_key = missing_key;
         self
@@ -275,7 +229,7 @@ impl Rule {
 
     /// Whether the rule can leave out a request that its route matches.
     pub(super) fn can_skip(&self) -> bool {
-        self.skip_if.is_some() || self.missing_key == MissingKey::Skip && self.key.can_be_missing()
+        self.skip_if.is_some() || self.missing_key == MissingKey::Skip && self.needed().can_be_missing()
     }
 }
 
@@ -285,6 +239,8 @@ impl From<Limit> for Rule {
             // The limit may be another rule's, whose quotas for keys stay with that.
             limit: limit.alone(),
             key: KeyBy::ip(),
+            has_default_key: true,
+            fair: Fair::default(),
             missing_key: MissingKey::Ip,
             mode: Mode::Enforce,
             cost: 1,

@@ -7,8 +7,8 @@ use http::request::Parts;
 use smallvec::SmallVec;
 
 use super::{
+    modes::Mode,
     resolve::{self, KeyError, LookedUp, Resolved, resolve},
-    rule::Mode,
     set::{Match, Matches, Occasion, Routed, RuleSet},
     statuses::Counting,
     walk::{routed, walk},
@@ -79,7 +79,7 @@ pub(super) async fn select(
 ) -> Result<Selection, KeyError> {
     if set.exemptions.of_target(parts).is_none() {
         for found in routed(set, parts) {
-            set.rule(&found).key.run_extractors(parts).await;
+            resolve::run_extractors(set.rule(&found), parts).await;
         }
     }
     let matches = matching(set, &Incoming::new(parts, &set.client_ip));
@@ -100,7 +100,7 @@ pub(super) async fn charge_under(
     parts: &mut Parts,
 ) -> Result<Vec<Charge>, KeyError> {
     let rule = &set.rules[index].rule;
-    rule.key.run_extractors(parts).await;
+    resolve::run_extractors(rule, parts).await;
     let looked_up = resolve::start_lookups(rule, parts).await;
     let pattern =
         routed(set, parts).iter().find(|found| found.index == index).and_then(|found| set.pattern(found));

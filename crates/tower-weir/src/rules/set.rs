@@ -9,10 +9,11 @@ use super::{
     coverage::Coverage,
     exempt::Exemptions,
     key_watch::KeyWatch,
+    modes::Mode,
     path::{Paths, PatternId},
     presentation::Presentation,
     route::Route,
-    rule::{Mode, Rule},
+    rule::Rule,
     style::Styles,
 };
 use crate::{

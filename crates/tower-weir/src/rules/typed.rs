@@ -7,8 +7,9 @@ use ipnet::IpNet;
 use super::{
     api::Rules,
     condition::{Condition, is_among},
+    modes::Mode,
     route::Route,
-    rule::{Mode, Rule},
+    rule::Rule,
     set::{Routed, RuleSet},
 };
 use crate::{

@@ -7,7 +7,7 @@ use super::{
     coverage::Coverage,
     exempt::Exemption,
     method,
-    rule::Mode,
+    modes::Mode,
     set::{Match, Matches, Routed, RuleSet},
 };
 use crate::extract::Incoming;

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::{
     operation::{Answer, Operation},
     table::{Expiring, SHARDS, Shard, Table},
+    tenants::Tenants,
 };
 use crate::{
     algorithm::{Counter, Reading},
@@ -24,6 +25,7 @@ pub(crate) struct MemoryStore {
     /// of its table, but does not reach this one.
     blocks: Table<Stored>,
     has_blocks: AtomicBool,
+    tenants: Tenants,
     clock: Clock,
 }
 
@@ -60,9 +62,10 @@ impl Expiring for Stored {
 impl MemoryStore {
     pub(crate) fn new(bytes: usize, clock: Clock, problems: &Arc<Problems>) -> Self {
         let table = |bytes| Table::reporting_evictions(bytes, &clock, Some(problems.clone()));
-        let for_blocks = bytes / 8;
-        let (counters, blocks) = (table(bytes - for_blocks), table(for_blocks));
-        Self { counters, blocks, has_blocks: AtomicBool::new(false), clock }
+        let (for_blocks, for_tenants) = (bytes / 8, bytes / 8);
+        let (counters, blocks) = (table(bytes - for_blocks - for_tenants), table(for_blocks));
+        let tenants = Tenants::new(for_tenants, &clock, problems);
+        Self { counters, blocks, has_blocks: AtomicBool::new(false), tenants, clock }
     }
 
     /// Runs `operation` on all the charges, atomically.
@@ -76,19 +79,40 @@ impl MemoryStore {
         let time = |charge: &Charge| if follows_wall_clock(charge.quota()) { now.wall } else { now.steady };
         let mut fits = |charge: &Charge| {
             let (bounds, cost, now) = (&charge.limit.bounds(), charge.cost, time(charge));
+            let fits = |counter: &Counter| {
+                counter.fits(now, bounds, cost)
+                    && (charge.tenant.is_none()
+                        || self.tenants.allows(charge, &counter.peek(now, bounds, cost), now))
+            };
             match locked.shard(charge).peek(charge.counter) {
-                Some(stored) => stored.counter.fits(now, bounds, cost),
-                None => self.new_counter(charge).fits(now, bounds, cost),
+                Some(stored) => fits(&stored.counter),
+                None => fits(&self.new_counter(charge)),
             }
         };
         let admitted = operation == Operation::Charge && charges.clone().all(&mut fits);
-        let apply =
-            |charge| self.apply(locked.shard(charge), operation, Some(admitted), charge, time(charge)).1;
+        let apply = |charge: &Charge| {
+            let (shard, now) = (locked.shard(charge), time(charge));
+            if charge.tenant.is_none() {
+                return self.apply(shard, operation, Some(admitted), charge, now).1;
+            }
+            // An estimate has to be high in a pool, so all that it did not use comes back.
+            let whole = if let Operation::Refund { .. } = operation {
+                Operation::Refund { mark: Reading::LATEST }
+            } else {
+                operation
+            };
+            let (_, pool) = self.apply(shard, whole, Some(admitted), charge, now);
+            self.tenants.follow(operation, admitted, charge, pool, now)
+        };
         Answer { admitted, readings: charges.map(apply).collect() }
     }
 
     /// Runs `operation` on one counter. Gives whether that admitted the charge, and the reading.
     pub(crate) fn run_one(&self, operation: Operation, charge: &Charge) -> (bool, Reading) {
+        if charge.tenant.is_some() {
+            let answer = self.run(operation, std::iter::once(charge));
+            return (answer.admitted, answer.first());
+        }
         let mut shard = self.counters.lock(charge.counter);
         let now =
             if follows_wall_clock(charge.quota()) { self.clock.wall_ms() } else { self.clock.steady_ms() };

@@ -62,6 +62,13 @@ pub(crate) struct Answer {
 }
 
 impl Answer {
+    pub(crate) fn aged(&self, age: u64) -> Self {
+        Self {
+            admitted: self.admitted,
+            readings: self.readings.iter().map(|reading| reading.aged(age)).collect(),
+        }
+    }
+
     /// The reading of an operation on one counter.
     pub(crate) fn first(&self) -> Reading {
         debug_assert!(!self.readings.is_empty(), "only a reset has no reading");

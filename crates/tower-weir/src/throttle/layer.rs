@@ -2,7 +2,10 @@ use std::time::Duration;
 
 use tower_layer::Layer;
 
-use super::service::{AnyCall, HttpCall, Throttle};
+use super::{
+    service::{AnyCall, HttpCall, Throttle},
+    tenants::{FairBy, NoTenants},
+};
 use crate::{
     limiter::Limiter,
     model::{Key, Limit},
@@ -23,28 +26,39 @@ use crate::{
 /// let layer = ThrottleLayer::per_host(limiter, crawl).obey_retry_after(Duration::from_secs(600));
 /// ```
 #[derive(Clone, Debug)]
-pub struct ThrottleLayer<C = AnyCall> {
+pub struct ThrottleLayer<C = AnyCall, T = NoTenants> {
     limiter: Limiter,
     limit: Limit,
     calls: C,
+    tenants: T,
 }
 
 impl ThrottleLayer {
     /// For calls of any type, which all draw on `key`'s budget.
     pub fn new(limiter: Limiter, limit: Limit, key: Key) -> Self {
-        Self { limiter, limit, calls: AnyCall { key } }
+        Self { limiter, limit, calls: AnyCall { key }, tenants: NoTenants }
     }
 
     /// For HTTP calls, with a budget for each host. Its key is `Key::id` of the host in lower case, and of the port
     /// after a colon unless that is 80 or 443.
     pub fn per_host(limiter: Limiter, limit: Limit) -> ThrottleLayer<HttpCall> {
-        ThrottleLayer { limiter, limit, calls: HttpCall { key: None, longest_block: Duration::ZERO } }
+        ThrottleLayer {
+            limiter,
+            limit,
+            calls: HttpCall { key: None, longest_block: Duration::ZERO },
+            tenants: NoTenants,
+        }
     }
 
     /// The same for calls that are an `http::Request`. Each then holds its slots until its response's body ends.
     pub fn for_http(self) -> ThrottleLayer<HttpCall> {
-        let Self { limiter, limit, calls: AnyCall { key } } = self;
-        ThrottleLayer { limiter, limit, calls: HttpCall { key: Some(key), longest_block: Duration::ZERO } }
+        let Self { limiter, limit, calls: AnyCall { key }, tenants } = self;
+        ThrottleLayer {
+            limiter,
+            limit,
+            calls: HttpCall { key: Some(key), longest_block: Duration::ZERO },
+            tenants,
+        }
     }
 
     /// [`for_http`](Self::for_http), and then its `obey_retry_after`.
@@ -66,15 +80,25 @@ impl ThrottleLayer<HttpCall> {
     }
 }
 
-impl<S, C: Clone> Layer<S> for ThrottleLayer<C> {
-    type Service = Throttle<S, C>;
+impl<C> ThrottleLayer<C> {
+    /// Shares each budget among tenants, as [`Charge::fair_to`](crate::Charge::fair_to) does. `tenant` gives each call's, and its
+    /// weight. Call this last.
+    pub fn fair_by<R, F: Fn(&R) -> (Key, u32)>(self, tenant: F) -> ThrottleLayer<C, FairBy<F>> {
+        let Self { limiter, limit, calls, .. } = self;
+        ThrottleLayer { limiter, limit: limit.into_pool(), calls, tenants: FairBy(tenant) }
+    }
+}
 
-    fn layer(&self, inner: S) -> Throttle<S, C> {
+impl<S, C: Clone, T: Clone> Layer<S> for ThrottleLayer<C, T> {
+    type Service = Throttle<S, C, T>;
+
+    fn layer(&self, inner: S) -> Throttle<S, C, T> {
         Throttle {
             inner,
             limiter: self.limiter.clone(),
             limit: self.limit.clone(),
             calls: self.calls.clone(),
+            tenants: self.tenants.clone(),
         }
     }
 }

@@ -4,10 +4,12 @@ mod body;
 mod layer;
 mod retry_after;
 mod service;
+mod tenants;
 
 pub use self::{
     body::ThrottleBody,
     layer::ThrottleLayer,
     retry_after::retry_after,
     service::{AnyCall, HttpCall, Throttle, ThrottleFuture},
+    tenants::{FairBy, NoTenants, Tenants},
 };

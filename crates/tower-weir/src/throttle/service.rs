@@ -14,20 +14,24 @@ use http::{
 };
 use tower_service::Service;
 
-use super::body::{Call, ThrottleBody};
+use super::{
+    body::{Call, ThrottleBody},
+    tenants::{NoTenants, Tenants},
+};
 use crate::{
     extract::BoxError,
     limiter::{Allowed, Limiter},
-    model::{Key, Limit},
+    model::{Charge, Key, Limit},
 };
 
 /// The service that [`ThrottleLayer`](super::ThrottleLayer) makes. It is always ready.
 #[derive(Clone, Debug)]
-pub struct Throttle<S, C = AnyCall> {
+pub struct Throttle<S, C = AnyCall, T = NoTenants> {
     pub(super) inner: S,
     pub(super) limiter: Limiter,
     pub(super) limit: Limit,
     pub(super) calls: C,
+    pub(super) tenants: T,
 }
 
 /// Marks a throttle for calls of any type.
@@ -44,26 +48,29 @@ pub struct HttpCall {
     pub(super) longest_block: Duration,
 }
 
-impl<S: Clone, C> Throttle<S, C> {
+impl<S: Clone, C, T> Throttle<S, C, T> {
     fn send<R>(
         &self,
         key: Key,
         request: R,
-    ) -> impl Future<Output = Result<(S::Response, Allowed), BoxError>> + use<S, C, R>
+    ) -> impl Future<Output = Result<(S::Response, Allowed), BoxError>> + use<S, C, T, R>
     where
         S: Service<R, Error: Into<BoxError>>,
+        T: Tenants<R>,
     {
-        let (mut inner, limiter, limit) = (self.inner.clone(), self.limiter.clone(), self.limit.clone());
+        let (mut inner, limiter) = (self.inner.clone(), self.limiter.clone());
+        let charge = self.tenants.apply(Charge::new(&self.limit, &key), &request);
         async move {
-            let slots = limiter.until_ready(&limit, &key).await?;
+            let slots = limiter.until_all_ready([charge]).await?;
             poll_fn(|cx| inner.poll_ready(cx).map_err(Into::into)).await?;
             Ok((inner.call(request).await.map_err(Into::into)?, slots))
         }
     }
 }
 
-impl<S, R> Service<R> for Throttle<S, AnyCall>
+impl<S, R, T> Service<R> for Throttle<S, AnyCall, T>
 where
+    T: Tenants<R> + 'static,
     S: Service<R, Error: Into<BoxError>, Future: Send> + Clone + Send + 'static,
     R: Send + 'static,
 {
@@ -80,8 +87,9 @@ where
     }
 }
 
-impl<S, ReqBody, ResBody> Service<Request<ReqBody>> for Throttle<S, HttpCall>
+impl<S, T, ReqBody, ResBody> Service<Request<ReqBody>> for Throttle<S, HttpCall, T>
 where
+    T: Tenants<Request<ReqBody>> + 'static,
     S: Service<Request<ReqBody>, Response = Response<ResBody>, Error: Into<BoxError>, Future: Send>
         + Clone
         + Send

@@ -16,6 +16,8 @@ const PAGE: usize = 128;
 pub(crate) struct Stored {
     pub(crate) key: Key,
     pub(crate) series: String,
+    /// Set if this is what one tenant has of the key's pool.
+    pub(crate) tenant: Option<Key>,
 }
 
 impl Stored {
@@ -57,8 +59,9 @@ impl<'a> Scan<'a> {
             self.primaries.pop();
         }
         let stored = |name: &Vec<u8>| {
-            let (key, series) = identity::split_redis_key(str::from_utf8(name).ok()?.strip_prefix(&start)?)?;
-            Some(Stored { key, series: series.to_owned() })
+            let (key, series, tenant) =
+                identity::split_redis_key(str::from_utf8(name).ok()?.strip_prefix(&start)?)?;
+            Some(Stored { key, series: series.to_owned(), tenant })
         };
         Ok(Some(names.iter().filter_map(stored).collect()))
     }

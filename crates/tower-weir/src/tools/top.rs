@@ -32,22 +32,31 @@ pub struct Top {
     pub other_counters: u64,
     /// The 20 keys that have used the most, the first of them first.
     pub usages: Vec<Usage>,
+    /// How many tenants have a part of a [fair](crate::Rule::fair_by) limit's pools.
+    pub tenants: u64,
+    /// The 20 of them that have the most.
+    pub shares: Vec<Usage>,
 }
 
 impl Top {
     fn add(&mut self, usage: Usage) {
+        let is_tenant = usage.tenant().is_some();
+        let (count, list) = if is_tenant {
+            (&mut self.tenants, &mut self.shares)
+        } else {
+            (&mut self.keys, &mut self.usages)
+        };
         // SCAN can give a key twice.
-        if usage.used() == 0 && usage.credits_spent() == 0 && usage.blocked_for().is_none()
-            || self.usages.iter().any(|known| known.key() == usage.key())
+        if usage.used() == 0 && usage.credits_spent() == 0 && (is_tenant || usage.blocked_for().is_none())
+            || list.iter().any(|known| (known.key(), known.tenant()) == (usage.key(), usage.tenant()))
         {
             return;
         }
-        self.keys += 1;
-        self.at_limit += u64::from(usage.available() == 0);
+        *count += 1;
+        self.at_limit += u64::from(!is_tenant && usage.available() == 0);
         let rank = |usage: &Usage| (Reverse(usage.used()), usage.remaining());
-        let place = self.usages.partition_point(|known| rank(known) <= rank(&usage));
-        self.usages.insert(place, usage);
-        self.usages.truncate(LISTED);
+        list.insert(list.partition_point(|known| rank(known) <= rank(&usage)), usage);
+        list.truncate(LISTED);
     }
 }
 
@@ -73,6 +82,8 @@ impl Limiter {
             at_limit: 0,
             other_counters: 0,
             usages: Vec::new(),
+            tenants: 0,
+            shares: Vec::new(),
         }));
         let Some(store) = self.redis_store() else { return Ok(tops) };
         self.refresh_overrides().await?;
@@ -95,10 +106,13 @@ impl Limiter {
         while let Some(page) = scan.next_page().await? {
             let counter = |stored: &Stored| {
                 let place = *places.get(stored.limit())?;
-                let is_new = !blocked.contains(&(place, stored.key.clone()));
-                is_new.then(|| {
-                    ((place, stored.series.clone()), charge_of(&tops[place].limit, stored.key.clone()))
-                })
+                let (limit, pool) = (&tops[place].limit, charge_of(&tops[place].limit, stored.key.clone()));
+                let charge = match &stored.tenant {
+                    Some(tenant) => pool.fair_to(tenant, limit.fixed_weight(tenant).unwrap_or(1)),
+                    None if blocked.contains(&(place, stored.key.clone())) => return None,
+                    None => pool,
+                };
+                Some(((place, stored.series.clone()), charge))
             };
             let (found, charges): (Vec<_>, _) = page.iter().filter_map(counter).unzip();
             let attempt = self.attempt(charges);
@@ -112,6 +126,7 @@ impl Limiter {
                 }
                 if (old_tag.is_some() || charge.limit.series().text() == series)
                     && !charge.quota().is_unlimited()
+                    && charge.lookup.error().is_none()
                 {
                     reads.push(read_with_retries(&attempt, charge).map(move |usage| (place, usage)));
                 } else {

@@ -54,9 +54,16 @@ fn to_json(top: &Top) -> Value {
             row["credits_spent"] = usage.credits_spent().into();
             row["overage"] = usage.overage().into();
         }
+        if let Some(tenant) = usage.tenant() {
+            row["tenant"] = tenant.to_string().into();
+        }
         row
     };
-    json!({ "limit": top.limit.name(), "keys": top.keys, "at_limit": top.at_limit, "top": Value::from_iter(top.usages.iter().map(row)) })
+    let mut json = json!({ "limit": top.limit.name(), "keys": top.keys, "at_limit": top.at_limit, "top": Value::from_iter(top.usages.iter().map(row)) });
+    if top.tenants > 0 {
+        (json["tenants"], json["shares"]) = (top.tenants.into(), top.shares.iter().map(row).collect());
+    }
+    json
 }
 
 fn to_text(top: &Top) -> String {
@@ -81,6 +88,12 @@ fn to_text(top: &Top) -> String {
             amounts.iter().filter(|(units, _)| *units > 0).map(|(units, what)| format!("  {units} {what}")),
         );
         text += &format!("{:>12} {:>12}  {}{bill}{block}\n", usage.used(), usage.remaining(), usage.key());
+    }
+    if top.tenants > 0 {
+        text += &format!("  shared by {} tenants\n", top.tenants);
+    }
+    for (usage, tenant) in top.shares.iter().filter_map(|usage| Some((usage, usage.tenant()?))) {
+        text += &format!("{:>12} {:>12}  {tenant} in {}\n", usage.used(), usage.remaining(), usage.key());
     }
     text + "\n"
 }

@@ -44,10 +44,16 @@ name = 'room'
 rate = '1/day'
 paths = '/rooms/{room}'
 key = ['path:room', 'query:user']
+
+[[limit]]
+name = 'pool'
+rate = '3/day'
+paths = '/pool'
+fair_by = 'id:x-tenant'
 ";
 
 /// A request, its headers, and its status when they come in this order.
-const CASES: [(&str, &[&str], u16); 22] = [
+const CASES: [(&str, &[&str], u16); 27] = [
     ("GET /items/1", &[], 200),
     ("DELETE /items/1", &[], 429),
     ("DELETE /items", &[], 429),
@@ -70,6 +76,11 @@ const CASES: [(&str, &[&str], u16); 22] = [
     ("GET /rooms/007?x=1&user=%61", &[], 429),
     ("GET /rooms/7?user=b", &[], 200),
     ("GET /rooms/7?user=b&user=c", &[], 400),
+    ("GET /pool", &["x-tenant: loud"], 200),
+    ("GET /pool", &["x-tenant: loud"], 200),
+    ("GET /pool", &["x-tenant: loud"], 429),
+    ("GET /pool", &["x-tenant: quiet"], 200),
+    ("GET /pool", &["x-tenant: late"], 429),
 ];
 
 /// `ask` gives the status for a request and its headers.

@@ -1,9 +1,6 @@
 //! What the seller does, without any request of the customer's. Put your own authentication in front of these.
 
-use std::{
-    fmt::Display,
-    time::{Duration, SystemTime},
-};
+use std::{fmt::Display, time::SystemTime};
 
 use axum::{
     Json, Router,
@@ -62,17 +59,17 @@ async fn top_up(
     tokens(billing.update(&name, |row| row.credits += u64::from(credits)).await).map(drop)
 }
 
-/// What was spent in the 30 days before the current period.
+/// What was spent from the last invoice until the current period began.
 async fn invoice(
     State((limiter, billing)): Admin,
     Path(name): Path<String>,
 ) -> Result<Json<Value>, StatusCode> {
-    let (limit, key) = tokens(billing.find(&name))?;
-    let window_at = |time| limit.quota().window_at(time).ok_or(StatusCode::INTERNAL_SERVER_ERROR);
-    let last = window_at(window_at(SystemTime::now())?.start - Duration::from_millis(1))?;
-    let tokens = limiter.spent(&limit, &key, last).await.map_err(failed)?;
+    let row = billing.find(&name).ok_or(StatusCode::NOT_FOUND)?;
+    let (limit, key) = tokens(Some(row))?;
+    let until = limit.quota().window_at(SystemTime::now()).ok_or(StatusCode::INTERNAL_SERVER_ERROR)?.start;
+    let tokens = limiter.spent(&limit, &key, row.invoiced_until..until).await.map_err(failed)?;
     // If Redis ever loses its data, only the credits that are spent after this come back.
     let credits_spent = limiter.peek(&limit, &key).await.map_err(failed)?.credits_spent();
-    billing.update(&name, |row| row.credits_spent = credits_spent).await;
+    billing.update(&name, |row| (row.invoiced_until, row.credits_spent) = (until, credits_spent)).await;
     Ok(Json(json!({ "tokens": tokens, "credits_spent": credits_spent })))
 }

@@ -30,6 +30,7 @@ pub(crate) struct Row {
     api_key: &'static str,
     pub(crate) tier: Tier,
     pub(crate) period_start: SystemTime,
+    pub(crate) invoiced_until: SystemTime,
     /// All that were ever bought, and how many of them were gone at the last invoice.
     pub(crate) credits: u64,
     pub(crate) credits_spent: u64,
@@ -72,14 +73,21 @@ pub(crate) struct Billing {
 impl Billing {
     pub(crate) fn with_two_customers() -> Self {
         let period_start = SystemTime::UNIX_EPOCH + Duration::from_secs(1_768_435_200);
-        let row =
-            |name, api_key, tier| Row { name, api_key, tier, period_start, credits: 0, credits_spent: 0 };
+        let row = |name, api_key, tier| Row {
+            name,
+            api_key,
+            tier,
+            period_start,
+            invoiced_until: period_start,
+            credits: 0,
+            credits_spent: 0,
+        };
         let rows = vec![row("tryco", "trial-key", Tier::Trial), row("acme", "pro-key", Tier::Pro)];
         let by_api_key = Cache::builder().max_capacity(100_000).time_to_live(Duration::from_secs(60)).build();
         Self { rows: Arc::new(Mutex::new(rows)), by_api_key }
     }
 
-    /// Changes a customer's row. Other instances would go on with the old one for up to a minute, which does no harm.
+    /// Changes a customer's row. Other instances would go on with the old one for up to a minute.
     pub(crate) async fn update(&self, name: &str, change: impl FnOnce(&mut Row)) -> Option<Row> {
         let row = self.rows.lock().iter_mut().find(|row| row.name == name).map(|row| {
             change(row);

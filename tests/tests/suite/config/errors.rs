@@ -52,7 +52,11 @@ fn a_mistake_in_a_limit_gets_its_line_cause_and_fix() {
             7,
             "did you mean \"monday\"",
         ),
-        ("[[limit]]\nname = 'b'\nrate = '5/day'\ncalendar = { starts = 2 }", 7, "only a week or a month"),
+        (
+            "[[limit]]\nname = 'b'\nrate = '5/day'\ncalendar = { starts = 2 }",
+            7,
+            "only a week, a month or a quarter",
+        ),
         ("[[limit]]\nname = 'b'\nrate = '5/month'\nalgorithm = 'sliding-window'", 7, "takes no algorithm"),
         ("[[limit]]\nname = 'b'\nrate = '3 concurrent'\nburst = 4", 7, "no burst"),
         ("[[limit]]\nname = 'b'\nrate = '3 concurrent'\nlease = true", 7, "requests in flight"),

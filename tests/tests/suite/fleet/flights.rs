@@ -37,7 +37,12 @@ impl Flights {
         if is_admitted && known + cost > SLOTS {
             return Err(format!("rule 5: {:?} gave {cost} slots beside {known}", usage.decided_by()));
         }
-        if !is_admitted && is_calm && self.is_exact() && self.sum(|_| true) + cost <= SLOTS {
+        let own = self.sum(|flight| usage.tenant().is_some() && flight.at % 2 == at % 2);
+        let is_due = SLOTS.checked_sub(self.sum(|_| true) + cost).is_some_and(|spare| own <= 4 * spare);
+        if is_admitted && is_in_redis && is_calm && self.sum(|flight| !flight.is_in_redis) == 0 && !is_due {
+            return Err(format!("rule 5: {cost} slots went to a tenant that has {own}"));
+        }
+        if !is_admitted && is_calm && self.is_exact() && is_due {
             return Err(format!("rule 2: {cost} slots were refused beside {}", self.sum(|_| true)));
         }
         let flight = |allowed: &Allowed| Flight { at, cost, is_in_redis, _permit: allowed.permit() };

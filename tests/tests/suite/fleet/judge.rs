@@ -39,6 +39,8 @@ pub struct Judge {
     pub resets: u32,
     pub named: Named,
     has_lost: bool,
+    /// Whether each instance has made a charge. Under a fair rate, each is a tenant.
+    has_asked: [bool; INSTANCES],
 }
 
 /// What one instance knows of the counter.
@@ -71,6 +73,7 @@ impl Judge {
             resets: 0,
             named: Named::default(),
             has_lost: false,
+            has_asked: [false; INSTANCES],
         }
     }
 
@@ -126,7 +129,9 @@ impl Judge {
         // Units that other instances hold in leases count as used.
         let leased = if self.kind == Kind::Leased { i64::from(LEASED) / 2 } else { 0 };
         let is_over = used + leased + usage.cost() as i64 > capacity(usage);
-        let is_violated = usage.retry_after() != Some(Duration::ZERO);
+        // Only a tenant that has had some of the pool can be over its share.
+        let has_had_some = self.has_asked[at] && usage.is_over_share();
+        let is_violated = usage.retry_after() != Some(Duration::ZERO) && !has_had_some;
         let may_be_blocked = now < may_be_blocked_until || is_over && self.blocks;
         if is_violated && !is_over && !may_be_blocked || usage.blocked_for().is_some() && !may_be_blocked {
             return Err(format!(
@@ -158,6 +163,7 @@ impl Judge {
     }
 
     pub fn add(&mut self, at: usize, units: i64, fate: Fate) {
+        self.has_asked[at] = true;
         self.ledger.0.push((units, fate));
         for (instance, view) in self.views.iter_mut().enumerate() {
             view.may_believe_used += units.max(0);
@@ -177,7 +183,9 @@ impl Judge {
         if was_admitted || self.is_long_window {
             view.may_believe_used = self.ledger.most();
         }
-        let is_denied = usage.retry_after() != Some(Duration::ZERO) && usage.blocked_for().is_none();
+        let is_denied = usage.retry_after() != Some(Duration::ZERO)
+            && usage.blocked_for().is_none()
+            && !usage.is_over_share();
         view.denied_cost = (!self.is_long_window && is_denied).then(|| usage.cost());
         view.may_believe_blocked_until = self.may_be_blocked_until;
     }

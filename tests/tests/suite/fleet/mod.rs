@@ -7,7 +7,7 @@
 //! 2. Under the default policy, a client that is within its quota and not blocked is never refused.
 //! 3. After the faults and a `flush`, a billing period's count is what was admitted and settled, and credits paid their part.
 //! 4. A block that an instance has seen holds there until it ends or is lifted.
-//! 5. Redis never grants a slot past the limit, counting those in flight. Once all are dropped, none is taken, and a waiter goes.
+//! 5. Redis never grants a slot past the limit or a tenant's share, counting those in flight. Once all are dropped, none is taken, and a waiter goes.
 //! 6. Whatever went uncounted is in `health`.
 //!
 //! `WEIR_FLEET=100..400` runs those seeds in place of the usual ones.

@@ -1,6 +1,6 @@
 //! Makes requests, and tells the judges what each caller was told.
 
-use tower_weir::{Allowed, Charge, DecidedBy, Denied};
+use tower_weir::{Allowed, DecidedBy, Denied};
 use weir_tests::{Fault, PATIENCE, Released, Terms, ms};
 
 use super::{
@@ -13,10 +13,9 @@ use crate::limiter::DAY;
 
 impl Fleet {
     pub async fn ask(&self, at: usize, key: usize, kinds: &[Kind], cost: u64) -> Result<Allowed, Denied> {
-        let charges = kinds.iter().map(|kind| self.limits.of(*kind, key));
         self.instances[at]
             .limiter
-            .check_all(charges.map(|(limit, key)| Charge::new(&limit, &key).cost(cost)))
+            .check_all(kinds.iter().map(|kind| self.limits.charge(*kind, key, at, cost)))
             .await
     }
 
@@ -141,8 +140,8 @@ impl Fleet {
         {
             return Ok(());
         }
-        let ((limit, id), limiter) = (self.limits.of(Kind::Slots, key), self.instances[at].limiter.clone());
-        let wait = limiter.until_all_ready([Charge::new(&limit, &id).cost(SLOTS)]);
+        let limiter = self.instances[at].limiter.clone();
+        let wait = limiter.until_all_ready([self.limits.charge(Kind::Slots, key, at, SLOTS)]);
         let end = async {
             tokio::time::sleep(ms(5)).await;
             self.flights[key].end_all();

@@ -317,6 +317,10 @@ impl Fleet {
             let (limit, id) = self.limits.of(Kind::Slots, key);
             self.judged = (Kind::Slots, key);
             flights.final_count(reader.peek(&limit, &id).await.unwrap().used())?;
+            for at in 0..INSTANCES {
+                let told = reader.check_all([self.limits.charge(Kind::Slots, key, at, 0)]).await;
+                flights.final_count(told.map_or(u64::MAX, |allowed| allowed.usages().map(total).sum()))?;
+            }
         }
         Ok(())
     }

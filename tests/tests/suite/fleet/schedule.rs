@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use tower_weir::{Algorithm, Key, Limit, Quota};
+use tower_weir::{Algorithm, Charge, Key, Limit, Quota};
 use weir_tests::{ALGORITHMS, Fault, ms, quota};
 
 use super::INSTANCES;
@@ -39,13 +39,17 @@ pub struct Limits {
     pub rate_blocks: bool,
     /// Whether an instance of state format 1 charges the month too. Otherwise each plan has a period of its own.
     pub is_upgrading: bool,
+    /// Whether tenants share the slots, and the rate if that can be shared.
+    is_fair: bool,
     /// Each key's quota for the month.
     pub plans: [u32; KEYS],
 }
 
 impl Limits {
     pub fn pick(rng: &mut Rng) -> Self {
-        let algorithm = ALGORITHMS[rng.usize(..ALGORITHMS.len())];
+        // Only a token bucket can be fair, so it comes more often.
+        let algorithm =
+            ALGORITHMS.get(rng.usize(..ALGORITHMS.len() + 2)).copied().unwrap_or(Algorithm::TokenBucket);
         let rate = Limit::new("rate", quota(algorithm, rng.u64(6..20), 86_400_000));
         let rate_blocks = rng.bool();
         Self {
@@ -53,7 +57,20 @@ impl Limits {
             rate_is_fixed: algorithm == Algorithm::FixedWindow,
             rate_blocks,
             is_upgrading: rng.bool(),
+            is_fair: rng.bool(),
             plans: [PLANS[0]; KEYS],
+        }
+    }
+
+    /// What a request costs that comes to the instance `at`. Two instances share a tenant's slots.
+    pub fn charge(&self, kind: Kind, key: usize, at: usize, cost: u64) -> Charge {
+        let (limit, key) = self.of(kind, key);
+        let charge = Charge::new(&limit, &key).cost(cost);
+        let is_a_bucket = limit.quota().algorithm() == Algorithm::TokenBucket && !self.rate_blocks;
+        match kind {
+            Kind::Slots if self.is_fair => charge.fair_to(&Key::id(at % 2), 1),
+            Kind::Rate if self.is_fair && is_a_bucket => charge.fair_to(&Key::id(at), 1 + at as u32),
+            _ => charge,
         }
     }
 

@@ -58,6 +58,16 @@ async fn spent_credits_never_expire_and_the_saved_total_outlasts_lost_data() {
     assert_eq!(charge(&limiter, &saved, 1).await.unwrap_err().retry_after(), None);
 }
 
+#[tokio::test]
+async fn a_total_that_was_saved_during_a_reservation_does_not_undo_its_refund() {
+    let (redis, saved) = (Redis::start(), plan("0/month credits 9 spent 5"));
+    for limiter in redis.both_stores(&clock()) {
+        limiter.reserve(&plan("0/month credits 9"), &key(), 5).await.unwrap().settle(1);
+        charge(&limiter, &saved, 1).await.unwrap();
+        assert_eq!(standing(&limiter, &saved).await, [0, 7, 0]);
+    }
+}
+
 async fn race(config: RedisConfig) {
     let limit = plan("100/month credits 70 overage 33");
     let limiters = [(); 3].map(|()| patient().clock(clock()).redis(config.clone()).unwrap());

@@ -160,5 +160,5 @@ async fn a_history_is_never_over_a_plain_log_and_is_exact_for_a_window_in_force(
     }
     assert!(inexact > 0, "no spells were merged");
     let largest = redis.keys().iter().map(|name| redis.get::<u64>(&format!("STRLEN {name}"))).max();
-    assert!(largest <= Some(55 + 80 * 15), "{largest:?}");
+    assert!(largest <= Some(61 + 80 * 15), "{largest:?}");
 }

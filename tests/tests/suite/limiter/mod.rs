@@ -4,6 +4,7 @@ mod billing;
 mod blocks;
 mod credits;
 mod debt;
+mod fair;
 mod floods;
 mod history;
 mod inputs;

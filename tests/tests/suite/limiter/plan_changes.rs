@@ -88,7 +88,9 @@ async fn an_override_keeps_the_window_credits_and_overage_of_its_key() {
             in_force(&plan(between(9, START, START + 31 * DAY))).await,
             between(2000, START, START + 31 * DAY)
         );
-        assert_eq!(in_force(&yearly).await, Quota::per_month(2000));
+        for other in [yearly, plan(between(9, START, START + DAY))] {
+            assert_eq!(in_force(&other).await, Quota::per_month(2000));
+        }
         limiter
             .set_override(&own, &key(), "0/month starts 2 overage 0".parse().unwrap(), None)
             .await

@@ -105,6 +105,28 @@ async fn each_old_key_is_taken_over_once_however_the_plan_changes() {
     assert_eq!(spent(&limiter, &cycle, start, start + 100 * DAY).await, 0);
 }
 
+#[tokio::test]
+async fn cycles_that_change_during_an_upgrade_bill_nothing_twice_and_hide_no_period() {
+    let (redis, clock) = (Redis::start(), clock());
+    let limiter = redis.limiter_at(&clock);
+    let cycle = |start: u64, days: u64| Limit::new("tokens", between(1000, start, start + days * DAY));
+    let by_old = |start: u64, days: u64, cost, now| {
+        let edges = [0, 1, 2, 3].map(|n| start + n * days * DAY - days * DAY);
+        Released::Charge
+            .run(&redis, "rl:v1:{id:alice}:tokens:bw", 1000, Terms::Bill(edges), cost, now)
+            .unwrap();
+    };
+    let (short, long, upgraded) = (START - 28 * DAY, cycle(START, 31), cycle(START + DAY, 30));
+    by_old(short, 28, 500, START - DAY);
+    charge(&limiter, &long, 900).await.unwrap();
+    assert_eq!(spent(&limiter, &long, short, START).await, 500);
+
+    clock.set(ms(START + 2 * DAY));
+    by_old(START, 31, 1, START + 2 * DAY);
+    charge(&limiter, &upgraded, 10).await.unwrap();
+    assert_eq!([used(&limiter, &upgraded).await, used(&limiter, &long).await], [10, 911]);
+}
+
 fn plans() -> [(Limit, Key); 2] {
     ["900/month in Europe/Berlin starts 15", "400/month credits 300 overage unlimited"]
         .map(|rate| (Limit::new("tokens", rate.parse().unwrap()), Key::id(rate.len())))

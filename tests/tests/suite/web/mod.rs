@@ -2,6 +2,7 @@ mod axum_extractors;
 mod client_ip;
 mod conditions;
 mod extractors;
+mod fair;
 mod grpc;
 mod handlers;
 mod header_merging;

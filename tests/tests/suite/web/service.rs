@@ -186,7 +186,8 @@ async fn no_request_causes_a_panic() {
 #[tokio::test(start_paused = true)]
 async fn a_request_that_sleeps_in_a_leaky_bucket_holds_no_permit() {
     let rule = Rule::new("queue", Quota::per_hour(1).leaky_bucket(5).unwrap()).key(KeyBy::query("client"));
-    let inner = service_fn(async |_: Request<Body>| Ok::<_, Infallible>(Response::new(String::new())));
+    let inner =
+        service_fn(|_: Request<Body>| std::future::ready(Ok::<_, Infallible>(Response::new(String::new()))));
     let layer = RateLimitLayer::new(Limiter::in_memory(), rule);
     let service = ServiceBuilder::new().layer(layer).concurrency_limit(1).service(inner);
 

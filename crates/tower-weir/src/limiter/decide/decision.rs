@@ -19,7 +19,7 @@ use crate::{
         recent::Need,
         slots::Slot,
     },
-    model::{Algorithm, Charge, Charges, FailurePolicy, Quota, Scope},
+    model::{Algorithm, Charge, Charges, FailurePolicy, LookupState, Quota, Scope},
     observe::metrics,
     store::{Answer, Operation},
 };
@@ -181,6 +181,9 @@ fn first_state(engine: &Engine, charge: Charge, purpose: Purpose) -> Pending {
     }
     if let Some(error) = charge.lookup.error().cloned() {
         engine.problems.store_error(&error);
+        if let LookupState::Invalid(_) = charge.lookup {
+            return Pending { error: Some(error), ..Pending::new(charge, State::FailedClosed) };
+        }
         if charge.lookup.has_failed() {
             let mut pending = Pending::new(charge, State::FailedOpen);
             policy::apply(engine, &mut pending, error, purpose);

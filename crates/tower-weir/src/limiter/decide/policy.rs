@@ -1,12 +1,20 @@
 //! What becomes of a charge that Redis did not decide, or whose lookup failed.
 
+use std::sync::Arc;
+
 use super::{
     pending::{Pending, State, Turn},
     report::Purpose,
 };
 use crate::{
-    algorithm::{Counter, Reading},
-    limiter::{account::Account, engine::Engine, outage::Standing, outcome::DecidedBy, slots::Slot},
+    algorithm::{Counter, Portion, Reading},
+    limiter::{
+        account::Account,
+        engine::Engine,
+        outage::Standing,
+        outcome::DecidedBy,
+        slots::{Shares, Slot},
+    },
     model::{Charge, FailurePolicy, StoreError, StoreErrorKind},
     store::Operation,
 };
@@ -93,17 +101,30 @@ fn slots_locally(
     slot: &mut Option<Box<Slot>>,
 ) -> State {
     let (bounds, mut counter) = (&charge.limit.bounds(), Counter::new(&charge.quota()));
+    let held_for = |shares: &Arc<Shares>| Portion {
+        used: shares.held_for(charge) as f64,
+        fades_in: 0.0,
+        weight: charge.weight(),
+    };
+    let (portion, mut is_short) =
+        (charge.tenant.as_ref().and(engine.slots.shares.as_ref()).map(held_for), false);
     *slot = Slot::give(&engine.slots, charge, |held| {
-        counter.admit(0, bounds, held);
-        counter.fits(0, bounds, charge.cost)
+        let free = counter.admit(0, bounds, held).remaining;
+        is_short = portion.is_some_and(|portion| !portion.allows(&bounds.quota, free, charge.cost));
+        counter.fits(0, bounds, charge.cost) && !is_short
     });
+    let as_seen = |pool: Reading, more: u64| {
+        portion.map_or(pool, |portion| {
+            Portion { used: portion.used + more as f64, ..portion }.reading(pool, &bounds.quota, is_short)
+        })
+    };
     if slot.is_some() {
-        return State::Paid(counter.admit(0, bounds, charge.cost), Account::Memory);
+        return State::Paid(as_seen(counter.admit(0, bounds, charge.cost), charge.cost), Account::Memory);
     }
     if counter.start_block(0, bounds, charge.cost) {
         standing.start_block(charge, bounds.block_ms);
     }
-    State::Read(counter.peek(0, bounds, charge.cost), DecidedBy::Local)
+    State::Read(as_seen(counter.peek(0, bounds, charge.cost), 0), DecidedBy::Local)
 }
 
 /// Owes Redis a block that the local policy has started in memory.

@@ -15,7 +15,7 @@ enum Entry {
     /// The times are by the wall clock.
     Usage { usage: Usage, until: u64 },
     /// The time is by the steady clock. The quota's limit and burst show whether the plan has changed since.
-    Denial { cost: u64, remaining: u64, until: u64, limit: u64, burst: u64 },
+    Denial { cost: u64, remaining: u64, until: u64, limit: u64, burst: u64, is_over_share: bool },
 }
 
 #[derive(Clone, Copy, Default)]
@@ -92,22 +92,24 @@ impl Heard {
             until,
             limit: quota.limit(),
             burst: quota.burst(),
+            is_over_share: reading.is_over_share,
         };
-        self.table.lock(charge.counter).put(charge.counter, entry);
+        self.table.lock(charge.asker()).put(charge.asker(), entry);
         until
     }
 
     /// The denial that Redis would still give. A smaller cost or a larger quota may well fit, so those get none.
     pub(super) fn denial(&self, charge: &Charge) -> Option<Reading> {
         let (now, quota) = (self.clock.steady_ms(), charge.quota());
-        self.table.lock(charge.counter).update(charge.counter, |entry| match *entry {
-            Entry::Denial { cost, remaining, until, limit, burst }
+        self.table.lock(charge.asker()).update(charge.asker(), |entry| match *entry {
+            Entry::Denial { cost, remaining, until, limit, burst, is_over_share }
                 if now < until && charge.cost >= cost && quota.limit() <= limit && quota.burst() <= burst =>
             {
                 Some(Reading {
                     remaining: remaining.min(quota.burst()),
                     retry: until - now,
                     reset: until - now,
+                    is_over_share,
                     ..Reading::default()
                 })
             }
@@ -117,13 +119,13 @@ impl Heard {
 
     /// Ends a denial whose cost fits in what is `remaining` now.
     pub(super) fn end_denial(&self, charge: &Charge, remaining: u64) {
-        let mut shard = self.table.lock(charge.counter);
-        if matches!(shard.peek(charge.counter), Some(&Entry::Denial { cost, .. }) if cost <= remaining) {
-            shard.remove(charge.counter);
+        let mut shard = self.table.lock(charge.asker());
+        if matches!(shard.peek(charge.asker()), Some(&Entry::Denial { cost, .. }) if cost <= remaining) {
+            shard.remove(charge.asker());
         }
     }
 
     pub(super) fn forget(&self, charge: &Charge) {
-        self.table.lock(charge.counter).remove(charge.counter);
+        self.table.lock(charge.asker()).remove(charge.asker());
     }
 }

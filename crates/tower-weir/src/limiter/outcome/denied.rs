@@ -80,6 +80,9 @@ impl fmt::Display for Denied {
         let Some(usage) = self.longest() else { return f.write_str("the rate limiter is unavailable") };
         let name = usage.limit().name();
         match usage.retry_after() {
+            Some(wait) if usage.is_over_share() => {
+                write!(f, "your share of rate limit {name:?} is used up; retry in {wait:?}")
+            }
             Some(wait) => write!(f, "rate limit {name:?} exceeded; retry in {wait:?}"),
             None => write!(f, "the request can never fit rate limit {name:?}"),
         }

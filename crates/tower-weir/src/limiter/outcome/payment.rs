@@ -68,7 +68,7 @@ impl Payment {
                 settling => last = settling,
             }
             if own < usage.cost() {
-                engine.queues.wake(usage.charge.counter);
+                engine.queues.wake(&usage.charge);
             }
         }
         last

@@ -5,7 +5,7 @@ use futures_util::future::try_join_all;
 use super::{allowed::Allowed, payment::Payment, receipt::Receipt, usage::Usage};
 use crate::{
     limiter::engine::Engine,
-    model::{Charges, StoreError},
+    model::{Charge, Charges, LookupState, StoreError},
 };
 
 /// A charge whose real cost is not known yet. Cheap to clone.
@@ -86,8 +86,16 @@ impl Reservation {
 
     /// For each layer, the charges that would reserve so many more `units`. Slots are not reserved.
     pub(in crate::limiter) fn more(&self, units: u64) -> Vec<(Arc<Engine>, Charges)> {
-        let charges =
-            |layer| self.rates(layer).map(|payment| payment.usage.charge.clone().cost(units)).collect();
+        // Its quota may be an override's, which must not be remembered as the key's plan.
+        let again = |payment: &Payment| {
+            let charge = payment.usage.charge.clone().cost(units);
+            if charge.lookup.has_failed() {
+                charge
+            } else {
+                Charge { lookup: LookupState::Unneeded, ..charge }
+            }
+        };
+        let charges = |layer| self.rates(layer).map(again).collect();
         self.allowed.layers().map(|layer| (layer.receipt().engine.clone(), charges(layer))).collect()
     }
 

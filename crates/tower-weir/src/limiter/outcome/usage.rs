@@ -44,23 +44,34 @@ impl Usage {
         &self.charge.key
     }
 
+    /// The tenant, if the key is [a pool that tenants share](crate::Rule::fair_by).
+    pub fn tenant(&self) -> Option<&Key> {
+        self.charge.tenant.as_ref().map(|tenant| &tenant.key)
+    }
+
+    /// Whether the pool had room for the request, and the tenant's share of it had not.
+    pub fn is_over_share(&self) -> bool {
+        self.reading.is_over_share
+    }
+
     /// What the request asked for.
     pub fn cost(&self) -> u64 {
         self.charge.cost
     }
 
-    /// The units that are left, of the limit and any credits. Overage can be admitted beyond them.
+    /// The units that are left, of the limit and any credits. Overage can be admitted beyond them. For a tenant of a pool, they
+    /// are what it could spend now.
     pub fn remaining(&self) -> u64 {
         self.reading.remaining
     }
 
     /// The units that count against the key. In debt or in overage they are more than the quota. What credits paid is
-    /// left out.
+    /// left out. For a tenant of a pool, they are what it holds or has lately used.
     pub fn used(&self) -> u64 {
         let (Reading { remaining, blocked, .. }, burst) = (self.reading, self.charge.quota().burst());
         // The two stores count a debt alike only up to where it saturates.
         let used = self.reading.used.min(crate::model::MAX_UNITS);
-        if self.charge.quota().follows_a_bill() {
+        if self.charge.quota().follows_a_bill() || self.charge.tenant.is_some() {
             used
         } else if remaining > 0 {
             burst.saturating_sub(remaining)

@@ -111,6 +111,11 @@ impl Shares {
         self.send(statements);
     }
 
+    /// How many slots this instance holds for whoever makes this `charge`.
+    pub(crate) fn held_for(&self, charge: &Charge) -> u64 {
+        self.book.lock().held(charge.asker())
+    }
+
     /// Whether this instance's own slots leave no room for `charge`.
     pub(crate) fn fills(&self, charge: &Charge) -> bool {
         self.book.lock().held(charge.counter) + charge.cost > charge.quota().burst()
@@ -118,12 +123,12 @@ impl Shares {
 
     /// Whether a refusal of `charge` could be for a slot that another instance has freed, and Redis has yet to hear of.
     pub(crate) fn may_refuse_wrongly(&self, charge: &Charge) -> bool {
-        !self.fills(charge) && !self.refusals.lock().has(charge.counter, self.now())
+        !self.fills(charge) && !self.refusals.lock().has(charge.asker(), self.now())
     }
 
     /// Notes a refusal that has stood for longer than any release takes.
     pub(crate) fn refused_for_certain(&self, charge: &Charge) {
-        self.refusals.lock().note(charge.counter, self.now());
+        self.refusals.lock().note(charge.asker(), self.now());
     }
 
     pub(crate) fn owed(&self) -> usize {

@@ -20,6 +20,8 @@ pub(crate) struct Slot {
     slots: Arc<Slots>,
     charge: Charge,
     place: Place,
+    /// In Redis, a pool's slots are also held on their tenant's counter, which is kept right in the same way.
+    tenant: Option<Box<Slot>>,
 }
 
 /// The numbers are the ids of shares.
@@ -38,9 +40,16 @@ impl Slot {
 
     /// Slots that are about to be asked of Redis. `charge` gets the statement that must go with it.
     pub(crate) fn ask(slots: &Arc<Slots>, charge: &mut Charge) -> Option<Box<Self>> {
-        let (id, statement) = slots.shares.as_ref()?.ask(charge);
-        let slot = Self::new(slots, charge, Place::Asked(id));
-        charge.statement = Some(Box::new(statement));
+        let (shares, mut own) = (slots.shares.as_ref()?, charge.of_tenant());
+        let tenant = charge.tenant.take();
+        let (id, statement) = shares.ask(charge);
+        let mut slot = Self::new(slots, charge, Place::Asked(id));
+        (charge.statement, charge.tenant) = (Some(Box::new(statement)), tenant);
+        if let (Some(own), Some(tenant)) = (&mut own, &mut charge.tenant) {
+            slot.charge.tenant = Some(tenant.clone());
+            slot.tenant = Self::ask(slots, own);
+            tenant.statement = own.statement.as_deref().copied();
+        }
         Some(slot)
     }
 
@@ -50,8 +59,13 @@ impl Slot {
         charge: &Charge,
         leaves_room: impl FnOnce(u64) -> bool,
     ) -> Option<Box<Self>> {
-        let id = slots.shares.as_ref()?.give(charge, leaves_room)?;
-        Some(Self::new(slots, charge, Place::Held(id)))
+        let shares = slots.shares.as_ref()?;
+        let id = shares.give(&Charge { tenant: None, ..charge.clone() }, leaves_room)?;
+        let mut slot = Self::new(slots, charge, Place::Held(id));
+        slot.tenant = charge
+            .of_tenant()
+            .and_then(|own| Some(Self::new(slots, &own, Place::Held(shares.give(&own, |_| true)?))));
+        Some(slot)
     }
 
     /// Takes in what came of asking, and gives the slots if they were granted.
@@ -60,22 +74,25 @@ impl Slot {
             shares.answered(&self.charge, id, reply);
             self.place = if reply == Reply::Done { Place::Held(id) } else { Place::Nowhere };
         }
+        self.tenant = self.tenant.take().and_then(|tenant| tenant.answered(reply));
         (reply == Reply::Done).then_some(self)
     }
 
     fn new(slots: &Arc<Slots>, charge: &Charge, place: Place) -> Box<Self> {
-        Box::new(Self { slots: slots.clone(), charge: charge.clone(), place })
+        Box::new(Self { slots: slots.clone(), charge: charge.clone(), place, tenant: None })
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
+        // The waiter that this wakes must find the tenant's slots free too.
+        self.tenant = None;
         match (self.place, &self.slots.shares) {
             (Place::Memory, _) => _ = self.slots.memory.run_one(Operation::Refund { mark: 0 }, &self.charge),
             (Place::Held(id), Some(shares)) => shares.release(&self.charge, id),
             (Place::Asked(id), Some(shares)) => return shares.answered(&self.charge, id, Reply::MayHaveRun),
             _ => return,
         }
-        self.slots.queues.wake(self.charge.counter);
+        self.slots.queues.wake(&self.charge);
     }
 }

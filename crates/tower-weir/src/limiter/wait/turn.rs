@@ -221,7 +221,10 @@ impl Waiting<'_> {
     }
 
     fn can_wait(&self, charge: &Charge, turn: Instant) -> bool {
-        let has_place = self.waiter.stands_in(charge) || self.engine.queues.taken() < self.engine.max_waiters;
+        // A tenant that has waiters already leaves half of the places to those that have none.
+        let has_others = charge.tenant.is_some() && self.engine.queues.earliest_turn(charge).is_some();
+        let places = if has_others { self.engine.max_waiters / 2 } else { self.engine.max_waiters };
+        let has_place = self.waiter.stands_in(charge) || self.engine.queues.taken() < places;
         self.deadline(charge).is_none_or(|deadline| has_place && turn <= deadline)
     }
 }

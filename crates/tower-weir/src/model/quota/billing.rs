@@ -54,9 +54,10 @@ impl Quota {
         }
         #[cfg(feature = "calendar")]
         let own = match (self.cycle, usual.cycle) {
-            // A month's units must not have to last for a yearly subscription.
+            // A month's units must not have to last for a yearly subscription, nor a year's come again each month.
             (Some(Cycle::Calendar(own)), Some(cycle @ Cycle::From(_)))
-                if own == Calendar::new(own.unit) && 2 * usual.period_ms <= 3 * self.period_ms =>
+                if own == Calendar::new(own.unit)
+                    && (2 * self.period_ms / 5..=3 * self.period_ms / 2).contains(&usual.period_ms) =>
             {
                 self.in_cycle(cycle, usual.period_ms)
             }

@@ -74,7 +74,7 @@ impl Quota {
         })
     }
 
-    /// Says that at least so many credits are gone. Save [`Usage::credits_spent`](crate::Usage::credits_spent) with each
+    /// Says that so many credits are gone, to a store that has not seen as many spent. Save [`Usage::credits_spent`](crate::Usage::credits_spent) with each
     /// invoice and give it here, and a store that loses its data gives back only those that were spent since.
     ///
     /// # Errors
@@ -125,7 +125,7 @@ impl Quota {
 
     /// The most that an idle key admits at once.
     pub(crate) const fn capacity(&self) -> u64 {
-        self.ceiling() + self.extras.credits.saturating_sub(self.extras.spent)
+        self.ceiling() + self.extras.credits
     }
 
     fn with_extras(self, extras: Extras) -> Result<Self, ConfigError> {

@@ -6,7 +6,7 @@ use http::{HeaderName, StatusCode, request::Parts};
 use super::peak::Peak;
 use crate::{
     limiter::{Begun, Limiter, Related},
-    model::{Diagnostic, Key, Limit, ManualClock, Place, quote},
+    model::{Charge, Diagnostic, Key, Limit, ManualClock, Place, quote},
     observe::metrics::muted,
     rules::{Counting, Outline, Rules},
 };
@@ -48,7 +48,7 @@ pub struct LimitReport {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct KeyReport {
-    /// The key.
+    /// The key. Under a fair limit it is the tenant, in a tuple after its pool unless that is global.
     pub key: Key,
     /// How many requests it made.
     pub requests: u64,
@@ -108,7 +108,7 @@ impl Replay {
 
         for (index, charge) in charges {
             let (tally, period) = (&mut self.tallies[index], charge.quota().period_ms());
-            let (peak, requests, denials) = tally.keys.entry(charge.key).or_default();
+            let (peak, requests, denials) = tally.keys.entry(whose(&charge)).or_default();
             *requests += 1;
             let is_counted =
                 tally.counting.as_ref().zip(status).is_none_or(|(counting, status)| counting.counts(status));
@@ -146,6 +146,14 @@ impl Replay {
             LimitReport { limit: rule.limit.clone(), denied, keys, diagnostics }
         };
         self.rules.outlines().zip(self.tallies).filter(|(rule, _)| !rule.is_off).map(report).collect()
+    }
+}
+
+fn whose(charge: &Charge) -> Key {
+    match &charge.tenant {
+        Some(tenant) if charge.key == Key::global() => tenant.key.clone(),
+        Some(tenant) => Key::tuple([charge.key.clone(), tenant.key.clone()]),
+        None => charge.key.clone(),
     }
 }
 

@@ -12,10 +12,13 @@ use super::{
     script::{self, Argument, ChargeRecord, Details, Mark, QuotaRecord},
 };
 use crate::{
-    model::{Charge, Clock, CounterId, StoreError},
+    model::{Charge, Clock, CounterId, StoreError, tenant::Tenant},
     store::{
-        Answer, Listener, Operation,
-        redis::failure::{Failure, bad_key},
+        Answer, Operation,
+        redis::{
+            failure::{Failure, bad_key},
+            options::Options,
+        },
     },
 };
 
@@ -98,7 +101,8 @@ impl Batch {
         let is_same = |(position, (charge, record)): (usize, (&Charge, &ChargeRecord))| {
             self.counters.get(&charge.counter) == Some(&Named { key: record.key, last_run })
                 && charge.cost == record.cost
-                && QuotaRecord::new(charge, position) == self.quotas[record.quota]
+                && self.tenant(charge).map(|tenant| (tenant.counter, tenant.weight)) == record.tenant
+                && QuotaRecord::new(charge, position, record.tenant.is_some()) == self.quotas[record.quota]
         };
         let equal = run.operation == job.operation
             && run.takes_more
@@ -114,33 +118,52 @@ impl Batch {
         position: usize,
         prefix: &str,
     ) -> ChargeRecord {
-        let named = self.counters.entry(charge.counter).or_insert_with(|| {
-            let start = self.names.len();
-            charge.limit.series().write_redis_key(&mut self.names, prefix, &charge.key);
-            self.keys.push(start..self.names.len());
-            Named { key: self.keys.len() - 1, last_run: 0 }
-        });
-        named.last_run = self.runs.len();
-        let wanted = QuotaRecord::new(charge, position);
+        let series = charge.limit.series();
+        let key = self.name(charge.counter, |names| series.write_redis_key(names, prefix, &charge.key));
+        let tenant = self.tenant(charge);
+        let wanted = QuotaRecord::new(charge, position, tenant.is_some());
         let quota = self.quotas.iter().position(|quota| *quota == wanted).unwrap_or_else(|| {
             self.quotas.push(wanted);
             self.quotas.len() - 1
         });
-        let key = named.key;
-        let mark = match &charge.statement {
-            Some(statement) => self.details.of_slots(statement),
-            None if wanted.bounds.quota.follows_a_bill() => {
+        let mark = match (tenant, &charge.statement) {
+            (Some(tenant), _) => {
+                let its_key = self.name(tenant.counter, |names| {
+                    series.write_tenant_key(names, prefix, &charge.key, &tenant.key)
+                });
+                self.details.of_tenant(charge, tenant, its_key)
+            }
+            (_, Some(statement)) => self.details.of_slots(statement),
+            _ if wanted.bounds.quota.follows_a_bill() => {
                 let old_key = self.old_key(charge, prefix);
                 self.details.of_bill(operation, charge, old_key)
             }
-            None => Mark::plain(operation, charge),
+            _ => Mark::plain(operation, charge),
         };
-        ChargeRecord { key, quota, mark, cost: charge.cost }
+        let tenant = tenant.map(|tenant| (tenant.counter, tenant.weight));
+        ChargeRecord { key, quota, mark, tenant, cost: charge.cost }
+    }
+
+    /// Gives the index of a counter's key, which the next run touches. If it is new, `write` appends its name.
+    fn name(&mut self, counter: CounterId, write: impl FnOnce(&mut Vec<u8>)) -> usize {
+        let named = self.counters.entry(counter).or_insert_with(|| {
+            let start = self.names.len();
+            write(&mut self.names);
+            self.keys.push(start..self.names.len());
+            Named { key: self.keys.len() - 1, last_run: 0 }
+        });
+        named.last_run = self.runs.len();
+        named.key
+    }
+
+    /// A Cluster slot that is being moved refuses a script with a key that is missing, so for that moment only the pool holds.
+    fn tenant<'a>(&self, charge: &'a Charge) -> Option<&'a Tenant> {
+        charge.tenant.as_deref().filter(|_| self.sharing == Sharing::Any)
     }
 
     /// Names the key that a bill had in state format 1, and gives its place from 1, or 0 for none.
     fn old_key(&mut self, charge: &Charge, prefix: &str) -> usize {
-        // A Cluster slot that is being moved refuses a script with a key that is missing. The next charge catches up.
+        // It is left out while its Cluster slot is being moved, as a tenant is. The next charge catches up.
         let Some((tag, number)) = charge.quota().old_tag().filter(|_| self.sharing == Sharing::Any) else {
             return 0;
         };
@@ -195,7 +218,11 @@ impl Batch {
     }
 
     /// Answers the batch's jobs from Redis's `reply`. Gives `None` if that is not the script's.
-    pub(super) fn deliver(&self, reply: &Value, jobs: &mut [Queued], listener: &dyn Listener) -> Option<()> {
+    pub(super) fn deliver(&self, reply: &Value, jobs: &mut [Queued], options: &Options) -> Option<()> {
+        let listener = &*options.listener;
+        // A manual clock can leap while a call is on its way, and a block that is remembered must not grow by that.
+        let age =
+            self.manual_time.zip(options.clock.manual_ms()).map_or(0, |(then, now)| now.saturating_sub(then));
         if self.is_reset {
             for index in self.jobs() {
                 listener.heard(Operation::Reset, &jobs[index].job.charges, &Answer::default());
@@ -210,7 +237,8 @@ impl Batch {
             answers.resize_with(run.jobs.len(), Answer::default);
             let result = self.read_answers(run, &mut rows, &mut answers)?;
             if let (Ok(()), Some(&index), Some(answer)) = (&result, run.jobs.last(), answers.last()) {
-                listener.heard(run.operation, &jobs[index].job.charges, answer);
+                let aged = (age > 0).then(|| answer.aged(age));
+                listener.heard(run.operation, &jobs[index].job.charges, aged.as_ref().unwrap_or(answer));
             }
             for (&index, answer) in run.jobs.iter().zip(answers.drain(..)) {
                 jobs[index].reply(result.clone().map(|()| answer).map_err(Failure::NotRun));
@@ -231,6 +259,7 @@ impl Batch {
                 operation: run.operation,
                 bounds: &self.quotas[charge.quota].bounds,
                 cost: charge.cost,
+                weight: charge.tenant.map(|(_, weight)| weight),
             };
             if rows.read(asked, answers)?.is_err() {
                 return Some(Err(self.bad_key(run, rows.problem)));

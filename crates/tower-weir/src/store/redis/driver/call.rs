@@ -101,7 +101,7 @@ impl Call {
                     delivered.hides_shards |= error.code() == "CROSSSLOT";
                     Failure::from_reply(server, &RedisError::from(error), batch.key_count())
                 }
-                Some(reply) if batch.deliver(&reply, &mut self.jobs, &*options.listener).is_some() => {
+                Some(reply) if batch.deliver(&reply, &mut self.jobs, options).is_some() => {
                     any_served = true;
                     continue;
                 }

@@ -3,7 +3,7 @@
 use redis::Value;
 
 use crate::{
-    algorithm::{Balance, Moment, Reading},
+    algorithm::{Balance, Moment, Portion, Reading},
     model::Bounds,
     store::{Answer, Operation},
 };
@@ -20,6 +20,8 @@ pub(super) struct Asked<'a> {
     pub(super) operation: Operation,
     pub(super) bounds: &'a Bounds,
     pub(super) cost: u64,
+    /// Set for a fair charge.
+    pub(super) weight: Option<u32>,
 }
 
 pub(super) struct BadKey;
@@ -56,6 +58,9 @@ impl<'a> Rows<'a> {
                 asked.admitted(row, covered);
             } else {
                 asked.rest(row, covered);
+            }
+            if let Some(weight) = asked.weight {
+                asked.share(self.take()?, weight, covered);
             }
             answers = rest;
         }
@@ -100,6 +105,18 @@ impl Asked<'_> {
                 .readings
                 .insert(0, Reading { retry: 0, taken: used - before, ..reading }.with_used(used, burst));
             before = used;
+        }
+    }
+
+    /// Turns the pool's readings into the tenant's. The row is as the last of its requests left the tenant.
+    fn share(self, [used, fades_in, is_short]: [f64; 3], weight: u32, answers: &mut [Answer]) {
+        let mut portion = Portion { used, fades_in, weight };
+        for answer in answers.iter_mut().rev() {
+            let takes = answer.admitted || self.operation == Operation::Force;
+            if let Some(reading) = answer.readings.first_mut() {
+                *reading = portion.reading(*reading, &self.bounds.quota, is_short > 0.0);
+            }
+            portion.used -= if takes { self.cost as f64 } else { 0.0 };
         }
     }
 

@@ -6,15 +6,17 @@ use redis::Cmd;
 use smallvec::SmallVec;
 
 use crate::{
-    model::{Algorithm, Bounds, Charge, Clock, Made, Quota, Statement},
+    model::{Algorithm, Bounds, Charge, Clock, CounterId, Made, Quota, Statement, tenant::Tenant},
     store::Operation,
 };
 
 static SHA: LazyLock<String> = LazyLock::new(|| redis::Script::new(weir_lua::SCRIPT).get_hash().to_owned());
 
 /// The algorithm's number in the script.
-fn number(quota: Quota) -> u8 {
+fn number(quota: Quota, is_fair: bool) -> u8 {
     match quota.algorithm() {
+        Algorithm::TokenBucket if is_fair => 8,
+        Algorithm::Concurrent if is_fair => 9,
         Algorithm::SlidingWindow => 0,
         Algorithm::SlidingLog => 1,
         Algorithm::SlidingCounter => 2,
@@ -76,7 +78,7 @@ impl Argument {
         let Bounds { quota, block_ms, slot_timeout_ms, most_used } = record.bounds;
         let period = if quota.is_concurrent() { slot_timeout_ms.into() } else { quota.period_ms() };
         self.quotas.push(self.next_offset());
-        self.bytes.extend([number(quota), record.position as u8]);
+        self.bytes.extend([number(quota, record.is_fair), record.position as u8]);
         self.add_numbers(
             [quota.limit(), period, quota.ceiling(), block_ms, most_used.unwrap_or(0)]
                 .map(|number| number as f64),
@@ -132,11 +134,12 @@ impl Argument {
 pub(super) struct QuotaRecord {
     pub(super) bounds: Bounds,
     position: usize,
+    pub(super) is_fair: bool,
 }
 
 impl QuotaRecord {
-    pub(crate) fn new(charge: &Charge, position: usize) -> Self {
-        Self { bounds: charge.limit.bounds(), position }
+    pub(crate) fn new(charge: &Charge, position: usize, is_fair: bool) -> Self {
+        Self { bounds: charge.limit.bounds(), position, is_fair }
     }
 }
 
@@ -145,6 +148,8 @@ pub(super) struct ChargeRecord {
     pub(crate) key: usize,
     pub(super) quota: usize,
     pub(super) mark: Mark,
+    /// For a fair charge, its tenant's counter and weight.
+    pub(super) tenant: Option<(CounterId, u32)>,
     pub(super) cost: u64,
 }
 
@@ -178,6 +183,17 @@ impl Details {
         let Statement { share, sequence, released, least, most, horizon, claimant } = *statement;
         let mark = self.add([share, sequence, released, least, most, horizon].map(|number| number as f64));
         self.add([claimant.map_or(-1.0, |id| id as f64)]);
+        mark
+    }
+
+    /// `key` is the index of the tenant's counter in the batch, from 0.
+    pub(super) fn of_tenant(&mut self, charge: &Charge, tenant: &Tenant, key: usize) -> Mark {
+        let statements = charge.statement.as_deref().zip(tenant.statement.as_ref());
+        let mark = self.add([key as f64 + 1.0, tenant.weight.into(), u8::from(statements.is_some()).into()]);
+        if let Some((pool, tenant)) = statements {
+            self.of_slots(pool);
+            self.of_slots(tenant);
+        }
         mark
     }
 
