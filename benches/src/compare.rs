@@ -12,8 +12,8 @@ use crate::{
     plot,
 };
 
-const DEFAULT: &str = "Weir, default";
-const PEER: &str = "tower-rate-limit-redis";
+pub const DEFAULT: &str = "Weir, default";
+pub const PEER: &str = "tower-rate-limit-redis";
 const GOVERNOR: &str = "tower_governor";
 /// More than anything here can send.
 const PLENTY: u32 = 1_000_000_000;
@@ -56,7 +56,7 @@ fn in_memory() -> Contenders {
 }
 
 /// Prints a table with each one's throughput as a multiple of that of the `references`.
-async fn contest(
+pub async fn contest(
     title: &str,
     all: Contenders,
     work: Work,
@@ -96,12 +96,13 @@ async fn near_on(threads: usize) {
         ("100,000 keys at 100/min", 100, MANY_KEYS),
         ("One key, admitted", PLENTY, Work { keys: Keys::Busy, ..MANY_KEYS }),
         ("One key, denied at 100/min", 100, Work { keys: Keys::Random(1), ..MANY_KEYS }),
+        ("100,000 keys, 64 callers", 100, Work { callers: 64, ..MANY_KEYS }),
         ("One caller", 100, Work { callers: 1, ..MANY_KEYS }),
     ];
     let mut chart = Vec::new();
     for (title, per_minute, work) in works {
         let mut all = on_redis(&redis[0].url(), per_minute, work).await;
-        all.retain(|(name, _)| threads == 2 || [DEFAULT, PEER].contains(name));
+        all.retain(|(name, _)| threads == 2 && work.callers == 256 || [DEFAULT, PEER].contains(name));
         chart.push((
             title,
             contest(&format!("{title}; threads: {threads}"), all, work, &redis, &[PEER]).await,

@@ -8,6 +8,8 @@ mod contenders;
 mod envoy;
 mod fair;
 mod faults;
+#[cfg(feature = "peers")]
+mod field;
 mod forward_auth;
 mod gateway;
 mod leases;
@@ -30,6 +32,9 @@ use clap::Parser;
 enum Benchmark {
     /// Weir beside a baseline and its peers; also draws docs/throughput.svg
     Compare,
+    /// Weir beside trypema and INCREX, on Redis 8
+    #[cfg(feature = "peers")]
+    Field,
     /// An instance that gets 20 requests a second
     Quiet,
     /// Many keys, with Redis 2 ms and 20 ms away
@@ -80,6 +85,8 @@ enum Benchmark {
 async fn main() {
     match Benchmark::parse() {
         Benchmark::Compare => tokio::task::block_in_place(compare::near),
+        #[cfg(feature = "peers")]
+        Benchmark::Field => field::run().await,
         Benchmark::Quiet => compare::quiet().await,
         Benchmark::Distance => compare::far().await,
         Benchmark::Scale => scale::speed().await,
