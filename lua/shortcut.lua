@@ -18,7 +18,7 @@ do
     if (operation ~= CHARGE or units == 0) and operation ~= RESTATE then break end
     if most > 0 or not (raw or all_free) then break end
 
-    local state, idle, row
+    local state, idle, row, lifetime
     if algorithm == 0 then -- sliding-window
       local ends = now + period
       if limit > STEPS then ends = ends + -now % ((period + -period % STEPS) / STEPS) end
@@ -38,7 +38,8 @@ do
             _, base, from = read(ENTRY, raw, from)
             oldest = written + (read(ENTRY, raw, from) - written) % 2 ^ 40
           end
-          if newest >= ends then ends, to = newest, to - ENTRY_SIZE end
+          -- Setting an expiry is slow, and a log whose last entry grows has the right one.
+          if newest >= ends then ends, to, lifetime = newest, to - ENTRY_SIZE, AS_IT_IS end
           if to > from then kept = sub(raw, from, to) end
         end
       end
@@ -76,12 +77,12 @@ do
         local before_last = recent + (units - cost)
         if before_last > 0 and before_last > weight * 2 * (left + cost - capacity / 4) then break end
         local time = refill + 1000 - refill % 500
-        local lifetime = expiries and expiries[time] or format('%d', time < least_expiry and least_expiry or time)
+        local expiry = expiries and expiries[time] or format('%d', time < least_expiry and least_expiry or time)
         its_raw, row = pack(RECENT, MAGIC, now, 0, recent + units), row .. pack(SHARE_ROW, recent + units, refill, 0)
         if is_lone then
-          call('SET', KEYS[tenant], its_raw, 'PX', lifetime)
+          call('SET', KEYS[tenant], its_raw, 'PX', expiry)
         else
-          expiries[time], staged = lifetime, { tenant, its_raw, lifetime, '', staged }
+          expiries[time], staged = expiry, { tenant, its_raw, expiry, '', staged }
         end
       end
     elseif algorithm == 7 then -- slots, of which no other instance has any
@@ -120,24 +121,27 @@ do
       elseif sum >= RESET or second > first or third > first or fourth > first then
         break
       end
-      if kept < ends + ends - start then kept = ends + ends - start end
+      lifetime = AS_IT_IS
+      if kept < ends + ends - start then kept, lifetime = ends + ends - start, nil end
+      idle, lifetime = kept - now, peak > 0 and AS_IT_IS or lifetime
       state = pack(WHOLE_BILL, MAGIC, now, 0, 0, spent, peak, kept, used, pin, second, third, fourth,
         sub(raw, BILL_SIZE + 1, to), first, now - first, sum + units)
-      idle, row = peak == 0 and kept - now, pack(BILL_ROW, count, used, ends - now, now, 0, spent, had, spent)
+      row = pack(BILL_ROW, count, used, ends - now, now, 0, spent, had, spent)
     else
       break
     end
 
-    local lifetime = FOREVER
-    if idle then
+    if not lifetime then
       local time = idle + 1000 - idle % 500
       lifetime = expiries and expiries[time] or format('%d', time < least_expiry and least_expiry or time)
       if expiries then expiries[time] = lifetime end
     end
     if is_lone then
-      if idle then call('SET', KEYS[1], state, 'PX', lifetime) else call('SET', KEYS[1], state) end
+      if lifetime == AS_IT_IS then call('SET', KEYS[1], state, lifetime) return row end
+      call('SET', KEYS[1], state, 'PX', lifetime)
       return row
     end
+    if lifetime == AS_IT_IS then lifetime = lifetimes[index] or lifetime end
     if last == 0 then
       staged = { index, state, lifetime, row, staged }
     else
@@ -154,8 +158,8 @@ end
 
 if cursor > #batch then
   for index = 1, counters do
-    local key, lifetime = KEYS[index], lifetimes[index]
-    if lifetime == FOREVER then call('SET', key, raws[index]) else call('SET', key, raws[index], 'PX', lifetime) end
+    local key, raw, lifetime = KEYS[index], raws[index], lifetimes[index]
+    if lifetime == AS_IT_IS then call('SET', key, raw, lifetime) else call('SET', key, raw, 'PX', lifetime) end
   end
   return table.concat(rows)
 end

@@ -72,6 +72,10 @@ impl Queue {
         self.jobs.insert(index, queued);
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.jobs.len()
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.jobs.is_empty()
     }
@@ -96,21 +100,21 @@ impl Queue {
         self.jobs.make_contiguous().sort_by_key(|queued| queued.job.deadline);
     }
 
-    pub(super) fn take_batch(&mut self) -> Vec<Queued> {
-        self.take_while(|_, weight_taken| weight_taken < FULL)
+    pub(super) fn take_batch(&mut self, most: usize) -> Vec<Queued> {
+        self.take_while(most, |_, weight_taken| weight_taken < FULL)
     }
 
     pub(super) fn take_expired(&mut self, now: Instant) -> Vec<Queued> {
-        self.take_while(|job, _| job.deadline <= now)
+        self.take_while(usize::MAX, |job, _| job.deadline <= now)
     }
 
     pub(super) fn take_all(&mut self) -> Vec<Queued> {
-        self.take_while(|_, _| true)
+        self.take_while(usize::MAX, |_, _| true)
     }
 
-    fn take_while(&mut self, wanted: impl Fn(&Job, usize) -> bool) -> Vec<Queued> {
+    fn take_while(&mut self, most: usize, wanted: impl Fn(&Job, usize) -> bool) -> Vec<Queued> {
         let (mut count, mut weight_taken) = (0, 0);
-        for Queued { job, .. } in &self.jobs {
+        for Queued { job, .. } in self.jobs.iter().take(most) {
             if !wanted(job, weight_taken) {
                 break;
             }

@@ -155,8 +155,8 @@ impl State {
             }
         };
         let Some(call) = self.calls.pop_front() else { return };
+        self.pacing.record(now - call.sent, self.jobs_in_flight + self.shared.queue.lock().len());
         self.jobs_in_flight -= call.jobs.len();
-        self.pacing.record(now - call.sent);
         metrics::redis_call(call.jobs.len(), now - call.sent);
 
         self.shared.queue.lock().is_quiet = call.jobs.len() == 1 && self.calls.is_empty();
@@ -240,7 +240,7 @@ impl State {
             && self.silence.deadlines() == 0
     }
 
-    fn send(&mut self, now: Instant) -> Option<Action> {
+    pub(super) fn send(&mut self, now: Instant) -> Option<Action> {
         while self.can_send() {
             let mut queue = self.shared.queue.lock();
             // A borrowed connection does not stay for more.
@@ -253,7 +253,8 @@ impl State {
                 self.last_used = now;
                 return Some(Action::CheckConnection);
             }
-            let mut jobs = queue.take_batch();
+            let most = self.pacing.max_batch(queue.len());
+            let mut jobs = queue.take_batch(most);
             drop(queue);
 
             // A job can be made before the shards are known, and a proxy would run it on the wrong one without an error.

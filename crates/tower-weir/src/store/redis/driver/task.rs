@@ -31,11 +31,16 @@ use crate::{
     },
 };
 
+/// So few callers are served before Redis has idled for long.
+const FEW_JOBS: usize = 4;
+
 struct Task {
     state: State,
     shared: Arc<Shared>,
     connector: Arc<Connector>,
     connection: Option<Connection>,
+    /// Whether replies are waiting for their turn.
+    has_yielded: bool,
     attempts: FuturesUnordered<BoxFuture<'static, Result<Connection, StoreError>>>,
     /// Oldest first. `FuturesOrdered` would wake this task after each push, for which tokio rouses
     /// another thread.
@@ -46,7 +51,15 @@ struct Task {
 pub(crate) fn run(shared: Arc<Shared>, connector: Arc<Connector>) -> impl Future<Output = ()> {
     let state = State::new(shared.clone(), Instant::now());
     let (attempts, calls) = (FuturesUnordered::new(), VecDeque::new());
-    let task = Task { state, shared: shared.clone(), connector, connection: None, attempts, calls };
+    let task = Task {
+        state,
+        shared: shared.clone(),
+        connector,
+        connection: None,
+        has_yielded: false,
+        attempts,
+        calls,
+    };
     let task: Arc<Turns> = Arc::new(Mutex::new(task.run().boxed().fuse()));
     shared.queue.lock().task = Arc::downgrade(&task);
     poll_fn(move |cx| task.lock().poll_unpin(cx))
@@ -92,7 +105,17 @@ impl Task {
                 }
             }
             // Replies come first, so that no job expires while its answer is at hand.
-            self.poll_calls(cx);
+            if self.has_yielded {
+                if let Some(action) = self.state.send(Instant::now()) {
+                    return Poll::Ready(action);
+                }
+                self.has_yielded = false;
+            }
+            if self.poll_calls(cx) {
+                self.has_yielded = true;
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
             self.poll_attempts(cx);
             if let Some(action) = self.state.next_action(Instant::now()) {
                 return Poll::Ready(action);
@@ -105,18 +128,25 @@ impl Task {
         }
     }
 
-    fn poll_calls(&mut self, cx: &mut Context<'_>) {
+    /// Hands out the replies that have come. Says whether it has stopped before the last, so that the callers who have theirs can
+    /// give Redis more work before the next are served.
+    fn poll_calls(&mut self, cx: &mut Context<'_>) -> bool {
         for call in &mut self.calls {
             let _ = Pin::new(call).poll(cx);
         }
         while let Some(replies) = self.calls.front_mut().and_then(|call| Pin::new(call).take_output()) {
+            let is_large = self.state.calls.front().is_some_and(|call| call.jobs.len() > FEW_JOBS);
             self.calls.pop_front();
             if replies.is_err() {
                 self.calls.clear();
             }
             let replies = replies.map_err(|error| store_error(&self.shared.name, &error));
             self.state.replied(replies, Instant::now());
+            if is_large && matches!(self.calls.front(), Some(MaybeDone::Done(_))) {
+                return true;
+            }
         }
+        false
     }
 
     fn poll_attempts(&mut self, cx: &mut Context<'_>) {

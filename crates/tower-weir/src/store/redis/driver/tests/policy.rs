@@ -170,6 +170,26 @@ fn jobs_wait_for_others_only_while_a_call_is_in_flight_and_not_for_long() {
 }
 
 #[test]
+fn many_callers_go_to_a_near_redis_in_parts_and_to_a_distant_one_together() {
+    for (round_trip, expected) in [(0, &[40, 40, 40][..]), (20, &[120])] {
+        let mut bench = Bench::connected(ms(round_trip));
+        let mut sizes = Vec::new();
+        for _ in 0..2 {
+            let _requests = Vec::from_iter((0..120).map(|_| bench.charge()));
+            bench.turn();
+            sizes = Vec::from_iter(bench.state.calls.iter().map(|call| call.jobs.len()));
+            bench.run_for(ms(round_trip));
+            sizes.iter().for_each(|_| bench.admit());
+        }
+        assert!(
+            sizes.len() >= expected.len()
+                && sizes.iter().all(|size| (expected[0] / 2..=expected[0]).contains(size)),
+            "{sizes:?}"
+        );
+    }
+}
+
+#[test]
 fn jobs_that_lack_the_script_go_again_together_and_in_order() {
     let mut bench = Bench::connected(ms(0));
     let mut requests = Vec::new();
