@@ -14,7 +14,7 @@ const LONGEST_PUSHBACK: Duration = Duration::from_secs(120);
 
 pub(super) enum Protocol {
     Http,
-    Grpc(Call),
+    Grpc(Box<Call>),
 }
 
 pub(super) struct Call {
@@ -32,7 +32,10 @@ impl Protocol {
         let kinds = ["application/grpc", "application/grpc-web", "application/grpc-web-text"];
         match request.headers.get(CONTENT_TYPE) {
             Some(content_type) if kinds.iter().any(|kind| is_kind(content_type, kind)) => {
-                Self::Grpc(Call { content_type: content_type.clone(), timeout: timeout(&request.headers) })
+                Self::Grpc(Box::new(Call {
+                    content_type: content_type.clone(),
+                    timeout: timeout(&request.headers),
+                }))
             }
             _ => Self::Http,
         }

@@ -27,7 +27,7 @@ pub(crate) struct Attempt<'a> {
 }
 
 impl<'a> Attempt<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn start(engine: &'a Arc<Engine>, mut charges: Charges) -> Self {
         put_in_force(engine, &mut charges);
         Self { engine, charges }
@@ -40,7 +40,7 @@ impl<'a> Attempt<'a> {
     }
 
     /// Starts and [decides](Self::decide) a lone charge, as most requests have. Moving it into a list and out again would cost 2%.
-    #[inline]
+    #[inline(always)]
     pub(super) fn decide_one(engine: &Arc<Engine>, mut charge: Charge, related: Related) -> Begun {
         put_in_force(engine, std::slice::from_mut(&mut charge));
         decide::begin_one(engine, charge, related)
@@ -52,7 +52,7 @@ impl<'a> Attempt<'a> {
     }
 
     /// Starts to enforce the charges, all or none.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn decide(self, related: Related) -> Begun {
         decide::begin(self.engine, self.charges, related)
     }
@@ -124,7 +124,7 @@ fn date(charge: &mut Charge, now: u64) -> Result<bool, StoreError> {
     Ok(true)
 }
 
-#[inline]
+#[inline(always)]
 fn put_in_force(engine: &Engine, charges: &mut [Charge]) {
     for charge in &mut *charges {
         match charge.lookup {

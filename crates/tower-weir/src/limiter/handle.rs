@@ -246,12 +246,12 @@ impl Limiter {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn attempt(&self, charges: Charges) -> Attempt<'_> {
         Attempt::start(&self.engine, charges)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn decide_one(&self, charge: Charge, related: Related) -> Begun {
         Attempt::decide_one(&self.engine, charge, related)
     }

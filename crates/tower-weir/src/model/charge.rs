@@ -98,6 +98,7 @@ impl Charge {
     /// Sets the cost. A cost of 0 charges nothing, and is denied only while the key is in debt or
     /// blocked.
     #[must_use]
+    #[inline]
     pub fn cost(mut self, units: u64) -> Self {
         self.cost = units.min(MAX_UNITS);
         self
@@ -115,6 +116,7 @@ impl Charge {
         Self { made: made.map(Box::new), ..self }
     }
 
+    #[inline(always)]
     pub(crate) fn of(limit: Limit, key: Key) -> Self {
         Self {
             counter: limit.series().counter_id(&key, limit.is_per_instance()),

@@ -35,6 +35,15 @@ pub(super) enum Exemption<'a> {
 }
 
 impl Exemptions {
+    pub(super) fn is_empty(&self) -> bool {
+        let Self { paths, networks, extensions, preflights, predicates } = self;
+        paths.all().next().is_none()
+            && networks.is_empty()
+            && extensions.is_empty()
+            && !preflights
+            && predicates.is_empty()
+    }
+
     #[inline]
     pub(super) fn find(&self, request: &Incoming<'_>) -> Option<Exemption<'_>> {
         if let Some(exemption) = self.of_target(request.parts) {

@@ -189,6 +189,17 @@ impl Rule {
         self
     }
 
+    /// Whether it has a key, a quota and a cost, and nothing more.
+    pub(super) fn is_plain(&self) -> bool {
+        self.mode == Mode::Enforce
+            && self.max_wait.is_zero()
+            && self.counts_every_status()
+            && self.limit.key_quotas().is_none()
+            && self.cost_fn.is_none()
+            && self.skip_if.is_none()
+            && self.fair.tenant.is_none()
+    }
+
     pub(super) fn skips(&self, request: &Parts) -> bool {
         self.skip_if.as_ref().is_some_and(|skip| skip(request))
     }

@@ -14,7 +14,7 @@ use super::{
     walk::{routed, walk},
 };
 use crate::{
-    extract::{Incoming, Refusal},
+    extract::{Found, Incoming, Refusal},
     model::{Charge, Charges, FailurePolicy, Limit, LookupState},
 };
 
@@ -51,6 +51,12 @@ pub(crate) enum Selected {
 #[inline]
 pub(super) fn select_now(set: &Arc<RuleSet>, parts: &Parts) -> Result<Selected, KeyError> {
     let request = Incoming::new(parts, &set.client_ip);
+    if let Some(Routed { rule, key_watch, .. }) = set.plain_rule()
+        && let Found::Key(key) = rule.key.find(&request, None, &mut Vec::new().into_iter())
+    {
+        key_watch.record(rule, parts, true);
+        return Ok(Selected::One(Charge::of(rule.limit.alone(), key).cost(rule.cost)));
+    }
     let matches = matching(set, &request);
     if let [found] = &matches[..]
         && let Routed { rule, key_watch, .. } = &set.rules[found.index]

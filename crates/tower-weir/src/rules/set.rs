@@ -39,6 +39,7 @@ pub(super) struct RuleSet {
     pub(super) has_max_wait: bool,
     /// The mistake in a lone rule, which had no `build` to report it. The set is then empty.
     pub(super) mistake: Option<ConfigError>,
+    pub(super) is_plain: OnceLock<bool>,
     pub(super) announced: OnceLock<()>,
 }
 
@@ -72,6 +73,20 @@ pub(crate) enum Occasion {
 }
 
 impl RuleSet {
+    /// The one rule that charges every request alike, if that is all there is to the set.
+    #[inline]
+    pub(super) fn plain_rule(&self) -> Option<&Routed> {
+        let is_plain = || {
+            let [Routed { rule, route, .. }] = &self.rules[..] else { return false };
+            rule.is_plain()
+                && route.paths.is_none()
+                && route.methods.is_none()
+                && route.conditions.is_empty()
+                && self.exemptions.is_empty()
+        };
+        self.rules.first().filter(|_| *self.is_plain.get_or_init(is_plain))
+    }
+
     /// The rules that cover the request's path, in the order that they were added.
     pub(super) fn covering(&self, request: &Parts) -> Matches {
         let mut matches = Matches::new();

@@ -44,13 +44,11 @@ fn write_draft_6<'a>(report: &Report<'a, impl Usages<'a>>, headers: &mut HeaderM
         && !usage.limit().quota().is_concurrent()
         && !headers.keys().any(|name| name.as_str().starts_with("ratelimit"))
     {
-        let quota = usage.limit().quota();
-        headers.insert(limit, number(quota.limit()));
+        let [its_limit, its_policy] = values::limit_and_policy(usage.limit().quota());
+        headers.insert(limit, its_limit);
         headers.insert(remaining, number(usage.available()));
         headers.insert(reset, number(seconds(values::wait(usage))));
-        if let Some(value) = values::policy(quota) {
-            headers.insert(policy, value);
-        }
+        headers.insert(policy, its_policy);
         return;
     }
     let is_ours =

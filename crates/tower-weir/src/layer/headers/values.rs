@@ -1,8 +1,7 @@
 //! The names of the headers, and how their values are written.
 
-use std::{fmt::Write, sync::LazyLock, time::Duration};
+use std::{cell::RefCell, fmt::Write, sync::LazyLock, time::Duration};
 
-use arrayvec::ArrayString;
 use http::{HeaderName, HeaderValue};
 
 use crate::{limiter::Usage, model::Quota};
@@ -34,19 +33,32 @@ pub(super) fn seconds(time: Duration) -> u64 {
 pub(super) fn number(value: u64) -> HeaderValue {
     static SMALL: LazyLock<String> = LazyLock::new(|| (0..10_000).map(|n| format!("{n:04}")).collect());
     if value >= 10_000 {
-        return value.into();
+        return HeaderValue::from_str(itoa::Buffer::new().format(value)).unwrap_or_else(|_| value.into());
     }
     let (end, digits) = (4 * (value as usize + 1), value.max(1).ilog10() as usize + 1);
     HeaderValue::from_static(&SMALL[end - digits..end])
 }
 
-/// Draft 6's policy for one quota.
-pub(super) fn policy(quota: Quota) -> Option<HeaderValue> {
-    let mut text = ArrayString::<48>::new();
-    text.push_str(itoa::Buffer::new().format(quota.limit()));
-    text.push_str(";w=");
-    text.push_str(itoa::Buffer::new().format(seconds(quota.period())));
-    HeaderValue::from_str(&text).ok()
+/// Draft 6's limit and policy for one quota.
+pub(super) fn limit_and_policy(quota: Quota) -> [HeaderValue; 2] {
+    type Known = ((u64, u64), [HeaderValue; 2]);
+    thread_local! {
+        /// Most requests have one of a few quotas, and a clone costs far less than writing the text again.
+        static LATEST: [RefCell<Option<Known>>; 7] = const { [const { RefCell::new(None) }; 7] };
+    }
+    let (limit, window) = (quota.limit(), quota.period_ms().div_ceil(1000));
+    let write = || {
+        [
+            number(limit),
+            HeaderValue::try_from(format!("{limit};w={window}")).unwrap_or_else(|_| number(limit)),
+        ]
+    };
+    let recall = |latest: &[RefCell<Option<Known>>; 7]| {
+        let mut known = latest[(limit.wrapping_add(window) % 7) as usize].borrow_mut();
+        known.take_if(|(numbers, _)| *numbers != (limit, window));
+        known.get_or_insert_with(|| ((limit, window), write())).1.clone()
+    };
+    LATEST.try_with(recall).unwrap_or_else(|_| write())
 }
 
 /// Appends a number and what stands before it, such as `;w=`.

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Starts to enforce charges that each have a counter of their own.
-#[inline]
+#[inline(always)]
 pub(crate) fn begin(engine: &Arc<Engine>, charges: Charges, related: Related) -> Begun {
     match charges.into_inner() {
         Ok([only]) => begin_one(engine, only, related),
@@ -20,7 +20,7 @@ pub(crate) fn begin(engine: &Arc<Engine>, charges: Charges, related: Related) ->
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn begin_one(engine: &Arc<Engine>, charge: Charge, related: Related) -> Begun {
     if lone::is_plain(&charge) && engine.named_block(&charge) == 0 {
         lone::begin(engine, charge, related)

@@ -31,7 +31,7 @@ pub(super) fn is_plain(charge: &Charge) -> bool {
         && charge.limit.scope() != Scope::Leased
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn begin(engine: &Arc<Engine>, charge: Charge, related: Related) -> Begun {
     let Some(remote) = engine.remote_for(&charge) else {
         return Begun::Decided(match engine.memory.run_one(Operation::Charge, &charge) {
@@ -56,7 +56,7 @@ pub(super) fn begin(engine: &Arc<Engine>, charge: Charge, related: Related) -> B
     }))
 }
 
-#[inline]
+#[inline(always)]
 fn admit(
     engine: Arc<Engine>,
     charge: Charge,
@@ -65,10 +65,13 @@ fn admit(
     related: Related,
 ) -> Allowed {
     report(&charge, &reading, Outcome::Allowed, Purpose::Enforce);
+    if related.shadows.is_empty() && related.outer.is_none() {
+        return Allowed::plain(Receipt::of_one(engine, charge, reading, account), related);
+    }
     Allowed::new(Receipt::of_one(engine, charge, reading, account), related)
 }
 
-#[inline]
+#[inline(always)]
 fn deny(charge: Charge, reading: Reading, account: &Account) -> Denied {
     report(&charge, &reading, Outcome::Denied, Purpose::Enforce);
     Denied::over_quota([Usage::new(charge, reading, account)].into())

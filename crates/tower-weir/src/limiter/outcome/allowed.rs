@@ -41,7 +41,12 @@ pub(crate) struct Related {
 }
 
 impl Allowed {
-    #[inline]
+    /// For a request that has no slots, no shadows and no enclosing layer. It is built in place, which spares three copies.
+    #[inline(always)]
+    pub(crate) fn plain(receipt: Receipt, related: Related) -> Self {
+        Self(Arc::new(Admission { receipt, related }), None)
+    }
+
     pub(crate) fn new(mut receipt: Receipt, mut related: Related) -> Self {
         let mut held = related.outer.as_mut().and_then(|outer| outer.1.take());
         // A shadow rule's plan is not known yet, so it may come to hold slots.

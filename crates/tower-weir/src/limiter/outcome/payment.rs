@@ -22,7 +22,7 @@ pub(super) struct Payment {
 }
 
 impl Payment {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(charge: Charge, reading: Reading, account: Account) -> Self {
         Self {
             usage: Usage::new(charge, reading, &account),

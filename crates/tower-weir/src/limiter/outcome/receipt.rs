@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::{
     payment::Payment,
     usage::{DecidedBy, Usage},
@@ -19,7 +17,9 @@ pub(crate) type SlotList = Vec<Box<Slot>>;
 
 pub(crate) struct Receipt {
     pub(crate) engine: Arc<Engine>,
-    payments: SmallVec<[Payment; 1]>,
+    /// Most requests make one payment. Apart from the list, the compiler can build it where it is kept.
+    first: Option<Payment>,
+    others: Vec<Payment>,
     /// These are freed when the receipt is dropped.
     pub(crate) slots: SlotList,
     /// The limits that were unlimited, or failed open.
@@ -32,19 +32,20 @@ pub(crate) struct Receipt {
 
 impl Receipt {
     pub(crate) fn new(engine: Arc<Engine>) -> Self {
-        Self::with_payments(engine, SmallVec::new())
+        Self::starting_with(engine, None)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of_one(engine: Arc<Engine>, charge: Charge, reading: Reading, account: Account) -> Self {
-        Self::with_payments(engine, [Payment::new(charge, reading, account)].into())
+        Self::starting_with(engine, Some(Payment::new(charge, reading, account)))
     }
 
-    #[inline]
-    fn with_payments(engine: Arc<Engine>, payments: SmallVec<[Payment; 1]>) -> Self {
+    #[inline(always)]
+    fn starting_with(engine: Arc<Engine>, first: Option<Payment>) -> Self {
         Self {
             engine,
-            payments,
+            first,
+            others: Vec::new(),
             slots: Vec::new(),
             unpaid: Vec::new(),
             any_failed_open: false,
@@ -54,7 +55,11 @@ impl Receipt {
     }
 
     pub(crate) fn add_payment(&mut self, charge: Charge, reading: Reading, account: Account) {
-        self.payments.push(Payment::new(charge, reading, account));
+        let payment = Payment::new(charge, reading, account);
+        match self.first {
+            None => self.first = Some(payment),
+            Some(_) => self.others.push(payment),
+        }
     }
 
     pub(crate) fn add_unpaid(&mut self, limit: Limit, failed_open: bool) {
@@ -63,7 +68,7 @@ impl Receipt {
     }
 
     pub(crate) fn usages(&self) -> impl Iterator<Item = &Usage> + Clone {
-        self.payments.iter().map(|payment| &payment.usage)
+        self.first.iter().chain(&self.others).map(|payment| &payment.usage)
     }
 
     pub(crate) fn limits(&self) -> impl Iterator<Item = &Limit> {
@@ -103,12 +108,13 @@ impl Receipt {
     }
 
     pub(super) fn into_payments(self) -> impl Iterator<Item = Payment> {
-        self.payments.into_iter()
+        self.first.into_iter().chain(self.others)
     }
 
     pub(super) fn named(&self, name: Option<&str>) -> impl Iterator<Item = &Payment> {
-        self.payments
+        self.first
             .iter()
+            .chain(&self.others)
             .filter(move |payment| name.is_none_or(|name| name == payment.usage.limit().name()))
     }
 }

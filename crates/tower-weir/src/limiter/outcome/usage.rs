@@ -29,7 +29,7 @@ pub struct Usage {
 }
 
 impl Usage {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(charge: Charge, reading: Reading, account: &Account) -> Self {
         Self { charge, reading, decided_by: DecidedBy::of(account) }
     }
