@@ -52,7 +52,7 @@ local function fair(is_slots)
     _, _, used, _, its_ahead = tenant.open(raws[index], quota, key, second * has_statements)
     local at, blocked, in_pool, exists, pool_ahead = pool.open(raw, quota, key, statement * has_statements)
     capacity, its_ahead, ahead = quota.capacity, its_ahead or 0, pool_ahead or 0
-    return at, blocked, in_pool, exists, ahead
+    return at, blocked, in_pool, exists or raws[index], ahead
   end
 
   -- Whether a request is within the share after so many units `more` have gone to the tenant.

@@ -148,6 +148,11 @@ pub fn follows_a_bill(quota: Quota) -> bool {
     quota.follows_a_bill()
 }
 
+/// Whether tenants share each of the limit's keys.
+pub fn is_pool(limit: &Limit) -> bool {
+    limit.is_pool()
+}
+
 /// What would still be admitted, overage included.
 pub fn available(usage: &crate::Usage) -> u64 {
     usage.available()

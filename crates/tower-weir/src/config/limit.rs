@@ -47,8 +47,22 @@ pub(super) const KEYS: [&str; 25] = [
 pub(super) fn read(table: &Table<'_>, client_ip: &ClientIp) -> Result<(Route, Rule), ConfigError> {
     let field = table.require("rate", r#""100/min""#)?;
     let mut rate: Rate = field.parsed()?;
-    if let Some(field) = table.get("calendar") {
-        rate.plain = calendar(field, rate.plain)?;
+    if let Some(table) = table.get("calendar") {
+        let text = field.with(|text| Ok(text.to_lowercase()))?;
+        let is_twice = |(word, key): &(&str, &str)| {
+            text.split_whitespace().any(|its| its == *word) && table.entry(key).is_some()
+        };
+        let named = calendar(table, rate.plain)?;
+        if let Some((word, key)) = [("in", "zone"), ("starts", "starts"), ("at", "at")]
+            .into_iter()
+            .find(is_twice)
+            .filter(|_| named != rate.plain)
+        {
+            return Err(
+                field.error(format!("it says `{word}`, and `calendar` has `{key}`; keep one of the two"))
+            );
+        }
+        rate.plain = named;
     }
     let shape = shape(table, rate.shape)?;
     let quota =

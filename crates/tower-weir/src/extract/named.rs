@@ -144,6 +144,7 @@ fn is_same_name(sent: &[u8], name: &str) -> bool {
 }
 
 /// Whether a header, a parameter or a descriptor of this name usually holds a credential.
+#[cfg_attr(not(feature = "toml"), allow(unreachable_pub, reason = "only the gateway's module exports it"))]
 pub fn names_a_credential(name: &str) -> bool {
     const ENDINGS: &str = "auth authorization bearer cookie credential credentials jwt passwd password secret session sessionid token";
     const KEYS: &str = "access api app auth client functions license master private secret subscription";

@@ -68,9 +68,6 @@ where
                 responder.remember(&head);
                 State::calling(&mut self.inner, Request::from_parts(head, body), pass)
             }
-            Progress::Decided(Err(rejection)) => {
-                State::Rejected { response: responder.reject(&rejection, &head) }
-            }
             Progress::Decided(verdict) => {
                 State::decided(Inner::take(&mut self.inner), (head, body), verdict, &mut responder)
             }

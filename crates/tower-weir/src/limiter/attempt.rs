@@ -134,6 +134,12 @@ fn put_in_force(engine: &Engine, charges: &mut [Charge]) {
                     *charge = charge.clone().with_known_quota(quota);
                 }
             }
+            // The pool is known, and counting in a second one here would let more than its limit pass.
+            LookupState::TenantFailed(ref error)
+                if engine.policy_of(&charge.limit) == FailurePolicy::Local =>
+            {
+                charge.lookup = LookupState::QuotaRecalled(error.clone());
+            }
             _ => {}
         }
     }

@@ -72,6 +72,11 @@ impl WaitQueues {
         self.taken.load(Relaxed)
     }
 
+    /// How many stand in the queue that `charge` belongs in.
+    pub(super) fn length(&self, charge: &Charge) -> usize {
+        self.queues.lock().get(&Line::of(charge)).map_or(0, |queue| queue.waiters.len())
+    }
+
     /// The soonest that `charge` could be admitted from the back of its queue, if there is a queue.
     pub(super) fn earliest_turn(&self, charge: &Charge) -> Option<Instant> {
         let (room_at, ahead) =

@@ -58,9 +58,11 @@ pub(crate) enum LookupState {
     FoundQuota,
     /// The charge has the client's address in place of its key, and goes to its failure policy.
     KeyFailed(StoreError),
+    /// The charge has the client's address in place of its tenant.
+    TenantFailed(StoreError),
     /// The charge has its rule's own quota, and goes to its failure policy.
     QuotaFailed(StoreError),
-    /// The lookup failed, but the quota is known from an earlier one or from a live override.
+    /// A lookup failed, but the counter and its quota are known all the same.
     QuotaRecalled(StoreError),
     /// The limit cannot take the charge, so it is refused.
     Invalid(StoreError),
@@ -69,13 +71,14 @@ pub(crate) enum LookupState {
 impl LookupState {
     /// Whether the key or the quota is only a guess.
     pub(crate) fn has_failed(&self) -> bool {
-        matches!(self, Self::KeyFailed(_) | Self::QuotaFailed(_))
+        matches!(self, Self::KeyFailed(_) | Self::TenantFailed(_) | Self::QuotaFailed(_))
     }
 
     pub(crate) fn error(&self) -> Option<&StoreError> {
         match self {
             Self::Unneeded | Self::WithoutRequest | Self::FoundQuota => None,
             Self::KeyFailed(error)
+            | Self::TenantFailed(error)
             | Self::QuotaFailed(error)
             | Self::QuotaRecalled(error)
             | Self::Invalid(error) => Some(error),

@@ -111,8 +111,8 @@ fn for_tenant(pool: Resolved, rule: &Rule, by: &KeyBy, request: &Incoming<'_>, f
     };
     let weight = rule.weight_of(&tenant, request.parts);
     let fair = |mut charge: Charge| {
-        if lookup.has_failed() {
-            charge.lookup = lookup.clone();
+        if let Some(error) = lookup.error().filter(|_| !charge.lookup.has_failed()) {
+            charge.lookup = LookupState::TenantFailed(error.clone());
         }
         charge.fair_to(&tenant, weight)
     };

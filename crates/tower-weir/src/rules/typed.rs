@@ -40,6 +40,14 @@ impl Rule {
             |value: &&str| paths.contains(value.trim()) || paths.is_empty() && value.trim().starts_with('/');
         let own = own.filter(|_| !self.key.has_route() || values.iter().any(is_template));
         let keys: Vec<Key> = own.into_iter().chain(fallback).collect();
+        if keys.is_empty() && self.fair.tenant.is_some() {
+            return Err(ConfigError::new(format!(
+                "limit {} is a pool, which is keyed by {} and stands for all its tenants; to reach one tenant, give it a weight, or \
+                 add a limit that has the tenant as its key",
+                quote(self.limit.name()),
+                self.key
+            )));
+        }
         if keys.is_empty() {
             return Err(ConfigError::new(format!(
                 "limit {} is keyed by {}; give one plain value for each part, in order: one address such as \

@@ -36,6 +36,9 @@ pub(crate) async fn run(counter: &Counter, time: Duration) -> Result<String, Box
                 return Err(format!("a limit that is leased, unlimited or per instance is blocked through the live overrides, but {error}").into());
             }
         }
+        if internal::is_pool(limit) {
+            note("this blocks the whole pool, and so every tenant");
+        }
         let usage = target.limiter.peek(limit, key).await?;
         report += &format!(
             "{}: blocked for {}\n",

@@ -43,15 +43,21 @@ pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
 /// The lines that only a billing period has.
 async fn bill(limiter: &Limiter, usage: &Usage) -> Result<String, BoxError> {
     let (quota, mut lines) = (usage.limit().quota(), format!("  used: {}\n", usage.used()));
+    let current = quota.window_at(SystemTime::now());
+    if let Some(current) = current.clone() {
+        // It is more than what is used after a reset.
+        lines += &format!(
+            "  spent in this period: {}\n",
+            limiter.spent(usage.limit(), usage.key(), current).await?
+        );
+    }
     if quota.credits() > 0 || usage.credits_spent() > 0 {
         lines += &format!("  credits: {} left, {} spent\n", usage.credits(), usage.credits_spent());
     }
     if quota.overage() > 0 {
         lines += &format!("  overage: {}\n", usage.overage());
     }
-    let before = quota
-        .window_at(SystemTime::now())
-        .and_then(|now| quota.window_at(now.start - Duration::from_millis(1)));
+    let before = current.and_then(|now| quota.window_at(now.start - Duration::from_millis(1)));
     if let Some(before) = before {
         let [start, end] = [before.start, before.end].map(humantime::format_rfc3339_seconds);
         let spent = limiter.spent(usage.limit(), usage.key(), before).await?;

@@ -53,7 +53,15 @@ pub(crate) async fn change(
             "the period or the algorithm differs from that of {usual}, so the key starts afresh"
         ));
     }
-    if let Some(left) = limiter.peek(limit, key).await.ok().and_then(|usage| usage.blocked_for()) {
+    let usage = limiter.peek(limit, key).await.ok();
+    if let Some(in_force) = usage
+        .as_ref()
+        .map(|usage| usage.limit().quota())
+        .filter(|in_force| typed.is_some_and(|typed| typed != *in_force))
+    {
+        note(format_args!("with what it keeps of the key's plan, that is {in_force}"));
+    }
+    if let Some(left) = usage.and_then(|usage| usage.blocked_for()) {
         note(format_args!("the key stays blocked for {}; `weir unblock` lifts that", in_words(left)));
     }
     let live = limiter.overrides().await?;

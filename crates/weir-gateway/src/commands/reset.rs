@@ -13,6 +13,9 @@ pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
             true if !was_blocked => return Err(out_of_reach(limit)),
             true => "unblocked; its usage is in each gateway's memory, and stays",
             false if was_idle => "reset, but nothing was stored for this key",
+            false if internal::is_pool(limit) => {
+                "the pool is reset; what each tenant has of it runs out by itself"
+            }
             false => "reset",
         };
         target.limiter.reset(limit, key).await?;

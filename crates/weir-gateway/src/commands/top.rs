@@ -73,7 +73,7 @@ fn to_text(top: &Top) -> String {
         limit.name().escape_debug(),
         limit.quota()
     );
-    if !usages.is_empty() {
+    if !usages.is_empty() || top.tenants > 0 {
         text += "        used    remaining  key\n";
     }
     for usage in usages {

@@ -126,9 +126,24 @@ async fn the_commands_show_a_bill_and_unblock_leaves_it() {
     gateway.command("top").says(0, &["0 at the limit", "id:acme  3 credits spent  2 overage"]);
     assert_eq!(gateway.command("top --json").json()[0]["top"][0]["overage"], 2);
 
-    gateway.command("override api acme --rate 10/year").says(0, &["10/year until"]);
+    gateway
+        .command("override api acme --rate 10/year")
+        .says(0, &["10/year until", "Asia/Tokyo credits 3 overage 4"]);
     assert_eq!(call(&gateway, "acme").await.header("ratelimit-remaining"), "9");
     // An instance of state format 1 reads only this field.
     let stored: Vec<String> = redis.get("HVALS rl:v1:{global}:overrides");
     assert!(stored.concat().contains(r#""quota":"10/year in Asia/Tokyo""#), "{stored:?}");
+    gateway.command("reset api acme").says(0, &[]);
+    gateway.command("inspect api acme").says(0, &["used: 0\n", "spent in this period: 5\n"]);
+}
+
+#[test]
+fn a_command_on_a_pool_says_that_it_reaches_every_tenant() {
+    let redis = Redis::start();
+    let folder =
+        folder_with(&[("weir.toml", &format!("{}{}fair_by = 'id:x-tenant'", store(&redis), limit("9/day")))]);
+    run_in(&folder, "block api loud --for 1h")
+        .says(1, &["all its tenants", "has the tenant as its key"]);
+    run_in(&folder, "block api --for 1h").says(0, &["every tenant"]);
+    run_in(&folder, "reset api").says(0, &["runs out by itself"]);
 }

@@ -149,6 +149,7 @@ fn billing_quotas_are_read_as_people_write_them() {
         ("5/month credits unlimited", "only overage"),
         ("5/month overage 1 overage 2", "twice"),
         ("5/month credits 100000000000001", "10^14"),
+        ("5/monthly", "\"5/month\""),
         ("5/month at 24:00", "23:59"),
         ("5/min at 06:00", "cannot follow the calendar"),
     ] {
@@ -212,5 +213,8 @@ fn quarters_and_hours_start_where_the_file_says() {
         window("9/day", skipped, "2026-03-29T12:00:00Z"),
         ["2026-03-29T01:30:00Z", "2026-03-30T00:30:00Z"]
     );
+    let twice =
+        "[[limit]]\nname = 'a'\nrate = '9/month in Asia/Tokyo'\ncalendar = { zone = 'Europe/Berlin' }";
+    says(Config::parse(twice), &["<rules>:3", "keep one"]);
     assert_eq!(Quota::per_minute(1).window_at(SystemTime::now()), None);
 }

@@ -224,3 +224,25 @@ async fn a_charge_that_cannot_be_fair_is_refused_with_the_fix() {
         says(Err::<(), _>(error), &[fix]);
     }
 }
+
+#[tokio::test]
+async fn a_floods_waiter_does_not_take_another_tenants_place_in_line() {
+    let redis = Redis::start();
+    let (limiter, limit) = (redis.limiter_at(&clock()), pool("10 concurrent"));
+    let mut held = take_all(&limiter, &limit, 0).await.0;
+    let mut quiet = Box::pin(limiter.until_all_ready(fair(&limit, 1, 1, 6)));
+    let is_claimed = || redis.get::<u64>("STRLEN rl:v1:{global}:pool:cc") > 42;
+    until("the claim is stored", async || futures_util::poll!(&mut quiet).is_pending() && is_claimed()).await;
+    held.truncate(4);
+    assert!(tokio::time::timeout(ms(200), limiter.until_all_ready(fair(&limit, 0, 1, 1))).await.is_err());
+    assert!(tokio::time::timeout(PATIENCE, quiet).await.unwrap().is_ok());
+}
+
+#[tokio::test]
+async fn a_refund_reaches_a_tenant_that_has_outlasted_its_pool() {
+    let redis = Redis::start();
+    let limiter = redis.limiter_at(&clock());
+    let reservation = limiter.reserve_all(fair(&pool("100/h"), 0, 1, 20)).await.unwrap();
+    redis.run("DEL rl:v1:{global}:pool:tb3600000");
+    assert_eq!(reservation.settle_and_wait(1).await.unwrap()[0].used(), 1);
+}

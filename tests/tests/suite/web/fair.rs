@@ -121,3 +121,27 @@ fn a_fair_limit_that_cannot_work_is_an_error_that_names_the_fix() {
     let quota = internal::limits(&rules("rate = '9/s'\nburst = 20")).next().unwrap().quota();
     assert_eq!(quota.to_string(), "9/s burst 20");
 }
+
+#[tokio::test]
+async fn a_tenant_that_cannot_be_looked_up_still_draws_on_the_one_pool() {
+    let failing = KeyBy::from_async_fn(|_| async { Err::<Option<Key>, _>("down") });
+    let (bench, rule) = (Bench::new(), Rule::new("pool", Quota::per_hour(20)).fair_by(failing));
+    assert_eq!(budget(&bench.app(rule.clone()), "/", &[]).await, 11);
+    assert_eq!(bench.limiter.peek(rule.limit(), &Key::global()).await.unwrap().used(), 11);
+    assert!(!bench.limiter.health().is_ok());
+}
+
+#[tokio::test]
+async fn one_tenant_takes_at_most_half_of_the_places_for_waiters() {
+    let limiter = tower_weir::Limiter::builder().max_waiters(6).in_memory();
+    let app =
+        super::echo().layer(tower_weir::RateLimitLayer::new(limiter, rules("rate = '1/h'\nmax_wait = '1d'")));
+    assert_eq!(call(&app, "/", &["x-tenant: first"]).await.status, 200);
+    let (mut waiting, mut refused) = (Vec::new(), Vec::new());
+    for tenant in [&["x-tenant: a"]; 4].into_iter().chain([&["x-tenant: b"]; 3]) {
+        let mut request = Box::pin(call(&app, "/", tenant));
+        refused.push(tokio::time::timeout(ms(20), &mut request).await.is_ok());
+        waiting.push(request);
+    }
+    assert_eq!(refused, [false, false, false, true, false, false, false]);
+}

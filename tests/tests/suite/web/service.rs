@@ -183,6 +183,19 @@ async fn no_request_causes_a_panic() {
     assert!(seen.is_superset(&[200, 429].into()) && seen.is_subset(&[200, 400, 429].into()), "{seen:?}");
 }
 
+#[tokio::test]
+async fn a_service_that_has_rejected_a_request_keeps_no_permit() {
+    let inner =
+        service_fn(|_: Request<Body>| std::future::ready(Ok::<_, Infallible>(Response::new(String::new()))));
+    let layer =
+        RateLimitLayer::new(Limiter::in_memory(), Rule::new("none", Quota::per_hour(0)).key(KeyBy::global()));
+    let mut service = ServiceBuilder::new().layer(layer).concurrency_limit(1).service(inner);
+    let response =
+        tower::Service::call(service.ready().await.unwrap(), Request::new(Body::empty())).await.unwrap();
+    assert_eq!(response.status(), 429);
+    assert!(futures_util::FutureExt::now_or_never(service.clone().ready_oneshot()).is_some());
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_request_that_sleeps_in_a_leaky_bucket_holds_no_permit() {
     let rule = Rule::new("queue", Quota::per_hour(1).leaky_bucket(5).unwrap()).key(KeyBy::query("client"));

@@ -28,11 +28,12 @@ pub(crate) fn report(charge: &Charge, reading: &Reading, outcome: Outcome, purpo
     let (is_shadow, denies) = (purpose == Purpose::Shadow, outcome.denies());
     metrics::decision(&charge.limit, is_shadow, outcome);
     let (limit, key, outcome) = (&charge.limit, &charge.key, outcome.label());
+    let tenant = || charge.tenant.as_ref().map(|tenant| tracing::field::display(&tenant.key));
     if !denies {
-        tracing::trace!(limit = limit.name(), %key, outcome, remaining = reading.remaining, "limit checked");
+        tracing::trace!(limit = limit.name(), %key, tenant = tenant(), outcome, remaining = reading.remaining, "limit checked");
     } else if is_shadow {
-        tracing::info!(limit = limit.name(), %key, outcome, "a shadow limit would have denied the request");
+        tracing::info!(limit = limit.name(), %key, tenant = tenant(), outcome, "a shadow limit would have denied the request");
     } else {
-        tracing::debug!(limit = limit.name(), %key, outcome, retry_after = ?reading.retry_after(), "request denied");
+        tracing::debug!(limit = limit.name(), %key, tenant = tenant(), outcome, retry_after = ?reading.retry_after(), "request denied");
     }
 }

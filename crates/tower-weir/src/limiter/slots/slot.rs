@@ -42,7 +42,11 @@ impl Slot {
     pub(crate) fn ask(slots: &Arc<Slots>, charge: &mut Charge) -> Option<Box<Self>> {
         let (shares, mut own) = (slots.shares.as_ref()?, charge.of_tenant());
         let tenant = charge.tenant.take();
-        let (id, statement) = shares.ask(charge);
+        let (id, mut statement) = shares.ask(charge);
+        if let (Some(claimant), Some(tenant)) = (&mut statement.claimant, &tenant) {
+            // Each tenant's waiters have a place of their own in the pool's line.
+            *claimant ^= tenant.counter.shard(1 << 31) as u64;
+        }
         let mut slot = Self::new(slots, charge, Place::Asked(id));
         (charge.statement, charge.tenant) = (Some(Box::new(statement)), tenant);
         if let (Some(own), Some(tenant)) = (&mut own, &mut charge.tenant) {

@@ -221,10 +221,10 @@ impl Waiting<'_> {
     }
 
     fn can_wait(&self, charge: &Charge, turn: Instant) -> bool {
-        // A tenant that has waiters already leaves half of the places to those that have none.
-        let has_others = charge.tenant.is_some() && self.engine.queues.earliest_turn(charge).is_some();
-        let places = if has_others { self.engine.max_waiters / 2 } else { self.engine.max_waiters };
-        let has_place = self.waiter.stands_in(charge) || self.engine.queues.taken() < places;
+        let (queues, places) = (&self.engine.queues, self.engine.max_waiters);
+        // One tenant must leave places for the others.
+        let is_within_half = charge.tenant.is_none() || 2 * queues.length(charge) < places;
+        let has_place = self.waiter.stands_in(charge) || queues.taken() < places && is_within_half;
         self.deadline(charge).is_none_or(|deadline| has_place && turn <= deadline)
     }
 }

@@ -212,7 +212,12 @@ fn read_rate(text: &str) -> Result<Quota, String> {
     if let Some(quota) = read_calendar(count, per.trim()) {
         return quota;
     }
-    let period = period::read(per.trim(), Some(1))?;
+    let period = period::read(per.trim(), Some(1)).map_err(|problem| match per.trim() {
+        unit @ ("monthly" | "quarterly" | "yearly") => {
+            format!("write \"{count}/{}\"", unit.trim_end_matches("ly"))
+        }
+        _ => problem,
+    })?;
     let limit = number(count).ok_or_else(|| unclear_count(count, period))?;
     Quota::new(limit, period).map_err(|error| error.to_string())
 }

@@ -186,6 +186,13 @@ impl State {
         action
     }
 
+    /// The next call, while some replies are at hand and have yet to be told. So no job in flight expires here.
+    pub(super) fn between_replies(&mut self, now: Instant) -> Option<Action> {
+        self.excuse_stall(now);
+        self.expire_queued(now);
+        self.send(now)
+    }
+
     /// When there will be something to do, even if nothing happens.
     pub(super) fn wake_at(&self) -> Option<Instant> {
         let queue = self.shared.queue.lock();
@@ -240,7 +247,7 @@ impl State {
             && self.silence.deadlines() == 0
     }
 
-    pub(super) fn send(&mut self, now: Instant) -> Option<Action> {
+    fn send(&mut self, now: Instant) -> Option<Action> {
         while self.can_send() {
             let mut queue = self.shared.queue.lock();
             // A borrowed connection does not stay for more.
@@ -315,12 +322,17 @@ impl State {
     }
 
     fn expire(&mut self, now: Instant) {
-        let has_passed = |deadline: Option<Instant>| deadline.is_some_and(|deadline| deadline <= now);
-        for call in self.calls.iter_mut().filter(|call| has_passed(call.first_deadline())) {
+        for call in
+            self.calls.iter_mut().filter(|call| call.first_deadline().is_some_and(|deadline| deadline <= now))
+        {
             call.expire(now, &self.silence.blame(&self.shared.name));
         }
+        self.expire_queued(now);
+    }
+
+    fn expire_queued(&mut self, now: Instant) {
         let mut queue = self.shared.queue.lock();
-        if has_passed(queue.first_deadline()) {
+        if queue.first_deadline().is_some_and(|deadline| deadline <= now) {
             let expired = queue.take_expired(now);
             drop(queue);
             fail_unsent(expired, &self.silence.blame(&self.shared.name));

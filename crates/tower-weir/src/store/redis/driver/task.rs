@@ -106,7 +106,7 @@ impl Task {
             }
             // Replies come first, so that no job expires while its answer is at hand.
             if self.has_yielded {
-                if let Some(action) = self.state.send(Instant::now()) {
+                if let Some(action) = self.state.between_replies(Instant::now()) {
                     return Poll::Ready(action);
                 }
                 self.has_yielded = false;
