@@ -55,22 +55,24 @@ local function history()
   end
 
   local function tidy(keep)
-    local kept, first, last, units, is_reset = {}, nil, nil, nil, nil
+    -- `text` is the spell at hand as it is stored, until another has merged with it.
+    local kept, first, last, units, is_reset, text = {}, nil, nil, nil, nil, nil
     for index = 1, count() do
       local its_first, its_last, its_units, its_reset = get(index)
       local latest = last and last > its_last and last or its_last
       local age = at - latest
       local grain = age < 10 * MINUTE and MINUTE or age < 12 * HOUR and HOUR or age < 35 * DAY and DAY or 30 * DAY
       if at - its_last < keep then
-        if first and is_reset == its_reset and can_be_one(first, latest, grain) then
-          last, units = latest, units + its_units
+        if first and latest - first < grain and is_reset == its_reset and can_be_one(first, latest, grain) then
+          last, units, text = latest, units + its_units, nil
         else
-          if first then kept[#kept + 1] = encode(first, last, units, is_reset) end
+          if first then kept[#kept + 1] = text or encode(first, last, units, is_reset) end
           first, last, units, is_reset = its_first, its_last, its_units, its_reset
+          text = sub(spells, (index - 1) * SPELL_SIZE + 1, index * SPELL_SIZE)
         end
       end
     end
-    if first then kept[#kept + 1] = encode(first, last, units, is_reset) end
+    if first then kept[#kept + 1] = text or encode(first, last, units, is_reset) end
     spells = table.concat(kept)
   end
 

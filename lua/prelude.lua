@@ -74,8 +74,6 @@ local SLOTS_KEPT = 86400000
 -- Then come the looks at keys of format 1, and the spells of its history: when the first unit was
 -- used, modulo 2^40, how much later the last one was, and the units. RESET is added to those from before a reset.
 local BILL, BILL_SIZE, SPELL, SPELL_SIZE, RESET = '<BI6I5BI6I6I6I6I6I6I6I6', 61, '<I5I4I6', 15, 2 ^ 47
--- A bill's header, any spells, and its last spell.
-local WHOLE_BILL = '<BI6I5BI6I6I6I6I6I6I6I6c0I5I4I6'
 -- Old spells are merged when there are more than this.
 local MOST_SPELLS = 80
 

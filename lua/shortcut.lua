@@ -5,14 +5,19 @@
 -- the meters would double the cost of a lone request.
 do
   local offset = cursor
-  local quota_at, algorithm, limit, period, capacity, most, terms_at
+  local quota_at, algorithm, limit, period, capacity, most
+  local start, bill_ends, credits, least_spent
   -- The request's earlier parts, which count only if its last is admitted too.
   local staged
+  local has_old_keys = false
+  for index = counters + 1, #KEYS do has_old_keys = has_old_keys or raws[index] end
   while offset < #batch do
     local operation, last, index, which, count, cost, mark, _
     operation, last, index, which, count, cost, mark, offset = read(PART, batch, offset)
     if which ~= quota_at then
+      local terms_at
       quota_at, algorithm, _, limit, period, capacity, _, most, terms_at = which, read(QUOTA, batch, which)
+      if algorithm == 6 then _, start, bill_ends, _, credits, least_spent = read(TERMS, batch, terms_at) end
     end
     local raw, units = raws[index], cost * count
     if (operation ~= CHARGE or units == 0) and operation ~= RESTATE then break end
@@ -104,9 +109,9 @@ do
       state, idle = pack(ONE_SHARE, MAGIC, now, 0, id, sequence, released, held, now + period), period
       if held > 0 then idle = idle + SLOTS_KEPT end
     elseif algorithm == 6 then -- a bill that has a history, no key of format 1, and no need of credits
-      local size, old = raw and #raw - BILL_SIZE or 0, read('<d', batch, mark)
+      local ends = bill_ends
+      local size, old = raw and #raw - BILL_SIZE or 0, has_old_keys and read('<d', batch, mark) or 0
       if size <= 0 or size % SPELL_SIZE ~= 0 or old > 0 and raws[counters + old] then break end
-      local _, start, ends, _, credits, least_spent = read(TERMS, batch, terms_at)
       local magic, written, block, looks, spent, peak, kept, had, pin, second, third, fourth = read(BILL, raw)
       if magic ~= MAGIC or written + block > now or looks > 0 or pin ~= start or now < start or now >= ends then
         break
@@ -124,8 +129,9 @@ do
       lifetime = AS_IT_IS
       if kept < ends + ends - start then kept, lifetime = ends + ends - start, nil end
       idle, lifetime = kept - now, peak > 0 and AS_IT_IS or lifetime
-      state = pack(WHOLE_BILL, MAGIC, now, 0, 0, spent, peak, kept, used, pin, second, third, fourth,
-        sub(raw, BILL_SIZE + 1, to), first, now - first, sum + units)
+      -- `pack` would copy the spells byte by byte.
+      state = pack(BILL, MAGIC, now, 0, 0, spent, peak, kept, used, pin, second, third, fourth)
+        .. sub(raw, BILL_SIZE + 1, to) .. pack(SPELL, first, now - first, sum + units)
       row = pack(BILL_ROW, count, used, ends - now, now, 0, spent, had, spent)
     else
       break

@@ -82,7 +82,8 @@ impl Fleet {
             let (mut units, mut end) = (0.0, 0.0_f64);
             for (_, answered, got) in &admitted[first..] {
                 (units, end) = (units + got, end.max(*answered));
-                self.most_over.set(self.most_over.get().max(units - LIMIT as f64 * (1.0 + end - asked)));
+                // The burst is a second's units, and Redis's clock is read in whole milliseconds.
+                self.most_over.set(self.most_over.get().max(units - LIMIT as f64 * (1.001 + end - asked)));
             }
         }
         counts

@@ -142,8 +142,7 @@ fn a_command_on_a_pool_says_that_it_reaches_every_tenant() {
     let redis = Redis::start();
     let folder =
         folder_with(&[("weir.toml", &format!("{}{}fair_by = 'id:x-tenant'", store(&redis), limit("9/day")))]);
-    run_in(&folder, "block api loud --for 1h")
-        .says(1, &["all its tenants", "has the tenant as its key"]);
+    run_in(&folder, "block api loud --for 1h").says(1, &["all its tenants", "has the tenant as its key"]);
     run_in(&folder, "block api --for 1h").says(0, &["every tenant"]);
     run_in(&folder, "reset api").says(0, &["runs out by itself"]);
 }
