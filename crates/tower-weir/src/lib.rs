@@ -72,6 +72,10 @@ mod observe;
 
 mod model;
 
+#[cfg(feature = "_simulation")]
+#[doc(hidden)]
+pub mod simulation;
+
 /// The pool that [`RedisConfig::pool`] takes, and through it the matching `redis` crate.
 pub use deadpool_redis;
 /// The version of `metrics` that Weir records through. A recorder of another version sees nothing.

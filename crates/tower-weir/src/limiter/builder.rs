@@ -231,7 +231,7 @@ impl LimiterBuilder {
         remote: Option<Arc<Remote>>,
         problems: Arc<Problems>,
     ) -> Limiter {
-        let outbox = Arc::new(Outbox::new());
+        let outbox = Arc::new(Outbox::default());
         let queues = Arc::new(WaitQueues::default());
         let shares = remote.clone().map(|remote| Arc::new(Shares::new(remote, outbox.clone())));
         let engine = Engine {

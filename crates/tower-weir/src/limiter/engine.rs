@@ -1,8 +1,9 @@
 //! The stores behind a limiter, and what is done to one counter outside a decision.
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::{
     account::Account,

@@ -207,7 +207,7 @@ impl Limiter {
     pub async fn ping(&self) -> Result<(), StoreError> {
         let Some(remote) = &self.engine.remote else { return Ok(()) };
         remote.store.ping().await.map_err(|failure| remote.report(failure))?;
-        *self.engine.last_ping.lock() = Some(std::time::Instant::now());
+        *self.engine.last_ping.lock() = Some(tokio::time::Instant::now());
         Ok(())
     }
 

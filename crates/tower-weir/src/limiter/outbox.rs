@@ -3,21 +3,28 @@
 
 use std::{
     pin::Pin,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
     task::{Context, Poll, Waker, ready},
     time::Duration,
 };
 
 use futures_util::future::BoxFuture;
-use tokio::{runtime::Handle, sync::watch, time::timeout};
+use tokio::{runtime::Handle, sync::Notify, time::timeout};
 
 /// Work that can be skipped is refused when this much is owed, which leaves room for the rest.
 const MAX_OPTIONAL: usize = 4096;
 const MAX_OWED: usize = 32_768;
 
+#[derive(Default)]
 pub(crate) struct Outbox {
-    /// The value is the number of flushes under way, and each receiver is one piece of work.
-    flushes: watch::Sender<usize>,
+    tickets: AtomicUsize,
+    /// How many flushes are under way.
+    flushes: AtomicUsize,
+    flush_started: Notify,
+    emptied: Notify,
 }
 
 #[derive(Clone, Copy)]
@@ -29,24 +36,25 @@ pub(crate) enum Priority {
 }
 
 /// A place in the outbox. The work counts as done when this is dropped.
-pub(crate) struct Ticket(watch::Receiver<usize>);
+pub(crate) struct Ticket(Arc<Outbox>);
 
 impl Outbox {
-    pub(crate) fn new() -> Self {
-        Self { flushes: watch::Sender::new(0) }
-    }
-
     /// A ticket, unless the outbox is too full for work of this priority.
-    pub(crate) fn admit(&self, priority: Priority) -> Option<Ticket> {
+    pub(crate) fn admit(self: &Arc<Self>, priority: Priority) -> Option<Ticket> {
         let bound = match priority {
             Priority::Optional => MAX_OPTIONAL,
             Priority::Owed => MAX_OWED,
         };
-        (self.owed() < bound).then(|| Ticket(self.flushes.subscribe()))
+        (self.owed() < bound).then(|| self.ticket())
+    }
+
+    fn ticket(self: &Arc<Self>) -> Ticket {
+        self.tickets.fetch_add(1, SeqCst);
+        Ticket(self.clone())
     }
 
     pub(crate) fn owed(&self) -> usize {
-        self.flushes.receiver_count()
+        self.tickets.load(SeqCst)
     }
 
     /// Wraps `work` so that, if its caller drops it, it is finished in the background.
@@ -60,18 +68,21 @@ impl Outbox {
     /// Hurries all the work, and waits until it is done or `deadline` has passed.
     pub(crate) async fn flush(&self, deadline: Duration) {
         /// Ends the hurry also when the flush is cancelled.
-        struct Flushing<'a>(&'a watch::Sender<usize>);
+        struct Flushing<'a>(&'a AtomicUsize);
 
         impl Drop for Flushing<'_> {
             fn drop(&mut self) {
-                self.0.send_modify(|flushes| *flushes -= 1);
+                self.0.fetch_sub(1, SeqCst);
             }
         }
 
+        // This comes before the check, so that it misses no ticket that ends in between.
+        let emptied = self.emptied.notified();
         if self.owed() > 0 {
-            self.flushes.send_modify(|flushes| *flushes += 1);
+            self.flushes.fetch_add(1, SeqCst);
             let _flushing = Flushing(&self.flushes);
-            let _ = timeout(deadline, self.flushes.closed()).await;
+            self.flush_started.notify_waiters();
+            let _ = timeout(deadline, emptied).await;
         }
     }
 }
@@ -79,7 +90,10 @@ impl Outbox {
 impl Ticket {
     /// Waits for `time`, but not while a flush is under way.
     pub(crate) async fn wait_unless_flushing(&mut self, time: Duration) {
-        let _ = timeout(time, self.0.wait_for(|flushes| *flushes > 0)).await;
+        let flush_started = self.0.flush_started.notified();
+        if self.0.flushes.load(SeqCst) == 0 {
+            let _ = timeout(time, flush_started).await;
+        }
     }
 
     /// Waits before another try: for `time`, or only for a moment while a flush is under way.
@@ -89,6 +103,14 @@ impl Ticket {
         tokio::task::yield_now().await;
         tokio::time::sleep(HURRIED).await;
         self.wait_unless_flushing(time.saturating_sub(HURRIED)).await;
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        if self.0.tickets.fetch_sub(1, SeqCst) == 1 {
+            self.0.emptied.notify_waiters();
+        }
     }
 }
 
@@ -127,7 +149,7 @@ impl<T: Send> Drop for Unstoppable<T> {
         let Some(work) = self.work.take() else { return };
         let Ok(runtime) = Handle::try_current() else { return };
         // This is never refused, as the queue has already bounded the requests that can end here.
-        let ticket = Ticket(self.outbox.flushes.subscribe());
+        let ticket = self.outbox.ticket();
         runtime.spawn(async move {
             work.await;
             drop(ticket);

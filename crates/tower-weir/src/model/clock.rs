@@ -24,6 +24,12 @@ enum Source {
     Store,
     System,
     Manual(ManualClock),
+    /// Like `Store`, but this process's time is tokio's, and was `start_ms` at the `start`.
+    #[cfg(feature = "_simulation")]
+    Simulated {
+        start: tokio::time::Instant,
+        start_ms: u64,
+    },
     #[cfg(test)]
     Apart {
         wall: ManualClock,
@@ -39,11 +45,20 @@ impl Clock {
         Self(Source::System)
     }
 
+    /// The default clock of a simulated machine, which shows `now_ms` and then follows tokio's time. It is not public API.
+    #[cfg(feature = "_simulation")]
+    #[doc(hidden)]
+    pub fn simulated(now_ms: u64) -> Self {
+        Self(Source::Simulated { start: tokio::time::Instant::now(), start_ms: now_ms })
+    }
+
     /// Milliseconds since the epoch by the wall clock, which can step either way.
     pub(crate) fn wall_ms(&self) -> u64 {
         match &self.0 {
             Source::Store | Source::System => system_ms(),
             Source::Manual(clock) => clock.0.load(Relaxed),
+            #[cfg(feature = "_simulation")]
+            Source::Simulated { start, start_ms } => start_ms + to_ms(start.elapsed()),
             #[cfg(test)]
             Source::Apart { wall, .. } => wall.0.load(Relaxed),
         }
@@ -55,6 +70,8 @@ impl Clock {
         match &self.0 {
             Source::Store | Source::System => START.0 + to_ms(START.1.elapsed()),
             Source::Manual(clock) => clock.0.load(Relaxed),
+            #[cfg(feature = "_simulation")]
+            Source::Simulated { start, start_ms } => start_ms + to_ms(start.elapsed()),
             #[cfg(test)]
             Source::Apart { steady, .. } => steady.0.load(Relaxed),
         }
@@ -66,7 +83,12 @@ impl Clock {
 
     /// The time to give Redis, or `None` if it reads its own.
     pub(crate) fn supplied_ms(&self) -> Option<u64> {
-        (!matches!(self.0, Source::Store)).then(|| self.wall_ms())
+        match self.0 {
+            Source::Store => None,
+            #[cfg(feature = "_simulation")]
+            Source::Simulated { .. } => None,
+            _ => Some(self.wall_ms()),
+        }
     }
 
     pub(crate) fn manual_ms(&self) -> Option<u64> {

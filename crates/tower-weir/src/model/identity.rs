@@ -3,11 +3,7 @@
 //! A counter belongs to one key under one [`Series`]. Its name in Redis and its id in this process are
 //! both made from the series' text, so the two stores cannot disagree on what is shared.
 
-use std::{
-    fmt::Write,
-    hash::{BuildHasher, Hasher, RandomState},
-    sync::LazyLock,
-};
+use std::{fmt::Write, hash::Hasher};
 
 use arrayvec::ArrayString;
 use siphasher::sip128::{Hasher128, SipHasher13};
@@ -15,6 +11,7 @@ use siphasher::sip128::{Hasher128, SipHasher13};
 use super::{
     key::{self, Key},
     quota::Quota,
+    random,
 };
 
 /// The version of the names. A change to what is stored under one needs a new tag, and a migration.
@@ -24,10 +21,10 @@ const LONGEST_NAME: usize = 64;
 /// No key and no name has this.
 const TENANT: &str = "|";
 
-static SECRET: LazyLock<SipHasher13> = LazyLock::new(|| {
-    let random = RandomState::new();
-    SipHasher13::new_with_keys(random.hash_one(0), random.hash_one(1))
-});
+fn secret_hasher() -> SipHasher13 {
+    let [first, second] = random::hash_key();
+    SipHasher13::new_with_keys(first, second)
+}
 
 /// The counters of one limit, written as `<name>:<tag of the quota>`, such as `api:sw60000`. Those of one tenant of its
 /// pools add `|<tenant>`.
@@ -62,7 +59,7 @@ impl Series {
         let mut text = ArrayString::new();
         // The longest name and the longest tag fit together.
         let _ = write!(text, "{name}:{}", quota.tag());
-        let mut hasher = *SECRET;
+        let mut hasher = secret_hasher();
         hasher.write(text.as_bytes());
         Self { text, name_length: name.len(), hasher }
     }
@@ -92,7 +89,7 @@ impl Series {
 
     /// Stands for the key under the limit's name, whatever its quota.
     pub(crate) fn id_by_name(&self, key: &Key) -> CounterId {
-        let mut hasher = *SECRET;
+        let mut hasher = secret_hasher();
         for part in [self.stored_name(), "\0", key.as_str()] {
             hasher.write(part.as_bytes());
         }

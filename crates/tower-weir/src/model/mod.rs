@@ -11,6 +11,7 @@ mod limit;
 mod name;
 mod policy;
 pub(crate) mod quota;
+pub(crate) mod random;
 mod share;
 pub(crate) mod tenant;
 pub(crate) mod words;

@@ -1,8 +1,9 @@
 //! Keeps a line that could come with every request from flooding the log.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 /// Lets one log line through in each interval.
 #[derive(Debug)]

@@ -3,10 +3,11 @@
 use std::{
     fmt,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::{log_interval::LogInterval, metrics};
 use crate::model::{Key, Limit, StoreError, StoreErrorKind};

@@ -3,18 +3,17 @@
 //! Each holds one slot of a counter that is there for this alone, and renews it for as long as it makes such calls.
 
 use std::{
-    hash::{BuildHasher, RandomState},
+    collections::BTreeMap,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 
-use foldhash::HashMap;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    model::{Charge, Key, Limit, Quota, Share},
+    model::{Charge, Key, Limit, Quota, Share, random},
     store::{
         Operation,
         redis::{Caller, RedisStore},
@@ -32,7 +31,7 @@ const LOWER_COUNTS_TO_FALL: u32 = 20;
 pub(super) struct Callers {
     instance: u64,
     sequence: AtomicU64,
-    by_limit: Mutex<HashMap<String, Count>>,
+    by_limit: Mutex<BTreeMap<String, Count>>,
 }
 
 struct Count {
@@ -43,11 +42,7 @@ struct Count {
 
 impl Callers {
     pub(super) fn new() -> Self {
-        Self {
-            instance: RandomState::new().hash_one(0),
-            sequence: AtomicU64::new(1),
-            by_limit: Mutex::default(),
-        }
+        Self { instance: random::unique_id(), sequence: AtomicU64::new(1), by_limit: Mutex::default() }
     }
 
     /// Notes a call, and says whether the other instances have yet to hear of this one.

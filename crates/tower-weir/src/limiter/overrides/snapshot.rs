@@ -1,6 +1,9 @@
-use std::time::{Duration, SystemTime};
+use std::{
+    collections::HashMap,
+    time::{Duration, SystemTime},
+};
 
-use foldhash::HashMap;
+use foldhash::fast::FixedState;
 
 use super::block::NamedBlock;
 use crate::model::{Charge, Key, Quota};
@@ -85,12 +88,13 @@ impl Entry {
 pub(crate) struct Snapshot {
     /// A random token that every change replaces. A counter could come back to an old value after a restart.
     pub(crate) version: Option<String>,
-    by_key: HashMap<Key, Vec<Entry>>,
+    /// Only operators add keys, so the map needs no secret seed, and its order is the same in every process.
+    by_key: HashMap<Key, Vec<Entry>, FixedState>,
 }
 
 impl Snapshot {
     pub(crate) fn new(version: Option<String>, entries: impl IntoIterator<Item = Entry>) -> Self {
-        let mut by_key: HashMap<Key, Vec<Entry>> = HashMap::default();
+        let mut by_key: HashMap<Key, Vec<Entry>, FixedState> = HashMap::default();
         for entry in entries {
             by_key.entry(entry.key().clone()).or_default().push(entry);
         }

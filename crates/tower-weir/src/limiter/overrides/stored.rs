@@ -1,6 +1,6 @@
 //! The overrides in Redis: one hash, with a field for each and one for the version.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use redis::{Cmd, cmd};
 use serde_json::{Value, json};
@@ -56,7 +56,7 @@ impl Stored {
     }
 
     pub(super) async fn read(&self, store: &RedisStore) -> Result<Snapshot, StoreError> {
-        let mut fields: HashMap<String, String> = self.query(store, cmd("HGETALL").arg(&self.name)).await?;
+        let mut fields: BTreeMap<String, String> = self.query(store, cmd("HGETALL").arg(&self.name)).await?;
         let version = fields.remove(VERSION);
         let read = |(field, value): (&String, &String)| {
             let one = decode(field, value);

@@ -54,7 +54,12 @@ struct Settlement {
 }
 
 /// Queues a settlement, without waiting for it.
-pub(crate) fn send(remote: &Arc<Remote>, outbox: &Outbox, operation: Operation, charge: Charge) -> Settling {
+pub(crate) fn send(
+    remote: &Arc<Remote>,
+    outbox: &Arc<Outbox>,
+    operation: Operation,
+    charge: Charge,
+) -> Settling {
     let (first_try, result) = oneshot::channel();
     let loss = Some("too many are waiting for Redis".into());
     let mut settlement = Settlement { remote: remote.clone(), operation, charge, loss };

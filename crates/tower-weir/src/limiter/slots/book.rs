@@ -6,7 +6,9 @@
 //! An acquire that gets no answer may have been granted, and while other acquires are under way no statement can say that it
 //! was not. So its share is retired: new acquires go to a share with another id, and the old one is soon certain again.
 
-use foldhash::HashMap;
+use std::collections::HashMap;
+
+use foldhash::fast::FixedState;
 use smallvec::SmallVec;
 
 use crate::model::{Charge, CounterId, Limit, Share, Statement};
@@ -16,7 +18,8 @@ const LEAVING_TIMEOUT_MS: u64 = 500;
 const LEAVING_FOR_MS: u64 = 30_000;
 
 pub(super) struct Book {
-    entries: HashMap<CounterId, Entry>,
+    /// The ids are secret hashes already, so the map needs no seed of its own.
+    entries: HashMap<CounterId, Entry, FixedState>,
     /// The id for new shares. No share that has it is retired.
     id: u64,
     sequence: u64,

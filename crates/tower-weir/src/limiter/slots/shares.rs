@@ -1,7 +1,6 @@
 //! Gives the book its events and the time, and sends its statements to Redis.
 
 use std::{
-    hash::{BuildHasher, RandomState},
     sync::{
         Arc, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -30,7 +29,7 @@ use crate::{
         outbox::{self, Outbox, Priority},
         remote::Remote,
     },
-    model::{Charge, Statement, StoreErrorKind},
+    model::{Charge, Statement, StoreErrorKind, random},
     store::{
         Operation,
         redis::{Caller, Failure, Periodic},
@@ -59,10 +58,9 @@ pub(crate) struct Shares {
 
 impl Shares {
     pub(crate) fn new(remote: Arc<Remote>, outbox: Arc<Outbox>) -> Self {
-        let random = RandomState::new();
         Self {
-            claimant: random.hash_one(0) >> 16,
-            book: Mutex::new(Book::new(random.hash_one(1))),
+            claimant: random::unique_id() >> 16,
+            book: Mutex::new(Book::new(random::unique_id())),
             refusals: Mutex::new(Refusals::new()),
             watch: Watch::start(remote.clone()),
             remote,
@@ -251,6 +249,7 @@ async fn renew(shares: Weak<Shares>, watch: Arc<Watch>, hurry: Arc<Notify>) {
     let (mut rounds, mut next, mut losses) = (FuturesUnordered::new(), Instant::now(), 0);
     loop {
         let is_after_gap = tokio::select! {
+            biased;
             Some(()) = rounds.next() => continue,
             () = watch.gap.notified() => true,
             _ = timeout_at(next, hurry.notified()) => false,

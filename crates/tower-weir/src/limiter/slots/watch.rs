@@ -73,6 +73,7 @@ async fn run(watch: Weak<Watch>) {
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         tokio::select! {
+            biased;
             Some(answered) = beats.next() => asked.retain(|name| *name != answered),
             _ = ticks.tick() => {
                 let Some(watch) = watch.upgrade() else { return };

@@ -134,6 +134,10 @@ async fn connect(info: ConnectionInfo, address: Option<IpAddr>) -> redis::RedisR
     if let Some(address) = address {
         config = config.set_dns_resolver(FixedAddress(address));
     }
+    #[cfg(feature = "_simulation")]
+    if let Some(connected) = crate::simulation::connect(&info, &config).await {
+        return connected;
+    }
     redis::Client::open(info)?.get_multiplexed_async_connection_with_config(&config).await
 }
 

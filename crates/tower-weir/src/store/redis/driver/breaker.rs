@@ -1,11 +1,9 @@
 //! The circuit breaker of one server, and the log lines of its outages.
 
-use std::{
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::Instant,
-};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use crate::{
     model::StoreError,
