@@ -45,7 +45,7 @@ impl Reservation {
         };
         // If the caller goes, what Redis has charged must still join the reservation, or it would be paid twice.
         let usages: Vec<Usage> =
-            self.allowed().receipt().engine.outbox.clone().finish_if_dropped(extend).await?;
+            self.allowed().receipt().engine.outbox.clone().finish_if_dropped(extend, drop).await?;
         if let Some(delay @ 1..) = usages.iter().map(|usage| usage.reading.delay).max() {
             tokio::time::sleep(Duration::from_millis(delay)).await;
         }

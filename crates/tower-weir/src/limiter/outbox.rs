@@ -57,12 +57,13 @@ impl Outbox {
         self.tickets.load(SeqCst)
     }
 
-    /// Wraps `work` so that, if its caller drops it, it is finished in the background.
+    /// Wraps `work` so that, if its caller drops it, it is finished in the background. Its result then goes to `if_unclaimed`.
     pub(crate) fn finish_if_dropped<T: Send>(
         self: Arc<Self>,
         work: impl Future<Output = T> + Send + 'static,
+        if_unclaimed: fn(T),
     ) -> Unstoppable<T> {
-        Unstoppable { work: Some(Box::pin(work)), outbox: self }
+        Unstoppable { work: Some(Box::pin(work)), if_unclaimed, outbox: self }
     }
 
     /// Hurries all the work, and waits until it is done or `deadline` has passed.
@@ -130,6 +131,7 @@ pub(crate) fn start(
 
 pub(crate) struct Unstoppable<T: Send + 'static> {
     work: Option<BoxFuture<'static, T>>,
+    if_unclaimed: fn(T),
     outbox: Arc<Outbox>,
 }
 
@@ -150,8 +152,9 @@ impl<T: Send> Drop for Unstoppable<T> {
         let Ok(runtime) = Handle::try_current() else { return };
         // This is never refused, as the queue has already bounded the requests that can end here.
         let ticket = self.outbox.ticket();
+        let if_unclaimed = self.if_unclaimed;
         runtime.spawn(async move {
-            work.await;
+            if_unclaimed(work.await);
             drop(ticket);
         });
     }

@@ -43,8 +43,9 @@ pub(super) fn begin(engine: &Arc<Engine>, charge: Charge, related: Related) -> B
         return Begun::Decided(Err(deny(charge, reading, &Account::Redis)));
     }
 
+    let outbox = charge.quota().follows_a_bill().then(|| engine.outbox.clone());
     let (engine, remote) = (engine.clone(), remote.clone());
-    Begun::Waiting(Box::pin(async move {
+    let decided = async move {
         match remote.charge(once(&charge), remote.store.deadline(), Caller::Request).await {
             Ok(answer) if answer.admitted => {
                 Ok(admit(engine, charge, answer.first(), Account::Redis, related))
@@ -53,7 +54,18 @@ pub(super) fn begin(engine: &Arc<Engine>, charge: Charge, related: Related) -> B
             // The failure policy is no hot path, so it is left to the general code.
             Err(failure) => Ok(Allowed::new(Decision::after(failure, engine, charge).conclude()?, related)),
         }
-    }))
+    };
+    Begun::Waiting(match outbox {
+        Some(outbox) => Box::pin(outbox.finish_if_dropped(decided, refund_unserved)),
+        None => Box::pin(decided),
+    })
+}
+
+/// A request whose caller has gone before its answer was never served, so it must not be on an invoice.
+fn refund_unserved(decided: Result<Allowed, Denied>) {
+    if let Ok(allowed) = decided {
+        allowed.receipt().refund_billing_periods();
+    }
 }
 
 #[inline(always)]

@@ -46,15 +46,17 @@ impl Decision {
     /// Asks Redis, if that is needed, and gives the result.
     pub(crate) fn finish(self) -> impl Future<Output = Result<Receipt, Denied>> + Send {
         // One script is all or none by itself, so the caller may drop the request while it waits for that. Slots need their
-        // answer, so that exactly what was granted is freed. Any other request must not be left half charged by a client
+        // answer, so that exactly what was granted is freed, and so does a billing period, to refund it. Any other request must not be left half charged by a client
         // that hangs up, and a part in memory is charged before the first poll.
         let is_one_script = self.for_redis.first().is_none_or(|group| {
-            group.len() == self.counted().count() && !self.pending.iter().any(Pending::takes_slots)
+            let needs_answer =
+                |pending: &Pending| pending.takes_slots() || pending.charge.quota().follows_a_bill();
+            group.len() == self.counted().count() && !self.pending.iter().any(needs_answer)
         });
         if is_one_script {
             return Either::Left(self.finish_one_script());
         }
-        Either::Right(self.engine.outbox.clone().finish_if_dropped(self.finish_steps(None)))
+        Either::Right(self.engine.outbox.clone().finish_if_dropped(self.finish_steps(None), refund_unserved))
     }
 
     async fn finish_one_script(mut self) -> Result<Receipt, Denied> {
@@ -67,7 +69,7 @@ impl Decision {
             return self.conclude();
         }
         // Redis wants the charges apart.
-        self.engine.outbox.clone().finish_if_dropped(self.finish_steps(Some(deadline))).await
+        self.engine.outbox.clone().finish_if_dropped(self.finish_steps(Some(deadline)), refund_unserved).await
     }
 
     async fn finish_steps(mut self, deadline: Option<Instant>) -> Result<Receipt, Denied> {
@@ -187,4 +189,9 @@ impl Decision {
             }
         }
     }
+}
+
+/// A request whose caller has gone before its answer was never served, so it must not be on an invoice.
+fn refund_unserved(decided: Result<Receipt, Denied>) {
+    decided.iter().for_each(Receipt::refund_billing_periods);
 }

@@ -231,18 +231,10 @@ impl Waiting<'_> {
 
 /// Asks the store. If the caller is dropped meanwhile, whatever that charged is given back.
 async fn try_once(engine: &Arc<Engine>, charges: Charges, purpose: Purpose) -> Result<Receipt, Denied> {
-    struct Unclaimed(Receipt);
-
-    impl Drop for Unclaimed {
-        fn drop(&mut self) {
-            self.0.settle(None, 0);
-        }
-    }
-
-    let finished = Decision::begin(engine.clone(), charges, purpose).finish();
-    let decided = async move { finished.await.map(Unclaimed) };
-    let mut unclaimed = engine.outbox.clone().finish_if_dropped(decided).await?;
-    Ok(std::mem::replace(&mut unclaimed.0, Receipt::new(engine.clone())))
+    let decided = Decision::begin(engine.clone(), charges, purpose).finish();
+    let give_back =
+        |decided: Result<Receipt, Denied>| decided.iter().for_each(|receipt| receipt.settle(None, 0));
+    engine.outbox.clone().finish_if_dropped(decided, give_back).await
 }
 
 /// One at a time keeps the order, but a queue then moves by only one for each round trip. Under a faster limit,
