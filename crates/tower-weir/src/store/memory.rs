@@ -163,7 +163,7 @@ impl MemoryStore {
                     return (false, Reading { used: counter.spent(window), ..Reading::default() });
                 }
                 Operation::Peek | Operation::Reset => {}
-                Operation::Restate | Operation::Late { .. } => {
+                Operation::Deny | Operation::Restate | Operation::Late { .. } => {
                     debug_assert!(false, "{operation:?} is only for Redis")
                 }
             }
@@ -183,7 +183,7 @@ impl MemoryStore {
     fn keep_block(&self, charge: &Charge, counter: &Counter) {
         let block = Stored::new(counter.block_alone(&charge.quota()), charge.quota());
         self.has_blocks.store(true, Relaxed);
-        self.blocks.lock(charge.counter).insert(charge.counter, block);
+        self.blocks.lock(charge.counter).put(charge.counter, block);
     }
 
     /// The state of a counter that is not in the table: empty, but for a block that has outlived it.
