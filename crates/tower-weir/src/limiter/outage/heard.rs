@@ -6,6 +6,9 @@ use crate::{
     store::table::{Expiring, Table},
 };
 
+/// How far this machine's clock is expected to be from Redis's at most.
+const MAX_SKEW_MS: u64 = 60_000;
+
 pub(super) struct Heard {
     table: Table<Entry>,
     clock: Clock,
@@ -57,12 +60,19 @@ impl Heard {
             return self.forget(charge);
         }
         let (quota, now) = (charge.quota(), self.clock.wall_ms());
-        // Near an edge, Redis's clock may still be in the old window. Its count must not be taken for the new one's.
-        // Under a block the reset is the block's end, which says nothing of the window.
-        let by_redis = if reading.reset > 0 && reading.blocked == 0 { now + reading.reset } else { u64::MAX };
-        let window = quota.window(if quota.follows_a_bill() { reading.mark } else { now });
+        // Near a boundary, Redis's clock and ours can be in different windows, and the count is of Redis's.
+        let time_in_window = if quota.follows_a_bill() {
+            reading.mark
+        } else if reading.blocked == 0 {
+            (now + reading.reset).saturating_sub(quota.period_ms() / 2)
+        } else {
+            // Under a block the reset time says nothing of the window. The earlier one is the safe guess, as its count must
+            // never be held against the client for the whole of the next.
+            now.saturating_sub(MAX_SKEW_MS)
+        };
+        let window = quota.window(time_in_window);
         let usage = Usage { in_redis, since: window.start, unsent: 0 };
-        self.table.put_soon(charge.counter, Entry::Usage { usage, until: window.end.min(by_redis) });
+        self.table.put_soon(charge.counter, Entry::Usage { usage, until: window.end });
     }
 
     pub(super) fn usage(&self, charge: &Charge, now: u64) -> Usage {
