@@ -141,6 +141,7 @@ local function bill()
 
   return {
     open = open, take = take, refund = refund, restart = past.restart, row = row, dump = dump,
+    capacity = function() return quota.capacity + math.max(quota.terms[5] - spent, 0) end,
     is_mended = function() return is_mended end,
   }
 end

@@ -71,6 +71,7 @@ local function decide(offset, most)
     fits = (available - available % cost) / cost
   end
   if fits > 0 and meter.admits then fits = meter.admits(cost, fits, available) end
+  if operation == DENY then operation = CHARGE end
   if last == 0 then fits, after = decide(after, fits) end
 
   if fits > 0 then
@@ -101,7 +102,8 @@ local function decide(offset, most)
       changed = true
     elseif operation == REFUND and exists then
       used, changed = meter.refund(cost, mark), true
-    elseif operation == CHARGE and quota.block > 0 and blocked <= at and cost <= capacity and capacity > 0
+    elseif operation == CHARGE and quota.block > 0 and blocked <= at and capacity > 0
+      and cost <= (meter.capacity and meter.capacity() or capacity)
       and used + cost > capacity then
       blocked, changed = at + quota.block, true
     elseif operation == CHARGE and meter.claim and blocked <= at and cost <= capacity then

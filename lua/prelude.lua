@@ -37,6 +37,7 @@
 --   refund(units, mark)   -> units used
 --   claim(units, has room, free)
 --                         -> whether a refused request's place in line has changed; only slots have this
+--   capacity()            -> the capacity now, if a charge can lower it; only billing periods have this
 --   is_mended()           -> whether `open` has changed the state, so that even a refusal must store it
 --   admits(cost, n, free) -> how many of n requests that fit the pool are within the tenant's share
 --   share_row(cost, free) -> what follows a fair charge's row. The cost is nil unless it is asked about.
@@ -49,6 +50,8 @@ local PART_SIZE = 26
 local TERMS, STATEMENT, MADE, BILL_ROW = '<ddddddd', '<ddddddd', '<dddddd', '<dddddddd'
 local TENANT, SHARE_ROW = '<ddd', '<ddd'
 local CHARGE, FORCE, REFUND, RESTATE, BLOCK, UNBLOCK, RESTART, SPENT = 0, 2, 3, 4, 5, 6, 7, 8 -- and 1, which only peeks
+-- A charge that is denied even if it fits.
+local DENY = 9
 
 -- Every stored state opens with MAGIC, the time of its last write, and the block left then.
 local MAGIC = 0xF7

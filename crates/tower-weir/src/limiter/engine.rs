@@ -76,8 +76,11 @@ impl Engine {
             return Settling::Unneeded;
         }
         let difference = cost.abs_diff(paid.cost);
-        let operation =
-            if cost > paid.cost { Operation::Force } else { Operation::Refund { mark: reading.mark } };
+        let mark = match (account, &self.remote) {
+            (Account::Backlog, Some(remote)) => remote.standing().time_in_redis(paid, reading.mark),
+            _ => reading.mark,
+        };
+        let operation = if cost > paid.cost { Operation::Force } else { Operation::Refund { mark } };
         if let (Account::Lease(lease), Operation::Refund { .. }) = (account, operation)
             && lease.put_back(difference)
         {
@@ -85,7 +88,7 @@ impl Engine {
         }
         let made = (cost < paid.cost && reading.credits_taken > 0).then(|| Made {
             credits: Balance::credits_back(reading, &paid.quota(), paid.cost, difference),
-            ..Made::at(reading.mark)
+            ..Made::at(mark)
         });
         let correction = paid.clone().cost(difference).made(made);
         let in_memory = |charge: &Charge| Settling::Done(self.memory.run_one(operation, charge).1);
@@ -102,7 +105,7 @@ impl Engine {
                 Settling::Done(remote.standing().peek_long(paid))
             }
             Account::Backlog | Account::InDoubt => {
-                remote.standing().owe(operation, &correction);
+                remote.standing().owe(operation, &correction, self.clock.wall_ms());
                 Settling::Done(remote.standing().peek_long(paid))
             }
         }

@@ -10,6 +10,7 @@ use super::{
     names::Names,
     outbox::{self, Priority},
     outcome::{Allowed, Denied, Permit, Related, Reservation, Shadow, Usage},
+    settle::settlement::GRACE,
 };
 use crate::{
     algorithm::Reading,
@@ -221,7 +222,11 @@ impl Limiter {
         let Some(remote) = &self.engine.remote else { return };
         // A settlement that Redis refuses moves from the first to the second.
         let slots = OptionFuture::from(self.engine.slots.shares.as_ref().map(|shares| shares.flush()));
-        tokio::join!(self.engine.outbox.flush(remote.store.timeout()), remote.recovery.flush(), slots);
+        tokio::join!(
+            self.engine.outbox.flush(remote.store.timeout() + GRACE),
+            remote.recovery.flush(),
+            slots
+        );
         if remote.standing().owed() > 0
             && self.health().servers().iter().any(|server| server.state() == ServerState::Up)
         {

@@ -9,6 +9,7 @@ use super::{
     recent::Recent,
 };
 use crate::{
+    algorithm::Reading,
     model::{Charge, Clock, StoreError},
     observe::Problems,
     store::{
@@ -76,13 +77,16 @@ impl Remote {
         deadline: Instant,
         caller: Caller,
     ) -> Result<Answer, Failure> {
-        if let Some(first) = self.recovery.prepare(operation, charges.clone(), deadline) {
-            first.await?;
-        }
         loop {
+            let operation = match self.recovery.prepare(operation, charges.clone(), deadline) {
+                Some(prepared) => prepared.await?,
+                None => operation,
+            };
             match self.store.run(operation, charges.clone().cloned().collect(), deadline, caller).await {
                 // This happens at most once to a job, as the store stays a Cluster.
                 Err(Failure::Rerouted) => {}
+                // The block has gone since it was checked, so it must be checked again.
+                Ok(answer) if operation == Operation::Deny && answer.readings.iter().all(Reading::fits) => {}
                 result => return result,
             }
         }

@@ -11,6 +11,8 @@ use crate::{
 pub(crate) enum Operation {
     /// Admit if every charge fits, and otherwise take nothing.
     Charge,
+    /// The same, but take nothing even if every charge fits.
+    Deny,
     Peek,
     /// Take the cost whether or not it fits.
     Force,

@@ -27,6 +27,14 @@ pub(super) struct Backlog {
     /// Where the last page ended, so that the counters of a shard that is still down hold up no others.
     cursor: Option<Id>,
     serial: u64,
+    /// This holds counters only after an outage across a window's boundary, and only until the next such one.
+    early: BTreeMap<CounterId, EarlyUsage>,
+}
+
+/// Usage that Redis has counted in the window before the one in which this instance admitted it. A refund must follow it there.
+struct EarlyUsage {
+    dated: RangeInclusive<u64>,
+    counted_at: u64,
 }
 
 /// Units are negative for a refund.
@@ -87,11 +95,37 @@ impl Backlog {
             max_bytes,
             cursor: None,
             serial: 0,
+            early: BTreeMap::new(),
         }
     }
 
     pub(super) fn len(&self) -> usize {
         self.entries.len()
+    }
+
+    pub(super) fn has(&self, counter: CounterId) -> bool {
+        self.entries.range(sums_of(counter)).next().is_some()
+    }
+
+    /// Notes when Redis has counted a sum. If this machine's clock is fast, that can be before the sum's window has begun.
+    pub(super) fn note_arrival(&mut self, charge: &Charge, counted_at: u64) {
+        let Some(made) = charge.made.as_deref() else { return };
+        let window = charge.quota().window(made.first);
+        if counted_at >= window.start {
+            return;
+        }
+        if self.early.values().next().is_some_and(|earlier| *earlier.dated.start() != window.start) {
+            self.early.clear();
+        }
+        self.early.insert(charge.counter, EarlyUsage { dated: window.start..=made.last, counted_at });
+    }
+
+    /// The time at which Redis has the units that this instance dated at `time`.
+    pub(super) fn time_in_redis(&self, counter: CounterId, time: u64) -> u64 {
+        self.early
+            .get(&counter)
+            .filter(|early| early.dated.contains(&time))
+            .map_or(time, |early| early.counted_at)
     }
 
     /// What a counter is owed, in order: each sum with its quota and its times.

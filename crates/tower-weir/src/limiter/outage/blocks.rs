@@ -94,7 +94,8 @@ impl Blocks {
             .filter(|block| block.left(&self.clock) > 0)
     }
 
-    /// Notes a block that has `ms` left. Redis's word replaces what was known, unless a longer block is still owed.
+    /// Notes a block that has `ms` left. Redis's word replaces what was known, unless that is a longer block. Such a one is
+    /// still owed, or its next check finds out whether Redis has lost it.
     pub(super) fn set(&self, charge: &Charge, ms: u64, source: Source) {
         let until = self.clock.steady_ms() + ms;
         self.horizon.extend(until);
@@ -102,7 +103,7 @@ impl Blocks {
         let update = |known: &mut Block| {
             let stays = match source {
                 Source::Owed => known.until >= until,
-                Source::Redis { .. } => known.source == Source::Owed && known.until > until + SLACK_MS,
+                Source::Redis { .. } => known.until > until + SLACK_MS,
             };
             if !stays {
                 (known.until, known.source) = (until, source);

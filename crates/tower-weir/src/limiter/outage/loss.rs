@@ -55,8 +55,10 @@ impl Loss {
             true => Vec::from_iter((0..MARKERS_BEHIND_A_PROXY).map(Key::id)),
             false => vec![primary.key()],
         };
-        // Each command may borrow a connection from the application's pool, so only a few go at once.
-        for keys in keys.chunks(4) {
+        // A request may be waiting for this. But with the application's pool each command borrows a connection, so only a few
+        // go at once.
+        let at_once = if primary.borrows_connections() { 4 } else { MARKERS_BEHIND_A_PROXY };
+        for keys in keys.chunks(at_once) {
             let checked = join_all(keys.iter().map(|key| self.check_marker(store, key, &lost))).await;
             if let Some(error) = checked.into_iter().filter_map(Result::err).find(may_pass) {
                 return Err(error);

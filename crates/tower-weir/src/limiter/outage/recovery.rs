@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::{BoxFuture, join_all, try_join_all};
+use futures_util::future::{BoxFuture, TryFutureExt, join_all, try_join_all};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep, timeout, timeout_at},
@@ -19,8 +19,9 @@ use super::{
     standing::Standing,
 };
 use crate::{
+    algorithm::Reading,
     limiter::outbox,
-    model::{Charge, Limit, StoreError, StoreErrorKind},
+    model::{Charge, CounterId, Limit, StoreError, StoreErrorKind},
     store::{
         Answer, Operation,
         redis::{Caller, Failure, Periodic, RedisStore},
@@ -50,14 +51,15 @@ impl Recovery {
     }
 
     /// Puts what the counters are owed in the queue ahead of an operation on them, or a key that was spent or blocked
-    /// during an outage would pass again until its turn in the backlog came. Gives what must be awaited first, if anything.
+    /// during an outage would pass again until its turn in the backlog came. Gives what must be awaited first, if anything, which then
+    /// gives the operation to send.
     #[inline]
     pub(crate) fn prepare<'a>(
         self: &Arc<Self>,
         operation: Operation,
         charges: impl Iterator<Item = &'a Charge>,
         deadline: Instant,
-    ) -> Option<BoxFuture<'_, Result<(), Failure>>> {
+    ) -> Option<BoxFuture<'_, Result<Operation, Failure>>> {
         // A command that only reads must leave no marker behind.
         if operation != Operation::Peek {
             self.keep_running();
@@ -74,9 +76,15 @@ impl Recovery {
         operation: Operation,
         charges: impl Iterator<Item = &'a Charge>,
         deadline: Instant,
-    ) -> Option<BoxFuture<'_, Result<(), Failure>>> {
+    ) -> Option<BoxFuture<'_, Result<Operation, Failure>>> {
         let mut blocks = Vec::new();
         for charge in charges {
+            if matches!(operation, Operation::Refund { mark: Reading::LATEST }) && self.has_usage_for(charge)
+            {
+                return Some(Box::pin(
+                    self.send_usage_first(charge.counter, deadline).map_ok(move |()| operation),
+                ));
+            }
             if self.standing.backlog_len() > 0 && charge.quota().is_long_window() {
                 for late in self.standing.with_backlog(|backlog| backlog.take(charge.counter)) {
                     let sending = late::send(&self.store, &self.standing, late, deadline);
@@ -92,8 +100,25 @@ impl Recovery {
         }
         Some(Box::pin(async move {
             let checked = try_join_all(blocks.iter().map(|block| self.check_block(block, deadline))).await;
-            checked.map(drop).map_err(Failure::NotRun)
+            // Redis could lose the block between the check and the charge, and would then admit the request.
+            let is_blocked = checked.map_err(Failure::NotRun)?.contains(&true);
+            Ok(if is_blocked { Operation::Deny } else { operation })
         }))
+    }
+
+    fn has_usage_for(&self, charge: &Charge) -> bool {
+        self.standing.with_backlog(|backlog| backlog.has(charge.counter))
+    }
+
+    /// Redis refunds only what it has. So a refund that may be of pending usage waits for that to arrive, or else joins it.
+    async fn send_usage_first(&self, counter: CounterId, deadline: Instant) -> Result<(), Failure> {
+        let sums = self.standing.with_backlog(|backlog| backlog.take(counter));
+        join_all(sums.into_iter().map(|late| late::send(&self.store, &self.standing, late, deadline))).await;
+        if self.standing.with_backlog(|backlog| backlog.has(counter)) {
+            let problem = "the refund waits for earlier usage that has not reached Redis yet";
+            return Err(Failure::NotRun(StoreError::new(StoreErrorKind::Overloaded, problem)));
+        }
+        Ok(())
     }
 
     #[inline]
@@ -164,11 +189,14 @@ impl Recovery {
     }
 
     /// Makes Redis and this instance agree on a block. One that Redis no longer has was lifted, unless Redis has lost data.
-    async fn check_block(&self, block: &Block, deadline: Instant) -> Result<(), StoreError> {
+    /// Returns whether the key is still blocked.
+    async fn check_block(&self, block: &Block, deadline: Instant) -> Result<bool, StoreError> {
         let (charge, standing) = (block.charge(), &self.standing);
         if let Source::Redis { losses } = block.source {
-            if self.ask(Operation::Peek, charge.clone(), deadline).await?.first().blocked > 0 {
-                return Ok(());
+            let in_redis = self.ask(Operation::Peek, charge.clone(), deadline).await?.first().blocked;
+            // A much shorter block is another one, so ours has gone all the same.
+            if in_redis > 0 && in_redis + SLACK_MS >= block.left(&standing.clock) {
+                return Ok(true);
             }
             let late = |_| {
                 StoreError::new(
@@ -176,16 +204,18 @@ impl Recovery {
                     "Redis did not say in time whether a block was lifted",
                 )
             };
-            if block.left(&standing.clock) < SLACK_MS
-                || !timeout_at(deadline, self.was_lost(&charge, losses)).await.map_err(late)??
-            {
+            if !timeout_at(deadline, self.was_lost(&charge, losses)).await.map_err(late)?? {
                 standing.blocks.remove(charge.counter, Some(block));
                 standing.forget_short(&charge);
-                return Ok(());
+                if in_redis > 0 {
+                    standing.note_block(&charge, in_redis);
+                }
+                return Ok(in_redis > 0);
             }
             standing.blocks.owe_again(charge.counter);
         }
-        self.ask(Operation::Block, charge.cost(block.left(&standing.clock)), deadline).await.map(drop)
+        let answer = self.ask(Operation::Block, charge.cost(block.left(&standing.clock)), deadline).await?;
+        Ok(answer.first().blocked > 0)
     }
 
     /// Whether a counter went with lost data. When it was last seen, Redis had had so many `losses`.

@@ -51,13 +51,16 @@ impl Listener for Standing {
         for (charge, reading) in charges.iter().zip(&answer.readings) {
             let quota = charge.quota();
             if reading.blocked > 0 {
-                self.blocks.set(charge, reading.blocked, Source::Redis { losses: self.losses.load(Relaxed) });
+                self.note_block(charge, reading.blocked);
             }
-            if let Operation::Late { serial, .. } = operation {
+            if let Operation::Late { serial, is_refund } = operation {
                 // The sum moves from one to the other under the lock, so that no decision sees it twice or never.
                 self.with_backlog(|backlog| {
                     self.heard.set_usage(charge, reading, reading.used);
                     backlog.finish(charge, serial, false);
+                    if quota.follows_a_bill() && !is_refund {
+                        backlog.note_arrival(charge, reading.mark);
+                    }
                 });
             } else if charge.limit.failure_policy().unwrap_or(self.default_policy) == FailurePolicy::Closed {
                 // That policy never decides here, so it has no use for the rest.
@@ -69,7 +72,7 @@ impl Listener for Standing {
                     reading.used
                 };
                 self.heard.set_usage(charge, reading, used);
-            } else if operation == Operation::Charge
+            } else if matches!(operation, Operation::Charge | Operation::Deny)
                 && reading.blocked == 0
                 && !quota.is_concurrent()
                 && (1..Reading::NEVER).contains(&reading.retry)
@@ -200,16 +203,20 @@ impl Standing {
         (counter, left)
     }
 
-    /// Owes Redis a forced charge or a refund of a long window.
-    pub(crate) fn owe(&self, operation: Operation, charge: &Charge) {
-        let (made, units) =
-            (operation.made(charge).unwrap_or(Made::at(self.clock.wall_ms())), charge.cost as i64);
+    /// Owes Redis a forced charge or a refund of a long window. Unless the charge has its own time, it was made at `time`.
+    pub(crate) fn owe(&self, operation: Operation, charge: &Charge, time: u64) {
+        let (made, units) = (operation.made(charge).unwrap_or(Made::at(time)), charge.cost as i64);
         let change = match operation {
             Operation::Refund { mark: Reading::LATEST } => Change::DownToZero(units),
             Operation::Refund { .. } => Change::Units(-units),
             _ => Change::Units(units),
         };
         self.with_backlog(|backlog| self.add_to(backlog, charge, made, change));
+    }
+
+    /// The time at which Redis has the units that the local policy admitted at this `time`.
+    pub(crate) fn time_in_redis(&self, charge: &Charge, time: u64) -> u64 {
+        self.with_backlog(|backlog| backlog.time_in_redis(charge.counter, time))
     }
 
     /// Counts units of a long window in this instance alone, until Redis next answers.
@@ -224,6 +231,11 @@ impl Standing {
         self.heard.add_unsent(charge, change.units());
         self.problems.settlement_lost(&charge.limit, &charge.key, FULL);
         Account::InDoubt
+    }
+
+    /// Remembers a block that Redis has.
+    pub(super) fn note_block(&self, charge: &Charge, ms: u64) {
+        self.blocks.set(charge, ms, Source::Redis { losses: self.losses.load(Relaxed) });
     }
 
     /// Blocks the key here, and owes Redis the block.

@@ -92,22 +92,24 @@ impl Overrides {
             ),
             _ => tracing::info!(live = live(&snapshot), "the live overrides have changed"),
         }
-        let is_lost = |block: &&NamedBlock| {
-            block.left(now) > CLOCKS_APART_MS && snapshot.block(&block.limit, &block.key).is_none()
-        };
-        let lost = Vec::from_iter(known.blocks().filter(is_lost).cloned().map(Entry::Block));
-        for block in &lost {
+        let is_lost =
+            |block: &&NamedBlock| block.left(now) > 0 && snapshot.block(&block.limit, &block.key).is_none();
+        let lost = Vec::from_iter(known.blocks().filter(is_lost).cloned());
+        if !lost.is_empty() {
+            let still_holding = lost.iter().cloned().map(Entry::Block);
+            snapshot =
+                Snapshot::new(snapshot.version.clone(), snapshot.entries().cloned().chain(still_holding));
+        }
+        self.note(&snapshot);
+        self.snapshot.store(Arc::new(snapshot));
+
+        for block in lost.into_iter().filter(|block| block.left(now) > CLOCKS_APART_MS) {
             // It goes on holding here, and is tried again at the next change.
-            if let Err(error) = stored.put_back(&remote.store, block).await {
+            if let Err(error) = stored.put_back(&remote.store, &Entry::Block(block)).await {
                 tracing::warn!(%error, "Redis has lost some blocks, and they cannot be put back");
                 break;
             }
         }
-        if !lost.is_empty() {
-            snapshot = Snapshot::new(snapshot.version.clone(), snapshot.entries().cloned().chain(lost));
-        }
-        self.note(&snapshot);
-        self.snapshot.store(Arc::new(snapshot));
         Ok(())
     }
 

@@ -13,11 +13,14 @@ use crate::{
         outbox::{self, Outbox, Priority, Ticket},
         remote::Remote,
     },
-    model::{Algorithm, Charge, StoreError, StoreErrorKind},
+    model::{Algorithm, Charge, Now, StoreError, StoreErrorKind},
     store::{Operation, redis::Caller},
 };
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+/// Whoever waits for a first try waits this much longer than its deadline. By then a try that has failed has left its units
+/// to the backlog, where a later refund and the log at exit can find them.
+pub(crate) const GRACE: Duration = Duration::from_millis(10);
 
 /// How far a settlement has come when it is handed over.
 pub(crate) enum Settling {
@@ -32,7 +35,7 @@ pub(crate) struct FirstTry(oneshot::Receiver<Result<Reading, StoreError>>);
 
 impl FirstTry {
     pub(crate) async fn wait(self, deadline: Duration) -> Result<Reading, StoreError> {
-        match tokio::time::timeout(deadline, self.0).await {
+        match tokio::time::timeout(deadline + GRACE, self.0).await {
             Ok(Ok(result)) => result,
             Ok(Err(_)) => {
                 Err(StoreError::new(StoreErrorKind::Overloaded, "the settlement could not be queued"))
@@ -49,6 +52,7 @@ struct Settlement {
     remote: Arc<Remote>,
     operation: Operation,
     charge: Charge,
+    made_at: Now,
     /// Why the settlement is lost if it is dropped now. It is `None` once Redis has run it.
     loss: Option<Cow<'static, str>>,
 }
@@ -62,7 +66,8 @@ pub(crate) fn send(
 ) -> Settling {
     let (first_try, result) = oneshot::channel();
     let loss = Some("too many are waiting for Redis".into());
-    let mut settlement = Settlement { remote: remote.clone(), operation, charge, loss };
+    let mut settlement =
+        Settlement { remote: remote.clone(), operation, charge, made_at: remote.clock.now(), loss };
     if let Some(ticket) = outbox.admit(Priority::Owed) {
         outbox::start(settlement.deliver(ticket, first_try), || remote.store.runtime());
     } else if settlement.leave_to_backlog() {
@@ -113,7 +118,7 @@ impl Settlement {
     fn leave_to_backlog(&self) -> bool {
         let is_long = self.charge.quota().is_long_window();
         if is_long {
-            self.remote.standing().owe(self.operation, &self.charge);
+            self.remote.standing().owe(self.operation, &self.charge, self.made_at.wall);
             self.remote.recovery.keep_running();
         }
         is_long
@@ -121,7 +126,7 @@ impl Settlement {
 
     /// After this time, on the steady clock, the units that it corrects no longer count.
     fn window_ends(&self) -> u64 {
-        let (now, quota) = (self.remote.clock.now(), self.charge.quota());
+        let (now, quota) = (self.made_at, self.charge.quota());
         let is_fixed = quota.algorithm() == Algorithm::FixedWindow;
         now.steady + if is_fixed { quota.window(now.wall).end - now.wall } else { quota.period_ms() }
     }

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use redis::{Cmd, FromRedisValue};
 
 use super::{
-    connect::facts::{Facts, Info},
+    connect::{
+        Connector,
+        facts::{Facts, Info},
+    },
     driver::Server,
     failure::Failure,
 };
@@ -21,6 +24,11 @@ impl Primary {
     /// A key that it holds.
     pub(crate) fn key(&self) -> Key {
         self.0.shared.probe_key.lock().clone()
+    }
+
+    /// Whether its connections come from the application's pool.
+    pub(crate) fn borrows_connections(&self) -> bool {
+        matches!(*self.0.connector, Connector::Lent(_))
     }
 
     /// The command must be safe to send twice.

@@ -102,6 +102,7 @@ impl Argument {
             Operation::Unblock => 6,
             Operation::Restart => 7,
             Operation::Spent(_) => 8,
+            Operation::Deny => 9,
         };
         for (count, charge) in (1..).zip(charges) {
             let mark = match charge.mark {
