@@ -1,7 +1,6 @@
 //! The library's tests, linked into one binary to keep builds short.
 
 mod config;
-mod fleet;
 mod limiter;
 mod outages;
 mod released;

@@ -83,27 +83,6 @@ async fn start_outage(limiter: &Limiter) {
 }
 
 #[tokio::test]
-async fn settlements_that_were_not_sent_are_sent_once_after_a_stall_of_redis() {
-    let redis = Redis::start();
-    let limiter = Limiter::builder().timeout(ms(1000)).redis(redis.url()).unwrap();
-    let reservations = reserve_ten(&limiter).await;
-    redis.process.signal("STOP");
-    start_outage(&limiter).await;
-    for reservation in &reservations[1..] {
-        reservation.settle(900);
-    }
-    assert_eq!(reservations[0].settle_and_wait(900).await.unwrap_err().kind(), StoreErrorKind::Timeout);
-    limiter.flush().await;
-
-    redis.process.signal("CONT");
-    is_exact(&limiter).await;
-    limiter.flush().await;
-    for n in 0..10 {
-        assert_eq!(redis.limiter().peek(&tokens(), &Key::id(n)).await.unwrap().remaining(), 100);
-    }
-}
-
-#[tokio::test]
 async fn a_settlement_that_may_have_run_is_counted_and_never_sent_again() {
     let recorder = PrometheusBuilder::new().build_recorder();
     let _guard = metrics::set_default_local_recorder(&recorder);

@@ -71,35 +71,6 @@ async fn an_acquire_that_runs_after_its_caller_has_given_up_takes_nothing() {
 }
 
 #[tokio::test]
-async fn slots_outlast_an_outage_that_is_longer_than_their_timeout() {
-    for is_frozen in [false, true] {
-        let (mut redis, limit) = (Redis::durable(), streams(3000));
-        // The holder comes back later than the other, which has never asked for slots.
-        let relay = Relay::start(redis.port, Fault::None);
-        let (holder, other) = (hasty(relay.url()), hasty(redis.url()));
-        until("both are connected", async || holder.ping().await.is_ok() && other.ping().await.is_ok()).await;
-        let _streams = take_all(&holder, &limit, &key()).await;
-        relay.set(Fault::Down);
-        if is_frozen {
-            redis.process.signal("STOP")
-        } else {
-            redis.process.kill()
-        }
-        let refused = holder.acquire(&limit, &key()).await.unwrap_err();
-        assert_eq!(refused.violated().next().unwrap().decided_by(), DecidedBy::Local);
-        sleep(ms(4500)).await;
-        if is_frozen {
-            redis.process.signal("CONT")
-        } else {
-            redis.restart()
-        }
-        assert!(!redis_grants(&other, &limit, &key()).await, "frozen: {is_frozen}");
-        // The holder never comes back.
-        until("the dead share is free", async || redis_grants(&other, &limit, &key()).await).await;
-    }
-}
-
-#[tokio::test]
 async fn slots_outlast_the_failover_of_their_shard() {
     let (mut cluster, limit) = (Cluster::start(true), streams(2000));
     let key = cluster.keys_on(0, 1).remove(0);

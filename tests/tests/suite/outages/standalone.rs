@@ -120,18 +120,6 @@ async fn a_request_that_expired_in_the_queue_is_never_sent() {
 }
 
 #[tokio::test]
-async fn scripts_flushed() {
-    let redis = Redis::start();
-    let traffic = Traffic::running(&redis.limiter()).await;
-    for _ in 0..10 {
-        redis.run("SCRIPT FLUSH");
-        traffic.is_served().await;
-    }
-    assert!(traffic.state.unanswered.lock().is_empty());
-    traffic.recovers().await;
-}
-
-#[tokio::test]
 async fn memory_full() {
     let redis = Redis::start();
     let traffic = Traffic::running(&hasty(redis.url())).await;

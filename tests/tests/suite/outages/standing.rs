@@ -171,27 +171,6 @@ async fn a_denial_holds_until_its_retry_time_and_other_usage_is_let_go() {
 }
 
 #[tokio::test]
-async fn a_block_that_began_in_an_outage_reaches_redis_and_a_reset_lifts_it_for_good() {
-    let pair = Pair::start();
-    pair.cut().await;
-    assert_eq!(burst(&pair.limiter, &login(), &key(), 3).await, 2);
-    pair.mend().await;
-    assert_eq!(pair.other.peek(&login(), &key()).await.unwrap().blocked_for(), Some(HOUR));
-
-    pair.other.reset(&login(), &key()).await.unwrap();
-    // It finds that out with no request for the key. Each try here is an outage of its own.
-    until("the next outage has no block", async || {
-        tokio::time::sleep(ms(600)).await;
-        pair.cut().await;
-        let is_admitted = pair.limiter.check(&login(), &key()).await.is_ok();
-        pair.mend().await;
-        is_admitted
-    })
-    .await;
-    assert_eq!(pair.other.peek(&login(), &key()).await.unwrap().blocked_for(), None);
-}
-
-#[tokio::test]
 async fn usage_that_was_heard_under_a_block_outlasts_it() {
     let pair = Pair::start();
     charge(&pair.limiter, &month(), 8).await.unwrap();

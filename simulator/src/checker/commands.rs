@@ -1,0 +1,318 @@
+//! Follows each command from the instance to Redis and back, and holds the script's replies to the model of the store.
+
+use redis::Value;
+
+use super::{Checker, InstanceId, Rule, instance::Reply, overrides::Overrides};
+use crate::{
+    coverage::Path,
+    model::{Algorithm, Answer, Name, Store},
+    server::{self, Bytes},
+    setup::DEADLINE,
+    wire::{self, Operation, Request, Row, Rows, StoredKey},
+};
+
+/// No call can still make use of an answer that is older than this.
+const REPLIES_KEPT: u64 = 3000;
+
+pub struct Command {
+    pub words: Vec<Bytes>,
+    /// What it asks of the limiter's script, if it is a call of that.
+    pub requests: Vec<Request>,
+    pub(super) sent_at: u64,
+}
+
+/// What an instance learns from a reply.
+pub enum Received {
+    /// The event in which the script ran, the answers for each of the command's requests, and any count of callers.
+    Answers {
+        event: u64,
+        answers: Vec<Vec<Answer>>,
+        callers: Option<u64>,
+    },
+    Overrides(Overrides),
+    Marker,
+    Info,
+    Nothing,
+}
+
+impl Command {
+    pub fn key_count(&self) -> usize {
+        match &self.words[0][..] {
+            b"EVAL" | b"EVALSHA" => String::from_utf8_lossy(&self.words[2]).parse().expect("a count of keys"),
+            _ => 1,
+        }
+    }
+}
+
+impl Checker {
+    pub fn sent(&mut self, id: InstanceId, words: Vec<Bytes>) -> Command {
+        let is_script =
+            words[0] == b"EVALSHA" || words[0] == b"EVAL" && words[1] == weir_lua::SCRIPT.as_bytes();
+        let requests = match &words[..] {
+            [_, _, _, keys @ .., argument] if is_script => wire::requests(keys, argument),
+            _ => Vec::new(),
+        };
+        for request in &requests {
+            self.record(id, "sends", request);
+            self.adjustment_sent(id, request);
+            self.block_sent(id, request);
+            self.check_horizon(id, request);
+        }
+        Command { words, requests, sent_at: self.now() }
+    }
+
+    pub fn ran(&mut self, id: InstanceId, command: &Command, reply: &server::Reply) -> Received {
+        let name = String::from_utf8_lossy(&command.words[0]);
+        let value = match reply {
+            Ok(value) => value,
+            Err(error) => return self.refused(id, error),
+        };
+        if !command.requests.is_empty() {
+            let Value::BulkString(rows) = value else { panic!("the script failed: {value:?}") };
+            return self.script_ran(id, command, rows);
+        }
+        if name != "TIME" {
+            let key = command.words.get(1).map(|key| String::from_utf8_lossy(key));
+            self.record(id, "runs", &(&name, key));
+        }
+        match &name[..] {
+            "DEL" => command.words[1..].iter().for_each(|key| self.deleted(StoredKey::parse(key))),
+            "HSET" => self.last_override_change = self.now(),
+            "HGETALL" => return Received::Overrides(Overrides::parse(value, self.now())),
+            "MGET" if *value != Value::Array(vec![Value::Nil]) => return Received::Marker,
+            "INFO" => return Received::Info,
+            _ => {}
+        }
+        Received::Nothing
+    }
+
+    pub fn delivered(&mut self, id: InstanceId, command: &Command, received: Received) {
+        let now = self.now();
+        if !command.requests.is_empty() && now > command.sent_at + DEADLINE {
+            self.reach(Path::LateReply);
+        }
+        for request in &command.requests {
+            self.adjustment_ended(id, request);
+        }
+        match received {
+            Received::Answers { event, answers, callers } => {
+                self.instances[id].replies.retain(|reply| reply.delivered_at + REPLIES_KEPT > now);
+                for (request, answers) in command.requests.iter().zip(answers) {
+                    self.answers_delivered(id, command, request, event, &answers);
+                }
+                if let Some(callers) = callers {
+                    self.callers_counted(id, callers);
+                }
+            }
+            Received::Overrides(overrides) => self.overrides_delivered(id, overrides, command.sent_at),
+            Received::Marker => self.instances[id].loss_watch.saw_marker(),
+            Received::Info => self.instances[id].loss_watch.saw_info(command.sent_at, now),
+            Received::Nothing => {}
+        }
+        self.forget_after_lifted_blocks(id);
+        self.review_open_calls(id);
+    }
+
+    /// The connection has closed, with the command or its reply still on the way.
+    pub fn lost(&mut self, id: InstanceId, command: &Command, path: Path) {
+        for request in &command.requests {
+            self.record(id, "loses", request);
+            self.reach(path);
+            self.adjustment_ended(id, request);
+            self.adjustment_lost(id, request);
+        }
+    }
+
+    /// Redis has deleted these keys, each for an expiry at the given time.
+    pub fn expired(&mut self, keys: Vec<(Bytes, u64)>) {
+        for (name, expiry) in keys {
+            let key = StoredKey::parse(&name);
+            if self.store.still_needs(key, expiry + 1) {
+                let is_billing = name.ends_with(b":bill");
+                let text = format!("{} has expired while it still counts", String::from_utf8_lossy(&name));
+                self.fail(if is_billing { Rule::Invoice } else { Rule::Admissions }, text);
+            }
+            self.store.remove(key);
+            self.reach(Path::KeyExpires);
+        }
+    }
+
+    /// Long after the last request, only billing periods and slots may be left, besides what is not a counter.
+    pub fn check_keys_have_expired(&mut self, names: &[Bytes]) {
+        for name in names {
+            let (StoredKey::Counter(counter) | StoredKey::Tenant(counter, _)) = StoredKey::parse(name) else {
+                continue;
+            };
+            if !matches!(
+                self.setup.limits[&counter.name].quota.algorithm,
+                Algorithm::Billing | Algorithm::Slots
+            ) {
+                self.fail(Rule::Refusals, format!("{} never expires", String::from_utf8_lossy(name)));
+            }
+        }
+    }
+
+    pub fn snapshot(&self) -> Store {
+        self.store.clone()
+    }
+
+    /// Redis has come back with the data of a snapshot.
+    pub fn rolled_back(&mut self, snapshot: Store) {
+        self.store = snapshot;
+        self.last_override_change = 0;
+        let counters = self.instances.iter().flat_map(|instance| instance.counters.keys());
+        self.damaged.extend(counters);
+        self.data_lost();
+    }
+
+    pub fn evicted(&mut self, name: &[u8]) {
+        let key = StoredKey::parse(name);
+        self.trace(format_args!("Redis evicts {key:?}"));
+        self.store.remove(key);
+        if let StoredKey::Counter(counter) = key {
+            self.damaged.insert(counter);
+        }
+        self.data_lost();
+    }
+
+    fn refused(&mut self, id: InstanceId, error: &str) -> Received {
+        self.record(id, "is refused with", &error.split(' ').next());
+        // Redis 6.2 reports an error inside a script as a plain ERR, with the real code in the text.
+        let codes = [
+            ("NOSCRIPT", Path::NoScript),
+            ("OOM", Path::FullRedis),
+            ("LOADING", Path::Loading),
+            ("TRYAGAIN", Path::TryAgain),
+        ];
+        match codes.into_iter().find(|(code, _)| error.contains(code)) {
+            Some((_, path)) => self.reach(path),
+            None => panic!("Redis refused a command: {error}"),
+        }
+        Received::Nothing
+    }
+
+    fn deleted(&mut self, key: StoredKey) {
+        self.store.remove(key);
+        if let StoredKey::Counter(counter) = key {
+            self.block_lifted(counter);
+            self.counter_deleted(counter);
+        }
+    }
+
+    fn script_ran(&mut self, id: InstanceId, command: &Command, reply: &[u8]) -> Received {
+        let mut rows = Rows::new(reply);
+        let mut answers = Vec::new();
+        let mut callers = None;
+        for request in &command.requests {
+            let rows = rows.read(request);
+            match request.parts[0].key {
+                StoredKey::Counter(_) => answers.push(self.request_ran(id, command, request, &rows)),
+                StoredKey::Tenant(..) => {
+                    self.store.restate_tenant(&request.parts[0], id, self.now());
+                    answers.push(Vec::new());
+                }
+                key => {
+                    callers = callers.or((key == StoredKey::Callers).then_some(rows[0][0].1.used));
+                    answers.push(Vec::new());
+                }
+            }
+        }
+        Received::Answers { event: self.events, answers, callers }
+    }
+
+    /// Runs the equal requests one by one on the model, and returns the answers to all their parts.
+    fn request_ran(
+        &mut self,
+        id: InstanceId,
+        command: &Command,
+        request: &Request,
+        rows: &[Vec<(usize, Row)>],
+    ) -> Vec<Answer> {
+        let mut all = Vec::new();
+        for index in 0..request.count {
+            let answers = self.store.run(request, index, id, self.now());
+            for ((answer, part), rows) in answers.iter().zip(&request.parts).zip(rows) {
+                self.record(id, "gets from Redis", answer);
+                let (last, row) =
+                    rows.iter().find(|(last, _)| *last >= index).expect("a row for each request");
+                if row.admitted != answer.row.admitted || *last == index && *row != answer.row {
+                    self.fail(
+                        rule_broken_by(row, answer),
+                        format!("Redis said {row:?}, and the model {answer:?}"),
+                    );
+                }
+                if matches!(answer.operation, Operation::Unblock | Operation::Restart) {
+                    self.block_lifted(answer.counter);
+                }
+                self.units_counted(id, part, answer, command.sent_at);
+                self.check_slot_grant(id, answer);
+                self.cover(answer);
+            }
+            all.extend(answers);
+        }
+        all
+    }
+
+    fn answers_delivered(
+        &mut self,
+        id: InstanceId,
+        command: &Command,
+        request: &Request,
+        ran: u64,
+        answers: &[Answer],
+    ) {
+        for (index, answer) in answers.iter().enumerate() {
+            let reply = Reply {
+                answer: *answer,
+                event: self.record(id, "hears of", &(answer.counter, answer.operation)),
+                sent_at: command.sent_at,
+                delivered_at: self.now(),
+                unclaimed: if answer.row.admitted { answer.cost } else { 0 },
+                is_claimed: false,
+            };
+            let is_last = index + request.parts.len() >= answers.len();
+            self.units_confirmed(id, &request.parts[index % request.parts.len()], &reply);
+            self.local_policy_hears(id, answer, is_last);
+            self.block_delivered(id, answer, ran);
+            self.instances[id].replies.push(reply);
+        }
+    }
+
+    fn cover(&mut self, answer: &Answer) {
+        if answer.counter.name == Name::Shadow {
+            return self.reach(Path::Shadow);
+        }
+        if answer.credits_taken != 0 {
+            self.reach(if answer.credits_taken > 0 { Path::SpendsCredits } else { Path::RefundsCredits });
+        }
+        if answer.row.admitted && answer.quota.is_billing() && answer.row.used > answer.quota.limit {
+            self.reach(Path::SpendsOverage);
+        }
+        if answer.operation != Operation::Charge || answer.fits || answer.row.blocked > 0 {
+            return;
+        }
+        self.reach(match answer.quota.algorithm {
+            _ if answer.tenant.is_some() && answer.row.retry == Some(0) => Path::FairShareDenies,
+            Algorithm::SlidingWindow => Path::SlidingWindowDenies,
+            Algorithm::SlidingLog => Path::SlidingLogDenies,
+            Algorithm::SlidingCounter => Path::SlidingCounterDenies,
+            Algorithm::FixedWindow => Path::FixedWindowDenies,
+            Algorithm::TokenBucket => Path::TokenBucketDenies,
+            Algorithm::LeakyBucket => Path::LeakyBucketDenies,
+            Algorithm::Billing => Path::BillingPeriodDenies,
+            Algorithm::Slots => Path::SlotsDeny,
+        });
+    }
+}
+
+/// The rule that a `row` breaks by differing from the model's `answer`.
+fn rule_broken_by(row: &Row, answer: &Answer) -> Rule {
+    match answer.quota.algorithm {
+        _ if row.blocked != answer.row.blocked => Rule::Blocks,
+        _ if answer.row.admitted && !row.admitted => Rule::Refusals,
+        Algorithm::Slots => Rule::Slots,
+        Algorithm::Billing if row.admitted == answer.row.admitted => Rule::Invoice,
+        _ if row.admitted || row.used < answer.row.used => Rule::Admissions,
+        _ => Rule::Refusals,
+    }
+}

@@ -1,0 +1,186 @@
+//! Runs one schedule on one thread, with paused time.
+//!
+//! Only one thing happens at a time: a step starts, or a packet moves. Then every task runs until it has nothing left to do. So
+//! the checker sees the events in the order in which the limiters did.
+
+use std::{cell::RefCell, future::poll_fn, rc::Rc, sync::Arc, task::Poll, time::Duration};
+
+use fastrand::Rng;
+use tokio::{
+    runtime,
+    sync::Notify,
+    task::{LocalSet, unconstrained},
+    time::sleep,
+};
+use tracing_subscriber::{filter::LevelFilter, layer::SubscriberExt};
+
+use crate::{
+    KnownFault,
+    application::World,
+    checker::{Checker, Violation},
+    coverage::Coverage,
+    fleet::{Fleet, has_tasks},
+    model::Counter,
+    network::Network,
+    schedule::Step,
+    server::{Process, Server},
+    setup::{DAY, Period, Setup, Storage},
+    telemetry::{Uncounted, UsageLog},
+};
+
+/// How often the invariants are checked while no step starts.
+const TICK: u64 = 250;
+/// After the last fault and the last request, the instances get this long to notice what they must.
+const QUIET: u64 = 2100;
+
+pub struct Report {
+    pub digest: u64,
+    pub coverage: Coverage,
+    pub violation: Option<Violation>,
+}
+
+pub fn run(redis: &mut Process, setup: &Setup, steps: &[Step], is_tracing: bool) -> Report {
+    let idle = Arc::new(Notify::new());
+    let signal = idle.clone();
+    let mut builder = runtime::Builder::new_current_thread();
+    builder.enable_time().start_paused(true).on_thread_park(move || signal.notify_waiters());
+    let runtime = builder.build().expect("a runtime");
+
+    let uncounted = Uncounted::default();
+    let _recording = metrics::set_default_local_recorder(&uncounted);
+    let log = UsageLog::default();
+    let _logging = tracing::subscriber::set_default(
+        tracing_subscriber::registry().with(LevelFilter::WARN).with(log.clone()),
+    );
+
+    let simulate = async {
+        let setup = Rc::new(setup.clone());
+        let network = Network::new(setup.clone(), Rng::with_seed(setup.seed));
+        let dialled = Rc::new(Notify::new());
+        let signal = dialled.clone();
+        tower_weir::simulation::install(setup.seed, network.dial(move || signal.notify_one()));
+
+        let server =
+            Server::new(redis, setup.storage != Storage::Snapshots, setup.storage == Storage::Evicting);
+        let checker = RefCell::new(Checker::new(setup.clone(), is_tracing));
+        let world = Rc::new(World { setup, checker, plans: RefCell::default() });
+        let fleet = Fleet::start(world.clone(), network, server, log);
+        Simulation { world: world.clone(), fleet, idle, dialled, uncounted: &uncounted }.run(steps).await;
+
+        let checker = world.checker.borrow();
+        Report {
+            digest: checker.digest(),
+            coverage: checker.coverage.clone(),
+            violation: checker.violation.clone(),
+        }
+    };
+    LocalSet::new().block_on(&runtime, unconstrained(simulate))
+}
+
+struct Simulation<'a> {
+    world: Rc<World>,
+    fleet: Fleet<'a>,
+    /// Rings whenever no task has anything to do.
+    idle: Arc<Notify>,
+    dialled: Rc<Notify>,
+    uncounted: &'a Uncounted,
+}
+
+impl Simulation<'_> {
+    async fn run(mut self, steps: &[Step]) -> Option<()> {
+        let start = self.now();
+        for step in steps {
+            // Steps of one instant start together, so that their calls share a batch.
+            if start + step.at > self.now() {
+                self.run_until(start + step.at).await?;
+            }
+            self.fleet.act(step.action.clone());
+        }
+        self.run_while(|fleet| fleet.is_serving_requests()).await?;
+        let last_fault_ends = self.fleet.troubled_until.iter().flatten().copied().max().unwrap_or(0);
+        self.run_until(self.now().max(last_fault_ends) + QUIET).await?;
+
+        self.fleet.stop_all();
+        self.run_while(|fleet| has_tasks(&mut fleet.background)).await?;
+        self.world.checker.borrow_mut().check_alarms(self.uncounted);
+        self.read_invoices().await
+    }
+
+    /// Lets a weekend pass, and then reads every billing period as a billing job would.
+    async fn read_invoices(&mut self) -> Option<()> {
+        let setup = self.world.setup.clone();
+        let is_too_long = setup.period == Period::Day && setup.avoids(KnownFault::ExpiredHistory);
+        let later = self.now() + if is_too_long { DAY / 2 } else { 3 * DAY };
+        let world = self.world.clone();
+        // Nothing runs meanwhile, so the time can leap.
+        self.run_until(self.now() + 2 * TICK).await?;
+        tokio::time::advance(Duration::from_millis(later - self.now())).await;
+        let expired = self.fleet.server.expire(later);
+        world.checker.borrow_mut().expired(expired);
+        world.checker.borrow_mut().check_keys_have_expired(&self.fleet.server.keys());
+
+        self.fleet.on(None, async move |app| {
+            let billing = setup.limits.iter().filter(|(_, limit)| limit.quota.is_billing());
+            for counter in billing.flat_map(|(&name, _)| (0..3).map(move |key| Counter { name, key })) {
+                let (limit, key) = app.limit(counter);
+                let credits_spent = app.limiter.peek(&limit, &key).await.expect("a reading").credits_spent();
+                let before = app.spent(counter, 0).await.expect("a reading");
+                let after = app.spent(counter, 1).await.expect("a reading");
+                world.checker.borrow_mut().check_invoice(counter, [before, after], credits_spent);
+            }
+        });
+        self.run_while(|fleet| has_tasks(&mut fleet.background)).await
+    }
+
+    async fn run_while(&mut self, is_busy: impl Fn(&mut Fleet<'_>) -> bool) -> Option<()> {
+        let start = self.now();
+        while is_busy(&mut self.fleet) {
+            assert!(self.now() < start + 60_000, "a call has not ended after a minute");
+            self.run_until(self.now() + TICK).await?;
+        }
+        Some(())
+    }
+
+    /// Returns `None` as soon as a rule is broken.
+    async fn run_until(&mut self, time: u64) -> Option<()> {
+        let mut next_check = self.now();
+        let mut last_served = None;
+        loop {
+            self.idle.notified().await;
+            if let Some(instance) = last_served {
+                self.world.checker.borrow_mut().check_loss_reports(instance, self.uncounted);
+            }
+            let _ = poll_fn(|cx| Poll::Ready(self.read(cx))).await;
+            last_served = self.fleet.advance_network();
+            if last_served.is_some() {
+                continue;
+            }
+            let now = self.now();
+            if now >= next_check {
+                self.world.checker.borrow_mut().check_invariants();
+                next_check = now + TICK;
+            }
+            if self.world.checker.borrow().violation.is_some() {
+                return None;
+            }
+            if now >= time {
+                return Some(());
+            }
+            let due = self.fleet.network.borrow().next_due().unwrap_or(time).min(time);
+            tokio::select! {
+                biased;
+                () = poll_fn(|cx| self.read(cx)) => {}
+                () = self.dialled.notified() => {}
+                () = sleep(Duration::from_millis(due - now)) => {}
+            }
+        }
+    }
+
+    fn read(&self, cx: &mut std::task::Context<'_>) -> Poll<()> {
+        self.fleet.network.borrow_mut().read(cx, &mut self.world.checker.borrow_mut())
+    }
+
+    fn now(&self) -> u64 {
+        self.world.checker.borrow().now()
+    }
+}

@@ -1,0 +1,112 @@
+//! Captures the metrics and the log lines that the checker judges. Both belong to one thread.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use metrics::{Gauge, Histogram, Key, KeyName, Metadata, Recorder, SharedString, Unit};
+use parking_lot::Mutex;
+use tracing::{Event, Subscriber, field::Field};
+use tracing_subscriber::layer::{Context, Layer};
+
+use crate::model::{Counter, Name};
+
+/// The reasons for which a failure policy decides.
+const FAILURES: [&str; 6] = ["connection", "timeout", "out_of_memory", "server", "overloaded", "lookup"];
+
+/// The metric `weir_uncounted_total`, by its reason.
+#[derive(Debug, Default)]
+pub struct Uncounted(Mutex<BTreeMap<String, Arc<AtomicU64>>>);
+
+impl Uncounted {
+    pub fn by_policy(&self) -> u64 {
+        self.sum(|reason| FAILURES.contains(&reason))
+    }
+
+    pub fn store_lost(&self) -> u64 {
+        self.0.lock().get("store_lost").map_or(0, |count| count.load(Relaxed))
+    }
+
+    pub fn settlement_lost(&self) -> u64 {
+        self.sum(|reason| reason == "settlement_lost")
+    }
+
+    /// Nothing in a run should raise any other reason.
+    pub fn others(&self) -> u64 {
+        self.sum(|_| true) - self.by_policy() - self.store_lost() - self.settlement_lost()
+    }
+
+    fn sum(&self, is_wanted: impl Fn(&str) -> bool) -> u64 {
+        self.0
+            .lock()
+            .iter()
+            .filter(|(reason, _)| is_wanted(reason))
+            .map(|(_, count)| count.load(Relaxed))
+            .sum()
+    }
+}
+
+impl Recorder for Uncounted {
+    fn register_counter(&self, key: &Key, _: &Metadata<'_>) -> metrics::Counter {
+        match key.labels().next().filter(|_| key.name() == "weir_uncounted_total") {
+            Some(reason) => self.0.lock().entry(reason.value().to_owned()).or_default().clone().into(),
+            None => metrics::Counter::noop(),
+        }
+    }
+
+    fn register_gauge(&self, _: &Key, _: &Metadata<'_>) -> Gauge {
+        Gauge::noop()
+    }
+
+    fn register_histogram(&self, _: &Key, _: &Metadata<'_>) -> Histogram {
+        Histogram::noop()
+    }
+
+    fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+    fn describe_gauge(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+    fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+}
+
+/// Usage that an instance has given up and written to the log.
+#[derive(Debug)]
+pub struct LoggedUsage {
+    pub counter: Counter,
+    pub window_start: u64,
+    pub units: i64,
+}
+
+/// Collects the log lines that have usage in them.
+#[derive(Clone, Default)]
+pub struct UsageLog(Arc<Mutex<Vec<LoggedUsage>>>);
+
+impl UsageLog {
+    /// The lines since this was last called.
+    pub fn take(&self) -> Vec<LoggedUsage> {
+        std::mem::take(&mut self.0.lock())
+    }
+}
+
+impl<S: Subscriber> Layer<S> for UsageLog {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let mut fields = BTreeMap::new();
+        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
+            _ = fields.insert(field.name(), format!("{value:?}"))
+        });
+        let usage = || {
+            let name = Name::parse(fields.get("limit")?.trim_matches('"'))?;
+            let key = fields.get("key")?.strip_prefix("id:")?.parse().ok()?;
+            let window_start = fields.get("window_start_ms")?.parse().ok()?;
+            Some(LoggedUsage {
+                counter: Counter { name, key },
+                window_start,
+                units: fields.get("units")?.parse().ok()?,
+            })
+        };
+        self.0.lock().extend(usage());
+    }
+}

@@ -1,0 +1,232 @@
+//! Schedules that are written by hand. The checker judges them as it judges a seed's, and each also counts the paths that it is
+//! about. Most began as the shrunk schedule of a seed, which the next change to the generator would have lost.
+
+use tower_weir::FailurePolicy;
+use weir_simulator::{
+    Case, Redis,
+    coverage::{Coverage, Path},
+    model::{Algorithm, Counter, Name, Quota},
+    network::Fault,
+    schedule::{Action, Charge, Data, Request, Route, Step},
+    setup::{BOUNDARY, LimitSetup, Machine, Period, PlanUsage, Setup, Storage},
+};
+
+/// Two machines with right clocks on a durable Redis, five minutes into the long windows, with one limit.
+fn setup(name: Name, quota: Quota) -> Setup {
+    Setup {
+        seed: 0,
+        known_fault: None,
+        start: BOUNDARY + 300_000,
+        machines: vec![Machine { skew: 0, max_latency: 0 }; 2],
+        divisor: 1,
+        is_sharded: false,
+        has_network_faults: true,
+        storage: Storage::Durable,
+        period: Period::Month,
+        limits: [(name, LimitSetup { quota, policy: FailurePolicy::Local, is_fair: false, max_wait: None })]
+            .into(),
+        plan_usage: PlanUsage::Free,
+    }
+}
+
+fn month(limit: u64) -> Setup {
+    setup(Name::Plan, Quota::new(Algorithm::Billing, limit, 0))
+}
+
+fn login(block: u64) -> Setup {
+    setup(Name::Rate, Quota { block, ..Quota::new(Algorithm::SlidingWindow, 2, 60_000) })
+}
+
+const PLAN: Counter = Counter { name: Name::Plan, key: 0 };
+const RATE: Counter = Counter { name: Name::Rate, key: 0 };
+const HOUR: Counter = Counter { name: Name::Hour, key: 0 };
+const SLOTS: Counter = Counter { name: Name::Slots, key: 0 };
+
+fn request(machine: usize, counter: Counter, cost: u64) -> Request {
+    let charges = vec![Charge { counter, cost, tenant: None }];
+    Request {
+        machine,
+        charges,
+        route: Route::Limiter,
+        patience: None,
+        duration: 0,
+        extension: None,
+        true_cost: None,
+    }
+}
+
+fn check(machine: usize, counter: Counter, cost: u64) -> Action {
+    Action::Request(request(machine, counter, cost))
+}
+
+/// A request on the first machine that is settled when its work ends.
+fn reserve(counter: Counter, cost: u64, duration: u64, true_cost: u64) -> Action {
+    Action::Request(Request { duration, true_cost: Some(true_cost), ..request(0, counter, cost) })
+}
+
+/// A fault of the first machine's link.
+fn fault(fault: Fault, time: u64) -> Action {
+    Action::Fault { machine: Some(0), fault, time }
+}
+
+#[track_caller]
+fn run(setup: Setup, steps: impl IntoIterator<Item = (u64, Action)>) -> Coverage {
+    let steps = steps.into_iter().map(|(at, action)| Step { at, action }).collect();
+    let report = Case { setup, steps }.run(&mut Redis::start(), true);
+    assert!(report.violation.is_none(), "{}", report.violation.unwrap());
+    report.coverage
+}
+
+#[test]
+fn a_caller_that_hangs_up_before_its_answer_is_not_billed() {
+    let mut setup = month(100);
+    setup.machines[0].max_latency = 15;
+    setup.limits.extend(login(0).limits);
+    setup.has_network_faults = false;
+    let alone = Request { patience: Some(1), ..request(0, PLAN, 3) };
+    let mut with_a_rate = alone.clone();
+    with_a_rate.charges.extend(request(0, RATE, 1).charges);
+
+    let reached = run(
+        setup,
+        [(0, check(0, PLAN, 1)), (1000, Action::Request(alone)), (2000, Action::Request(with_a_rate))],
+    );
+    assert_eq!(reached.count(Path::Cancel), 2);
+}
+
+#[test]
+fn a_refund_does_not_overtake_the_usage_that_it_refunds() {
+    let record = Action::Record { machine: 0, counter: PLAN, units: 5, age: Some(0), refund: Some(4) };
+    let reached = run(month(100), [(0, Action::FillRedis { time: 500 }), (100, record.clone())]);
+    assert!(reached.count(Path::Refund) == 1 && reached.count(Path::FullRedis) > 0);
+
+    // Here the record expires in the queue, and Redis is back for the refund.
+    let reached = run(month(100), [(0, fault(Fault::Partition, 400)), (100, record)]);
+    assert_eq!(reached.count(Path::Refund), 1);
+}
+
+#[test]
+fn a_refund_follows_usage_that_a_fast_clock_has_dated_in_the_next_window() {
+    let mut setup = Setup { start: BOUNDARY - 2500, ..month(100) };
+    setup.machines[0].skew = 3000;
+    let reached = run(setup, [(0, fault(Fault::Refuse, 500)), (100, reserve(PLAN, 3, 5000, 1))]);
+    assert_eq!([reached.count(Path::AdmitsLocally), reached.count(Path::SettleBelow)], [1, 1]);
+}
+
+#[test]
+fn a_fast_clock_does_not_hold_the_last_hour_against_a_client_for_the_next() {
+    let quota = Quota { block: 1000, ..Quota::new(Algorithm::FixedWindow, 5, 3_600_000) };
+    let mut setup = Setup { start: BOUNDARY - 2000, ..setup(Name::Hour, quota) };
+    setup.machines[0].skew = 3000;
+    let steps = [
+        (0, check(0, HOUR, 5)),
+        (100, check(0, HOUR, 1)),
+        (200, fault(Fault::Refuse, 5000)),
+        (4000, check(0, HOUR, 1)),
+    ];
+    assert_eq!(run(setup, steps).count(Path::AdmitsLocally), 1);
+}
+
+#[test]
+fn a_settlement_that_waits_for_a_connection_at_exit_is_logged() {
+    let steps = [
+        (0, reserve(PLAN, 3, 2000, 1)),
+        (1000, fault(Fault::Refuse, 100)),
+        (1050, fault(Fault::Partition, 3000)),
+        (1100, Action::Stop { machine: 0 }),
+    ];
+    assert_eq!(run(month(100), steps).count(Path::UsageLogged), 1);
+}
+
+#[test]
+fn settlements_from_a_stall_of_redis_are_sent_once_afterwards() {
+    let reservations = (0..10).map(|_| (0, reserve(PLAN, 5, 3000, 9)));
+    // These requests open the breaker, so no settlement is sent into the stall.
+    let mut setup = month(100);
+    setup.limits.extend(login(0).limits);
+    let stall = [(1000, fault(Fault::Freeze, 4000)), (1100, check(0, RATE, 1))];
+    let reached = run(setup, reservations.chain(stall));
+    assert_eq!([reached.count(Path::SettleAbove), reached.count(Path::CatchUp)], [10, 1]);
+}
+
+#[test]
+fn a_flushed_script_fails_no_request() {
+    let steps =
+        (0..10).flat_map(|round| [(100 * round, Action::FlushScripts), (100 * round, check(0, PLAN, 1))]);
+    let reached = run(month(100), steps);
+    assert_eq!([reached.count(Path::NoScript), reached.count(Path::AdmitsLocally)], [10, 0]);
+}
+
+#[test]
+fn a_charge_that_the_batch_has_left_no_credits_for_starts_no_block() {
+    let quota = Quota { credits: 28, block: 1000, ..Quota::new(Algorithm::Billing, 38, 0) };
+    let reached = run(setup(Name::Plan, quota), [(0, check(0, PLAN, 63)), (0, check(0, PLAN, 63))]);
+    assert_eq!(reached.count(Path::BillingPeriodDenies), 1);
+}
+
+#[test]
+fn one_block_after_another_in_memory_is_no_eviction() {
+    let burst = (0..3).map(|_| (100, check(0, RATE, 1)));
+    let steps = [(0, fault(Fault::Refuse, 3000))].into_iter().chain(burst).chain([(1200, check(0, RATE, 1))]);
+    assert_eq!(run(login(1000), steps).count(Path::BlockStartsInOutage), 2);
+}
+
+#[test]
+fn a_block_that_began_in_an_outage_reaches_redis_and_a_reset_lifts_it_for_good() {
+    let burst = (0..3).map(|_| (100, check(0, RATE, 1)));
+    let afterwards = [
+        (2000, check(1, RATE, 1)),
+        (3000, Action::Reset { by: None, counter: RATE }),
+        // The first instance finds that out with no request for the key.
+        (5000, fault(Fault::Refuse, 500)),
+        (5100, check(0, RATE, 1)),
+    ];
+    let reached =
+        run(login(60_000), [(0, fault(Fault::Refuse, 500))].into_iter().chain(burst).chain(afterwards));
+    assert_eq!([reached.count(Path::BlockDenies), reached.count(Path::AdmitsLocally)], [2, 3]);
+}
+
+#[test]
+fn a_block_holds_whenever_redis_loses_it() {
+    // Among these moments are the block's last second, and the time between the check of the block and the charge.
+    for evicted_at in (3000..3060).step_by(4) {
+        let mut setup = Setup { storage: Storage::Evicting, ..login(0) };
+        setup.machines[0].max_latency = 15;
+        let steps = [
+            (0, Action::Block { by: Some(0), counter: RATE, time: 3800 }),
+            (3000, check(0, RATE, 1)),
+            (evicted_at, Action::Evict { choice: 0 }),
+        ];
+        assert_eq!(run(setup, steps).count(Path::BlockDenies), 1);
+    }
+}
+
+#[test]
+fn a_shorter_block_does_not_replace_one_that_redis_has_lost() {
+    let steps = [
+        (0, Action::Block { by: Some(0), counter: RATE, time: 9000 }),
+        (2010, Action::RestartRedis { data: Data::Nothing, down_for: 50 }),
+        (2100, Action::Block { by: None, counter: RATE, time: 1000 }),
+        (6000, check(1, RATE, 1)),
+    ];
+    let reached = run(Setup { storage: Storage::Replaceable, ..login(0) }, steps);
+    assert_eq!([reached.count(Path::BlockRestored), reached.count(Path::BlockDenies)], [1, 1]);
+}
+
+#[test]
+fn slots_outlast_an_outage_that_is_longer_than_their_timeout() {
+    for outage in [Fault::Refuse, Fault::Freeze] {
+        let steps = [
+            (1000, Action::Request(Request { duration: 20_000, ..request(0, SLOTS, 2) })),
+            (1500, Action::Fault { machine: None, fault: outage, time: 4500 }),
+            (3000, check(0, SLOTS, 1)),
+            // The holder never comes back, and the other instance has never asked for slots.
+            (5900, Action::Kill { machine: 0 }),
+            (6300, check(1, SLOTS, 1)),
+            (9500, check(1, SLOTS, 1)),
+        ];
+        let reached = run(setup(Name::Slots, Quota::new(Algorithm::Slots, 2, 3000)), steps);
+        assert_eq!([reached.count(Path::RefusesLocally), reached.count(Path::Denied)], [1, 2], "{outage:?}");
+        assert_eq!(reached.count(Path::Admitted), 2, "{outage:?}");
+    }
+}
