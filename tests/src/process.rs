@@ -1,13 +1,11 @@
 use std::{
     fs,
-    net::TcpListener,
+    net::{TcpListener, UdpSocket},
+    ops::Range,
     process::{Child, Command, ExitStatus, Stdio},
-    sync::{
-        LazyLock,
-        atomic::{AtomicU32, Ordering::Relaxed},
-    },
 };
 
+use parking_lot::Mutex;
 use tempfile::NamedTempFile;
 
 use crate::block_until;
@@ -15,10 +13,25 @@ use crate::block_until;
 /// A port that is free, with its Cluster bus port. It lies below the ports that the kernel hands
 /// out, so it stays free while a test restarts its server.
 pub fn free_port() -> u16 {
-    static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| fastrand::u32(..10_000).into());
+    static RESERVED: Mutex<Range<u16>> = Mutex::new(0..0);
     let is_free = |port: u16| TcpListener::bind(("127.0.0.1", port)).is_ok();
-    let mut ports = (0..10_000).map(|_| 11_000 + (NEXT.fetch_add(1, Relaxed) % 10_000) as u16);
-    ports.find(|&port| is_free(port) && is_free(port + 10_000)).expect("no free port")
+    let mut reserved = RESERVED.lock();
+    loop {
+        if let Some(port) = reserved.find(|&port| is_free(port) && is_free(port + 10_000)) {
+            return port;
+        }
+        *reserved = reserve_ports();
+    }
+}
+
+/// Reserves some ports until this process ends, so that test processes can run side by side. The
+/// reservation is a UDP socket on the first of them, which no other process can then bind.
+fn reserve_ports() -> Range<u16> {
+    const COUNT: u16 = 50;
+    let reserve = |first: u16| Some((first, UdpSocket::bind(("127.0.0.1", first)).ok()?));
+    let (first, socket) = (11_000..21_000).step_by(COUNT.into()).find_map(reserve).expect("no free port");
+    std::mem::forget(socket);
+    first..first + COUNT
 }
 
 /// A child process that is killed on drop, with its output in a file.
