@@ -1,7 +1,7 @@
 //! What is owed to Redis, through a shutdown and an outage.
 
 use metrics_exporter_prometheus::PrometheusBuilder;
-use tower_weir::{Key, Limit, Limiter, ManualClock, Quota, Reservation, StoreErrorKind};
+use tower_weir::{Key, Limit, Limiter, ManualClock, Quota, Reservation};
 use weir_tests::{Fault, Logs, Redis, Relay, ms, patient, until};
 
 use super::{hasty, is_exact};
@@ -61,17 +61,6 @@ async fn waiting_for_a_settlement_gives_how_the_key_then_stands() {
             );
         }
     }
-}
-
-async fn reserve_ten(limiter: &Limiter) -> Vec<Reservation> {
-    is_exact(limiter).await;
-    let mut reservations = Vec::new();
-    for n in 0..10 {
-        let reservation = limiter.reserve(&tokens(), &Key::id(n), 400).await.unwrap();
-        assert!(reservation.allowed().store_error().is_none());
-        reservations.push(reservation);
-    }
-    reservations
 }
 
 async fn start_outage(limiter: &Limiter) {

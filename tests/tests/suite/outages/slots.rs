@@ -7,7 +7,7 @@ use std::sync::{
 
 use futures_util::future::join_all;
 use tokio::time::sleep;
-use tower_weir::{DecidedBy, FailurePolicy, Key, Limit, Limiter, Permit, Quota};
+use tower_weir::{FailurePolicy, Key, Limit, Limiter, Permit, Quota};
 use weir_tests::{Cluster, Fault, Redis, Relay, block_until, ms, patient, until};
 
 use super::hasty;
