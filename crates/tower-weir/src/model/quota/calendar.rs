@@ -131,7 +131,7 @@ impl Calendar {
         let today = zone.to_datetime(Timestamp::from_millisecond(at).ok()?).date();
         let edge = |n| {
             let start = self.first_day(today, n)?.at((self.at / 60) as i8, (self.at % 60) as i8, 0, 0);
-            Some(start.to_zoned(zone.clone()).ok()?.timestamp().as_millisecond())
+            Some(start.to_zoned_datetime(zone.clone()).ok()?.timestamp().as_millisecond())
         };
         let mut all: Vec<i64> = (-3..=4).map(edge).collect::<Option<_>>()?;
         // A zone that crosses the date line skips a day.
