@@ -44,6 +44,9 @@
 //! | `serde` | Quotas, algorithms, policies and modes in your own settings, and `Usage` as JSON. |
 //! | `toml` | The rules file, in the `config` module. |
 
+// On docs.rs, this labels each item with the features that it needs.
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 // Imports point down this list. Nothing below `extract` knows HTTP.
 #[cfg(feature = "toml")]
 #[doc(hidden)]

@@ -26,6 +26,23 @@ pub struct RateLimit<S> {
     pub(super) shared: Arc<Shared>,
 }
 
+impl<S> RateLimit<S> {
+    /// The service that this one wraps.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+
+    /// The service that this one wraps, to change it.
+    pub fn get_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+
+    /// Unwraps the inner service.
+    pub fn into_inner(self) -> S {
+        self.inner
+    }
+}
+
 impl<S, ReqBody, ResBody> Service<Request<ReqBody>> for RateLimit<S>
 where
     S: Service<Request<ReqBody>, Response = Response<ResBody>> + Clone,

@@ -141,14 +141,10 @@ impl LimiterBuilder {
         self
     }
 
-    /// Obeys [live overrides](Limiter::set_override), as it does by default. That takes two reads a second. Once there is
-    /// one, the ACL needs `+hget +hgetall`, and to set one `+hset +hdel`.
-    pub fn live_overrides(mut self) -> Self {
-        self.live_overrides = true;
-        self
-    }
-
-    /// Ignores live overrides, and never asks for them.
+    /// Ignores [live overrides](Limiter::set_override), and never asks for them.
+    ///
+    /// By default the limiter obeys them, which takes two reads a second. Once there is one, the ACL needs `+hget +hgetall`,
+    /// and to set one `+hset +hdel`.
     pub fn without_live_overrides(mut self) -> Self {
         self.live_overrides = false;
         self

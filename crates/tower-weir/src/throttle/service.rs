@@ -48,6 +48,23 @@ pub struct HttpCall {
     pub(super) longest_block: Duration,
 }
 
+impl<S, C, T> Throttle<S, C, T> {
+    /// The service that this one wraps.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+
+    /// The service that this one wraps, to change it.
+    pub fn get_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+
+    /// Unwraps the inner service.
+    pub fn into_inner(self) -> S {
+        self.inner
+    }
+}
+
 impl<S: Clone, C, T> Throttle<S, C, T> {
     fn send<R>(
         &self,
