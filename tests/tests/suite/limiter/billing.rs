@@ -218,3 +218,12 @@ fn quarters_and_hours_start_where_the_file_says() {
     says(Config::parse(twice), &["<rules>:3", "keep one"]);
     assert_eq!(Quota::per_minute(1).window_at(SystemTime::now()), None);
 }
+
+#[tokio::test]
+async fn a_blocked_key_has_nothing_remaining_of_its_billing_period() {
+    let (redis, limit) = (Redis::start(), Limit::new("plan", Quota::per_month(10)));
+    for limiter in redis.both_stores(&clock()) {
+        limiter.block(&limit, &key(), ms(1000)).await.unwrap();
+        assert_eq!(limiter.peek(&limit, &key()).await.unwrap().remaining(), 0);
+    }
+}

@@ -113,6 +113,18 @@ async fn nothing_is_forgiven_when_an_override_ends() {
 }
 
 #[tokio::test]
+async fn a_record_that_is_dated_in_the_future_counts_now() {
+    in_both_stores(async |limiter, clock| {
+        let limit = rate("1000/month");
+        clock.set(ms(OCTOBER - 1000));
+        let units = Charge::new(&limit, &key()).cost(4).made_at(time(OCTOBER + 1000));
+        assert_eq!(limiter.record([units]).await.unwrap()[0].used(), 4);
+        assert_eq!(spent(limiter, &limit, START, OCTOBER).await, 4);
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn late_records_and_refunds_go_to_their_own_window() {
     in_both_stores(async |limiter, clock| {
         let (limit, eve) = (rate("1000/month"), OCTOBER - HOUR);

@@ -134,6 +134,18 @@ async fn slots_whose_reply_was_lost_are_freed_without_waiting_for_their_timeout(
 }
 
 #[tokio::test]
+async fn a_statement_that_a_later_one_has_overtaken_is_ignored() {
+    let (redis, clock) = (Redis::start(), clock());
+    let limiter = redis.limiter_at(&clock);
+    let permit = limiter.acquire(&slots(1), &key()).await.unwrap();
+    // The sequence number starts at byte 18. Raising it makes the release older than what Redis has stored.
+    redis.get::<u64>("SETRANGE rl:v1:{id:alice}:streams:cc 21 z");
+    drop(permit);
+    limiter.flush().await;
+    assert_eq!(remaining(&redis.limiter_at(&clock), &slots(1)).await, 0);
+}
+
+#[tokio::test]
 async fn a_restarted_redis_learns_of_held_slots_at_the_next_renewal() {
     let (mut redis, limit) = (Redis::start(), slots(2).slot_timeout(ms(1000)).unwrap());
     let limiter = redis.limiter();

@@ -5,8 +5,12 @@ use std::sync::{
     atomic::{AtomicU8, Ordering::SeqCst},
 };
 
+use tower::ServiceExt;
 use tower_weir::{FailurePolicy, Key, KeyBy, Limit, Quota, Route, Rule, Rules};
-use weir_tests::{ms, web::call};
+use weir_tests::{
+    ms,
+    web::{call, request},
+};
 
 use super::has_caught_up;
 use crate::web::{Bench, budget, in_memory, rule};
@@ -68,6 +72,19 @@ async fn a_key_with_no_known_quota_gets_the_rules_own_and_its_month_is_left_alon
     has_caught_up(&bench.limiter).await;
     // A charge under the rule's calendar month would erase a month that runs from the 15th.
     assert_eq!((used(&bench, "acme").await, stored()), (10, before));
+}
+
+#[tokio::test]
+async fn slots_under_a_guessed_quota_are_not_reported_to_redis() {
+    let bench = Bench::new();
+    let rule = Rule::from(Limit::new("calls", Quota::concurrent(1)))
+        .key(KeyBy::global())
+        .quota_async_fn(|_| async { Err::<Option<Quota>, _>("the database is away") });
+    // The response holds the slot until its body has been read.
+    let response = bench.app(rule).oneshot(request("/", &[])).await.unwrap();
+    assert_eq!(response.status(), 200);
+    bench.limiter.flush().await;
+    assert_eq!(bench.redis.get::<Vec<String>>("KEYS *calls*"), [""; 0]);
 }
 
 #[tokio::test]

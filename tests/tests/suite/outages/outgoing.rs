@@ -65,3 +65,12 @@ async fn what_is_left_of_a_month_is_divided_and_rounded_down() {
     let (limit, clock) = (Limit::new("partner", Quota::per_month(103)), clock());
     assert_eq!(sent(&workers(&limit, &clock).await, &limit, 1, &clock, 1), 100);
 }
+
+#[tokio::test]
+async fn a_call_from_an_outage_is_settled_against_the_workers_own_part() {
+    let (limit, clock) = (Limit::new("partner", Quota::per_second(10)), clock());
+    let workers = workers(&limit, &clock).await;
+    let allowed = workers[0].until_ready(&limit, &Key::global()).await.unwrap();
+    let usages = allowed.reservation("partner").settle_and_wait(1).await.unwrap();
+    assert_eq!(usages[0].remaining(), 0);
+}

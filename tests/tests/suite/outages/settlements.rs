@@ -1,7 +1,7 @@
 //! What is owed to Redis, through a shutdown and an outage.
 
 use metrics_exporter_prometheus::PrometheusBuilder;
-use tower_weir::{Key, Limit, Limiter, ManualClock, Quota, Reservation};
+use tower_weir::{Key, Limit, Limiter, ManualClock, Quota};
 use weir_tests::{Fault, Logs, Redis, Relay, ms, patient, until};
 
 use super::{hasty, is_exact};
@@ -102,4 +102,17 @@ async fn a_settlement_is_given_up_when_its_window_has_ended() {
     redis.restart();
     is_exact(&hasty(redis.url())).await;
     assert_eq!(remaining(&redis.limiter_at(&clock), &tokens()).await, 1000);
+}
+
+#[tokio::test]
+async fn a_settlement_under_a_fixed_window_is_given_up_at_the_edge_of_that_window() {
+    let (mut redis, clock, logs) = (Redis::start(), ManualClock::new(ms(DAY + 50_000)), Logs::capture());
+    let limiter = patient().clock(clock.clone()).redis(redis.url()).unwrap();
+    let limit = Limit::new("tokens", "1000/min fixed-window".parse().unwrap());
+    let reservation = limiter.reserve(&limit, &key(), 400).await.unwrap();
+    redis.process.kill();
+    start_outage(&limiter).await;
+    reservation.settle(900);
+    clock.advance(ms(10_000));
+    until("it is given up", async || logs.count("its window ended first") == 1).await;
 }

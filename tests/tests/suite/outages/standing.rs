@@ -142,16 +142,18 @@ async fn usage_from_a_window_that_has_ended_does_not_land_in_the_next() {
 
 #[tokio::test]
 async fn redis_refuses_late_usage_by_its_own_clock() {
-    let pair = Pair::start();
-    let ahead = clock();
-    pair.cut().await;
-    charge(&pair.limiter, &month(), 10).await.unwrap();
-    // A counter's time never goes back, so after this write Redis is in the next month.
-    ahead.advance(ms(31 * DAY));
-    let other = pair.redis.limiter_at(&ahead);
-    charge(&other, &month(), 1).await.unwrap();
-    pair.mend().await;
-    assert_eq!(remaining(&other, &month()).await, 9);
+    for limit in [month(), Limit::new("hourly", quota(Algorithm::FixedWindow, 10, 3_600_000))] {
+        let pair = Pair::start();
+        let ahead = clock();
+        pair.cut().await;
+        charge(&pair.limiter, &limit, 10).await.unwrap();
+        // A counter's time never goes back, so after this write Redis is in the next window.
+        ahead.advance(ms(31 * DAY));
+        let other = pair.redis.limiter_at(&ahead);
+        charge(&other, &limit, 1).await.unwrap();
+        pair.mend().await;
+        assert_eq!(remaining(&other, &limit).await, 9);
+    }
 }
 
 #[tokio::test]
@@ -161,7 +163,9 @@ async fn a_denial_holds_until_its_retry_time_and_other_usage_is_let_go() {
     charge(&pair.limiter, &limit, 5).await.unwrap_err();
     pair.clock.advance(ms(59_000));
     pair.cut().await;
-    assert_eq!(charge(&pair.limiter, &limit, 5).await.unwrap_err().retry_after(), Some(ms(1000)));
+    let denied = charge(&pair.limiter, &limit, 5).await.unwrap_err();
+    assert_eq!(denied.retry_after(), Some(ms(1000)));
+    assert_eq!(denied.violated().next().unwrap().remaining(), 2);
     charge(&pair.limiter, &limit, 2).await.expect("a smaller cost fits");
     charge(&pair.limiter, &limit.with_quota(Quota::per_minute(50)), 5).await.expect("so does a larger plan");
     pair.clock.advance(ms(1000));
@@ -178,6 +182,69 @@ async fn usage_that_was_heard_under_a_block_outlasts_it() {
     pair.cut().await;
     pair.clock.advance(HOUR);
     assert_eq!(burst(&pair.limiter, &month(), &key(), 10).await, 2);
+}
+
+#[tokio::test]
+async fn many_blocks_all_hold_through_an_outage() {
+    // So many entries make the table of blocks sweep out those that have ended.
+    let (pair, keys) = (Pair::start(), Vec::from_iter((0..5000).map(Key::id)));
+    for key in &keys {
+        pair.limiter.block(&login(), key, HOUR).await.unwrap();
+    }
+    pair.cut().await;
+    for key in &keys {
+        assert!(pair.limiter.check(&login(), key).await.is_err(), "{key} is no longer blocked");
+    }
+}
+
+#[tokio::test]
+async fn a_flush_waits_for_the_usage_from_an_outage() {
+    let pair = Pair::start();
+    pair.cut().await;
+    charge(&pair.limiter, &month(), 7).await.unwrap();
+    pair.relay.set(Fault::None);
+    pair.limiter.flush().await;
+    assert_eq!(pair.limiter.health().owed(), 0);
+    assert_eq!(remaining(&pair.other, &month()).await, 3);
+}
+
+#[tokio::test]
+async fn a_flush_gives_up_while_redis_stays_away() {
+    let mut redis = Redis::start();
+    let limiter = super::hasty(redis.url());
+    redis.process.kill();
+    knows_of_outage(&limiter).await;
+    charge(&limiter, &month(), 7).await.unwrap();
+    tokio::time::timeout(weir_tests::PATIENCE, limiter.flush()).await.expect("the flush ends");
+    assert_eq!(limiter.health().owed(), 1);
+}
+
+#[tokio::test]
+async fn a_refund_whose_reply_is_lost_does_not_count_as_usage() {
+    let pair = Pair::start();
+    let reservation = pair.limiter.reserve(&month(), &key(), 7).await.unwrap();
+    pair.relay.set(Fault::Cut);
+    reservation.settle_and_wait(2).await.unwrap_err();
+    pair.cut().await;
+    charge(&pair.limiter, &month(), 3).await.expect("3 were left even before the refund");
+}
+
+#[tokio::test]
+async fn each_of_many_extensions_is_refunded_where_it_was_paid() {
+    let (pair, limit) = (Pair::start(), Limit::new("api", Quota::per_minute(1000)));
+    charge(&pair.other, &limit, 100).await.unwrap();
+    let reservation = pair.limiter.reserve(&limit, &key(), 1).await.unwrap();
+    // From the 32nd on, extensions that were paid in one place are kept as one.
+    for _ in 0..40 {
+        reservation.extend(1).await.unwrap();
+    }
+    pair.cut().await;
+    reservation.extend(10).await.unwrap();
+    pair.mend().await;
+
+    reservation.refund();
+    pair.limiter.flush().await;
+    assert_eq!(remaining(&pair.other, &limit).await, 900);
 }
 
 #[tokio::test]

@@ -13,7 +13,7 @@ use http::{Request, Response};
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use tokio::net::TcpListener;
 use tower::{Layer, Service, ServiceBuilder, ServiceExt, service_fn};
-use tower_weir::{Allowed, KeyBy, Limiter, PeerAddr, Quota, RateLimitLayer, Rule};
+use tower_weir::{Allowed, Key, KeyBy, Limit, Limiter, PeerAddr, Quota, RateLimitLayer, Rule, ThrottleLayer};
 use weir_tests::{
     Logs, PATIENCE, ms,
     web::{Reply, Site, admitted, call, request, serve},
@@ -89,6 +89,20 @@ async fn the_inner_error_and_any_body_type_pass_through() {
     let service = layer.layer(service_fn(async |_: Request<Odd>| Err::<Response<Odd>, _>("broken")));
     assert_eq!(service.clone().oneshot(Request::new(Odd)).await.err(), Some("broken"));
     assert_eq!(service.oneshot(Request::new(Odd)).await.unwrap().status(), 429);
+}
+
+#[test]
+fn both_services_give_access_to_the_one_that_they_wrap() {
+    let mut limited = RateLimitLayer::new(Limiter::in_memory(), rule("api", 1)).layer(1);
+    *limited.get_mut() += 1;
+    assert_eq!(*limited.get_ref(), 2);
+    assert_eq!(limited.into_inner(), 2);
+
+    let limit = Limit::new("partner", Quota::per_minute(1));
+    let mut throttled = ThrottleLayer::new(Limiter::in_memory(), limit, Key::global()).layer(1);
+    *throttled.get_mut() += 1;
+    assert_eq!(*throttled.get_ref(), 2);
+    assert_eq!(throttled.into_inner(), 2);
 }
 
 #[tokio::test]
