@@ -1,4 +1,4 @@
--- A bill's spells, in the order of their first units. `history.rs` has the rules. They stay one string, so that the
+-- A bill's spells, in the order of their first units. `billing.rs` has the rules. They stay one string, so that the
 -- usual change reads only the last of them.
 local function history()
   local MINUTE, HOUR, DAY = 60000, 3600000, 86400000

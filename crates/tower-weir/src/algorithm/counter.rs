@@ -1,10 +1,9 @@
 //! What all algorithms share: blocks, waits, and a clock that may step back.
 
 use super::{
-    balance::Moment,
+    billing::{Balance, History, Moment},
     bucket::Bucket,
     fixed_window::FixedWindow,
-    history::History,
     log::Log,
     meter::{Meter, Taken},
     reading::Reading,
@@ -229,5 +228,25 @@ impl Counter {
             State::Bucket(meter) => meter,
             State::Slots(meter) => meter,
         }
+    }
+}
+
+impl Reading {
+    /// The same reading once the admission of `cost` that it shows has been undone.
+    pub(crate) fn given_back(self, quota: &Quota, cost: u64) -> Self {
+        let undone = Self { taken: 0, credits_taken: 0, ..self };
+        if quota.follows_a_bill() {
+            let used = self.used.saturating_sub(cost.saturating_sub(self.credits_taken));
+            let balance =
+                Balance { used, credits_spent: self.credits_spent.saturating_sub(self.credits_taken) };
+            return Self {
+                remaining: balance.remaining(quota),
+                used,
+                credits_spent: balance.credits_spent,
+                ..undone
+            };
+        }
+        let returned = if quota.algorithm() == Algorithm::LeakyBucket { 0 } else { cost };
+        Self { remaining: self.remaining + returned, used: self.used.saturating_sub(returned), ..undone }
     }
 }

@@ -5,12 +5,11 @@
 //! alone. A `counter` adds what they all share. A new algorithm needs a meter here and in Lua, a case in
 //! [`Algorithm`](crate::Algorithm) and in the counter, and a number in `store/redis/driver/script.rs` and `driver.lua`.
 
-mod balance;
+mod billing;
 mod bucket;
 mod counter;
 mod fair;
 mod fixed_window;
-mod history;
 mod log;
 mod meter;
 mod reading;
@@ -18,9 +17,8 @@ mod sliding_counter;
 mod slots;
 
 pub(crate) use self::{
-    balance::{Balance, Moment},
+    billing::{Balance, History, Moment},
     counter::Counter,
     fair::{Holding, Portion},
-    history::History,
     reading::Reading,
 };

@@ -1,7 +1,6 @@
 use std::time::Duration;
 
-use super::{balance::Balance, meter::LATEST};
-use crate::model::{Algorithm, Quota};
+use super::meter::LATEST;
 
 /// A counter as one request saw it, after the decision. Times are milliseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,24 +46,6 @@ impl Reading {
     /// The same reading with so much used of `burst`.
     pub(crate) fn with_used(self, used: u64, burst: u64) -> Self {
         Self { used, remaining: if self.blocked > 0 { 0 } else { burst.saturating_sub(used) }, ..self }
-    }
-
-    /// The same reading once the admission of `cost` that it shows has been undone.
-    pub(crate) fn given_back(self, quota: &Quota, cost: u64) -> Self {
-        let undone = Self { taken: 0, credits_taken: 0, ..self };
-        if quota.follows_a_bill() {
-            let used = self.used.saturating_sub(cost.saturating_sub(self.credits_taken));
-            let balance =
-                Balance { used, credits_spent: self.credits_spent.saturating_sub(self.credits_taken) };
-            return Self {
-                remaining: balance.remaining(quota),
-                used,
-                credits_spent: balance.credits_spent,
-                ..undone
-            };
-        }
-        let returned = if quota.algorithm() == Algorithm::LeakyBucket { 0 } else { cost };
-        Self { remaining: self.remaining + returned, used: self.used.saturating_sub(returned), ..undone }
     }
 
     /// The same reading `age` later, if nothing has changed.

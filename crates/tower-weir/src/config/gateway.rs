@@ -2,10 +2,7 @@
 
 use std::fmt::Display;
 
-use super::{
-    document::{GATEWAY_KEYS, Table, unknown_key},
-    expand,
-};
+use super::document::{self, GATEWAY_KEYS, Table, unknown_key};
 use crate::model::{ConfigError, quote};
 
 #[derive(Clone)]
@@ -44,7 +41,7 @@ impl GatewayKeys {
         parse: impl FnOnce(&str) -> Result<T, E>,
     ) -> Result<Option<T>, ConfigError> {
         let Some(setting) = self.settings.iter().find(|setting| setting.key == key) else { return Ok(None) };
-        let parsed = expand::parse(&setting.unexpanded, |value| {
+        let parsed = document::parse_expanded(&setting.unexpanded, |value| {
             // The message is not ours, and may quote the value with or without the spaces around it.
             let explain = |error: E| error.to_string().replace(&quote(value), &quote(value.trim()));
             parse(value).map_err(|error| ConfigError::quoting(value.trim(), |_| explain(error)))

@@ -1,19 +1,17 @@
 //! One `[[limit]]`.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, ops::RangeInclusive};
 
-use super::{
-    document::{Field, Table, header_name},
-    expand::expand,
-    route, statuses,
-};
+use http::{Method, StatusCode};
+
+use super::document::{self, Field, Table, header_name};
 use crate::{
     extract::{ClientIp, KeyBy},
     model::{
-        Algorithm, ConfigError, Key, Limit, Quota, Rate, Scope, Shape, quota, quote, tenant::NEEDS_A_POOL,
+        Algorithm, ConfigError, Key, Limit, Quota, Rate, Scope, Shape, charge::NEEDS_A_POOL, quota, quote,
         words,
     },
-    rules::{Route, Rule},
+    rules::{Condition, Glob, Pattern, Route, Rule},
 };
 
 pub(super) const KEYS: [&str; 25] = [
@@ -83,10 +81,10 @@ pub(super) fn read(table: &Table<'_>, client_ip: &ClientIp) -> Result<(Route, Ru
     if let Some(time) = table.read("max_wait", |field| field.with(quota::duration))? {
         rule = rule.max_wait(time);
     }
-    if let Some(statuses) = table.read("count_statuses", statuses::read)? {
+    if let Some(statuses) = table.read("count_statuses", read_statuses)? {
         rule = rule.count_statuses(statuses);
     }
-    let route = route::read(table)?;
+    let route = read_route(table)?;
     let tenant = table.read("fair_by", key)?;
     if let Some(field) = table.get("weights") {
         let by_tenant = rule.clone().key(
@@ -217,7 +215,7 @@ fn by_key<'a>(
 ) -> Result<Vec<(Key, Field<'a>)>, ConfigError> {
     let (mut found, mut seen, paths) = (Vec::new(), HashSet::new(), route.path_set());
     for (written, entry) in field.entries()? {
-        let text = entry.check(expand(written))?;
+        let text = entry.check(document::expand(written))?;
         let values: Vec<&str> =
             if rule.has_tuple_key() { text.split(',').map(str::trim).collect() } else { vec![text.trim()] };
         if values.contains(&"") {
@@ -243,4 +241,91 @@ fn by_key<'a>(
         }
     }
     Ok(found)
+}
+
+fn read_route(table: &Table<'_>) -> Result<Route, ConfigError> {
+    let trimmed = |field: Field<'_>| field.with(|text| Ok(text.trim().to_owned()));
+    let pattern =
+        |field: Field<'_>| field.with(|text| Pattern::parse(text.trim()).map(|_| text.trim().to_owned()));
+    let mut route = table.read("paths", |field| field.list(pattern))?.map_or_else(Route::any, Route::paths);
+    if let Some(methods) = table.read("methods", |field| field.list(|item| item.with(method)))? {
+        route = route.methods(methods);
+    }
+    if let Some(field) = table.get("hosts") {
+        route = field.check(route.hosts(field.list(Field::text)?).checked())?;
+    }
+    if let Some(field) = table.get("when") {
+        route = conditions(route, field)?;
+    }
+    if let Some(names) = table.read("replaces", |field| field.list(trimmed))? {
+        route = route.replaces(names);
+    }
+    Ok(route)
+}
+
+/// Any method will do, except what is one slip away from a common one.
+fn method(text: &str) -> Result<Method, ConfigError> {
+    const COMMON: [&str; 9] =
+        ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE"];
+    let name = text.trim().to_ascii_uppercase();
+    let slip = |common: &&str| name.len() < 16 && strsim::damerau_levenshtein(&name, common) == 1;
+    let is_word = name.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-')
+        && !["ANY", "ALL", "READ", "WRITE"].contains(&&*name);
+    match name.parse() {
+        Ok(method) if is_word && !COMMON.iter().any(slip) => Ok(method),
+        _ => Err(words::unknown("method", text, COMMON.into_iter())),
+    }
+}
+
+fn conditions(mut route: Route, field: Field<'_>) -> Result<Route, ConfigError> {
+    let table = field.table(&["headers", "query", "ips"])?;
+    let glob = |name: &str, value: Field<'_>, clean: fn(&str) -> &str| -> Result<Glob, ConfigError> {
+        Ok(value.with(|text| Glob::new(name, clean(text)))?.written(value.raw_text()?))
+    };
+    for (name, value) in table.read("headers", Field::entries)?.unwrap_or_default() {
+        let name = value.check(document::parse_expanded(name, header_name))?;
+        let glob = glob(name.as_str(), value, str::trim)?;
+        route = route.when(Ok(Condition::Header(name, glob)));
+    }
+    for (name, value) in table.read("query", Field::entries)?.unwrap_or_default() {
+        let name = value.check(document::expand(name))?;
+        let glob = glob(&name, value, |text| text)?;
+        route = route.when(Ok(Condition::Query(name, glob)));
+    }
+    if let Some(networks) = table.read("ips", Field::networks)? {
+        route = route.when(Ok(Condition::Clients(networks)));
+    }
+    field.check(route.checked())
+}
+
+fn read_statuses(field: Field<'_>) -> Result<Vec<StatusCode>, ConfigError> {
+    let items = field.list(item)?;
+    let listed = |code: &u16, wanted: bool| {
+        items.iter().any(|(is_exception, codes)| *is_exception == wanted && codes.contains(code))
+    };
+    // Exceptions alone are exceptions from all.
+    let has_only_exceptions = !items.is_empty() && items.iter().all(|(is_exception, _)| *is_exception);
+    let codes =
+        (100..1000).filter(|code| (has_only_exceptions || listed(code, false)) && !listed(code, true));
+    let statuses = Vec::from_iter(codes.filter_map(|code| StatusCode::from_u16(code).ok()));
+    if statuses.is_empty() {
+        return Err(field.error("the list is empty or leaves no status, so nothing would count; leave it out to count every status"));
+    }
+    Ok(statuses)
+}
+
+/// Whether the item is an exception, and its codes.
+fn item(field: Field<'_>) -> Result<(bool, RangeInclusive<u16>), ConfigError> {
+    let text = match field.raw_text() {
+        Ok(_) => field.text()?.trim().to_ascii_lowercase(),
+        Err(_) => field.number::<u16>().unwrap_or(0).to_string(),
+    };
+    let code = text.strip_prefix('!').unwrap_or(&text).trim();
+    let codes = match code.strip_suffix("xx") {
+        Some(class) => class.parse::<u8>().map(|class| u16::from(class) * 100..=u16::from(class) * 100 + 99),
+        None => code.parse().map(|code| code..=code),
+    };
+    let codes = codes.ok().filter(|codes| (100..600).contains(codes.start()));
+    let fix = r#"write statuses from 100 to 599, such as 401, a class such as "2xx", or an exception such as "!304""#;
+    Ok((text.starts_with('!'), codes.ok_or_else(|| field.error(fix))?))
 }

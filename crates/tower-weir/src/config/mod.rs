@@ -19,14 +19,11 @@
 //! `docs/file.md` in the repository lists every key.
 
 mod document;
-mod expand;
 mod file;
 mod gateway;
 mod limit;
-mod route;
 pub(crate) mod rules;
 mod size;
-mod statuses;
 mod store;
 
 pub use self::file::Config;

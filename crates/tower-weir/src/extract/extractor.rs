@@ -7,9 +7,9 @@ use futures_util::future::BoxFuture;
 use http::{Response, request::Parts};
 
 use super::{
-    collect::collect,
     found::{Found, Refusal},
     key_by::{Extract, KeyBy},
+    lookup::collect,
 };
 use crate::model::Key;
 

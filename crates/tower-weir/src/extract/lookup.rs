@@ -2,8 +2,11 @@
 
 use std::{future::poll_fn, sync::Arc, task::Poll, time::Duration};
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::request::Parts;
+use http_body::Body;
+use http_body_util::BodyExt;
 use tokio::runtime::Handle;
 
 use crate::{
@@ -60,4 +63,15 @@ impl<T: Send + 'static> Lookup<T> {
 
 fn failed(error: &BoxError) -> StoreError {
     StoreError::new(StoreErrorKind::Lookup, format!("a lookup failed: {error}"))
+}
+
+/// Reads a body whole, because the layer's response can carry only the inner service's body, or bytes.
+pub(crate) async fn collect(body: impl Body<Error: Into<BoxError>>) -> Bytes {
+    match body.collect().await {
+        Ok(collected) => collected.to_bytes(),
+        Err(error) => {
+            tracing::warn!(error = %error.into(), "the body of a rejection failed, so it is sent without one");
+            Bytes::new()
+        }
+    }
 }

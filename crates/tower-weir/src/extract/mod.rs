@@ -5,7 +5,6 @@
 
 mod authorization;
 mod client_ip;
-mod collect;
 #[cfg(feature = "axum")]
 mod extractor;
 mod find;
@@ -31,12 +30,11 @@ pub use self::{
     peer::PeerAddr,
 };
 pub(crate) use self::{
-    collect::collect,
     forwarded::KNOWN_HEADERS,
     found::{Found, Refusal},
     host::{hosts, plain_host},
     incoming::Incoming,
-    lookup::{Lookup, LookupResult},
+    lookup::{Lookup, LookupResult, collect},
     networks::Networks,
     peer::NO_PEER,
     route::{MatchedPattern, Nesting},

@@ -1,14 +1,18 @@
+//! Gives back the charges of limits that do not count the response's status.
+
 use std::{
+    fmt,
     pin::Pin,
     task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
+use http::StatusCode;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::{grpc, refunds::Refunds};
-use crate::limiter::Allowed;
+use super::grpc;
+use crate::{limiter::Allowed, rules::Counting};
 
 pin_project! {
     /// The body of a [`RateLimit`](crate::RateLimit) response: the inner service's, untouched, or that
@@ -92,5 +96,24 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
 
     fn size_hint(&self) -> SizeHint {
         self.inner.as_ref().map_or(SizeHint::with_exact(self.own.len() as u64), B::size_hint)
+    }
+}
+
+pub(super) struct Refunds {
+    pub(super) allowed: Allowed,
+    pub(super) counting: Vec<Counting>,
+}
+
+impl Refunds {
+    pub(super) fn apply(&self, status: StatusCode) {
+        for counting in self.counting.iter().filter(|counting| !counting.counts(status)) {
+            self.allowed.settle(Some(counting.limit.name()), 0);
+        }
+    }
+}
+
+impl fmt::Debug for Refunds {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Refunds").finish_non_exhaustive()
     }
 }

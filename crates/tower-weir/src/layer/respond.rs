@@ -2,29 +2,31 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::future::MaybeDone;
 use http::{
-    Response,
-    header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER},
+    HeaderMap, HeaderValue, Response,
+    header::{
+        ACCESS_CONTROL_ALLOW_CREDENTIALS, ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS,
+        CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, ORIGIN, RETRY_AFTER, VARY,
+    },
     request::Parts,
     response,
 };
 
 use super::{
     admit::Pass,
-    body::ResponseBody,
+    body::{Refunds, ResponseBody},
     grpc::{self, Protocol},
     headers::{self, Report},
     hooks::{Hooks, OwnBody},
-    presented::Presented,
-    refunds::Refunds,
     rejection::Rejection,
     reported::Reported,
 };
 use crate::{
     limiter::Denied,
     model::Clock,
-    rules::{HeaderStyle, Styles},
+    rules::{HeaderStyle, Presentation, Styles},
 };
 
 pub(super) struct Responder {
@@ -150,5 +152,52 @@ impl Responder {
             styles.draft = None;
         }
         headers::write(&Report { usages, denied, clock: &self.clock }, response.headers_mut(), styles);
+    }
+}
+
+/// The rules' presentation, for one request.
+pub(super) struct Presented {
+    presentation: Arc<Presentation>,
+    /// The entry of the list that the request's origin matches.
+    origin: Option<HeaderValue>,
+}
+
+impl Presented {
+    pub(super) fn new(presentation: &Arc<Presentation>, request: &Parts) -> Box<Self> {
+        let listed = |wanted: &[u8]| presentation.origins.iter().find(|origin| origin.as_bytes() == wanted);
+        let origin =
+            request.headers.get(ORIGIN).and_then(|origin| listed(origin.as_bytes()).or(listed(b"*")));
+        Box::new(Self { origin: origin.cloned(), presentation: presentation.clone() })
+    }
+
+    pub(super) fn denial(&self, denied: &Denied) -> Option<Response<Bytes>> {
+        let (content_type, text) =
+            self.presentation.body.as_ref().filter(|_| denied.store_error().is_none())?;
+        let seconds = denied.retry_after()?.as_millis().div_ceil(1000).max(1);
+        let mut response = Response::new(text.replace("{retry_after}", &seconds.to_string()).into());
+        *response.status_mut() = denied.status();
+        response.headers_mut().insert(CONTENT_TYPE, content_type.clone());
+        Some(response)
+    }
+
+    /// Lets the page read a response that the layer has made itself.
+    pub(super) fn allow(&self, headers: &mut HeaderMap) {
+        if !self.presentation.origins.is_empty() {
+            headers.append(VARY, HeaderValue::from_static("origin"));
+        }
+        let Some(origin) = &self.origin else { return };
+        headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
+        if origin != "*" {
+            headers.insert(ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
+        }
+    }
+
+    /// Lets the page read the quota headers, if it may read the response at all.
+    pub(super) fn expose(&self, headers: &mut HeaderMap) {
+        const NAMES: &str = "retry-after, ratelimit, ratelimit-limit, ratelimit-remaining, ratelimit-reset, ratelimit-policy, \
+                             x-ratelimit-limit, x-ratelimit-remaining, x-ratelimit-reset";
+        if self.origin.is_some() {
+            headers.append(ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(NAMES));
+        }
     }
 }

@@ -10,11 +10,9 @@ use tower_service::Service;
 use super::{
     admit::{Progress, admit, look_up_and_admit},
     body::ResponseBody,
-    future::{ResponseFuture, State},
+    future::{Inner, ResponseFuture, State},
     grpc::Protocol,
-    inner::Inner,
-    presented::Presented,
-    respond::Responder,
+    respond::{Presented, Responder},
     shared::Shared,
 };
 use crate::rules::Rules;

@@ -14,7 +14,7 @@ use super::{
     overrides::Overrides,
     queues::WaitQueues,
     remote::Remote,
-    settle::{Settling, settlement},
+    settlement::{self, Settling},
     slots::Slots,
 };
 use crate::{

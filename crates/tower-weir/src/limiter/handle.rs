@@ -10,7 +10,7 @@ use super::{
     names::Names,
     outbox::{self, Priority},
     outcome::{Allowed, Denied, Permit, Related, Reservation, Shadow, Usage},
-    settle::settlement::GRACE,
+    settlement::GRACE,
 };
 use crate::{
     algorithm::Reading,

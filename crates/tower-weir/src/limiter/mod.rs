@@ -1,7 +1,7 @@
 //! Decisions, without HTTP.
 //!
 //! The `handle` starts an `attempt`, which `decide` turns into an `outcome`, at once or after a `wait`. They work on the
-//! `engine`, which holds the stores and a part for each feature: `slots`, `lease`, `overrides`, `settle` and `outage`.
+//! `engine`, which holds the stores and a part for each feature: `slots`, `lease`, `overrides`, `settlement` and `outage`.
 
 mod account;
 mod attempt;
@@ -21,7 +21,7 @@ mod overrides;
 mod queues;
 mod recent;
 mod remote;
-mod settle;
+mod settlement;
 mod slots;
 mod wait;
 

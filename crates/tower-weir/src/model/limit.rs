@@ -1,13 +1,11 @@
 //! A named quota, and what happens around it.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 
 use super::{
     error::{ConfigError, quote},
     identity::Series,
     key::Key,
-    key_quotas::KeyQuotas,
-    name::Name,
     policy::FailurePolicy,
     quota::{self, Algorithm, Bounds, MAX_UNITS, Quota},
 };
@@ -372,4 +370,33 @@ impl fmt::Debug for Limit {
 
 fn no_lease(other: &str, reason: &str) -> ConfigError {
     ConfigError::new(format!("a lease cannot go with {other}, because {reason}; remove one of the two"))
+}
+
+/// The quotas that a rule gives keys in place of its own. They travel with the rule's limit, so that a call that is
+/// given that limit and a key finds the counter that the key's requests draw on.
+#[derive(Clone, Default)]
+pub(crate) struct KeyQuotas {
+    pub(crate) fixed: Arc<HashMap<Key, Quota>>,
+    /// The quota of any other key comes from its request.
+    pub(crate) is_per_request: bool,
+    /// The tenants that have a weight of their own.
+    pub(crate) weights: Arc<HashMap<Key, u32>>,
+}
+
+/// It is shared with every limit that is derived from one, such as those of its plans.
+pub(crate) struct Name {
+    pub(crate) text: String,
+    /// The series of `weir_decisions_total` that have this name, which are costly to make for each request.
+    #[cfg(feature = "metrics")]
+    pub(crate) metric_keys: [std::sync::OnceLock<Box<metrics::Key>>; 16],
+}
+
+impl Name {
+    pub(super) fn new(text: &str) -> Self {
+        Self {
+            text: text.to_owned(),
+            #[cfg(feature = "metrics")]
+            metric_keys: Default::default(),
+        }
+    }
 }

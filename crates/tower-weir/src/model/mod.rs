@@ -6,14 +6,11 @@ mod diagnostic;
 mod error;
 pub(crate) mod identity;
 mod key;
-mod key_quotas;
 mod limit;
-mod name;
 mod policy;
 pub(crate) mod quota;
 pub(crate) mod random;
 mod share;
-pub(crate) mod tenant;
 pub(crate) mod words;
 
 #[cfg(feature = "toml")]

@@ -10,14 +10,12 @@ use smallvec::SmallVec;
 use super::{
     condition::Condition,
     explain, method,
-    modes::{MissingKey, Mode},
-    presentation::Presentation,
+    modes::{Counting, MissingKey, Mode},
     resolve::{self, KeyError},
     review,
     select::{self, Selected, Selection},
     set::{Occasion, Routed, RuleSet},
-    statuses::Counting,
-    style::Styles,
+    style::{Presentation, Styles},
 };
 use crate::{
     extract::{ClientIp, PeerAddr},

@@ -8,11 +8,11 @@ use super::{
     key_watch::KeyWatch,
     modes::Mode,
     path::{Paths, Pattern},
-    presentation, resolve,
+    resolve,
     route::Route,
     rule::Rule,
     set::{Routed, RuleSet},
-    style::{HeaderStyle, Styles},
+    style::{self, HeaderStyle, Styles},
 };
 use crate::{
     extract::{ClientIp, Networks},
@@ -130,7 +130,7 @@ impl RulesBuilder {
             for text in origins {
                 Arc::make_mut(set.presentation.get_or_insert_default())
                     .origins
-                    .push(presentation::origin(text.as_ref())?);
+                    .push(style::origin(text.as_ref())?);
             }
             Ok(())
         })

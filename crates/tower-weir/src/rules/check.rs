@@ -7,7 +7,7 @@ use super::{
     rule::Rule,
     set::{Routed, RuleSet},
 };
-use crate::model::{ConfigError, Key, quote};
+use crate::model::{ConfigError, Key, charge::check_weight, quote};
 
 /// A mistake in one rule.
 #[cfg_attr(not(feature = "toml"), allow(dead_code))]
@@ -41,7 +41,7 @@ fn check_rule(set: &RuleSet, routed: &Routed) -> Result<(), Problem> {
     for (key, setting) in rule.keys().zip(["key", "fair_by"]) {
         key.check().map_err(|error| (setting, error.to_string()))?;
     }
-    rule.check_fair()?;
+    check_fair(rule)?;
     if let Some(name) =
         rule.keys().flat_map(|key| key.path_parameters()).next().filter(|_| route.paths.is_none())
     {
@@ -61,6 +61,34 @@ fn check_rule(set: &RuleSet, routed: &Routed) -> Result<(), Problem> {
         }
         None => Ok(()),
     }
+}
+
+fn check_fair(rule: &Rule) -> Result<(), Problem> {
+    let mut weights = rule.limit.key_quotas().into_iter().flat_map(|quotas| quotas.weights.iter());
+    let Some(tenant) = &rule.fair.tenant else {
+        return match weights.next().is_some() || rule.fair.weight_fn.is_some() {
+            true => {
+                Err(("weights", "weights are for a fair limit; add `fair_by`, or remove them".to_owned()))
+            }
+            false => Ok(()),
+        };
+    };
+    let by = tenant.to_string();
+    if by == "global" || by == rule.key.to_string() && !tenant.is_custom() {
+        let fix = r#"let `key` name the pool, such as "global", and `fair_by` who shares it"#;
+        return Err(("fair_by", format!("each pool would have only one tenant; {fix}")));
+    }
+    rule.quotas()
+        .try_for_each(|quota| rule.limit.check_pool(quota))
+        .map_err(|error| ("fair_by", error.to_string()))?;
+    let by_tenant = rule.clone().key(tenant.clone());
+    weights.try_for_each(|(key, weight)| {
+            check_weight(*weight).map_err(|error| ("weights", error.to_string()))?;
+            if !tenant.is_custom() && !by_tenant.can_give(key) {
+                return Err(("weights", format!("a weight is for a key of a kind that {by} never gives; the method of `KeyBy` says which it does")));
+            }
+            Ok(())
+        })
 }
 
 fn check_quotas(rule: &Rule) -> Result<(), Problem> {

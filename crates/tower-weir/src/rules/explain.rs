@@ -8,8 +8,8 @@ use super::{
     modes::{MissingKey, Mode},
     review::not_a_prefix,
     rule::Rule,
+    select::{Omission, walk},
     set::{Match, Occasion, Routed, RuleSet},
-    walk::{Omission, walk},
 };
 use crate::{
     extract::{Found, Incoming, KeyBy, MatchedPattern},

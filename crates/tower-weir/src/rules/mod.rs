@@ -10,33 +10,27 @@ mod condition;
 mod coverage;
 mod exempt;
 mod explain;
-mod fair;
-mod glob;
 mod key_watch;
 mod method;
 mod modes;
 mod path;
-mod presentation;
 mod resolve;
 mod review;
 mod route;
 mod rule;
 mod select;
 mod set;
-mod statuses;
 mod style;
 #[cfg(feature = "toml")]
 mod typed;
-mod walk;
 
 pub(crate) use self::{
     api::Outline,
-    presentation::Presentation,
+    modes::Counting,
     resolve::KeyError,
     select::{Selected, Selection},
     set::Occasion,
-    statuses::Counting,
-    style::Styles,
+    style::{Presentation, Styles},
 };
 pub use self::{
     api::Rules,
@@ -47,4 +41,8 @@ pub use self::{
     style::HeaderStyle,
 };
 #[cfg(feature = "toml")]
-pub(crate) use self::{check::Mistake, condition::Condition, glob::Glob, path::Pattern};
+pub(crate) use self::{
+    check::Mistake,
+    condition::{Condition, Glob},
+    path::Pattern,
+};

@@ -1,8 +1,10 @@
-//! The settings of a rule that are one word.
+//! The small settings of a rule.
 
-use std::str::FromStr;
+use std::{str::FromStr, sync::Arc};
 
-use crate::model::{ConfigError, Word};
+use http::StatusCode;
+
+use crate::model::{ConfigError, Limit, Word};
 
 /// What a [`Rule`](crate::Rule) does with a request that has no key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -54,5 +56,17 @@ impl FromStr for Mode {
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
         Self::read(text)
+    }
+}
+
+/// A limit, and the statuses that it counts. A request with any other is refunded.
+pub(crate) struct Counting {
+    pub(crate) limit: Limit,
+    pub(super) statuses: Arc<[StatusCode]>,
+}
+
+impl Counting {
+    pub(crate) fn counts(&self, status: StatusCode) -> bool {
+        self.statuses.contains(&status)
     }
 }

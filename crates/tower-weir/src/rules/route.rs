@@ -3,9 +3,8 @@ use std::borrow::Cow;
 use http::{HeaderName, Method};
 
 use super::{
-    condition::{Condition, host_pattern},
+    condition::{Condition, Glob, NO_NEGATION, host_pattern},
     coverage::Coverage,
-    glob::{Glob, NO_NEGATION},
 };
 use crate::{
     extract::{Networks, named},

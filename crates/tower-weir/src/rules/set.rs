@@ -11,10 +11,9 @@ use super::{
     key_watch::KeyWatch,
     modes::Mode,
     path::{Paths, PatternId},
-    presentation::Presentation,
     route::Route,
     rule::Rule,
-    style::Styles,
+    style::{Presentation, Styles},
 };
 use crate::{
     extract::{ClientIp, MatchedPattern},

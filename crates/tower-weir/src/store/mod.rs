@@ -4,6 +4,5 @@ pub(crate) mod memory;
 mod operation;
 pub(crate) mod redis;
 pub(crate) mod table;
-mod tenants;
 
 pub(crate) use self::operation::{Answer, Listener, Operation};

@@ -2,10 +2,7 @@ use std::time::Duration;
 
 use tower_layer::Layer;
 
-use super::{
-    service::{AnyCall, HttpCall, Throttle},
-    tenants::{FairBy, NoTenants},
-};
+use super::service::{AnyCall, FairBy, HttpCall, NoTenants, Throttle};
 use crate::{
     limiter::Limiter,
     model::{Key, Limit},

@@ -4,12 +4,10 @@ mod body;
 mod layer;
 mod retry_after;
 mod service;
-mod tenants;
 
 pub use self::{
     body::ThrottleBody,
     layer::ThrottleLayer,
     retry_after::retry_after,
-    service::{AnyCall, HttpCall, Throttle, ThrottleFuture},
-    tenants::{FairBy, NoTenants, Tenants},
+    service::{AnyCall, FairBy, HttpCall, NoTenants, Tenants, Throttle, ThrottleFuture},
 };

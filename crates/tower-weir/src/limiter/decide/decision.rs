@@ -1,14 +1,13 @@
-//! Decides one request's charges, all or none. The steps that wait for Redis are in `redis_step`.
+//! Decides one request's charges, all or none, and reports the result to the metrics and the log. The steps that wait for
+//! Redis are in `redis_step`.
 
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::{
-    pending::{self, Group, Pending, State, Turn},
     policy,
-    report::{Purpose, report},
-    step::{self, Groups, Step, next_step},
+    step::{self, Group, Groups, Pending, State, Step, Turn, next_step},
 };
 use crate::{
     algorithm::Reading,
@@ -20,7 +19,7 @@ use crate::{
         slots::Slot,
     },
     model::{Algorithm, Charge, Charges, FailurePolicy, LookupState, Quota, Scope},
-    observe::metrics,
+    observe::{Outcome, metrics},
     store::{Answer, Operation},
 };
 
@@ -110,7 +109,7 @@ impl Decision {
             let has_slots = self.pending.iter().any(Pending::takes_slots);
             let need =
                 if group.len() == self.counted().count() && !has_slots { Need::All } else { Need::Any };
-            let Some(readings) = remote.recent.recall(pending::charges(&self.pending, &group), need) else {
+            let Some(readings) = remote.recent.recall(step::charges(&self.pending, &group), need) else {
                 continue;
             };
             for (&index, reading) in group.iter().zip(readings) {
@@ -133,7 +132,7 @@ impl Decision {
                 }
                 Some(Step::ChargeMemory(group)) => {
                     let answer = self.in_memory(Operation::Charge, &group);
-                    pending::record(&mut self.pending, &group, &answer, &Account::Memory);
+                    step::record(&mut self.pending, &group, &answer, &Account::Memory);
                     for &index in &group {
                         let pending = &mut self.pending[index];
                         pending.slot = (answer.admitted && pending.takes_slots())
@@ -148,7 +147,7 @@ impl Decision {
     }
 
     fn in_memory(&self, operation: Operation, group: &Group) -> Answer {
-        self.engine.memory.run(operation, pending::charges(&self.pending, group))
+        self.engine.memory.run(operation, step::charges(&self.pending, group))
     }
 
     pub(super) fn set_turn(&mut self, group: &Group, turn: Turn) {
@@ -208,4 +207,36 @@ fn first_state(engine: &Engine, charge: Charge, purpose: Purpose) -> Pending {
         State::Waiting(Turn::Redis)
     };
     Pending::new(charge, state)
+}
+
+/// Why a request's charges are decided.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Enforce,
+    /// The result is only logged and measured, and no request waits for it.
+    Shadow,
+    /// A waiter asks whether it is its turn, so being over the quota is no denial.
+    Try,
+    /// The same, for a call that goes out.
+    TryOutgoing,
+}
+
+impl Purpose {
+    pub(super) fn is_a_try(self) -> bool {
+        matches!(self, Self::Try | Self::TryOutgoing)
+    }
+}
+
+pub(crate) fn report(charge: &Charge, reading: &Reading, outcome: Outcome, purpose: Purpose) {
+    let (is_shadow, denies) = (purpose == Purpose::Shadow, outcome.denies());
+    metrics::decision(&charge.limit, is_shadow, outcome);
+    let (limit, key, outcome) = (&charge.limit, &charge.key, outcome.label());
+    let tenant = || charge.tenant.as_ref().map(|tenant| tracing::field::display(&tenant.key));
+    if !denies {
+        tracing::trace!(limit = limit.name(), %key, tenant = tenant(), outcome, remaining = reading.remaining, "limit checked");
+    } else if is_shadow {
+        tracing::info!(limit = limit.name(), %key, tenant = tenant(), outcome, "a shadow limit would have denied the request");
+    } else {
+        tracing::debug!(limit = limit.name(), %key, tenant = tenant(), outcome, retry_after = ?reading.retry_after(), "request denied");
+    }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    pending::{Pending, State, Turn},
-    report::Purpose,
+    decision::Purpose,
+    step::{Pending, State, Turn},
 };
 use crate::{
     algorithm::{Counter, Portion, Reading},

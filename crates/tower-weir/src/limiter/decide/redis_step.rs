@@ -1,18 +1,15 @@
 //! The steps of a [`Decision`] that wait for Redis.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::{Either, join_all};
 use smallvec::{SmallVec, smallvec};
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    decision::Decision,
-    pending::{self, Group, Pending, State, Turn},
+    decision::{Decision, Purpose},
     policy,
-    report::Purpose,
-    second_look::SecondLook,
-    step::Groups,
+    step::{self, Group, Groups, Pending, State, Turn},
 };
 use crate::{
     algorithm::Reading,
@@ -162,7 +159,7 @@ impl Decision {
 
     async fn in_redis(&self, remote: &Remote, group: &Group, deadline: Instant) -> Result<Answer, Failure> {
         let caller = if self.purpose == Purpose::Shadow { Caller::Background } else { Caller::Request };
-        remote.charge(pending::charges(&self.pending, group), deadline, caller).await
+        remote.charge(step::charges(&self.pending, group), deadline, caller).await
     }
 
     fn record_redis(&mut self, group: &Group, result: Result<Answer, Failure>) {
@@ -177,7 +174,7 @@ impl Decision {
             (charge.statement, *slot) = (None, slot.take().and_then(|slot| slot.answered(reply)));
         }
         match result {
-            Ok(answer) => pending::record(&mut self.pending, group, &answer, &Account::Redis),
+            Ok(answer) => step::record(&mut self.pending, group, &answer, &Account::Redis),
             Err(Failure::Split) if group.len() > 1 => self.set_turn(group, Turn::RedisAlone),
             Err(failure) => {
                 let error = failure.into_error();
@@ -194,4 +191,49 @@ impl Decision {
 /// A request whose caller has gone before its answer was never served, so it must not be on an invoice.
 fn refund_unserved(decided: Result<Receipt, Denied>) {
     decided.iter().for_each(Receipt::refund_billing_periods);
+}
+
+/// The last answer comes by about then, so that a client that is over its limit is told within 100 ms.
+const BUDGET: Duration = Duration::from_millis(70);
+const LEAST_PAUSE: Duration = Duration::from_millis(3);
+
+pub(super) struct SecondLook {
+    start: Instant,
+    /// When the next or the latest try is made.
+    pub(super) try_at: Instant,
+    pub(super) is_last: bool,
+}
+
+impl SecondLook {
+    pub(super) fn new(now: Instant) -> Self {
+        Self { start: now, try_at: now, is_last: false }
+    }
+
+    /// Plans another try, as the latest has been refused `now`.
+    pub(super) fn plan(&mut self, now: Instant) {
+        let (elapsed, round_trip) = (now - self.start, now.saturating_duration_since(self.try_at));
+        let spare = BUDGET.saturating_sub(elapsed + round_trip);
+        let pause = (2 * elapsed).max(LEAST_PAUSE).min(spare);
+        (self.try_at, self.is_last) = (now + pause, pause + round_trip >= spare);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_try_comes_after_a_distant_release_and_is_answered_within_100_ms() {
+        for round_trip in (0..=45).map(Duration::from_millis) {
+            let start = Instant::now();
+            let (mut look, mut tries) = (SecondLook::new(start), 1);
+            while !look.is_last {
+                look.plan(look.try_at + round_trip);
+                tries += 1;
+            }
+            let last = look.try_at - start;
+            assert!(last >= Duration::from_millis(30), "{round_trip:?}");
+            assert!(last + round_trip < Duration::from_millis(100) && tries <= 5, "{round_trip:?}");
+        }
+    }
 }

@@ -9,7 +9,6 @@ mod backlog;
 mod blocks;
 mod callers;
 mod heard;
-mod horizon;
 mod interner;
 mod late;
 mod loss;

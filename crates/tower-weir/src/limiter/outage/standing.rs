@@ -9,9 +9,8 @@ use parking_lot::Mutex;
 
 use super::{
     backlog::{Backlog, Change},
-    blocks::{Blocks, Source},
+    blocks::{Blocks, Horizon, Source},
     heard::Heard,
-    horizon::Horizon,
 };
 use crate::{
     algorithm::{Counter, History, Reading},

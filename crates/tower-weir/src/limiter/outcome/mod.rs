@@ -2,18 +2,17 @@
 
 mod allowed;
 mod denied;
-mod payment;
-mod permit;
 mod receipt;
 mod reservation;
-mod shadow;
 mod usage;
 
+pub(crate) use self::{
+    allowed::Related,
+    receipt::{Receipt, Shadow},
+};
 pub use self::{
-    allowed::Allowed,
+    allowed::{Allowed, Permit},
     denied::Denied,
-    permit::Permit,
     reservation::Reservation,
     usage::{DecidedBy, Usage},
 };
-pub(crate) use self::{allowed::Related, receipt::Receipt, shadow::Shadow};

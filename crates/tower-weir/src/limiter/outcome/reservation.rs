@@ -2,7 +2,11 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 
-use super::{allowed::Allowed, payment::Payment, receipt::Receipt, usage::Usage};
+use super::{
+    allowed::Allowed,
+    receipt::{Payment, Receipt},
+    usage::Usage,
+};
 use crate::{
     limiter::engine::Engine,
     model::{Charge, Charges, LookupState, StoreError},

@@ -12,8 +12,7 @@ use arc_swap::ArcSwap;
 use tokio::sync::Mutex;
 
 use super::{
-    block::NamedBlock,
-    snapshot::{Entry, Snapshot},
+    snapshot::{Entry, NamedBlock, Snapshot},
     stored::Stored,
 };
 use crate::{

@@ -3,10 +3,12 @@
 //! They are `stored` in Redis. Each instance polls for changes, and decides by a `snapshot` of its own, which costs
 //! a request no call and outlasts an outage.
 
-mod block;
 mod live;
 mod snapshot;
 mod stored;
 
 pub use self::snapshot::Override;
-pub(super) use self::{block::NamedBlock, live::Overrides, snapshot::Entry};
+pub(super) use self::{
+    live::Overrides,
+    snapshot::{Entry, NamedBlock},
+};

@@ -1,3 +1,5 @@
+//! The live overrides and the operators' blocks, as one instance last read them.
+
 use std::{
     collections::HashMap,
     time::{Duration, SystemTime},
@@ -5,7 +7,6 @@ use std::{
 
 use foldhash::fast::FixedState;
 
-use super::block::NamedBlock;
 use crate::model::{Charge, Key, Quota};
 
 /// A quota that one key has under one limit, for a time or until it is cleared. See
@@ -142,5 +143,24 @@ impl Snapshot {
             }
             _ => charge.clone().under(charge.limit.clone().max_debt(0)),
         };
+    }
+}
+
+/// An operator's block. It belongs to the limit's name and the key, and not to a counter, so no change of quota ends it.
+#[derive(Clone, Debug)]
+pub(crate) struct NamedBlock {
+    pub(crate) limit: String,
+    pub(crate) key: Key,
+    pub(crate) ends_ms: u64,
+    /// A block that is lifted stays stored until its end. So one that is missing was lost, and can be put back.
+    pub(crate) is_lifted: bool,
+    /// The quotas whose counters were blocked with it. A reset must reach those, or going back to one would block again.
+    pub(crate) counters: Vec<Quota>,
+}
+
+impl NamedBlock {
+    /// How many milliseconds it still holds.
+    pub(crate) fn left(&self, now: u64) -> u64 {
+        if self.is_lifted { 0 } else { self.ends_ms.saturating_sub(now) }
     }
 }

@@ -5,10 +5,7 @@ use std::collections::BTreeMap;
 use redis::{Cmd, cmd};
 use serde_json::{Value, json};
 
-use super::{
-    block::NamedBlock,
-    snapshot::{Entry, Override, Snapshot},
-};
+use super::snapshot::{Entry, NamedBlock, Override, Snapshot};
 use crate::{
     model::{Key, LATEST_MS, Quota, StoreError, StoreErrorKind, identity},
     store::redis::RedisStore,

@@ -1,20 +1,18 @@
 //! Requests in flight.
 //!
-//! A `slot` is one request's. The `book` has all that this instance holds, and says what Redis must be told and when. The
-//! `pulse` knows the times in which nobody could renew. Neither does I/O or reads a clock: `shares` and `watch` do that for them.
-//! `refusals` tells a client that is over its limit from one whose last request has only just ended.
+//! A `slot` belongs to one request. The `book` records every slot that this instance holds, and says what Redis must be told
+//! and when, without doing any I/O. `holdings` sends those messages. The `heartbeat` finds the times in which no instance
+//! could renew its slots.
 
 mod book;
-mod pulse;
-mod refusals;
-mod shares;
+mod heartbeat;
+mod holdings;
 mod slot;
 #[cfg(test)]
 mod tests;
-mod watch;
 
 pub(crate) use self::{
     book::Reply,
-    shares::Shares,
+    holdings::Shares,
     slot::{Slot, Slots},
 };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{book::Reply, shares::Shares};
+use super::{book::Reply, holdings::Shares};
 use crate::{
     limiter::queues::WaitQueues,
     model::Charge,

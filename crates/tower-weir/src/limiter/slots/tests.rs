@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::{
     book::{Book, Reply, Statements},
-    pulse::{BEAT_MS, Pulse},
+    heartbeat::{BEAT_MS, Pulse},
 };
 use crate::{Charge, Key, Limit, Quota, model::Statement};
 

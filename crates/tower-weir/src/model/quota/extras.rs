@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{bounds::MAX_UNITS, rate::Quota};
+use super::rate::{MAX_UNITS, Quota};
 use crate::model::error::ConfigError;
 
 /// Stands for an overage without end. No count comes near it, and Lua still adds to it exactly.

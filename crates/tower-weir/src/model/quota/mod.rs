@@ -2,10 +2,8 @@
 
 mod algorithm;
 mod billing;
-mod bounds;
 #[cfg(feature = "calendar")]
 mod calendar;
-mod clauses;
 mod cycle;
 mod extras;
 mod parse;
@@ -20,8 +18,7 @@ pub(crate) use self::parse::{Rate, Shape};
 pub use self::period::duration;
 pub use self::{algorithm::Algorithm, rate::Quota};
 pub(crate) use self::{
-    bounds::{Bounds, MAX_UNITS},
     cycle::Window,
     period::whole_ms,
-    rate::MAX_DRAIN_MS,
+    rate::{Bounds, MAX_DRAIN_MS, MAX_UNITS},
 };

@@ -11,7 +11,6 @@
 //! assert_eq!(replay.finish()[0].denied, 1);
 //! ```
 
-mod peak;
 mod run;
 
 pub use self::run::{KeyReport, LimitReport, Replay};

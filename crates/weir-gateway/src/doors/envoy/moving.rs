@@ -1,8 +1,11 @@
 //! Moves one key's counts and blocks to another key, while an old instance may still be counting under the first.
 
+use std::time::Duration;
+
 use tower_weir::{BoxError, Charge, FailurePolicy, Key, Limit, Limiter, Quota, internal};
 
-use super::takeover::UPGRADE;
+/// Instances that store secrets in clear may run beside this one for a while, so their counters are looked for again for this long.
+pub(super) const UPGRADE: Duration = Duration::from_secs(600);
 
 pub(super) struct Move {
     pub(super) limiter: Limiter,

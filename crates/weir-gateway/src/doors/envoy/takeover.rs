@@ -17,12 +17,10 @@ use tower_weir::{
 use super::{
     domains::Domains,
     key::{DescriptorKey, values_in},
-    moving::Move,
+    moving::{Move, UPGRADE},
     tree::own_limit_name,
 };
 
-/// Instances that store secrets in clear may run beside this one for a while, so it looks again for this long.
-pub(super) const UPGRADE: Duration = Duration::from_secs(600);
 const PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) struct Takeover {

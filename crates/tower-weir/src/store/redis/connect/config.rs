@@ -5,8 +5,7 @@ use std::{error::Error, fmt, path::PathBuf, sync::Arc};
 use deadpool_redis::Pool;
 
 use super::{
-    credentials::{self, Credentials, Provider},
-    login::Login,
+    login::{self, Credentials, Login, Provider},
     url,
 };
 use crate::model::{ConfigError, Diagnostic};
@@ -105,7 +104,7 @@ impl RedisConfig {
     /// Reads the password from this file at each connect, so that it can be rotated.
     #[must_use]
     pub fn password_file(mut self, path: impl Into<PathBuf>) -> Self {
-        self.provider = Some(credentials::from_file(path.into()));
+        self.provider = Some(login::from_file(path.into()));
         self
     }
 

@@ -13,7 +13,7 @@ use redis::{
     io::AsyncDNSResolver,
 };
 
-use super::{credentials, login::Login};
+use super::login::{self, Login};
 use crate::{
     model::{StoreError, StoreErrorKind},
     store::redis::failure::{store_error, timed_out},
@@ -79,7 +79,7 @@ impl Endpoint {
             settings = provider().await.map_err(failed)?.apply_to(&settings);
         }
         // Spaces around a password nearly always come from its file, but Redis does allow them.
-        if let Some(trimmed) = credentials::trimmed(&settings) {
+        if let Some(trimmed) = login::trimmed(&settings) {
             match self.open(info.clone().set_redis_settings(trimmed), login).await {
                 Err(error) if error.kind() == StoreErrorKind::Auth => {}
                 other => return other,

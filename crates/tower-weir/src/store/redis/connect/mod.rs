@@ -2,7 +2,6 @@
 
 mod config;
 mod connector;
-mod credentials;
 mod endpoint;
 pub(crate) mod facts;
 mod login;
@@ -15,4 +14,4 @@ pub(crate) use self::{
     connector::{Connection, Connector},
     endpoint::Endpoint,
 };
-pub use self::{config::RedisConfig, credentials::Credentials};
+pub use self::{config::RedisConfig, login::Credentials};

@@ -8,11 +8,10 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{
     job::{Job, Queued, Sharing},
-    rows::{Asked, Rows},
-    script::{self, Argument, ChargeRecord, Details, Mark, QuotaRecord},
+    script::{self, Argument, Asked, ChargeRecord, Details, Mark, QuotaRecord, Rows},
 };
 use crate::{
-    model::{Charge, Clock, CounterId, StoreError, tenant::Tenant},
+    model::{Charge, Clock, CounterId, StoreError, charge::Tenant},
     store::{
         Answer, Operation,
         redis::{

@@ -16,7 +16,6 @@ mod job;
 mod pacing;
 pub(super) mod probe;
 mod queue;
-mod rows;
 mod script;
 mod server;
 mod shared;

@@ -21,15 +21,14 @@ use tokio::{
 
 use super::{
     book::{Book, Reply, Statements, timeout_of},
-    refusals::Refusals,
-    watch::Watch,
+    heartbeat::Watch,
 };
 use crate::{
     limiter::{
         outbox::{self, Outbox, Priority},
         remote::Remote,
     },
-    model::{Charge, Statement, StoreErrorKind, random},
+    model::{Charge, CounterId, Statement, StoreErrorKind, random},
     store::{
         Operation,
         redis::{Caller, Failure, Periodic},
@@ -261,5 +260,26 @@ async fn renew(shares: Weak<Shares>, watch: Arc<Watch>, hurry: Arc<Notify>) {
         }
         next = Instant::now() + shares.next_tick();
         rounds.push(shares.renew_due());
+    }
+}
+
+/// A client that obeys `Retry-After` gets a second look again.
+const KEPT_MS: u64 = 900;
+/// A key that another pushes out only costs a few more calls.
+const PLACES: usize = 1024;
+
+pub(super) struct Refusals(Box<[Option<(CounterId, u64)>]>);
+
+impl Refusals {
+    pub(super) fn new() -> Self {
+        Self(vec![None; PLACES].into())
+    }
+
+    pub(super) fn note(&mut self, counter: CounterId, now: u64) {
+        self.0[counter.shard(PLACES)] = Some((counter, now + KEPT_MS));
+    }
+
+    pub(super) fn has(&self, counter: CounterId, now: u64) -> bool {
+        self.0[counter.shard(PLACES)].is_some_and(|(known, until)| known == counter && now < until)
     }
 }

@@ -7,12 +7,12 @@ use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use tokio::sync::oneshot;
 
+use super::{
+    outbox::{self, Outbox, Priority, Ticket},
+    remote::Remote,
+};
 use crate::{
     algorithm::Reading,
-    limiter::{
-        outbox::{self, Outbox, Priority, Ticket},
-        remote::Remote,
-    },
     model::{Algorithm, Charge, Now, StoreError, StoreErrorKind},
     store::{Operation, redis::Caller},
 };
