@@ -28,7 +28,7 @@ impl Snapshot {
 
 /// The process. One thread uses it for one run after another.
 pub struct Process {
-    child: Child,
+    _child: KillOnDrop,
     connection: Connection,
     /// For the hash of each script that a limiter has sent, the hash of that script inside the shim.
     shimmed: BTreeMap<Bytes, String>,
@@ -44,13 +44,13 @@ impl Process {
         let mut command = Command::new(env::var_os("WEIR_REDIS_SERVER").unwrap_or("redis-server".into()));
         command.args(["--port", "0", "--save", "", "--unixsocket"]).arg(&socket).arg("--logfile").arg(&log);
         let child = command.current_dir(&folder).stdin(Stdio::null()).spawn();
-        let child = child.expect("cannot start Redis; use tests/simulate, which installs it");
+        let child = KillOnDrop(child.expect("cannot start Redis; use tests/simulate, which installs it"));
 
         let client = redis::Client::open(format!("unix://{}", socket.display())).expect("a valid URL");
         let start = Instant::now();
         loop {
             if let Ok(connection) = client.get_connection() {
-                return Self { child, connection, shimmed: BTreeMap::new(), _folder: folder };
+                return Self { _child: child, connection, shimmed: BTreeMap::new(), _folder: folder };
             }
             assert!(start.elapsed().as_secs() < 60, "Redis did not start: {:?}", fs::read_to_string(&log));
             thread::sleep(Duration::from_millis(5));
@@ -69,10 +69,12 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+struct KillOnDrop(Child);
+
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }
 
