@@ -11,7 +11,7 @@ use crate::checker::Rule;
 pub enum KnownFault {
     /// Usage from an outage is given up when the call that brings it to Redis gets no answer.
     LostCatchUp,
-    /// So is a settlement or a refund.
+    /// A settlement or a refund is given up when its call gets no answer.
     LostSettlement,
     /// A request is served and never billed when its call does not reach Redis.
     LostCharge,

@@ -37,6 +37,8 @@ pub struct Report {
     pub digest: u64,
     pub coverage: Coverage,
     pub violation: Option<Violation>,
+    /// A line for every event, if the run was traced.
+    pub trace: Vec<String>,
 }
 
 pub fn run(redis: &mut Process, setup: &Setup, steps: &[Step], is_tracing: bool) -> Report {
@@ -72,6 +74,7 @@ pub fn run(redis: &mut Process, setup: &Setup, steps: &[Step], is_tracing: bool)
             digest: checker.digest(),
             coverage: checker.coverage.clone(),
             violation: checker.violation.clone(),
+            trace: checker.trace.take(),
         }
     };
     LocalSet::new().block_on(&runtime, unconstrained(simulate))

@@ -66,7 +66,7 @@ impl Case {
         self
     }
 
-    /// If it `is_tracing`, every event is printed.
+    /// If it `is_tracing`, the report lists every event.
     pub fn run(&self, redis: &mut Redis, is_tracing: bool) -> Report {
         let result =
             panic::catch_unwind(AssertUnwindSafe(|| run(redis, &self.setup, &self.steps, is_tracing)));

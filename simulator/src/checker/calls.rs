@@ -320,7 +320,7 @@ impl Checker {
         };
         let Some((source, window)) = paid else {
             let text = format!(
-                "instance {id} has no right to admit {:?} under {:?}: {seen:?}",
+                "instance {id} admitted a charge that no reply, lease or failure policy allows: {:?} under {:?}, with the reply {seen:?}",
                 asked.ask, asked.quotas
             );
             self.fail(Rule::Admissions, text);

@@ -138,14 +138,19 @@ impl Checker {
             };
             // Usage of an hour that has ended is of no use to anybody.
             let first = if counter.name == Name::Hour { window(self.now().max(self.clock(id))) } else { 0 };
-            if is_exact && unsent[first..].iter().any(|units| *units != 0) {
-                wrong.push((*counter, unsent));
+            for (window, units) in ["first", "second"].into_iter().zip(unsent).skip(first) {
+                if is_exact && units != 0 {
+                    let side = if units > 0 { "fewer" } else { "more" };
+                    let Counter { name, key } = counter;
+                    let units = units.abs();
+                    wrong.push(format!("{units} {side} for {name:?} key {key} in its {window} window"));
+                }
             }
         }
         if !wrong.is_empty() {
             self.fail(
                 Rule::Invoice,
-                format!("instance {id} served these units more than Redis counted: {wrong:?}"),
+                format!("Redis counted other units than instance {id} served: {}", wrong.join(", and ")),
             );
         }
     }

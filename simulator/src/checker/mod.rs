@@ -22,6 +22,7 @@ mod overrides;
 mod slots;
 
 use std::{
+    cell::RefCell,
     collections::{BTreeMap, BTreeSet},
     fmt::{self, Debug},
     hash::{Hash, Hasher},
@@ -86,13 +87,14 @@ pub struct Checker {
     alarms: Alarms,
     digest: SipHasher13,
     is_tracing: bool,
+    pub trace: RefCell<Vec<String>>,
     pub coverage: Coverage,
     /// The first one, as the others may only follow from it.
     pub violation: Option<Violation>,
 }
 
 impl Checker {
-    /// If it `is_tracing`, it prints every event.
+    /// If it `is_tracing`, it keeps a line for every event.
     pub fn new(setup: Rc<Setup>, is_tracing: bool) -> Self {
         Self {
             setup,
@@ -108,6 +110,7 @@ impl Checker {
             alarms: Alarms::default(),
             digest: SipHasher13::new(),
             is_tracing,
+            trace: RefCell::default(),
             coverage: Coverage::default(),
             violation: None,
         }
@@ -133,7 +136,7 @@ impl Checker {
 
     pub fn trace(&self, text: fmt::Arguments<'_>) {
         if self.is_tracing {
-            println!("{:>6} {text}", self.elapsed());
+            self.trace.borrow_mut().push(format!("{:>6} {text}", self.elapsed()));
         }
     }
 

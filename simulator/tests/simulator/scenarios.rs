@@ -73,7 +73,7 @@ fn fault(fault: Fault, time: u64) -> Action {
 fn run(setup: Setup, steps: impl IntoIterator<Item = (u64, Action)>) -> Coverage {
     let steps = steps.into_iter().map(|(at, action)| Step { at, action }).collect();
     let report = Case { setup, steps }.run(&mut Redis::start(), true);
-    assert!(report.violation.is_none(), "{}", report.violation.unwrap());
+    assert!(report.violation.is_none(), "{}\n{}", report.trace.join("\n"), report.violation.unwrap());
     report.coverage
 }
 
