@@ -8,7 +8,7 @@ local NEW_METER = {
   [3] = fixed_window,
   [4] = function() return bucket(false) end,
   [5] = function() return bucket(true) end,
-  [6] = bill,
+  [6] = billing_period,
   [7] = slots,
   [8] = function() return fair(false) end,
   [9] = function() return fair(true) end,
@@ -111,7 +111,7 @@ local function decide(offset, most)
       -- What is left to others shows as used.
       if available < cost then used = math.max(used, capacity - cost + 1) end
     end
-    changed = changed or operation == CHARGE and meter.is_mended and meter.is_mended()
+    changed = changed or operation == CHARGE and meter.is_repaired and meter.is_repaired()
     if changed and quota.most and not meter.row then
       -- The whole debt is stored, and the answer shows it as the next reader will see it.
       raws[index], lifetimes[index] = meter.dump(blocked > at and blocked - at or 0)

@@ -1,6 +1,7 @@
 -- A pool that tenants share. `fair.rs` has the rule.
 
--- What a tenant has lately used of a bucket. It fades evenly from the last change, in the time in which that refills.
+-- What a tenant has recently used of a bucket. It fades evenly from the last change, in the time in which that
+-- refills.
 local function fading()
   local at, written, had, used, refill
 
@@ -95,8 +96,8 @@ local function fair(is_slots)
       return pool.claim(cost, has_room or used > 0) or has_changed
     end
 
-    function self.is_mended()
-      return pool.is_mended() or tenant.is_mended()
+    function self.is_repaired()
+      return pool.is_repaired() or tenant.is_repaired()
     end
   end
 

@@ -10,7 +10,7 @@ local function expiry(at, idle, block)
   time = time - time % 500
   local text = expiries[time]
   if not text then
-    text = format('%d', time < least_expiry and least_expiry or time)
+    text = format('%d', time < min_expiry and min_expiry or time)
     expiries[time] = text
   end
   return text

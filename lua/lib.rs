@@ -9,7 +9,7 @@ pub const SCRIPT: &str = concat!(
     include_str!("helpers.lua"),
     include_str!("fixed_window.lua"),
     include_str!("history.lua"),
-    include_str!("bill.lua"),
+    include_str!("billing.lua"),
     include_str!("sliding_counter.lua"),
     include_str!("bucket.lua"),
     include_str!("log.lua"),

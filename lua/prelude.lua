@@ -1,14 +1,14 @@
 -- Decides a batch of requests, in order, at one instant.
 --
--- KEYS     every counter that the batch touches, once each, and then the keys that its bills had in format 1
+-- KEYS     every counter that the batch touches, once each, and then the keys that its billing periods had in format 1
 -- ARGV[1]  HEADER: the time in ms (negative: ask Redis), the least expiry to set, the offset of
 --          the first PART, and how many of KEYS are counters
 --          QUOTA records: algorithm, position in its request, limit, period, capacity, block time,
 --          and the most units that count as used (0: all do). For slots, the period is their timeout.
---          TERMS follow a bill's: the edges of three windows, its credits, the least of them that are
+--          TERMS follow a billing period's: the edges of three windows, its credits, the least of them that are
 --          spent, and the number of its tag in format 1. Its capacity is the limit and the overage.
---          Details: STATEMENT records of slots, as `share.rs` describes them, and MADE records of
---          bills: which of the old keys is theirs (0: none), when the first and the last unit were
+--          Details: STATEMENT records of slots, as `holding.rs` describes them, and MADE records of
+--          billing periods: which of the old keys is theirs (0: none), when the first and the last unit were
 --          used (negative: now), the start and the end of their window, and the credits to give back.
 --          A fair charge has a TENANT record: its index in KEYS, its weight, and 1 if the STATEMENT
 --          records of the pool and the tenant follow.
@@ -22,7 +22,8 @@
 --            admitted  n > 0, remaining, reset, delay, mark     as the last of n requests saw them
 --            the rest  0, used, reset, retry, block left       retry: 0 fits, -1 never can
 --            forced    0, used, reset, used before, block left
---            BILL_ROW  n or 0, used, window left, time, block left, credits spent, and the two before
+--            BILLING_ROW
+--                      n or 0, used, window left, time, block left, credits spent, and the two before
 --          After each row of a fair charge comes a SHARE_ROW: what the tenant uses, in how long that
 --          has faded, and 1 if its share is short.
 --          Or a request has a single row that starts with -1, if one of its keys is not ours.
@@ -38,7 +39,7 @@
 --   claim(units, has room, free)
 --                         -> whether a refused request's place in line has changed; only slots have this
 --   capacity()            -> the capacity now, if a charge can lower it; only billing periods have this
---   is_mended()           -> whether `open` has changed the state, so that even a refusal must store it
+--   is_repaired()         -> whether `open` has changed the state, so that even a refusal must store it
 --   admits(cost, n, free) -> how many of n requests that fit the pool are within the tenant's share
 --   share_row(cost, free) -> what follows a fair charge's row. The cost is nil unless it is asked about.
 --   row(n, block left, operation)
@@ -47,7 +48,7 @@
 
 local HEADER, QUOTA, PART, ROW = '<ddI4H', '<BBddddd', '<BBHI4Hdd', '<ddddd'
 local PART_SIZE = 26
-local TERMS, STATEMENT, MADE, BILL_ROW = '<ddddddd', '<ddddddd', '<dddddd', '<dddddddd'
+local TERMS, STATEMENT, MADE, BILLING_ROW = '<ddddddd', '<ddddddd', '<dddddd', '<dddddddd'
 local TENANT, SHARE_ROW = '<ddd', '<ddd'
 local CHARGE, FORCE, REFUND, RESTATE, BLOCK, UNBLOCK, RESTART, SPENT = 0, 2, 3, 4, 5, 6, 7, 8 -- and 1, which only peeks
 -- A charge that is denied even if it fits.
@@ -65,20 +66,20 @@ local LOG_HEADER, LOG_HEADER_SIZE, ENTRY, ENTRY_SIZE = '<BI6I5I6', 18, '<I5I6', 
 -- A log's header and when its first entry ends; its header, any entries, and its last entry.
 local LOG_HEAD, WHOLE_LOG = '<BI6I5I6I5', '<BI6I5I6c0I5I6'
 
--- Or: a share of slots for each instance: its id, its latest sequence number, all that it has released,
--- what it holds, and when that expires.
-local SLOTS_HEADER, SLOTS_HEADER_SIZE, SHARE, SHARE_SIZE = '<BI6I5', 12, '<I6I6I6I6I6', 30
-local ONE_SHARE = '<BI6I5I6I6I6I6I6'
--- A key with slots taken stays this much longer than its shares, as an outage may keep them from being renewed.
+-- Or: a holding of slots for each instance: its id, its latest sequence number, all that it has released, what it
+-- holds, and when that expires.
+local SLOTS_HEADER, SLOTS_HEADER_SIZE, HOLDING, HOLDING_SIZE = '<BI6I5', 12, '<I6I6I6I6I6', 30
+local ONE_HOLDING = '<BI6I5I6I6I6I6I6'
+-- A key with slots taken stays this much longer than its holdings, as an outage may keep them from being renewed.
 local SLOTS_KEPT = 86400000
 
--- Or, for a bill: how many looks follow, the credits spent and the most that ever were, until when it is kept, the
--- units since its first pin, and four pins.
--- Then come the looks at keys of format 1, and the spells of its history: when the first unit was
--- used, modulo 2^40, how much later the last one was, and the units. RESET is added to those from before a reset.
-local BILL, BILL_SIZE, SPELL, SPELL_SIZE, RESET = '<BI6I5BI6I6I6I6I6I6I6I6', 61, '<I5I4I6', 15, 2 ^ 47
--- Old spells are merged when there are more than this.
-local MOST_SPELLS = 80
+-- Or, for a billing period: how many checkpoints follow, the credits spent and their high-water mark, until when it
+-- is kept, the units since its first boundary, and four window boundaries. Then come the migration checkpoints of
+-- keys of format 1, and the usage buckets: when the first unit was used, modulo 2^40, how much later the last one
+-- was, and the units. RESET is added to units from before a reset.
+local BILLING, BILLING_SIZE, USAGE, USAGE_SIZE, RESET = '<BI6I5BI6I6I6I6I6I6I6I6', 61, '<I5I4I6', 15, 2 ^ 47
+-- Old buckets are merged when there are more than this.
+local MAX_BUCKETS = 80
 
 -- Or: what a tenant had used of a fair bucket at that write.
 local RECENT, RECENT_SIZE = '<BI6I5d', 20
@@ -102,7 +103,7 @@ local format, sub = string.format, string.sub
 
 local KEYS, batch = KEYS, ARGV[1]
 -- `cursor` is where the request at hand starts.
-local now, least_expiry, cursor, counters = read(HEADER, batch)
+local now, min_expiry, cursor, counters = read(HEADER, batch)
 local is_by_redis = now < 0
 if is_by_redis then
   local time = call('TIME')

@@ -6,7 +6,7 @@
 do
   local offset = cursor
   local quota_at, algorithm, limit, period, capacity, most
-  local start, bill_ends, credits, least_spent
+  local start, period_end, credits, min_spent
   -- The request's earlier parts, which count only if its last is admitted too.
   local staged
   local has_old_keys = false
@@ -17,7 +17,7 @@ do
     if which ~= quota_at then
       local terms_at
       quota_at, algorithm, _, limit, period, capacity, _, most, terms_at = which, read(QUOTA, batch, which)
-      if algorithm == 6 then _, start, bill_ends, _, credits, least_spent = read(TERMS, batch, terms_at) end
+      if algorithm == 6 then _, start, period_end, _, credits, min_spent = read(TERMS, batch, terms_at) end
     end
     local raw, units = raws[index], cost * count
     if (operation ~= CHARGE or units == 0) and operation ~= RESTATE then break end
@@ -82,7 +82,7 @@ do
         local before_last = recent + (units - cost)
         if before_last > 0 and before_last > weight * 2 * (left + cost - capacity / 4) then break end
         local time = refill + 1000 - refill % 500
-        local expiry = expiries and expiries[time] or format('%d', time < least_expiry and least_expiry or time)
+        local expiry = expiries and expiries[time] or format('%d', time < min_expiry and min_expiry or time)
         its_raw, row = pack(RECENT, MAGIC, now, 0, recent + units), row .. pack(SHARE_ROW, recent + units, refill, 0)
         if is_lone then
           call('SET', KEYS[tenant], its_raw, 'PX', expiry)
@@ -93,8 +93,8 @@ do
     elseif algorithm == 7 then -- slots, of which no other instance has any
       local id, sequence, released, held, highest = read(STATEMENT, batch, mark)
       if raw then
-        if #raw ~= SLOTS_HEADER_SIZE + SHARE_SIZE then break end
-        local magic, written, block, owner, known, seen, had = read(ONE_SHARE, raw)
+        if #raw ~= SLOTS_HEADER_SIZE + HOLDING_SIZE then break end
+        local magic, written, block, owner, known, seen, had = read(ONE_HOLDING, raw)
         if magic ~= MAGIC or written + block > now or owner ~= id or known >= sequence then break end
         had = had - (released - seen + 2 ^ 47) % 2 ^ 48 + 2 ^ 47
         if had > held then held = had < highest and had or highest end
@@ -106,22 +106,24 @@ do
       else
         row = pack(ROW, 0, held, 0, 0, 0)
       end
-      state, idle = pack(ONE_SHARE, MAGIC, now, 0, id, sequence, released, held, now + period), period
+      state, idle = pack(ONE_HOLDING, MAGIC, now, 0, id, sequence, released, held, now + period), period
       if held > 0 then idle = idle + SLOTS_KEPT end
-    elseif algorithm == 6 then -- a bill that has a history, no key of format 1, and no need of credits
-      local ends = bill_ends
-      local size, old = raw and #raw - BILL_SIZE or 0, has_old_keys and read('<d', batch, mark) or 0
-      if size <= 0 or size % SPELL_SIZE ~= 0 or old > 0 and raws[counters + old] then break end
-      local magic, written, block, looks, spent, peak, kept, had, pin, second, third, fourth = read(BILL, raw)
-      if magic ~= MAGIC or written + block > now or looks > 0 or pin ~= start or now < start or now >= ends then
+    elseif algorithm == 6 then -- a billing period that has a history, no key of format 1, and no need of credits
+      local ends = period_end
+      local size, old = raw and #raw - BILLING_SIZE or 0, has_old_keys and read('<d', batch, mark) or 0
+      if size <= 0 or size % USAGE_SIZE ~= 0 or old > 0 and raws[counters + old] then break end
+      local magic, written, block, checkpoints, spent, peak, kept, had, boundary, second, third, fourth =
+        read(BILLING, raw)
+      if magic ~= MAGIC or written + block > now or checkpoints > 0
+        or boundary ~= start or now < start or now >= ends then
         break
       end
-      local used, to = had + units, #raw - SPELL_SIZE
-      if used > (spent < credits and limit or capacity) or used > MAX_USED or peak < least_spent then break end
-      local first, _, sum = read(SPELL, raw, to + 1)
+      local used, to = had + units, #raw - USAGE_SIZE
+      if used > (spent < credits and limit or capacity) or used > MAX_USED or peak < min_spent then break end
+      local first, _, sum = read(USAGE, raw, to + 1)
       first = written - (written - first) % 2 ^ 40
       if first < now - now % 60000 or first < start then
-        if size >= MOST_SPELLS * SPELL_SIZE then break end
+        if size >= MAX_BUCKETS * USAGE_SIZE then break end
         first, sum, to = now, 0, #raw
       elseif sum >= RESET or second > first or third > first or fourth > first then
         break
@@ -129,17 +131,17 @@ do
       lifetime = AS_IT_IS
       if kept < ends + ends - start then kept, lifetime = ends + ends - start, nil end
       idle, lifetime = kept - now, peak > 0 and AS_IT_IS or lifetime
-      -- `pack` would copy the spells byte by byte.
-      state = pack(BILL, MAGIC, now, 0, 0, spent, peak, kept, used, pin, second, third, fourth)
-        .. sub(raw, BILL_SIZE + 1, to) .. pack(SPELL, first, now - first, sum + units)
-      row = pack(BILL_ROW, count, used, ends - now, now, 0, spent, had, spent)
+      -- `pack` would copy the buckets byte by byte.
+      state = pack(BILLING, MAGIC, now, 0, 0, spent, peak, kept, used, boundary, second, third, fourth)
+        .. sub(raw, BILLING_SIZE + 1, to) .. pack(USAGE, first, now - first, sum + units)
+      row = pack(BILLING_ROW, count, used, ends - now, now, 0, spent, had, spent)
     else
       break
     end
 
     if not lifetime then
       local time = idle + 1000 - idle % 500
-      lifetime = expiries and expiries[time] or format('%d', time < least_expiry and least_expiry or time)
+      lifetime = expiries and expiries[time] or format('%d', time < min_expiry and min_expiry or time)
       if expiries then expiries[time] = lifetime end
     end
     if is_lone then

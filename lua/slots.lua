@@ -1,22 +1,25 @@
--- Requests in flight. Each instance has a share, which it keeps right and alive with its statements.
+-- Requests in flight. Each instance has a holding, which it keeps right and alive with its statements.
 --
 -- An instance whose waiter is refused leaves a claim, and later comers must leave room for it. A claim is stored as a
--- share that holds nothing, with CLAIM and its cost in place of the sequence number. The oldest is stored first.
+-- holding that holds nothing, with CLAIM and its cost in place of the sequence number. The oldest is stored first.
 local function slots()
   local RETRY, CLAIM_TIMEOUT, CLAIM, CLOSING = 1000, 300, 2 ^ 47, 2 ^ 48 - 1
   local at, step_back, timeout, id, sequence, released, held, claimant
-  -- The other live shares and claims as they are stored, their sum, when the last expires, and where our claim stands.
-  local shares, others, latest, place
+  -- The other live holdings and claims as they are stored, their sum, when the last expires, and where our claim
+  -- stands.
+  local holdings, others, latest, place
 
   local function open(raw, quota, _, statement)
     local written, block, ahead, horizon = 0, 0, 0, math.huge
     local new_sequence, new_released, least, most
-    timeout, id, sequence, released, held, shares, others, latest, place = quota.period, nil, -1, nil, 0, {}, 0, 0, nil
+    timeout = quota.period
+    id, sequence, released, held = nil, -1, nil, 0
+    holdings, others, latest, place = {}, 0, 0, nil
     if statement > 0 then
       id, new_sequence, new_released, least, most, horizon, claimant = read(STATEMENT, batch, statement)
     end
     if raw then
-      if #raw % SHARE_SIZE ~= SLOTS_HEADER_SIZE then error(FOREIGN, 0) end
+      if #raw % HOLDING_SIZE ~= SLOTS_HEADER_SIZE then error(FOREIGN, 0) end
       local magic
       magic, written, block = read(SLOTS_HEADER, raw)
       if magic ~= MAGIC then error(FOREIGN, 0) end
@@ -27,34 +30,34 @@ local function slots()
     at = now > written and now or written
     if horizon > at then horizon = at end
 
-    for offset = SLOTS_HEADER_SIZE + 1, raw and #raw or 0, SHARE_SIZE do
-      local owner, its_sequence, its_released, its_held, expires = read(SHARE, raw, offset)
-      local share = sub(raw, offset, offset + SHARE_SIZE - 1)
+    for offset = SLOTS_HEADER_SIZE + 1, raw and #raw or 0, HOLDING_SIZE do
+      local owner, its_sequence, its_released, its_held, expires = read(HOLDING, raw, offset)
+      local holding = sub(raw, offset, offset + HOLDING_SIZE - 1)
       local is_claim = its_sequence >= CLAIM and its_sequence < CLOSING
       if step_back > 0 then
         expires = math.max(expires - step_back, 0)
-        share = pack(SHARE, owner, its_sequence, its_released, its_held, expires)
+        holding = pack(HOLDING, owner, its_sequence, its_released, its_held, expires)
       end
       if owner == id then
         sequence, released, held = its_sequence, its_released, its_held
       elseif expires > (is_claim and at or horizon) then
-        shares[#shares + 1] = share
+        holdings[#holdings + 1] = holding
         others, latest = others + its_held, math.max(latest, expires)
         if is_claim and id and owner == claimant then
-          place = #shares
+          place = #holdings
         elseif is_claim and id and not place then
           ahead = ahead + its_sequence - CLAIM
         end
       elseif not id then
-        -- Only a statement knows of outages, in which a live share can expire.
-        shares[#shares + 1] = share
+        -- Only a statement knows of outages, in which a live holding can expire.
+        holdings[#holdings + 1] = holding
       end
     end
     if id and new_sequence > sequence then
       held = held - (new_released - (released or new_released) + 2 ^ 47) % 2 ^ 48 + 2 ^ 47
       sequence, released, held = new_sequence, new_released, math.min(math.max(held, least), most)
     end
-    -- Nobody waits any more for an acquire that comes after its share has closed.
+    -- Nobody waits any more for an acquire that comes after its holding has closed.
     if sequence == CLOSING then ahead, claimant = MAX_USED, -1 end
     return at, written + block, others + held, raw, ahead
   end
@@ -65,32 +68,32 @@ local function slots()
 
   local function take(units)
     held = held + units
-    if place then table.remove(shares, place) end
+    if place then table.remove(holdings, place) end
     return others + held, 0, 0
   end
 
   local function claim(units, has_room)
     if not id or claimant < 0 then return false end
     -- Two waiters that were each first in one of two lines would hold each other up for good.
-    if has_room then return place and table.remove(shares, place) end
-    shares[place or #shares + 1] = pack(SHARE, claimant, CLAIM + units, 0, 0, at + CLAIM_TIMEOUT)
+    if has_room then return place and table.remove(holdings, place) end
+    holdings[place or #holdings + 1] = pack(HOLDING, claimant, CLAIM + units, 0, 0, at + CLAIM_TIMEOUT)
     return true
   end
 
-  -- A share of zero stays until it expires, so that an older statement cannot bring its slots back.
+  -- A holding of zero stays until it expires, so that an older statement cannot bring its slots back.
   local function dump(block)
     if id then
-      shares[#shares + 1] = pack(SHARE, id, sequence, released, held, at + timeout)
+      holdings[#holdings + 1] = pack(HOLDING, id, sequence, released, held, at + timeout)
       latest = math.max(latest, at + timeout)
     end
     local idle = math.max(latest - at, 0) + (others + held > 0 and SLOTS_KEPT or 0)
-    return pack(SLOTS_HEADER, MAGIC, at, block) .. table.concat(shares), expiry(at, idle, block)
+    return pack(SLOTS_HEADER, MAGIC, at, block) .. table.concat(holdings), expiry(at, idle, block)
   end
 
-  local function is_mended()
+  local function is_repaired()
     return step_back > 0
   end
 
-  return { open = open, wait = wait, take = take, claim = claim, is_mended = is_mended, dump = dump }
+  return { open = open, wait = wait, take = take, claim = claim, is_repaired = is_repaired, dump = dump }
 end
 

@@ -10,13 +10,13 @@ use crate::{
 };
 
 #[derive(Clone)]
-enum Door {
+enum Frontend {
     Proxy(Box<Site>),
     /// Envoy has one connection for each of its threads.
     Envoy(Vec<Site>),
 }
 
-impl Subject for Door {
+impl Subject for Frontend {
     async fn admits(&mut self, client: u32) -> bool {
         match self {
             Self::Proxy(site) => site.send("/", &[&format!("x-client: {client}")], ()).await.status == 200,
@@ -40,25 +40,25 @@ fn message(client: u32) -> Vec<u8> {
 }
 
 pub async fn run() {
-    let (folder, redis, door) = (tempfile::tempdir().unwrap(), [Redis::start()], free_port());
+    let (folder, redis, frontend) = (tempfile::tempdir().unwrap(), [Redis::start()], free_port());
     let upstream = Nginx::start("1", "", "return 200 'hello';");
     let yaml =
         "domain: d\ndescriptors: [{ key: client, rate_limit: { unit: minute, requests_per_unit: 100 } }]";
     fs::write(folder.path().join("d.yaml"), yaml).unwrap();
     let rules = format!(
-        "[envoy]\nlisten = '127.0.0.1:{door}'\nrules = 'd.yaml'\n[store]\nurl = '{}'\non_failure = 'closed'\ntimeout = '30s'\n\
+        "[envoy]\nlisten = '127.0.0.1:{frontend}'\nrules = 'd.yaml'\n[store]\nurl = '{}'\non_failure = 'closed'\ntimeout = '30s'\n\
          [[limit]]\nname = 'api'\nrate = '100/min fixed-window'\nkey = 'id:x-client'",
         redis[0].url()
     );
     let (_weir, proxy) = weir(folder.path(), upstream.port, &rules);
     let address = |port: u16| ([127, 0, 0, 1], port).into();
-    let doors = [
-        Door::Proxy(Site::new(address(proxy)).into()),
-        Door::Envoy([door; 2].map(address).map(Site::http2).into()),
+    let frontends = [
+        Frontend::Proxy(Site::new(address(proxy)).into()),
+        Frontend::Envoy([frontend; 2].map(address).map(Site::http2).into()),
     ];
 
-    let figures = in_turn(&doors, Work { callers: 100, keys: Keys::Random(100_000) }, &redis).await;
-    table("100 callers, 100,000 keys", &format!("door | {}", Figures::HEADER));
+    let figures = in_turn(&frontends, Work { callers: 100, keys: Keys::Random(100_000) }, &redis).await;
+    table("100 callers, 100,000 keys", &format!("frontend | {}", Figures::HEADER));
     for (name, figures) in ["proxy", "Envoy's service"].iter().zip(figures) {
         println!("| {name} | {figures} |");
     }

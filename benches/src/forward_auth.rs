@@ -12,24 +12,28 @@ pub fn run() {
     let (upstream, yes) =
         (Nginx::start("1", "", "return 200 'hello';"), Nginx::start("auto", "", "return 200;"));
     let start = |store: &str| {
-        let door = free_port();
+        let frontend = free_port();
         let rules = format!(
-            "forward_auth = '127.0.0.1:{door}'\nclient_ip.trusted_proxies = '127.0.0.1'\n\
+            "forward_auth = '127.0.0.1:{frontend}'\nclient_ip.trusted_proxies = '127.0.0.1'\n\
              {store}\n[[limit]]\nname = 'api'\nrate = '1000000000/min'"
         );
-        (weir(folder.path(), upstream.port, &rules), door)
+        (weir(folder.path(), upstream.port, &rules), frontend)
     };
-    let (_in_memory, memory_door) = start("");
-    let ((_on_redis, proxy), door) =
+    let (_in_memory, memory_frontend) = start("");
+    let ((_on_redis, proxy), frontend) =
         start(&format!("[store]\nurl = '{}'\non_failure = 'closed'", redis.url()));
 
     // The recipe is made to fail closed, so that every request that passes has been asked about.
     let recipe = include_str!("../../proxies/nginx.conf")
         .replace("error_page 502 504 = @weir_away;", "")
         .replace(":3000", &format!(":{}", upstream.port));
-    let asking = |door: u16| recipe.replace(":8082", &format!(":{door}"));
-    let recipes =
-        [recipe.replace("auth_request /_weir;", ""), asking(yes.port), asking(memory_door), asking(door)];
+    let asking = |frontend: u16| recipe.replace(":8082", &format!(":{frontend}"));
+    let recipes = [
+        recipe.replace("auth_request /_weir;", ""),
+        asking(yes.port),
+        asking(memory_frontend),
+        asking(frontend),
+    ];
     let fronts = recipes.map(|text| {
         let port = free_port();
         Nginx::with(port, "auto", &text.replace(":8000", &format!(":{port} reuseport")))
@@ -42,7 +46,7 @@ pub fn run() {
         ("nginx, asking weir in memory", fronts[2].port, 0),
         ("nginx, asking weir on Redis", fronts[3].port, 0),
         ("weir on Redis, proxying", proxy, 4),
-        ("weir on Redis, answering", door, 4),
+        ("weir on Redis, answering", frontend, 4),
     ];
     let rounds = Vec::from_iter((0..ROUNDS).map(|_| rows.map(|(_, port, _)| wrk(port, 1))));
     assert!(rounds.iter().flatten().all(|figures| figures[4] == 0.0), "some requests were refused");

@@ -3,11 +3,11 @@
 // The gateway is a program and no library, so this builds its readers from their source, and uses only a part of each.
 #![allow(dead_code)]
 
-#[path = "../../crates/weir-gateway/src/doors/envoy/json.rs"]
+#[path = "../../crates/weir-gateway/src/frontends/envoy/json.rs"]
 mod json;
-#[path = "../../crates/weir-gateway/src/doors/envoy/messages.rs"]
+#[path = "../../crates/weir-gateway/src/frontends/envoy/messages.rs"]
 mod messages;
-#[path = "../../crates/weir-gateway/src/doors/envoy/unit.rs"]
+#[path = "../../crates/weir-gateway/src/frontends/envoy/unit.rs"]
 mod unit;
 
 use prost::Message;

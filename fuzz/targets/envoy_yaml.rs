@@ -3,21 +3,21 @@
 // The gateway is a program and no library, so this builds its readers from their source, and uses only a part of each.
 #![allow(dead_code)]
 
-#[path = "../../crates/weir-gateway/src/doors/envoy/domains.rs"]
+#[path = "../../crates/weir-gateway/src/frontends/envoy/domains.rs"]
 mod domains;
-#[path = "../../crates/weir-gateway/src/doors/envoy/fields.rs"]
+#[path = "../../crates/weir-gateway/src/frontends/envoy/fields.rs"]
 mod fields;
-#[path = "../../crates/weir-gateway/src/doors/envoy/file.rs"]
+#[path = "../../crates/weir-gateway/src/frontends/envoy/file.rs"]
 mod file;
-#[path = "../../crates/weir-gateway/src/doors/envoy/key.rs"]
+#[path = "../../crates/weir-gateway/src/frontends/envoy/key.rs"]
 mod key;
-#[path = "../../crates/weir-gateway/src/doors/envoy/manifest.rs"]
+#[path = "../../crates/weir-gateway/src/frontends/envoy/manifest.rs"]
 mod manifest;
-#[path = "../../crates/weir-gateway/src/doors/envoy/tree.rs"]
+#[path = "../../crates/weir-gateway/src/frontends/envoy/tree.rs"]
 mod tree;
-#[path = "../../crates/weir-gateway/src/doors/envoy/unit.rs"]
+#[path = "../../crates/weir-gateway/src/frontends/envoy/unit.rs"]
 mod unit;
-#[path = "../../crates/weir-gateway/src/doors/envoy/yaml.rs"]
+#[path = "../../crates/weir-gateway/src/frontends/envoy/yaml.rs"]
 mod yaml;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {

@@ -144,8 +144,8 @@ pub fn is_long_window(quota: Quota) -> bool {
 }
 
 /// Whether the quota is a billing period, and so has a history.
-pub fn follows_a_bill(quota: Quota) -> bool {
-    quota.follows_a_bill()
+pub fn is_billing_period(quota: Quota) -> bool {
+    quota.is_billing_period()
 }
 
 /// Whether tenants share each of the limit's keys.
@@ -158,7 +158,7 @@ pub fn available(usage: &crate::Usage) -> u64 {
     usage.available()
 }
 
-/// As [`Limiter::reset`], but a bill's history goes too, and with it the key's name.
+/// As [`Limiter::reset`], but a billing period's history goes too, and with it the key's name.
 pub async fn erase(limiter: &Limiter, limit: &Limit, key: &Key) -> Result<(), StoreError> {
     limiter.clear(crate::Charge::new(limit, key), Clear::Everything).await
 }

@@ -29,7 +29,7 @@
 //! | [`Rule`] | A limit for HTTP requests: [where the key is](KeyBy), the cost and the quota. |
 //! | [`Rules`] | A checked set of rules, with [routes](Route), exemptions and [trusted proxies](ClientIp). |
 //! | [`RateLimitLayer`] | The middleware, which applies a rule or rules through a limiter. |
-//! | [`ThrottleLayer`] | The middleware for calls that go out, which waits instead of failing. |
+//! | [`ThrottleLayer`] | The middleware for outbound calls, which waits instead of failing. |
 //!
 //! # Features
 //!

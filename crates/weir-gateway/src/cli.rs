@@ -23,7 +23,7 @@ pub(crate) struct Cli {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Run the front doors that FILE names; it reloads FILE when that changes and on SIGHUP, and drains on SIGTERM
+    /// Run the frontends that FILE names; it reloads FILE when that changes and on SIGHUP, and drains on SIGTERM
     Serve {
         /// The rules file
         file: PathBuf,

@@ -4,7 +4,7 @@
 mod capacity;
 mod cli;
 mod commands;
-mod doors;
+mod frontends;
 mod lifetime;
 mod request_target;
 mod server;

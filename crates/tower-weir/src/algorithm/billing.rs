@@ -1,7 +1,9 @@
-//! What a key has used of a bill, and when. It serves any window, so a change of plan guesses nothing.
+//! The usage of a billing period, with the time of each use. It can be summed for any window, so a change of plan
+//! needs no guess.
 //!
-//! A window counts the spells that lie wholly inside it. The start of a window that is charged is pinned, and no spell
-//! grows across a pin. So a window that was in force is exact, and any other errs only in the customer's favour.
+//! A window counts the usage buckets that lie wholly inside it. The start of each window that is charged is kept as a
+//! boundary, and buckets are never merged across a boundary. So the count of a window that was in force is exact. The
+//! count of any other window can only be too low, which favours the customer.
 
 use super::{
     meter::{LATEST, Meter, Taken},
@@ -12,24 +14,24 @@ use crate::model::{Bounds, MAX_UNITS, Made, Quota, Window};
 const MINUTE: u64 = 60_000;
 const HOUR: u64 = 60 * MINUTE;
 const DAY: u64 = 24 * HOUR;
-/// Old spells are merged when there are more than this.
-const MOST_SPELLS: usize = 80;
+/// Old buckets are merged when there are more than this.
+const MAX_BUCKETS: usize = 80;
 
 #[derive(Debug, Default)]
 pub(crate) struct History {
     /// In the order of their first units.
-    spells: Vec<Spell>,
-    /// The latest is first.
-    pins: [u64; 4],
+    buckets: Vec<UsageBucket>,
+    /// The starts and ends of recently charged windows, with the most recently used first.
+    boundaries: [u64; 4],
     credits_spent: u64,
-    /// The most that were ever spent. A quota's least that is no higher shows a refund since, and not a loss of data.
+    /// The high-water mark of spent credits. If the total that the application saved is above it, the store has lost data.
     credits_peak: u64,
     kept_until: u64,
 }
 
 /// Units that were used from one millisecond to another.
 #[derive(Clone, Copy, Debug)]
-struct Spell {
+struct UsageBucket {
     first: u64,
     last: u64,
     units: u64,
@@ -40,12 +42,12 @@ struct Spell {
 impl History {
     /// A history that had this `balance` in the window that began at `start`.
     pub(crate) fn with(balance: Balance, start: u64) -> Self {
-        let spell = Spell { first: start, last: start, units: balance.used, is_reset: false };
+        let bucket = UsageBucket { first: start, last: start, units: balance.used, is_reset: false };
         let credits_spent = balance.credits_spent;
-        Self { spells: vec![spell], credits_spent, credits_peak: credits_spent, ..Self::default() }
+        Self { buckets: vec![bucket], credits_spent, credits_peak: credits_spent, ..Self::default() }
     }
 
-    /// How the window that holds `at` stands.
+    /// The balance of the window that holds `at`.
     pub(crate) fn balance(&self, at: u64, quota: &Quota) -> Balance {
         self.balance_in(quota.window(at), quota)
     }
@@ -63,32 +65,33 @@ impl History {
         let after = before.after(quota, units);
         (self.credits_spent, self.credits_peak) =
             (after.credits_spent, self.credits_peak.max(after.credits_spent));
-        // A bill's end can be moved later, and its invoice is written after it.
+        // The history is kept for one more window, because a period's end can be moved later and its invoice is
+        // written after it.
         self.kept_until = self.kept_until.max(2 * current.end - current.start);
         if after.used == before.used {
             return;
         }
         if window != current {
-            self.pin(window.end);
-            self.pin(window.start);
+            self.keep_boundary(window.end);
+            self.keep_boundary(window.start);
         }
-        self.pin(current.start);
+        self.keep_boundary(current.start);
 
-        let spell = Spell { first, last, units: after.used - before.used, is_reset: false };
+        let bucket = UsageBucket { first, last, units: after.used - before.used, is_reset: false };
         let place = self.place_after(first);
-        if let Some(earlier) = self.spells[..place].last_mut()
-            && earlier.absorb(spell, MINUTE, &self.pins)
+        if let Some(earlier) = self.buckets[..place].last_mut()
+            && earlier.try_merge(bucket, MINUTE, &self.boundaries)
         {
             return;
         }
-        self.spells.insert(place, spell);
-        if self.spells.len() > MOST_SPELLS {
-            self.tidy(at, quota.remembers_ms());
+        self.buckets.insert(place, bucket);
+        if self.buckets.len() > MAX_BUCKETS {
+            self.compact(at, quota.remembers_ms());
         }
     }
 
-    /// Gives `units` back to the spell in which they were `made`. What that lacks comes off the window's earlier spells, and then
-    /// its later ones.
+    /// Takes `units` off the bucket in which they were `made`. If that bucket has too few, the rest comes off the
+    /// window's earlier buckets, and then off its later ones.
     pub(crate) fn give_back(&mut self, at: u64, quota: &Quota, units: u64, made: Option<Made>) {
         let Made { first, last, credits } = not_after(at, made);
         let spent = self.credits_spent(quota);
@@ -96,30 +99,31 @@ impl History {
             (spent.saturating_sub(credits), self.credits_peak.max(spent));
         let (window, place, mut left) =
             (quota.window(first), self.place_after(last), units.saturating_sub(credits));
-        // A sum from an outage can hold the time, and yet start before other spells.
-        let place = self.spells[..place]
+        // A bucket of usage from an outage can cover the time although other buckets start after it, so the search
+        // goes back to it.
+        let place = self.buckets[..place]
             .iter()
-            .rposition(|spell| spell.last >= last)
+            .rposition(|bucket| bucket.last >= last)
             .map_or(place, |index| index + 1);
-        let (earlier, later) = self.spells.split_at_mut(place);
-        let earlier = earlier.iter_mut().rev().take_while(|spell| spell.last >= window.start);
-        for spell in earlier.chain(later.iter_mut().take_while(|spell| spell.first < window.end)) {
-            let taken = left.min(spell.units);
-            (spell.units, left) = (spell.units - taken, left - taken);
+        let (earlier, later) = self.buckets.split_at_mut(place);
+        let earlier = earlier.iter_mut().rev().take_while(|bucket| bucket.last >= window.start);
+        for bucket in earlier.chain(later.iter_mut().take_while(|bucket| bucket.first < window.end)) {
+            let taken = left.min(bucket.units);
+            (bucket.units, left) = (bucket.units - taken, left - taken);
         }
-        self.spells.retain(|spell| spell.units > 0);
+        self.buckets.retain(|bucket| bucket.units > 0);
     }
 
     pub(super) fn restart(&mut self) {
-        self.spells.iter_mut().for_each(|spell| spell.is_reset = true);
+        self.buckets.iter_mut().for_each(|bucket| bucket.is_reset = true);
     }
 
     pub(super) fn heap_size(&self) -> usize {
-        size_of::<Self>() + self.spells.capacity() * size_of::<Spell>()
+        size_of::<Self>() + self.buckets.capacity() * size_of::<UsageBucket>()
     }
 
     fn balance_in(&self, window: Window, quota: &Quota) -> Balance {
-        let used = self.sum(window, |spell| !spell.is_reset);
+        let used = self.sum(window, |bucket| !bucket.is_reset);
         Balance { used, credits_spent: self.credits_spent(quota) }
     }
 
@@ -127,33 +131,38 @@ impl History {
         if quota.credits_spent() > self.credits_peak { quota.credits_spent() } else { self.credits_spent }
     }
 
-    fn sum(&self, window: Window, counts: impl Fn(&Spell) -> bool) -> u64 {
-        let since_start = self.spells.iter().rev().take_while(|spell| spell.first >= window.start);
-        let inside = since_start.filter(|spell| spell.last < window.end && counts(spell));
-        inside.fold(0, |sum, spell| (sum + spell.units).min(MAX_UNITS))
+    fn sum(&self, window: Window, counts: impl Fn(&UsageBucket) -> bool) -> u64 {
+        let since_start = self.buckets.iter().rev().take_while(|bucket| bucket.first >= window.start);
+        let inside = since_start.filter(|bucket| bucket.last < window.end && counts(bucket));
+        inside.fold(0, |sum, bucket| (sum + bucket.units).min(MAX_UNITS))
     }
 
     fn place_after(&self, time: u64) -> usize {
-        self.spells.partition_point(|spell| spell.first <= time)
+        self.buckets.partition_point(|bucket| bucket.first <= time)
     }
 
-    fn pin(&mut self, time: u64) {
-        let place = self.pins.iter().position(|pin| *pin == time).unwrap_or(self.pins.len() - 1);
-        self.pins[..=place].rotate_right(1);
-        self.pins[0] = time;
+    fn keep_boundary(&mut self, time: u64) {
+        let place = self
+            .boundaries
+            .iter()
+            .position(|boundary| *boundary == time)
+            .unwrap_or(self.boundaries.len() - 1);
+        self.boundaries[..=place].rotate_right(1);
+        self.boundaries[0] = time;
     }
 
-    /// Merges spells by UTC hours, days and spans of 30 days as they age, and drops those that are `keep` old.
-    fn tidy(&mut self, at: u64, keep: u64) {
-        self.spells.retain(|spell| at - spell.last < keep);
-        self.spells.dedup_by(|later, earlier| {
-            let grain = match at - later.last.max(earlier.last) {
+    /// Merges buckets by UTC hours, days and spans of 30 days as they age, and drops those that are older than
+    /// `keep`.
+    fn compact(&mut self, at: u64, keep: u64) {
+        self.buckets.retain(|bucket| at - bucket.last < keep);
+        self.buckets.dedup_by(|later, earlier| {
+            let granularity = match at - later.last.max(earlier.last) {
                 age if age < 10 * MINUTE => MINUTE,
                 age if age < 12 * HOUR => HOUR,
                 age if age < 35 * DAY => DAY,
                 _ => 30 * DAY,
             };
-            earlier.absorb(*later, grain, &self.pins)
+            earlier.try_merge(*later, granularity, &self.boundaries)
         });
     }
 }
@@ -162,17 +171,18 @@ fn not_after(at: u64, made: Option<Made>) -> Made {
     made.map_or(Made::at(at), |made| Made { first: made.first.min(at), last: made.last.min(at), ..made })
 }
 
-impl Spell {
-    /// Takes in a `later` spell if the two are within one `grain` and no pin is between them, and says whether it did.
-    fn absorb(&mut self, later: Self, grain: u64, pins: &[u64]) -> bool {
+impl UsageBucket {
+    /// Merges a `later` bucket into this one if both lie within one `granularity` and no boundary is between them.
+    /// Returns whether it did.
+    fn try_merge(&mut self, later: Self, granularity: u64, boundaries: &[u64]) -> bool {
         let last = self.last.max(later.last);
-        let can = self.is_reset == later.is_reset
-            && self.first / grain == last / grain
-            && !pins.iter().any(|pin| (self.first + 1..=last).contains(pin));
-        if can {
+        let can_merge = self.is_reset == later.is_reset
+            && self.first / granularity == last / granularity
+            && !boundaries.iter().any(|boundary| (self.first + 1..=last).contains(boundary));
+        if can_merge {
             (self.last, self.units) = (last, (self.units + later.units).min(MAX_UNITS));
         }
-        can
+        can_merge
     }
 }
 
@@ -250,7 +260,7 @@ impl Balance {
     pub(crate) fn reading(self, before: Self, bounds: &Bounds, moment: Moment, cost: Option<u64>) -> Reading {
         let (quota, Moment { at, window_left, blocked }) = (&bounds.quota, moment);
         let [shown, before] =
-            [self, before].map(|it| Self { used: it.used.min(bounds.most_used.unwrap_or(u64::MAX)), ..it });
+            [self, before].map(|it| Self { used: it.used.min(bounds.debt_cap.unwrap_or(u64::MAX)), ..it });
         let (available, capacity) = (shown.available(quota), quota.ceiling() + shown.credits(quota));
         let is_in_debt = available == 0 && shown.used > quota.ceiling();
         let retry = match cost {

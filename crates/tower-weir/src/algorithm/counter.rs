@@ -28,13 +28,13 @@ enum State {
     FixedWindow(FixedWindow),
     Bucket(Bucket),
     Slots(Slots),
-    Bill(Box<History>),
+    Billing(Box<History>),
 }
 
 impl Counter {
     pub(crate) fn new(quota: &Quota) -> Self {
         let state = match quota.algorithm() {
-            _ if quota.follows_a_bill() => State::Bill(Box::default()),
+            _ if quota.is_billing_period() => State::Billing(Box::default()),
             Algorithm::SlidingWindow | Algorithm::SlidingLog => State::Log(Log::default()),
             Algorithm::SlidingCounter => State::SlidingCounter(SlidingCounter::default()),
             Algorithm::FixedWindow => State::FixedWindow(FixedWindow::default()),
@@ -45,11 +45,11 @@ impl Counter {
     }
 
     pub(crate) fn with(history: History) -> Self {
-        Self { written: 0, blocked_until: 0, state: State::Bill(Box::new(history)) }
+        Self { written: 0, blocked_until: 0, state: State::Billing(Box::new(history)) }
     }
 
     pub(crate) fn fits(&self, now: u64, bounds: &Bounds, cost: u64) -> bool {
-        if let State::Bill(_) = self.state {
+        if let State::Billing(_) = self.state {
             return self.peek(now, bounds, cost).fits();
         }
         let forgiven = self.forgiven(bounds);
@@ -59,7 +59,7 @@ impl Counter {
 
     /// Counts `cost`, whether or not it fits.
     pub(crate) fn admit(&mut self, now: u64, bounds: &Bounds, cost: u64) -> Reading {
-        if let State::Bill(_) = self.state {
+        if let State::Billing(_) = self.state {
             return self.force(now, bounds, cost, None);
         }
         let mut taken = Taken::default();
@@ -70,9 +70,9 @@ impl Counter {
         Reading { taken: cost, delay: taken.delay, mark: taken.mark, ..self.report(now, bounds, None) }
     }
 
-    /// Counts what has already happened. Only a bill goes by when it was `made`.
+    /// Counts usage that has already happened. Only a billing period uses the time at which it was `made`.
     pub(crate) fn force(&mut self, now: u64, bounds: &Bounds, cost: u64, made: Option<Made>) -> Reading {
-        if let State::Bill(history) = &mut self.state {
+        if let State::Billing(history) = &mut self.state {
             let at = self.written.max(now);
             let before = history.balance(at, &bounds.quota);
             if cost > 0 {
@@ -119,22 +119,22 @@ impl Counter {
     pub(crate) fn refund(&mut self, now: u64, bounds: &Bounds, units: u64, mark: u64, made: Option<Made>) {
         let at = self.write_at(now, bounds);
         match &mut self.state {
-            State::Bill(history) => history.give_back(at, &bounds.quota, units, made),
+            State::Billing(history) => history.give_back(at, &bounds.quota, units, made),
             _ => self.meter_mut().refund(at, bounds.quota, units, mark),
         }
     }
 
-    /// Starts a bill's usage afresh, and lifts its block.
+    /// Resets a billing period's usage, and lifts its block.
     pub(crate) fn restart(&mut self, now: u64) {
         (self.written, self.blocked_until) = (self.written.max(now), 0);
-        if let State::Bill(history) = &mut self.state {
+        if let State::Billing(history) = &mut self.state {
             history.restart();
         }
     }
 
-    /// What a bill has spent in this `window`.
+    /// What a billing period has spent in this `window`.
     pub(crate) fn spent(&self, window: Window) -> u64 {
-        if let State::Bill(history) = &self.state { history.spent(window) } else { 0 }
+        if let State::Billing(history) = &self.state { history.spent(window) } else { 0 }
     }
 
     /// Whether the counter says nothing that a new one would not.
@@ -145,14 +145,14 @@ impl Counter {
     pub(crate) fn heap_size(&self) -> usize {
         match &self.state {
             State::Log(log) => log.heap_size(),
-            State::Bill(history) => history.heap_size(),
+            State::Billing(history) => history.heap_size(),
             _ => 0,
         }
     }
 
-    /// How the counter stands, and if a `cost` is asked about, how long that has to wait.
+    /// Reads the counter. If a `cost` is given, the reading also says how long that cost has to wait.
     fn report(&self, now: u64, bounds: &Bounds, cost: Option<u64>) -> Reading {
-        if let State::Bill(history) = &self.state {
+        if let State::Billing(history) = &self.state {
             let balance = history.balance(now.max(self.written), &bounds.quota);
             return balance.reading(balance, bounds, self.moment(now, bounds), cost);
         }
@@ -181,18 +181,18 @@ impl Counter {
     /// The counter without the debt that `bounds` forgive, if that changes how it runs down. In a log or a
     /// fixed window it does not, as all units end at their own times.
     fn forgiven(&self, bounds: &Bounds) -> Option<Self> {
-        let (most, period) = (bounds.most_used?, bounds.quota.period_ms());
+        let (most, period) = (bounds.debt_cap?, bounds.quota.period_ms());
         let state = match &self.state {
             State::Bucket(bucket) => State::Bucket(bucket.capped(self.written, period, most)),
             State::SlidingCounter(counts) => State::SlidingCounter(counts.capped(most)),
-            State::Log(_) | State::FixedWindow(_) | State::Slots(_) | State::Bill(_) => return None,
+            State::Log(_) | State::FixedWindow(_) | State::Slots(_) | State::Billing(_) => return None,
         };
         Some(Self { state, ..*self })
     }
 
     fn used(&self, now: u64, bounds: &Bounds) -> u64 {
         let used = self.meter().used(now.max(self.written), &bounds.quota);
-        used.min(bounds.most_used.unwrap_or(u64::MAX))
+        used.min(bounds.debt_cap.unwrap_or(u64::MAX))
     }
 
     fn blocked(&self, now: u64) -> u64 {
@@ -210,7 +210,7 @@ impl Counter {
 
     fn meter(&self) -> &dyn Meter {
         match &self.state {
-            State::Bill(meter) => &**meter,
+            State::Billing(meter) => &**meter,
             State::Log(meter) => meter,
             State::SlidingCounter(meter) => meter,
             State::FixedWindow(meter) => meter,
@@ -221,7 +221,7 @@ impl Counter {
 
     fn meter_mut(&mut self) -> &mut dyn Meter {
         match &mut self.state {
-            State::Bill(meter) => &mut **meter,
+            State::Billing(meter) => &mut **meter,
             State::Log(meter) => meter,
             State::SlidingCounter(meter) => meter,
             State::FixedWindow(meter) => meter,
@@ -235,7 +235,7 @@ impl Reading {
     /// The same reading once the admission of `cost` that it shows has been undone.
     pub(crate) fn given_back(self, quota: &Quota, cost: u64) -> Self {
         let undone = Self { taken: 0, credits_taken: 0, ..self };
-        if quota.follows_a_bill() {
+        if quota.is_billing_period() {
             let used = self.used.saturating_sub(cost.saturating_sub(self.credits_taken));
             let balance =
                 Balance { used, credits_spent: self.credits_spent.saturating_sub(self.credits_taken) };

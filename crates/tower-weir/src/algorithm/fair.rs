@@ -9,8 +9,8 @@
 use super::{reading::Reading, slots::RETRY_MS};
 use crate::model::{MAX_UNITS, Quota};
 
-/// One tenant's counter: the slots that it holds, or what it has lately used of a bucket. That fades evenly from its last
-/// change, in the time in which the bucket refills.
+/// One tenant's counter: the slots that it holds, or its recent use of a bucket. Recent use falls evenly from its
+/// last change, and reaches zero in the time that the bucket takes to refill.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Holding {
     units: f64,

@@ -3,7 +3,7 @@ use crate::model::{MAX_UNITS, Quota};
 
 #[derive(Debug, Default)]
 pub(super) struct FixedWindow {
-    /// The count stands in any window that had started by this time.
+    /// The count applies to any window that had started by this time.
     written: u64,
     count: u64,
     kept_until: u64,

@@ -6,7 +6,7 @@ use super::meter::LATEST;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Reading {
     pub(crate) remaining: u64,
-    /// Debt included. Unless this is a bill or a tenant, it need only be set when nothing remains.
+    /// This includes debt. Except for a billing period or a tenant, it need only be set when nothing remains.
     pub(crate) used: u64,
     /// By how much this operation raised the usage.
     pub(crate) taken: u64,

@@ -13,7 +13,7 @@ use crate::{
     rules::{Mistake, Rules, RulesBuilder},
 };
 
-/// What a limit needs, that not every front door has.
+/// What a limit needs, that not every frontend has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
     /// It counts only some statuses.

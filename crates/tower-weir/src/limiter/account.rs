@@ -13,6 +13,6 @@ pub(crate) enum Account {
     Backlog,
     /// The same, but Redis does not get them: it may have them already, or the backlog had no room.
     InDoubt,
-    /// A call that goes out, counted in memory under this instance's part of the rate.
+    /// An outbound call that was counted in memory, under this instance's part of the rate.
     Paced(Limit),
 }

@@ -66,7 +66,7 @@ impl<'a> Attempt<'a> {
         Decision::begin(self.engine.clone(), self.charges, Purpose::Shadow).finish().await
     }
 
-    /// How the counter of one of the charges stands.
+    /// Reads the counter of one of the charges.
     pub(crate) async fn peek(&self, charge: &Charge) -> Result<Usage, StoreError> {
         charge.check_counter()?;
         let (reading, account) = self.engine.peek(charge).await?;
@@ -77,7 +77,8 @@ impl<'a> Attempt<'a> {
         Ok(usage)
     }
 
-    /// Forces or refunds each charge by itself. They are queued at once, and the future gives how each counter then stands.
+    /// Forces or refunds each charge by itself. All are queued at once, and the future returns each counter's usage
+    /// afterwards.
     pub(super) fn adjust(
         self,
         operation: Operation,
@@ -101,11 +102,12 @@ impl<'a> Attempt<'a> {
     }
 }
 
-/// Leaves the time at which a charge was made only to a bill, and says whether its units still count.
+/// Keeps the time at which a charge was made only if it is for a billing period. Returns whether its units still
+/// count.
 fn date(charge: &mut Charge, now: u64) -> Result<bool, StoreError> {
     let Some(made) = charge.made.take() else { return Ok(true) };
     let (quota, at) = (charge.quota(), made.first.min(now));
-    if !quota.follows_a_bill() {
+    if !quota.is_billing_period() {
         let lasts = quota.period_ms().saturating_mul(quota.burst().div_ceil(quota.limit().max(1)));
         return Ok(if quota.algorithm() == Algorithm::FixedWindow {
             at >= quota.window(now).start

@@ -7,12 +7,12 @@ use super::{
     handle::Limiter,
     lease::Leases,
     names::Names,
-    outage::{Plans, Standing},
+    outage::{LocalState, Plans},
     outbox::Outbox,
     overrides::Overrides,
     queues::WaitQueues,
     remote::Remote,
-    slots::{Shares, Slots},
+    slots::{Holdings, Slots},
 };
 use crate::{
     model::{Clock, ConfigError, FailurePolicy, quote},
@@ -127,15 +127,16 @@ impl LimiterBuilder {
     /// The cap on what this process keeps of keys, in bytes. At the cap, the keys that were seen only once are forgotten
     /// first, and blocks last.
     ///
-    /// In memory the default is 64 MiB, about 300,000 keys, and the least is 8 MiB. With Redis both are twice that, as
-    /// half is for what an outage starts from and leaves owed.
+    /// In memory the default is 64 MiB, about 300,000 keys, and the minimum is 8 MiB. With Redis both are twice that,
+    /// because half is set aside for outages: for each key's last known state, and for the usage that Redis has not
+    /// received yet.
     pub fn max_memory(mut self, bytes: usize) -> Self {
         self.max_memory = Some(bytes);
         self
     }
 
     /// How many requests may [wait for their turn](crate::Rule::max_wait) at once. More get 429. The default is
-    /// 10,000. Calls that go out are never refused, but count toward it.
+    /// 10,000. Outbound calls are never refused, but count toward it.
     pub fn max_waiters(mut self, requests: usize) -> Self {
         self.max_waiters = requests;
         self
@@ -175,7 +176,7 @@ impl LimiterBuilder {
             self.max_memory.map_or(64 << 20, |bytes| LEAST_MEMORY.max(bytes / 2)),
         );
         let memory = self.memory_store(half, &problems);
-        let standing = Arc::new(Standing::new(
+        let local_state = Arc::new(LocalState::new(
             half - half / 8,
             memory.clone(),
             self.on_failure,
@@ -187,11 +188,11 @@ impl LimiterBuilder {
             self.timeout,
             self.queue_capacity,
             self.clock.clone(),
-            standing.clone(),
+            local_state.clone(),
         );
         let remote = Remote::new(
             RedisStore::new(&redis.into(), options)?,
-            standing,
+            local_state,
             self.clock.clone(),
             problems.clone(),
         );
@@ -229,9 +230,9 @@ impl LimiterBuilder {
     ) -> Limiter {
         let outbox = Arc::new(Outbox::default());
         let queues = Arc::new(WaitQueues::default());
-        let shares = remote.clone().map(|remote| Arc::new(Shares::new(remote, outbox.clone())));
+        let holdings = remote.clone().map(|remote| Arc::new(Holdings::new(remote, outbox.clone())));
         let engine = Engine {
-            slots: Arc::new(Slots { memory: memory.clone(), shares, queues: queues.clone() }),
+            slots: Arc::new(Slots { memory: memory.clone(), holdings, queues: queues.clone() }),
             memory,
             leases: remote.clone().map(|remote| Leases::new(remote, outbox.clone())),
             outbox,

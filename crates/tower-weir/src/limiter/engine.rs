@@ -43,11 +43,11 @@ pub(crate) struct Engine {
     pub(super) last_ping: Mutex<Option<Instant>>,
 }
 
-/// What an operator takes away from a counter.
+/// What an operator clears from a counter.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Clear {
     Block,
-    /// Its block too, but not what a bill has spent.
+    /// The usage and the block. A billing period keeps its history for the invoice.
     Usage,
     #[cfg_attr(not(feature = "toml"), allow(dead_code))]
     Everything,
@@ -77,7 +77,7 @@ impl Engine {
         }
         let difference = cost.abs_diff(paid.cost);
         let mark = match (account, &self.remote) {
-            (Account::Backlog, Some(remote)) => remote.standing().time_in_redis(paid, reading.mark),
+            (Account::Backlog, Some(remote)) => remote.local_state().time_in_redis(paid, reading.mark),
             _ => reading.mark,
         };
         let operation = if cost > paid.cost { Operation::Force } else { Operation::Refund { mark } };
@@ -101,17 +101,17 @@ impl Engine {
             }
             // Sending this could take off units that Redis never had.
             Account::InDoubt if cost < paid.cost => {
-                remote.standing().count_unsent(paid, -(difference as i64));
-                Settling::Done(remote.standing().peek_long(paid))
+                remote.local_state().count_unsent(paid, -(difference as i64));
+                Settling::Done(remote.local_state().peek_long(paid))
             }
             Account::Backlog | Account::InDoubt => {
-                remote.standing().owe(operation, &correction, self.clock.wall_ms());
-                Settling::Done(remote.standing().peek_long(paid))
+                remote.local_state().add_pending(operation, &correction, self.clock.wall_ms());
+                Settling::Done(remote.local_state().peek_long(paid))
             }
         }
     }
 
-    /// Forces or refunds a charge that no admission stands behind, without waiting.
+    /// Forces or refunds a charge that belongs to no admitted request, without waiting.
     pub(super) fn adjust(&self, operation: Operation, charge: &Charge) -> (Account, Settling) {
         let (quota, remote) = (charge.quota(), self.remote_for(charge));
         // What has happened holds no slot, and a bucket that never drains has no way to store a level.
@@ -130,12 +130,12 @@ impl Engine {
             self.memory.run_one(Operation::Block, charge);
             return Ok(());
         };
-        remote.standing().start_block(charge, charge.cost);
+        remote.local_state().start_block(charge, charge.cost);
         let result = remote.run(Operation::Block, charge, Caller::Request).await;
         result.map(drop).map_err(|failure| remote.report(failure))
     }
 
-    /// How a counter stands once `settling` is done.
+    /// Reads a counter once `settling` is done.
     pub(super) async fn settled(
         &self,
         charge: &Charge,
@@ -145,7 +145,7 @@ impl Engine {
         let reading = match (settling, account, &self.remote) {
             (Settling::Done(reading), ..) => reading,
             (Settling::Sent(first_try), _, Some(remote)) => first_try.wait(remote.store.timeout()).await?,
-            (_, Account::Backlog | Account::InDoubt, Some(remote)) => remote.standing().peek_long(charge),
+            (_, Account::Backlog | Account::InDoubt, Some(remote)) => remote.local_state().peek_long(charge),
             (_, Account::Paced(limit), _) => {
                 self.memory.run_one(Operation::Peek, &charge.clone().under(limit.clone())).1
             }
@@ -158,7 +158,7 @@ impl Engine {
         Ok(Reading { retry: 0, ..reading })
     }
 
-    /// How a counter stands, and where that was read.
+    /// Reads a counter, and returns where it was read.
     pub(super) async fn peek(&self, charge: &Charge) -> Result<(Reading, Account), StoreError> {
         if charge.quota().is_unlimited() {
             return Ok((Reading { remaining: u64::MAX, ..Reading::default() }, Account::Memory));
@@ -170,7 +170,7 @@ impl Engine {
         Ok((result.map_err(|failure| remote.report(failure))?.first(), Account::Redis))
     }
 
-    /// What a bill has spent in this `window`.
+    /// What a billing period has spent in this `window`.
     pub(super) async fn spent(&self, charge: &Charge, window: Window) -> Result<u64, StoreError> {
         let Some(remote) = self.remote_for(charge) else {
             return Ok(self.memory.run_one(Operation::Spent(window), charge).1.used);
@@ -182,7 +182,7 @@ impl Engine {
     pub(super) async fn clear(&self, charge: &Charge, what: Clear) -> Result<(), StoreError> {
         let operation = match what {
             Clear::Block => Operation::Unblock,
-            Clear::Usage if charge.quota().follows_a_bill() => Operation::Restart,
+            Clear::Usage if charge.quota().is_billing_period() => Operation::Restart,
             Clear::Usage | Clear::Everything => Operation::Reset,
         };
         match self.run_clearing(charge, operation).await {
@@ -202,12 +202,13 @@ impl Engine {
             self.memory.run_one(operation, charge);
             return Ok(());
         };
-        // The local policy starts afresh too, even if Redis is away.
+        // The local policy starts afresh too, even if Redis is unavailable.
         match operation {
-            Operation::Reset => remote.standing().forget(charge),
-            // What a bill still owes is sent ahead of this, as its invoice needs that.
-            Operation::Restart => remote.standing().restart(charge),
-            _ => remote.standing().unblock(charge),
+            Operation::Reset => remote.local_state().forget(charge),
+            // A billing period's pending usage is not dropped. It is sent ahead of the reset, because the invoice
+            // needs it.
+            Operation::Restart => remote.local_state().restart(charge),
+            _ => remote.local_state().unblock(charge),
         }
         remote.recovery.note_reset(charge).await.inspect_err(|error| self.problems.store_error(error))?;
         let cancel = || (operation != Operation::Unblock).then(|| leases.cancel(charge));
@@ -218,9 +219,11 @@ impl Engine {
         result.map(drop).map_err(|failure| remote.report(failure))
     }
 
-    /// How many pieces of work, shares of slots, sums and blocks Redis has not had yet.
-    pub(super) fn owed(&self) -> usize {
-        let shares = self.slots.shares.as_ref().map_or(0, |shares| shares.owed());
-        self.outbox.owed() + shares + self.remote.as_ref().map_or(0, |remote| remote.standing().owed())
+    /// How many background jobs, slot holdings, adjustments and blocks have not reached Redis yet.
+    pub(super) fn pending(&self) -> usize {
+        let holdings = self.slots.holdings.as_ref().map_or(0, |holdings| holdings.pending());
+        self.outbox.pending()
+            + holdings
+            + self.remote.as_ref().map_or(0, |remote| remote.local_state().pending())
     }
 }

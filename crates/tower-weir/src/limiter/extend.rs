@@ -8,9 +8,9 @@ use super::{
 };
 
 impl Reservation {
-    /// Reserves so many more `units` under each limit that this covers, all or none, and gives how each then stands. The
-    /// cost that is [settled](Self::settle) later replaces the estimate and all its extensions. After that, an extension is
-    /// a charge of its own.
+    /// Reserves so many more `units` under each limit that this covers, all or none, and returns each limit's usage
+    /// afterwards. The cost that is [settled](Self::settle) later replaces the estimate and all its extensions. After
+    /// that, an extension is a charge of its own.
     ///
     /// ```
     /// # use tower_weir::{Key, Limit, Limiter, Quota};

@@ -117,7 +117,7 @@ impl Limiter {
         async move { check.await.map(Reservation::of_all) }
     }
 
-    /// Charges what has already happened, even past the limit, and gives how each counter then stands.
+    /// Charges what has already happened, even past the limit, and returns each counter's usage afterwards.
     ///
     /// Each charge is made by itself, and none is denied. It is queued as soon as this is called.
     ///
@@ -142,8 +142,8 @@ impl Limiter {
         self.attempt(charges.into_iter().collect()).adjust(Operation::Force)
     }
 
-    /// Gives back units that were charged lately, the latest first and down to zero, and gives how each counter then
-    /// stands. To give back one request's charge, use its [`Reservation`]. Only that gives back credits.
+    /// Gives back units that were charged recently, the latest first and down to zero, and returns each counter's
+    /// usage afterwards. To give back one request's charge, use its [`Reservation`]. Only that gives back credits.
     ///
     /// A leaky bucket and slots take nothing back, and a `sliding-counter` only what its current window holds.
     ///
@@ -157,7 +157,7 @@ impl Limiter {
         self.attempt(charges.into_iter().collect()).adjust(Operation::Refund { mark: Reading::LATEST })
     }
 
-    /// How `key` stands under `limit`. Charges nothing, and always asks the store.
+    /// The usage of `key` under `limit`. This charges nothing, and always asks the store.
     ///
     /// # Errors
     ///
@@ -183,15 +183,18 @@ impl Limiter {
             StoreError::new(StoreErrorKind::Invalid, format!("limit {}: {problem}", quote(limit.name())))
         };
         charges[1].check_counter()?;
-        let bill =
-            charges.iter().find(|charge| charge.quota().follows_a_bill() && charge.check_counter().is_ok());
-        let bill = bill.ok_or_else(|| {
+        let charge_to_read = charges
+            .iter()
+            .find(|charge| charge.quota().is_billing_period() && charge.check_counter().is_ok());
+        let charge_to_read = charge_to_read.ok_or_else(|| {
             invalid("only a billing period has a history; give the key's last plan that was one")
         })?;
         if time.end < time.start {
             return Err(invalid("the time that `spent` was given ends before it starts; swap the two"));
         }
-        self.engine.spent(bill, Window { start: since_epoch(time.start), end: since_epoch(time.end) }).await
+        self.engine
+            .spent(charge_to_read, Window { start: since_epoch(time.start), end: since_epoch(time.end) })
+            .await
     }
 
     /// Whether limits are being enforced, by what this instance has seen. It does no I/O.
@@ -212,8 +215,8 @@ impl Limiter {
         Ok(())
     }
 
-    /// Waits until what is [owed](Health::owed) to Redis has reached it, or nothing has for one deadline. Call it before
-    /// the process exits.
+    /// Waits until all [pending work](Health::owed) has reached Redis. It gives up when nothing has arrived for one
+    /// timeout. Call it before the process exits.
     ///
     /// That is the usage and the blocks from an outage, settlements and refunds, the charges of shadow rules, freed slots, and
     /// the unspent part of every lease. Slots that are still held stay taken while the process lives, and are free half a second
@@ -221,33 +224,33 @@ impl Limiter {
     pub async fn flush(&self) {
         let Some(remote) = &self.engine.remote else { return };
         // A settlement that Redis refuses moves from the first to the second.
-        let slots = OptionFuture::from(self.engine.slots.shares.as_ref().map(|shares| shares.flush()));
+        let slots = OptionFuture::from(self.engine.slots.holdings.as_ref().map(|holdings| holdings.flush()));
         tokio::join!(
             self.engine.outbox.flush(remote.store.timeout() + GRACE),
             remote.recovery.flush(),
             slots
         );
-        if remote.standing().owed() > 0
+        if remote.local_state().pending() > 0
             && self.health().servers().iter().any(|server| server.state() == ServerState::Up)
         {
             remote.recovery.flush().await;
         }
-        if let owed @ 1.. = self.engine.owed() {
-            tracing::warn!(owed, "not everything that is owed to Redis has reached it");
+        if let pending @ 1.. = self.engine.pending() {
+            tracing::warn!(owed = pending, "not everything that is owed to Redis has reached it");
         }
     }
 
     /// Frees the slots of requests that are about to be cut off.
     #[cfg(feature = "toml")]
     pub(crate) async fn abandon_slots(&self) {
-        OptionFuture::from(self.engine.slots.shares.as_ref().map(|shares| shares.abandon())).await;
+        OptionFuture::from(self.engine.slots.holdings.as_ref().map(|holdings| holdings.abandon())).await;
     }
 
     /// Empties the backlog into the log.
     #[cfg(feature = "toml")]
     pub(crate) fn give_up(&self) {
         if let Some(remote) = &self.engine.remote {
-            remote.standing().give_up();
+            remote.local_state().give_up();
         }
     }
 

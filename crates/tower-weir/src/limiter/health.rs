@@ -35,7 +35,7 @@ impl Health {
             }
             _ => true,
         });
-        Self { servers, problems, owed: engine.owed() }
+        Self { servers, problems, owed: engine.pending() }
     }
 
     /// Whether no server is down and there is no [problem](Self::problems). A limiter that has not been

@@ -101,7 +101,7 @@ impl Leases {
             Some(remaining) => remaining,
             None => self.ask(Operation::Peek, charge).await?.readings.first()?.remaining,
         };
-        let units = order.units.min(remaining / SHARE);
+        let units = order.units.min(remaining / LEASE_DIVISOR);
         if units < 2 * charge.cost.max(1) || order.is_cancelled() {
             return None;
         }
@@ -128,7 +128,7 @@ impl Leases {
 }
 
 /// A lease is at most this fraction of what Redis has left, so that instances share the end of a quota.
-pub(super) const SHARE: u64 = 8;
+pub(super) const LEASE_DIVISOR: u64 = 8;
 
 /// The longest that a lease lasts, in milliseconds.
 pub(super) fn term(quota: Quota) -> u64 {
@@ -208,7 +208,7 @@ impl Stock {
         let remaining = latest.map(|lease| lease.reading.remaining);
         let lasting = self.leases.iter().filter(|lease| lease.ends > now + term / 4);
         let held: u64 = lasting.map(|lease| lease.left()).sum();
-        let is_low = held <= units.min(remaining.map_or(u64::MAX, |left| left / SHARE)) / 2;
+        let is_low = held <= units.min(remaining.map_or(u64::MAX, |left| left / LEASE_DIVISOR)) / 2;
         // If the end of a fixed window cut the latest lease short, a new one would end no later.
         let ends_with_window =
             latest.is_some_and(|lease| lease.ends - lease.starts < term && lease.left() > units / 2);

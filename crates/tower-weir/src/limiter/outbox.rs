@@ -14,9 +14,9 @@ use std::{
 use futures_util::future::BoxFuture;
 use tokio::{runtime::Handle, sync::Notify, time::timeout};
 
-/// Work that can be skipped is refused when this much is owed, which leaves room for the rest.
+/// Optional work is refused when this many jobs are pending, which leaves room for the required work.
 const MAX_OPTIONAL: usize = 4096;
-const MAX_OWED: usize = 32_768;
+const MAX_REQUIRED: usize = 32_768;
 
 #[derive(Default)]
 pub(crate) struct Outbox {
@@ -32,7 +32,7 @@ pub(crate) enum Priority {
     /// Counts stay right without it, so it is dropped first.
     Optional,
     /// Without it a key stays charged the wrong amount.
-    Owed,
+    Required,
 }
 
 /// A place in the outbox. The work counts as done when this is dropped.
@@ -43,9 +43,9 @@ impl Outbox {
     pub(crate) fn admit(self: &Arc<Self>, priority: Priority) -> Option<Ticket> {
         let bound = match priority {
             Priority::Optional => MAX_OPTIONAL,
-            Priority::Owed => MAX_OWED,
+            Priority::Required => MAX_REQUIRED,
         };
-        (self.owed() < bound).then(|| self.ticket())
+        (self.pending() < bound).then(|| self.ticket())
     }
 
     fn ticket(self: &Arc<Self>) -> Ticket {
@@ -53,7 +53,7 @@ impl Outbox {
         Ticket(self.clone())
     }
 
-    pub(crate) fn owed(&self) -> usize {
+    pub(crate) fn pending(&self) -> usize {
         self.tickets.load(SeqCst)
     }
 
@@ -79,7 +79,7 @@ impl Outbox {
 
         // This comes before the check, so that it misses no ticket that ends in between.
         let emptied = self.emptied.notified();
-        if self.owed() > 0 {
+        if self.pending() > 0 {
             self.flushes.fetch_add(1, SeqCst);
             let _flushing = Flushing(&self.flushes);
             self.flush_started.notify_waiters();

@@ -115,7 +115,7 @@ pub(super) struct Waiter<'a> {
     queues: &'a WaitQueues,
     number: u64,
     bell: Arc<Notify>,
-    /// Each queue that it stands in, with its cost there.
+    /// Each queue that it waits in, with its cost there.
     places: SmallVec<[(Line, u64); 1]>,
 }
 

@@ -1,11 +1,12 @@
-//! Redis as the limiter uses it: what a counter is owed goes first, and every change reaches the table of recent denials.
+//! Redis as the limiter uses it. A counter's pending usage is sent ahead of any other operation on it, and every
+//! change reaches the table of recent denials.
 
 use std::sync::Arc;
 
 use tokio::time::Instant;
 
 use super::{
-    outage::{Recovery, Standing},
+    outage::{LocalState, Recovery},
     recent::Recent,
 };
 use crate::{
@@ -29,12 +30,12 @@ pub(crate) struct Remote {
 impl Remote {
     pub(super) fn new(
         store: RedisStore,
-        standing: Arc<Standing>,
+        local_state: Arc<LocalState>,
         clock: Clock,
         problems: Arc<Problems>,
     ) -> Self {
         let store = Arc::new(store);
-        let recovery = Arc::new(Recovery::new(store.clone(), standing));
+        let recovery = Arc::new(Recovery::new(store.clone(), local_state));
         Self { store, recovery, recent: Recent::new(clock.clone()), clock, problems }
     }
 
@@ -92,8 +93,8 @@ impl Remote {
         }
     }
 
-    pub(crate) fn standing(&self) -> &Standing {
-        &self.recovery.standing
+    pub(crate) fn local_state(&self) -> &LocalState {
+        &self.recovery.local_state
     }
 
     /// Counts and logs a failure.

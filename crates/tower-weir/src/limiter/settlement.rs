@@ -68,7 +68,7 @@ pub(crate) fn send(
     let loss = Some("too many are waiting for Redis".into());
     let mut settlement =
         Settlement { remote: remote.clone(), operation, charge, made_at: remote.clock.now(), loss };
-    if let Some(ticket) = outbox.admit(Priority::Owed) {
+    if let Some(ticket) = outbox.admit(Priority::Required) {
         outbox::start(settlement.deliver(ticket, first_try), || remote.store.runtime());
     } else if settlement.leave_to_backlog() {
         settlement.loss = None;
@@ -95,7 +95,7 @@ impl Settlement {
             let Err(error) = result else { break None };
             if may_have_run {
                 if self.operation == Operation::Force && self.charge.quota().is_long_window() {
-                    self.remote.standing().count_unsent(&self.charge, self.charge.cost as i64);
+                    self.remote.local_state().count_unsent(&self.charge, self.charge.cost as i64);
                 }
                 break Some(format!("it may have run, so it is not sent again: {error}").into());
             }
@@ -118,7 +118,7 @@ impl Settlement {
     fn leave_to_backlog(&self) -> bool {
         let is_long = self.charge.quota().is_long_window();
         if is_long {
-            self.remote.standing().owe(self.operation, &self.charge, self.made_at.wall);
+            self.remote.local_state().add_pending(self.operation, &self.charge, self.made_at.wall);
             self.remote.recovery.keep_running();
         }
         is_long

@@ -25,9 +25,9 @@ use crate::{
 impl Limiter {
     /// Waits until `key` has room under `limit`, and then charges it one unit.
     ///
-    /// Waiters are served in order within an instance. Dropping one costs nothing, so put a timeout around it if
-    /// you need one. It also waits out a leaky bucket's [delay](Allowed::delay). If Redis fails, the instances that
-    /// were lately making such calls divide the rate among them, under the open policy too.
+    /// Waiters are served in order within an instance. Dropping one costs nothing, so put a timeout around it if you
+    /// need one. It also waits out a leaky bucket's [delay](Allowed::delay). If Redis fails, the instances that were
+    /// recently making such calls divide the rate among them, under the open policy too.
     ///
     /// ```
     /// # use tower_weir::{Key, Limit, Limiter, Quota};
@@ -209,8 +209,12 @@ impl Waiting<'_> {
     fn slot_interval(&self, charge: &Charge, waited: Duration) -> Duration {
         let (least, most) = SLOT_INTERVALS;
         // A slot that this instance frees wakes its waiter.
-        let shares = self.engine.slots.shares.as_ref().filter(|_| !charge.limit.is_per_instance());
-        if shares.is_none_or(|shares| shares.fills(charge)) { most } else { (waited / 10).clamp(least, most) }
+        let holdings = self.engine.slots.holdings.as_ref().filter(|_| !charge.limit.is_per_instance());
+        if holdings.is_none_or(|holdings| holdings.fills(charge)) {
+            most
+        } else {
+            (waited / 10).clamp(least, most)
+        }
     }
 
     /// A newcomer must not overtake. It takes only one place, as it would hold up any other queue while it waits here.
@@ -228,7 +232,7 @@ impl Waiting<'_> {
         Ok(())
     }
 
-    /// Stands in the queue of each counter that `denied`. Gives when to ask again, unless waiting is of no use.
+    /// Joins the queue of each counter that `denied`. Returns when to ask again, or nothing if waiting cannot help.
     fn queue_up(
         &mut self,
         denied: &Denied,

@@ -7,11 +7,11 @@ use smallvec::SmallVec;
 use super::{
     clock::since_epoch,
     error::{ConfigError, StoreError, StoreErrorKind, quote},
+    holding::Statement,
     identity::CounterId,
     key::Key,
     limit::{Limit, Scope},
     quota::{Algorithm, MAX_UNITS, Quota},
-    share::Statement,
 };
 
 /// What one request costs one key under one limit, for [`check_all`](crate::Limiter::check_all)

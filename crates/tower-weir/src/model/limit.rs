@@ -128,8 +128,9 @@ impl Limit {
         self
     }
 
-    /// For [requests in flight](Quota::concurrent): how long the slots of an instance that has died stay taken.
-    /// A live one renews its slots after half of this, and time in which Redis is away does not count. The default is 15 s.
+    /// For [requests in flight](Quota::concurrent): how long the slots of an instance that has died stay taken. A
+    /// live one renews its slots after half of this, and time in which Redis is unavailable does not count. The
+    /// default is 15 s.
     ///
     /// # Errors
     ///
@@ -345,9 +346,9 @@ impl Limit {
     /// All that a store needs to know of the limit.
     pub(crate) fn bounds(&self) -> Bounds {
         let Terms { quota, block_ms, max_debt, slot_timeout_ms, .. } = *self.terms;
-        let most_used =
+        let debt_cap =
             max_debt.filter(|_| !quota.is_concurrent()).map(|debt| quota.ceiling().saturating_add(debt));
-        Bounds { quota, block_ms, slot_timeout_ms, most_used }
+        Bounds { quota, block_ms, slot_timeout_ms, debt_cap }
     }
 
     pub(crate) fn scope(&self) -> Scope {

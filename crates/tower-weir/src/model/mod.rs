@@ -4,13 +4,13 @@ pub(crate) mod charge;
 mod clock;
 mod diagnostic;
 mod error;
+mod holding;
 pub(crate) mod identity;
 mod key;
 mod limit;
 mod policy;
 pub(crate) mod quota;
 pub(crate) mod random;
-mod share;
 pub(crate) mod words;
 
 #[cfg(feature = "toml")]
@@ -30,10 +30,10 @@ pub(crate) use self::{
     clock::{LATEST_MS, Now, since_epoch},
     diagnostic::Place,
     error::quote,
+    holding::{SlotHolding, Statement},
     identity::CounterId,
     key::{Prefixes, embedded_ipv4},
     limit::Scope,
     quota::{Bounds, MAX_DRAIN_MS, MAX_UNITS, Window},
-    share::{Share, Statement},
     words::Word,
 };

@@ -162,7 +162,7 @@ impl MemoryStore {
                     return (false, Reading { used: counter.spent(window), ..Reading::default() });
                 }
                 Operation::Peek | Operation::Reset => {}
-                Operation::Deny | Operation::Restate | Operation::Late { .. } => {
+                Operation::Deny | Operation::Restate | Operation::CatchUp { .. } => {
                     debug_assert!(false, "{operation:?} is only for Redis")
                 }
             }
@@ -235,7 +235,7 @@ impl Tenants {
         Self(Table::reporting_evictions(bytes, clock, Some(problems.clone())))
     }
 
-    /// Whether a fair charge is within its tenant's share, while the `pool` stands so.
+    /// Whether a fair charge is within its tenant's share, given this reading of the `pool`.
     pub(super) fn allows(&self, charge: &Charge, pool: &Reading, now: u64) -> bool {
         let quota = &charge.quota();
         let portion = self.holding(charge).portion(now, quota, charge.weight());

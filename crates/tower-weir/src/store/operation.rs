@@ -21,8 +21,8 @@ pub(crate) enum Operation {
         mark: u64,
     },
     /// Take or return what a long window saw during an outage. A fixed window that has ended takes nothing.
-    Late {
-        /// Names the sum in the backlog.
+    CatchUp {
+        /// Identifies the entry in the backlog.
         serial: u64,
         is_refund: bool,
     },
@@ -33,9 +33,9 @@ pub(crate) enum Operation {
     Restate,
     /// Delete the counter.
     Reset,
-    /// Start a bill's usage afresh and lift its block, but keep its history and its spent credits.
+    /// Reset a billing period's usage and lift its block, but keep its history and its spent credits.
     Restart,
-    /// Read what a bill has spent in this window, as the reading's `used`.
+    /// Read what a billing period has spent in this window, as the reading's `used`.
     Spent(Window),
 }
 
@@ -43,17 +43,17 @@ impl Operation {
     /// When the units that this does to `charge` were used, unless that is now.
     pub(crate) fn made(self, charge: &Charge) -> Option<Made> {
         match (self, &charge.made) {
-            (Self::Force | Self::Refund { .. } | Self::Late { .. }, Some(made)) => Some(**made),
+            (Self::Force | Self::Refund { .. } | Self::CatchUp { .. }, Some(made)) => Some(**made),
             (Self::Refund { mark }, None) if mark != Reading::LATEST => Some(Made::at(mark)),
             _ => None,
         }
     }
 }
 
-/// Is told of Redis's answers in the order in which Redis gave them, also of those that came too late for their caller.
-/// Of equal requests that travelled as one, it hears the last.
+/// Is told of Redis's answers in the order in which Redis gave them, including those that came too late for their
+/// caller. When equal requests were sent as one, it is told of the last.
 pub(crate) trait Listener: Send + Sync {
-    fn heard(&self, operation: Operation, charges: &[Charge], answer: &Answer);
+    fn on_answer(&self, operation: Operation, charges: &[Charge], answer: &Answer);
 }
 
 #[derive(Debug, Default)]

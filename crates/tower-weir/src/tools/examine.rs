@@ -86,7 +86,7 @@ impl Trial<'_> {
         self.connect().await.map_err(|error| with_fix(&error))?;
         let shared = || limits.iter().filter(|limit| !limit.is_per_instance());
         let long = shared().find(|limit| {
-            limit.quota().follows_a_bill() || limit.quota().period() >= Duration::from_secs(86_400)
+            limit.quota().is_billing_period() || limit.quota().period() >= Duration::from_secs(86_400)
         });
         self.describe_servers(uses_system_clock, long, report).await;
 

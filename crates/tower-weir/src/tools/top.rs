@@ -120,7 +120,8 @@ impl Limiter {
             for ((place, series), charge) in found.into_iter().zip(&attempt.charges) {
                 let old_tag =
                     charge.quota().old_tag().filter(|(tag, _)| series.rsplit(':').next() == Some(tag));
-                // A bill's key of format 1 is read with its new one, or in place of that if there is none yet.
+                // A billing period's key of format 1 is read with its new one, or in place of that if there is none
+                // yet.
                 if old_tag.is_some() && is_stored(store, charge).await? {
                     continue;
                 }

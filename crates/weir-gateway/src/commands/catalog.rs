@@ -5,7 +5,7 @@ use std::path::Path;
 use tower_weir::{BoxError, Key, Limit, Limiter, Quota, Rules, config::Config, internal};
 
 #[cfg(feature = "envoy")]
-use crate::doors::envoy;
+use crate::frontends::envoy;
 
 pub(super) struct Catalog {
     config: Config,
@@ -66,7 +66,7 @@ impl Catalog {
 
     /// Why the `limit` sees no request of `key`, which was typed as `values`, if it does not.
     pub(super) fn blind_to(&self, limit: &Limit, key: &Key, values: &[&str]) -> Option<String> {
-        // A file without a front door may stand for an application, whose code makes keys of any kind.
+        // A file without a frontend may stand for an application, whose code makes keys of any kind.
         if (self.has("upstream") || self.has("forward_auth"))
             && !internal::can_give(&self.rules, limit.name(), key)
         {
@@ -89,7 +89,7 @@ impl Catalog {
         internal::setting(&self.config, key, |_| Ok::<_, String>(())) != Ok(None)
     }
 
-    /// Whether a front door that never sees a request end applies the `limit`.
+    /// Whether a frontend that never sees a request end applies the `limit`.
     pub(super) fn cannot_hold_slots(&self, limit: &Limit) -> bool {
         self.has("forward_auth") || !self.is_own(limit)
     }

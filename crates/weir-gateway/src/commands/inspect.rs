@@ -19,7 +19,7 @@ pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
             Some(block) if quota.is_unlimited() => format!("not counted, blocked for {}", in_words(block)),
             Some(block) => format!("{left}, blocked for {}", in_words(block)),
             None if quota.is_unlimited() => "not counted".to_owned(),
-            None if internal::follows_a_bill(quota) => {
+            None if internal::is_billing_period(quota) => {
                 format!("{left}, reset in {}", in_words(usage.reset()))
             }
             None if is_idle(&usage) => format!("{left}; nothing is stored for this key"),
@@ -33,7 +33,7 @@ pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
             .map(|debt| format!(", {debt} in debt"));
         let source = if quota == limit.quota() { "" } else { ", under a live override" };
         report += &format!("{}: {standing}{}{source}\n", heading(&usage), debt.unwrap_or_default());
-        if internal::follows_a_bill(quota) && !internal::is_per_instance(limit) {
+        if internal::is_billing_period(quota) && !internal::is_per_instance(limit) {
             report += &bill(&target.limiter, &usage).await?;
         }
     }

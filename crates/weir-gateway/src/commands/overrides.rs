@@ -46,7 +46,7 @@ pub(crate) async fn change(
         return Err("`forward_auth` and [envoy] never see a request end, so they cannot count those in flight; give a rate".into());
     }
     // A billing period stays as it was typed, so that each instance fills it in from the key's own plan.
-    let typed = rate.parse().ok().filter(|typed| internal::follows_a_bill(*typed));
+    let typed = rate.parse().ok().filter(|typed| internal::is_billing_period(*typed));
     limiter.set_override(limit, key, typed.unwrap_or(quota), time).await?;
     if !quota.is_unlimited() && !internal::share_counts(quota, usual) {
         note(format_args!(

@@ -49,7 +49,7 @@ pub(crate) async fn run(file: &Path, name: Option<&str>, as_json: bool) -> Resul
 fn to_json(top: &Top) -> Value {
     let row = |usage: &Usage| {
         let mut row = json!({ "key": usage.key().to_string(), "used": usage.used(), "remaining": usage.remaining(), "blocked": usage.blocked_for().is_some() });
-        if internal::follows_a_bill(usage.limit().quota()) {
+        if internal::is_billing_period(usage.limit().quota()) {
             row["credits"] = usage.credits().into();
             row["credits_spent"] = usage.credits_spent().into();
             row["overage"] = usage.overage().into();

@@ -29,7 +29,7 @@ pub(crate) async fn run(listen: &str) -> Result<(), BoxError> {
     let _ = writeln!(
         std::io::stdout(),
         "Each client gets 10 requests a minute. Run this 11 times:\n\n    curl -i http://{}/\n",
-        gateway.doors.addresses[0]
+        gateway.frontends.addresses[0]
     );
     gateway.run_until_stopped(Duration::ZERO, Duration::from_secs(1)).await;
     Ok(())

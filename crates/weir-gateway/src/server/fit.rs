@@ -1,4 +1,4 @@
-//! Whether the limits of a file mean the same at each of its front doors.
+//! Whether the limits of a file mean the same at each of its frontends.
 
 use tower_weir::{
     BoxError, Diagnostic, Level,
@@ -6,9 +6,9 @@ use tower_weir::{
     internal::{self, Need},
 };
 
-use crate::doors::ForwardAuth;
+use crate::frontends::ForwardAuth;
 
-/// The front doors that a file names. One that names none is an application's.
+/// The frontends that a file names. One that names none is an application's.
 #[derive(Clone, Copy)]
 pub(super) struct Open {
     pub(super) proxy: bool,
@@ -17,7 +17,7 @@ pub(super) struct Open {
 }
 
 impl Open {
-    /// Fails for what a door cannot do, and warns of what it does in another way.
+    /// Fails for what a frontend cannot do, and warns of what it does in another way.
     pub(super) fn check(self, config: &Config) -> Result<Vec<Diagnostic>, BoxError> {
         let mut warnings = Vec::new();
         if !self.proxy && (self.forward_auth || self.envoy) {

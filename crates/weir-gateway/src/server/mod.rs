@@ -1,11 +1,11 @@
-//! A running gateway: starting, accepting, reloading and stopping, for every front door alike.
+//! A running gateway: starting, accepting, reloading and stopping, for every frontend alike.
 
 mod admin;
 pub(crate) mod demo;
 mod fit;
 mod listener;
 pub(crate) mod logging;
-mod open_doors;
+mod open_frontends;
 mod reload;
 pub(crate) mod serve;
 mod settings;

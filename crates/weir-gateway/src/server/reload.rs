@@ -14,7 +14,7 @@ use tokio::{
 };
 use tower_weir::{BoxError, config::Config};
 
-use super::{open_doors::Doors, settings::Settings};
+use super::{open_frontends::Frontends, settings::Settings};
 
 /// Looking at the path, rather than watching a file, also catches a rename and a swapped symlink.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -41,14 +41,14 @@ impl Reloader {
         Ok(Self { applied, others, path, hangup })
     }
 
-    pub(crate) async fn run(mut self, running: Settings, doors: Arc<Doors>) {
+    pub(crate) async fn run(mut self, running: Settings, frontends: Arc<Frontends>) {
         let (mut latest, mut last_error) = (running.clone(), None);
         loop {
             let is_retry = !self.changed(&latest, last_error.is_some()).await;
             (self.applied, self.others) = (version(&self.path), others(&latest.config, &self.path));
             let result = tokio::task::block_in_place(|| {
                 let settings = Settings::load(&self.path)?;
-                doors.update(&settings)?;
+                frontends.update(&settings)?;
                 Ok::<_, BoxError>(settings)
             });
             let error = result.as_ref().err().map(ToString::to_string);
@@ -91,7 +91,7 @@ impl Reloader {
 #[cfg_attr(not(feature = "envoy"), allow(unused_variables))]
 fn others(config: &Config, file: &Path) -> Vec<(PathBuf, Version)> {
     #[cfg(feature = "envoy")]
-    return crate::doors::envoy::files(config, file)
+    return crate::frontends::envoy::files(config, file)
         .into_iter()
         .map(|path| (path.clone(), version(&path)))
         .collect();

@@ -15,7 +15,7 @@ use tokio::{
 };
 use tower_weir::{BoxError, Limiter};
 
-use super::{admin, open_doors::Doors, reload::Reloader, settings::Settings, workers::Workers};
+use super::{admin, open_frontends::Frontends, reload::Reloader, settings::Settings, workers::Workers};
 use crate::lifetime::Lifetime;
 
 pub(crate) async fn file(
@@ -26,13 +26,13 @@ pub(crate) async fn file(
     let reloader = Reloader::new(path.clone())?;
     let settings = Settings::load(&path)?;
     let gateway = Gateway::start(&settings).await?;
-    tokio::spawn(reloader.run(settings, gateway.doors.clone()));
+    tokio::spawn(reloader.run(settings, gateway.frontends.clone()));
     gateway.run_until_stopped(drain_delay, drain_timeout).await;
     Ok(())
 }
 
 pub(crate) struct Gateway {
-    pub(crate) doors: Arc<Doors>,
+    pub(crate) frontends: Arc<Frontends>,
     limiter: Limiter,
     is_ready: Arc<AtomicBool>,
     lifetime: Lifetime,
@@ -43,18 +43,19 @@ pub(crate) struct Gateway {
 impl Gateway {
     pub(crate) async fn start(settings: &Settings) -> Result<Self, BoxError> {
         if settings.listeners().next().is_none() {
-            return Err("`upstream` is missing; add upstream = \"http://127.0.0.1:3000\", or another front door: `forward_auth` or [envoy]".into());
+            return Err("`upstream` is missing; add upstream = \"http://127.0.0.1:3000\", or another frontend: `forward_auth` or [envoy]".into());
         }
         let stop_signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
         let (lifetime, workers, is_ready) =
             (Lifetime::default(), Workers::start()?, Arc::new(AtomicBool::new(false)));
         let admin = settings.admin.map(|address| admin::start(address, is_ready.clone())).transpose()?;
         let limiter = settings.config.limiter()?;
-        // The first requests should already have any live overrides. The limiter reports a Redis that is away.
+        // The first requests should already have any live overrides. The limiter itself reports a Redis that is
+        // unavailable.
         let _ = timeout(Duration::from_secs(2), limiter.overrides()).await;
-        let doors = Arc::new(Doors::open(settings, &limiter, admin, &workers, &lifetime).await?);
+        let frontends = Arc::new(Frontends::open(settings, &limiter, admin, &workers, &lifetime).await?);
         is_ready.store(true, Relaxed);
-        Ok(Self { doors, limiter, is_ready, lifetime, stop_signals, _workers: workers })
+        Ok(Self { frontends, limiter, is_ready, lifetime, stop_signals, _workers: workers })
     }
 
     pub(crate) async fn run_until_stopped(mut self, drain_delay: Duration, drain_timeout: Duration) {
@@ -62,7 +63,7 @@ impl Gateway {
         let mut stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
         stop().await;
         self.is_ready.store(false, Relaxed);
-        self.doors.announce_stop().await;
+        self.frontends.announce_stop().await;
         tracing::info!(delay = ?drain_delay, timeout = ?drain_timeout, "stopping; finishing the requests in flight");
         let finish = async {
             // A load balancer needs time to see that, and sends new connections until it has.
@@ -73,7 +74,8 @@ impl Gateway {
                 tower_weir::internal::abandon_slots(&self.limiter).await;
             }
             self.limiter.flush().await;
-            // What an outage has left owed would end with the process, so Redis gets the rest of the time to come back.
+            // Pending usage from an outage would be lost with the process, so Redis gets the rest of the time to come
+            // back.
             while self.limiter.health().owed() > 0 && start.elapsed() < drain_timeout {
                 sleep(Duration::from_millis(50)).await;
             }

@@ -13,7 +13,7 @@ use tower_weir::{BoxError, ClientIp, Diagnostic, Limit, config::Config, internal
 
 use super::fit::Open;
 #[cfg(feature = "envoy")]
-use crate::doors::envoy;
+use crate::frontends::envoy;
 
 pub(crate) const DEFAULT_LISTEN: &str = "127.0.0.1:8080";
 
@@ -21,7 +21,7 @@ pub(crate) const DEFAULT_LISTEN: &str = "127.0.0.1:8080";
 pub(crate) struct Settings {
     pub(crate) config: Config,
     pub(crate) listen: SocketAddr,
-    /// A file without a front door is still good for an application, and for every command but `serve`.
+    /// A file without a frontend is still good for an application, and for every command but `serve`.
     pub(crate) upstream: Option<Uri>,
     pub(crate) upstream_timeout: Duration,
     pub(crate) forward_auth: Option<SocketAddr>,
@@ -101,7 +101,7 @@ impl Settings {
         internal::client_ip(&self.config.rules()).clone()
     }
 
-    /// The address of each front door.
+    /// The address of each frontend.
     pub(crate) fn listeners(&self) -> impl Iterator<Item = SocketAddr> {
         [self.upstream.as_ref().map(|_| self.listen), self.forward_auth, self.envoy_listen]
             .into_iter()

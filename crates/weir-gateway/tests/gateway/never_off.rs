@@ -133,7 +133,7 @@ async fn a_stop_in_an_outage_waits_for_redis_or_logs_the_usage() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn by_default_a_spent_month_and_a_block_hold_through_an_outage_at_each_door_of_a_fleet() {
+async fn by_default_a_spent_month_and_a_block_hold_through_an_outage_at_each_frontend_of_a_fleet() {
     let (mut redis, upstream) = (Redis::start(), mirror().await.0);
     let rest = format!(
         "client_ip.trusted_proxies = '127.0.0.1'\n{}{}key = 'id:x-tenant'",

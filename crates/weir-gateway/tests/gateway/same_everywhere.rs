@@ -1,4 +1,4 @@
-//! One table of cases, which the layer, every front door and every recipe must answer alike.
+//! One table of cases, which the layer, every frontend and every recipe must answer alike.
 
 use axum::Router;
 use tower_weir::{RateLimitLayer, config::Config};
@@ -84,9 +84,9 @@ const CASES: [(&str, &[&str], u16); 27] = [
 ];
 
 /// `ask` gives the status for a request and its headers.
-pub(super) async fn answers_the_table(door: &str, ask: impl AsyncFn(&str, &[&str]) -> u16) {
+pub(super) async fn answers_the_table(frontend: &str, ask: impl AsyncFn(&str, &[&str]) -> u16) {
     for (line, headers, status) in CASES {
-        assert_eq!(ask(line, headers).await, status, "{door}: {line} {headers:?}");
+        assert_eq!(ask(line, headers).await, status, "{frontend}: {line} {headers:?}");
     }
 }
 
@@ -96,8 +96,8 @@ async fn the_layer_and_the_proxy() {
     let layer = RateLimitLayer::new(config.limiter().unwrap(), config.rules());
     let app = Site::new(serve(Router::new().fallback(async || "").layer(layer)).await);
     let proxy = Gateway::start(mirror().await.0, RULES);
-    for (door, site) in [("layer", &app), ("proxy", &proxy.site)] {
-        answers_the_table(door, async |line, headers| site.send(line, headers, ()).await.status).await;
+    for (frontend, site) in [("layer", &app), ("proxy", &proxy.site)] {
+        answers_the_table(frontend, async |line, headers| site.send(line, headers, ()).await.status).await;
     }
 }
 
@@ -105,11 +105,11 @@ async fn the_layer_and_the_proxy() {
 async fn each_dialect_of_forward_auth() {
     let text = format!("forward_auth = '127.0.0.1:0'\nclient_ip.trusted_proxies = '127.0.0.1'\n{RULES}");
     for (path, prefix) in [("/check", "x-forwarded"), ("/nginx", "x-original"), ("/envoy", "")] {
-        let door = Gateway::launch(&text, |_| {});
+        let frontend = Gateway::launch(&text, |_| {});
         let ask = async |line: &str, headers: &[&str]| {
             let (method, target) = line.split_once(' ').unwrap();
             if prefix.is_empty() {
-                return door.site.send(&format!("{method} {path}{target}"), headers, ()).await.status;
+                return frontend.site.send(&format!("{method} {path}{target}"), headers, ()).await.status;
             }
             // The recipes for /check take out a client's own X-Forwarded-Host.
             let own = [format!("{prefix}-method: {method}"), format!("{prefix}-uri: {target}")];
@@ -117,7 +117,8 @@ async fn each_dialect_of_forward_auth() {
                 .iter()
                 .copied()
                 .filter(|line| path != "/check" || !line.starts_with("x-forwarded-host"));
-            let reply = door.site.send(path, &Vec::from_iter(passed.chain([&*own[0], &own[1]])), ()).await;
+            let reply =
+                frontend.site.send(path, &Vec::from_iter(passed.chain([&*own[0], &own[1]])), ()).await;
             reply.header("x-weir-status").parse().unwrap_or(reply.status)
         };
         answers_the_table(path, ask).await;

@@ -81,8 +81,8 @@ async fn no_spelling_borrows_an_exemption_or_a_replacement() {
     }
     let mut rng = Rng::with_seed(12);
     for _ in 0..3000 {
-        let door = rng.choice(["/static", "/open"]).unwrap();
-        let path = format!("{door}{}", respell(&mut rng, &["..", "admin"]));
+        let frontend = rng.choice(["/static", "/open"]).unwrap();
+        let path = format!("{frontend}{}", respell(&mut rng, &["..", "admin"]));
         assert_eq!(call(&app, &path, &[]).await.status, 429, "{path}");
     }
 }

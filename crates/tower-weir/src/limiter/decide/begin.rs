@@ -83,7 +83,7 @@ fn begin_plain(engine: &Arc<Engine>, charge: Charge, related: Related) -> Begun 
         return Begun::Decided(Err(deny(charge, reading, &Account::Redis)));
     }
 
-    let outbox = charge.quota().follows_a_bill().then(|| engine.outbox.clone());
+    let outbox = charge.quota().is_billing_period().then(|| engine.outbox.clone());
     let (engine, remote) = (engine.clone(), remote.clone());
     let decided = async move {
         match remote.charge(once(&charge), remote.store.deadline(), Caller::Request).await {

@@ -167,7 +167,7 @@ impl Decision {
     }
 }
 
-/// Where a charge stands before any store is asked.
+/// The state of a charge before any store is asked.
 fn first_state(engine: &Engine, charge: Charge, purpose: Purpose) -> Pending {
     if let blocked @ 1.. = engine.named_block(&charge) {
         // No header can describe an unlimited quota, and for now this one allows nothing.
@@ -217,7 +217,7 @@ pub(crate) enum Purpose {
     Shadow,
     /// A waiter asks whether it is its turn, so being over the quota is no denial.
     Try,
-    /// The same, for a call that goes out.
+    /// The same, for an outbound call.
     TryOutgoing,
 }
 

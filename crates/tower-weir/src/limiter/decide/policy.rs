@@ -11,9 +11,9 @@ use crate::{
     limiter::{
         account::Account,
         engine::Engine,
-        outage::Standing,
+        outage::LocalState,
         outcome::DecidedBy,
-        slots::{Shares, Slot},
+        slots::{Holdings, Slot},
     },
     model::{Charge, FailurePolicy, StoreError, StoreErrorKind},
     store::Operation,
@@ -26,7 +26,7 @@ pub(super) fn apply(engine: &Engine, pending: &mut Pending, error: StoreError, p
         _ if quota.is_unlimited() => State::FailedOpen,
         // Load alone must not open the gate, and what can never fit needs no store to deny.
         FailurePolicy::Open if error.kind() != StoreErrorKind::Overloaded && quota.could_fit(cost) => {
-            if pending.takes_slots() && shares_slots(engine, &pending.charge) {
+            if pending.takes_slots() && reports_slots(engine, &pending.charge) {
                 pending.slot = Slot::give(&engine.slots, &pending.charge, |_| true);
             }
             State::FailedOpen
@@ -43,37 +43,37 @@ fn locally(
     purpose: Purpose,
 ) -> State {
     let (quota, cost, remote) = (charge.quota(), charge.cost, engine.remote_for(charge));
-    let is_outgoing = purpose == Purpose::TryOutgoing;
-    let callers = remote.filter(|_| is_outgoing).map_or(1, |remote| remote.recovery.callers(&charge.limit));
+    let is_outbound = purpose == Purpose::TryOutgoing;
+    let callers = remote.filter(|_| is_outbound).map_or(1, |remote| remote.recovery.callers(&charge.limit));
     let instances = engine.instances.max(callers);
-    let share = quota.share(instances);
-    if quota.could_fit(cost) && !share.could_fit(cost) && (!is_outgoing || quota.is_concurrent()) {
-        // It is too large only for this instance's share, so the client should try again later.
+    let local_quota = quota.local_part(instances);
+    if quota.could_fit(cost) && !local_quota.could_fit(cost) && (!is_outbound || quota.is_concurrent()) {
+        // The cost is too large only for this instance's part of the quota, so the client should try again later.
         return State::FailedClosed;
     }
 
     if let Some(remote) = remote {
-        let standing = remote.standing();
+        let local_state = remote.local_state();
         // After a failed lookup the quota is only a guess. The key's usage must not be held to it, and a charge in Redis
         // could start a new window there, in the middle of the real one.
         if quota.is_long_window() && !charge.lookup.has_failed() {
             // Another service's limit must hold, so the parts of it are rounded down.
-            let part = |left: u64| if is_outgoing { left / instances } else { left.div_ceil(instances) };
-            return match standing.charge_long(charge, part, *is_in_doubt) {
+            let part = |left: u64| if is_outbound { left / instances } else { left.div_ceil(instances) };
+            return match local_state.charge_long(charge, part, *is_in_doubt) {
                 (Some(account), reading) => State::Paid(reading, account),
                 (None, reading) => State::Read(reading, DecidedBy::Local),
             };
         }
-        if let Some(reading) = standing.refusal(charge) {
+        if let Some(reading) = local_state.refusal(charge) {
             return State::Read(reading, DecidedBy::Local);
         }
-        if cost > 0 && quota.is_concurrent() && shares_slots(engine, charge) {
-            charge.limit = charge.limit.with_quota(share);
-            return slots_locally(engine, standing, charge, slot);
+        if cost > 0 && quota.is_concurrent() && reports_slots(engine, charge) {
+            charge.limit = charge.limit.with_quota(local_quota);
+            return slots_locally(engine, local_state, charge, slot);
         }
-        standing.counts_in_memory(charge);
+        local_state.counts_in_memory(charge);
     }
-    if is_outgoing && instances > 1 && quota.could_fit(cost) && !quota.is_concurrent() {
+    if is_outbound && instances > 1 && quota.could_fit(cost) && !quota.is_concurrent() {
         let paced = charge.limit.with_quota(quota.paced(instances, cost));
         let (admitted, reading) =
             engine.memory.run_one(Operation::Charge, &charge.clone().under(paced.clone()));
@@ -84,30 +84,31 @@ fn locally(
             State::Read(reading, DecidedBy::Local)
         };
     }
-    charge.limit = charge.limit.with_quota(share);
+    charge.limit = charge.limit.with_quota(local_quota);
     State::Waiting(Turn::Memory)
 }
 
-/// Whether Redis is to hear of slots that a policy gives out. After a failed lookup the counter is only a guess.
-fn shares_slots(engine: &Engine, charge: &Charge) -> bool {
+/// Whether slots that a policy grants are reported to Redis. They are not after a failed lookup, as the counter is
+/// then only a guess.
+fn reports_slots(engine: &Engine, charge: &Charge) -> bool {
     engine.remote_for(charge).is_some() && !charge.lookup.has_failed()
 }
 
 /// Counts the slots that this instance holds, whoever has granted them.
 fn slots_locally(
     engine: &Engine,
-    standing: &Standing,
+    local_state: &LocalState,
     charge: &Charge,
     slot: &mut Option<Box<Slot>>,
 ) -> State {
     let (bounds, mut counter) = (&charge.limit.bounds(), Counter::new(&charge.quota()));
-    let held_for = |shares: &Arc<Shares>| Portion {
-        used: shares.held_for(charge) as f64,
+    let held_for = |holdings: &Arc<Holdings>| Portion {
+        used: holdings.held_for(charge) as f64,
         fades_in: 0.0,
         weight: charge.weight(),
     };
     let (portion, mut is_short) =
-        (charge.tenant.as_ref().and(engine.slots.shares.as_ref()).map(held_for), false);
+        (charge.tenant.as_ref().and(engine.slots.holdings.as_ref()).map(held_for), false);
     *slot = Slot::give(&engine.slots, charge, |held| {
         let free = counter.admit(0, bounds, held).remaining;
         is_short = portion.is_some_and(|portion| !portion.allows(&bounds.quota, free, charge.cost));
@@ -122,12 +123,12 @@ fn slots_locally(
         return State::Paid(as_seen(counter.admit(0, bounds, charge.cost), charge.cost), Account::Memory);
     }
     if counter.start_block(0, bounds, charge.cost) {
-        standing.start_block(charge, bounds.block_ms);
+        local_state.start_block(charge, bounds.block_ms);
     }
     State::Read(as_seen(counter.peek(0, bounds, charge.cost), 0), DecidedBy::Local)
 }
 
-/// Owes Redis a block that the local policy has started in memory.
+/// Queues a block that the local policy has started in memory, so that it reaches Redis after the outage.
 pub(super) fn after_memory(engine: &Engine, Pending { charge, state, error, .. }: &Pending) {
     // A block under a guessed quota stays here, or a failed lookup would lock a paying customer out everywhere.
     if let State::Read(reading, _) = state
@@ -136,6 +137,6 @@ pub(super) fn after_memory(engine: &Engine, Pending { charge, state, error, .. }
         && !charge.lookup.has_failed()
         && let Some(remote) = engine.remote_for(charge)
     {
-        remote.standing().start_block(charge, reading.blocked);
+        remote.local_state().start_block(charge, reading.blocked);
     }
 }

@@ -27,8 +27,9 @@ use crate::{
     },
 };
 
-/// The indices of the charges that would get a second look, each with its limit. That may have a block, which the try lacks.
-type Doubtful = SmallVec<[(usize, Limit); 1]>;
+/// The indices of the charges that are retried if their slots are refused, each with its full limit. The first try
+/// runs without the limit's block, so that a wrong refusal does not start one.
+type Retryable = SmallVec<[(usize, Limit); 1]>;
 
 impl Decision {
     /// The decision on one charge that Redis has failed to decide. It needs Redis no more.
@@ -42,12 +43,13 @@ impl Decision {
 
     /// Asks Redis, if that is needed, and gives the result.
     pub(crate) fn finish(self) -> impl Future<Output = Result<Receipt, Denied>> + Send {
-        // One script is all or none by itself, so the caller may drop the request while it waits for that. Slots need their
-        // answer, so that exactly what was granted is freed, and so does a billing period, to refund it. Any other request must not be left half charged by a client
-        // that hangs up, and a part in memory is charged before the first poll.
+        // One script is all or none by itself, so the caller may drop such a request while it waits. Other requests are
+        // finished in the background if their caller hangs up. Slots need their answer, so that exactly what was granted is
+        // freed. A billing period needs it to refund the charge. A request of several steps must not be left half charged,
+        // and its part in memory is charged before the first poll.
         let is_one_script = self.for_redis.first().is_none_or(|group| {
             let needs_answer =
-                |pending: &Pending| pending.takes_slots() || pending.charge.quota().follows_a_bill();
+                |pending: &Pending| pending.takes_slots() || pending.charge.quota().is_billing_period();
             group.len() == self.counted().count() && !self.pending.iter().any(needs_answer)
         });
         if is_one_script {
@@ -71,12 +73,12 @@ impl Decision {
 
     async fn finish_steps(mut self, deadline: Option<Instant>) -> Result<Receipt, Denied> {
         let Some(remote) = self.engine.remote.clone() else { return self.conclude() };
-        let (mut deadline, mut look) = (deadline.unwrap_or_else(|| remote.store.deadline()), None);
+        let (mut deadline, mut slot_retry) = (deadline.unwrap_or_else(|| remote.store.deadline()), None);
         while self.needs_redis() {
-            if self.take_redis_step(&remote, deadline, &mut look).await
-                && let Some(look) = &look
+            if self.take_redis_step(&remote, deadline, &mut slot_retry).await
+                && let Some(slot_retry) = &slot_retry
             {
-                sleep_until(look.try_at).await;
+                sleep_until(slot_retry.try_at).await;
                 // Running out of time here would turn a refusal into an admission by the failure policy.
                 deadline = remote.store.deadline();
             }
@@ -84,32 +86,33 @@ impl Decision {
         self.conclude()
     }
 
-    /// Says whether slots were refused that get a second `look`.
+    /// Returns whether slots were refused that will be retried.
     async fn take_redis_step(
         &mut self,
         remote: &Remote,
         deadline: Instant,
-        look: &mut Option<SecondLook>,
+        slot_retry: &mut Option<SlotRetry>,
     ) -> bool {
         let groups = std::mem::take(&mut self.for_redis);
-        let doubtful = self.ask_for_slots(&groups, look);
+        let retryable = self.ask_for_slots(&groups, slot_retry);
         let results: SmallVec<[_; 1]> = match &groups[..] {
             [only] => smallvec![self.in_redis(remote, only, deadline).await],
             _ => join_all(groups.iter().map(|group| self.in_redis(remote, group, deadline))).await.into(),
         };
-        for (index, limit) in &doubtful {
+        for (index, limit) in &retryable {
             self.pending[*index].charge.limit = limit.clone();
         }
         for (group, result) in groups.iter().zip(results) {
             self.record_redis(group, result);
         }
-        let looks_again = look.as_mut().is_some_and(|look| self.look_again(&groups, &doubtful, look));
+        let will_retry =
+            slot_retry.as_mut().is_some_and(|slot_retry| self.plan_retry(&groups, &retryable, slot_retry));
         self.take_local_steps();
-        looks_again
+        will_retry
     }
 
-    fn ask_for_slots(&mut self, groups: &Groups, look: &mut Option<SecondLook>) -> Doubtful {
-        let (mut doubtful, slots) = (Doubtful::new(), &self.engine.slots);
+    fn ask_for_slots(&mut self, groups: &Groups, slot_retry: &mut Option<SlotRetry>) -> Retryable {
+        let (mut retryable, slots) = (Retryable::new(), &self.engine.slots);
         for &index in groups.iter().flatten() {
             let pending = &mut self.pending[index];
             if !pending.takes_slots() {
@@ -118,37 +121,37 @@ impl Decision {
             let charge = &mut pending.charge;
             pending.slot = Slot::ask(slots, charge);
             if !charge.is_waiting
-                && slots.shares.as_ref().is_some_and(|shares| shares.may_refuse_wrongly(charge))
-                && !look.get_or_insert_with(|| SecondLook::new(Instant::now())).is_last
+                && slots.holdings.as_ref().is_some_and(|holdings| holdings.may_refuse_wrongly(charge))
+                && !slot_retry.get_or_insert_with(|| SlotRetry::new(Instant::now())).is_last
             {
                 let lenient = charge.limit.without_block();
-                doubtful.push((index, std::mem::replace(&mut charge.limit, lenient)));
+                retryable.push((index, std::mem::replace(&mut charge.limit, lenient)));
             }
         }
-        doubtful
+        retryable
     }
 
-    /// Has the refused groups asked again, if nothing but `doubtful` slots stands in their way.
-    fn look_again(&mut self, groups: &Groups, doubtful: &Doubtful, look: &mut SecondLook) -> bool {
-        let Some(shares) = self.engine.slots.shares.clone() else { return false };
+    /// Queues the refused groups again if only `retryable` slots were refused. Returns whether it did.
+    fn plan_retry(&mut self, groups: &Groups, retryable: &Retryable, slot_retry: &mut SlotRetry) -> bool {
+        let Some(holdings) = self.engine.slots.holdings.clone() else { return false };
         let refused = || self.pending.iter().enumerate().filter(|(_, pending)| pending.denies());
-        if look.is_last {
+        if slot_retry.is_last {
             let slots = refused().filter(|(_, pending)| pending.takes_slots());
-            slots.for_each(|(_, pending)| shares.refused_for_certain(&pending.charge));
+            slots.for_each(|(_, pending)| holdings.refused_for_certain(&pending.charge));
             return false;
         }
         let is_worth_it = |(index, pending): (usize, &Pending)| {
             let Reading { blocked, retry, .. } = pending.reading();
-            doubtful.iter().any(|(known, _)| *known == index)
+            retryable.iter().any(|(known, _)| *known == index)
                 && (blocked, pending.error.is_some()) == (0, false)
                 && retry != Reading::NEVER
                 // Only another try can start the block that this one went without.
-                && (pending.charge.limit.block_ms() > 0 || shares.may_refuse_wrongly(&pending.charge))
+                && (pending.charge.limit.block_ms() > 0 || holdings.may_refuse_wrongly(&pending.charge))
         };
         if refused().next().is_none() || !refused().all(is_worth_it) {
             return false;
         }
-        look.plan(Instant::now());
+        slot_retry.plan(Instant::now());
         for group in groups {
             if group.iter().any(|&index| self.pending[index].denies()) {
                 self.set_turn(group, Turn::Redis);
@@ -195,16 +198,18 @@ fn refund_unserved(decided: Result<Receipt, Denied>) {
 
 /// The last answer comes by about then, so that a client that is over its limit is told within 100 ms.
 const BUDGET: Duration = Duration::from_millis(70);
-const LEAST_PAUSE: Duration = Duration::from_millis(3);
+const MIN_PAUSE: Duration = Duration::from_millis(3);
 
-pub(super) struct SecondLook {
+/// Times the retries of refused slots. A client's last request may have ended on another instance, whose release has not
+/// reached Redis yet, so the first refusal can be wrong.
+pub(super) struct SlotRetry {
     start: Instant,
     /// When the next or the latest try is made.
     pub(super) try_at: Instant,
     pub(super) is_last: bool,
 }
 
-impl SecondLook {
+impl SlotRetry {
     pub(super) fn new(now: Instant) -> Self {
         Self { start: now, try_at: now, is_last: false }
     }
@@ -213,7 +218,7 @@ impl SecondLook {
     pub(super) fn plan(&mut self, now: Instant) {
         let (elapsed, round_trip) = (now - self.start, now.saturating_duration_since(self.try_at));
         let spare = BUDGET.saturating_sub(elapsed + round_trip);
-        let pause = (2 * elapsed).max(LEAST_PAUSE).min(spare);
+        let pause = (2 * elapsed).max(MIN_PAUSE).min(spare);
         (self.try_at, self.is_last) = (now + pause, pause + round_trip >= spare);
     }
 }
@@ -226,12 +231,12 @@ mod tests {
     fn the_last_try_comes_after_a_distant_release_and_is_answered_within_100_ms() {
         for round_trip in (0..=45).map(Duration::from_millis) {
             let start = Instant::now();
-            let (mut look, mut tries) = (SecondLook::new(start), 1);
-            while !look.is_last {
-                look.plan(look.try_at + round_trip);
+            let (mut slot_retry, mut tries) = (SlotRetry::new(start), 1);
+            while !slot_retry.is_last {
+                slot_retry.plan(slot_retry.try_at + round_trip);
                 tries += 1;
             }
-            let last = look.try_at - start;
+            let last = slot_retry.try_at - start;
             assert!(last >= Duration::from_millis(30), "{round_trip:?}");
             assert!(last + round_trip < Duration::from_millis(100) && tries <= 5, "{round_trip:?}");
         }

@@ -102,7 +102,7 @@ impl Pending {
         }
     }
 
-    /// How the key stands, if a store has said.
+    /// The key's usage, if a store has reported it.
     pub(super) fn into_usage(self) -> Option<Usage> {
         let (reading, decided_by) = match self.state {
             State::Read(reading, decided_by) => (reading, decided_by),

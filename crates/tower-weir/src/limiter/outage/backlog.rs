@@ -1,6 +1,7 @@
 //! The usage of long windows that Redis has not had yet, summed by counter and window.
 //!
-//! A bill's sums are also kept apart by UTC day, and by the credits that they may take, so that they land as they would have.
+//! A billing period's usage is also kept apart by UTC day, and by the credits that it may take. So Redis dates it and
+//! takes credits for it as it would have without the outage.
 
 use std::{
     collections::{BTreeMap, btree_map},
@@ -16,7 +17,7 @@ use crate::{
 /// What an entry takes, with its part of the tree.
 const ENTRY_BYTES: usize = 240;
 
-/// A counter, and a number that rises with each new sum.
+/// A counter, and a serial number that rises with each new entry.
 type Id = (CounterId, u64);
 
 pub(super) struct Backlog {
@@ -49,7 +50,8 @@ struct Entry {
     /// These are on their way. They stay here until Redis answers, as they still count if it does not.
     sending: i64,
     is_sending_first: bool,
-    /// A bill's units from before a reset are still sent, but no longer count here.
+    /// A billing period's units from before a reset are still sent for the invoice, but they no longer count against
+    /// the limit here.
     is_reset: bool,
     bytes: u32,
 }
@@ -71,18 +73,18 @@ impl Change {
     }
 }
 
-/// A sum on its way to Redis.
-pub(super) struct Late {
-    /// Its cost is the size of the sum.
+/// The summed units of one entry, on their way to Redis.
+pub(super) struct Adjustment {
+    /// Its cost is the number of units, whether they are charged or refunded.
     pub(super) charge: Charge,
     pub(super) made: Made,
     pub(super) serial: u64,
     pub(super) is_refund: bool,
 }
 
-impl Late {
+impl Adjustment {
     pub(super) fn operation(&self) -> Operation {
-        Operation::Late { serial: self.serial, is_refund: self.is_refund }
+        Operation::CatchUp { serial: self.serial, is_refund: self.is_refund }
     }
 }
 
@@ -104,10 +106,11 @@ impl Backlog {
     }
 
     pub(super) fn has(&self, counter: CounterId) -> bool {
-        self.entries.range(sums_of(counter)).next().is_some()
+        self.entries.range(entries_of(counter)).next().is_some()
     }
 
-    /// Notes when Redis has counted a sum. If this machine's clock is fast, that can be before the sum's window has begun.
+    /// Notes the time at which Redis counted an adjustment. If this machine's clock is fast, that time can be before
+    /// the start of the window in which this instance dated it.
     pub(super) fn note_arrival(&mut self, charge: &Charge, counted_at: u64) {
         let Some(made) = charge.made.as_deref() else { return };
         let window = charge.quota().window(made.first);
@@ -128,9 +131,9 @@ impl Backlog {
             .map_or(time, |early| early.counted_at)
     }
 
-    /// What a counter is owed, in order: each sum with its quota and its times.
-    pub(super) fn sums(&self, counter: CounterId) -> impl Iterator<Item = (Quota, i64, Made)> {
-        self.entries.range(sums_of(counter)).filter(|(_, entry)| !entry.is_reset).flat_map(|(_, entry)| {
+    /// A counter's pending adjustments in order, each with its quota, its units and its times.
+    pub(super) fn adjustments(&self, counter: CounterId) -> impl Iterator<Item = (Quota, i64, Made)> {
+        self.entries.range(entries_of(counter)).filter(|(_, entry)| !entry.is_reset).flat_map(|(_, entry)| {
             let (quota, plain) = (entry.limit.quota(), Made { credits: 0, ..entry.made });
             [(quota, entry.sending, plain), (quota, entry.first, plain), (quota, entry.waiting, entry.made)]
         })
@@ -140,14 +143,14 @@ impl Backlog {
     pub(super) fn add(&mut self, charge: &Charge, made: Made, change: Change) -> bool {
         let known = self
             .entries
-            .range(sums_of(charge.counter))
+            .range(entries_of(charge.counter))
             .rfind(|(_, entry)| entry.takes(&charge.quota(), made));
         let id = known.map_or((charge.counter, self.serial), |(id, _)| *id);
         let entry = match self.entries.entry(id) {
             btree_map::Entry::Occupied(entry) if entry.get().limit.is_like(&charge.limit) => entry.into_mut(),
             btree_map::Entry::Vacant(_) if self.bytes >= self.max_bytes => return change.units() == 0,
             place => {
-                // The sum goes under the newest plan, whose window may end later.
+                // The entry takes the newest plan, whose window may end later.
                 let (limit, heap_size) = self.limits.intern(&charge.limit);
                 let entry = place.or_insert_with(|| Entry {
                     limit: limit.clone(),
@@ -179,26 +182,27 @@ impl Backlog {
         true
     }
 
-    /// Starts to send what one counter is owed.
-    pub(super) fn take(&mut self, counter: CounterId) -> Vec<Late> {
-        self.entries.range_mut(sums_of(counter)).filter_map(start_sending).collect()
+    /// Marks one counter's adjustments as being sent, and returns them.
+    pub(super) fn take(&mut self, counter: CounterId) -> Vec<Adjustment> {
+        self.entries.range_mut(entries_of(counter)).filter_map(start_sending).collect()
     }
 
-    /// Starts to send the next sums, up to `most`.
-    pub(super) fn take_page(&mut self, most: usize) -> Vec<Late> {
+    /// Marks up to `max_count` adjustments as being sent, and returns them. Each call goes on where the last one
+    /// stopped.
+    pub(super) fn take_page(&mut self, max_count: usize) -> Vec<Adjustment> {
         let after = self.cursor.map_or(Bound::Unbounded, Bound::Excluded);
         let mut page = Vec::from_iter(
-            self.entries.range_mut((after, Bound::Unbounded)).filter_map(start_sending).take(most),
+            self.entries.range_mut((after, Bound::Unbounded)).filter_map(start_sending).take(max_count),
         );
-        if page.len() < most {
-            let rest = most - page.len();
+        if page.len() < max_count {
+            let rest = max_count - page.len();
             page.extend(self.entries.iter_mut().filter_map(start_sending).take(rest));
         }
-        self.cursor = page.last().map(|late| (late.charge.counter, late.serial));
+        self.cursor = page.last().map(|adjustment| (adjustment.charge.counter, adjustment.serial));
         page
     }
 
-    /// Gives up all that is owed: each limit and key, with its window's start and its units.
+    /// Empties the backlog. Returns the limit and key of each entry, with its window's start and its units.
     pub(super) fn drain(&mut self) -> Vec<(Limit, Key, u64, i64)> {
         self.bytes = 0;
         let sum = |(_, entry): (Id, Entry)| {
@@ -208,7 +212,8 @@ impl Backlog {
         std::mem::take(&mut self.entries).into_iter().map(sum).collect()
     }
 
-    /// Ends the sending of a sum. If it certainly did not run, it waits `again`.
+    /// Ends the sending of an adjustment. Set `again` if it certainly did not run, and its units then wait for
+    /// another try.
     pub(super) fn finish(&mut self, charge: &Charge, serial: u64, again: bool) {
         let id = (charge.counter, serial);
         if let Some(entry) = self.entries.get_mut(&id) {
@@ -226,12 +231,12 @@ impl Backlog {
     }
 
     pub(super) fn restart(&mut self, counter: CounterId) {
-        self.entries.range_mut(sums_of(counter)).for_each(|(_, entry)| entry.is_reset = true);
+        self.entries.range_mut(entries_of(counter)).for_each(|(_, entry)| entry.is_reset = true);
     }
 
     /// Drops what still waits for a counter that has been reset.
     pub(super) fn clear(&mut self, counter: CounterId) {
-        for id in Vec::from_iter(self.entries.range(sums_of(counter)).map(|(id, _)| *id)) {
+        for id in Vec::from_iter(self.entries.range(entries_of(counter)).map(|(id, _)| *id)) {
             self.entries
                 .entry(id)
                 .and_modify(|entry| (entry.first, entry.waiting, entry.made.credits) = (0, 0, 0));
@@ -249,13 +254,13 @@ impl Backlog {
 }
 
 impl Entry {
-    /// Whether units that were `made` under this `quota` can join the sum.
+    /// Whether units that were `made` under this `quota` can be added to this entry.
     fn takes(&self, quota: &Quota, made: Made) -> bool {
         const DAY_MS: u64 = 86_400_000;
         let own = self.limit.quota();
         let spends_alike = |quota: &Quota| (quota.credits() > 0).then(|| (quota.credits(), quota.limit()));
         !self.is_reset
-            && (!quota.follows_a_bill() || self.made.first / DAY_MS == made.first / DAY_MS)
+            && (!quota.is_billing_period() || self.made.first / DAY_MS == made.first / DAY_MS)
             && spends_alike(&own) == spends_alike(quota)
             && own.window(self.made.first).start == quota.window(made.first).start
     }
@@ -265,12 +270,12 @@ fn add(sum: &mut i64, units: i64) {
     *sum = (*sum + units).clamp(-(MAX_UNITS as i64), MAX_UNITS as i64);
 }
 
-fn sums_of(counter: CounterId) -> RangeInclusive<Id> {
+fn entries_of(counter: CounterId) -> RangeInclusive<Id> {
     (counter, 0)..=(counter, u64::MAX)
 }
 
-/// Only one sum of an entry is on its way at a time, so that an answer says which one has arrived.
-fn start_sending((&(_, serial), entry): (&Id, &mut Entry)) -> Option<Late> {
+/// An entry has only one adjustment in flight at a time, so that a reply shows which one has arrived.
+fn start_sending((&(_, serial), entry): (&Id, &mut Entry)) -> Option<Adjustment> {
     if entry.sending != 0 {
         return None;
     }
@@ -279,7 +284,7 @@ fn start_sending((&(_, serial), entry): (&Id, &mut Entry)) -> Option<Late> {
         std::mem::take(if entry.is_sending_first { &mut entry.first } else { &mut entry.waiting });
     let credits = if entry.is_sending_first { 0 } else { std::mem::take(&mut entry.made.credits) };
     let made = Made { credits, ..entry.made };
-    Some(Late {
+    Some(Adjustment {
         charge: Charge::new(&entry.limit, &entry.key).cost(entry.sending.unsigned_abs()).made(Some(made)),
         made,
         serial,

@@ -21,7 +21,7 @@ pub(super) struct Blocks {
     table: Table<Block>,
     limits: Mutex<Interner>,
     horizon: Horizon,
-    may_owe: AtomicBool,
+    may_have_pending: AtomicBool,
     searching: Mutex<()>,
     /// Numbers the checks against Redis, so that every block gets its turn.
     checks: AtomicU64,
@@ -44,7 +44,7 @@ pub(super) enum Source {
     /// Redis had the block when it had lost its data so many times.
     Redis { losses: u64 },
     /// Redis does not have it yet.
-    Owed,
+    Pending,
 }
 
 impl Expiring for Block {
@@ -57,7 +57,7 @@ impl Expiring for Block {
     }
 
     fn is_a_copy(&self) -> bool {
-        self.source != Source::Owed
+        self.source != Source::Pending
     }
 }
 
@@ -74,9 +74,9 @@ impl Block {
 
 impl Blocks {
     pub(super) fn new(bytes: usize, clock: &Clock, problems: &Arc<Problems>) -> Self {
-        let (limits, horizon, may_owe, searching, checks) = Default::default();
+        let (limits, horizon, may_have_pending, searching, checks) = Default::default();
         let table = Table::reporting_evictions(bytes, clock, Some(problems.clone()));
-        Self { table, limits, horizon, may_owe, searching, checks, clock: clock.clone() }
+        Self { table, limits, horizon, may_have_pending, searching, checks, clock: clock.clone() }
     }
 
     #[inline]
@@ -94,15 +94,15 @@ impl Blocks {
             .filter(|block| block.left(&self.clock) > 0)
     }
 
-    /// Notes a block that has `ms` left. Redis's word replaces what was known, unless that is a longer block. Such a one is
-    /// still owed, or its next check finds out whether Redis has lost it.
+    /// Notes a block that has `ms` left. A block from Redis replaces the known one, unless the known one is longer. A
+    /// longer block either has not been sent to Redis yet, or is checked later to see whether Redis has lost it.
     pub(super) fn set(&self, charge: &Charge, ms: u64, source: Source) {
         let until = self.clock.steady_ms() + ms;
         self.horizon.extend(until);
         let mut shard = self.table.lock(charge.counter);
         let update = |known: &mut Block| {
             let stays = match source {
-                Source::Owed => known.until >= until,
+                Source::Pending => known.until >= until,
                 Source::Redis { .. } => known.until > until + SLACK_MS,
             };
             if !stays {
@@ -120,15 +120,15 @@ impl Blocks {
                 Block { limit, key: charge.key.clone(), heap_size, until, source, last_check: 0 },
             );
         }
-        if source == Source::Owed {
-            self.may_owe.store(true, Relaxed);
+        if source == Source::Pending {
+            self.may_have_pending.store(true, Relaxed);
         }
     }
 
-    /// Makes a block that Redis has lost owed again.
-    pub(super) fn owe_again(&self, counter: CounterId) {
-        self.table.lock(counter).update(counter, |block| block.source = Source::Owed);
-        self.may_owe.store(true, Relaxed);
+    /// Marks a block that Redis has lost, so that it is sent again.
+    pub(super) fn mark_pending(&self, counter: CounterId) {
+        self.table.lock(counter).update(counter, |block| block.source = Source::Pending);
+        self.may_have_pending.store(true, Relaxed);
     }
 
     /// Forgets a block. If it is the one that was `seen`, it stays if another has taken its place since.
@@ -141,13 +141,14 @@ impl Blocks {
         }
     }
 
-    pub(super) fn owed(&self) -> usize {
+    pub(super) fn pending(&self) -> usize {
         self.find(true).len()
     }
 
-    /// The `most` blocks that were checked against Redis longest ago, among those that are owed or those that are not.
-    pub(super) fn next_to_check(&self, owed: bool, most: usize) -> Vec<Block> {
-        let mut found = self.find(owed);
+    /// The `max_count` blocks that were checked against Redis longest ago, either among the pending blocks or among
+    /// the others.
+    pub(super) fn next_to_check(&self, is_pending: bool, max_count: usize) -> Vec<Block> {
+        let mut found = self.find(is_pending);
         found.sort_unstable();
         let check = self.checks.fetch_add(1, Relaxed) + 1;
         let take = |&(_, counter): &(u64, CounterId)| {
@@ -156,24 +157,25 @@ impl Blocks {
                 block.clone()
             })
         };
-        found.iter().take(most).filter_map(take).collect()
+        found.iter().take(max_count).filter_map(take).collect()
     }
 
-    fn find(&self, owed: bool) -> Vec<(u64, CounterId)> {
+    fn find(&self, is_pending: bool) -> Vec<(u64, CounterId)> {
         // The lock keeps one search from clearing the flag while another trusts it.
         let _one_at_a_time = self.searching.lock();
-        if self.is_empty() || owed && !self.may_owe.swap(false, Relaxed) {
+        if self.is_empty() || is_pending && !self.may_have_pending.swap(false, Relaxed) {
             return Vec::new();
         }
         let (now, mut found) = (self.clock.steady_ms(), Vec::new());
         for index in 0..SHARDS {
             let shard = self.table.lock_shard(index);
-            let wanted =
-                shard.iter().filter(|(_, block)| block.until > now && (block.source == Source::Owed) == owed);
+            let wanted = shard
+                .iter()
+                .filter(|(_, block)| block.until > now && (block.source == Source::Pending) == is_pending);
             found.extend(wanted.map(|(counter, block)| (block.last_check, counter)));
         }
-        if owed && !found.is_empty() {
-            self.may_owe.store(true, Relaxed);
+        if is_pending && !found.is_empty() {
+            self.may_have_pending.store(true, Relaxed);
         }
         found
     }

@@ -1,4 +1,4 @@
-//! Counts the instances that make calls under one limit, so that they can divide its rate while Redis is away.
+//! Counts the instances that make calls under one limit, so that they can divide its rate while Redis is unavailable.
 //!
 //! Each holds one slot of a counter that is there for this alone, and renews it for as long as it makes such calls.
 
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    model::{Charge, Key, Limit, Quota, Share, random},
+    model::{Charge, Key, Limit, Quota, SlotHolding, random},
     store::{
         Operation,
         redis::{Caller, RedisStore},
@@ -21,10 +21,10 @@ use crate::{
 };
 
 /// An instance counts for this long after its last call, and then until its slot expires.
-const LATELY: Duration = Duration::from_secs(60);
+const ACTIVE_FOR: Duration = Duration::from_secs(60);
 /// A count is kept this long for an instance that has paused, in case its next call meets an outage.
 const KEPT_FOR: Duration = Duration::from_secs(86_400);
-const MOST_LIMITS: usize = 1024;
+const MAX_LIMITS: usize = 1024;
 /// After an outage the slots have expired, and come back one by one. So a count falls only after so many lower ones.
 const LOWER_COUNTS_TO_FALL: u32 = 20;
 
@@ -45,13 +45,13 @@ impl Callers {
         Self { instance: random::unique_id(), sequence: AtomicU64::new(1), by_limit: Mutex::default() }
     }
 
-    /// Notes a call, and says whether the other instances have yet to hear of this one.
+    /// Notes a call. Returns true if the other instances do not know yet that this one makes such calls.
     pub(super) fn note_call(&self, limit: &Limit) -> bool {
         let (now, mut by_limit) = (Instant::now(), self.by_limit.lock());
         if let Some(count) = by_limit.get_mut(limit.name()) {
-            return now - std::mem::replace(&mut count.last_call, now) >= LATELY;
+            return now - std::mem::replace(&mut count.last_call, now) >= ACTIVE_FOR;
         }
-        if by_limit.len() >= MOST_LIMITS {
+        if by_limit.len() >= MAX_LIMITS {
             let oldest = by_limit.values().map(|count| count.last_call).min();
             by_limit.retain(|_, count| Some(count.last_call) != oldest);
         }
@@ -63,14 +63,14 @@ impl Callers {
         self.by_limit.lock().get(limit.name()).map_or(1, |count| count.instances)
     }
 
-    /// Tells Redis of this instance, and hears of the others.
+    /// Renews this instance's slot for each limit, and reads how many instances hold one.
     pub(super) async fn renew(&self, store: &RedisStore) {
         let names: Vec<String> = {
             let mut by_limit = self.by_limit.lock();
             by_limit.retain(|_, count| count.last_call.elapsed() < KEPT_FOR);
             by_limit
                 .iter()
-                .filter(|(_, count)| count.last_call.elapsed() < LATELY)
+                .filter(|(_, count)| count.last_call.elapsed() < ACTIVE_FOR)
                 .map(|(name, _)| name.clone())
                 .collect()
         };
@@ -78,13 +78,13 @@ impl Callers {
     }
 
     async fn renew_one(&self, store: &RedisStore, name: &str) {
-        let mut share = Share::new(self.instance, 0);
-        share.give(1);
+        let mut holding = SlotHolding::new(self.instance, 0);
+        holding.give(1);
         let mut charge = Charge::of(
             Limit::new(format!("weir-callers/{name}"), Quota::concurrent(u32::MAX)),
             Key::global(),
         );
-        charge.statement = Some(Box::new(share.statement(self.sequence.fetch_add(1, Relaxed))));
+        charge.statement = Some(Box::new(holding.statement(self.sequence.fetch_add(1, Relaxed))));
         let Ok(answer) =
             store.run(Operation::Restate, [charge].into(), store.deadline(), Caller::Background).await
         else {

@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use redis::cmd;
 
-use super::standing::Standing;
+use super::local_state::LocalState;
 use crate::{
     model::{Charge, Key, StoreError, StoreErrorKind, identity},
     observe::Reason,
@@ -24,7 +24,8 @@ const MARKERS_BEHIND_A_PROXY: usize = 36;
 
 #[derive(Default)]
 pub(super) struct Loss {
-    /// By the key that a marker stands beside, as in a Cluster it moves with that key's slot.
+    /// Each marker's token, by the key whose hash tag the marker has. In a Cluster the marker moves with that key's
+    /// slot.
     tokens: Mutex<HashMap<Key, Vec<u8>>>,
     /// By the server's name.
     runs: Mutex<HashMap<String, Run>>,
@@ -38,16 +39,16 @@ struct Run {
 }
 
 impl Loss {
-    /// Counts and reports whatever `primary` has lost since the last look.
+    /// Counts and reports whatever `primary` has lost since the last check.
     pub(super) async fn check(
         &self,
         store: &RedisStore,
         primary: &Primary,
-        standing: &Standing,
+        local_state: &LocalState,
     ) -> Result<(), StoreError> {
         let lost = |cause: &str| {
-            standing.losses.fetch_add(1, Relaxed);
-            standing
+            local_state.losses.fetch_add(1, Relaxed);
+            local_state
                 .problems
                 .uncounted(Reason::StoreLost, format_args!("Redis at {} {cause}", primary.name()));
         };

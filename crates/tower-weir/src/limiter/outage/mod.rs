@@ -1,19 +1,20 @@
-//! What lets a key keep its standing while Redis is away, and afterwards.
+//! Keeps each key's usage and block in force while Redis is unavailable, and brings Redis up to date afterwards.
 //!
-//! The `standing` listens to every answer from Redis. It keeps what was `heard` and the `blocks`, which the local policy
-//! starts from, and the `backlog` of usage that Redis has not had. `recovery` brings the last two to Redis, and
-//! has `loss` notice a Redis that has lost its data. `callers` counts the instances that share a limit on calls that go
-//! out, and `plans` stands in for a lookup that fails.
+//! `local_state` is told of every answer from Redis. It holds each key's `last_known` state and the `blocks`, which
+//! the local policy starts from. It also holds the `backlog` of usage that Redis has not received. `recovery` sends
+//! pending blocks and, through `catch_up`, the backlog. It uses `loss` to notice a Redis that has lost its data.
+//! `callers` counts the instances that make outbound calls under one limit, and `plans` remembers each key's quota
+//! for when a lookup fails.
 
 mod backlog;
 mod blocks;
 mod callers;
-mod heard;
+mod catch_up;
 mod interner;
-mod late;
+mod last_known;
+mod local_state;
 mod loss;
 mod plans;
 mod recovery;
-mod standing;
 
-pub(crate) use self::{plans::Plans, recovery::Recovery, standing::Standing};
+pub(crate) use self::{local_state::LocalState, plans::Plans, recovery::Recovery};

@@ -14,9 +14,9 @@ use tokio::{
 use super::{
     blocks::{Block, SLACK_MS, Source},
     callers::Callers,
-    late,
+    catch_up,
+    local_state::LocalState,
     loss::{self, Loss},
-    standing::Standing,
 };
 use crate::{
     algorithm::Reading,
@@ -37,7 +37,7 @@ const BLOCKS_PER_WATCH: usize = 256;
 
 pub(crate) struct Recovery {
     store: Arc<RedisStore>,
-    pub(crate) standing: Arc<Standing>,
+    pub(crate) local_state: Arc<LocalState>,
     loss: Loss,
     callers: Callers,
     has_new_caller: Arc<Notify>,
@@ -45,14 +45,14 @@ pub(crate) struct Recovery {
 }
 
 impl Recovery {
-    pub(crate) fn new(store: Arc<RedisStore>, standing: Arc<Standing>) -> Self {
+    pub(crate) fn new(store: Arc<RedisStore>, local_state: Arc<LocalState>) -> Self {
         let (loss, has_new_caller, task) = Default::default();
-        Self { store, standing, loss, callers: Callers::new(), has_new_caller, task }
+        Self { store, local_state, loss, callers: Callers::new(), has_new_caller, task }
     }
 
-    /// Puts what the counters are owed in the queue ahead of an operation on them, or a key that was spent or blocked
-    /// during an outage would pass again until its turn in the backlog came. Gives what must be awaited first, if anything, which then
-    /// gives the operation to send.
+    /// Queues the counters' pending usage and blocks ahead of an operation on them. Without this, a key that was
+    /// spent or blocked during an outage would be admitted again until the backlog reached it. If the operation must
+    /// wait for something, this returns a future, which gives the operation to send.
     #[inline]
     pub(crate) fn prepare<'a>(
         self: &Arc<Self>,
@@ -64,7 +64,7 @@ impl Recovery {
         if operation != Operation::Peek {
             self.keep_running();
         }
-        if self.standing.backlog_len() == 0 && self.standing.blocks.is_empty() {
+        if self.local_state.backlog_len() == 0 && self.local_state.blocks.is_empty() {
             return None;
         }
         self.prepare_each(operation, charges, deadline)
@@ -85,14 +85,14 @@ impl Recovery {
                     self.send_usage_first(charge.counter, deadline).map_ok(move |()| operation),
                 ));
             }
-            if self.standing.backlog_len() > 0 && charge.quota().is_long_window() {
-                for late in self.standing.with_backlog(|backlog| backlog.take(charge.counter)) {
-                    let sending = late::send(&self.store, &self.standing, late, deadline);
+            if self.local_state.backlog_len() > 0 && charge.quota().is_long_window() {
+                for adjustment in self.local_state.with_backlog(|backlog| backlog.take(charge.counter)) {
+                    let sending = catch_up::send(&self.store, &self.local_state, adjustment, deadline);
                     outbox::start(async { _ = sending.await }, || self.store.runtime());
                 }
             }
             if operation == Operation::Charge {
-                blocks.extend(self.standing.blocks.get(charge.counter));
+                blocks.extend(self.local_state.blocks.get(charge.counter));
             }
         }
         if blocks.is_empty() {
@@ -107,14 +107,19 @@ impl Recovery {
     }
 
     fn has_usage_for(&self, charge: &Charge) -> bool {
-        self.standing.with_backlog(|backlog| backlog.has(charge.counter))
+        self.local_state.with_backlog(|backlog| backlog.has(charge.counter))
     }
 
     /// Redis refunds only what it has. So a refund that may be of pending usage waits for that to arrive, or else joins it.
     async fn send_usage_first(&self, counter: CounterId, deadline: Instant) -> Result<(), Failure> {
-        let sums = self.standing.with_backlog(|backlog| backlog.take(counter));
-        join_all(sums.into_iter().map(|late| late::send(&self.store, &self.standing, late, deadline))).await;
-        if self.standing.with_backlog(|backlog| backlog.has(counter)) {
+        let adjustments = self.local_state.with_backlog(|backlog| backlog.take(counter));
+        join_all(
+            adjustments
+                .into_iter()
+                .map(|adjustment| catch_up::send(&self.store, &self.local_state, adjustment, deadline)),
+        )
+        .await;
+        if self.local_state.with_backlog(|backlog| backlog.has(counter)) {
             let problem = "the refund waits for earlier usage that has not reached Redis yet";
             return Err(Failure::NotRun(StoreError::new(StoreErrorKind::Overloaded, problem)));
         }
@@ -126,7 +131,7 @@ impl Recovery {
         self.task.ensure(&self.store, || run(Arc::downgrade(self), self.has_new_caller.clone()));
     }
 
-    /// Notes a call that goes out under this limit.
+    /// Notes an outbound call under this limit.
     pub(crate) fn note_call(self: &Arc<Self>, limit: &Limit) {
         if self.callers.note_call(limit) {
             self.keep_running();
@@ -134,7 +139,7 @@ impl Recovery {
         }
     }
 
-    /// How many instances were lately making calls under this limit.
+    /// How many instances have recently made outbound calls under this limit.
     pub(crate) fn callers(&self, limit: &Limit) -> u64 {
         self.callers.count(limit)
     }
@@ -157,73 +162,77 @@ impl Recovery {
         }
     }
 
-    /// Sends all that is owed, for as long as some of it arrives within each deadline.
+    /// Sends all pending usage and blocks. It gives up when nothing has arrived for one timeout.
     pub(crate) async fn flush(&self) {
-        let mut least = self.standing.owed();
+        let mut least = self.local_state.pending();
         let mut deadline = self.store.deadline();
         while least > 0 && Instant::now() < deadline {
             if !timeout_at(deadline, self.catch_up()).await.unwrap_or(false) {
                 sleep(Duration::from_millis(10)).await;
             }
-            let owed = self.standing.owed();
-            if owed < least {
-                (least, deadline) = (owed, self.store.deadline());
+            let pending = self.local_state.pending();
+            if pending < least {
+                (least, deadline) = (pending, self.store.deadline());
             }
         }
     }
 
-    /// Sends one page of what is owed, and says whether any of it arrived.
+    /// Sends one page of pending usage and blocks, and returns whether any of it arrived.
     async fn catch_up(&self) -> bool {
         let deadline = self.store.deadline();
-        let blocks = self.standing.blocks.next_to_check(true, PAGE);
+        let blocks = self.local_state.blocks.next_to_check(true, PAGE);
         let blocks = join_all(blocks.iter().map(|block| self.check_block(block, deadline)));
-        let page = self.standing.with_backlog(|backlog| backlog.take_page(PAGE));
+        let page = self.local_state.with_backlog(|backlog| backlog.take_page(PAGE));
         if page.is_empty() {
             return blocks.await.iter().any(Result::is_ok);
         }
-        let sums =
-            join_all(page.into_iter().map(|late| late::send(&self.store, &self.standing, late, deadline)));
-        // A sum whose sender is dropped is in doubt, so it goes on by itself if a flush gives up.
-        let (blocks, sums) = tokio::join!(blocks, tokio::spawn(sums));
-        blocks.iter().any(Result::is_ok) || sums.is_ok_and(|sums| sums.contains(&true))
+        let adjustments = join_all(
+            page.into_iter()
+                .map(|adjustment| catch_up::send(&self.store, &self.local_state, adjustment, deadline)),
+        );
+        // Dropping an adjustment in flight would leave its result unknown. So they run as a task, which goes on if a
+        // flush gives up.
+        let (blocks, adjustments) = tokio::join!(blocks, tokio::spawn(adjustments));
+        blocks.iter().any(Result::is_ok) || adjustments.is_ok_and(|adjustments| adjustments.contains(&true))
     }
 
     /// Makes Redis and this instance agree on a block. One that Redis no longer has was lifted, unless Redis has lost data.
     /// Returns whether the key is still blocked.
     async fn check_block(&self, block: &Block, deadline: Instant) -> Result<bool, StoreError> {
-        let (charge, standing) = (block.charge(), &self.standing);
+        let (charge, local_state) = (block.charge(), &self.local_state);
         if let Source::Redis { losses } = block.source {
             let in_redis = self.ask(Operation::Peek, charge.clone(), deadline).await?.first().blocked;
             // A much shorter block is another one, so ours has gone all the same.
-            if in_redis > 0 && in_redis + SLACK_MS >= block.left(&standing.clock) {
+            if in_redis > 0 && in_redis + SLACK_MS >= block.left(&local_state.clock) {
                 return Ok(true);
             }
-            let late = |_| {
+            let timed_out = |_| {
                 StoreError::new(
                     StoreErrorKind::Timeout,
                     "Redis did not say in time whether a block was lifted",
                 )
             };
-            if !timeout_at(deadline, self.was_lost(&charge, losses)).await.map_err(late)?? {
-                standing.blocks.remove(charge.counter, Some(block));
-                standing.forget_short(&charge);
+            if !timeout_at(deadline, self.was_lost(&charge, losses)).await.map_err(timed_out)?? {
+                local_state.blocks.remove(charge.counter, Some(block));
+                local_state.forget_short(&charge);
                 if in_redis > 0 {
-                    standing.note_block(&charge, in_redis);
+                    local_state.note_block(&charge, in_redis);
                 }
                 return Ok(in_redis > 0);
             }
-            standing.blocks.owe_again(charge.counter);
+            local_state.blocks.mark_pending(charge.counter);
         }
-        let answer = self.ask(Operation::Block, charge.cost(block.left(&standing.clock)), deadline).await?;
+        let answer =
+            self.ask(Operation::Block, charge.cost(block.left(&local_state.clock)), deadline).await?;
         Ok(answer.first().blocked > 0)
     }
 
     /// Whether a counter went with lost data. When it was last seen, Redis had had so many `losses`.
     async fn was_lost(&self, charge: &Charge, losses: u64) -> Result<bool, StoreError> {
-        let has_lost = || self.standing.losses.load(Relaxed) > losses;
+        let has_lost = || self.local_state.losses.load(Relaxed) > losses;
         if !has_lost() {
             let primary = self.store.primary_for(&charge.key).await?;
-            match self.loss.check(&self.store, &primary, &self.standing).await {
+            match self.loss.check(&self.store, &primary, &self.local_state).await {
                 Err(error) if loss::may_pass(&error) => return Err(error),
                 _ => {}
             }
@@ -246,9 +255,10 @@ impl Recovery {
     async fn watch(&self) {
         // What fails here fails for requests too, and is reported there.
         let primaries = self.store.primaries();
-        join_all(primaries.iter().map(|primary| self.loss.check(&self.store, primary, &self.standing))).await;
+        join_all(primaries.iter().map(|primary| self.loss.check(&self.store, primary, &self.local_state)))
+            .await;
         let (blocks, deadline) =
-            (self.standing.blocks.next_to_check(false, BLOCKS_PER_WATCH), self.store.deadline());
+            (self.local_state.blocks.next_to_check(false, BLOCKS_PER_WATCH), self.store.deadline());
         join_all(blocks.iter().map(|block| self.check_block(block, deadline))).await;
     }
 }

@@ -90,12 +90,12 @@ impl Receipt {
     }
 
     pub(crate) fn refund_billing_periods(&self) {
-        for payment in self.named(None).filter(|payment| payment.usage.charge.quota().follows_a_bill()) {
+        for payment in self.named(None).filter(|payment| payment.usage.charge.quota().is_billing_period()) {
             payment.settle(&self.engine, 0);
         }
     }
 
-    /// Settles as [`settle`](Self::settle) does, at once. Each future gives how one counter then stands.
+    /// Settles at once, as [`settle`](Self::settle) does. Each future returns one counter's usage afterwards.
     pub(super) fn settle_and_watch<'a>(
         &'a self,
         name: Option<&'a str>,

@@ -14,7 +14,7 @@ use crate::{
 
 /// A charge whose real cost is not known yet. Cheap to clone.
 ///
-/// If it is dropped unsettled, the estimate stands.
+/// If it is dropped unsettled, the estimate stays charged.
 ///
 /// ```
 /// # use tower_weir::{Key, Limit, Limiter, Quota};
@@ -62,16 +62,15 @@ impl Reservation {
     /// What was not used goes back to the window or the credits that it was taken from, if that still counts; a
     /// leaky bucket returns nothing. An excess is charged now, even if it leaves the key in debt.
     ///
-    /// This only queues the change, so it can be called from `Drop` or `poll_frame`. If Redis is
-    /// away, the change is kept and sent when it is back. Call [`flush`](crate::Limiter::flush) before the
-    /// process exits.
+    /// This only queues the change, so it can be called from `Drop` or `poll_frame`. If Redis is unavailable, the
+    /// change is kept and sent when it is back. Call [`flush`](crate::Limiter::flush) before the process exits.
     pub fn settle(&self, cost: u64) {
         for layer in self.allowed.layers() {
             layer.settle(self.limit.as_deref(), cost);
         }
     }
 
-    /// [Settles](Self::settle), waits until the store has the change, and gives how each limit then stands.
+    /// [Settles](Self::settle), waits until the store has the change, and returns each limit's usage afterwards.
     /// Shadow rules are settled too, but are neither waited for nor listed.
     ///
     /// # Errors

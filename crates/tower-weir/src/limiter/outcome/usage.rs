@@ -20,7 +20,7 @@ pub enum DecidedBy {
     FailurePolicy,
 }
 
-/// How one key stands under one limit, after a decision.
+/// The usage of one key under one limit, after a decision.
 #[derive(Clone, Debug)]
 pub struct Usage {
     pub(crate) charge: Charge,
@@ -66,12 +66,12 @@ impl Usage {
     }
 
     /// The units that count against the key. In debt or in overage they are more than the quota. What credits paid is
-    /// left out. For a tenant of a pool, they are what it holds or has lately used.
+    /// left out. For a tenant of a pool, they are what it holds or has recently used.
     pub fn used(&self) -> u64 {
         let (Reading { remaining, blocked, .. }, burst) = (self.reading, self.charge.quota().burst());
         // The two stores count a debt alike only up to where it saturates.
         let used = self.reading.used.min(crate::model::MAX_UNITS);
-        if self.charge.quota().follows_a_bill() || self.charge.tenant.is_some() {
+        if self.charge.quota().is_billing_period() || self.charge.tenant.is_some() {
             used
         } else if remaining > 0 {
             burst.saturating_sub(remaining)
@@ -95,7 +95,7 @@ impl Usage {
     /// The units by which a billing period is past today's limit.
     pub fn overage(&self) -> u64 {
         let quota = self.charge.quota();
-        if quota.follows_a_bill() { self.used().saturating_sub(quota.limit()) } else { 0 }
+        if quota.is_billing_period() { self.used().saturating_sub(quota.limit()) } else { 0 }
     }
 
     /// What would still be admitted, overage included. Clients are told this, as they stop at zero.

@@ -16,7 +16,7 @@ pub struct Override {
     pub(crate) limit: String,
     pub(crate) key: Key,
     pub(crate) quota: Quota,
-    /// An instance of state format 1 applies a quota as it stands, so this one has its limit's window.
+    /// An instance of state format 1 applies a stored quota unchanged, so this one has its limit's window filled in.
     pub(crate) for_format_1: Quota,
     pub(crate) ends_ms: Option<u64>,
 }
@@ -134,8 +134,8 @@ impl Snapshot {
             now if found.is_live(now) => {
                 charge.clone().with_known_quota(found.quota.in_place_of(charge.quota()))
             }
-            // A bill counts all that was used.
-            now if found.is_forgotten(now) || charge.quota().follows_a_bill() => return,
+            // A billing period counts all that was used.
+            now if found.is_forgotten(now) || charge.quota().is_billing_period() => return,
             // What the override admitted was not borrowed, so it is no debt now. But a cost of 0 is denied only in
             // debt, and must still see that the quota has been overspent.
             _ if charge.cost == 0 && charge.limit.debt_cap() != Some(0) => {

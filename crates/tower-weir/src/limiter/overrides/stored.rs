@@ -24,7 +24,7 @@ const SET_IF_MISSING: &str =
 
 pub(super) struct Stored {
     name: String,
-    /// Whether the hash was there at the last look.
+    /// Whether the hash existed at the last poll.
     pub(super) exists: bool,
 }
 

@@ -3,24 +3,26 @@
 //! It does no I/O and reads no clock. Each event gives the statements to send, and each of those must come back to
 //! [`Book::stated`]. Times are milliseconds of a steady clock.
 //!
-//! An acquire that gets no answer may have been granted, and while other acquires are under way no statement can say that it
-//! was not. So its share is retired: new acquires go to a share with another id, and the old one is soon certain again.
+//! An acquire that gets no answer may have been granted. While other acquires are under way, no statement can say
+//! that it was not. So its holding is retired: new acquires go to a holding with another id, and the old holding is
+//! exact again as soon as its acquires have ended.
 
 use std::collections::HashMap;
 
 use foldhash::fast::FixedState;
 use smallvec::SmallVec;
 
-use crate::model::{Charge, CounterId, Limit, Share, Statement};
+use crate::model::{Charge, CounterId, Limit, SlotHolding, Statement};
 
-/// After a flush the process is likely to exit, so its shares get this timeout. If it lives on, it renews them in time.
+/// After a flush the process is likely to exit, so its holdings get this timeout. If it lives on, it renews them in
+/// time.
 const LEAVING_TIMEOUT_MS: u64 = 500;
 const LEAVING_FOR_MS: u64 = 30_000;
 
 pub(super) struct Book {
     /// The ids are secret hashes already, so the map needs no seed of its own.
     entries: HashMap<CounterId, Entry, FixedState>,
-    /// The id for new shares. No share that has it is retired.
+    /// The id for new holdings. No holding that has it is retired.
     id: u64,
     sequence: u64,
     released: u64,
@@ -34,13 +36,13 @@ struct Entry {
     leaving_until: u64,
 }
 
-/// A share, and what Redis knows of it.
+/// A holding, and what Redis knows of it.
 struct Line {
-    share: Share,
+    holding: SlotHolding,
     is_retired: bool,
     may_be_in_redis: bool,
     /// Redis must get a statement with a higher sequence number than this.
-    owed_since: Option<u64>,
+    pending_since: Option<u64>,
     /// How many statements are on their way, besides those that go with acquires.
     under_way: u32,
     renew_at: u64,
@@ -64,46 +66,49 @@ impl Book {
         Self { entries: HashMap::default(), id, sequence: 0, released: 0 }
     }
 
-    /// The slots of `charge` are about to be asked for. Gives their share's id, the statement that goes with the
+    /// The slots of `charge` are about to be asked for. Gives their holding's id, the statement that goes with the
     /// acquire, and those that must go before it.
     pub(super) fn ask(&mut self, charge: &Charge, now: u64) -> (u64, Statement, Statements) {
         self.sequence += 1;
         let (sequence, line) = (self.sequence, self.open_line(charge, now));
-        let (id, statement) = (line.share.id, line.share.statement(sequence));
-        line.share.ask(charge.cost);
-        (id, statement, self.state(charge.counter, now, |line| line.is_retired && line.is_owed()))
+        let (id, statement) = (line.holding.id, line.holding.statement(sequence));
+        line.holding.ask(charge.cost);
+        (id, statement, self.state(charge.counter, now, |line| line.is_retired && line.is_pending()))
     }
 
     /// Ends an acquire.
     pub(super) fn answered(&mut self, charge: &Charge, id: u64, reply: Reply, now: u64) -> Statements {
         let sequence = self.sequence;
         let Some(line) = self.line(charge.counter, id) else { return Statements::new() };
-        line.share.answer(charge.cost, reply == Reply::Done);
+        line.holding.answer(charge.cost, reply == Reply::Done);
         line.may_be_in_redis |= reply != Reply::NotRun;
         line.is_retired |= reply == Reply::MayHaveRun;
         let is_retired = line.is_retired;
         if is_retired {
-            line.owed_since = Some(sequence);
+            line.pending_since = Some(sequence);
             self.id = self.id.wrapping_add(u64::from(self.id == id));
         }
-        self.state(charge.counter, now, |line| is_retired && line.share.id == id && line.share.is_certain())
+        self.state(charge.counter, now, |line| {
+            is_retired && line.holding.id == id && line.holding.is_certain()
+        })
     }
 
-    /// Holds the slots of `charge` without asking Redis, and gives their share's id. They are stated when they are next due.
+    /// Holds the slots of `charge` without asking Redis, and gives their holding's id. They are stated when they are
+    /// next due.
     pub(super) fn give(&mut self, charge: &Charge, now: u64) -> u64 {
         let (sequence, line) = (self.sequence, self.open_line(charge, now));
-        line.share.give(charge.cost);
-        line.owed_since = Some(sequence);
-        line.share.id
+        line.holding.give(charge.cost);
+        line.pending_since = Some(sequence);
+        line.holding.id
     }
 
     pub(super) fn release(&mut self, charge: &Charge, id: u64, now: u64) -> Statements {
         let sequence = self.sequence;
         let Some(line) = self.line(charge.counter, id) else { return Statements::new() };
-        line.share.release(charge.cost);
-        line.owed_since = Some(sequence);
+        line.holding.release(charge.cost);
+        line.pending_since = Some(sequence);
         self.released = self.released.wrapping_add(charge.cost);
-        self.state(charge.counter, now, |line| line.share.id == id)
+        self.state(charge.counter, now, |line| line.holding.id == id)
     }
 
     /// Ends a statement that was `sent` at that time.
@@ -115,12 +120,12 @@ impl Book {
         // A limit with a shorter timeout may have been met meanwhile.
         let renew_at = sent + timeout_of(&charge.limit).min(entry.timeout(sent)) / 2;
         if let Some(line) =
-            entry.lines.iter_mut().find(|line| line.share.statement(0).share == statement.share)
+            entry.lines.iter_mut().find(|line| line.holding.statement(0).holding == statement.holding)
         {
             line.under_way = line.under_way.saturating_sub(1);
             line.may_be_in_redis |= reply != Reply::NotRun;
             if matches!(reply, Reply::Done | Reply::Refused) {
-                line.owed_since.take_if(|since| *since < statement.sequence);
+                line.pending_since.take_if(|since| *since < statement.sequence);
                 line.renew_at = renew_at;
             }
         }
@@ -137,24 +142,25 @@ impl Book {
         self.state(counter, now, |line| line.is_due(now))
     }
 
-    /// Redis may have lost any share, or may soon let it expire.
-    pub(super) fn owe_all(&mut self) {
+    /// Redis may have lost any holding, or may soon let it expire.
+    pub(super) fn mark_all_pending(&mut self) {
         let lines = self.entries.values_mut().flat_map(|entry| &mut entry.lines);
-        lines.for_each(|line| line.owed_since = Some(self.sequence));
+        lines.for_each(|line| line.pending_since = Some(self.sequence));
     }
 
     /// The process is about to exit, with what it holds now.
     pub(super) fn prepare_to_leave(&mut self, now: u64) {
         self.entries.values_mut().for_each(|entry| entry.leaving_until = now + LEAVING_FOR_MS);
-        self.owe_all();
+        self.mark_all_pending();
     }
 
     /// The requests in flight are being cut off. Their slots are stated as free, and later events for them change nothing.
     pub(super) fn abandon(&mut self, now: u64) -> Vec<Charge> {
         for line in self.entries.values_mut().flat_map(|entry| &mut entry.lines) {
-            (line.share, line.is_retired, line.may_be_in_redis) = (Share::new(line.share.id, 0), true, true);
+            (line.holding, line.is_retired, line.may_be_in_redis) =
+                (SlotHolding::new(line.holding.id, 0), true, true);
         }
-        self.owe_all();
+        self.mark_all_pending();
         let counters = Vec::from_iter(self.entries.keys().copied());
         let closing = counters.into_iter().flat_map(|counter| self.state(counter, now, |_| true)).collect();
         *self = Self { sequence: self.sequence, ..Self::new(self.id.wrapping_add(1)) };
@@ -162,15 +168,15 @@ impl Book {
     }
 
     pub(super) fn held(&self, counter: CounterId) -> u64 {
-        self.entries.get(&counter).map_or(0, |entry| entry.lines.iter().map(|line| line.share.held()).sum())
+        self.entries.get(&counter).map_or(0, |entry| entry.lines.iter().map(|line| line.holding.held()).sum())
     }
 
-    /// How many shares Redis is wrong about.
-    pub(super) fn owed(&self) -> usize {
-        self.entries.values().flat_map(|entry| &entry.lines).filter(|line| line.is_owed()).count()
+    /// How many holdings have a change that has not reached Redis.
+    pub(super) fn pending(&self) -> usize {
+        self.entries.values().flat_map(|entry| &entry.lines).filter(|line| line.is_pending()).count()
     }
 
-    /// The shortest timeout of any share.
+    /// The shortest timeout of any holding.
     pub(super) fn shortest_timeout(&self, now: u64) -> Option<u64> {
         self.entries.values().map(|entry| entry.timeout(now)).min()
     }
@@ -186,10 +192,10 @@ impl Book {
         let renew_at = now + entry.timeout(now) / 2;
         if entry.lines.last().is_none_or(|line| line.is_retired) {
             entry.lines.push(Line {
-                share: Share::new(self.id, self.released),
+                holding: SlotHolding::new(self.id, self.released),
                 is_retired: false,
                 may_be_in_redis: false,
-                owed_since: None,
+                pending_since: None,
                 under_way: 0,
                 renew_at,
             });
@@ -201,7 +207,7 @@ impl Book {
     }
 
     fn line(&mut self, counter: CounterId, id: u64) -> Option<&mut Line> {
-        self.entries.get_mut(&counter)?.lines.iter_mut().find(|line| line.share.id == id)
+        self.entries.get_mut(&counter)?.lines.iter_mut().find(|line| line.holding.id == id)
     }
 
     /// Forgets the counter's lines that are over, and makes a statement of each other that `is_wanted`.
@@ -213,8 +219,9 @@ impl Book {
         for line in entry.lines.iter_mut().filter(|line| is_wanted(line)) {
             self.sequence += 1;
             line.under_way += 1;
-            let is_closing = line.is_retired && line.share.is_empty();
-            let statement = line.share.statement(if is_closing { Statement::CLOSING } else { self.sequence });
+            let is_closing = line.is_retired && line.holding.is_empty();
+            let statement =
+                line.holding.statement(if is_closing { Statement::CLOSING } else { self.sequence });
             let mut charge = Charge { statement: Some(Box::new(statement)), ..entry.charge.clone() };
             if timeout != timeout_of(&charge.limit) && !is_closing {
                 charge.limit = charge.limit.with_slot_timeout_ms(timeout as u32);
@@ -236,16 +243,16 @@ impl Entry {
 }
 
 impl Line {
-    fn is_owed(&self) -> bool {
-        self.owed_since.is_some()
+    fn is_pending(&self) -> bool {
+        self.pending_since.is_some()
     }
 
     fn is_due(&self, now: u64) -> bool {
-        self.under_way == 0 && (self.is_owed() || self.renew_at <= now)
+        self.under_way == 0 && (self.is_pending() || self.renew_at <= now)
     }
 
     fn is_over(&self) -> bool {
-        self.share.is_empty() && self.under_way == 0 && !(self.is_owed() && self.may_be_in_redis)
+        self.holding.is_empty() && self.under_way == 0 && !(self.is_pending() && self.may_be_in_redis)
     }
 }
 

@@ -27,7 +27,7 @@ use crate::{
 pub(super) struct Watch {
     remote: Arc<Remote>,
     /// By a key that the primary holds, so that its successor in a failover has the same.
-    pulses: Mutex<HashMap<Key, Pulse>>,
+    pulses: Mutex<HashMap<Key, Heartbeat>>,
     /// Rings when a gap has ended.
     pub(super) gap: Notify,
     task: Periodic,
@@ -49,8 +49,8 @@ impl Watch {
         }
     }
 
-    /// Runs `ask` on the pulse of the primary that holds `key`, if it has one yet.
-    pub(super) fn pulse_of<T>(&self, key: &Key, ask: impl FnOnce(&mut Pulse) -> T) -> Option<T> {
+    /// Runs `ask` on the heartbeat of the primary that holds `key`, if that primary has one yet.
+    pub(super) fn heartbeat_of<T>(&self, key: &Key, ask: impl FnOnce(&mut Heartbeat) -> T) -> Option<T> {
         let name = self.remote.store.known_primary_for(key)?.key();
         self.pulses.lock().get_mut(&name).map(ask)
     }
@@ -60,11 +60,11 @@ impl Watch {
         let Remote { store, clock, .. } = &*self.remote;
         let time = primary.time_ms(store.prefix(), clock).await;
         let mut pulses = self.pulses.lock();
-        let pulse = pulses.entry(primary.key()).or_default();
+        let heartbeat = pulses.entry(primary.key()).or_default();
         match time {
-            Ok(time) if pulse.beat(time, clock.steady_ms()) => self.gap.notify_one(),
+            Ok(time) if heartbeat.beat(time, clock.steady_ms()) => self.gap.notify_one(),
             Ok(_) => {}
-            Err(_) => pulse.missed(),
+            Err(_) => heartbeat.missed(),
         }
         primary.name().to_owned()
     }
@@ -96,11 +96,11 @@ pub(super) const BEAT_MS: u64 = 250;
 /// No more than this counts from one beat to the next.
 const LATE_MS: u64 = 400;
 /// A clock that gains less has only been read a little late.
-const LEAST_GAP_MS: u64 = 100;
-const MOST_GAPS: usize = 64;
+const MIN_GAP_MS: u64 = 100;
+const MAX_GAPS: usize = 64;
 
 #[derive(Default)]
-pub(super) struct Pulse {
+pub(super) struct Heartbeat {
     last: Option<Beat>,
     /// Whether the first try to read the clock failed, so that a gap began at an unknown time.
     began_in_a_gap: bool,
@@ -118,7 +118,7 @@ struct Beat {
     live_time: u64,
 }
 
-impl Pulse {
+impl Heartbeat {
     /// Takes in a reading of Redis's clock, and says whether it ends a gap.
     pub(super) fn beat(&mut self, redis_time: u64, now: u64) -> bool {
         let (live_time, gap) = match self.last {
@@ -129,13 +129,13 @@ impl Pulse {
             None => (0, if self.began_in_a_gap { redis_time } else { 0 }),
         };
         (self.last, self.unheard_since) = (Some(Beat { at: now, redis_time, live_time }), None);
-        if gap >= LEAST_GAP_MS {
-            if self.gaps.len() == MOST_GAPS {
+        if gap >= MIN_GAP_MS {
+            if self.gaps.len() == MAX_GAPS {
                 self.gaps.pop_front();
             }
             self.gaps.push_back((live_time, gap));
         }
-        gap >= LEAST_GAP_MS
+        gap >= MIN_GAP_MS
     }
 
     pub(super) fn missed(&mut self) {
@@ -149,7 +149,8 @@ impl Pulse {
         }
     }
 
-    /// The time of Redis's clock by which a share with this `timeout` must have expired to be dead. `None` is the present.
+    /// The time of Redis's clock by which a holding with this `timeout` must have expired to be dead. `None` is the
+    /// present.
     pub(super) fn horizon(&self, timeout: u64, now: u64) -> Option<u64> {
         // A gap's end is seen up to a beat late, and a dead instance's slots must be free within the timeout all the same.
         let grace = timeout - timeout / 4;

@@ -41,8 +41,8 @@ const TICKS_PER_TIMEOUT: u64 = 12;
 const LONGEST_TICK_MS: u64 = 250;
 const RENEWALS_AT_ONCE: usize = 1024;
 
-pub(crate) struct Shares {
-    /// Stands for this instance in a key's line.
+pub(crate) struct Holdings {
+    /// Identifies this instance among those that wait for a key's slots.
     claimant: u64,
     book: Mutex<Book>,
     refusals: Mutex<Refusals>,
@@ -55,7 +55,7 @@ pub(crate) struct Shares {
     hurry: Arc<Notify>,
 }
 
-impl Shares {
+impl Holdings {
     pub(crate) fn new(remote: Arc<Remote>, outbox: Arc<Outbox>) -> Self {
         Self {
             claimant: random::unique_id() >> 16,
@@ -70,7 +70,8 @@ impl Shares {
         }
     }
 
-    /// Notes that the slots of `charge` are being asked for. Gives their share's id, and the statement to send with it.
+    /// Notes that the slots of `charge` are being asked for. Gives their holding's id, and the statement to send with
+    /// it.
     pub(super) fn ask(self: &Arc<Self>, charge: &Charge) -> (u64, Statement) {
         let now = self.now();
         let (id, mut statement, earlier) = self.book.lock().ask(charge, now);
@@ -84,13 +85,14 @@ impl Shares {
     pub(super) fn answered(self: &Arc<Self>, charge: &Charge, id: u64, reply: Reply) {
         let now = self.now();
         if reply == Reply::Refused {
-            self.watch.pulse_of(&charge.key, |pulse| pulse.refused(now));
+            self.watch.heartbeat_of(&charge.key, |heartbeat| heartbeat.refused(now));
         }
         let statements = self.book.lock().answered(charge, id, reply, now);
         self.send(statements);
     }
 
-    /// Takes the slots of `charge` without Redis, if what this instance holds already `leaves_room`. Gives their share's id.
+    /// Takes the slots of `charge` without Redis, if what this instance holds already `leaves_room`. Gives their
+    /// holding's id.
     pub(super) fn give(
         self: &Arc<Self>,
         charge: &Charge,
@@ -118,7 +120,7 @@ impl Shares {
         self.book.lock().held(charge.counter) + charge.cost > charge.quota().burst()
     }
 
-    /// Whether a refusal of `charge` could be for a slot that another instance has freed, and Redis has yet to hear of.
+    /// Whether Redis could have refused `charge` only because another instance's release has not reached it yet.
     pub(crate) fn may_refuse_wrongly(&self, charge: &Charge) -> bool {
         !self.fills(charge) && !self.refusals.lock().has(charge.asker(), self.now())
     }
@@ -128,11 +130,12 @@ impl Shares {
         self.refusals.lock().note(charge.asker(), self.now());
     }
 
-    pub(crate) fn owed(&self) -> usize {
-        self.book.lock().owed()
+    pub(crate) fn pending(&self) -> usize {
+        self.book.lock().pending()
     }
 
-    /// States all that is owed, for up to one deadline. What is still held is then free soon after the process exits.
+    /// Sends every pending statement, for up to one timeout. Slots that are still held then expire soon after the
+    /// process exits.
     pub(crate) async fn flush(self: &Arc<Self>) {
         // Nothing could renew so short a timeout in step with a manual clock.
         if self.remote.clock.manual_ms().is_none() {
@@ -140,8 +143,8 @@ impl Shares {
             self.hurry.notify_one();
         }
         let deadline = self.remote.store.deadline();
-        while self.owed() > 0 && Instant::now() < deadline {
-            if timeout_at(deadline, self.clone().renew_due()).await.is_ok() && self.owed() > 0 {
+        while self.pending() > 0 && Instant::now() < deadline {
+            if timeout_at(deadline, self.clone().renew_due()).await.is_ok() && self.pending() > 0 {
                 sleep(Duration::from_millis(2)).await;
             }
         }
@@ -158,7 +161,7 @@ impl Shares {
         for charge in statements {
             // If the outbox is full, this is dropped unsent, and the renewer makes up for it.
             let stating = self.state(charge);
-            if let Some(ticket) = self.outbox.admit(Priority::Owed) {
+            if let Some(ticket) = self.outbox.admit(Priority::Required) {
                 let send = async move {
                     stating.await;
                     drop(ticket);
@@ -168,18 +171,20 @@ impl Shares {
         }
     }
 
-    /// Sends one statement. The book hears of its end even if the future is dropped.
+    /// Sends one statement. The book learns its result even if the future is dropped.
     fn state(self: &Arc<Self>, mut charge: Charge) -> impl Future<Output = ()> + Send + use<> {
         let sent = self.now();
         if let Some(mut statement) = charge.statement.take() {
             self.set_horizon(&mut statement, &charge, sent);
             charge.statement = Some(statement);
         }
-        Stating { shares: self.clone(), charge, sent, reply: Reply::NotRun }.run()
+        Stating { holdings: self.clone(), charge, sent, reply: Reply::NotRun }.run()
     }
 
     fn set_horizon(&self, statement: &mut Statement, charge: &Charge, now: u64) {
-        let horizon = self.watch.pulse_of(&charge.key, |pulse| pulse.horizon(timeout_of(&charge.limit), now));
+        let horizon = self
+            .watch
+            .heartbeat_of(&charge.key, |heartbeat| heartbeat.horizon(timeout_of(&charge.limit), now));
         statement.horizon = horizon.flatten().unwrap_or(statement.horizon);
     }
 
@@ -216,7 +221,7 @@ impl Shares {
 
 /// A statement on its way.
 struct Stating {
-    shares: Arc<Shares>,
+    holdings: Arc<Holdings>,
     charge: Charge,
     sent: u64,
     /// What a drop would mean now.
@@ -226,25 +231,25 @@ struct Stating {
 impl Stating {
     async fn run(mut self) {
         self.reply = Reply::MayHaveRun;
-        self.reply = match self.shares.remote.run(Operation::Restate, &self.charge, Caller::Background).await
-        {
-            Ok(_) => Reply::Done,
-            // Trying again would not help.
-            Err(Failure::NotRun(error)) if error.kind() == StoreErrorKind::BadKey => Reply::Refused,
-            Err(failure) if failure.may_have_run() => Reply::MayHaveRun,
-            Err(_) => Reply::NotRun,
-        };
+        self.reply =
+            match self.holdings.remote.run(Operation::Restate, &self.charge, Caller::Background).await {
+                Ok(_) => Reply::Done,
+                // Trying again would not help.
+                Err(Failure::NotRun(error)) if error.kind() == StoreErrorKind::BadKey => Reply::Refused,
+                Err(failure) if failure.may_have_run() => Reply::MayHaveRun,
+                Err(_) => Reply::NotRun,
+            };
     }
 }
 
 impl Drop for Stating {
     fn drop(&mut self) {
-        self.shares.book.lock().stated(&self.charge, self.reply, self.sent);
+        self.holdings.book.lock().stated(&self.charge, self.reply, self.sent);
     }
 }
 
 /// Runs until the limiter is gone. Rounds overlap, so that a shard that hangs holds up no other's renewals.
-async fn renew(shares: Weak<Shares>, watch: Arc<Watch>, hurry: Arc<Notify>) {
+async fn renew(holdings: Weak<Holdings>, watch: Arc<Watch>, hurry: Arc<Notify>) {
     let (mut rounds, mut next, mut losses) = (FuturesUnordered::new(), Instant::now(), 0);
     loop {
         let is_after_gap = tokio::select! {
@@ -253,17 +258,18 @@ async fn renew(shares: Weak<Shares>, watch: Arc<Watch>, hurry: Arc<Notify>) {
             () = watch.gap.notified() => true,
             _ = timeout_at(next, hurry.notified()) => false,
         };
-        let Some(shares) = shares.upgrade() else { return };
-        let known = std::mem::replace(&mut losses, shares.remote.standing().losses());
+        let Some(holdings) = holdings.upgrade() else { return };
+        let known = std::mem::replace(&mut losses, holdings.remote.local_state().losses());
         if is_after_gap || known != losses {
-            shares.book.lock().owe_all();
+            holdings.book.lock().mark_all_pending();
         }
-        next = Instant::now() + shares.next_tick();
-        rounds.push(shares.renew_due());
+        next = Instant::now() + holdings.next_tick();
+        rounds.push(holdings.renew_due());
     }
 }
 
-/// A client that obeys `Retry-After` gets a second look again.
+/// After a retry fails, that key is not retried for this long, so a flood causes no extra Redis calls. It is under a
+/// second, so a client that obeys `Retry-After` gets a retry again.
 const KEPT_MS: u64 = 900;
 /// A key that another pushes out only costs a few more calls.
 const PLACES: usize = 1024;

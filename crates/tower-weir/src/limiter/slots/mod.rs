@@ -13,6 +13,6 @@ mod tests;
 
 pub(crate) use self::{
     book::Reply,
-    holdings::Shares,
+    holdings::Holdings,
     slot::{Slot, Slots},
 };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{book::Reply, holdings::Shares};
+use super::{book::Reply, holdings::Holdings};
 use crate::{
     limiter::queues::WaitQueues,
     model::Charge,
@@ -12,7 +12,7 @@ use crate::{
 /// What a slot needs in order to free itself.
 pub(crate) struct Slots {
     pub(crate) memory: Arc<MemoryStore>,
-    pub(crate) shares: Option<Arc<Shares>>,
+    pub(crate) holdings: Option<Arc<Holdings>>,
     pub(crate) queues: Arc<WaitQueues>,
 }
 
@@ -24,7 +24,7 @@ pub(crate) struct Slot {
     tenant: Option<Box<Slot>>,
 }
 
-/// The numbers are the ids of shares.
+/// The numbers are the ids of holdings.
 #[derive(Clone, Copy)]
 enum Place {
     Memory,
@@ -40,9 +40,9 @@ impl Slot {
 
     /// Slots that are about to be asked of Redis. `charge` gets the statement that must go with it.
     pub(crate) fn ask(slots: &Arc<Slots>, charge: &mut Charge) -> Option<Box<Self>> {
-        let (shares, mut own) = (slots.shares.as_ref()?, charge.of_tenant());
+        let (holdings, mut own) = (slots.holdings.as_ref()?, charge.of_tenant());
         let tenant = charge.tenant.take();
-        let (id, mut statement) = shares.ask(charge);
+        let (id, mut statement) = holdings.ask(charge);
         if let (Some(claimant), Some(tenant)) = (&mut statement.claimant, &tenant) {
             // Each tenant's waiters have a place of their own in the pool's line.
             *claimant ^= tenant.counter.shard(1 << 31) as u64;
@@ -63,19 +63,19 @@ impl Slot {
         charge: &Charge,
         leaves_room: impl FnOnce(u64) -> bool,
     ) -> Option<Box<Self>> {
-        let shares = slots.shares.as_ref()?;
-        let id = shares.give(&Charge { tenant: None, ..charge.clone() }, leaves_room)?;
+        let holdings = slots.holdings.as_ref()?;
+        let id = holdings.give(&Charge { tenant: None, ..charge.clone() }, leaves_room)?;
         let mut slot = Self::new(slots, charge, Place::Held(id));
         slot.tenant = charge
             .of_tenant()
-            .and_then(|own| Some(Self::new(slots, &own, Place::Held(shares.give(&own, |_| true)?))));
+            .and_then(|own| Some(Self::new(slots, &own, Place::Held(holdings.give(&own, |_| true)?))));
         Some(slot)
     }
 
     /// Takes in what came of asking, and gives the slots if they were granted.
     pub(crate) fn answered(mut self: Box<Self>, reply: Reply) -> Option<Box<Self>> {
-        if let (Place::Asked(id), Some(shares)) = (self.place, &self.slots.shares) {
-            shares.answered(&self.charge, id, reply);
+        if let (Place::Asked(id), Some(holdings)) = (self.place, &self.slots.holdings) {
+            holdings.answered(&self.charge, id, reply);
             self.place = if reply == Reply::Done { Place::Held(id) } else { Place::Nowhere };
         }
         self.tenant = self.tenant.take().and_then(|tenant| tenant.answered(reply));
@@ -91,10 +91,12 @@ impl Drop for Slot {
     fn drop(&mut self) {
         // The waiter that this wakes must find the tenant's slots free too.
         self.tenant = None;
-        match (self.place, &self.slots.shares) {
+        match (self.place, &self.slots.holdings) {
             (Place::Memory, _) => _ = self.slots.memory.run_one(Operation::Refund { mark: 0 }, &self.charge),
-            (Place::Held(id), Some(shares)) => shares.release(&self.charge, id),
-            (Place::Asked(id), Some(shares)) => return shares.answered(&self.charge, id, Reply::MayHaveRun),
+            (Place::Held(id), Some(holdings)) => holdings.release(&self.charge, id),
+            (Place::Asked(id), Some(holdings)) => {
+                return holdings.answered(&self.charge, id, Reply::MayHaveRun);
+            }
             _ => return,
         }
         self.slots.queues.wake(&self.charge);

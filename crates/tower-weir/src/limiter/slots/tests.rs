@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::{
     book::{Book, Reply, Statements},
-    heartbeat::{BEAT_MS, Pulse},
+    heartbeat::{BEAT_MS, Heartbeat},
 };
 use crate::{Charge, Key, Limit, Quota, model::Statement};
 
@@ -14,7 +14,7 @@ const TIMEOUT: u64 = 15_000;
 struct Call {
     book: usize,
     charge: Charge,
-    /// For an acquire, its share's id.
+    /// For an acquire, its holding's id.
     asks: Option<u64>,
     /// What Redis has answered, once it has run the call.
     reply: Option<Reply>,
@@ -24,9 +24,9 @@ struct Call {
 struct World {
     books: [Book; 3],
     calls: Vec<Call>,
-    /// By the share's id: its sequence number, its releases and its slots.
+    /// By the holding's id: its sequence number, its releases and its slots.
     redis: std::collections::HashMap<u64, (u64, u64, u64)>,
-    /// Each request in flight: its book, its share, and whether Redis granted it.
+    /// Each request in flight: its book, its holding, and whether Redis granted it.
     held: Vec<(usize, u64, bool)>,
     charge: Charge,
     now: u64,
@@ -53,13 +53,13 @@ impl World {
     }
 
     fn taken(&self) -> u64 {
-        self.redis.values().map(|share| share.2).sum()
+        self.redis.values().map(|holding| holding.2).sum()
     }
 
     fn run(&mut self, index: usize) {
-        let Statement { share, sequence, released, least, most, .. } =
+        let Statement { holding, sequence, released, least, most, .. } =
             **self.calls[index].charge.statement.as_ref().unwrap();
-        let before = self.redis.get(&share).copied();
+        let before = self.redis.get(&holding).copied();
         let mut stored = before.unwrap_or((0, released, 0));
         if sequence > stored.0 {
             let change = (released.wrapping_sub(stored.1) << 16) as i64 >> 16;
@@ -69,7 +69,7 @@ impl World {
         let others = self.taken() - before.map_or(0, |before| before.2);
         let is_refused = asks && (others + stored.2 >= LIMIT || stored.0 == Statement::CLOSING);
         if !is_refused {
-            self.redis.insert(share, (stored.0, stored.1, stored.2 + u64::from(asks)));
+            self.redis.insert(holding, (stored.0, stored.1, stored.2 + u64::from(asks)));
         }
         self.calls[index].reply = Some(if is_refused { Reply::Refused } else { Reply::Done });
     }
@@ -186,31 +186,32 @@ fn a_lower_timeout_brings_the_renewal_forward() {
 }
 
 /// Beats from one time to another, with Redis's clock `ahead` of ours.
-fn beat(pulse: &mut Pulse, times: std::ops::RangeInclusive<u64>, ahead: u64) {
-    times.step_by(BEAT_MS as usize).for_each(|now| _ = pulse.beat(now + ahead, now));
+fn beat(heartbeat: &mut Heartbeat, times: std::ops::RangeInclusive<u64>, ahead: u64) {
+    times.step_by(BEAT_MS as usize).for_each(|now| _ = heartbeat.beat(now + ahead, now));
 }
 
 #[test]
 fn an_outage_or_a_step_of_the_clock_does_not_count_against_a_share() {
     const EPOCH: u64 = 1_000_000;
     for (outage, step) in [(60_000, 0), (0, 60_000), (10_000, 10_000)] {
-        // The share was renewed at 0, and is due again just as the gap begins.
-        let (mut pulse, back) = (Pulse::default(), 7750 + outage);
-        let is_alive = |pulse: &Pulse, now| pulse.horizon(TIMEOUT, now).unwrap() < EPOCH + TIMEOUT;
-        beat(&mut pulse, 0..=7500, EPOCH);
-        assert!(is_alive(&pulse, back), "before the first beat after the gap");
-        beat(&mut pulse, back..=back + 7000, EPOCH + step);
-        assert!(is_alive(&pulse, back + 7000));
-        beat(&mut pulse, back + 7250..=back + 7500, EPOCH + step);
-        assert!(!is_alive(&pulse, back + 7500));
+        // The holding was renewed at 0, and is due again just as the gap begins.
+        let (mut heartbeat, back) = (Heartbeat::default(), 7750 + outage);
+        let is_alive =
+            |heartbeat: &Heartbeat, now| heartbeat.horizon(TIMEOUT, now).unwrap() < EPOCH + TIMEOUT;
+        beat(&mut heartbeat, 0..=7500, EPOCH);
+        assert!(is_alive(&heartbeat, back), "before the first beat after the gap");
+        beat(&mut heartbeat, back..=back + 7000, EPOCH + step);
+        assert!(is_alive(&heartbeat, back + 7000));
+        beat(&mut heartbeat, back + 7250..=back + 7500, EPOCH + step);
+        assert!(!is_alive(&heartbeat, back + 7500));
     }
 }
 
 #[test]
 fn a_clock_that_cannot_be_read_keeps_dead_shares_for_one_timeout_at_most() {
-    let mut pulse = Pulse::default();
-    pulse.missed();
-    assert_eq!(pulse.horizon(TIMEOUT, 100_000), Some(0));
-    pulse.refused(100_000);
-    assert_eq!(pulse.horizon(TIMEOUT, 100_000 + TIMEOUT), None);
+    let mut heartbeat = Heartbeat::default();
+    heartbeat.missed();
+    assert_eq!(heartbeat.horizon(TIMEOUT, 100_000), Some(0));
+    heartbeat.refused(100_000);
+    assert_eq!(heartbeat.horizon(TIMEOUT, 100_000 + TIMEOUT), None);
 }

@@ -1,4 +1,4 @@
-//! The quotas that follow a bill: between two times, or by the calendar.
+//! The quotas that are billing periods: between two times, or by the calendar.
 
 use std::{
     ops::Range,
@@ -49,7 +49,7 @@ impl Quota {
     /// This override's quota for a key that would have the `usual` one. A billing period keeps the window, the credits and
     /// the overage of that, but for those that it names.
     pub(crate) fn in_place_of(self, usual: Self) -> Self {
-        if !self.follows_a_bill() || !usual.follows_a_bill() {
+        if !self.is_billing_period() || !usual.is_billing_period() {
             return self;
         }
         #[cfg(feature = "calendar")]

@@ -1,4 +1,4 @@
-//! Windows that begin and end where a bill does, and not at multiples of a period.
+//! Windows that begin and end with a billing period, and not at multiples of a fixed length.
 
 #[cfg(feature = "calendar")]
 use super::calendar::Calendar;

@@ -37,7 +37,7 @@ impl Extras {
         }
     }
 
-    pub(super) fn share(self, instances: u64) -> Self {
+    pub(super) fn local_part(self, instances: u64) -> Self {
         let credits = self.spent + self.credits.saturating_sub(self.spent).div_ceil(instances);
         let overage = if self.overage == ENDLESS { ENDLESS } else { self.overage.div_ceil(instances) };
         Self { credits, overage, ..self }
@@ -137,7 +137,7 @@ impl Quota {
         if self.is_unlimited() {
             return Ok(self);
         }
-        if !self.follows_a_bill() {
+        if !self.is_billing_period() {
             return Err(ConfigError::new(format!(
                 "credits and overage need a billing period, and \"{self}\" is none; write a rate such as \"1000/month\" or \
                  \"1000/day in UTC\", or use `Quota::between`"

@@ -39,7 +39,7 @@ pub struct Quota {
     pub(super) period_ms: u64,
     pub(super) burst: u64,
     pub(super) algorithm: Algorithm,
-    /// Set for a fixed window that follows a bill.
+    /// Set for a fixed window that is a billing period.
     pub(super) cycle: Option<Cycle>,
     pub(super) extras: Extras,
 }
@@ -226,19 +226,19 @@ impl Quota {
         self.algorithm == Algorithm::Concurrent
     }
 
-    /// For a quota that follows a bill, the edges of its windows around the time `at`.
+    /// For a billing period, the edges of its windows around the time `at`.
     pub(crate) fn edges(&self, at: impl FnOnce() -> u64) -> Option<Edges> {
         self.cycle.map(|cycle| cycle.edges(self.period_ms, at()))
     }
 
-    pub(crate) fn follows_a_bill(&self) -> bool {
+    pub(crate) fn is_billing_period(&self) -> bool {
         self.cycle.is_some()
     }
 
     /// Whether the usage is followed through an outage, and recorded afterwards. Under any other quota that would
     /// charge units at the wrong time, or not matter for long.
     pub(crate) fn is_long_window(&self) -> bool {
-        self.follows_a_bill() || self.algorithm == Algorithm::FixedWindow && self.period_ms >= 3_600_000
+        self.is_billing_period() || self.algorithm == Algorithm::FixedWindow && self.period_ms >= 3_600_000
     }
 
     /// The fixed window that holds the time `at`.
@@ -260,7 +260,7 @@ impl Quota {
     /// Redis, so it is part of the state format.
     pub(crate) fn tag(&self) -> ArrayString<20> {
         let mut tag = ArrayString::new();
-        tag.push_str(if self.follows_a_bill() { "bill" } else { self.algorithm.tag() });
+        tag.push_str(if self.is_billing_period() { "bill" } else { self.algorithm.tag() });
         if !self.has_own_algorithm() {
             tag.push_str(itoa::Buffer::new().format(self.period_ms));
         }
@@ -298,10 +298,10 @@ impl Quota {
     }
 
     /// One instance's part of the quota, rounded up.
-    pub(crate) fn share(self, instances: u64) -> Self {
-        let share =
-            Self { limit: self.limit.div_ceil(instances), extras: self.extras.share(instances), ..self };
-        Self { burst: self.burst.div_ceil(instances).min(share.max_burst()), ..share }
+    pub(crate) fn local_part(self, instances: u64) -> Self {
+        let local_quota =
+            Self { limit: self.limit.div_ceil(instances), extras: self.extras.local_part(instances), ..self };
+        Self { burst: self.burst.div_ceil(instances).min(local_quota.max_burst()), ..local_quota }
     }
 }
 
@@ -349,5 +349,5 @@ pub(crate) struct Bounds {
     /// How long an instance's slots stand without a renewal.
     pub(crate) slot_timeout_ms: u32,
     /// Usage above this is forgiven.
-    pub(crate) most_used: Option<u64>,
+    pub(crate) debt_cap: Option<u64>,
 }

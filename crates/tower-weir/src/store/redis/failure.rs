@@ -7,7 +7,8 @@ use crate::model::{StoreError, StoreErrorKind};
 
 /// Each version of Redis words an ACL's refusal differently inside a script.
 const ACL_REFUSALS: [&str; 3] = ["NOPERM", "user executing the script", "ACL failure"];
-/// Redis gives these before a script has written anything. The first two are a proxy's, for a shard that is away.
+/// Redis gives these before a script has written anything. The first two are a proxy's, for a shard that is
+/// unavailable.
 const BEFORE_ANY_WRITE: [&str; 13] = [
     "Connection refused",
     "no upstream host",

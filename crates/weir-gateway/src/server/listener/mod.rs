@@ -1,4 +1,4 @@
-//! How every front door takes connections: `accept` hands each to a worker, and `connection` serves it on its `socket`.
+//! How every frontend takes connections: `accept` hands each to a worker, and `connection` serves it on its `socket`.
 
 mod accept;
 mod connection;

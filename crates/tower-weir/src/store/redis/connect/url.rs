@@ -67,7 +67,7 @@ pub(crate) fn parse(text: &str, warnings: &mut Vec<Diagnostic>) -> Result<Connec
         let text = error.to_string();
         invalid(text.split(" - ").next().unwrap_or(&text))
     })?;
-    // What stands in the URL's own place for it wins over an option.
+    // A value in the URL's own place for it wins over an option.
     let mut login = info.redis_settings().clone();
     if let Some(database) = option(DATABASE).filter(|_| !has_database) {
         login = login.set_db(database.parse().map_err(|_| invalid("the database must be a number"))?);
@@ -129,7 +129,7 @@ fn redacted(url: &str) -> String {
         Some((_, rest)) => ("***@", rest),
         None => ("", rest),
     };
-    // Options can hold a password, and so can what stands where the port belongs.
+    // Options can hold a password, and so can the text in the place of the port.
     let options = rest.find(['?', '#', ',', ';', ' ']).unwrap_or(rest.len());
     let host = rest[..options].rfind(']').unwrap_or(0);
     let port = rest[host..options].find(':').map(|colon| host + colon + 1).filter(|&start| {

@@ -28,7 +28,7 @@ pub(super) struct Batch {
     /// The names of the keys, end to end.
     names: Vec<u8>,
     keys: Vec<Range<usize>>,
-    /// The keys that its bills had in state format 1.
+    /// The keys that its billing periods had in state format 1.
     old_keys: Vec<Range<usize>>,
     old_places: HashMap<(CounterId, u8), usize>,
     quotas: Vec<QuotaRecord>,
@@ -133,9 +133,9 @@ impl Batch {
                 self.details.of_tenant(charge, tenant, its_key)
             }
             (_, Some(statement)) => self.details.of_slots(statement),
-            _ if wanted.bounds.quota.follows_a_bill() => {
+            _ if wanted.bounds.quota.is_billing_period() => {
                 let old_key = self.old_key(charge, prefix);
-                self.details.of_bill(operation, charge, old_key)
+                self.details.of_billing_period(operation, charge, old_key)
             }
             _ => Mark::plain(operation, charge),
         };
@@ -160,7 +160,7 @@ impl Batch {
         charge.tenant.as_deref().filter(|_| self.sharing == Sharing::Any)
     }
 
-    /// Names the key that a bill had in state format 1, and gives its place from 1, or 0 for none.
+    /// Names the key that a billing period had in state format 1, and gives its place from 1, or 0 for none.
     fn old_key(&mut self, charge: &Charge, prefix: &str) -> usize {
         // It is left out while its Cluster slot is being moved, as a tenant is. The next charge catches up.
         let Some((tag, number)) = charge.quota().old_tag().filter(|_| self.sharing == Sharing::Any) else {
@@ -224,7 +224,7 @@ impl Batch {
             self.manual_time.zip(options.clock.manual_ms()).map_or(0, |(then, now)| now.saturating_sub(then));
         if self.is_reset {
             for index in self.jobs() {
-                listener.heard(Operation::Reset, &jobs[index].job.charges, &Answer::default());
+                listener.on_answer(Operation::Reset, &jobs[index].job.charges, &Answer::default());
                 jobs[index].reply(Ok(Answer::default()));
             }
             return Some(());
@@ -237,7 +237,7 @@ impl Batch {
             let result = self.read_answers(run, &mut rows, &mut answers)?;
             if let (Ok(()), Some(&index), Some(answer)) = (&result, run.jobs.last(), answers.last()) {
                 let aged = (age > 0).then(|| answer.aged(age));
-                listener.heard(run.operation, &jobs[index].job.charges, aged.as_ref().unwrap_or(answer));
+                listener.on_answer(run.operation, &jobs[index].job.charges, aged.as_ref().unwrap_or(answer));
             }
             for (&index, answer) in run.jobs.iter().zip(answers.drain(..)) {
                 jobs[index].reply(result.clone().map(|()| answer).map_err(Failure::NotRun));

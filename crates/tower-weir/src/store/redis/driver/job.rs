@@ -51,7 +51,7 @@ impl Job {
 
     /// Whether this corrects an earlier charge, and so matters even if nobody waits for it.
     pub(super) fn is_settlement(&self) -> bool {
-        matches!(self.operation, Operation::Force | Operation::Refund { .. } | Operation::Late { .. })
+        matches!(self.operation, Operation::Force | Operation::Refund { .. } | Operation::CatchUp { .. })
     }
 
     /// Whether the charges can be on different shards.

@@ -17,7 +17,7 @@ const LEAST_PART: usize = 24;
 #[derive(Default)]
 pub(super) struct Pacing {
     is_near: bool,
-    /// How many jobs were lately queued or in flight at once.
+    /// How many jobs were recently queued or in flight at once.
     jobs: usize,
 }
 

@@ -21,7 +21,7 @@ fn number(quota: Quota, is_fair: bool) -> u8 {
         Algorithm::SlidingWindow => 0,
         Algorithm::SlidingLog => 1,
         Algorithm::SlidingCounter => 2,
-        Algorithm::FixedWindow if quota.follows_a_bill() => 6,
+        Algorithm::FixedWindow if quota.is_billing_period() => 6,
         Algorithm::FixedWindow => 3,
         Algorithm::TokenBucket => 4,
         Algorithm::LeakyBucket => 5,
@@ -76,12 +76,12 @@ impl Argument {
     }
 
     fn add_quota(&mut self, record: &QuotaRecord, now: impl FnOnce() -> u64) {
-        let Bounds { quota, block_ms, slot_timeout_ms, most_used } = record.bounds;
+        let Bounds { quota, block_ms, slot_timeout_ms, debt_cap } = record.bounds;
         let period = if quota.is_concurrent() { slot_timeout_ms.into() } else { quota.period_ms() };
         self.quotas.push(self.next_offset());
         self.bytes.extend([number(quota, record.is_fair), record.position as u8]);
         self.add_numbers(
-            [quota.limit(), period, quota.ceiling(), block_ms, most_used.unwrap_or(0)]
+            [quota.limit(), period, quota.ceiling(), block_ms, debt_cap.unwrap_or(0)]
                 .map(|number| number as f64),
         );
         if let Some(edges) = quota.edges(now) {
@@ -96,8 +96,8 @@ impl Argument {
         let code = match operation {
             Operation::Charge => 0,
             Operation::Peek | Operation::Reset => 1,
-            Operation::Force | Operation::Late { is_refund: false, .. } => 2,
-            Operation::Refund { .. } | Operation::Late { is_refund: true, .. } => 3,
+            Operation::Force | Operation::CatchUp { is_refund: false, .. } => 2,
+            Operation::Refund { .. } | Operation::CatchUp { is_refund: true, .. } => 3,
             Operation::Restate => 4,
             Operation::Block => 5,
             Operation::Unblock => 6,
@@ -167,7 +167,7 @@ impl Mark {
     pub(super) fn plain(operation: Operation, charge: &Charge) -> Self {
         Self::Number(match (operation, &charge.made) {
             (Operation::Refund { mark }, _) => mark,
-            (Operation::Late { is_refund, .. }, Some(made)) => {
+            (Operation::CatchUp { is_refund, .. }, Some(made)) => {
                 let window = charge.quota().window(made.first);
                 if is_refund { window.start } else { window.end }
             }
@@ -182,8 +182,8 @@ pub(super) struct Details(Vec<f64>);
 
 impl Details {
     pub(super) fn of_slots(&mut self, statement: &Statement) -> Mark {
-        let Statement { share, sequence, released, least, most, horizon, claimant } = *statement;
-        let mark = self.add([share, sequence, released, least, most, horizon].map(|number| number as f64));
+        let Statement { holding, sequence, released, least, most, horizon, claimant } = *statement;
+        let mark = self.add([holding, sequence, released, least, most, horizon].map(|number| number as f64));
         self.add([claimant.map_or(-1.0, |id| id as f64)]);
         mark
     }
@@ -200,7 +200,12 @@ impl Details {
     }
 
     /// `old_key` counts the batch's keys of format 1 from 1, and is 0 for none.
-    pub(super) fn of_bill(&mut self, operation: Operation, charge: &Charge, old_key: usize) -> Mark {
+    pub(super) fn of_billing_period(
+        &mut self,
+        operation: Operation,
+        charge: &Charge,
+        old_key: usize,
+    ) -> Mark {
         let numbers = match (operation, operation.made(charge)) {
             (Operation::Spent(window), _) => [0, 0, window.start, window.end, 0].map(|number| number as f64),
             (_, Some(Made { first, last, credits })) => {
@@ -264,8 +269,8 @@ impl<'a> Rows<'a> {
             let (covered, rest) =
                 answers.split_at_mut_checked(if is_admitted { admitted as usize } else { covered })?;
             covered.iter_mut().for_each(|answer| answer.admitted = is_admitted);
-            if asked.bounds.quota.follows_a_bill() {
-                asked.bill(row, self.take()?, covered);
+            if asked.bounds.quota.is_billing_period() {
+                asked.billing_period(row, self.take()?, covered);
             } else if is_admitted {
                 asked.admitted(row, covered);
             } else {
@@ -333,7 +338,7 @@ impl Asked<'_> {
     }
 
     /// The row has the balance before all its requests and after them, and the steps between follow from the quota.
-    fn bill(self, row: [f64; 4], more: [f64; 3], answers: &mut [Answer]) {
+    fn billing_period(self, row: [f64; 4], more: [f64; 3], answers: &mut [Answer]) {
         let ([used, window_left, at, blocked], [credits_spent, had, had_spent]) =
             (row.map(whole), more.map(whole));
         let (last, moment, count) =

@@ -1,9 +1,9 @@
 //! Tells a silent Redis from a process that was not running.
 //!
-//! A deadline that has passed proves nothing about Redis: the reply may have been waiting in the socket
-//! while this process was paused or short of CPU. So whoever waits looks at the clock many times within
-//! one deadline. Time between two punctual looks is silence that we witnessed. When a look comes late,
-//! the delay is our own stall.
+//! A deadline that has passed proves nothing about Redis: the reply may have been waiting in the socket while this
+//! process was paused or short of CPU. So the waiter checks the clock many times within one deadline. The time
+//! between two punctual checks counts as Redis's silence. When a check comes late, the delay counts as a stall of
+//! this process.
 
 use std::time::Duration;
 
@@ -14,40 +14,40 @@ use crate::{
     store::redis::failure::{overloaded, timed_out},
 };
 
-const LOOKS_PER_DEADLINE: u32 = 16;
+const CHECKS_PER_DEADLINE: u32 = 16;
 /// tokio's timers round up to this.
 const TIMER_STEP: Duration = Duration::from_millis(1);
 
 pub(crate) struct Silence {
     timeout: Duration,
-    last_look: Instant,
+    last_check: Instant,
     witnessed: Duration,
 }
 
 impl Silence {
     pub(crate) fn new(timeout: Duration, now: Instant) -> Self {
-        Self { timeout, last_look: now, witnessed: Duration::ZERO }
+        Self { timeout, last_check: now, witnessed: Duration::ZERO }
     }
 
-    /// Counts the time since the last look as silence, except for a stall, whose length it gives.
-    pub(crate) fn look(&mut self, now: Instant) -> Duration {
-        let gap = now.saturating_duration_since(self.last_look);
+    /// Counts the time since the last check as silence, except for any stall. Returns the length of that stall.
+    pub(crate) fn check(&mut self, now: Instant) -> Duration {
+        let gap = now.saturating_duration_since(self.last_check);
         let is_late = gap > 2 * (self.interval() + TIMER_STEP);
-        // A late look still counts for one interval. Otherwise a process that is always short of CPU
-        // would never notice a real outage.
+        // A late check still counts for one interval. Otherwise a process that is always short of CPU would never
+        // notice a real outage.
         let running = if is_late { self.interval() } else { gap };
         self.witnessed += running;
-        self.last_look = now;
+        self.last_check = now;
         gap - running
     }
 
-    /// Redis has answered or owes us nothing, so the silence starts again from zero.
+    /// Redis has answered or has no call to answer, so the silence starts again from zero.
     pub(super) fn restart(&mut self, at: Instant) {
         *self = Self::new(self.timeout, at);
     }
 
-    pub(crate) fn next_look(&self) -> Instant {
-        self.last_look + self.interval()
+    pub(crate) fn next_check(&self) -> Instant {
+        self.last_check + self.interval()
     }
 
     /// For how many whole deadlines Redis has been silent.
@@ -62,6 +62,6 @@ impl Silence {
     }
 
     fn interval(&self) -> Duration {
-        (self.timeout / LOOKS_PER_DEADLINE).max(TIMER_STEP)
+        (self.timeout / CHECKS_PER_DEADLINE).max(TIMER_STEP)
     }
 }

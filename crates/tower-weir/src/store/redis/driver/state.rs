@@ -79,7 +79,7 @@ pub(super) struct State {
     must_evict_idle: bool,
     pacing: Pacing,
     silence: Silence,
-    /// Whether there was work at the last turn, so that the driver was to wake for its next look.
+    /// Whether there was work at the last turn, so that the driver was due to wake for its next check of the clock.
     was_busy: bool,
 }
 
@@ -116,7 +116,7 @@ impl State {
 
     /// An attempt has succeeded, and the others have been dropped. During an outage it has also written.
     pub(super) fn connected(&mut self, is_borrowed: bool, now: Instant) {
-        self.heard_from_redis(now);
+        self.note_reply(now);
         self.link = if is_borrowed { Link::Borrowed } else { Link::Open };
         (self.attempts, self.waits_for_pool) = (0, false);
         (self.next_attempt, self.last_used) = (now, now);
@@ -129,7 +129,7 @@ impl State {
     pub(super) fn connect_failed(&mut self, error: &StoreError, now: Instant) {
         // An attempt's own timer cannot tell a stall from silence, so a timeout is left to ours.
         if error.kind() != StoreErrorKind::Timeout {
-            self.heard_from_redis(now);
+            self.note_reply(now);
             self.count_failure(error);
             self.fail_queue(error);
         }
@@ -144,7 +144,7 @@ impl State {
 
     /// The oldest call has its replies, or the connection has broken.
     pub(super) fn replied(&mut self, replies: Result<Vec<Value>, StoreError>, now: Instant) {
-        self.heard_from_redis(now);
+        self.note_reply(now);
         self.last_used = now;
         let replies = match replies {
             Ok(replies) => replies,
@@ -179,7 +179,7 @@ impl State {
     }
 
     pub(super) fn next_action(&mut self, now: Instant) -> Option<Action> {
-        self.look_at_clock(now);
+        self.check_clock(now);
         self.expire(now);
         let action = self.choose_action(now);
         self.was_busy = !self.calls.is_empty() || self.attempts > 0 || !self.shared.queue.lock().is_empty();
@@ -196,12 +196,12 @@ impl State {
     /// When there will be something to do, even if nothing happens.
     pub(super) fn wake_at(&self) -> Option<Instant> {
         let queue = self.shared.queue.lock();
-        let look = self.was_busy.then(|| self.silence.next_look());
+        let check = self.was_busy.then(|| self.silence.next_check());
         let batch =
             queue.waiting_since().filter(|_| self.can_send()).map(|since| since + self.pacing.max_wait());
         let attempt = self.needs_connection(queue.is_empty()).then_some(self.next_attempt);
         let deadlines = self.calls.iter().map(Call::first_deadline);
-        [look, batch, attempt, queue.first_deadline()].into_iter().chain(deadlines).flatten().min()
+        [check, batch, attempt, queue.first_deadline()].into_iter().chain(deadlines).flatten().min()
     }
 
     fn choose_action(&mut self, now: Instant) -> Option<Action> {
@@ -282,12 +282,12 @@ impl State {
         None
     }
 
-    /// Puts the time since the last look down to Redis's silence or to a stall of our own.
-    fn look_at_clock(&mut self, now: Instant) {
+    /// Attributes the time since the last check either to Redis's silence or to a stall of this process.
+    fn check_clock(&mut self, now: Instant) {
         let counted = self.silence.deadlines();
         self.excuse_stall(now);
-        let is_owed = !self.calls.is_empty() || (self.attempts > 0 && !self.waits_for_pool);
-        if !is_owed {
+        let is_pending = !self.calls.is_empty() || (self.attempts > 0 && !self.waits_for_pool);
+        if !is_pending {
             self.silence.restart(now);
         } else if self.silence.deadlines() > counted {
             // Each deadline's worth of silence is one failure, however many jobs wait through it.
@@ -299,7 +299,7 @@ impl State {
         }
     }
 
-    fn heard_from_redis(&mut self, now: Instant) {
+    fn note_reply(&mut self, now: Instant) {
         self.excuse_stall(now);
         self.silence.restart(now);
     }
@@ -307,11 +307,11 @@ impl State {
     /// Postpones the deadlines by the time for which we were not running, so that Redis can still decide.
     fn excuse_stall(&mut self, now: Instant) {
         if !self.was_busy {
-            // An idle driver takes no looks. It should have woken when the first job came.
+            // An idle driver does not check the clock. It should have woken when the first job came.
             self.silence.restart(self.shared.queue.lock().waiting_since().unwrap_or(now));
             self.was_busy = true;
         }
-        let stall = self.silence.look(now);
+        let stall = self.silence.check(now);
         if !stall.is_zero() {
             let stall = Stall { length: stall, latest_deadline: now + self.shared.options.timeout };
             self.shared.queue.lock().postpone(stall);

@@ -75,11 +75,11 @@ impl<T> Discovered<T> {
         let mut silence = Silence::new(options.timeout, Instant::now());
         let mut changes = self.current.subscribe();
         while Instant::now() < deadline && tokio::runtime::Handle::try_current().is_ok() {
-            let _ = timeout_at(silence.next_look().min(deadline), changes.changed()).await;
+            let _ = timeout_at(silence.next_check().min(deadline), changes.changed()).await;
             if let Some(current) = self.current() {
                 return Ok(current);
             }
-            silence.look(Instant::now());
+            silence.check(Instant::now());
         }
         Err(self.last_error.lock().clone().unwrap_or_else(|| silence.blame(&self.name)))
     }

@@ -75,7 +75,7 @@ impl Sentinel {
     ///
     /// The highest epoch wins, with two exceptions for Sentinels that were rebuilt and count from zero
     /// again: our epoch falls when a Sentinel's own does, and a dead primary yields to any other.
-    fn heard(&self, address: Address, epoch: u64, previous_epoch: u64) {
+    fn on_answer(&self, address: Address, epoch: u64, previous_epoch: u64) {
         let server = match self.primary.current() {
             Some(known) if known.address == address => {
                 if (previous_epoch..=known.epoch).contains(&epoch) {
@@ -109,7 +109,7 @@ async fn follow(owner: Weak<Sentinel>, sentinel: Endpoint, master: String) {
         match answer {
             Ok((fields, address)) => {
                 let epoch = fields.get("config-epoch").and_then(|epoch| epoch.parse().ok()).unwrap_or(0);
-                owner.heard(address, epoch, previous_epoch);
+                owner.on_answer(address, epoch, previous_epoch);
                 previous_epoch = epoch;
             }
             Err(error) => owner.primary.failed(error),

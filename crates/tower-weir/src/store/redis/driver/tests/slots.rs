@@ -1,11 +1,11 @@
-//! One key's slots in the simulation: the instance's side, and its share in Redis.
+//! One key's slots in the simulation: the instance's side, and its holding in Redis.
 
 use fastrand::Rng;
 
 use super::bench::{Bench, Seen, seen};
 use crate::{
     Charge, Key, Limit, Quota,
-    model::Share,
+    model::SlotHolding,
     store::{
         Operation,
         redis::driver::job::{Job, Reply},
@@ -13,20 +13,20 @@ use crate::{
 };
 
 pub(super) struct Slots {
-    holding: Share,
+    holding: SlotHolding,
     sequence: u64,
     acquires: Vec<Reply>,
     /// Kept so that the driver does not take them for abandoned.
     statements: Vec<Reply>,
     held: u64,
-    /// The share in Redis: its slots, and the sequence number and releases that it has seen.
-    share: (u64, u64, u64),
+    /// The holding in Redis: its slots, and the sequence number and releases that it has seen.
+    stored: (u64, u64, u64),
 }
 
 impl Default for Slots {
     fn default() -> Self {
-        let (sequence, acquires, statements, held, share) = Default::default();
-        Self { holding: Share::new(1, 0), sequence, acquires, statements, held, share }
+        let (sequence, acquires, statements, held, stored) = Default::default();
+        Self { holding: SlotHolding::new(1, 0), sequence, acquires, statements, held, stored }
     }
 }
 
@@ -59,13 +59,13 @@ impl Slots {
     /// Runs a job as the script would, and says whether it was for slots.
     pub(super) fn run(&mut self, job: &Job) -> bool {
         let Some(statement) = &job.charges[0].statement else { return false };
-        let (slots, sequence, released) = self.share;
+        let (slots, sequence, released) = self.stored;
         if statement.sequence > sequence {
             let slots =
                 slots.saturating_sub(statement.released - released).clamp(statement.least, statement.most);
-            self.share = (slots, statement.sequence, statement.released);
+            self.stored = (slots, statement.sequence, statement.released);
         }
-        self.share.0 += u64::from(job.operation == Operation::Charge);
+        self.stored.0 += u64::from(job.operation == Operation::Charge);
         true
     }
 
@@ -79,10 +79,10 @@ impl Slots {
             }
             result == Seen::Waiting
         });
-        self.share.0 >= self.held
+        self.stored.0 >= self.held
     }
 
     pub(super) fn none_leaked(&self) -> bool {
-        self.share.0 == self.held
+        self.stored.0 == self.held
     }
 }

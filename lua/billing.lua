@@ -1,13 +1,13 @@
 -- A billing period, with its credits and overage. Beyond the edges that came with the quota, windows of the same
 -- length go on.
 --
--- An instance of format 1 counts in a key of its own. While that exists, its growth since the last look is taken over,
--- and the total is written back. A look is the number of the key's tag, its time and count as we left them, and
--- the end of that count's window.
-local function bill()
-  local LOOK, LOOK_SIZE, DAY = '<BI6I6I6', 19, 86400000
+-- An instance of format 1 counts in a key of its own. While that key exists, its growth since the last migration
+-- checkpoint is taken over, and the total is written back. A checkpoint has the number of the key's tag, the time and
+-- the count that were last written to it, and the end of that count's window.
+local function billing_period()
+  local CHECKPOINT, CHECKPOINT_SIZE, DAY = '<BI6I6I6', 19, 86400000
   local past = history()
-  local quota, at, start, ends, spent, kept, pins, looks, old, is_mended, used_before, spent_before
+  local quota, at, start, ends, spent, kept, boundaries, checkpoints, old, is_repaired, used_before, spent_before
   -- The units of the capacity that `open` gave which are gone.
   local taken
   -- The credits spent before the quota's least is applied, and the most that ever were.
@@ -25,20 +25,21 @@ local function bill()
 
   local function add(its_first, its_last, units, its_start, its_end)
     past.add(its_first, its_last, units, its_start, its_end, math.max(400 * DAY, 2 * quota.period))
-    -- A bill's end can be moved later, and its invoice is written after it.
+    -- The history is kept for one more window, because a period's end can be moved later and its invoice is written
+    -- after it.
     kept = math.max(kept, ends + ends - start)
   end
 
-  -- Keeps the looks at other keys that can still exist, and gives the one at ours.
-  local function read_looks(text)
+  -- Keeps the checkpoints of other keys that can still exist, and returns the checkpoint of this quota's key.
+  local function read_checkpoints(text)
     local seen_at, seen, seen_until
-    looks = ''
-    for offset = 1, #text, LOOK_SIZE do
-      local tag, time, count, its_end = read(LOOK, text, offset)
+    checkpoints = ''
+    for offset = 1, #text, CHECKPOINT_SIZE do
+      local tag, time, count, its_end = read(CHECKPOINT, text, offset)
       if old and tag == quota.terms[7] then
         seen_at, seen, seen_until = time, count, its_end
       elseif at - time < 800 * DAY then
-        looks = looks .. sub(text, offset, offset + LOOK_SIZE - 1)
+        checkpoints = checkpoints .. sub(text, offset, offset + CHECKPOINT_SIZE - 1)
       end
     end
     return seen_at, seen, seen_until
@@ -58,18 +59,18 @@ local function bill()
     elseif count < seen then
       past.remove(written, seen - count, its_start, its_end)
     end
-    is_mended = count ~= seen
+    is_repaired = count ~= seen
   end
 
   local function open(raw, its_quota, _, details)
-    local written, block, since_pin, stop = 0, 0, 0, 1
-    quota, spent, peak, kept, pins, is_mended = its_quota, 0, 0, 0, { 0, 0, 0, 0 }, false
+    local written, block, since_boundary, stop = 0, 0, 0, 1
+    quota, spent, peak, kept, boundaries, is_repaired = its_quota, 0, 0, 0, { 0, 0, 0, 0 }, false
     if raw then
-      local magic, look_count
-      magic, written, block, look_count, spent, peak, kept, since_pin, pins[1], pins[2], pins[3], pins[4] =
-        read(BILL, raw)
-      stop = BILL_SIZE + look_count * LOOK_SIZE + 1
-      if magic ~= MAGIC or stop > #raw + 1 or (#raw + 1 - stop) % SPELL_SIZE ~= 0 then error(FOREIGN, 0) end
+      local magic, checkpoint_count
+      magic, written, block, checkpoint_count, spent, peak, kept, since_boundary,
+        boundaries[1], boundaries[2], boundaries[3], boundaries[4] = read(BILLING, raw)
+      stop = BILLING_SIZE + checkpoint_count * CHECKPOINT_SIZE + 1
+      if magic ~= MAGIC or stop > #raw + 1 or (#raw + 1 - stop) % USAGE_SIZE ~= 0 then error(FOREIGN, 0) end
     end
     old, first, last, from, to, credits_back = read(MADE, batch, details)
     old = old > 0 and counters + old
@@ -80,13 +81,13 @@ local function bill()
 
     at = math.max(now, written, old_written)
     start, ends = window(at)
-    past.open(raw and sub(raw, stop) or '', at, pins, since_pin, start)
-    local seen_at, seen, seen_until = read_looks(raw and sub(raw, BILL_SIZE + 1, stop - 1) or '')
+    past.open(raw and sub(raw, stop) or '', at, boundaries, since_boundary, start)
+    local seen_at, seen, seen_until = read_checkpoints(raw and sub(raw, BILLING_SIZE + 1, stop - 1) or '')
     if old_count then take_over(old_written, old_count, seen_at, seen, seen_until) else old = false end
 
-    local credits, least_spent = quota.terms[5], quota.terms[6]
+    local credits, min_spent = quota.terms[5], quota.terms[6]
     stored = spent
-    if least_spent > peak then spent = least_spent end
+    if min_spent > peak then spent = min_spent end
     used_before, spent_before = past.used(), spent
     -- Credits can be spent even by a key in debt.
     local left = math.max(credits - spent, 0)
@@ -122,27 +123,29 @@ local function bill()
 
   local function row(admitted, block, operation)
     local used = operation == SPENT and past.sum(from, to, true) or past.used()
-    local text = pack(BILL_ROW, admitted, used, ends - now, at, block, spent, used_before, spent_before)
+    local text = pack(BILLING_ROW, admitted, used, ends - now, at, block, spent, used_before, spent_before)
     used_before, spent_before = used, spent
     return text
   end
 
   local function dump(block)
-    local spells, since_pin = past.dump()
+    local buckets, since_boundary = past.dump()
     if old then
       raws[old], lifetimes[old] = pack(WINDOW, MAGIC, at, block, past.used()), AS_IT_IS
-      looks = looks .. pack(LOOK, quota.terms[7], at, past.used(), ends)
-      -- Without its look, the old key would be taken over again.
+      checkpoints = checkpoints .. pack(CHECKPOINT, quota.terms[7], at, past.used(), ends)
+      -- Without its checkpoint, the old key would be taken over again.
       kept = math.max(kept, ends + ends - start)
     end
-    local header = pack(BILL, MAGIC, at, block, #looks / LOOK_SIZE, stored, peak, kept, since_pin, unpack(pins))
-    return header .. looks .. spells, peak > 0 and FOREVER or expiry(at, math.max(kept - at, 0), block)
+    local checkpoint_count = #checkpoints / CHECKPOINT_SIZE
+    local header =
+      pack(BILLING, MAGIC, at, block, checkpoint_count, stored, peak, kept, since_boundary, unpack(boundaries))
+    return header .. checkpoints .. buckets, peak > 0 and FOREVER or expiry(at, math.max(kept - at, 0), block)
   end
 
   return {
     open = open, take = take, refund = refund, restart = past.restart, row = row, dump = dump,
     capacity = function() return quota.capacity + math.max(quota.terms[5] - spent, 0) end,
-    is_mended = function() return is_mended end,
+    is_repaired = function() return is_repaired end,
   }
 end
 

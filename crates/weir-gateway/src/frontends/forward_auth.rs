@@ -59,14 +59,14 @@ impl ForwardAuth {
     ) -> impl Service<Request<Incoming>, Response = Answer, Error = Infallible, Future: Send> + use<> {
         // An empty 200 is the one answer that every proxy takes as a yes.
         let allow = |_: Request<()>| ready(Ok::<_, Infallible>(Response::new(Empty::new())));
-        let door = self.clone();
+        let frontend = self.clone();
         service_fn(move |call: Request<Incoming>| {
             // The body is never waited for, as nginx can announce one and send none.
             let (mut head, _) = call.into_parts();
             let is_nginx = head.uri.path() == "/nginx";
-            let layer = if door.capacity.is_half_full() { &door.hasty } else { &door.patient };
+            let layer = if frontend.capacity.is_half_full() { &frontend.hasty } else { &frontend.patient };
             let decision = (head.uri.path() != "/health").then(|| {
-                door.restore(&mut head, peer).map(|()| {
+                frontend.restore(&mut head, peer).map(|()| {
                     tower::Service::call(
                         &mut layer.layer(tower::service_fn(allow)),
                         Request::from_parts(head, ()),

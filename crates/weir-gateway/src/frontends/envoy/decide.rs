@@ -135,7 +135,7 @@ impl Decider {
         }
         let quota = usage.limit().quota();
         let is_over = is_blocked
-            || internal::follows_a_bill(quota)
+            || internal::is_billing_period(quota)
             || usage.used().saturating_add(usage.cost()) > quota.burst();
         Ok(Counted { usage: Some(usage), is_over })
     }

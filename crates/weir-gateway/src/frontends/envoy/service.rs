@@ -1,4 +1,4 @@
-//! The door itself: gRPC, `POST /json`, and health.
+//! The frontend itself: gRPC, `POST /json`, and health.
 
 use std::{
     convert::Infallible,

@@ -1,4 +1,4 @@
-//! The front doors of a running gateway. They share one limiter, one set of workers, and one way to stop.
+//! The frontends of a running gateway. They share one limiter, one set of workers, and one way to stop.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -10,19 +10,19 @@ use super::{
     workers::Workers,
 };
 #[cfg(feature = "envoy")]
-use crate::doors::Envoy;
+use crate::frontends::Envoy;
 use crate::{
     capacity::Capacity,
-    doors::{ForwardAuth, Proxy, proxy},
+    frontends::{ForwardAuth, Proxy, proxy},
     lifetime::Lifetime,
 };
 
-pub(crate) struct Doors {
+pub(crate) struct Frontends {
     /// Where each listens, the proxy first.
     pub(crate) addresses: Vec<SocketAddr>,
     admin: Option<SocketAddr>,
     limiter: Limiter,
-    /// Envoy's door has no use for one.
+    /// Envoy's frontend has no use for one.
     layer: Option<RateLimitLayer>,
     proxy: Option<Arc<Proxy>>,
     forward_auth: Option<Arc<ForwardAuth>>,
@@ -30,7 +30,7 @@ pub(crate) struct Doors {
     envoy: Option<Arc<Envoy>>,
 }
 
-impl Doors {
+impl Frontends {
     pub(crate) async fn open(
         settings: &Settings,
         limiter: &Limiter,
@@ -44,7 +44,7 @@ impl Doors {
         let listeners = settings.listeners().map(bind).collect::<Result<Vec<_>, _>>()?;
         let has_http = settings.upstream.is_some() || settings.forward_auth.is_some();
         let layer = has_http.then(|| RateLimitLayer::new(limiter.clone(), settings.config.rules()));
-        let doors = Self {
+        let frontends = Self {
             addresses: listeners.iter().map(|listener| listener.address).collect(),
             admin,
             limiter: limiter.clone(),
@@ -72,26 +72,26 @@ impl Doors {
         log_warnings(settings);
         let (store, mut listeners) =
             (if internal::uses_redis(&settings.config) { "redis" } else { "memory" }, listeners.into_iter());
-        let mut next = |door: &str| {
+        let mut next = |frontend: &str| {
             listeners
                 .next()
-                .inspect(|listener| tracing::info!(address = %listener.address, door, store, "listening"))
+                .inspect(|listener| tracing::info!(address = %listener.address, frontend, store, "listening"))
         };
-        if let Some((proxy, layer)) = doors.proxy.clone().zip(doors.layer.clone())
+        if let Some((proxy, layer)) = frontends.proxy.clone().zip(frontends.layer.clone())
             && let Some(listener) = next("proxy")
         {
             listener.serve(lifetime, move |peer| proxy.service(&layer, peer));
         }
-        if let Some(forward_auth) = doors.forward_auth.clone()
+        if let Some(forward_auth) = frontends.forward_auth.clone()
             && let Some(listener) = next("forward_auth")
         {
             listener.serve(lifetime, move |peer| forward_auth.service(peer));
         }
         #[cfg(feature = "envoy")]
-        if let Some((envoy, listener)) = doors.envoy.clone().zip(next("envoy")) {
+        if let Some((envoy, listener)) = frontends.envoy.clone().zip(next("envoy")) {
             listener.serve(lifetime, move |_| envoy.service());
         }
-        Ok(doors)
+        Ok(frontends)
     }
 
     /// Applies all of the new settings, or none.
@@ -102,19 +102,19 @@ impl Doors {
             return Err("`upstream` leads to one of the running listeners".into());
         }
         if self.forward_auth.is_some() && settings.forward_auth.is_none() {
-            return Err("`forward_auth` is missing, and its door is open; put it back, or restart".into());
+            return Err("`forward_auth` is missing, and its frontend is open; put it back, or restart".into());
         }
         #[cfg(feature = "envoy")]
         if self.envoy.is_some() && settings.envoy_listen.is_none() {
-            return Err("[envoy] is missing, and its door is open; put it back, or restart".into());
+            return Err("[envoy] is missing, and its frontend is open; put it back, or restart".into());
         }
         if let Some(proxy) = &self.proxy {
             proxy.update(for_proxy(settings)?)?;
         }
-        self.forward_auth.iter().for_each(|door| door.update(settings.client_ip()));
+        self.forward_auth.iter().for_each(|frontend| frontend.update(settings.client_ip()));
         self.layer.iter().for_each(|layer| layer.set_rules(settings.config.rules()));
         #[cfg(feature = "envoy")]
-        self.envoy.iter().for_each(|door| door.update(settings.envoy.clone()));
+        self.envoy.iter().for_each(|frontend| frontend.update(settings.envoy.clone()));
         settings.config.renew_credentials(&self.limiter);
         log_warnings(settings);
         Ok(())

@@ -1,4 +1,4 @@
-//! How each key stands, as far as this instance knows without Redis.
+//! What this instance knows about each key without Redis: its last known state, its block and its pending usage.
 
 use std::sync::{
     Arc,
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::{
     backlog::{Backlog, Change},
     blocks::{Blocks, Horizon, Source},
-    heard::Heard,
+    last_known::LastKnown,
 };
 use crate::{
     algorithm::{Counter, History, Reading},
@@ -22,8 +22,8 @@ use crate::{
 
 const FULL: &str = "the backlog is full; raise `LimiterBuilder::max_memory`";
 
-pub(crate) struct Standing {
-    pub(super) heard: Heard,
+pub(crate) struct LocalState {
+    pub(super) last_known: LastKnown,
     pub(super) blocks: Blocks,
     backlog: Mutex<Backlog>,
     /// The backlog's length, so that requests need not lock it while it is empty.
@@ -39,8 +39,8 @@ pub(crate) struct Standing {
     pub(super) problems: Arc<Problems>,
 }
 
-impl Listener for Standing {
-    fn heard(&self, operation: Operation, charges: &[Charge], answer: &Answer) {
+impl Listener for LocalState {
+    fn on_answer(&self, operation: Operation, charges: &[Charge], answer: &Answer) {
         match operation {
             Operation::Reset => charges.iter().for_each(|charge| self.forget(charge)),
             Operation::Restart | Operation::Unblock => charges.iter().for_each(|charge| self.unblock(charge)),
@@ -52,12 +52,13 @@ impl Listener for Standing {
             if reading.blocked > 0 {
                 self.note_block(charge, reading.blocked);
             }
-            if let Operation::Late { serial, is_refund } = operation {
-                // The sum moves from one to the other under the lock, so that no decision sees it twice or never.
+            if let Operation::CatchUp { serial, is_refund } = operation {
+                // The units move from the backlog to the last known state under the lock, so that every decision
+                // counts them exactly once.
                 self.with_backlog(|backlog| {
-                    self.heard.set_usage(charge, reading, reading.used);
+                    self.last_known.set_usage(charge, reading, reading.used);
                     backlog.finish(charge, serial, false);
-                    if quota.follows_a_bill() && !is_refund {
+                    if quota.is_billing_period() && !is_refund {
                         backlog.note_arrival(charge, reading.mark);
                     }
                 });
@@ -65,22 +66,22 @@ impl Listener for Standing {
                 // That policy never decides here, so it has no use for the rest.
                 continue;
             } else if quota.is_long_window() {
-                let used = if answer.admitted && !quota.follows_a_bill() {
+                let used = if answer.admitted && !quota.is_billing_period() {
                     quota.burst().saturating_sub(reading.remaining)
                 } else {
                     reading.used
                 };
-                self.heard.set_usage(charge, reading, used);
+                self.last_known.set_usage(charge, reading, used);
             } else if matches!(operation, Operation::Charge | Operation::Deny)
                 && reading.blocked == 0
                 && !quota.is_concurrent()
                 && (1..Reading::NEVER).contains(&reading.retry)
             {
-                self.short.extend(self.heard.set_denial(charge, reading));
+                self.short.extend(self.last_known.set_denial(charge, reading));
                 continue;
             }
             if self.short.is_ahead(&self.clock) && !quota.is_concurrent() {
-                self.heard
+                self.last_known
                     .end_denial(charge, reading.remaining + if answer.admitted { charge.cost } else { 0 });
                 // Only a write shows that Redis counts again. A full one still answers reads, and a client could
                 // clear its local count with each.
@@ -92,7 +93,7 @@ impl Listener for Standing {
     }
 }
 
-impl Standing {
+impl LocalState {
     pub(crate) fn new(
         bytes: usize,
         memory: Arc<MemoryStore>,
@@ -102,7 +103,7 @@ impl Standing {
     ) -> Self {
         let (backlog_len, losses, short) = Default::default();
         Self {
-            heard: Heard::new(bytes * 5 / 14, &clock),
+            last_known: LastKnown::new(bytes * 5 / 14, &clock),
             blocks: Blocks::new(bytes * 3 / 14, &clock, &problems),
             backlog: Mutex::new(Backlog::new(bytes * 6 / 14)),
             backlog_len,
@@ -118,7 +119,7 @@ impl Standing {
     /// The reading for a key that is blocked, or that Redis has denied and would still deny.
     pub(crate) fn refusal(&self, charge: &Charge) -> Option<Reading> {
         let reading = match self.blocked_for(charge) {
-            0 => self.heard.denial(charge)?,
+            0 => self.last_known.denial(charge)?,
             blocked => Reading::default().blocked_for(blocked),
         };
         Some(if charge.quota().could_fit(charge.cost) {
@@ -136,19 +137,19 @@ impl Standing {
         self.short.extend(self.clock.steady_ms().saturating_add(lasts));
     }
 
-    /// Decides a long window's charge. `share` gives this instance's part of what Redis had left. Unless the charge
-    /// `is_in_doubt`, an admission is owed to Redis. An admission comes with its account.
+    /// Decides a long window's charge. `local_part` returns this instance's part of what Redis had left. An admitted
+    /// charge joins the backlog unless it `is_in_doubt`. The account is `None` if the charge is denied.
     pub(crate) fn charge_long(
         &self,
         charge: &Charge,
-        share: impl Fn(u64) -> u64,
+        local_part: impl Fn(u64) -> u64,
         is_in_doubt: bool,
     ) -> (Option<Account>, Reading) {
         let (now, bounds) = (self.clock.wall_ms(), &charge.limit.bounds());
         self.with_backlog(|backlog| {
             let (mut counter, left) = self.long_counter(backlog, charge, now);
             // What is left to the other instances is out of reach here.
-            let withheld = left - share(left);
+            let withheld = left - local_part(left);
             let here = |reading: Reading| Reading {
                 remaining: reading.remaining.saturating_sub(withheld),
                 ..reading
@@ -165,17 +166,17 @@ impl Standing {
                 return (None, Reading { retry: reading.retry.max(least), ..reading });
             }
             let account = if is_in_doubt {
-                self.heard.add_unsent(charge, charge.cost as i64);
+                self.last_known.add_unsent(charge, charge.cost as i64);
                 Account::InDoubt
             } else {
                 self.add_to(backlog, charge, Made::at(now), Change::Units(charge.cost as i64))
             };
-            // Other instances may cross the same share of the quota meanwhile, so `crossed` stays false.
+            // Other instances may cross the same threshold of the quota meanwhile, so `crossed` stays false.
             (Some(account), here(Reading { taken: 0, ..counter.admit(now, bounds, charge.cost) }))
         })
     }
 
-    /// How a long window stands.
+    /// Reads a long window's counter as this instance knows it.
     pub(crate) fn peek_long(&self, charge: &Charge) -> Reading {
         let now = self.clock.wall_ms();
         self.with_backlog(|backlog| {
@@ -183,14 +184,15 @@ impl Standing {
         })
     }
 
-    /// The counter as Redis will have it once it has had what this instance owes, and what Redis last had available.
+    /// Returns the counter as it will be once Redis has this instance's pending usage, and the units that Redis last
+    /// had available.
     fn long_counter(&self, backlog: &Backlog, charge: &Charge, now: u64) -> (Counter, u64) {
-        let (bounds, heard) = (&charge.limit.bounds(), self.heard.usage(charge, now));
-        let (quota, since) = (&bounds.quota, heard.since.min(now));
-        let mut history = History::with(heard.in_redis, since);
+        let (bounds, last_known) = (&charge.limit.bounds(), self.last_known.usage(charge, now));
+        let (quota, since) = (&bounds.quota, last_known.since.min(now));
+        let mut history = History::with(last_known.in_redis, since);
         let left = history.balance(now, quota).available(quota);
-        history.record(now, quota, heard.unsent, Some(Made::at(since)));
-        for (quota, units, made) in backlog.sums(charge.counter) {
+        history.record(now, quota, last_known.unsent, Some(Made::at(since)));
+        for (quota, units, made) in backlog.adjustments(charge.counter) {
             match units {
                 1.. => history.record(now, &quota, units as u64, Some(made)),
                 0 => {}
@@ -202,8 +204,9 @@ impl Standing {
         (counter, left)
     }
 
-    /// Owes Redis a forced charge or a refund of a long window. Unless the charge has its own time, it was made at `time`.
-    pub(crate) fn owe(&self, operation: Operation, charge: &Charge, time: u64) {
+    /// Adds a forced charge or a refund of a long window to the backlog. It is dated at `time`, unless the charge has
+    /// its own time.
+    pub(crate) fn add_pending(&self, operation: Operation, charge: &Charge, time: u64) {
         let (made, units) = (operation.made(charge).unwrap_or(Made::at(time)), charge.cost as i64);
         let change = match operation {
             Operation::Refund { mark: Reading::LATEST } => Change::DownToZero(units),
@@ -220,14 +223,14 @@ impl Standing {
 
     /// Counts units of a long window in this instance alone, until Redis next answers.
     pub(crate) fn count_unsent(&self, charge: &Charge, units: i64) {
-        self.heard.add_unsent(charge, units);
+        self.last_known.add_unsent(charge, units);
     }
 
     fn add_to(&self, backlog: &mut Backlog, charge: &Charge, made: Made, change: Change) -> Account {
         if backlog.add(charge, made, change) {
             return Account::Backlog;
         }
-        self.heard.add_unsent(charge, change.units());
+        self.last_known.add_unsent(charge, change.units());
         self.problems.settlement_lost(&charge.limit, &charge.key, FULL);
         Account::InDoubt
     }
@@ -237,25 +240,25 @@ impl Standing {
         self.blocks.set(charge, ms, Source::Redis { losses: self.losses.load(Relaxed) });
     }
 
-    /// Blocks the key here, and owes Redis the block.
+    /// Blocks the key on this instance, and marks the block to be sent to Redis.
     pub(crate) fn start_block(&self, charge: &Charge, ms: u64) {
-        self.blocks.set(charge, ms, Source::Owed);
+        self.blocks.set(charge, ms, Source::Pending);
     }
 
     /// Forgets all about a counter that is reset.
     pub(crate) fn forget(&self, charge: &Charge) {
         self.blocks.remove(charge.counter, None);
-        self.heard.forget(charge);
+        self.last_known.forget(charge);
         self.with_backlog(|backlog| backlog.clear(charge.counter));
         self.forget_short(charge);
     }
 
-    /// Forgets a bill's block and usage, but not its spent credits.
+    /// Forgets a billing period's block and usage, but not its spent credits.
     pub(crate) fn restart(&self, charge: &Charge) {
         self.unblock(charge);
         self.with_backlog(|backlog| backlog.restart(charge.counter));
-        let credits_spent = self.heard.usage(charge, self.clock.wall_ms()).in_redis.credits_spent;
-        self.heard.set_usage(charge, &Reading { credits_spent, ..Reading::default() }, 0);
+        let credits_spent = self.last_known.usage(charge, self.clock.wall_ms()).in_redis.credits_spent;
+        self.last_known.set_usage(charge, &Reading { credits_spent, ..Reading::default() }, 0);
         self.forget_short(charge);
     }
 
@@ -266,7 +269,7 @@ impl Standing {
 
     /// Forgets the key's denial, and what the local policy has counted in memory.
     pub(super) fn forget_short(&self, charge: &Charge) {
-        self.heard.end_denial(charge, u64::MAX);
+        self.last_known.end_denial(charge, u64::MAX);
         self.memory.run_one(Operation::Reset, charge);
     }
 
@@ -275,12 +278,12 @@ impl Standing {
         self.losses.load(Relaxed)
     }
 
-    /// How many sums and blocks Redis has not had yet.
-    pub(crate) fn owed(&self) -> usize {
-        self.backlog_len() + self.blocks.owed()
+    /// How many adjustments and blocks have not reached Redis yet.
+    pub(crate) fn pending(&self) -> usize {
+        self.backlog_len() + self.blocks.pending()
     }
 
-    /// Empties the backlog into the log, so that the bills can be mended by hand.
+    /// Empties the backlog into the log, so that an operator can correct the invoices by hand.
     pub(crate) fn give_up(&self) {
         for (limit, key, window_start_ms, units) in self.with_backlog(Backlog::drain) {
             self.problems.settlement_lost(
@@ -312,7 +315,7 @@ impl Standing {
     }
 }
 
-impl Drop for Standing {
+impl Drop for LocalState {
     fn drop(&mut self) {
         self.give_up();
     }

@@ -9,7 +9,7 @@ use crate::{
 /// How far this machine's clock is expected to be from Redis's at most.
 const MAX_SKEW_MS: u64 = 60_000;
 
-pub(super) struct Heard {
+pub(super) struct LastKnown {
     table: Table<Entry>,
     clock: Clock,
 }
@@ -40,16 +40,16 @@ impl Expiring for Entry {
 }
 
 impl Entry {
-    /// A bill's counts are dated, and its credits outlast its window.
+    /// A billing period's entry is used even after its window has ended, because its spent credits still apply.
     fn usage(&self, charge: &Charge, now: u64) -> Usage {
         match *self {
-            Self::Usage { usage, until } if now < until || charge.quota().follows_a_bill() => usage,
+            Self::Usage { usage, until } if now < until || charge.quota().is_billing_period() => usage,
             _ => Usage::default(),
         }
     }
 }
 
-impl Heard {
+impl LastKnown {
     pub(super) fn new(bytes: usize, clock: &Clock) -> Self {
         Self { table: Table::new(bytes, clock), clock: clock.clone() }
     }
@@ -61,7 +61,7 @@ impl Heard {
         }
         let (quota, now) = (charge.quota(), self.clock.wall_ms());
         // Near a boundary, Redis's clock and ours can be in different windows, and the count is of Redis's.
-        let time_in_window = if quota.follows_a_bill() {
+        let time_in_window = if quota.is_billing_period() {
             reading.mark
         } else if reading.blocked == 0 {
             (now + reading.reset).saturating_sub(quota.period_ms() / 2)
