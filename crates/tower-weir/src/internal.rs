@@ -225,7 +225,8 @@ pub async fn stored_keys(
     let Some(store) = limiter.redis_store() else { return Ok(Vec::new()) };
     let places: HashMap<&str, usize> =
         limits.iter().map(|limit| limit.series().stored_name()).zip(0..).collect();
-    let (mut scan, mut found) = (Scan::start(store).await?, Vec::new());
+    let mut scan = Scan::start(store).await?;
+    let mut found = Vec::new();
     while let Some(page) = scan.next_page().await? {
         let ours = page.into_iter().filter_map(|stored| Some((*places.get(stored.limit())?, stored.key)));
         found.extend(ours.filter(|(place, key)| is_wanted(&limits[*place], key)));

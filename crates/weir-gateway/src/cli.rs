@@ -155,7 +155,8 @@ fn flags_first(mut arguments: Vec<OsString>) -> Vec<OsString> {
     else {
         return arguments;
     };
-    let (mut rest, mut values) = (arguments.split_off(2).into_iter(), Vec::new());
+    let mut rest = arguments.split_off(2).into_iter();
+    let mut values = Vec::new();
     while let Some(argument) = rest.next() {
         let text = argument.to_string_lossy().into_owned();
         let name = text.strip_prefix("--").map(|flag| flag.split_once('=').map_or(flag, |(name, _)| name));

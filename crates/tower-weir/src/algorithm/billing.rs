@@ -59,7 +59,8 @@ impl History {
 
     /// Takes `units` that were `made` then or else `at` this time, whether or not they fit.
     pub(crate) fn record(&mut self, at: u64, quota: &Quota, units: u64, made: Option<Made>) {
-        let (current, Made { first, last, .. }) = (quota.window(at), not_after(at, made));
+        let current = quota.window(at);
+        let Made { first, last, .. } = not_after(at, made);
         let window = quota.window(first);
         let before = self.balance_in(window, quota);
         let after = before.after(quota, units);
@@ -97,8 +98,9 @@ impl History {
         let spent = self.credits_spent(quota);
         (self.credits_spent, self.credits_peak) =
             (spent.saturating_sub(credits), self.credits_peak.max(spent));
-        let (window, place, mut left) =
-            (quota.window(first), self.place_after(last), units.saturating_sub(credits));
+        let window = quota.window(first);
+        let place = self.place_after(last);
+        let mut left = units.saturating_sub(credits);
         // A bucket of usage from an outage can cover the time although other buckets start after it, so the search
         // goes back to it.
         let place = self.buckets[..place]
@@ -258,10 +260,12 @@ impl Balance {
 
     /// What an operation shows that went from the balance `before` to this. If a `cost` is asked about, it has that one's wait.
     pub(crate) fn reading(self, before: Self, bounds: &Bounds, moment: Moment, cost: Option<u64>) -> Reading {
-        let (quota, Moment { at, window_left, blocked }) = (&bounds.quota, moment);
+        let quota = &bounds.quota;
+        let Moment { at, window_left, blocked } = moment;
         let [shown, before] =
             [self, before].map(|it| Self { used: it.used.min(bounds.debt_cap.unwrap_or(u64::MAX)), ..it });
-        let (available, capacity) = (shown.available(quota), quota.ceiling() + shown.credits(quota));
+        let available = shown.available(quota);
+        let capacity = quota.ceiling() + shown.credits(quota);
         let is_in_debt = available == 0 && shown.used > quota.ceiling();
         let retry = match cost {
             None => 0,

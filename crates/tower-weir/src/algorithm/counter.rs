@@ -53,7 +53,8 @@ impl Counter {
             return self.peek(now, bounds, cost).fits();
         }
         let forgiven = self.forgiven(bounds);
-        let (counter, quota) = (forgiven.as_ref().unwrap_or(self), bounds.quota);
+        let counter = forgiven.as_ref().unwrap_or(self);
+        let quota = bounds.quota;
         quota.could_fit(cost) && self.blocked(now) == 0 && counter.used(now, bounds) + cost <= quota.burst()
     }
 
@@ -157,8 +158,11 @@ impl Counter {
             return balance.reading(balance, bounds, self.moment(now, bounds), cost);
         }
         let forgiven = self.forgiven(bounds);
-        let (counter, quota) = (forgiven.as_ref().unwrap_or(self), bounds.quota);
-        let (at, used, blocked) = (now.max(self.written), counter.used(now, bounds), self.blocked(now));
+        let counter = forgiven.as_ref().unwrap_or(self);
+        let quota = bounds.quota;
+        let at = now.max(self.written);
+        let used = counter.used(now, bounds);
+        let blocked = self.blocked(now);
         let wait_for = |units: u64| match quota.burst() - units {
             target if used > target => blocked.max(at - now + counter.meter().wait(at, &quota, target)),
             _ => blocked,
@@ -181,7 +185,8 @@ impl Counter {
     /// The counter without the debt that `bounds` forgive, if that changes how it runs down. In a log or a
     /// fixed window it does not, as all units end at their own times.
     fn forgiven(&self, bounds: &Bounds) -> Option<Self> {
-        let (most, period) = (bounds.debt_cap?, bounds.quota.period_ms());
+        let most = bounds.debt_cap?;
+        let period = bounds.quota.period_ms();
         let state = match &self.state {
             State::Bucket(bucket) => State::Bucket(bucket.capped(self.written, period, most)),
             State::SlidingCounter(counts) => State::SlidingCounter(counts.capped(most)),

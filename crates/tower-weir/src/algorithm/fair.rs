@@ -98,7 +98,8 @@ impl Portion {
             let faded = Self { used: self.used * (1.0 - after as f64 / self.fades_in), ..self };
             faded.allows(quota, quota.burst().saturating_sub(level.saturating_sub(drained)), 1)
         };
-        let (mut early, mut late) = (0, (self.fades_in.ceil() as u64).min(1 << 53));
+        let mut early = 0;
+        let mut late = (self.fades_in.ceil() as u64).min(1 << 53);
         while early < late {
             let middle = early.midpoint(late);
             (early, late) = if is_within(middle) { (early, middle) } else { (middle + 1, late) };

@@ -280,7 +280,8 @@ impl<'a> Field<'a> {
         let entries = self.value.get_ref().as_table().ok_or_else(|| self.expected("a table"))?;
         let unknown = entries.keys().filter(|key| !keys.contains(&key.get_ref().as_ref()));
         if let Some(key) = unknown.min_by_key(|key| key.span().start) {
-            let (location, key) = (self.document.location(key.span().start), key.get_ref().as_ref());
+            let location = self.document.location(key.span().start);
+            let key = key.get_ref().as_ref();
             return Err(unknown_key(&location, key, keys));
         }
         Ok(Table { field: self, entries })
@@ -304,7 +305,8 @@ pub(super) fn parse_expanded<T>(
 /// Replaces each `${VAR}` with its value, once, and `$${` with `${`. `${VAR:-text}` gives the text if the
 /// variable is unset or empty. Any of it may be a secret, so errors name only the variable.
 pub(super) fn expand(text: &str) -> Result<String, ConfigError> {
-    let (mut expanded, mut rest) = (String::new(), text);
+    let mut expanded = String::new();
+    let mut rest = text;
     while let Some((before, after)) = rest.split_once("${") {
         if let Some(before) = before.strip_suffix('$') {
             expanded.extend([before, "${"]);

@@ -130,7 +130,8 @@ fn calendar(field: Field<'_>, _: Quota) -> Result<Quota, ConfigError> {
 
 /// The limit's algorithm and burst, from their own keys or from the end of its rate.
 fn shape(table: &Table<'_>, in_rate: Shape) -> Result<Shape, ConfigError> {
-    let (algorithm, burst) = (table.read("algorithm", Field::parsed)?, table.read("burst", Field::number)?);
+    let algorithm = table.read("algorithm", Field::parsed)?;
+    let burst = table.read("burst", Field::number)?;
     let differs = algorithm.zip(in_rate.algorithm).is_some_and(|(one, other)| one != other)
         || burst.zip(in_rate.burst).is_some_and(|(one, other)| one != other);
     if let Some(rate) = table.get("rate").filter(|_| differs) {
@@ -213,7 +214,9 @@ fn by_key<'a>(
     field: Field<'a>,
     client_ip: &ClientIp,
 ) -> Result<Vec<(Key, Field<'a>)>, ConfigError> {
-    let (mut found, mut seen, paths) = (Vec::new(), HashSet::new(), route.path_set());
+    let mut found = Vec::new();
+    let mut seen = HashSet::new();
+    let paths = route.path_set();
     for (written, entry) in field.entries()? {
         let text = entry.check(document::expand(written))?;
         let values: Vec<&str> =

@@ -11,9 +11,12 @@ const FIX: &str = "keep long lists of keys in your application, or in live overr
 
 /// An error has the offset at which the text becomes too much.
 pub(super) fn check(text: &str) -> Result<(), (usize, String)> {
-    let (mut tables, mut limits, mut starts_line) = (0, 0, true);
+    let mut tables = 0;
+    let mut limits = 0;
+    let mut starts_line = true;
     for (count, token) in Source::new(text).lex().enumerate() {
-        let (kind, at) = (token.kind(), token.span().start());
+        let kind = token.kind();
+        let at = token.span().start();
         let is_header = starts_line && kind == TokenKind::LeftSquareBracket;
         // Each dot in a key opens a table.
         tables += usize::from(is_header || matches!(kind, TokenKind::LeftCurlyBracket | TokenKind::Dot));

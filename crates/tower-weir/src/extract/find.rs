@@ -55,8 +55,8 @@ impl KeyBy {
         looked_up: &mut std::vec::IntoIter<LookupResult<Key>>,
     ) -> Found {
         let parts = request.parts;
-        let (id, secret) =
-            (|id: &[u8]| Key::id(String::from_utf8_lossy(id)), |text: &[u8]| Key::secret(text));
+        let id = |id: &[u8]| Key::id(String::from_utf8_lossy(id));
+        let secret = |text: &[u8]| Key::secret(text);
         let owned = |text: String| Some(Cow::Owned(text.into_bytes()));
         match &self.0 {
             Kind::Ip => request.ip_key().map_or(Found::NoPeer, Found::Key),

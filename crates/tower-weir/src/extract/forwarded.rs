@@ -58,7 +58,8 @@ fn forwarded_hops(line: &[u8]) -> impl Iterator<Item = Option<IpAddr>> {
 fn rsplit_unquoted(text: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
     let mut rest = Some(text);
     let parts = std::iter::from_fn(move || {
-        let (text, mut quoted) = (rest.take()?, false);
+        let text = rest.take()?;
+        let mut quoted = false;
         for (at, &byte) in text.iter().enumerate().rev() {
             if byte == b'"' && text[..at].iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
                 quoted = !quoted;

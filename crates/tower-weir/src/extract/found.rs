@@ -64,7 +64,8 @@ impl Found {
     /// The parts of a tuple as one key, or one for each combination. A part that is wrong says more than one that is
     /// missing.
     pub(super) fn tuple(mut parts: Vec<Self>) -> Self {
-        let (mut tuples, mut any_missing) = (vec![Vec::new()], false);
+        let mut tuples = vec![Vec::new()];
+        let mut any_missing = false;
         // A client must not get past an extractor by making another part ambiguous.
         parts.sort_by_key(|part| !matches!(part, Self::Refused(_)));
         for part in parts {

@@ -31,7 +31,8 @@ pub(crate) fn header<'a>(
 /// CGI, WSGI, Rack and PHP give an application `X-Api-Key`, `X_Api_Key` and `X.Api.Key` under one name.
 #[inline]
 pub(crate) fn is_same_header(one: &HeaderName, other: &HeaderName) -> bool {
-    let (one, other) = (one.as_str().as_bytes(), other.as_str().as_bytes());
+    let one = one.as_str().as_bytes();
+    let other = other.as_str().as_bytes();
     let is_separator = |byte: &u8| matches!(byte, b'-' | b'_' | b'.');
     one.len() == other.len()
         && (one == other || one.iter().zip(other).all(|(a, b)| a == b || is_separator(a) && is_separator(b)))
@@ -109,7 +110,8 @@ pub(super) fn cookie<'a>(request: &'a Parts, name: &'a str) -> impl Iterator<Ite
 /// The first word of a cookie's value, if the next is another cookie or an attribute.
 fn before_next_word(value: &[u8]) -> Option<&[u8]> {
     let mut words = value.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
-    let (first, next) = (words.next()?, words.next()?);
+    let first = words.next()?;
+    let next = words.next()?;
     let is_flag =
         ["httponly", "partitioned", "secure"].iter().any(|flag| next.eq_ignore_ascii_case(flag.as_bytes()));
     (is_flag || next.contains(&b'=')).then(|| first.strip_suffix(b",").unwrap_or(first))
@@ -118,7 +120,8 @@ fn before_next_word(value: &[u8]) -> Option<&[u8]> {
 /// Between quotes, Python reads `\141` and `\a` as `a`.
 fn cookie_value(text: &[u8]) -> Vec<u8> {
     let [b'"', quoted @ .., b'"'] = text else { return percent_decode(text).collect() };
-    let (mut bytes, mut rest) = (Vec::new(), quoted);
+    let mut bytes = Vec::new();
+    let mut rest = quoted;
     loop {
         let byte;
         (byte, rest) = match rest {

@@ -35,8 +35,8 @@ impl<'a> Nesting<'a> {
         #[cfg(feature = "axum")]
         {
             let prefix = parts.extensions.get::<axum::extract::NestedPath>()?.as_str();
-            let (whole_path, path) =
-                (parts.extensions.get::<axum::extract::OriginalUri>()?.path(), parts.uri.path());
+            let whole_path = parts.extensions.get::<axum::extract::OriginalUri>()?.path();
+            let path = parts.uri.path();
             // Otherwise the application has changed the path, to ask about another.
             (whole_path.ends_with(path) || path == "/").then_some(Self { whole_path, prefix })
         }

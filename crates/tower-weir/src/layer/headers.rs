@@ -137,11 +137,13 @@ pub(super) fn write_named<'a>(
     let left = if draft == HeaderStyle::Draft12 { "a" } else { "r" };
     let remaining_of = |item: &Item| u64::try_from(item.params.get(left)?.as_integer()?).ok();
     // An item of another draft would make the whole field unreadable in ours.
-    let (mut their_states, mut their_policies) = (read(headers, &RATELIMIT), read(headers, &POLICY));
+    let mut their_states = read(headers, &RATELIMIT);
+    let mut their_policies = read(headers, &POLICY);
     their_states.retain(|item| name_of(item).is_some() && remaining_of(item).is_some());
     their_policies.retain(|item| name_of(item).is_some() && item.params.contains_key("q"));
 
-    let (mut states, mut policies) = (String::new(), String::new());
+    let mut states = String::new();
+    let mut policies = String::new();
     for usage in report.distinct(|one, other| one.limit().name().eq_ignore_ascii_case(other.limit().name())) {
         let name = usage.limit().name();
         let is_same = |item: &Item| name_of(item).is_some_and(|theirs| theirs.eq_ignore_ascii_case(name));
@@ -187,7 +189,8 @@ fn push_state(list: &mut String, usage: &Usage, draft: HeaderStyle) {
 /// Draft 12's `w` is the time over which what is available may be spent. So it is never so short that a
 /// client would be invited to go faster than the rate. A fixed window does end when it says.
 fn effective_window(usage: &Usage) -> u64 {
-    let (quota, wait) = (usage.limit().quota(), seconds(wait(usage)));
+    let quota = usage.limit().quota();
+    let wait = seconds(wait(usage));
     if usage.is_violated() || quota.algorithm() == Algorithm::FixedWindow {
         return wait;
     }
@@ -267,7 +270,8 @@ fn write_single<'a>(
         known.is_none_or(|known| !is_slots(closest) && closest.available() < known).then_some(closest)
     });
     let Some(usage) = usage else { return false };
-    let ([limit_name, remaining_name, reset_name], quota) = (names, usage.limit().quota());
+    let [limit_name, remaining_name, reset_name] = names;
+    let quota = usage.limit().quota();
     headers.insert(limit_name, number(quota.limit()));
     headers.insert(remaining_name, number(usage.available()));
     // Slots have no window, and so no time at which they come back.
@@ -308,7 +312,8 @@ pub(super) fn number(value: u64) -> HeaderValue {
     if value >= 10_000 {
         return HeaderValue::from_str(itoa::Buffer::new().format(value)).unwrap_or_else(|_| value.into());
     }
-    let (end, digits) = (4 * (value as usize + 1), value.max(1).ilog10() as usize + 1);
+    let end = 4 * (value as usize + 1);
+    let digits = value.max(1).ilog10() as usize + 1;
     HeaderValue::from_static(&SMALL[end - digits..end])
 }
 
@@ -319,7 +324,8 @@ pub(super) fn limit_and_policy(quota: Quota) -> [HeaderValue; 2] {
         /// Most requests have one of a few quotas, and a clone costs far less than writing the text again.
         static LATEST: [RefCell<Option<Known>>; 7] = const { [const { RefCell::new(None) }; 7] };
     }
-    let (limit, window) = (quota.limit(), quota.period_ms().div_ceil(1000));
+    let limit = quota.limit();
+    let window = quota.period_ms().div_ceil(1000);
     let write = || {
         [
             number(limit),

@@ -120,7 +120,8 @@ impl RateLimitLayer {
     /// If the store or a lookup fails, whatever the failure policy, or the layer would reject the request for
     /// its key. If an extractor rejects it, the error is that extractor's response.
     pub async fn peek(&self, request: &Parts) -> Result<Vec<Usage>, Rejection> {
-        let (rules, policy) = (self.sound_rules()?, self.shared.limiter.default_policy());
+        let rules = self.sound_rules()?;
+        let policy = self.shared.limiter.default_policy();
         let selection = rules.select(&mut request.clone(), Occasion::Question, policy).await?;
         if let Some(refusal) = selection.refusal {
             return Err(KeyError::Refused(refusal).into());

@@ -66,7 +66,8 @@ impl Rejection {
             (Protocol::Grpc(call), _) => grpc::response(&call.content_type, self.status(), &self.to_string()),
             (Protocol::Http, Some(denied)) if denied.store_error().is_none() => quota_exceeded(denied),
             (Protocol::Http, _) => {
-                let (status, detail) = (self.status(), self.to_string());
+                let status = self.status();
+                let detail = self.to_string();
                 let title = status.canonical_reason();
                 let json = serde_json::json!({ "type": "about:blank", "title": title, "status": status.as_u16(), "detail": detail });
                 problem(status, json.to_string().into_bytes())

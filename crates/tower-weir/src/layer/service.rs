@@ -56,7 +56,8 @@ where
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
         #[cfg_attr(not(feature = "axum"), allow(unused_mut))]
         let (mut head, body) = request.into_parts();
-        let (rules, limiter) = (self.shared.rules.load(), &self.shared.limiter);
+        let rules = self.shared.rules.load();
+        let limiter = &self.shared.limiter;
         // `ClientAddress` reads this. Without it, that takes the peer's address, as we then do too.
         #[cfg(feature = "axum")]
         if rules.client_ip().trusts_any() {

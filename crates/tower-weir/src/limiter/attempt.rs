@@ -106,7 +106,8 @@ impl<'a> Attempt<'a> {
 /// count.
 fn date(charge: &mut Charge, now: u64) -> Result<bool, StoreError> {
     let Some(made) = charge.made.take() else { return Ok(true) };
-    let (quota, at) = (charge.quota(), made.first.min(now));
+    let quota = charge.quota();
+    let at = made.first.min(now);
     if !quota.is_billing_period() {
         let lasts = quota.period_ms().saturating_mul(quota.burst().div_ceil(quota.limit().max(1)));
         return Ok(if quota.algorithm() == Algorithm::FixedWindow {
@@ -116,7 +117,8 @@ fn date(charge: &mut Charge, now: u64) -> Result<bool, StoreError> {
         });
     }
     if now - at >= quota.remembers_ms() {
-        let (name, days) = (quote(charge.limit.name()), quota.remembers_ms() / 86_400_000);
+        let name = quote(charge.limit.name());
+        let days = quota.remembers_ms() / 86_400_000;
         let problem = format!(
             "limit {name} keeps {days} days, and `made_at` is before those; check the time and its unit"
         );

@@ -159,7 +159,8 @@ impl LimiterBuilder {
 
     /// A limiter that counts in this process.
     pub fn in_memory(self) -> Limiter {
-        let (problems, bytes) = (Arc::new(Problems::new()), self.max_memory.unwrap_or(64 << 20));
+        let problems = Arc::new(Problems::new());
+        let bytes = self.max_memory.unwrap_or(64 << 20);
         let memory = self.memory_store(bytes - bytes / 16, &problems);
         self.build(memory, bytes / 16, None, problems)
     }
@@ -171,10 +172,8 @@ impl LimiterBuilder {
     /// If a setting, a URL or a certificate is malformed. A Redis that is down is no error.
     pub fn redis(self, redis: impl Into<RedisConfig>) -> Result<Limiter, ConfigError> {
         self.check()?;
-        let (problems, half) = (
-            Arc::new(Problems::new()),
-            self.max_memory.map_or(64 << 20, |bytes| LEAST_MEMORY.max(bytes / 2)),
-        );
+        let problems = Arc::new(Problems::new());
+        let half = self.max_memory.map_or(64 << 20, |bytes| LEAST_MEMORY.max(bytes / 2));
         let memory = self.memory_store(half, &problems);
         let local_state = Arc::new(LocalState::new(
             half - half / 8,

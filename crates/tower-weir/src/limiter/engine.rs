@@ -113,7 +113,8 @@ impl Engine {
 
     /// Forces or refunds a charge that belongs to no admitted request, without waiting.
     pub(super) fn adjust(&self, operation: Operation, charge: &Charge) -> (Account, Settling) {
-        let (quota, remote) = (charge.quota(), self.remote_for(charge));
+        let quota = charge.quota();
+        let remote = self.remote_for(charge);
         // What has happened holds no slot, and a bucket that never drains has no way to store a level.
         let cannot_count = quota.is_concurrent() || quota.algorithm().is_bucket() && quota.limit() == 0;
         let settling = match remote {

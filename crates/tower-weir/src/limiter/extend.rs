@@ -30,7 +30,8 @@ impl Reservation {
     ///
     /// As for [`Limiter::check`](crate::Limiter::check). What was reserved before stays.
     pub async fn extend(&self, units: u64) -> Result<Vec<Usage>, Denied> {
-        let (reservation, open) = (self.clone(), self.open());
+        let reservation = self.clone();
+        let open = self.open();
         let extend = async move {
             let mut receipts: Vec<Receipt> = Vec::new();
             for (engine, charges) in reservation.more(units) {

@@ -277,7 +277,8 @@ impl Limiter {
             return Shadow::undecided(limit);
         };
         let shadow = Shadow::undecided(limit);
-        let (limiter, own) = (self.clone(), shadow.clone());
+        let limiter = self.clone();
+        let own = shadow.clone();
         let decide = async move {
             if let Ok(receipt) = limiter.attempt(charges.await).decide_in_shadow().await {
                 own.paid(receipt);

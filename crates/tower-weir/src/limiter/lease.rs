@@ -203,7 +203,8 @@ impl Stock {
     /// Orders half a term's demand when a busy key is running low. It is low when the leases that will
     /// still be open in a quarter of a term hold less than half of such an order.
     pub(super) fn order(&mut self, now: u64) -> Option<Order> {
-        let (units, term) = (self.demand.if_busy()?.saturating_mul(2), term(self.quota));
+        let units = self.demand.if_busy()?.saturating_mul(2);
+        let term = term(self.quota);
         let latest = self.leases.last();
         let remaining = latest.map(|lease| lease.reading.remaining);
         let lasting = self.leases.iter().filter(|lease| lease.ends > now + term / 4);

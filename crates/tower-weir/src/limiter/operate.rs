@@ -74,9 +74,11 @@ impl Limiter {
         key: &Key,
         time: Duration,
     ) -> Result<(), ChangeError> {
-        let (live, ms) = (self.live()?, quota::whole_ms("block", time)?);
+        let live = self.live()?;
+        let ms = quota::whole_ms("block", time)?;
         live.refresh().await?;
-        let (snapshot, now) = (live.snapshot.load_full(), self.clock().wall_ms());
+        let snapshot = live.snapshot.load_full();
+        let now = self.clock().wall_ms();
         let known = snapshot.block(limit.name(), key).filter(|known| known.left(now) > 0);
         if known.is_none() && self.named_blocks().len() >= MAX_OVERRIDES {
             return Err(ConfigError::new(format!("there are {MAX_OVERRIDES} blocks; reset some")).into());
@@ -112,7 +114,8 @@ impl Limiter {
     /// The operators' blocks that hold, as each one's limit, key and time left.
     pub(crate) fn named_blocks(&self) -> Vec<(String, Key, Duration)> {
         let Some(live) = &self.engine.overrides else { return Vec::new() };
-        let (snapshot, now) = (live.snapshot.load(), self.clock().wall_ms());
+        let snapshot = live.snapshot.load();
+        let now = self.clock().wall_ms();
         let holding = snapshot.blocks().filter(|block| block.left(now) > 0);
         holding
             .map(|block| (block.limit.clone(), block.key.clone(), Duration::from_millis(block.left(now))))

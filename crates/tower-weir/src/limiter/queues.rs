@@ -82,8 +82,9 @@ impl WaitQueues {
         let (room_at, ahead) =
             self.queues.lock().get(&Line::of(charge)).map(|queue| (queue.room_at, queue.units))?;
         let quota = charge.quota();
-        let (ahead, limit, period) =
-            (u128::from(ahead), u128::from(quota.limit().max(1)), u128::from(quota.period_ms()));
+        let ahead = u128::from(ahead);
+        let limit = u128::from(quota.limit().max(1));
+        let period = u128::from(quota.period_ms());
         let ms = match quota.algorithm() {
             _ if quota.is_concurrent() => 0,
             algorithm if algorithm.is_bucket() => ahead * period / limit,

@@ -78,7 +78,8 @@ pub(crate) fn send(
 
 impl Settlement {
     async fn deliver(mut self, mut ticket: Ticket, first_try: oneshot::Sender<Result<Reading, StoreError>>) {
-        let (window_ends, mut first_try) = (self.window_ends(), Some(first_try));
+        let window_ends = self.window_ends();
+        let mut first_try = Some(first_try);
         self.loss = Some("its runtime ended; call `Limiter::flush` before the process exits".into());
         self.loss = loop {
             let result = self.remote.run(self.operation, &self.charge, Caller::Background).await;
@@ -126,7 +127,8 @@ impl Settlement {
 
     /// After this time, on the steady clock, the units that it corrects no longer count.
     fn window_ends(&self) -> u64 {
-        let (now, quota) = (self.made_at, self.charge.quota());
+        let now = self.made_at;
+        let quota = self.charge.quota();
         let is_fixed = quota.algorithm() == Algorithm::FixedWindow;
         now.steady + if is_fixed { quota.window(now.wall).end - now.wall } else { quota.period_ms() }
     }

@@ -107,7 +107,8 @@ impl Attempt<'_> {
         max_wait: MaxWait,
         related: Related,
     ) -> Begun {
-        let (engine, charges) = (self.engine.clone(), self.charges);
+        let engine = self.engine.clone();
+        let charges = self.charges;
         Begun::Waiting(Box::pin(async move {
             Ok(Allowed::new(wait(&engine, charges, &terms, max_wait).await?, related))
         }))
@@ -148,7 +149,8 @@ pub(crate) async fn wait(
     terms: Terms<'_>,
     max_wait: MaxWait,
 ) -> Result<Receipt, Denied> {
-    let (imposed, waiter) = (smallvec![Duration::ZERO; charges.len()], engine.queues.arrive());
+    let imposed = smallvec![Duration::ZERO; charges.len()];
+    let waiter = engine.queues.arrive();
     Waiting { engine, terms, charges, max_wait, start: Instant::now(), waiter, imposed }.run().await
 }
 
@@ -157,7 +159,8 @@ impl Waiting<'_> {
         self.join_the_longest_queue()?;
         let purpose =
             if matches!(self.max_wait, MaxWait::Endless) { Purpose::TryOutgoing } else { Purpose::Try };
-        let (mut losses, mut first_asked) = (1, None);
+        let mut losses = 1;
+        let mut first_asked = None;
         loop {
             while !self.waiter.has_its_turn() {
                 self.sleep(None).await?;
@@ -319,7 +322,8 @@ impl Waiting<'_> {
     }
 
     fn can_wait(&self, charge: &Charge, turn: Instant) -> bool {
-        let (queues, places) = (&self.engine.queues, self.engine.max_waiters);
+        let queues = &self.engine.queues;
+        let places = self.engine.max_waiters;
         // One tenant must leave places for the others.
         let is_within_half = charge.tenant.is_none() || 2 * queues.length(charge) < places;
         let has_place = self.waiter.stands_in(charge) || queues.taken() < places && is_within_half;
@@ -338,7 +342,8 @@ async fn try_once(engine: &Arc<Engine>, charges: Charges, purpose: Purpose) -> R
 /// One at a time keeps the order, but a queue then moves by only one for each round trip. Under a faster limit,
 /// as many ask at once as it takes to keep up.
 fn width_after(usage: &Usage, round_trip: Duration) -> usize {
-    let (quota, cost) = (usage.charge.quota(), usage.cost().max(1));
+    let quota = usage.charge.quota();
+    let cost = usage.cost().max(1);
     let in_two_trips = 2.0 * round_trip.div_duration_f64(quota.period()) * quota.limit() as f64;
     (usage.remaining().min(in_two_trips as u64) / cost).clamp(1, MAX_WIDTH) as usize
 }
@@ -353,7 +358,8 @@ fn courtesy(wait: Duration, losses: u32) -> Duration {
 /// The denial for a request whose `turn` would come too late, which no store has been asked for.
 fn refuse(charge: &Charge, turn: Instant) -> Denied {
     let retry = (turn.saturating_duration_since(Instant::now()).as_millis() as u64).max(1);
-    let (used, credits_spent) = (charge.quota().ceiling(), charge.quota().credits());
+    let used = charge.quota().ceiling();
+    let credits_spent = charge.quota().credits();
     let reading = Reading { retry, reset: retry, used, credits_spent, ..Reading::default() };
     report(charge, &reading, Outcome::Denied, Purpose::Enforce);
     Denied::over_quota([Usage { charge: charge.clone(), reading, decided_by: DecidedBy::Local }].into())

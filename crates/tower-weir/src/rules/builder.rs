@@ -235,7 +235,8 @@ fn resolve_names(rules: &[Routed]) -> Result<Vec<Vec<usize>>, Mistake> {
 
 /// A node whose `edges` lead back to itself. The search keeps its own stack, as a chain can be long.
 fn in_a_circle(edges: &[Vec<usize>]) -> Option<usize> {
-    let (mut seen, mut on_path) = (vec![false; edges.len()], vec![false; edges.len()]);
+    let mut seen = vec![false; edges.len()];
+    let mut on_path = vec![false; edges.len()];
     for start in 0..edges.len() {
         if seen[start] {
             continue;

@@ -92,7 +92,8 @@ fn check_fair(rule: &Rule) -> Result<(), Problem> {
 }
 
 fn check_quotas(rule: &Rule) -> Result<(), Problem> {
-    let (limit, cost) = (&rule.limit, rule.cost);
+    let limit = &rule.limit;
+    let cost = rule.cost;
     let has_a_rate = rule.can_have(|quota| !quota.is_concurrent());
     if !has_a_rate && !rule.counts_every_status() {
         return Err(("count_statuses", "a slot is held whatever the status; remove `count_statuses`".into()));

@@ -84,7 +84,8 @@ pub(super) fn resolve(
         let charge = |key| charge(rule, request, Found::Key(key), looked_up.quota.clone()).ok().flatten();
         others.extend(keys.drain(..).filter_map(charge));
     }
-    let (had_key, refusal) = (!matches!(found, Found::Missing), found.refusal());
+    let had_key = !matches!(found, Found::Missing);
+    let refusal = found.refusal();
     let resolved =
         Resolved { had_key, refusal, charge: charge(rule, request, found, looked_up.quota), others };
     match &rule.fair.tenant {
@@ -95,8 +96,8 @@ pub(super) fn resolve(
 
 /// Makes the charges fair to the tenant that was `found`.
 fn for_tenant(pool: Resolved, rule: &Rule, by: &KeyBy, request: &Incoming<'_>, found: Found) -> Resolved {
-    let (had_key, refusal) =
-        (pool.had_key && !matches!(found, Found::Missing), pool.refusal.or(found.refusal()));
+    let had_key = pool.had_key && !matches!(found, Found::Missing);
+    let refusal = pool.refusal.or(found.refusal());
     let mut lookup = LookupState::Unneeded;
     let tenant = match identify(rule, by, request, found, &mut lookup) {
         Ok(Some(tenant)) => tenant,

@@ -152,7 +152,8 @@ pub(super) fn fresh_starts(old: &RuleSet, new: &RuleSet) -> Vec<Diagnostic> {
         old.rules.iter().map(|routed| (routed.rule.limit.name(), &routed.rule)).collect();
     let fresh_start = |Routed { rule: new, .. }: &Routed| {
         let old = old.get(new.limit.name())?;
-        let (before, after) = (old.limit.quota(), new.limit.quota());
+        let before = old.limit.quota();
+        let after = new.limit.quota();
         let change = if before.is_unlimited() || after.is_unlimited() {
             return None;
         } else if before.tag() != after.tag() {

@@ -158,7 +158,8 @@ fn resolve_all(
     let mut resolved = SmallVec::<[_; 1]>::new();
     let mut replaced = SmallVec::<[usize; 4]>::new();
     for found in matches {
-        let (rule, looked_up) = (set.rule(found), looked_up.next().unwrap_or_default());
+        let rule = set.rule(found);
+        let looked_up = looked_up.next().unwrap_or_default();
         let is_deferred =
             rule.mode == Mode::Shadow && occasion != Occasion::Replay && resolve::has_lookups(rule);
         let one = (!is_deferred).then(|| resolve(rule, request, set.pattern(found), looked_up));

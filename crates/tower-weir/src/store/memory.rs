@@ -61,8 +61,10 @@ impl Expiring for Stored {
 impl MemoryStore {
     pub(crate) fn new(bytes: usize, clock: Clock, problems: &Arc<Problems>) -> Self {
         let table = |bytes| Table::reporting_evictions(bytes, &clock, Some(problems.clone()));
-        let (for_blocks, for_tenants) = (bytes / 8, bytes / 8);
-        let (counters, blocks) = (table(bytes - for_blocks - for_tenants), table(for_blocks));
+        let for_blocks = bytes / 8;
+        let for_tenants = bytes / 8;
+        let counters = table(bytes - for_blocks - for_tenants);
+        let blocks = table(for_blocks);
         let tenants = Tenants::new(for_tenants, &clock, problems);
         Self { counters, blocks, has_blocks: AtomicBool::new(false), tenants, clock }
     }
@@ -77,7 +79,9 @@ impl MemoryStore {
         let now = self.clock.now();
         let time = |charge: &Charge| if follows_wall_clock(charge.quota()) { now.wall } else { now.steady };
         let mut fits = |charge: &Charge| {
-            let (bounds, cost, now) = (&charge.limit.bounds(), charge.cost, time(charge));
+            let bounds = &charge.limit.bounds();
+            let cost = charge.cost;
+            let now = time(charge);
             let fits = |counter: &Counter| {
                 counter.fits(now, bounds, cost)
                     && (charge.tenant.is_none()
@@ -90,7 +94,8 @@ impl MemoryStore {
         };
         let admitted = operation == Operation::Charge && charges.clone().all(&mut fits);
         let apply = |charge: &Charge| {
-            let (shard, now) = (locked.shard(charge), time(charge));
+            let shard = locked.shard(charge);
+            let now = time(charge);
             if charge.tenant.is_none() {
                 return self.apply(shard, operation, Some(admitted), charge, now).1;
             }
@@ -127,7 +132,9 @@ impl MemoryStore {
         charge: &Charge,
         now: u64,
     ) -> (bool, Reading) {
-        let (id, bounds, cost) = (charge.counter, &charge.limit.bounds(), charge.cost);
+        let id = charge.counter;
+        let bounds = &charge.limit.bounds();
+        let cost = charge.cost;
         let quota = bounds.quota;
         if operation == Operation::Reset {
             // Requests in flight still hold their slots, and would later free those of others.
@@ -251,7 +258,8 @@ impl Tenants {
         pool: Reading,
         now: u64,
     ) -> Reading {
-        let (quota, mut holding) = (&charge.quota(), self.holding(charge));
+        let quota = &charge.quota();
+        let mut holding = self.holding(charge);
         let takes = is_admitted || operation == Operation::Force;
         match operation {
             _ if takes && charge.cost > 0 => holding.add(now, quota, charge.cost as f64),
@@ -259,7 +267,8 @@ impl Tenants {
             Operation::Reset if !quota.is_concurrent() => holding = Holding::default(),
             _ => {}
         }
-        let (id, idle_from) = (charge.asker(), holding.idle_from(quota));
+        let id = charge.asker();
+        let idle_from = holding.idle_from(quota);
         match idle_from {
             0 => self.0.lock(id).remove(id),
             _ => self.0.lock(id).put(id, StoredTenant { holding, idle_from }),
@@ -286,7 +295,8 @@ mod tests {
     #[test]
     fn a_step_of_the_system_clock_neither_refills_nor_freezes_logs_and_buckets() {
         for algorithm in [Algorithm::SlidingWindow, Algorithm::SlidingLog, Algorithm::TokenBucket] {
-            let (wall, steady) = (ManualClock::new(DAY), ManualClock::new(DAY));
+            let wall = ManualClock::new(DAY);
+            let steady = ManualClock::new(DAY);
             let store = MemoryStore::new(8 << 20, Clock::apart(&wall, &steady), &Arc::new(Problems::new()));
             let limit = Limit::new("api", Quota::per_minute(1).with_algorithm(algorithm).unwrap());
             let admits =
@@ -302,7 +312,8 @@ mod tests {
 
     #[test]
     fn a_fixed_window_keeps_to_the_wall_clock() {
-        let (wall, steady) = (ManualClock::new(DAY), ManualClock::new(DAY));
+        let wall = ManualClock::new(DAY);
+        let steady = ManualClock::new(DAY);
         let store = MemoryStore::new(8 << 20, Clock::apart(&wall, &steady), &Arc::new(Problems::new()));
         let limit = Limit::new("api", Quota::per_day(1).with_algorithm(Algorithm::FixedWindow).unwrap());
         let admits = || store.run(Operation::Charge, [Charge::new(&limit, &Key::global())].iter()).admitted;

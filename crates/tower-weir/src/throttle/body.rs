@@ -42,7 +42,9 @@ impl Call {
     ) -> Option<impl Future<Output = ()> + use<>> {
         let time =
             pause(status, headers).map(|time| time.min(self.longest_block)).filter(|time| !time.is_zero())?;
-        let (limiter, limit, key) = (self.limiter.clone(), self.limit.clone(), self.key.clone());
+        let limiter = self.limiter.clone();
+        let limit = self.limit.clone();
+        let key = self.key.clone();
         tracing::debug!(limit = limit.name(), %key, ?time, "pausing, as the other side asks");
         // The limiter reports a store that fails, and the caller still needs its response.
         Some(async move { _ = limiter.block(&limit, &key, time).await })

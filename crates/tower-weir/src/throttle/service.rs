@@ -74,7 +74,8 @@ impl<S: Clone, C, T> Throttle<S, C, T> {
         S: Service<R, Error: Into<BoxError>>,
         T: Tenants<R>,
     {
-        let (mut inner, limiter) = (self.inner.clone(), self.limiter.clone());
+        let mut inner = self.inner.clone();
+        let limiter = self.limiter.clone();
         let charge = self.tenants.apply(Charge::new(&self.limit, &key), &request);
         async move {
             let slots = limiter.until_all_ready([charge]).await?;
@@ -123,8 +124,9 @@ where
 
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
         let key = self.calls.key.clone().unwrap_or_else(|| host_key(&request));
-        let (limiter, limit, longest_block) =
-            (self.limiter.clone(), self.limit.clone(), self.calls.longest_block);
+        let limiter = self.limiter.clone();
+        let limit = self.limit.clone();
+        let longest_block = self.calls.longest_block;
         let is_head = request.method() == Method::HEAD;
         let response = self.send(key.clone(), request);
         ThrottleFuture(Box::pin(async move {

@@ -139,7 +139,9 @@ impl Trial<'_> {
     ) {
         let clock = if uses_system_clock { "this machine's" } else { "Redis's TIME" };
         for primary in self.store.primaries() {
-            let (server, facts, read_at) = (primary.name(), primary.facts().await, SystemTime::now());
+            let server = primary.name();
+            let facts = primary.facts().await;
+            let read_at = SystemTime::now();
             let Ok(Some(facts)) = facts else {
                 report.lines.push(format!(
                     "{server}: does not answer INFO, so its version and eviction policy are unknown"
@@ -186,7 +188,8 @@ impl Trial<'_> {
     async fn try_algorithm(&self, algorithm: Algorithm) -> Result<(), String> {
         let burst = algorithm.is_bucket().then_some(3);
         let quota = Quota::per_hour(3).shaped(algorithm, burst).map_err(|error| error.to_string())?;
-        let (limit, key) = (probe_limit(0, quota), self.key(0));
+        let limit = probe_limit(0, quota);
+        let key = self.key(0);
         let reservation = self.limiter.reserve(&limit, &key, 2).await.map_err(|denied| refusal(&denied))?;
         let is_enforced =
             self.limiter.reserve(&limit, &key, 2).await.is_err_and(|denied| denied.store_error().is_none());
@@ -223,14 +226,16 @@ impl Trial<'_> {
     }
 
     async fn time_round_trips(&self, report: &mut StoreReport) -> Result<(), String> {
-        let (limit, mut times) = (probe_limit(0, Quota::per_minute(1)), Vec::new());
+        let limit = probe_limit(0, Quota::per_minute(1));
+        let mut times = Vec::new();
         for n in 0..9 {
             let start = Instant::now();
             self.limiter.peek(&limit, &self.key(n)).await.map_err(|error| with_fix(&error))?;
             times.push(start.elapsed());
         }
         times.sort();
-        let (median, deadline) = (times[times.len() / 2], self.store.timeout());
+        let median = times[times.len() / 2];
+        let deadline = self.store.timeout();
         report.lines.push(format!(
             "round trip: {:.2} ms, with a deadline of {deadline:?}",
             median.as_secs_f64() * 1e3

@@ -102,11 +102,13 @@ impl Limiter {
                 .for_each(|usage| tops[place].add(usage));
             blocked.insert((place, key));
         }
-        let (mut scan, mut read) = (Scan::start(store).await?, 0);
+        let mut scan = Scan::start(store).await?;
+        let mut read = 0;
         while let Some(page) = scan.next_page().await? {
             let counter = |stored: &Stored| {
                 let place = *places.get(stored.limit())?;
-                let (limit, pool) = (&tops[place].limit, charge_of(&tops[place].limit, stored.key.clone()));
+                let limit = &tops[place].limit;
+                let pool = charge_of(&tops[place].limit, stored.key.clone());
                 let charge = match &stored.tenant {
                     Some(tenant) => pool.fair_to(tenant, limit.fixed_weight(tenant).unwrap_or(1)),
                     None if blocked.contains(&(place, stored.key.clone())) => return None,

@@ -9,7 +9,8 @@ use super::{
 use crate::cli::Counter;
 
 pub(crate) async fn run(counter: &Counter, time: Duration) -> Result<String, BoxError> {
-    let (target, mut report) = (Target::find(counter).await?, String::new());
+    let target = Target::find(counter).await?;
+    let mut report = String::new();
     target.check_is_seen(counter)?;
     for (limit, key) in &target.counters {
         if target.catalog.is_in_shadow(limit, key) {

@@ -10,7 +10,8 @@ pub(crate) fn run(
     headers: &[String],
     ip: Option<IpAddr>,
 ) -> Result<String, BoxError> {
-    let (rules, (mut request, ())) = (Config::load(file)?.rules(), Request::new(()).into_parts());
+    let rules = Config::load(file)?.rules();
+    let (mut request, ()) = Request::new(()).into_parts();
     request.method = method
         .to_ascii_uppercase()
         .parse()

@@ -6,7 +6,8 @@ use super::target::{Target, heading, in_words, is_idle, out_of_reach};
 use crate::cli::Counter;
 
 pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
-    let (target, mut report) = (Target::find(counter).await?, String::new());
+    let target = Target::find(counter).await?;
+    let mut report = String::new();
     for (limit, key) in &target.counters {
         let usage = target.limiter.peek(limit, key).await?;
         if internal::is_per_instance(limit) && usage.blocked_for().is_none() {
@@ -42,7 +43,8 @@ pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
 
 /// The lines that only a billing period has.
 async fn bill(limiter: &Limiter, usage: &Usage) -> Result<String, BoxError> {
-    let (quota, mut lines) = (usage.limit().quota(), format!("  used: {}\n", usage.used()));
+    let quota = usage.limit().quota();
+    let mut lines = format!("  used: {}\n", usage.used());
     let current = quota.window_at(SystemTime::now());
     if let Some(current) = current.clone() {
         // It is more than what is used after a reset.

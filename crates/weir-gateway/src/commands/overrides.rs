@@ -20,7 +20,8 @@ pub(crate) async fn change(
 ) -> Result<String, BoxError> {
     // An override can outlive its limit, whose name the file then no longer knows.
     if let (None, true, [stored]) = (rate, counter.stored, &counter.key[..]) {
-        let (limit, key) = (Limit::new(&counter.limit, Quota::unlimited()), Key::from_stored(stored.trim())?);
+        let limit = Limit::new(&counter.limit, Quota::unlimited());
+        let key = Key::from_stored(stored.trim())?;
         let limiter = Catalog::load(&counter.file)?.limiter()?;
         if limiter.clear_override(&limit, &key).await? {
             sleep(OVERRIDES_ARRIVE).await;
@@ -40,7 +41,8 @@ pub(crate) async fn change(
             if had_one { "override cleared" } else { "there is no live override" }
         ));
     };
-    let (usual, quota) = (limit.quota(), limit.quota().with_rate(rate)?);
+    let usual = limit.quota();
+    let quota = limit.quota().with_rate(rate)?;
     target.check_is_seen(counter)?;
     if quota.algorithm() == Algorithm::Concurrent && target.catalog.cannot_hold_slots(limit) {
         return Err("`forward_auth` and [envoy] never see a request end, so they cannot count those in flight; give a rate".into());

@@ -4,7 +4,8 @@ use super::target::{DENIALS_END, OVERRIDES_ARRIVE, Target, is_idle, out_of_reach
 use crate::cli::Counter;
 
 pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
-    let (target, mut report) = (Target::find(counter).await?, String::new());
+    let target = Target::find(counter).await?;
+    let mut report = String::new();
     let was_blocked = target.counters.iter().any(|(limit, key)| target.named_block(limit, key).is_some());
     for (limit, key) in &target.counters {
         // A key that cannot be read is still reset, as that is the way to clear one.

@@ -24,7 +24,8 @@ pub(super) struct Target {
 impl Target {
     pub(super) async fn find(counter: &Counter) -> Result<Self, BoxError> {
         let catalog = Catalog::load(&counter.file)?;
-        let (limit, values) = (catalog.limit(&counter.limit)?, counter.values());
+        let limit = catalog.limit(&counter.limit)?;
+        let values = counter.values();
         let counters = match values[..] {
             [stored] if counter.stored => {
                 let key = Key::from_stored(stored.trim())?;

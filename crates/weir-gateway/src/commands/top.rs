@@ -13,7 +13,9 @@ pub(crate) async fn run(file: &Path, name: Option<&str>, as_json: bool) -> Resul
     let catalog = Catalog::load(file)?;
     let limits =
         name.map_or_else(|| Ok(catalog.limits()), |name| catalog.limit(name).map(|limit| vec![limit]))?;
-    let (limiter, is_terminal, mut next_line) = (catalog.limiter()?, stderr().is_terminal(), Instant::now());
+    let limiter = catalog.limiter()?;
+    let is_terminal = stderr().is_terminal();
+    let mut next_line = Instant::now();
     let progress = |read: u64| {
         if is_terminal && Instant::now() >= next_line {
             next_line = Instant::now() + Duration::from_millis(200);

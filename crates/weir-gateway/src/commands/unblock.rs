@@ -4,7 +4,8 @@ use super::target::{DENIALS_END, OVERRIDES_ARRIVE, Target, heading, out_of_reach
 use crate::cli::Counter;
 
 pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
-    let (target, mut report) = (Target::find(counter).await?, String::new());
+    let target = Target::find(counter).await?;
+    let mut report = String::new();
     let was_by_name = target.counters.iter().any(|(limit, key)| target.named_block(limit, key).is_some());
     for (limit, key) in &target.counters {
         if internal::is_per_instance(limit) && !was_by_name {

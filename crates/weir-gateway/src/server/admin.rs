@@ -38,7 +38,8 @@ pub(crate) fn start(address: SocketAddr, is_ready: Arc<AtomicBool>) -> Result<So
     tracing::info!(%address, "serving /metrics and /healthz");
     // It has a lifetime of its own, so that it still answers while the proxy drains.
     listener.serve(&Lifetime::default(), move |_| {
-        let (metrics, is_ready) = (metrics.clone(), is_ready.clone());
+        let metrics = metrics.clone();
+        let is_ready = is_ready.clone();
         service_fn(move |request| {
             ready(Ok::<_, Infallible>(answer(&request, &metrics, is_ready.load(Relaxed))))
         })

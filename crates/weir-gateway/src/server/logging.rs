@@ -50,7 +50,8 @@ impl<S: Subscriber> Layer<S> for Cap {
         if *event.metadata().level() > Level::INFO {
             return true;
         }
-        let (now, mut counts) = (self.start.elapsed().as_secs(), self.counts.lock());
+        let now = self.start.elapsed().as_secs();
+        let mut counts = self.counts.lock();
         let (second, lines) = counts.entry(event.metadata().callsite()).or_default();
         (*second, *lines) = (now, if *second == now { lines.saturating_add(1) } else { 1 });
         let is_under = *lines <= LINES_A_SECOND;

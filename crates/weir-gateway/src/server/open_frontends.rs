@@ -70,8 +70,8 @@ impl Frontends {
         };
 
         log_warnings(settings);
-        let (store, mut listeners) =
-            (if internal::uses_redis(&settings.config) { "redis" } else { "memory" }, listeners.into_iter());
+        let store = if internal::uses_redis(&settings.config) { "redis" } else { "memory" };
+        let mut listeners = listeners.into_iter();
         let mut next = |frontend: &str| {
             listeners
                 .next()

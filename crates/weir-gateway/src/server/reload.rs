@@ -36,13 +36,15 @@ pub(crate) struct Reloader {
 impl Reloader {
     /// Call it before the settings are loaded, so that a change or a SIGHUP during start-up is not missed.
     pub(crate) fn new(path: PathBuf) -> io::Result<Self> {
-        let (hangup, applied) = (signal(SignalKind::hangup())?, version(&path));
+        let hangup = signal(SignalKind::hangup())?;
+        let applied = version(&path);
         let others = Config::load(&path).map(|config| others(&config, &path)).unwrap_or_default();
         Ok(Self { applied, others, path, hangup })
     }
 
     pub(crate) async fn run(mut self, running: Settings, frontends: Arc<Frontends>) {
-        let (mut latest, mut last_error) = (running.clone(), None);
+        let mut latest = running.clone();
+        let mut last_error = None;
         loop {
             let is_retry = !self.changed(&latest, last_error.is_some()).await;
             (self.applied, self.others) = (version(&self.path), others(&latest.config, &self.path));
@@ -75,7 +77,8 @@ impl Reloader {
     /// otherwise load, with half of its limits. If it `has_failed`, it also ends after a while, and then gives `false`.
     async fn changed(&mut self, latest: &Settings, has_failed: bool) -> bool {
         let applied = (self.applied, self.others.clone());
-        let (mut seen, mut polls) = (applied.clone(), 0);
+        let mut seen = applied.clone();
+        let mut polls = 0;
         while timeout(POLL_INTERVAL, self.hangup.recv()).await.is_err() {
             let before =
                 std::mem::replace(&mut seen, (version(&self.path), others(&latest.config, &self.path)));

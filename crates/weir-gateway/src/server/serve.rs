@@ -46,8 +46,9 @@ impl Gateway {
             return Err("`upstream` is missing; add upstream = \"http://127.0.0.1:3000\", or another frontend: `forward_auth` or [envoy]".into());
         }
         let stop_signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
-        let (lifetime, workers, is_ready) =
-            (Lifetime::default(), Workers::start()?, Arc::new(AtomicBool::new(false)));
+        let lifetime = Lifetime::default();
+        let workers = Workers::start()?;
+        let is_ready = Arc::new(AtomicBool::new(false));
         let admin = settings.admin.map(|address| admin::start(address, is_ready.clone())).transpose()?;
         let limiter = settings.config.limiter()?;
         // The first requests should already have any live overrides. The limiter itself reports a Redis that is

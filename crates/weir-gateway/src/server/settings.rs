@@ -58,8 +58,9 @@ impl Settings {
                 Ok(address)
             })
         };
-        let (admin, forward_auth, envoy_listen) =
-            (listener("admin")?, listener("forward_auth")?, listener("envoy.listen")?);
+        let admin = listener("admin")?;
+        let forward_auth = listener("forward_auth")?;
+        let envoy_listen = listener("envoy.listen")?;
         let upstream = internal::setting(&config, "upstream", |text| upstream(text, &own))?;
         let upstream_timeout = internal::setting(&config, "upstream_timeout", parse_duration)?
             .unwrap_or(Duration::from_secs(60));

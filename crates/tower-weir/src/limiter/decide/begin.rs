@@ -84,7 +84,8 @@ fn begin_plain(engine: &Arc<Engine>, charge: Charge, related: Related) -> Begun 
     }
 
     let outbox = charge.quota().is_billing_period().then(|| engine.outbox.clone());
-    let (engine, remote) = (engine.clone(), remote.clone());
+    let engine = engine.clone();
+    let remote = remote.clone();
     let decided = async move {
         match remote.charge(once(&charge), remote.store.deadline(), Caller::Request).await {
             Ok(answer) if answer.admitted => {

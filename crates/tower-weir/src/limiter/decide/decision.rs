@@ -228,9 +228,12 @@ impl Purpose {
 }
 
 pub(crate) fn report(charge: &Charge, reading: &Reading, outcome: Outcome, purpose: Purpose) {
-    let (is_shadow, denies) = (purpose == Purpose::Shadow, outcome.denies());
+    let is_shadow = purpose == Purpose::Shadow;
+    let denies = outcome.denies();
     metrics::decision(&charge.limit, is_shadow, outcome);
-    let (limit, key, outcome) = (&charge.limit, &charge.key, outcome.label());
+    let limit = &charge.limit;
+    let key = &charge.key;
+    let outcome = outcome.label();
     let tenant = || charge.tenant.as_ref().map(|tenant| tracing::field::display(&tenant.key));
     if !denies {
         tracing::trace!(limit = limit.name(), %key, tenant = tenant(), outcome, remaining = reading.remaining, "limit checked");

@@ -20,7 +20,8 @@ use crate::{
 };
 
 pub(super) fn apply(engine: &Engine, pending: &mut Pending, error: StoreError, purpose: Purpose) {
-    let (quota, cost) = (pending.charge.quota(), pending.charge.cost);
+    let quota = pending.charge.quota();
+    let cost = pending.charge.cost;
     pending.state = match engine.policy_of(&pending.charge.limit) {
         FailurePolicy::Closed => State::FailedClosed,
         _ if quota.is_unlimited() => State::FailedOpen,
@@ -42,7 +43,9 @@ fn locally(
     Pending { charge, is_in_doubt, slot, .. }: &mut Pending,
     purpose: Purpose,
 ) -> State {
-    let (quota, cost, remote) = (charge.quota(), charge.cost, engine.remote_for(charge));
+    let quota = charge.quota();
+    let cost = charge.cost;
+    let remote = engine.remote_for(charge);
     let is_outbound = purpose == Purpose::TryOutgoing;
     let callers = remote.filter(|_| is_outbound).map_or(1, |remote| remote.recovery.callers(&charge.limit));
     let instances = engine.instances.max(callers);
@@ -101,14 +104,15 @@ fn slots_locally(
     charge: &Charge,
     slot: &mut Option<Box<Slot>>,
 ) -> State {
-    let (bounds, mut counter) = (&charge.limit.bounds(), Counter::new(&charge.quota()));
+    let bounds = &charge.limit.bounds();
+    let mut counter = Counter::new(&charge.quota());
     let held_for = |holdings: &Arc<Holdings>| Portion {
         used: holdings.held_for(charge) as f64,
         fades_in: 0.0,
         weight: charge.weight(),
     };
-    let (portion, mut is_short) =
-        (charge.tenant.as_ref().and(engine.slots.holdings.as_ref()).map(held_for), false);
+    let portion = charge.tenant.as_ref().and(engine.slots.holdings.as_ref()).map(held_for);
+    let mut is_short = false;
     *slot = Slot::give(&engine.slots, charge, |held| {
         let free = counter.admit(0, bounds, held).remaining;
         is_short = portion.is_some_and(|portion| !portion.allows(&bounds.quota, free, charge.cost));

@@ -73,7 +73,8 @@ impl Decision {
 
     async fn finish_steps(mut self, deadline: Option<Instant>) -> Result<Receipt, Denied> {
         let Some(remote) = self.engine.remote.clone() else { return self.conclude() };
-        let (mut deadline, mut slot_retry) = (deadline.unwrap_or_else(|| remote.store.deadline()), None);
+        let mut deadline = deadline.unwrap_or_else(|| remote.store.deadline());
+        let mut slot_retry = None;
         while self.needs_redis() {
             if self.take_redis_step(&remote, deadline, &mut slot_retry).await
                 && let Some(slot_retry) = &slot_retry
@@ -112,7 +113,8 @@ impl Decision {
     }
 
     fn ask_for_slots(&mut self, groups: &Groups, slot_retry: &mut Option<SlotRetry>) -> Retryable {
-        let (mut retryable, slots) = (Retryable::new(), &self.engine.slots);
+        let mut retryable = Retryable::new();
+        let slots = &self.engine.slots;
         for &index in groups.iter().flatten() {
             let pending = &mut self.pending[index];
             if !pending.takes_slots() {
@@ -216,7 +218,8 @@ impl SlotRetry {
 
     /// Plans another try, as the latest has been refused `now`.
     pub(super) fn plan(&mut self, now: Instant) {
-        let (elapsed, round_trip) = (now - self.start, now.saturating_duration_since(self.try_at));
+        let elapsed = now - self.start;
+        let round_trip = now.saturating_duration_since(self.try_at);
         let spare = BUDGET.saturating_sub(elapsed + round_trip);
         let pause = (2 * elapsed).max(MIN_PAUSE).min(spare);
         (self.try_at, self.is_last) = (now + pause, pause + round_trip >= spare);
@@ -231,7 +234,8 @@ mod tests {
     fn the_last_try_comes_after_a_distant_release_and_is_answered_within_100_ms() {
         for round_trip in (0..=45).map(Duration::from_millis) {
             let start = Instant::now();
-            let (mut slot_retry, mut tries) = (SlotRetry::new(start), 1);
+            let mut slot_retry = SlotRetry::new(start);
+            let mut tries = 1;
             while !slot_retry.is_last {
                 slot_retry.plan(slot_retry.try_at + round_trip);
                 tries += 1;

@@ -174,7 +174,8 @@ pub(super) fn next_step(pending: &[Pending], sharded: bool) -> Option<Step> {
 
 /// The charges that wait for Redis, in as few scripts as it allows.
 pub(super) fn redis_groups(pending: &[Pending], sharded: bool) -> Groups {
-    let (mut groups, mut open_groups) = (Groups::new(), HashMap::new());
+    let mut groups = Groups::new();
+    let mut open_groups = HashMap::new();
     for (index, one) in pending.iter().enumerate() {
         match one.turn() {
             Some(Turn::RedisAlone) => groups.push(smallvec![index]),

@@ -134,7 +134,8 @@ impl Backlog {
     /// A counter's pending adjustments in order, each with its quota, its units and its times.
     pub(super) fn adjustments(&self, counter: CounterId) -> impl Iterator<Item = (Quota, i64, Made)> {
         self.entries.range(entries_of(counter)).filter(|(_, entry)| !entry.is_reset).flat_map(|(_, entry)| {
-            let (quota, plain) = (entry.limit.quota(), Made { credits: 0, ..entry.made });
+            let quota = entry.limit.quota();
+            let plain = Made { credits: 0, ..entry.made };
             [(quota, entry.sending, plain), (quota, entry.first, plain), (quota, entry.waiting, entry.made)]
         })
     }

@@ -166,7 +166,8 @@ impl Blocks {
         if self.is_empty() || is_pending && !self.may_have_pending.swap(false, Relaxed) {
             return Vec::new();
         }
-        let (now, mut found) = (self.clock.steady_ms(), Vec::new());
+        let now = self.clock.steady_ms();
+        let mut found = Vec::new();
         for index in 0..SHARDS {
             let shard = self.table.lock_shard(index);
             let wanted = shard

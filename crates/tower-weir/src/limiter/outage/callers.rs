@@ -47,7 +47,8 @@ impl Callers {
 
     /// Notes a call. Returns true if the other instances do not know yet that this one makes such calls.
     pub(super) fn note_call(&self, limit: &Limit) -> bool {
-        let (now, mut by_limit) = (Instant::now(), self.by_limit.lock());
+        let now = Instant::now();
+        let mut by_limit = self.by_limit.lock();
         if let Some(count) = by_limit.get_mut(limit.name()) {
             return now - std::mem::replace(&mut count.last_call, now) >= ACTIVE_FOR;
         }

@@ -33,8 +33,8 @@ pub(super) fn send(
     adjustment: Adjustment,
     deadline: Instant,
 ) -> impl Future<Output = bool> + Send + use<> {
-    let (store, mut sending) =
-        (store.clone(), Sending { local_state: local_state.clone(), adjustment, end: End::NotRun });
+    let store = store.clone();
+    let mut sending = Sending { local_state: local_state.clone(), adjustment, end: End::NotRun };
     async move {
         let Sending { local_state, adjustment, end } = &mut sending;
         let quota = adjustment.charge.quota();

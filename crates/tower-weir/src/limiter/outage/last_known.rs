@@ -59,7 +59,8 @@ impl LastKnown {
         if in_redis == Balance::default() {
             return self.forget(charge);
         }
-        let (quota, now) = (charge.quota(), self.clock.wall_ms());
+        let quota = charge.quota();
+        let now = self.clock.wall_ms();
         // Near a boundary, Redis's clock and ours can be in different windows, and the count is of Redis's.
         let time_in_window = if quota.is_billing_period() {
             reading.mark
@@ -83,7 +84,8 @@ impl LastKnown {
     }
 
     pub(super) fn add_unsent(&self, charge: &Charge, units: i64) {
-        let (now, mut shard) = (self.clock.wall_ms(), self.table.lock(charge.counter));
+        let now = self.clock.wall_ms();
+        let mut shard = self.table.lock(charge.counter);
         let mut usage = shard.peek(charge.counter).map(|entry| entry.usage(charge, now)).unwrap_or_default();
         let window = charge.quota().window(now);
         if usage.since < window.start {
@@ -95,7 +97,8 @@ impl LastKnown {
 
     /// Gives when the denial ends.
     pub(super) fn set_denial(&self, charge: &Charge, reading: &Reading) -> u64 {
-        let (quota, until) = (charge.quota(), self.clock.steady_ms() + reading.retry);
+        let quota = charge.quota();
+        let until = self.clock.steady_ms() + reading.retry;
         let entry = Entry::Denial {
             cost: charge.cost,
             remaining: reading.remaining,
@@ -110,7 +113,8 @@ impl LastKnown {
 
     /// The denial that Redis would still give. A smaller cost or a larger quota may well fit, so those get none.
     pub(super) fn denial(&self, charge: &Charge) -> Option<Reading> {
-        let (now, quota) = (self.clock.steady_ms(), charge.quota());
+        let now = self.clock.steady_ms();
+        let quota = charge.quota();
         self.table.lock(charge.asker()).update(charge.asker(), |entry| match *entry {
             Entry::Denial { cost, remaining, until, limit, burst, is_over_share }
                 if now < until && charge.cost >= cost && quota.limit() <= limit && quota.burst() <= burst =>

@@ -145,7 +145,8 @@ impl LocalState {
         local_part: impl Fn(u64) -> u64,
         is_in_doubt: bool,
     ) -> (Option<Account>, Reading) {
-        let (now, bounds) = (self.clock.wall_ms(), &charge.limit.bounds());
+        let now = self.clock.wall_ms();
+        let bounds = &charge.limit.bounds();
         self.with_backlog(|backlog| {
             let (mut counter, left) = self.long_counter(backlog, charge, now);
             // What is left to the other instances is out of reach here.
@@ -156,7 +157,8 @@ impl LocalState {
             };
             if !counter.fits(now, bounds, charge.cost + withheld) {
                 let retry = counter.peek(now, bounds, charge.cost).retry;
-                let (window_left, blocked) = (bounds.quota.window(now).end - now, self.blocked_for(charge));
+                let window_left = bounds.quota.window(now).end - now;
+                let blocked = self.blocked_for(charge);
                 if bounds.block_ms > 0 && blocked == 0 && retry != Reading::NEVER {
                     counter.block(now, bounds, bounds.block_ms);
                     self.start_block(charge, bounds.block_ms);
@@ -187,8 +189,10 @@ impl LocalState {
     /// Returns the counter as it will be once Redis has this instance's pending usage, and the units that Redis last
     /// had available.
     fn long_counter(&self, backlog: &Backlog, charge: &Charge, now: u64) -> (Counter, u64) {
-        let (bounds, last_known) = (&charge.limit.bounds(), self.last_known.usage(charge, now));
-        let (quota, since) = (&bounds.quota, last_known.since.min(now));
+        let bounds = &charge.limit.bounds();
+        let last_known = self.last_known.usage(charge, now);
+        let quota = &bounds.quota;
+        let since = last_known.since.min(now);
         let mut history = History::with(last_known.in_redis, since);
         let left = history.balance(now, quota).available(quota);
         history.record(now, quota, last_known.unsent, Some(Made::at(since)));
@@ -207,7 +211,8 @@ impl LocalState {
     /// Adds a forced charge or a refund of a long window to the backlog. It is dated at `time`, unless the charge has
     /// its own time.
     pub(crate) fn add_pending(&self, operation: Operation, charge: &Charge, time: u64) {
-        let (made, units) = (operation.made(charge).unwrap_or(Made::at(time)), charge.cost as i64);
+        let made = operation.made(charge).unwrap_or(Made::at(time));
+        let units = charge.cost as i64;
         let change = match operation {
             Operation::Refund { mark: Reading::LATEST } => Change::DownToZero(units),
             Operation::Refund { .. } => Change::Units(-units),
@@ -302,7 +307,8 @@ impl LocalState {
 
     pub(super) fn with_backlog<T>(&self, change: impl FnOnce(&mut Backlog) -> T) -> T {
         let mut backlog = self.backlog.lock();
-        let (before, result) = (backlog.len(), change(&mut backlog));
+        let before = backlog.len();
+        let result = change(&mut backlog);
         if backlog.len() != before {
             self.backlog_len.store(backlog.len(), Relaxed);
             metrics::backlog(backlog.len() as f64 - before as f64);

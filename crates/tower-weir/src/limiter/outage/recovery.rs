@@ -199,7 +199,8 @@ impl Recovery {
     /// Makes Redis and this instance agree on a block. One that Redis no longer has was lifted, unless Redis has lost data.
     /// Returns whether the key is still blocked.
     async fn check_block(&self, block: &Block, deadline: Instant) -> Result<bool, StoreError> {
-        let (charge, local_state) = (block.charge(), &self.local_state);
+        let charge = block.charge();
+        let local_state = &self.local_state;
         if let Source::Redis { losses } = block.source {
             let in_redis = self.ask(Operation::Peek, charge.clone(), deadline).await?.first().blocked;
             // A much shorter block is another one, so ours has gone all the same.
@@ -257,8 +258,8 @@ impl Recovery {
         let primaries = self.store.primaries();
         join_all(primaries.iter().map(|primary| self.loss.check(&self.store, primary, &self.local_state)))
             .await;
-        let (blocks, deadline) =
-            (self.local_state.blocks.next_to_check(false, BLOCKS_PER_WATCH), self.store.deadline());
+        let blocks = self.local_state.blocks.next_to_check(false, BLOCKS_PER_WATCH);
+        let deadline = self.store.deadline();
         join_all(blocks.iter().map(|block| self.check_block(block, deadline))).await;
     }
 }

@@ -170,8 +170,9 @@ impl Payment {
     pub(super) fn settle(&self, engine: &Engine, cost: u64) -> Settling {
         let Some(extensions) = self.extensions.lock().take() else { return Settling::Unneeded };
         let all = || std::iter::once(self).chain(&extensions);
-        let (mut paid, mut left, mut last) =
-            (all().map(|one| u128::from(one.usage.cost())).sum::<u128>(), cost, Settling::Unneeded);
+        let mut paid = all().map(|one| u128::from(one.usage.cost())).sum::<u128>();
+        let mut left = cost;
+        let mut last = Settling::Unneeded;
         for Self { usage, account, .. } in all().rev() {
             paid -= u128::from(usage.cost());
             let own = u128::from(left).saturating_sub(paid) as u64;

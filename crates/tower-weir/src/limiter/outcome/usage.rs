@@ -68,7 +68,8 @@ impl Usage {
     /// The units that count against the key. In debt or in overage they are more than the quota. What credits paid is
     /// left out. For a tenant of a pool, they are what it holds or has recently used.
     pub fn used(&self) -> u64 {
-        let (Reading { remaining, blocked, .. }, burst) = (self.reading, self.charge.quota().burst());
+        let Reading { remaining, blocked, .. } = self.reading;
+        let burst = self.charge.quota().burst();
         // The two stores count a debt alike only up to where it saturates.
         let used = self.reading.used.min(crate::model::MAX_UNITS);
         if self.charge.quota().is_billing_period() || self.charge.tenant.is_some() {
@@ -145,7 +146,8 @@ impl Usage {
 
     /// The time since the epoch at which a `wait` of this usage is over.
     pub(crate) fn time_after(&self, wait: Duration, clock: &Clock) -> Duration {
-        let (quota, by_our_clock) = (self.charge.quota(), clock.wall_ms() + wait.as_millis() as u64);
+        let quota = self.charge.quota();
+        let by_our_clock = clock.wall_ms() + wait.as_millis() as u64;
         // The wait was measured a moment ago, by Redis's clock. A fixed window's end is known exactly.
         let ends_with_window =
             quota.algorithm() == Algorithm::FixedWindow && self.reading.blocked == 0 && !wait.is_zero();

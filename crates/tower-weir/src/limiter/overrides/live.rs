@@ -78,7 +78,8 @@ impl Overrides {
     pub(crate) async fn refresh(&self) -> Result<(), StoreError> {
         let Some((remote, stored)) = &self.redis else { return Ok(()) };
         let mut stored = stored.lock().await;
-        let (known, now) = (self.snapshot.load_full(), self.clock.wall_ms());
+        let known = self.snapshot.load_full();
+        let now = self.clock.wall_ms();
         if stored.version(&remote.store).await? == known.version {
             return Ok(());
         }
@@ -115,7 +116,8 @@ impl Overrides {
     /// The same, for a caller that may be one of many. It takes its turn only if something has changed.
     pub(crate) async fn catch_up(&self) -> Result<(), StoreError> {
         let Some((remote, _)) = &self.redis else { return Ok(()) };
-        let (known, mut stored) = (self.snapshot.load().version.clone(), Stored::new(&remote.store));
+        let known = self.snapshot.load().version.clone();
+        let mut stored = Stored::new(&remote.store);
         stored.exists = known.is_some();
         if stored.version(&remote.store).await? == known { Ok(()) } else { self.refresh().await }
     }

@@ -118,7 +118,9 @@ fn encode(entry: &Entry) -> [String; 2] {
 
 fn decode(field: &str, value: &str) -> Option<Entry> {
     let (key, limit) = field.strip_prefix(BLOCK).unwrap_or(field).split_once(' ')?;
-    let (key, limit, value) = (Key::from_stored(key).ok()?, limit.to_owned(), value.parse::<Value>().ok()?);
+    let key = Key::from_stored(key).ok()?;
+    let limit = limit.to_owned();
+    let value = value.parse::<Value>().ok()?;
     let ends_ms = value.get("ends_ms")?.as_u64().map(|ms| ms.min(LATEST_MS));
     Some(if field.starts_with(BLOCK) {
         let counters = value

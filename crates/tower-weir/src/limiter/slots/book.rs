@@ -70,8 +70,10 @@ impl Book {
     /// acquire, and those that must go before it.
     pub(super) fn ask(&mut self, charge: &Charge, now: u64) -> (u64, Statement, Statements) {
         self.sequence += 1;
-        let (sequence, line) = (self.sequence, self.open_line(charge, now));
-        let (id, statement) = (line.holding.id, line.holding.statement(sequence));
+        let sequence = self.sequence;
+        let line = self.open_line(charge, now);
+        let id = line.holding.id;
+        let statement = line.holding.statement(sequence);
         line.holding.ask(charge.cost);
         (id, statement, self.state(charge.counter, now, |line| line.is_retired && line.is_pending()))
     }
@@ -96,7 +98,8 @@ impl Book {
     /// Holds the slots of `charge` without asking Redis, and gives their holding's id. They are stated when they are
     /// next due.
     pub(super) fn give(&mut self, charge: &Charge, now: u64) -> u64 {
-        let (sequence, line) = (self.sequence, self.open_line(charge, now));
+        let sequence = self.sequence;
+        let line = self.open_line(charge, now);
         line.holding.give(charge.cost);
         line.pending_since = Some(sequence);
         line.holding.id

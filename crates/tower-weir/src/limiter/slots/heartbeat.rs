@@ -72,8 +72,9 @@ impl Watch {
 
 /// Runs until the limiter is gone. A primary that hangs holds up no other.
 async fn run(watch: Weak<Watch>) {
-    let (mut ticks, mut beats, mut asked) =
-        (interval(Duration::from_millis(BEAT_MS)), FuturesUnordered::new(), Vec::<String>::new());
+    let mut ticks = interval(Duration::from_millis(BEAT_MS));
+    let mut beats = FuturesUnordered::new();
+    let mut asked = Vec::<String>::new();
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         tokio::select! {

@@ -250,7 +250,9 @@ impl Drop for Stating {
 
 /// Runs until the limiter is gone. Rounds overlap, so that a shard that hangs holds up no other's renewals.
 async fn renew(holdings: Weak<Holdings>, watch: Arc<Watch>, hurry: Arc<Notify>) {
-    let (mut rounds, mut next, mut losses) = (FuturesUnordered::new(), Instant::now(), 0);
+    let mut rounds = FuturesUnordered::new();
+    let mut next = Instant::now();
+    let mut losses = 0;
     loop {
         let is_after_gap = tokio::select! {
             biased;

@@ -40,7 +40,8 @@ impl Slot {
 
     /// Slots that are about to be asked of Redis. `charge` gets the statement that must go with it.
     pub(crate) fn ask(slots: &Arc<Slots>, charge: &mut Charge) -> Option<Box<Self>> {
-        let (holdings, mut own) = (slots.holdings.as_ref()?, charge.of_tenant());
+        let holdings = slots.holdings.as_ref()?;
+        let mut own = charge.of_tenant();
         let tenant = charge.tenant.take();
         let (id, mut statement) = holdings.ask(charge);
         if let (Some(claimant), Some(tenant)) = (&mut statement.claimant, &tenant) {

@@ -130,7 +130,8 @@ fn no_slot_is_granted_twice_or_stays_taken_whatever_becomes_of_the_calls() {
         let mut world =
             World { books, calls: Vec::new(), redis: <_>::default(), held: Vec::new(), charge, now: 0 };
         for _ in 0..200 {
-            let (book, call) = (rng.usize(..3), rng.usize(..world.calls.len().max(1)));
+            let book = rng.usize(..3);
+            let call = rng.usize(..world.calls.len().max(1));
             match rng.u8(..40) {
                 0..=7 => world.ask(book),
                 8..=12 if !world.held.is_empty() => world.release(rng.usize(..world.held.len())),
@@ -195,7 +196,8 @@ fn an_outage_or_a_step_of_the_clock_does_not_count_against_a_share() {
     const EPOCH: u64 = 1_000_000;
     for (outage, step) in [(60_000, 0), (0, 60_000), (10_000, 10_000)] {
         // The holding was renewed at 0, and is due again just as the gap begins.
-        let (mut heartbeat, back) = (Heartbeat::default(), 7750 + outage);
+        let mut heartbeat = Heartbeat::default();
+        let back = 7750 + outage;
         let is_alive =
             |heartbeat: &Heartbeat, now| heartbeat.horizon(TIMEOUT, now).unwrap() < EPOCH + TIMEOUT;
         beat(&mut heartbeat, 0..=7500, EPOCH);

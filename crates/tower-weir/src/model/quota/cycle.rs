@@ -48,7 +48,8 @@ impl Cycle {
 
 impl Edges {
     pub(crate) fn window(self, at: u64) -> Window {
-        let (at, edges) = (at as i64, self.0);
+        let at = at as i64;
+        let edges = self.0;
         let index = edges[1..3].iter().filter(|&&edge| edge <= at).count();
         let length = edges[index + 1] - edges[index];
         let start = at - (at - edges[index]).rem_euclid(length);

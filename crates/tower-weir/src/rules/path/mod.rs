@@ -73,7 +73,8 @@ impl Paths {
         if !self.shapes.insert(pattern.as_sent.clone()) {
             return Ok(());
         }
-        let (pattern, id) = (Arc::new(pattern), self.patterns.len());
+        let pattern = Arc::new(pattern);
+        let id = self.patterns.len();
         self.as_sent.insert(&pattern.as_sent, id)?;
         self.normal.insert(&pattern.normal, id)?;
         self.patterns.push(Owned { owner, pattern: pattern.clone(), is_stem: false });

@@ -18,7 +18,8 @@ pub(super) fn as_sent(path: &str) -> Cow<'_, str> {
     if !path.contains('%') {
         return path.into();
     }
-    let (mut bytes, mut rest) = (Vec::new(), path.as_bytes());
+    let mut bytes = Vec::new();
+    let mut rest = path.as_bytes();
     while let Some(&first) = rest.first() {
         let escaped = rest.get(..3).and_then(|escape| percent_decode(escape).next());
         let (byte, length) = match escaped {

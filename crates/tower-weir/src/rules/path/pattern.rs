@@ -33,7 +33,8 @@ impl Pattern {
     pub(crate) fn parse(text: &str) -> Result<Self, ConfigError> {
         let read = || {
             let (marked, names) = mark(text)?;
-            let (as_sent, normal) = (segments(&normal::as_sent(&marked))?, segments(&normal::form(&marked))?);
+            let as_sent = segments(&normal::as_sent(&marked))?;
+            let normal = segments(&normal::form(&marked))?;
             Ok(Self { text: text.to_owned(), names, as_sent, normal })
         };
         read().map_err(|problem: &str| ConfigError::invalid("path pattern", text, problem))
@@ -94,7 +95,8 @@ impl MatchedPattern for Pattern {
         // A value that only adds to the first, as `a;b` and `a/b` do to `a`, cannot escape the first one's budget.
         let is_another = |other: &String| {
             *other != first && {
-                let (other, first) = (normal::form(other) + "/", normal::form(&first) + "/");
+                let other = normal::form(other) + "/";
+                let first = normal::form(&first) + "/";
                 other != "//" && !other.starts_with(&first)
             }
         };
@@ -132,7 +134,9 @@ fn mark(text: &str) -> Result<(String, Vec<String>), &'static str> {
     {
         return Err("it must be a path alone, with no query or space; write a space as %20");
     }
-    let (mut marked, mut names, mut rest) = (String::new(), Vec::new(), text);
+    let mut marked = String::new();
+    let mut names = Vec::new();
+    let mut rest = text;
     while let Some(at) = rest.find(['{', '}']) {
         let (before, from) = rest.split_at(at);
         marked.push_str(before);

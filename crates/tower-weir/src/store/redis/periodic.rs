@@ -56,7 +56,8 @@ impl Periodic {
             return;
         }
         self.alive.fetch_add(1, Relaxed);
-        let (alive, task) = (Alive(self.alive.clone()), task());
+        let alive = Alive(self.alive.clone());
+        let task = task();
         let task = runtime.spawn(async move {
             let _alive = alive;
             task.await;

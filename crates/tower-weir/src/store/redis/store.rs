@@ -49,7 +49,8 @@ enum Topology {
 
 impl RedisStore {
     pub(crate) fn new(config: &RedisConfig, options: Options) -> Result<Self, ConfigError> {
-        let (logins, options) = (config.logins()?, Arc::new(options));
+        let logins = config.logins()?;
+        let options = Arc::new(options);
         logins.warnings.iter().for_each(Diagnostic::log);
         if config.sharded {
             options.set_sharded();
@@ -188,7 +189,8 @@ impl RedisStore {
     /// Sends a command other than the script, on a name in the Cluster slot of `key`. It must be safe to send twice.
     #[cfg_attr(not(feature = "cluster"), allow(unused_assignments, unused_variables))]
     pub(crate) async fn query<T: FromRedisValue>(&self, key: &Key, command: &Cmd) -> Result<T, StoreError> {
-        let (Primary(mut server), mut is_asking) = (self.primary_for(key).await?, false);
+        let Primary(mut server) = self.primary_for(key).await?;
+        let mut is_asking = false;
         for _ in 0..MAX_REDIRECTIONS {
             let address;
             (address, is_asking) = match server.query(command, is_asking).await {

@@ -61,7 +61,8 @@ pub struct KeyReport {
 impl Replay {
     /// Starts with every counter empty.
     pub fn new(rules: impl Into<Rules>) -> Self {
-        let (rules, clock) = (rules.into(), ManualClock::default());
+        let rules = rules.into();
+        let clock = ManualClock::default();
         if let Some(mistake) = rules.mistake() {
             tracing::error!("the rule is refused: {mistake}");
         }
@@ -106,7 +107,8 @@ impl Replay {
         };
 
         for (index, charge) in charges {
-            let (tally, period) = (&mut self.tallies[index], charge.quota().period_ms());
+            let tally = &mut self.tallies[index];
+            let period = charge.quota().period_ms();
             let (peak, requests, denials) = tally.keys.entry(whose(&charge)).or_default();
             *requests += 1;
             let is_counted =
@@ -140,8 +142,8 @@ impl Replay {
                 (Reverse((a.denied, a.peak)), a.key.as_str())
                     .cmp(&(Reverse((b.denied, b.peak)), b.key.as_str()))
             });
-            let (denied, diagnostics) =
-                (keys.iter().map(|key| key.denied).sum(), notes(&rule, &self.unseen, &self.rules));
+            let denied = keys.iter().map(|key| key.denied).sum();
+            let diagnostics = notes(&rule, &self.unseen, &self.rules);
             LimitReport { limit: rule.limit.clone(), denied, keys, diagnostics }
         };
         self.rules.outlines().zip(self.tallies).filter(|(rule, _)| !rule.is_off).map(report).collect()

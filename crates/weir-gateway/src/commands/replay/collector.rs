@@ -142,7 +142,8 @@ fn after_syslog(text: &str) -> Option<&str> {
         Some((_, rest)) => rest,
         None => text,
     };
-    let (mut rest, mut has_time) = (text, false);
+    let mut rest = text;
+    let mut has_time = false;
     for place in 0..7 {
         let word;
         (word, rest) = rest.trim_start().split_once(' ')?;

@@ -21,8 +21,8 @@ pub(super) fn read(text: &str, reader: &mut Reader) -> Result<Line, Unread> {
         reader.keep(&mut headers, "host", host.as_bytes());
         read_headers(rest.trim_start_matches(|c| c != ' '), reader, &mut headers)?;
     }
-    let (client, status) =
-        (reader.sender(sender, &mut headers)?, StatusCode::from_bytes(status.as_bytes()).ok());
+    let client = reader.sender(sender, &mut headers)?;
+    let status = StatusCode::from_bytes(status.as_bytes()).ok();
     Ok(Line { at, client, method, target, headers, status })
 }
 
@@ -92,7 +92,8 @@ fn unescape(text: &str) -> Cow<'_, [u8]> {
     if !text.contains('\\') {
         return text.as_bytes().into();
     }
-    let (mut bytes, mut rest) = (Vec::new(), text.as_bytes());
+    let mut bytes = Vec::new();
+    let mut rest = text.as_bytes();
     while let [first, after @ ..] = rest {
         let hex = || u8::from_str_radix(str::from_utf8(after.strip_prefix(b"x")?.get(..2)?).ok()?, 16).ok();
         let (byte, length) = match (first, hex(), after.first()) {

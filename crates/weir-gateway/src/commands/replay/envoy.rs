@@ -14,7 +14,8 @@ pub(super) fn read(text: &str, reader: &mut Reader) -> Result<Line, Unread> {
         let (quoted, tail) = rest.rsplit_once('"')?;
         let [_upstream, host, _id, start] = Vec::from_iter(quoted.rsplitn(4, BETWEEN)).try_into().ok()?;
         let (start, agent) = start.split_once(BETWEEN)?;
-        let (chain, status) = (start.rsplit_once('"')?.1, start.split(' ').next()?);
+        let chain = start.rsplit_once('"')?.1;
+        let status = start.split(' ').next()?;
         Some((
             reader.any_time(time)?,
             line::request_line(request.as_bytes())?,

@@ -31,7 +31,9 @@ pub(super) fn page(outcome: &Outcome) -> String {
     page += &timeline(outcome);
     for report in &outcome.limits {
         let Summary { denied_keys, peaks: [p50, p99, max] } = summary(report);
-        let (name, quota, keys) = (escape(report.limit.name()), report.limit.quota(), report.keys.len());
+        let name = escape(report.limit.name());
+        let quota = report.limit.quota();
+        let keys = report.keys.len();
         page += &format!(
             "<h2>{name}: {quota}</h2>\n<p>{} denials, for {denied_keys} of {keys} clients. ",
             report.denied
@@ -91,7 +93,8 @@ fn peaks(report: &LimitReport, max: u64) -> String {
         (0..counts.len() - 1).step_by(counts.len().div_ceil(14)).map(|power| 2_f64.powi(power as i32));
     let mut labels: String = ticks.map(|peak| label(place(peak), "middle", &peak.to_string())).collect();
     if let Some(limit) = quota.map(|quota| quota.limit()) {
-        let (x, bottom) = (LEFT + WIDTH * place(limit as f64), TOP + HEIGHT);
+        let x = LEFT + WIDTH * place(limit as f64);
+        let bottom = TOP + HEIGHT;
         labels += &format!(
             r#"<line class="limit" x1="{x:.1}" x2="{x:.1}" y1="16" y2="{bottom}"/><text x="{x:.1}" y="12" text-anchor="middle">limit: {limit}</text>"#
         );
@@ -108,8 +111,9 @@ fn peaks(report: &LimitReport, max: u64) -> String {
 }
 
 fn chart(bars: &[Bar], scale: fn(f64) -> f64, labels: &str) -> String {
-    let (most, width, bottom) =
-        (bars.iter().map(|bar| bar.all).max().unwrap_or(0).max(1), WIDTH / bars.len() as f64, TOP + HEIGHT);
+    let most = bars.iter().map(|bar| bar.all).max().unwrap_or(0).max(1);
+    let width = WIDTH / bars.len() as f64;
+    let bottom = TOP + HEIGHT;
     let mut svg = format!(
         r#"<svg viewBox="0 0 890 210" role="img"><text x="54" y="{}" text-anchor="end">{most}</text>"#,
         TOP + 4.0
@@ -123,10 +127,8 @@ fn chart(bars: &[Bar], scale: fn(f64) -> f64, labels: &str) -> String {
         for (class, count) in
             [("passed", bar.all), ("denied", bar.denied)].into_iter().filter(|(_, count)| *count > 0)
         {
-            let (x, height) = (
-                LEFT + width * (index as f64 + 0.05),
-                (HEIGHT * scale(count as f64) / scale(most as f64)).max(1.0),
-            );
+            let x = LEFT + width * (index as f64 + 0.05);
+            let height = (HEIGHT * scale(count as f64) / scale(most as f64)).max(1.0);
             svg += &format!(
                 r#"<rect class="{class}" x="{x:.1}" y="{:.1}" width="{:.1}" height="{height:.1}"/>"#,
                 bottom - height,

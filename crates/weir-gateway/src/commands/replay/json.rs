@@ -62,8 +62,8 @@ pub(super) fn read(text: &str, reader: &mut Reader) -> Result<Line, Unread> {
     let request = inner.as_ref().unwrap_or(&top);
     let at = TIME.iter().find_map(|name| reader.any_time(&top.text(&[name])?));
     let (at, (method, target)) = at.zip(request.method_and_target()).ok_or(Unread::NoRequest)?;
-    let (own_headers, mut headers) =
-        (request.object("headers").filter(|_| !reader.wanted.is_empty()), Headers::new());
+    let own_headers = request.object("headers").filter(|_| !reader.wanted.is_empty());
+    let mut headers = Headers::new();
     for name in &reader.wanted {
         let values = match name == HOST {
             true => Vec::from_iter(request.text(HOSTS)),

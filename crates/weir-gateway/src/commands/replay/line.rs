@@ -169,7 +169,8 @@ impl Reader {
 /// Reads `GET /a HTTP/1.1`.
 pub(super) fn request_line(text: &[u8]) -> Option<(Method, Uri)> {
     let mut words = text.split(|&byte| byte == b' ');
-    let (method, target) = (Method::from_bytes(words.next()?).ok()?, request_target::read(words.next()?)?);
+    let method = Method::from_bytes(words.next()?).ok()?;
+    let target = request_target::read(words.next()?)?;
     words.next().is_none_or(|version| version.starts_with(b"HTTP/")).then_some((method, target))
 }
 

@@ -58,7 +58,8 @@ impl Merge {
     }
 
     fn next_batch(&mut self) -> Result<Vec<Line>, String> {
-        let (mut lines, mut bytes) = (Vec::new(), 0);
+        let mut lines = Vec::new();
+        let mut bytes = 0;
         while bytes < BATCH_BYTES
             && let Some(line) = self.next()?
         {

@@ -35,9 +35,11 @@ pub(crate) fn run(
         return Err(format!("{} is being read; give --html a new file", html.display()).into());
     }
     let sources = paths.iter().map(|path| Source::open(path)).collect::<Result<_, _>>()?;
-    let (mut merge, mut outcome) = (Merge::new(sources, Reader::new(replay.headers())), Outcome::default());
+    let mut merge = Merge::new(sources, Reader::new(replay.headers()));
+    let mut outcome = Outcome::default();
     merge.for_each(|line| {
-        let (at, status) = (line.at, line.status);
+        let at = line.at;
+        let status = line.status;
         let is_admitted = replay.request(line.time(), &line.into_request(), status);
         outcome.count(at, is_admitted);
     })?;

@@ -48,7 +48,8 @@ impl Outcome {
                 .map(|pair| pair.iter().fold((0, 0), |sum, span| (sum.0 + span.0, sum.1 + span.1)))
                 .collect();
         }
-        let (index, denied) = ((elapsed / self.span_ms()) as usize, u64::from(!is_admitted));
+        let index = (elapsed / self.span_ms()) as usize;
+        let denied = u64::from(!is_admitted);
         self.spans.resize(index + 1, (0, 0));
         self.spans[index] = (self.spans[index].0 + 1, self.spans[index].1 + denied);
         (self.requests, self.denied) = (self.requests + 1, self.denied + denied);
@@ -82,7 +83,8 @@ impl Outcome {
         }
         let has_requests = self.requests > 0;
         for LimitReport { limit, diagnostics, .. } in limits.iter().filter(|_| has_requests) {
-            let (name, quota) = (limit.name(), limit.quota());
+            let name = limit.name();
+            let quota = limit.quota();
             self.diagnostics.extend_from_slice(diagnostics);
             let is_short = quota.period() <= Duration::from_secs(1)
                 && !quota.is_unlimited()

@@ -15,7 +15,8 @@ pub(super) fn text(outcome: &Outcome) -> String {
     let mut text =
         format!("{requests} requests{times}: {denied} would have been denied, {skipped} lines skipped\n");
     for report in &outcome.limits {
-        let (limit, Summary { denied_keys, peaks: [p50, p99, max] }) = (&report.limit, summary(report));
+        let limit = &report.limit;
+        let Summary { denied_keys, peaks: [p50, p99, max] } = summary(report);
         text += &format!(
             "\n{} ({}): {} denied, from {denied_keys} of {} keys\n",
             limit.name().escape_debug(),

@@ -57,11 +57,15 @@ impl Decider {
         };
         let counted = join_all(request.descriptors.iter().zip(&matched).map(count)).await;
 
-        let (mut response, mut passed) = (Response::default(), Vec::new());
+        let mut response = Response::default();
+        let mut passed = Vec::new();
         // For the ordinary descriptors and for those in quota mode, the wait of each that is over.
-        let (mut waits, mut quota_waits, mut quotas) = (Vec::new(), Vec::new(), 0);
+        let mut waits = Vec::new();
+        let mut quota_waits = Vec::new();
+        let mut quotas = 0;
         for (matched, counted) in matched.iter().zip(counted) {
-            let (rule, counted) = (matched.as_ref().map(|(rule, _)| &**rule), counted?);
+            let rule = matched.as_ref().map(|(rule, _)| &**rule);
+            let counted = counted?;
             let status = status(rule, &counted);
             // Room in another quota does not help a key that is blocked.
             let is_quota = (settings.is_quota || rule.is_some_and(|rule| rule.is_quota))
@@ -196,7 +200,8 @@ fn status(rule: Option<&Rule>, Counted { usage, is_over }: &Counted) -> Status {
     let Some(usage) = usage else {
         return Status { code: OK, limit_remaining: u32::MAX, ..Status::default() };
     };
-    let (quota, small) = (usage.limit().quota(), |number: u64| u32::try_from(number).unwrap_or(u32::MAX));
+    let quota = usage.limit().quota();
+    let small = |number: u64| u32::try_from(number).unwrap_or(u32::MAX);
     // A live override may have another period than the file.
     let (unit, multiplier) =
         rule.period.filter(|_| quota.period() == rule.limit.quota().period()).unwrap_or_else(|| {

@@ -17,7 +17,9 @@ impl<'a> Fields<'a> {
         let Value::Map(items) = &node.value else {
             return Err((node.line, "expected keys with values, such as `key: remote_address`".to_owned()));
         };
-        let (mut entries, mut merged, mut seen) = (Vec::new(), Vec::new(), std::collections::HashSet::new());
+        let mut entries = Vec::new();
+        let mut merged = Vec::new();
+        let mut seen = std::collections::HashSet::new();
         for [key, value] in items.as_chunks().0 {
             match (text(key)?, &value.value) {
                 ("<<", Value::List(maps)) => merged.extend(maps),

@@ -108,7 +108,8 @@ impl Reader {
         let key = fields
             .text("key")?
             .ok_or((fields.line, "the descriptor's key is missing or empty; add `key: NAME`".to_owned()))?;
-        let (value, is_shared) = (fields.text("value")?, fields.flag("share_threshold")?.unwrap_or(false));
+        let value = fields.text("value")?;
+        let is_shared = fields.flag("share_threshold")?.unwrap_or(false);
         self.path.push(key.to_owned());
         self.values += usize::from(value.is_some());
         if self.path.iter().map(String::len).sum::<usize>() > MAX_PATH_BYTES {

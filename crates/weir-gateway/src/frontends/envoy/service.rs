@@ -58,7 +58,8 @@ impl Envoy {
         if let Some(takeover) = &takeover {
             let _ = timeout(Duration::from_secs(2), takeover.sweep(&settings.domains)).await;
         }
-        let (decider, health) = (Decider { limiter, takeover }, HealthReporter::new());
+        let decider = Decider { limiter, takeover };
+        let health = HealthReporter::new();
         let (sweeper, is_stopping) = Default::default();
         let envoy = Arc::new(Self { decider, settings: settings.into(), health, sweeper, is_stopping });
         envoy.start_sweeping();

@@ -108,7 +108,10 @@ impl Takeover {
 
     /// It is a task of its own, as a request can be dropped between two of its steps.
     async fn move_counter(&self, limit: &Limit, old: &Key, new: &Key) -> Result<(), BoxError> {
-        let (limiter, limit, old, new) = (self.limiter.clone(), limit.clone(), old.clone(), new.clone());
+        let limiter = self.limiter.clone();
+        let limit = limit.clone();
+        let old = old.clone();
+        let new = new.clone();
         tokio::spawn(async move { Move { limiter, limit, old, new }.run().await }).await?
     }
 }

@@ -52,9 +52,11 @@ pub(super) struct Rule {
 impl Node {
     /// The rule of the node that the last of the `entries` reaches, and the key of its counter.
     pub(super) fn find(&self, entries: &[(&str, impl AsRef<str>)]) -> Option<(&Rule, DescriptorKey)> {
-        let (mut node, mut parts) = (self, Vec::new());
+        let mut node = self;
+        let mut parts = Vec::new();
         for (key, value) in entries {
-            let (children, value) = (node.children.get(*key)?, value.as_ref());
+            let children = node.children.get(*key)?;
+            let value = value.as_ref();
             let wildcard = || {
                 let (pattern, child) = children
                     .wildcards

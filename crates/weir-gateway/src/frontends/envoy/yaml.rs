@@ -32,7 +32,8 @@ struct Open {
 }
 
 pub(super) fn read_text(path: &Path) -> Result<String, String> {
-    let (name, mut text) = (path.display(), String::new());
+    let name = path.display();
+    let mut text = String::new();
     let read = |file: File| {
         encoding_rs_io::DecodeReaderBytesBuilder::new()
             .strip_bom(true)
@@ -90,7 +91,8 @@ impl Reader {
                 }
                 Event::Scalar(text, style, anchor, _) => {
                     // A long text counts as several values, so that aliases cannot multiply it either.
-                    let (is_plain, size) = (style == ScalarStyle::Plain, (1 + text.len() / 64, 0));
+                    let is_plain = style == ScalarStyle::Plain;
+                    let size = (1 + text.len() / 64, 0);
                     let is_null = is_plain && ["", "~", "null", "Null", "NULL"].contains(&&*text);
                     self.values += size.0;
                     (

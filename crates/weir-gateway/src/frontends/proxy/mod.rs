@@ -106,12 +106,12 @@ impl Proxy {
         Future: Send,
     > + use<> {
         let client = Arc::new(Client { proxy: self.clone(), peer: Peer::new(peer.ip()) });
-        let (proxy, limited) =
-            (self.clone(), layer.layer(tower::service_fn(move |request| client.clone().forward(request))));
+        let proxy = self.clone();
+        let limited = layer.layer(tower::service_fn(move |request| client.clone().forward(request)));
         service_fn(move |request: Request<Incoming>| {
             let (mut head, body) = request.into_parts();
-            let (upload, is_http1) =
-                (Upload::new(body, &proxy.destination.load().claims), head.version < Version::HTTP_2);
+            let upload = Upload::new(body, &proxy.destination.load().claims);
+            let is_http1 = head.version < Version::HTTP_2;
             // Reading the body would tell a client that has asked to go ahead and send it.
             let reads_ahead = !upload.is_empty() && !head.headers.contains_key(EXPECT);
             let limited = headers::check(&head).map(|()| {

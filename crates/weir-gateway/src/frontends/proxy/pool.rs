@@ -46,7 +46,8 @@ impl Pool {
 
     /// The connection that was used last, so that the others expire when the load falls.
     pub(super) fn reuse(self: &Arc<Self>) -> Option<Loan> {
-        let (mut idle, now) = (self.idle.lock(), Instant::now());
+        let mut idle = self.idle.lock();
+        let now = Instant::now();
         let (link, _) = std::iter::from_fn(|| idle.pop())
             .find(|(link, expires)| now < *expires && link.sender.is_ready())?;
         Some(Loan { link: Some(link), pool: self.clone() })

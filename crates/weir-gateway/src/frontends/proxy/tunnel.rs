@@ -20,7 +20,8 @@ pub(super) async fn run(downstream: OnUpgrade, upstream: OnUpgrade, _held: impl 
         let (downstream, upstream) = tokio::try_join!(downstream, upstream)?;
         let (from_client, to_client) = split(TokioIo::new(downstream));
         let (from_upstream, to_upstream) = split(TokioIo::new(upstream));
-        let (up, down) = (pin!(one_way(from_client, to_upstream)), pin!(one_way(from_upstream, to_client)));
+        let up = pin!(one_way(from_client, to_upstream));
+        let down = pin!(one_way(from_upstream, to_client));
         let (ended, other) = select(up, down).await.factor_first();
         ended?;
         timeout(LAST_WORDS, other).await.unwrap_or(Ok(()))?;

@@ -146,7 +146,8 @@ impl Upload {
         patience: Duration,
         response: F,
     ) -> Result<F::Output, ProxyError> {
-        let (mut response, mut since) = (pin!(response), Instant::now());
+        let mut response = pin!(response);
+        let mut since = Instant::now();
         loop {
             if let Ok(response) = timeout_at(since + patience, &mut response).await {
                 return Ok(response);

@@ -114,8 +114,8 @@ impl Upstream {
         head: Parts,
         upload: &Upload,
     ) -> Result<Response<Download>, ProxyError> {
-        let (mut request, mut reused) =
-            (Request::from_parts(head, upload.attempt().ok_or(ProxyError::Body)?), pool.reuse());
+        let mut request = Request::from_parts(head, upload.attempt().ok_or(ProxyError::Body)?);
+        let mut reused = pool.reuse();
         loop {
             let is_reused = reused.is_some();
             let mut loan = match reused.take() {
@@ -129,7 +129,8 @@ impl Upstream {
                 Ok(response) => return Ok(response.map(|body| Download::new(body, Some(loan)))),
                 Err(failure) => failure,
             };
-            let (unsent, error) = (failure.take_message().filter(|_| is_reused), failure.into_error());
+            let unsent = failure.take_message().filter(|_| is_reused);
+            let error = failure.into_error();
             let again = || {
                 Some(Request::from_parts(
                     copy.filter(|_| !error.is_user() && !error.is_parse())?,
@@ -159,7 +160,8 @@ async fn send_grpc(
         }
         (_, error) => error.is_some_and(|error| error.is_canceled() || error.is_closed()),
     };
-    let (mut body, mut attempts) = (upload.attempt().ok_or(ProxyError::Body)?, 1);
+    let mut body = upload.attempt().ok_or(ProxyError::Body)?;
+    let mut attempts = 1;
     loop {
         let error = match client.request(Request::from_parts(head.clone(), body)).await {
             Ok(response) => return Ok(response.map(|body| Download::new(body, None))),

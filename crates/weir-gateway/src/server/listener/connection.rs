@@ -59,7 +59,8 @@ pub(super) async fn serve<S, B>(
     // From here on, this worker's reactor watches the socket.
     let Ok(stream) = TcpStream::from_std(stream) else { return };
     let _ = stream.set_nodelay(true);
-    let ((stream, may_send_more), seen) = (Socket::new(stream, room), Arc::new(Seen::default()));
+    let (stream, may_send_more) = Socket::new(stream, room);
+    let seen = Arc::new(Seen::default());
 
     let noted = seen.clone();
     let service = service_fn(move |request: Request<Incoming>| {

@@ -137,7 +137,8 @@ impl AsyncRead for Socket {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let (before, result) = (buffer.filled().len(), Pin::new(&mut self.stream).poll_read(cx, buffer));
+        let before = buffer.filled().len();
+        let result = Pin::new(&mut self.stream).poll_read(cx, buffer);
         self.is_awaited = result.is_pending() || buffer.filled().len() == before;
         // These bytes may be the start of a head that is refused before its end has come.
         if !self.is_awaited {

@@ -215,7 +215,8 @@ impl RedisConfig {
             let logins = config.logins().unwrap_or_default();
             Vec::from_iter(logins.data.into_iter().chain(logins.seeds))
         };
-        let (ours, theirs) = (servers(self), servers(other));
+        let ours = servers(self);
+        let theirs = servers(other);
         ours.len() == theirs.len() && ours.iter().zip(&theirs).all(|(one, other)| one.is_same_server(other))
     }
 

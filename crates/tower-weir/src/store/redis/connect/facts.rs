@@ -45,7 +45,8 @@ pub(crate) async fn connect(
     info: &Mutex<Info>,
     options: &Options,
 ) -> Result<Connection, StoreError> {
-    let (mut connection, server) = (connector.connect().await?, connector.to_string());
+    let mut connection = connector.connect().await?;
+    let server = connector.to_string();
     if *info.lock() != Info::Unasked {
         return Ok(connection);
     }

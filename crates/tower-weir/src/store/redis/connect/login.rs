@@ -72,7 +72,8 @@ impl Login {
     #[cfg(feature = "toml")]
     pub(super) fn is_same_server(&self, other: &Self) -> bool {
         let identity = |login: &Self| {
-            let (address, settings) = (login.info.addr(), login.info.redis_settings());
+            let address = login.info.addr();
+            let settings = login.info.redis_settings();
             (std::mem::discriminant(address), address.to_string(), settings.db())
         };
         identity(self) == identity(other)

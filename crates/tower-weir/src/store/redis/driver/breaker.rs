@@ -100,7 +100,8 @@ impl Breaker {
         let Some(outage) = &mut state.outage else { return Ok(()) };
         outage.skipped += 1;
         if outage.summary.is_due() {
-            let (seconds, requests) = (outage.since.elapsed().as_secs(), outage.skipped);
+            let seconds = outage.since.elapsed().as_secs();
+            let requests = outage.skipped;
             tracing::warn!(server = %self.server, seconds, requests, error = %outage.error, "Redis is still unavailable");
         }
         Err(outage.error.clone())
@@ -149,7 +150,8 @@ impl Breaker {
             State { has_answered: true, .. } => ServerState::Up,
             _ => ServerState::Untried,
         };
-        let (name, last_error) = (self.server.clone(), known.last_error.clone());
+        let name = self.server.clone();
+        let last_error = known.last_error.clone();
         ServerHealth { name, state, last_error, last_recovery: known.last_recovery }
     }
 
@@ -160,7 +162,8 @@ impl Breaker {
             state.has_answered = true;
             state.last_recovery = Some(Instant::now());
             self.set_open(false);
-            let (seconds, requests) = (outage.since.elapsed().as_secs(), outage.skipped);
+            let seconds = outage.since.elapsed().as_secs();
+            let requests = outage.skipped;
             tracing::info!(server = %self.server, seconds, requests, "{message}");
         }
     }

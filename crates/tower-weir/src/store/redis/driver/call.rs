@@ -86,7 +86,8 @@ impl Call {
 
     /// Answers the jobs from Redis's replies, of which there is one for each command.
     pub(super) fn deliver(mut self, replies: Vec<Value>, server: &str, options: &Options) -> Delivered {
-        let (mut delivered, mut any_served) = (Delivered::default(), false);
+        let mut delivered = Delivered::default();
+        let mut any_served = false;
         let mut replies = replies.into_iter();
         for batch in &self.batches {
             if batch.sharing == Sharing::Asking {

@@ -46,7 +46,8 @@ impl Queue {
 
     /// Adds a job. Gives the driver's waker if it now has a batch to send or an earlier deadline to keep.
     pub(super) fn push(&mut self, queued: Queued, now: impl FnOnce() -> Instant) -> Option<Waker> {
-        let (had_batch, deadline) = (self.has_batch(), queued.job.deadline);
+        let had_batch = self.has_batch();
+        let deadline = queued.job.deadline;
         let index = match self.jobs.back() {
             Some(last) if last.job.deadline > deadline => {
                 self.jobs.partition_point(|other| other.job.deadline <= deadline)
@@ -113,7 +114,8 @@ impl Queue {
     }
 
     fn take_while(&mut self, most: usize, wanted: impl Fn(&Job, usize) -> bool) -> Vec<Queued> {
-        let (mut count, mut weight_taken) = (0, 0);
+        let mut count = 0;
+        let mut weight_taken = 0;
         for Queued { job, .. } in self.jobs.iter().take(most) {
             if !wanted(job, weight_taken) {
                 break;

@@ -265,7 +265,8 @@ impl<'a> Rows<'a> {
                 return Some(Err(BadKey));
             }
             // A row that admits none holds for all the requests that are left.
-            let (is_admitted, covered) = (admitted >= 1.0, answers.len());
+            let is_admitted = admitted >= 1.0;
+            let covered = answers.len();
             let (covered, rest) =
                 answers.split_at_mut_checked(if is_admitted { admitted as usize } else { covered })?;
             covered.iter_mut().for_each(|answer| answer.admitted = is_admitted);
@@ -308,14 +309,16 @@ impl Asked<'_> {
     }
 
     fn rest(self, row: [f64; 4], answers: &mut [Answer]) {
-        let ([used, reset, retry, blocked], burst) = (row.map(whole), self.bounds.quota.burst());
+        let [used, reset, retry, blocked] = row.map(whole);
+        let burst = self.bounds.quota.burst();
         let retry = if row[2] < 0.0 { Reading::NEVER } else { retry };
         let reading = Reading { reset, retry, blocked, ..Reading::default() }.with_used(used, burst);
         if self.operation != Operation::Force {
             return answers.iter_mut().for_each(|answer| answer.readings.insert(0, reading));
         }
         // Each of equal forced charges gets its own part of their sum. Their row has the usage before them as its `retry`.
-        let (mut before, count) = (retry.min(used), answers.len());
+        let mut before = retry.min(used);
+        let count = answers.len();
         for (number, answer) in (1..).zip(answers) {
             let used = if number == count { used } else { used.min(before + self.cost) };
             answer
@@ -339,10 +342,11 @@ impl Asked<'_> {
 
     /// The row has the balance before all its requests and after them, and the steps between follow from the quota.
     fn billing_period(self, row: [f64; 4], more: [f64; 3], answers: &mut [Answer]) {
-        let ([used, window_left, at, blocked], [credits_spent, had, had_spent]) =
-            (row.map(whole), more.map(whole));
-        let (last, moment, count) =
-            (Balance { used, credits_spent }, Moment { at, window_left, blocked }, answers.len());
+        let [used, window_left, at, blocked] = row.map(whole);
+        let [credits_spent, had, had_spent] = more.map(whole);
+        let last = Balance { used, credits_spent };
+        let moment = Moment { at, window_left, blocked };
+        let count = answers.len();
         let mut before = Balance { used: had, credits_spent: had_spent };
         for (number, answer) in (1..).zip(answers) {
             let takes = answer.admitted || self.operation == Operation::Force;

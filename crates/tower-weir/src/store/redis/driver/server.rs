@@ -44,7 +44,8 @@ impl Server {
 
     /// Queues the job at once, so that the future does not have to hold it.
     pub(crate) fn run(&self, job: Job) -> impl Future<Output = Result<Answer, Failure>> {
-        let (deadline, caller) = (job.deadline, job.caller);
+        let deadline = job.deadline;
+        let caller = job.caller;
         let submitted = self.driver.ensure(|| self.new_driver()).and_then(|host| {
             let (queued, reply) = Queued::new(job);
             self.shared.submit(queued, host, Instant::now).map(|()| (host, reply))

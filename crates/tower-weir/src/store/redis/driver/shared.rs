@@ -61,7 +61,8 @@ impl Shared {
     /// Wakes the driver, and gives how many turns it has taken. That rises if its runtime is running.
     pub(crate) fn poke_driver(&self) -> u64 {
         let mut queue = self.queue.lock();
-        let (driver, turns) = (queue.driver.take(), queue.turns);
+        let driver = queue.driver.take();
+        let turns = queue.turns;
         drop(queue);
         if let Some(driver) = driver {
             driver.wake();

@@ -50,7 +50,8 @@ struct Task {
 /// A new driver, which replaces any earlier one as soon as this is called.
 pub(crate) fn run(shared: Arc<Shared>, connector: Arc<Connector>) -> impl Future<Output = ()> {
     let state = State::new(shared.clone(), Instant::now());
-    let (attempts, calls) = (FuturesUnordered::new(), VecDeque::new());
+    let attempts = FuturesUnordered::new();
+    let calls = VecDeque::new();
     let task = Task {
         state,
         shared: shared.clone(),
@@ -164,7 +165,8 @@ impl Task {
         if self.connector.is_exhausted() {
             self.state.pool_is_exhausted();
         }
-        let (shared, connector) = (self.shared.clone(), self.connector.clone());
+        let shared = self.shared.clone();
+        let connector = self.connector.clone();
         self.attempts.push(Box::pin(async move {
             let mut connection = facts::connect(&connector, &shared.info, &shared.options).await?;
             if shared.breaker.is_open() {

@@ -69,7 +69,8 @@ impl Cluster {
     }
 
     pub(crate) fn owner(&self, key: &Key) -> Option<Arc<Server>> {
-        let (map, slot) = (self.map.current()?, hash_slots::slot(key));
+        let map = self.map.current()?;
+        let slot = hash_slots::slot(key);
         map.iter().find(|(shard, _)| shard.slots.contains(&slot)).map(|(_, server)| server.clone())
     }
 
@@ -128,7 +129,8 @@ impl Cluster {
     /// The node that a redirection for `key` means. The map is read again, as it may be out of date.
     pub(crate) fn follow(&self, key: &Key, address: Address) -> Option<Arc<Server>> {
         self.refresh.notify_one();
-        let (map, slot) = (self.map.current()?, hash_slots::slot(key));
+        let map = self.map.current()?;
+        let slot = hash_slots::slot(key);
         let shards = || map.iter().map(|(shard, _)| shard);
         let from = shards().find(|shard| shard.slots.contains(&slot))?;
         Some(self.server(&hash_slots::redirected_to(address, &from.primary, shards())))
@@ -210,7 +212,8 @@ async fn watch(owner: Weak<Cluster>, refresh: Arc<Notify>) {
 
 /// Asks one node after another, without waiting long for any.
 async fn first_answer(nodes: Vec<Endpoint>, owner: &Weak<Cluster>) -> Option<Vec<Shard>> {
-    let (mut nodes, mut asked) = (nodes.into_iter(), FuturesUnordered::new());
+    let mut nodes = nodes.into_iter();
+    let mut asked = FuturesUnordered::new();
     loop {
         asked.extend(nodes.next().map(hash_slots::read));
         match timeout(POLL_INTERVAL, asked.next()).await {

@@ -45,7 +45,8 @@ impl Sentinel {
         options: Arc<Options>,
     ) -> Arc<Self> {
         let primary = Discovered::new(format!("Sentinel {template}"));
-        let (sentinels, template) = (sentinels.to_vec(), template.clone());
+        let sentinels = sentinels.to_vec();
+        let template = template.clone();
         Arc::new(Self { master: master.to_owned(), sentinels, template, options, primary })
     }
 
@@ -101,7 +102,8 @@ async fn follow(owner: Weak<Sentinel>, sentinel: Endpoint, master: String) {
     // MASTER has the epoch, but keeps the old address until the whole failover has ended.
     question.cmd("SENTINEL").arg("MASTER").arg(&master);
     question.cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(&master);
-    let (mut connection, mut previous_epoch) = (None, 0);
+    let mut connection = None;
+    let mut previous_epoch = 0;
     loop {
         let answer: Result<(HashMap<String, String>, Address), _> =
             discovery::ask(&sentinel, &mut connection, &question).await;

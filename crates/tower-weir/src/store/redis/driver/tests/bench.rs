@@ -46,7 +46,8 @@ impl crate::store::Listener for Deaf {
 impl Bench {
     pub(super) fn new() -> Self {
         let options = Options::new("rl", TIMEOUT, 1000, Clock::default(), Arc::new(Deaf));
-        let (shared, now) = (Arc::new(Shared::new("test".to_owned(), Arc::new(options))), Instant::now());
+        let shared = Arc::new(Shared::new("test".to_owned(), Arc::new(options)));
+        let now = Instant::now();
         let limit = Limit::new("test", Quota::per_day(1));
         Self { state: State::new(shared.clone(), now), shared, now, limit, jobs: 0 }
     }

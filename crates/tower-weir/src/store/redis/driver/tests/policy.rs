@@ -52,7 +52,8 @@ impl Bench {
 
     /// Lets `time` pass with the process running, so that the driver wakes whenever it asks to.
     fn run_for(&mut self, time: Duration) -> Vec<&'static str> {
-        let (end, mut actions) = (self.now + time, Vec::new());
+        let end = self.now + time;
+        let mut actions = Vec::new();
         while let Some(wake_at) = self.state.wake_at().filter(|wake_at| *wake_at <= end) {
             self.now = wake_at;
             actions.extend(self.turn());

@@ -84,7 +84,8 @@ struct Simulation {
 
 impl Simulation {
     fn new(seed: u64) -> Self {
-        let (mut rng, bench) = (Rng::with_seed(seed), Bench::new());
+        let mut rng = Rng::with_seed(seed);
+        let bench = Bench::new();
         let redis = Redis {
             charges: HashMap::new(),
             // The slowest is still in time, with room for a second trip to load the script.
@@ -98,7 +99,9 @@ impl Simulation {
             replies: VecDeque::new(),
             attempts: Vec::new(),
         };
-        let (waiters, unsent, zero) = (Vec::new(), Vec::new(), Duration::ZERO);
+        let waiters = Vec::new();
+        let unsent = Vec::new();
+        let zero = Duration::ZERO;
         Self {
             seed,
             rng,
@@ -150,7 +153,8 @@ impl Simulation {
     }
 
     fn inject(&mut self, fault: Fault) {
-        let (now, redis) = (self.bench.now, &mut self.redis);
+        let now = self.bench.now;
+        let redis = &mut self.redis;
         let lasts = match fault {
             Fault::Pause(time) => {
                 self.bench.now += time;
@@ -244,7 +248,9 @@ impl Simulation {
 
     /// Gives the driver one event that is due, if there is one.
     fn deliver(&mut self) -> bool {
-        let (now, redis, state) = (self.bench.now, &mut self.redis, &mut self.bench.state);
+        let now = self.bench.now;
+        let redis = &mut self.redis;
+        let state = &mut self.bench.state;
         if redis.replies.front().is_some_and(|(due, _)| *due <= now) {
             let (_, replies) = redis.replies.pop_front().unwrap();
             if replies.is_err() {
@@ -286,7 +292,8 @@ impl Simulation {
 
     /// Redis gets the latest call.
     fn receive(&mut self, has_body: bool, due: Instant) {
-        let (redis, call) = (&mut self.redis, self.bench.state.calls.back().unwrap());
+        let redis = &mut self.redis;
+        let call = self.bench.state.calls.back().unwrap();
         redis.has_script |= has_body;
         let replies = if redis.is_closed {
             Err(broken())
@@ -351,7 +358,8 @@ impl Simulation {
 
 #[test]
 fn no_schedule_charges_twice_overstays_a_deadline_fails_open_without_cause_or_never_recovers() {
-    let (mut admitted, mut failed_open) = (0, 0);
+    let mut admitted = 0;
+    let mut failed_open = 0;
     for seed in 0..SCHEDULES {
         let mut simulation = Simulation::new(seed);
         simulation.run();
