@@ -35,7 +35,7 @@ struct UsageBucket {
     first: u64,
     last: u64,
     units: u64,
-    /// Whether the key was reset afterwards. Such units were spent, but do not count as used.
+    /// Whether the key was reset afterwards. Such units stay on the invoice, but no longer count against the limit.
     is_reset: bool,
 }
 
@@ -52,12 +52,13 @@ impl History {
         self.balance_in(quota.window(at), quota)
     }
 
-    /// The units that were certainly spent in this `window`, resets or not.
+    /// The units that were certainly spent in this `window`, including those from before a reset.
     pub(super) fn spent(&self, window: Window) -> u64 {
         self.sum(window, |_| true)
     }
 
-    /// Takes `units` that were `made` then or else `at` this time, whether or not they fit.
+    /// Records `units`, whether or not they fit. They are dated when they were `made`, or `at` the present if that is
+    /// not given.
     pub(crate) fn record(&mut self, at: u64, quota: &Quota, units: u64, made: Option<Made>) {
         let current = quota.window(at);
         let Made { first, last, .. } = not_after(at, made);
@@ -213,7 +214,7 @@ impl Meter for History {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Balance {
-    /// In the window, without what credits paid.
+    /// The units used in the window, not counting those that credits paid for.
     pub(crate) used: u64,
     pub(crate) credits_spent: u64,
 }
@@ -240,7 +241,7 @@ impl Balance {
         quota.limit().saturating_sub(self.used) + self.credits(quota)
     }
 
-    /// The same with the overage. Credits can be spent even by a key in debt.
+    /// What is left of the limit, the credits and the overage. Credits can be spent even by a key in debt.
     pub(crate) fn available(self, quota: &Quota) -> u64 {
         quota.ceiling().saturating_sub(self.used) + self.credits(quota)
     }
@@ -258,7 +259,8 @@ impl Balance {
         units.saturating_sub(overage).min(reading.credits_taken)
     }
 
-    /// What an operation shows that went from the balance `before` to this. If a `cost` is asked about, it has that one's wait.
+    /// The reading for an operation that changed the balance from `before` to this one. If a `cost` is given, the
+    /// reading also says how long that cost has to wait.
     pub(crate) fn reading(self, before: Self, bounds: &Bounds, moment: Moment, cost: Option<u64>) -> Reading {
         let quota = &bounds.quota;
         let Moment { at, window_left, blocked } = moment;

@@ -17,8 +17,8 @@ impl Default for Bucket {
 }
 
 impl Bucket {
-    /// The bucket as if it had held at most `most` units when it was `written`. Capping it as of now would
-    /// not do, as it would then stay at the cap until all the debt had drained.
+    /// The bucket as if it had held at most `most` units when it was `written`. Capping its present level would be
+    /// wrong, because the level would then stay at the cap until all the debt had drained.
     pub(super) fn capped(mut self, written: u64, period: u64, most: u64) -> Self {
         self.set(written, self.level(written).min(times(most, period)));
         self
@@ -59,7 +59,7 @@ impl Meter for Bucket {
     }
 
     fn refund(&mut self, at: u64, quota: Quota, units: u64, mark: u64) {
-        // Later requests are already spaced behind a leaky bucket's charge.
+        // A leaky bucket refunds nothing, because later requests have already been scheduled behind the charge.
         if quota.algorithm() == Algorithm::TokenBucket {
             let drained = times(at.saturating_sub(mark), self.rate);
             let returned = times(units, quota.period_ms()).saturating_sub(drained);

@@ -15,7 +15,7 @@ use crate::model::{Algorithm, Bounds, Made, Quota, Window};
 /// The state of one key under one limit.
 #[derive(Debug)]
 pub(crate) struct Counter {
-    /// The latest time that a write has seen. An earlier clock is read as this.
+    /// The latest time of any write. If the clock steps back, this time is used in its place.
     written: u64,
     blocked_until: u64,
     state: State,
@@ -101,7 +101,7 @@ impl Counter {
         self.report(now, bounds, Some(cost))
     }
 
-    /// For a request that was denied: starts a block if this counter is why, and says whether it did.
+    /// Starts a block if this counter is the one that denied the request. Returns whether it did.
     pub(crate) fn start_block(&mut self, now: u64, bounds: &Bounds, cost: u64) -> bool {
         let starts = bounds.block_ms > 0
             && self.blocked(now) == 0
@@ -138,7 +138,7 @@ impl Counter {
         if let State::Billing(history) = &self.state { history.spent(window) } else { 0 }
     }
 
-    /// Whether the counter says nothing that a new one would not.
+    /// Whether the counter is equal to a new one, so that it can be forgotten.
     pub(crate) fn is_idle(&self, now: u64, period: u64) -> bool {
         now >= self.written.max(self.blocked_until) && self.meter().is_idle(now, period)
     }
@@ -182,8 +182,8 @@ impl Counter {
         Moment { at, window_left: bounds.quota.window(at).end - now, blocked: self.blocked(now) }
     }
 
-    /// The counter without the debt that `bounds` forgive, if that changes how it runs down. In a log or a
-    /// fixed window it does not, as all units end at their own times.
+    /// The counter with its debt cut to the cap in `bounds`, for the algorithms in which debt changes how fast usage
+    /// falls. In a log or a fixed window it does not, because every unit ends at its own time.
     fn forgiven(&self, bounds: &Bounds) -> Option<Self> {
         let most = bounds.debt_cap?;
         let period = bounds.quota.period_ms();

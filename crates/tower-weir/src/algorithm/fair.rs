@@ -21,7 +21,7 @@ pub(crate) struct Holding {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portion {
     pub(crate) used: f64,
-    /// In so many milliseconds that is nothing. Slots do not fade.
+    /// The milliseconds until the usage has fallen to zero. The usage of slots does not fall with time.
     pub(crate) fades_in: f64,
     pub(crate) weight: u32,
 }
@@ -43,7 +43,7 @@ impl Holding {
         *self = Self { units, written: self.written.max(now) };
     }
 
-    /// From when it says nothing that a new one would not.
+    /// The time from which this counter is equal to a new one, so that it can be forgotten.
     pub(crate) fn idle_from(self, quota: &Quota) -> u64 {
         match self.units > 0.0 {
             true if quota.is_concurrent() => u64::MAX,
@@ -59,8 +59,8 @@ impl Portion {
         self.used <= self.threshold(quota, free, cost)
     }
 
-    /// The `pool`'s reading as the tenant is to see it. The store says whether the share `is_short`, as only that knows what waiters
-    /// have claimed.
+    /// The `pool`'s reading as the tenant sees it. The store supplies whether the tenant's share `is_short`, because
+    /// only the store knows what waiters have claimed.
     pub(crate) fn reading(self, pool: Reading, quota: &Quota, is_short: bool) -> Reading {
         // Each unit that the tenant takes raises its usage, and lowers its threshold.
         let room = self.threshold(quota, pool.remaining, 1) - self.used;
@@ -104,7 +104,7 @@ impl Portion {
             let middle = early.midpoint(late);
             (early, late) = if is_within(middle) { (early, middle) } else { (middle + 1, late) };
         }
-        // The store rounds in its own way.
+        // One millisecond is added, because the store may round differently.
         late + 1
     }
 }

@@ -90,7 +90,8 @@ impl Meter for Log {
 
     fn take(&mut self, at: u64, quota: Quota, units: u64) -> Taken {
         let period = quota.period_ms();
-        // Forced charges know no limit, so a log in debt is bounded as a large one is.
+        // Forced charges can pass the limit without bound. So a log in debt rounds its times as a large one does,
+        // which bounds its size.
         let rounds = quota.algorithm() == Algorithm::SlidingWindow && quota.limit() > STEPS
             || self.used(at, &quota) > quota.limit();
         let ends = period + if rounds { at.next_multiple_of(period.div_ceil(STEPS)) } else { at };

@@ -1,6 +1,6 @@
 use crate::model::Quota;
 
-/// The mark for a refund of whatever was charged last.
+/// A mark identifies the charge that a refund is for. This one means whatever was charged last.
 pub(super) const LATEST: u64 = 1 << 53;
 
 /// One algorithm's state for one key. Times are milliseconds, and `at` never goes back.

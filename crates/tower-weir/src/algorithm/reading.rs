@@ -43,7 +43,7 @@ impl Reading {
         (self.retry != Self::NEVER).then(|| Duration::from_millis(self.retry))
     }
 
-    /// The same reading with so much used of `burst`.
+    /// The same reading, with `used` units of `burst` taken.
     pub(crate) fn with_used(self, used: u64, burst: u64) -> Self {
         Self { used, remaining: if self.blocked > 0 { 0 } else { burst.saturating_sub(used) }, ..self }
     }

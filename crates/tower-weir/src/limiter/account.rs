@@ -11,7 +11,8 @@ pub(crate) enum Account {
     Lease(Arc<Lease>),
     /// A long window that the local policy has decided. Redis gets the units afterwards.
     Backlog,
-    /// The same, but Redis does not get them: it may have them already, or the backlog had no room.
+    /// Like `Backlog`, but the units are never sent to Redis. Either Redis may have them already, or the backlog had
+    /// no room.
     InDoubt,
     /// An outbound call that was counted in memory, under this instance's part of the rate.
     Paced(Limit),

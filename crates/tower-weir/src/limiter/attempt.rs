@@ -1,4 +1,4 @@
-//! Where everything that is done to a counter starts.
+//! Finds the quota that is in force for each charge. Every operation on a counter starts here.
 
 use std::sync::Arc;
 
@@ -46,7 +46,8 @@ impl<'a> Attempt<'a> {
         decide::begin_one(engine, charge, related)
     }
 
-    /// With one charge for each counter, as a decision needs. The charges of a set of rules are so already.
+    /// Merges charges for the same counter, because a decision needs one charge for each. A set of rules never gives
+    /// two for one counter.
     pub(super) fn merged(self) -> Self {
         Self { charges: charge::merge(self.charges), ..self }
     }

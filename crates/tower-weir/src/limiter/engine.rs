@@ -99,7 +99,7 @@ impl Engine {
             Account::Redis | Account::Lease(_) => {
                 settlement::send(remote, &self.outbox, operation, correction)
             }
-            // Sending this could take off units that Redis never had.
+            // Redis may never have had these units, so sending the refund could take off another request's units.
             Account::InDoubt if cost < paid.cost => {
                 remote.local_state().count_unsent(paid, -(difference as i64));
                 Settling::Done(remote.local_state().peek_long(paid))
@@ -115,7 +115,7 @@ impl Engine {
     pub(super) fn adjust(&self, operation: Operation, charge: &Charge) -> (Account, Settling) {
         let quota = charge.quota();
         let remote = self.remote_for(charge);
-        // What has happened holds no slot, and a bucket that never drains has no way to store a level.
+        // Past usage holds no slot, and a bucket that never drains has no way to store a level.
         let cannot_count = quota.is_concurrent() || quota.algorithm().is_bucket() && quota.limit() == 0;
         let settling = match remote {
             _ if charge.cost == 0 || quota.is_unlimited() || cannot_count => Settling::Unneeded,

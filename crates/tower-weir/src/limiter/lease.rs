@@ -44,7 +44,7 @@ impl Leases {
     /// Pays `charge` from a lease if one covers it, and orders the next lease when that is due.
     pub(super) fn spend(&self, charge: &Charge) -> Option<(Reading, Arc<Lease>)> {
         let quota = charge.quota();
-        // A plan can bring a quota that the limit could not have been leased with.
+        // A customer's plan can bring an algorithm that leases do not support.
         if matches!(quota.algorithm(), Algorithm::LeakyBucket | Algorithm::Concurrent)
             || quota.has_extras()
             || term(quota) < 4
@@ -216,7 +216,7 @@ impl Stock {
         if now < self.next_order || !is_low || ends_with_window {
             return None;
         }
-        // The order's result sets this again. The second only passes if that never comes.
+        // The order's result replaces this time. The delay of one second only matters if no result ever comes.
         self.next_order = now + 1000;
         Some(Order { units, remaining, cancelled: self.cancelled.clone() })
     }

@@ -66,9 +66,9 @@ impl Outbox {
         Unstoppable { work: Some(Box::pin(work)), if_unclaimed, outbox: self }
     }
 
-    /// Hurries all the work, and waits until it is done or `deadline` has passed.
+    /// Makes all waiting work retry at once, and waits until it is done or `deadline` has passed.
     pub(crate) async fn flush(&self, deadline: Duration) {
-        /// Ends the hurry also when the flush is cancelled.
+        /// Ends the fast retries even if the flush is cancelled.
         struct Flushing<'a>(&'a AtomicUsize);
 
         impl Drop for Flushing<'_> {
@@ -115,8 +115,8 @@ impl Drop for Ticket {
     }
 }
 
-/// Runs `work`, which holds a ticket, up to its first wait here, so that whatever it queues keeps its
-/// place in line. The rest goes to the caller's runtime, or for a plain thread to the `fallback`.
+/// Polls `work`, which holds a ticket, once on this thread, so that whatever it queues keeps its order. The rest runs
+/// on the caller's runtime, or on the `fallback` if the caller has none.
 pub(crate) fn start(
     work: impl Future<Output = ()> + Send + 'static,
     fallback: impl FnOnce() -> Option<Handle>,

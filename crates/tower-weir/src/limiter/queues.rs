@@ -1,7 +1,7 @@
-//! The queues in which waiters stand, one for each counter, quota and tenant that has any. A waiter under a lower quota on the same
-//! counter would hold up those who fit already.
+//! The queues of waiters, one for each counter, quota and tenant that has any. Quotas have separate queues, because a
+//! waiter under a lower quota on the same counter would hold up those that already fit.
 //!
-//! Every queue is in order of arrival at the limiter. So waiters that stand in several cannot block each other.
+//! Every queue is in order of arrival at the limiter. So waiters that are in several queues cannot block each other.
 
 use std::{
     collections::BTreeMap,
@@ -72,7 +72,7 @@ impl WaitQueues {
         self.taken.load(Relaxed)
     }
 
-    /// How many stand in the queue that `charge` belongs in.
+    /// How many waiters are in the queue that `charge` belongs in.
     pub(super) fn length(&self, charge: &Charge) -> usize {
         self.queues.lock().get(&Line::of(charge)).map_or(0, |queue| queue.waiters.len())
     }
@@ -94,7 +94,7 @@ impl WaitQueues {
         Some(room_at + Duration::from_millis(ms.min(1 << 40) as u64))
     }
 
-    /// Has the first in the counter's queues ask again, as this instance has just given back `charge`.
+    /// Wakes the first waiter in each of the counter's queues, because this instance has just given back `charge`.
     pub(super) fn wake(&self, charge: &Charge) {
         if self.taken() == 0 {
             return;

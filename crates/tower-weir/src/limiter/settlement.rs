@@ -115,7 +115,8 @@ impl Settlement {
         drop(self);
     }
 
-    /// Says whether it is one that the backlog takes.
+    /// Moves a long window's settlement to the backlog. Returns false for any other quota, which the backlog does not
+    /// take.
     fn leave_to_backlog(&self) -> bool {
         let is_long = self.charge.quota().is_long_window();
         if is_long {

@@ -92,7 +92,7 @@ fn begin_plain(engine: &Arc<Engine>, charge: Charge, related: Related) -> Begun 
                 Ok(admit(engine, charge, answer.first(), Account::Redis, related))
             }
             Ok(answer) => Err(deny(charge, answer.first(), &Account::Redis)),
-            // The failure policy is no hot path, so it is left to the general code.
+            // The failure policy is rarely needed, so the general code applies it.
             Err(failure) => Ok(Allowed::new(Decision::after(failure, engine, charge).conclude()?, related)),
         }
     };

@@ -67,7 +67,7 @@ impl Decision {
             return Ok(self.into_receipt());
         }
         let is_in_doubt = self.pending.iter().any(|pending| pending.is_in_doubt);
-        // A quota that is known to be exceeded says more than an outage does.
+        // If a quota is known to be exceeded, the denial reports that and not the outage.
         let mut denying = self.pending.iter().filter(|pending| pending.denies());
         if denying.clone().all(|pending| matches!(pending.state, State::FailedClosed))
             && let Some(error) = denying.find_map(|pending| pending.error.clone())
@@ -97,15 +97,16 @@ impl Decision {
         self.pending.iter().filter(|pending| !matches!(pending.state, State::Unlimited))
     }
 
-    /// Answers from what Redis has just said to the same charges, if it denied them.
+    /// Denies the request without a call if Redis has just denied the same charges.
     fn recall_denials(&mut self) {
         let Some(remote) = self.engine.remote.as_deref().filter(|remote| remote.recent.may_know_any()) else {
             return;
         };
         for group in step::redis_groups(&self.pending, remote.store.is_sharded()) {
-            // Redis alone would answer a request that is one script, so its answer must be known whole.
-            // Any other request would first be charged elsewhere, so one known denial has to be enough.
-            // The same goes for one with slots, whose answers are never remembered.
+            // A request that fits in one script would get a reading for every charge from Redis, so all of its
+            // charges must be remembered. For any other request one remembered denial is enough, as some of its
+            // charges would be made elsewhere first. One is also enough for a request with slots, whose answers are
+            // never remembered.
             let has_slots = self.pending.iter().any(Pending::takes_slots);
             let need =
                 if group.len() == self.counted().count() && !has_slots { Need::All } else { Need::Any };
@@ -127,7 +128,7 @@ impl Decision {
             match next_step(&self.pending, sharded) {
                 Some(Step::Test(group)) => {
                     let fits = self.in_memory(Operation::Peek, &group).readings.iter().all(Reading::fits);
-                    // One that does not fit is charged at once, to get its denial and start its block.
+                    // A group that does not fit is run at once, so that it gets its denial and starts its block.
                     self.set_turn(&group, if fits { Turn::MemoryLast } else { Turn::Memory });
                 }
                 Some(Step::ChargeMemory(group)) => {
@@ -215,9 +216,9 @@ pub(crate) enum Purpose {
     Enforce,
     /// The result is only logged and measured, and no request waits for it.
     Shadow,
-    /// A waiter asks whether it is its turn, so being over the quota is no denial.
+    /// A waiter asks whether it is its turn, so a refusal is not reported as a denial.
     Try,
-    /// The same, for an outbound call.
+    /// Like `Try`, for an outbound call.
     TryOutgoing,
 }
 

@@ -25,7 +25,8 @@ pub(super) fn apply(engine: &Engine, pending: &mut Pending, error: StoreError, p
     pending.state = match engine.policy_of(&pending.charge.limit) {
         FailurePolicy::Closed => State::FailedClosed,
         _ if quota.is_unlimited() => State::FailedOpen,
-        // Load alone must not open the gate, and what can never fit needs no store to deny.
+        // Overload does not fail open, or a flood could turn the limit off. A cost that can never fit is denied
+        // without a store.
         FailurePolicy::Open if error.kind() != StoreErrorKind::Overloaded && quota.could_fit(cost) => {
             if pending.takes_slots() && reports_slots(engine, &pending.charge) {
                 pending.slot = Slot::give(&engine.slots, &pending.charge, |_| true);
@@ -57,10 +58,11 @@ fn locally(
 
     if let Some(remote) = remote {
         let local_state = remote.local_state();
-        // After a failed lookup the quota is only a guess. The key's usage must not be held to it, and a charge in Redis
-        // could start a new window there, in the middle of the real one.
+        // After a failed lookup the quota is only a guess. The key's real usage must not be compared with it. Its
+        // usage is not sent to Redis either, where it could start a new window in the middle of the real one.
         if quota.is_long_window() && !charge.lookup.has_failed() {
-            // Another service's limit must hold, so the parts of it are rounded down.
+            // An outbound limit belongs to another service and must not be passed, so each instance's part is rounded
+            // down.
             let part = |left: u64| if is_outbound { left / instances } else { left.div_ceil(instances) };
             return match local_state.charge_long(charge, part, *is_in_doubt) {
                 (Some(account), reading) => State::Paid(reading, account),

@@ -32,7 +32,7 @@ use crate::{
 type Retryable = SmallVec<[(usize, Limit); 1]>;
 
 impl Decision {
-    /// The decision on one charge that Redis has failed to decide. It needs Redis no more.
+    /// Decides one charge by its failure policy, after Redis has failed to decide it.
     pub(crate) fn after(failure: Failure, engine: Arc<Engine>, charge: Charge) -> Self {
         let pending = smallvec![Pending::new(charge, State::Waiting(Turn::Redis))];
         let mut decision = Self { engine, pending, purpose: Purpose::Enforce, for_redis: Groups::new() };
@@ -67,7 +67,7 @@ impl Decision {
         if !self.needs_redis() {
             return self.conclude();
         }
-        // Redis wants the charges apart.
+        // Redis has refused to take the charges in one script, so they are now sent one by one.
         self.engine.outbox.clone().finish_if_dropped(self.finish_steps(Some(deadline)), refund_unserved).await
     }
 
@@ -147,7 +147,7 @@ impl Decision {
             retryable.iter().any(|(known, _)| *known == index)
                 && (blocked, pending.error.is_some()) == (0, false)
                 && retry != Reading::NEVER
-                // Only another try can start the block that this one went without.
+                // The first try ran without the limit's block, so only a retry can start it.
                 && (pending.charge.limit.block_ms() > 0 || holdings.may_refuse_wrongly(&pending.charge))
         };
         if refused().next().is_none() || !refused().all(is_worth_it) {
@@ -198,7 +198,7 @@ fn refund_unserved(decided: Result<Receipt, Denied>) {
     decided.iter().for_each(Receipt::refund_billing_periods);
 }
 
-/// The last answer comes by about then, so that a client that is over its limit is told within 100 ms.
+/// Retries end after about this long, so that a client that is over its limit is told within 100 ms.
 const BUDGET: Duration = Duration::from_millis(70);
 const MIN_PAUSE: Duration = Duration::from_millis(3);
 

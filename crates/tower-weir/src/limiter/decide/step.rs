@@ -47,8 +47,8 @@ pub(super) enum State {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Turn {
     Memory,
-    /// A leaky bucket in memory takes nothing back. So if Redis has a say too, the bucket is only
-    /// tested first, and is charged last.
+    /// A leaky bucket in memory cannot be refunded. So if the request also has a charge in Redis, the bucket is only
+    /// tested at first, and is charged last.
     MemoryTest,
     MemoryLast,
     Redis,

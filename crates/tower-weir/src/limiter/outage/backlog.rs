@@ -1,4 +1,4 @@
-//! The usage of long windows that Redis has not had yet, summed by counter and window.
+//! The usage of long windows that Redis has not received yet, summed by counter and window.
 //!
 //! A billing period's usage is also kept apart by UTC day, and by the credits that it may take. So Redis dates it and
 //! takes credits for it as it would have without the outage.
@@ -14,7 +14,7 @@ use crate::{
     store::Operation,
 };
 
-/// What an entry takes, with its part of the tree.
+/// The memory that an entry takes, including its part of the tree.
 const ENTRY_BYTES: usize = 240;
 
 /// A counter, and a serial number that rises with each new entry.
@@ -25,7 +25,8 @@ pub(super) struct Backlog {
     limits: Interner,
     bytes: usize,
     max_bytes: usize,
-    /// Where the last page ended, so that the counters of a shard that is still down hold up no others.
+    /// Where the last page ended. The next page starts there, so that the counters of a shard that is still down do
+    /// not hold up the others.
     cursor: Option<Id>,
     serial: u64,
     /// This holds counters only after an outage across a window's boundary, and only until the next such one.
@@ -44,10 +45,11 @@ struct Entry {
     key: Key,
     /// When the units were used, and how many of a waiting refund go back to the credits.
     made: Made,
-    /// These end in a refund that may be more than the key has used. Redis stops at zero, so they go first, by themselves.
+    /// These units include a refund that may be more than the key has used. Redis stops such a refund at zero, so
+    /// they are sent first and alone, where they cannot cancel later usage.
     first: i64,
     waiting: i64,
-    /// These are on their way. They stay here until Redis answers, as they still count if it does not.
+    /// The units in flight. They stay here until Redis answers, because they still count if the call fails.
     sending: i64,
     is_sending_first: bool,
     /// A billing period's units from before a reset are still sent for the invoice, but they no longer count against
@@ -140,7 +142,7 @@ impl Backlog {
         })
     }
 
-    /// Says whether there was room.
+    /// Adds a change to the counter's entry. Returns false if the backlog has no room for it.
     pub(super) fn add(&mut self, charge: &Charge, made: Made, change: Change) -> bool {
         let known = self
             .entries

@@ -41,7 +41,8 @@ pub(super) struct Block {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Source {
-    /// Redis had the block when it had lost its data so many times.
+    /// Redis had the block. `losses` is how often Redis had lost data by then, which shows whether it has lost data
+    /// since.
     Redis { losses: u64 },
     /// Redis does not have it yet.
     Pending,
@@ -108,7 +109,8 @@ impl Blocks {
             if !stays {
                 (known.until, known.source) = (until, source);
             }
-            // The block is checked under this limit, and an override's would hide usage above its quota.
+            // The block is checked against Redis under this limit. So it takes the newest one, as an old override's
+            // limit would hide usage above its quota.
             if !known.limit.is_like(&charge.limit) {
                 known.limit = self.limits.lock().intern(&charge.limit).0;
             }
@@ -131,7 +133,7 @@ impl Blocks {
         self.may_have_pending.store(true, Relaxed);
     }
 
-    /// Forgets a block. If it is the one that was `seen`, it stays if another has taken its place since.
+    /// Forgets a block. If the caller names the block that it has `seen`, a newer block on the same counter is kept.
     pub(super) fn remove(&self, counter: CounterId, seen: Option<&Block>) {
         let mut shard = self.table.lock(counter);
         if seen.is_none_or(|seen| {
@@ -182,7 +184,8 @@ impl Blocks {
     }
 }
 
-/// When the last entry of a table ends. While the table has none, finding that out costs a request one load.
+/// The time at which the last entry of a table ends. It lets a request see with one atomic load that the table is
+/// empty.
 #[derive(Default)]
 pub(super) struct Horizon(AtomicU64);
 
@@ -195,7 +198,8 @@ impl Horizon {
     #[inline]
     pub(super) fn is_ahead(&self, clock: &Clock) -> bool {
         let until = self.0.load(Relaxed);
-        // Clearing it spares later calls the clock. That fails if an entry has just been added.
+        // Once the time has passed it is cleared, so that later calls need not read the clock. Clearing fails if an
+        // entry has just been added.
         until > 0
             && (clock.steady_ms() < until || self.0.compare_exchange(until, 0, Relaxed, Relaxed).is_err())
     }

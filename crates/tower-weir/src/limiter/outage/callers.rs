@@ -25,7 +25,8 @@ const ACTIVE_FOR: Duration = Duration::from_secs(60);
 /// A count is kept this long for an instance that has paused, in case its next call meets an outage.
 const KEPT_FOR: Duration = Duration::from_secs(86_400);
 const MAX_LIMITS: usize = 1024;
-/// After an outage the slots have expired, and come back one by one. So a count falls only after so many lower ones.
+/// After an outage all slots have expired, and they come back one by one. So the count is only lowered after this
+/// many lower readings.
 const LOWER_COUNTS_TO_FALL: u32 = 20;
 
 pub(super) struct Callers {

@@ -14,7 +14,7 @@ use crate::{
 struct Sending {
     local_state: Arc<LocalState>,
     adjustment: Adjustment,
-    /// What a drop would mean now.
+    /// The result so far, which applies if the future is dropped now.
     end: End,
 }
 

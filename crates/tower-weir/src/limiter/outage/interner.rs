@@ -4,12 +4,12 @@ use crate::model::Limit;
 
 const KEPT: usize = 32;
 
-/// A plan makes a new [`Limit`] for each request, which would be most of what an entry weighs.
+/// A plan makes a new [`Limit`] for each request. Without sharing, those copies would be most of an entry's memory.
 #[derive(Default)]
 pub(super) struct Interner(Vec<Limit>);
 
 impl Interner {
-    /// A limit like this one, and the bytes that keeping it adds.
+    /// Returns a shared limit that equals this one, and the bytes that keeping it adds.
     pub(super) fn intern(&mut self, limit: &Limit) -> (Limit, usize) {
         if let Some(known) = self.0.iter().find(|known| known.is_like(limit)) {
             return (known.clone(), 0);

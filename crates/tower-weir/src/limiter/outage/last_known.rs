@@ -26,7 +26,8 @@ pub(super) struct Usage {
     pub(super) in_redis: Balance,
     /// When the window of these counts began.
     pub(super) since: u64,
-    /// What this instance has admitted since and will not send, as Redis may have it already or the backlog was full.
+    /// The units that this instance has admitted since then and will never send, because Redis may have them already
+    /// or the backlog was full.
     pub(super) unsent: u64,
 }
 
@@ -67,8 +68,9 @@ impl LastKnown {
         } else if reading.blocked == 0 {
             (now + reading.reset).saturating_sub(quota.period_ms() / 2)
         } else {
-            // Under a block the reset time says nothing of the window. The earlier one is the safe guess, as its count must
-            // never be held against the client for the whole of the next.
+            // Under a block the reset time does not show which window the count belongs to. The earlier window is the
+            // safe guess, because a count from it must never be held against the client for the whole of the next
+            // one.
             now.saturating_sub(MAX_SKEW_MS)
         };
         let window = quota.window(time_in_window);
@@ -95,7 +97,7 @@ impl LastKnown {
         shard.put(charge.counter, Entry::Usage { usage, until: window.end });
     }
 
-    /// Gives when the denial ends.
+    /// Remembers a denial, and returns the time at which it ends.
     pub(super) fn set_denial(&self, charge: &Charge, reading: &Reading) -> u64 {
         let quota = charge.quota();
         let until = self.clock.steady_ms() + reading.retry;

@@ -30,9 +30,10 @@ pub(crate) struct LocalState {
     backlog_len: AtomicUsize,
     /// How often Redis has been seen to lose data.
     pub(super) losses: AtomicU64,
-    /// The local policy counts here whatever is not a long window.
+    /// The local policy counts every quota here that is not a long window.
     memory: Arc<MemoryStore>,
-    /// Until then there may be a denial or a count in memory for an answer to replace.
+    /// Until this time, a short quota may have a remembered denial or a local count, which an answer from Redis must
+    /// replace.
     short: Horizon,
     default_policy: FailurePolicy,
     pub(super) clock: Clock,
@@ -63,7 +64,7 @@ impl Listener for LocalState {
                     }
                 });
             } else if charge.limit.failure_policy().unwrap_or(self.default_policy) == FailurePolicy::Closed {
-                // That policy never decides here, so it has no use for the rest.
+                // The closed policy never decides locally, so it needs no last known state.
                 continue;
             } else if quota.is_long_window() {
                 let used = if answer.admitted && !quota.is_billing_period() {
@@ -83,8 +84,8 @@ impl Listener for LocalState {
             if self.short.is_ahead(&self.clock) && !quota.is_concurrent() {
                 self.last_known
                     .end_denial(charge, reading.remaining + if answer.admitted { charge.cost } else { 0 });
-                // Only a write shows that Redis counts again. A full one still answers reads, and a client could
-                // clear its local count with each.
+                // Only a write shows that Redis counts again. A full Redis still answers reads, so a client could
+                // otherwise clear its local count with each read.
                 if answer.admitted && charge.cost > 0 {
                     self.memory.run_one(Operation::Reset, charge);
                 }
@@ -149,7 +150,7 @@ impl LocalState {
         let bounds = &charge.limit.bounds();
         self.with_backlog(|backlog| {
             let (mut counter, left) = self.long_counter(backlog, charge, now);
-            // What is left to the other instances is out of reach here.
+            // The other instances' parts of what is left cannot be spent here.
             let withheld = left - local_part(left);
             let here = |reading: Reading| Reading {
                 remaining: reading.remaining.saturating_sub(withheld),

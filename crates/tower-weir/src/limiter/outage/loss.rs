@@ -17,9 +17,9 @@ use crate::{
     store::redis::{Primary, RedisStore},
 };
 
-/// Long enough for every instance to have checked its blocks.
+/// A reset's note lasts long enough for every instance to have checked its blocks.
 const RESET_NOTE_MS: u64 = 120_000;
-/// A proxy does not say which shard has a key. With so many, each of eight shards gets one 99 times in 100.
+/// A proxy does not say which shard has a key. With this many markers, each of eight shards gets one 99 times in 100.
 const MARKERS_BEHIND_A_PROXY: usize = 36;
 
 #[derive(Default)]
@@ -74,7 +74,7 @@ impl Loss {
         let Some(known) = self.runs.lock().insert(primary.name().to_owned(), now.clone()) else {
             return Ok(());
         };
-        // A snapshot brings the marker back, and not what came after it.
+        // A restart from a snapshot brings the marker back, but not the counts that were written after the snapshot.
         if now.id != known.id && facts.get("aof_enabled") == Some("0") {
             lost("has restarted or failed over, and may lack its latest counts; turn on `appendonly`");
         }
@@ -126,7 +126,8 @@ pub(super) async fn was_reset(store: &RedisStore, charge: &Charge) -> Result<boo
     store.query(&charge.key, cmd("EXISTS").arg(reset_note(store, charge))).await
 }
 
-/// Whether asking again later may tell more. An ACL or a proxy that refuses the marker will go on doing so.
+/// Whether the error is temporary, so that asking again later can help. An ACL or a proxy that refuses the marker
+/// will go on doing so.
 pub(super) fn may_pass(error: &StoreError) -> bool {
     matches!(error.kind(), StoreErrorKind::Connection | StoreErrorKind::Timeout | StoreErrorKind::Overloaded)
 }

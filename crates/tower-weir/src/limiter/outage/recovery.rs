@@ -110,7 +110,8 @@ impl Recovery {
         self.local_state.with_backlog(|backlog| backlog.has(charge.counter))
     }
 
-    /// Redis refunds only what it has. So a refund that may be of pending usage waits for that to arrive, or else joins it.
+    /// Redis can only refund usage that it has. So a refund first sends the counter's pending usage. If that fails,
+    /// the refund joins the backlog behind it.
     async fn send_usage_first(&self, counter: CounterId, deadline: Instant) -> Result<(), Failure> {
         let adjustments = self.local_state.with_backlog(|backlog| backlog.take(counter));
         join_all(
@@ -203,7 +204,7 @@ impl Recovery {
         let local_state = &self.local_state;
         if let Source::Redis { losses } = block.source {
             let in_redis = self.ask(Operation::Peek, charge.clone(), deadline).await?.first().blocked;
-            // A much shorter block is another one, so ours has gone all the same.
+            // If the block in Redis is much shorter, it is a different block, and the remembered one has gone.
             if in_redis > 0 && in_redis + SLACK_MS >= block.left(&local_state.clock) {
                 return Ok(true);
             }
@@ -228,7 +229,8 @@ impl Recovery {
         Ok(answer.first().blocked > 0)
     }
 
-    /// Whether a counter went with lost data. When it was last seen, Redis had had so many `losses`.
+    /// Whether a counter is missing because Redis has lost data. `losses` is how often Redis had lost data when the
+    /// counter was last seen.
     async fn was_lost(&self, charge: &Charge, losses: u64) -> Result<bool, StoreError> {
         let has_lost = || self.local_state.losses.load(Relaxed) > losses;
         if !has_lost() {
@@ -264,7 +266,8 @@ impl Recovery {
     }
 }
 
-/// Runs until the limiter is gone. The three go side by side, so that a shard that hangs one holds up no other.
+/// Runs until the limiter is gone. The three loops run concurrently, so that a shard that hangs one of them does not
+/// hold up the others.
 async fn run(recovery: Weak<Recovery>, has_new_caller: Arc<Notify>) {
     let catch_up = async {
         while let Some(recovery) = recovery.upgrade() {

@@ -124,13 +124,14 @@ impl Receipt {
     }
 }
 
-/// Beyond so many, a long stream's extensions are joined. A refund then finds their units in the latest's place.
+/// After this many extensions, a long stream's further ones are merged, which bounds the memory. A refund then treats
+/// all the merged units as part of the latest extension.
 const EXTENSIONS_APART: usize = 32;
 
 pub(super) struct Payment {
     pub(super) usage: Usage,
     pub(super) account: Account,
-    /// What has been paid since. It is `None` once the payment is settled.
+    /// The payments that have extended this one. It is `None` once the payment is settled.
     extensions: Mutex<Option<Vec<Payment>>>,
 }
 
@@ -148,7 +149,7 @@ impl Payment {
         self.extensions.lock().is_none()
     }
 
-    /// Adds a payment for the same request. If the real cost has been given meanwhile, it goes back.
+    /// Adds a payment for the same request. If the request has been settled meanwhile, the new payment is refunded.
     pub(super) fn extend(&self, engine: &Engine, more: Self) {
         let mut extensions = self.extensions.lock();
         let Some(extensions) = &mut *extensions else {

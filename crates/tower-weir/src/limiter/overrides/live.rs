@@ -113,7 +113,7 @@ impl Overrides {
         Ok(())
     }
 
-    /// The same, for a caller that may be one of many. It takes its turn only if something has changed.
+    /// Like `refresh`, for a caller that may be one of many. It only takes the lock if something has changed.
     pub(crate) async fn catch_up(&self) -> Result<(), StoreError> {
         let Some((remote, _)) = &self.redis else { return Ok(()) };
         let known = self.snapshot.load().version.clone();

@@ -136,8 +136,8 @@ impl Snapshot {
             }
             // A billing period counts all that was used.
             now if found.is_forgotten(now) || charge.quota().is_billing_period() => return,
-            // What the override admitted was not borrowed, so it is no debt now. But a cost of 0 is denied only in
-            // debt, and must still see that the quota has been overspent.
+            // Usage that an override admitted does not become debt when the override ends. But a cost of 0 is denied
+            // only in debt, so it must still see that the quota has been overspent.
             _ if charge.cost == 0 && charge.limit.debt_cap() != Some(0) => {
                 charge.clone().under(charge.limit.clone().max_debt(1))
             }

@@ -12,7 +12,7 @@ use crate::{
 };
 
 const VERSION: &str = "version";
-/// No key starts so.
+/// No key starts with this text, so a block's field cannot clash with an override's.
 const BLOCK: &str = "block ";
 /// Another operator may have set the field again since it was read.
 const DELETE_IF_UNCHANGED: &str =

@@ -29,7 +29,7 @@ pub(super) struct Book {
 }
 
 struct Entry {
-    /// Names the counter, under the limit that it last met.
+    /// Identifies the counter, under the limit that was last used with it.
     charge: Charge,
     /// All but the last are retired.
     lines: SmallVec<[Line; 1]>,
@@ -51,7 +51,7 @@ struct Line {
 /// What came of a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reply {
-    /// Redis has taken in the statement, and granted any slots that were asked for.
+    /// Redis has applied the statement, and granted any slots that were asked for.
     Done,
     Refused,
     NotRun,
@@ -120,7 +120,7 @@ impl Book {
         else {
             return;
         };
-        // A limit with a shorter timeout may have been met meanwhile.
+        // The counter may have been used meanwhile under a limit with a shorter timeout.
         let renew_at = sent + timeout_of(&charge.limit).min(entry.timeout(sent)) / 2;
         if let Some(line) =
             entry.lines.iter_mut().find(|line| line.holding.statement(0).holding == statement.holding)
