@@ -79,7 +79,8 @@ impl Recovery {
     ) -> Option<BoxFuture<'_, Result<Operation, Failure>>> {
         let mut blocks = Vec::new();
         for charge in charges {
-            if matches!(operation, Operation::Refund { mark: Reading::LATEST }) && self.has_usage_for(charge)
+            if matches!(operation, Operation::Refund { mark: Reading::LATEST })
+                && self.has_usage_for(charge.counter)
             {
                 return Some(Box::pin(
                     self.send_usage_first(charge.counter, deadline).map_ok(move |()| operation),
@@ -106,8 +107,8 @@ impl Recovery {
         }))
     }
 
-    fn has_usage_for(&self, charge: &Charge) -> bool {
-        self.local_state.with_backlog(|backlog| backlog.has(charge.counter))
+    fn has_usage_for(&self, counter: CounterId) -> bool {
+        self.local_state.with_backlog(|backlog| backlog.has(counter))
     }
 
     /// Redis can only refund usage that it has. So a refund first sends the counter's pending usage. If that fails,
@@ -120,7 +121,7 @@ impl Recovery {
                 .map(|adjustment| catch_up::send(&self.store, &self.local_state, adjustment, deadline)),
         )
         .await;
-        if self.local_state.with_backlog(|backlog| backlog.has(counter)) {
+        if self.has_usage_for(counter) {
             let problem = "the refund waits for earlier usage that has not reached Redis yet";
             return Err(Failure::NotRun(StoreError::new(StoreErrorKind::Overloaded, problem)));
         }
