@@ -63,7 +63,7 @@ impl Begun {
 }
 
 /// Whether one operation of one store decides the charge.
-pub(super) fn is_plain(charge: &Charge) -> bool {
+fn is_plain(charge: &Charge) -> bool {
     let quota = charge.quota();
     charge.lookup.error().is_none()
         && !quota.is_unlimited()

@@ -204,20 +204,20 @@ const MIN_PAUSE: Duration = Duration::from_millis(3);
 
 /// Times the retries of refused slots. A client's last request may have ended on another instance, whose release has not
 /// reached Redis yet, so the first refusal can be wrong.
-pub(super) struct SlotRetry {
+struct SlotRetry {
     start: Instant,
     /// When the next or the latest try is made.
-    pub(super) try_at: Instant,
-    pub(super) is_last: bool,
+    try_at: Instant,
+    is_last: bool,
 }
 
 impl SlotRetry {
-    pub(super) fn new(now: Instant) -> Self {
+    fn new(now: Instant) -> Self {
         Self { start: now, try_at: now, is_last: false }
     }
 
     /// Plans another try, as the latest has been refused `now`.
-    pub(super) fn plan(&mut self, now: Instant) {
+    fn plan(&mut self, now: Instant) {
         let elapsed = now - self.start;
         let round_trip = now.saturating_duration_since(self.try_at);
         let spare = BUDGET.saturating_sub(elapsed + round_trip);
