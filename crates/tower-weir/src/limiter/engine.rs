@@ -94,7 +94,10 @@ impl Engine {
         let in_memory = |charge: &Charge| Settling::Done(self.memory.run_one(operation, charge).1);
         let Some(remote) = &self.remote else { return in_memory(&correction) };
         match account {
-            Account::Memory => in_memory(&correction),
+            Account::Memory => {
+                remote.local_state().counts_in_memory(paid);
+                in_memory(&correction)
+            }
             Account::Paced(limit) => in_memory(&correction.under(limit.clone())),
             Account::Redis | Account::Lease(_) => {
                 settlement::send(remote, &self.outbox, operation, correction)

@@ -1,5 +1,7 @@
 //! What a store can be asked, and how it answers.
 
+use std::time::Duration;
+
 use smallvec::SmallVec;
 
 use crate::{
@@ -53,7 +55,8 @@ impl Operation {
 /// Is told of Redis's answers in the order in which Redis gave them, including those that came too late for their
 /// caller. When equal requests were sent as one, it is told of the last.
 pub(crate) trait Listener: Send + Sync {
-    fn on_answer(&self, operation: Operation, charges: &[Charge], answer: &Answer);
+    /// Redis gave the answer at some moment of the `round_trip` that has just ended.
+    fn on_answer(&self, operation: Operation, charges: &[Charge], answer: &Answer, round_trip: Duration);
 }
 
 #[derive(Debug, Default)]

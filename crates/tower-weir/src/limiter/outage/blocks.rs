@@ -14,8 +14,8 @@ use crate::{
     store::table::{Expiring, SHARDS, Table},
 };
 
-/// Redis's clock and ours can disagree on a block's end by a round trip and a little more.
-pub(super) const SLACK_MS: u64 = 1000;
+/// Redis's clock and ours each round down to a millisecond, and can run at slightly different rates.
+const ROUNDING_MS: u64 = 3;
 
 pub(super) struct Blocks {
     table: Table<Block>,
@@ -42,8 +42,8 @@ pub(super) struct Block {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Source {
     /// Redis had the block. `losses` is how often Redis had lost data by then, which shows whether it has lost data
-    /// since.
-    Redis { losses: u64 },
+    /// since. The block may end earlier than this instance believes, by up to the `round_trip_ms` of the answer.
+    Redis { losses: u64, round_trip_ms: u64 },
     /// Redis does not have it yet.
     Pending,
 }
@@ -70,6 +70,19 @@ impl Block {
 
     pub(super) fn left(&self, clock: &Clock) -> u64 {
         self.until.saturating_sub(clock.steady_ms())
+    }
+
+    /// The time for which the block certainly still holds, unless it is lifted.
+    pub(super) fn min_left(&self, clock: &Clock) -> u64 {
+        self.earliest_end().saturating_sub(clock.steady_ms())
+    }
+
+    fn earliest_end(&self) -> u64 {
+        let uncertainty = match self.source {
+            Source::Redis { round_trip_ms, .. } => round_trip_ms + ROUNDING_MS,
+            Source::Pending => ROUNDING_MS,
+        };
+        self.until.saturating_sub(uncertainty)
     }
 }
 
@@ -104,7 +117,7 @@ impl Blocks {
         let update = |known: &mut Block| {
             let stays = match source {
                 Source::Pending => known.until >= until,
-                Source::Redis { .. } => known.until > until + SLACK_MS,
+                Source::Redis { .. } => known.earliest_end() > until,
             };
             if !stays {
                 (known.until, known.source) = (until, source);

@@ -1,8 +1,11 @@
 //! What this instance knows about each key without Redis: its last known state, its block and its pending usage.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -41,7 +44,7 @@ pub(crate) struct LocalState {
 }
 
 impl Listener for LocalState {
-    fn on_answer(&self, operation: Operation, charges: &[Charge], answer: &Answer) {
+    fn on_answer(&self, operation: Operation, charges: &[Charge], answer: &Answer, round_trip: Duration) {
         match operation {
             Operation::Reset => charges.iter().for_each(|charge| self.forget(charge)),
             Operation::Restart | Operation::Unblock => charges.iter().for_each(|charge| self.unblock(charge)),
@@ -51,7 +54,7 @@ impl Listener for LocalState {
         for (charge, reading) in charges.iter().zip(&answer.readings) {
             let quota = charge.quota();
             if reading.blocked > 0 {
-                self.note_block(charge, reading.blocked);
+                self.note_block(charge, reading.blocked, round_trip);
             }
             if let Operation::CatchUp { serial, is_refund } = operation {
                 // The units move from the backlog to the last known state under the lock, so that every decision
@@ -242,8 +245,9 @@ impl LocalState {
     }
 
     /// Remembers a block that Redis has.
-    pub(super) fn note_block(&self, charge: &Charge, ms: u64) {
-        self.blocks.set(charge, ms, Source::Redis { losses: self.losses.load(Relaxed) });
+    pub(super) fn note_block(&self, charge: &Charge, ms: u64, round_trip: Duration) {
+        let source = Source::Redis { losses: self.losses(), round_trip_ms: round_trip.as_millis() as u64 };
+        self.blocks.set(charge, ms, source);
     }
 
     /// Blocks the key on this instance, and marks the block to be sent to Redis.

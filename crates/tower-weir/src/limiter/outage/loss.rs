@@ -95,20 +95,24 @@ impl Loss {
         lost: &impl Fn(&str),
     ) -> Result<(), StoreError> {
         let name = identity::redis_key_beside(store.prefix(), key, "marker");
-        let read = async || {
-            store.query::<(Option<Vec<u8>>,)>(key, cmd("MGET").arg(&name)).await.map(|(token,)| token)
-        };
-        let note = |token: Option<Vec<u8>>| {
+        // Returns whether the marker exists.
+        let compare = async || {
+            let expected = self.tokens.lock().get(key).cloned();
+            let (token,): (Option<Vec<u8>>,) = store.query(key, cmd("MGET").arg(&name)).await?;
             let mut tokens = self.tokens.lock();
+            // Another check has had an answer meanwhile, which may be newer than this one.
+            if tokens.get(key) != expected.as_ref() {
+                return Ok(true);
+            }
             if tokens.remove(key).is_some_and(|known| Some(&known) != token.as_ref()) {
                 lost("was emptied, or came back without its data; turn on `appendonly`");
             }
-            token.map(|token| tokens.insert(key.clone(), token)).is_some()
+            Ok::<_, StoreError>(token.map(|token| tokens.insert(key.clone(), token)).is_some())
         };
-        if !note(read().await?) {
+        if !compare().await? {
             let token = format!("{:032x}", fastrand::u128(..));
             store.query::<redis::Value>(key, cmd("SET").arg(&name).arg(token).arg("NX")).await?;
-            note(read().await?);
+            compare().await?;
         }
         Ok(())
     }

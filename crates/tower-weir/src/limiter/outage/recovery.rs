@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{
-    blocks::{Block, SLACK_MS, Source},
+    blocks::{Block, Source},
     callers::Callers,
     catch_up,
     local_state::LocalState,
@@ -203,11 +203,16 @@ impl Recovery {
     async fn check_block(&self, block: &Block, deadline: Instant) -> Result<bool, StoreError> {
         let charge = block.charge();
         let local_state = &self.local_state;
-        if let Source::Redis { losses } = block.source {
+        if let Source::Redis { losses, .. } = block.source {
+            let asked = Instant::now();
             let in_redis = self.ask(Operation::Peek, charge.clone(), deadline).await?.first().blocked;
-            // If the block in Redis is much shorter, it is a different block, and the remembered one has gone.
-            if in_redis > 0 && in_redis + SLACK_MS >= block.left(&local_state.clock) {
-                return Ok(true);
+            let round_trip = asked.elapsed();
+            // If the block in Redis is shorter, it is a different block, and the remembered one has gone.
+            if in_redis >= block.min_left(&local_state.clock) {
+                if in_redis == 0 {
+                    local_state.blocks.remove(charge.counter, Some(block));
+                }
+                return Ok(in_redis > 0);
             }
             let timed_out = |_| {
                 StoreError::new(
@@ -219,7 +224,7 @@ impl Recovery {
                 local_state.blocks.remove(charge.counter, Some(block));
                 local_state.forget_short(&charge);
                 if in_redis > 0 {
-                    local_state.note_block(&charge, in_redis);
+                    local_state.note_block(&charge, in_redis, round_trip);
                 }
                 return Ok(in_redis > 0);
             }

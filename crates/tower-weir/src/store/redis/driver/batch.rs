@@ -1,6 +1,6 @@
 //! One command that answers many jobs.
 
-use std::ops::Range;
+use std::{ops::Range, time::Duration};
 
 use foldhash::{HashMap, HashMapExt};
 use redis::{Cmd, Value};
@@ -217,14 +217,25 @@ impl Batch {
     }
 
     /// Answers the batch's jobs from Redis's `reply`. Gives `None` if that is not the script's.
-    pub(super) fn deliver(&self, reply: &Value, jobs: &mut [Queued], options: &Options) -> Option<()> {
+    pub(super) fn deliver(
+        &self,
+        reply: &Value,
+        jobs: &mut [Queued],
+        options: &Options,
+        round_trip: Duration,
+    ) -> Option<()> {
         let listener = &*options.listener;
         // A manual clock can leap while a call is on its way, and a block that is remembered must not grow by that.
         let age =
             self.manual_time.zip(options.clock.manual_ms()).map_or(0, |(then, now)| now.saturating_sub(then));
         if self.is_reset {
             for index in self.jobs() {
-                listener.on_answer(Operation::Reset, &jobs[index].job.charges, &Answer::default());
+                listener.on_answer(
+                    Operation::Reset,
+                    &jobs[index].job.charges,
+                    &Answer::default(),
+                    round_trip,
+                );
                 jobs[index].reply(Ok(Answer::default()));
             }
             return Some(());
@@ -237,7 +248,12 @@ impl Batch {
             let result = self.read_answers(run, &mut rows, &mut answers)?;
             if let (Ok(()), Some(&index), Some(answer)) = (&result, run.jobs.last(), answers.last()) {
                 let aged = (age > 0).then(|| answer.aged(age));
-                listener.on_answer(run.operation, &jobs[index].job.charges, aged.as_ref().unwrap_or(answer));
+                listener.on_answer(
+                    run.operation,
+                    &jobs[index].job.charges,
+                    aged.as_ref().unwrap_or(answer),
+                    round_trip,
+                );
             }
             for (&index, answer) in run.jobs.iter().zip(answers.drain(..)) {
                 jobs[index].reply(result.clone().map(|()| answer).map_err(Failure::NotRun));

@@ -85,7 +85,14 @@ impl Call {
     }
 
     /// Answers the jobs from Redis's replies, of which there is one for each command.
-    pub(super) fn deliver(mut self, replies: Vec<Value>, server: &str, options: &Options) -> Delivered {
+    pub(super) fn deliver(
+        mut self,
+        replies: Vec<Value>,
+        server: &str,
+        options: &Options,
+        now: Instant,
+    ) -> Delivered {
+        let round_trip = now - self.sent;
         let mut delivered = Delivered::default();
         let mut any_served = false;
         let mut replies = replies.into_iter();
@@ -102,7 +109,7 @@ impl Call {
                     delivered.hides_shards |= error.code() == "CROSSSLOT";
                     Failure::from_reply(server, &RedisError::from(error), batch.key_count())
                 }
-                Some(reply) if batch.deliver(&reply, &mut self.jobs, options).is_some() => {
+                Some(reply) if batch.deliver(&reply, &mut self.jobs, options, round_trip).is_some() => {
                     any_served = true;
                     continue;
                 }

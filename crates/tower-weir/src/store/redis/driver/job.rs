@@ -78,12 +78,14 @@ pub(crate) struct Queued {
     /// `None` once the caller has its result.
     sender: Option<oneshot::Sender<Result<Answer, Failure>>>,
     postponed: bool,
+    /// Orders the jobs that have equal deadlines. The queue sets it.
+    pub(super) serial: u64,
 }
 
 impl Queued {
     pub(crate) fn new(job: Job) -> (Self, Reply) {
         let (sender, reply) = oneshot::channel();
-        (Self { job, sender: Some(sender), postponed: false }, reply)
+        (Self { job, sender: Some(sender), postponed: false, serial: 0 }, reply)
     }
 
     /// Gives the caller its result, unless it already has one.

@@ -19,6 +19,8 @@ pub(super) type Turns = Mutex<Fuse<BoxFuture<'static, ()>>>;
 #[derive(Default)]
 pub(super) struct Queue {
     jobs: VecDeque<Queued>,
+    /// How many jobs have ever been added.
+    pushed: u64,
     weight: usize,
     /// How many of the jobs count toward the capacity.
     requests: usize,
@@ -45,7 +47,9 @@ impl Queue {
     }
 
     /// Adds a job. Gives the driver's waker if it now has a batch to send or an earlier deadline to keep.
-    pub(super) fn push(&mut self, queued: Queued, now: impl FnOnce() -> Instant) -> Option<Waker> {
+    pub(super) fn push(&mut self, mut queued: Queued, now: impl FnOnce() -> Instant) -> Option<Waker> {
+        self.pushed += 1;
+        queued.serial = self.pushed;
         let had_batch = self.has_batch();
         let deadline = queued.job.deadline;
         let index = match self.jobs.back() {
@@ -60,8 +64,9 @@ impl Queue {
 
     /// Takes back jobs that Redis did not run, ahead of those that came after them.
     pub(super) fn put_back(&mut self, jobs: Vec<Queued>, now: Instant) {
+        let order = |queued: &Queued| (queued.job.deadline, queued.serial);
         for queued in jobs.into_iter().rev() {
-            let index = self.jobs.partition_point(|other| other.job.deadline < queued.job.deadline);
+            let index = self.jobs.partition_point(|other| order(other) < order(&queued));
             self.insert(index, queued, || now);
         }
     }

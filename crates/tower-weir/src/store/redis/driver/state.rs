@@ -68,6 +68,8 @@ pub(super) struct State {
     generation: u64,
     link: Link,
     last_used: Instant,
+    /// Whether the idle connection has been checked for the jobs that are about to be sent.
+    is_checked: bool,
     attempts: usize,
     next_attempt: Instant,
     /// The attempt under way waits for the application to free a connection, and not for Redis.
@@ -96,6 +98,7 @@ impl State {
             generation,
             link: Link::Absent,
             last_used: now,
+            is_checked: false,
             attempts: 0,
             next_attempt: now,
             waits_for_pool: false,
@@ -139,6 +142,7 @@ impl State {
     }
 
     pub(super) fn found_closed(&mut self) {
+        self.is_checked = false;
         self.link = Link::Closing;
     }
 
@@ -160,7 +164,7 @@ impl State {
         metrics::redis_call(call.jobs.len(), now - call.sent);
 
         self.shared.queue.lock().is_quiet = call.jobs.len() == 1 && self.calls.is_empty();
-        let delivered = call.deliver(replies, &self.shared.name, &self.shared.options);
+        let delivered = call.deliver(replies, &self.shared.name, &self.shared.options, now);
         self.script_is_missing |= delivered.script_is_missing;
         if delivered.hides_shards && !self.shared.options.is_sharded() {
             tracing::info!(
@@ -256,10 +260,11 @@ impl State {
             if !queue.has_batch() && now < queue.waiting_since()? + self.pacing.max_wait() {
                 return None;
             }
-            if self.calls.is_empty() && now >= self.last_used + IDLE {
-                self.last_used = now;
+            if self.calls.is_empty() && now >= self.last_used + IDLE && !self.is_checked {
+                self.is_checked = true;
                 return Some(Action::CheckConnection);
             }
+            self.is_checked = false;
             let most = self.pacing.max_batch(queue.len());
             let mut jobs = queue.take_batch(most);
             drop(queue);

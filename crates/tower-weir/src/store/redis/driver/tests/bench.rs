@@ -40,7 +40,7 @@ pub(super) struct Bench {
 struct Deaf;
 
 impl crate::store::Listener for Deaf {
-    fn on_answer(&self, _: Operation, _: &[Charge], _: &Answer) {}
+    fn on_answer(&self, _: Operation, _: &[Charge], _: &Answer, _: Duration) {}
 }
 
 impl Bench {
