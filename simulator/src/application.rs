@@ -122,10 +122,8 @@ impl Application {
         };
         self.world.reach(Path::Record);
         self.world.checker.borrow_mut().recorded(self.id, counter, units as i64, made_at);
-        let recording = self.limiter.record(charge(units));
-        if self.world.setup.avoids(KnownFault::EarlyRefund) {
-            let _ = recording.await;
-        }
+        // The record is queued at once, and the refund does not wait for its result.
+        drop(self.limiter.record(charge(units)));
         if let Some(units) = refund {
             self.world.reach(Path::Refund);
             self.world.checker.borrow_mut().recorded(self.id, counter, -(units as i64), made_at);

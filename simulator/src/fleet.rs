@@ -155,8 +155,9 @@ impl<'a> Fleet<'a> {
         let world = self.world.clone();
         self.background.spawn_local(async move {
             work(&application).await;
-            world.checker.borrow_mut().ended(application.id);
-            network.borrow_mut().detach(application.id);
+            let mut checker = world.checker.borrow_mut();
+            checker.ended(application.id);
+            network.borrow_mut().detach(application.id, &mut checker);
         });
     }
 
@@ -255,7 +256,7 @@ impl<'a> Fleet<'a> {
             let mut checker = world.checker.borrow_mut();
             checker.check_ledgers(application.id, &log.take());
             checker.ended(application.id);
-            network.borrow_mut().detach(application.id);
+            network.borrow_mut().detach(application.id, &mut checker);
         });
     }
 
@@ -266,7 +267,7 @@ impl<'a> Fleet<'a> {
         }
         checker.killed();
         checker.ended(application.id);
-        self.network.borrow_mut().detach(application.id);
+        self.network.borrow_mut().detach(application.id, &mut checker);
     }
 
     fn replace(&mut self, machine: usize) -> Process {

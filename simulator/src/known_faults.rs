@@ -27,8 +27,6 @@ pub enum KnownFault {
     RevivedBlock,
     /// A refund that overlaps other charges leaves credits spent while the limit has room.
     MisplacedRefund,
-    /// `Limiter::refund` overtakes a `record` that nobody has waited for, and finds nothing to give back.
-    EarlyRefund,
     /// Usage from an outage takes credits by the plan that it was admitted under, and not by the newest one.
     StalePlan,
     /// An extension keeps the quota of its reservation, also if that was an override's or one instance's part.
@@ -54,7 +52,6 @@ impl KnownFault {
             Self::FalseAlarm => (11, Rule::Alarms),
             Self::RevivedBlock => (99, Rule::Blocks),
             Self::MisplacedRefund => (37, Rule::Invoice),
-            Self::EarlyRefund => (794, Rule::Invoice),
             Self::StalePlan => (103, Rule::Invoice),
             Self::StaleExtension => (4, Rule::Admissions),
             Self::ExpiredHistory => (0, Rule::Invoice),

@@ -139,9 +139,11 @@ impl Network {
     }
 
     /// Nothing passes between Redis and an instance whose process has ended.
-    pub fn detach(&mut self, instance: InstanceId) {
+    pub fn detach(&mut self, instance: InstanceId, checker: &mut Checker) {
         self.links[instance].is_dead = true;
-        self.connections.retain(|connection| connection.instance != instance);
+        for connection in self.connections.extract_if(.., |connection| connection.instance == instance) {
+            connection.close(checker);
+        }
     }
 
     pub fn start_fault(&mut self, machine: usize, fault: Fault, until: u64) {

@@ -1,7 +1,9 @@
 //! Rule 6: the metric `weir_uncounted_total`.
 
+use std::collections::BTreeSet;
+
 use super::{Checker, InstanceId, Rule};
-use crate::{coverage::Path, telemetry::Uncounted};
+use crate::{coverage::Path, server::Bytes, telemetry::Uncounted};
 
 /// What the metric should show, for the whole fleet.
 #[derive(Default)]
@@ -20,24 +22,34 @@ pub(super) struct Alarms {
 /// What an instance can know of the data that Redis has lost.
 #[derive(Default)]
 pub(super) struct LossWatch {
-    has_seen_marker: bool,
+    /// The markers that existed when it last read them.
+    markers: BTreeSet<Bytes>,
     /// When it had its first reply to `INFO`, which only tells it what kind of server this is.
     connected_at: Option<u64>,
-    /// It has read all that it later compares.
-    is_watching: bool,
+    /// It has read the `INFO` that it later compares.
+    has_info: bool,
     /// When Redis lost data that the instance has yet to report.
     unreported_since: Option<u64>,
     reports_justified: u64,
 }
 
 impl LossWatch {
-    pub fn saw_marker(&mut self) {
-        self.has_seen_marker = true;
+    pub fn saw_marker(&mut self, name: &Bytes, exists: bool) {
+        if exists {
+            self.markers.insert(name.clone());
+        } else {
+            self.markers.remove(name);
+        }
     }
 
     pub fn saw_info(&mut self, sent_at: u64, now: u64) {
         let connected_at = *self.connected_at.get_or_insert(now);
-        self.is_watching |= self.has_seen_marker && sent_at > connected_at;
+        self.has_info |= !self.markers.is_empty() && sent_at > connected_at;
+    }
+
+    /// Whether it has something to compare with. While Redis is full, it cannot replace a marker that is gone.
+    fn is_watching(&self) -> bool {
+        self.has_info && !self.markers.is_empty()
     }
 }
 
@@ -91,7 +103,7 @@ impl Checker {
         for instance in &mut self.instances {
             let watch = &mut instance.loss_watch;
             watch.reports_justified += signs;
-            if watch.is_watching {
+            if watch.is_watching() {
                 watch.unreported_since.get_or_insert(now);
             } else {
                 // It has nothing to compare with, so it cannot tell a block that was lost from one that was lifted.

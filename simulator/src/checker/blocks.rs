@@ -90,11 +90,13 @@ impl Checker {
         if block.is_pending && block.may_hold_until > believed_end {
             return;
         }
+        // A block that the instance has started by itself was not lifted with the one that this late answer shows.
+        let is_pending = block.is_pending && is_lifted;
         *block = KnownBlock {
             must_hold_until: if is_lifted { 0 } else { ends.max(block.must_hold_until) },
             may_hold_until: block.may_hold_until.max(believed_end),
-            is_pending: false,
-            lifted_at: is_lifted.then_some(now),
+            is_pending,
+            lifted_at: (is_lifted && !is_pending).then_some(now),
         };
     }
 }

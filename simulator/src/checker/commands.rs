@@ -30,7 +30,9 @@ pub enum Received {
         callers: Option<u64>,
     },
     Overrides(Overrides),
-    Marker,
+    Marker {
+        exists: bool,
+    },
     Info,
     Nothing,
 }
@@ -79,7 +81,7 @@ impl Checker {
             "DEL" => command.words[1..].iter().for_each(|key| self.deleted(StoredKey::parse(key))),
             "HSET" => self.last_override_change = self.now(),
             "HGETALL" => return Received::Overrides(Overrides::parse(value, self.now())),
-            "MGET" if *value != Value::Array(vec![Value::Nil]) => return Received::Marker,
+            "MGET" => return Received::Marker { exists: *value != Value::Array(vec![Value::Nil]) },
             "INFO" => return Received::Info,
             _ => {}
         }
@@ -105,7 +107,9 @@ impl Checker {
                 }
             }
             Received::Overrides(overrides) => self.overrides_delivered(id, overrides, command.sent_at),
-            Received::Marker => self.instances[id].loss_watch.saw_marker(),
+            Received::Marker { exists } => {
+                self.instances[id].loss_watch.saw_marker(&command.words[1], exists)
+            }
             Received::Info => self.instances[id].loss_watch.saw_info(command.sent_at, now),
             Received::Nothing => {}
         }

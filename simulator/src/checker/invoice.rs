@@ -41,6 +41,7 @@ pub(super) struct Ledger {
 struct Adjustment {
     units: i64,
     window: usize,
+    made_at: u64,
     /// By this time it has been sent, or its first try has failed.
     until: u64,
     is_dated: bool,
@@ -68,11 +69,12 @@ impl Ledger {
         [charges + self.charges_in_flight, self.refunds_in_flight - refunds]
     }
 
-    /// Moves the oldest such adjustment on to the next `stage`, and returns the window in which it was made. Its call does not
-    /// say that, as Redis is to count it in the current window.
+    /// Moves the newest such adjustment on to the next `stage`, and returns the window in which it was made. Its call does not
+    /// say that, as Redis is to count it in the current window. An older one that is not sent too has failed its first try.
     fn advance_undated(&mut self, units: i64, sent_at: u64, stage: Stage) -> Option<usize> {
         let mut undated = self.recent.iter_mut().filter(|one| !one.is_dated && one.stage < stage);
-        let adjustment = undated.find(|one| one.units == units && one.until >= sent_at)?;
+        let adjustment =
+            undated.rfind(|one| one.units == units && (one.made_at..=one.until).contains(&sent_at))?;
         adjustment.stage = stage;
         Some(adjustment.window)
     }
@@ -303,6 +305,7 @@ impl Checker {
         ledger.recent.push(Adjustment {
             units,
             window,
+            made_at: now,
             until: now + held_for + DEADLINE,
             is_dated,
             stage: Stage::Made,

@@ -6,11 +6,12 @@
 //! | File | Judges |
 //! |---|---|
 //! | `commands` | Each reply of Redis, against the model of the store |
-//! | `calls` | Each result that a caller gets, against the replies that its instance had |
+//! | `calls`, `admissions`, `refusals` | Each result that a caller gets, against the replies that its instance had |
 //! | `local` | What the local policy decides |
 //! | `invoice` | That what was served is what Redis holds |
 //! | `blocks`, `slots`, `alarms` | The last three rules |
 
+mod admissions;
 mod alarms;
 mod blocks;
 mod calls;
@@ -19,6 +20,7 @@ mod instance;
 mod invoice;
 mod local;
 mod overrides;
+mod refusals;
 mod slots;
 
 use std::{

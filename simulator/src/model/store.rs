@@ -209,6 +209,7 @@ impl Step<'_> {
     fn apply(&mut self, operation: Operation, admitted: bool) -> (Answer, bool) {
         let Part { quota, cost, tenant, .. } = *self.part;
         let fits = self.fits();
+        let had_room = self.has_room();
         let mut row = Row { admitted, retry: Some(0), ..Row::default() };
         let mut shortfall = 0;
         let credits_before = self.state.billing.credits_spent();
@@ -233,7 +234,7 @@ impl Step<'_> {
             Operation::Restate => {}
             Operation::Peek | Operation::Spent | Operation::Unblock => has_changed = false,
         }
-        self.describe(&mut row, operation);
+        self.describe(&mut row, operation, had_room);
         let counter = self.counter;
         let credits_taken = self.state.billing.credits_spent() as i64 - credits_before as i64;
         let ran_at = self.now;
@@ -243,7 +244,7 @@ impl Step<'_> {
         )
     }
 
-    fn describe(&self, row: &mut Row, operation: Operation) {
+    fn describe(&self, row: &mut Row, operation: Operation, had_room: bool) {
         let Part { quota, cost, .. } = self.part;
         let is_denied = operation == Operation::Charge && !row.admitted;
         row.blocked = self.blocked();
@@ -268,7 +269,7 @@ impl Step<'_> {
             }
             Algorithm::Slots => {
                 row.used = self.state.slots.held();
-                if is_denied && !self.has_room() && row.blocked == 0 && quota.could_fit(*cost) {
+                if is_denied && !had_room && row.blocked == 0 && quota.could_fit(*cost) {
                     // Slots that are reserved for waiters show as used.
                     row.used = row.used.max(quota.limit - cost + 1);
                 }

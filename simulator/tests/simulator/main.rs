@@ -35,23 +35,6 @@ fn each_known_fault_still_breaks_its_rule() {
     }
 }
 
-/// Of the first 20,000 seeds, these break a rule although no known fault is let in. Each is either a fault of the limiter or a
-/// mistake in the model. Fix its cause, keep its shrunk schedule as a scenario, and then delete it here.
-const FAILING_SEEDS: [u64; 12] =
-    [3081, 3419, 5432, 5659, 8625, 8629, 14397, 14609, 15073, 15796, 17516, 19001];
-
-#[test]
-fn the_list_of_failing_seeds_is_current() {
-    let mut redis = Redis::start();
-    for seed in FAILING_SEEDS {
-        let violation = Case::new(seed, None).run(&mut redis, false).violation;
-        assert!(
-            violation.is_some(),
-            "seed {seed} passes; if the generator has changed, find its schedule again"
-        );
-    }
-}
-
 #[test]
 fn a_failure_shrinks_to_a_few_steps() {
     let fault = KnownFault::DroppedRefund;

@@ -230,3 +230,83 @@ fn slots_outlast_an_outage_that_is_longer_than_their_timeout() {
         assert_eq!(reached.count(Path::Admitted), 2, "{outage:?}");
     }
 }
+
+#[test]
+fn a_block_that_is_only_a_little_shorter_does_not_replace_a_lost_one() {
+    let steps = [
+        (0, Action::Block { by: Some(0), counter: RATE, time: 7000 }),
+        (2500, Action::RestartRedis { data: Data::Nothing, down_for: 100 }),
+        (2610, Action::Block { by: None, counter: RATE, time: 3900 }),
+        (6800, check(0, RATE, 1)),
+    ];
+    assert_eq!(run(Setup { storage: Storage::Replaceable, ..login(0) }, steps).count(Path::BlockDenies), 1);
+}
+
+#[test]
+fn a_block_that_ends_by_itself_does_not_clear_the_count_of_an_outage() {
+    // At some of these moments the block has ended in Redis, and not yet in the instance.
+    for asked_at in (2100..2260).step_by(4) {
+        let mut setup = login(2000);
+        setup.machines[0].max_latency = 15;
+        let burst = (0..3).map(|_| (100, check(0, RATE, 1)));
+        let afterwards = [
+            (500, Action::Record { machine: 1, counter: RATE, units: 2, age: None, refund: None }),
+            (asked_at, check(0, RATE, 1)),
+            (5000, fault(Fault::Refuse, 500)),
+            (5100, check(0, RATE, 1)),
+        ];
+        let reached = run(setup, [(0, fault(Fault::Refuse, 400))].into_iter().chain(burst).chain(afterwards));
+        assert_eq!(reached.count(Path::AdmitsLocally), 2);
+    }
+}
+
+#[test]
+fn a_late_settlement_from_one_outage_does_not_count_in_the_next() {
+    let steps = [
+        (0, fault(Fault::Refuse, 500)),
+        (100, reserve(RATE, 1, 5000, 4)),
+        (5200, check(0, RATE, 1)),
+        (5300, fault(Fault::Refuse, 500)),
+        (5400, check(0, RATE, 3)),
+    ];
+    let quota = Quota::new(Algorithm::SlidingWindow, 4, 1500);
+    assert_eq!(run(setup(Name::Rate, quota), steps).count(Path::AdmitsLocally), 2);
+}
+
+#[test]
+fn a_connection_is_checked_again_if_the_caller_that_it_was_checked_for_has_gone() {
+    let mut setup = month(100);
+    setup.limits.extend(login(0).limits);
+    let steps = [
+        (0, check(0, PLAN, 1)),
+        (1000, Action::Request(Request { patience: Some(0), ..request(0, RATE, 1) })),
+        (1002, Action::RestartRedis { data: Data::All, down_for: 500 }),
+        (1004, check(0, PLAN, 1)),
+    ];
+    assert_eq!(run(setup, steps).count(Path::CatchUp), 1);
+}
+
+#[test]
+fn refunds_keep_their_order_when_redis_asks_for_them_again() {
+    let quota = Quota { credits: 35, ..Quota::new(Algorithm::Billing, 14, 0) };
+    let mut setup = Setup { is_sharded: true, period: Period::Between, ..setup(Name::Plan, quota) };
+    setup.machines[0].max_latency = 3;
+    let extended = Request { extension: Some(4), true_cost: Some(0), ..request(0, PLAN, 3) };
+    let steps =
+        [(0, check(0, PLAN, 9)), (1000, fault(Fault::TryAgain, 60)), (1010, Action::Request(extended))];
+    assert_eq!(run(setup, steps).count(Path::RefundsCredits), 1);
+}
+
+#[test]
+fn two_checks_at_once_report_each_lost_marker_once() {
+    for asked_at in (2010..2600).step_by(20) {
+        let mut setup = Setup { is_sharded: true, storage: Storage::Snapshots, ..login(0) };
+        setup.machines[0].max_latency = 15;
+        let restart = [
+            (0, Action::Block { by: Some(0), counter: RATE, time: 9000 }),
+            (2000, Action::RestartRedis { data: Data::Nothing, down_for: 1 }),
+        ];
+        let requests = (0..4).map(|_| (asked_at, check(0, RATE, 1)));
+        assert!(run(setup, restart.into_iter().chain(requests)).count(Path::LossReported) > 0);
+    }
+}
