@@ -1,151 +1,191 @@
--- A billing period, with its credits and overage. Beyond the edges that came with the quota, windows of the same
--- length go on.
+-- A billing period, with its credits and overage. Before and after the edges that came with the quota, windows of the
+-- same length go on.
 --
--- An instance of format 1 counts in a key of its own. While that key exists, its growth since the last migration
--- checkpoint is taken over, and the total is written back. A checkpoint has the number of the key's tag, the time and
--- the count that were last written to it, and the end of that count's window.
+-- State format 1 kept the count under another name. The first write moves that count into the history, and deletes
+-- the old key. Format 2 left the old key in place, with a migration checkpoint that says how much of it was moved.
 local function billing_period()
-  local CHECKPOINT, CHECKPOINT_SIZE, DAY = '<BI6I6I6', 19, 86400000
-  local past = history()
-  local quota, at, start, ends, spent, kept, boundaries, checkpoints, old, is_repaired, used_before, spent_before
-  -- The units of the capacity that `open` gave which are gone.
+  -- The number of an old key's tag, the time and the count that were last seen in it, and the end of their window.
+  local CHECKPOINT = '<BI6I6I6'
+  local CHECKPOINT_SIZE = 19
+  local DAY = 86400000
+  local usage = history()
+  local quota, terms, at, window_start, window_end, kept_until, boundaries, checkpoints
+  -- The index of the key of format 1, if that exists.
+  local old_key
+  local credits_spent
+  -- The credits that are stored as spent, before the total that the application saved is applied.
+  local stored_credits_spent
+  -- The high-water mark of spent credits. If the saved total is above it, Redis has lost data.
+  local credits_peak
+  -- How much of the capacity that `open` returned is taken.
   local taken
-  -- The credits spent before the quota's least is applied, and the most that ever were.
-  local stored, peak
-  -- What the part at hand says of its units, as in a MADE record.
-  local first, last, from, to, credits_back
+  -- The balance that the previous row showed.
+  local used_before, credits_spent_before
+  -- The part's MADE record.
+  local made_first, made_last, made_window_start, made_window_end, credits_back
+
+  local function terms_of(its_quota)
+    if not its_quota.terms then
+      local first, second, third, fourth, credits, min_spent, old_tag = read(TERMS, batch, its_quota.terms_at)
+      local edges = { first, second, third, fourth }
+      its_quota.terms = { edges = edges, credits = credits, min_spent = min_spent, old_tag = old_tag }
+    end
+    return its_quota.terms
+  end
 
   local function window(time)
-    local edges = quota.terms
+    local edges = terms.edges
     local index = time < edges[2] and 1 or time < edges[3] and 2 or 3
     local length = edges[index + 1] - edges[index]
-    local its_start = time - (time - edges[index]) % length
-    return math.max(its_start, 0), its_start + length
+    local start = time - (time - edges[index]) % length
+    return math.max(start, 0), start + length
   end
 
-  local function add(its_first, its_last, units, its_start, its_end)
-    past.add(its_first, its_last, units, its_start, its_end, math.max(400 * DAY, 2 * quota.period))
+  local function credits_left()
+    return math.max(terms.credits - credits_spent, 0)
+  end
+
+  local function add(first, last, units, from, to)
+    usage.add(first, last, units, from, to, math.max(400 * DAY, 2 * quota.period))
     -- The history is kept for one more window, because a period's end can be moved later and its invoice is written
     -- after it.
-    kept = math.max(kept, ends + ends - start)
+    kept_until = math.max(kept_until, window_end + window_end - window_start)
   end
 
-  -- Keeps the checkpoints of other keys that can still exist, and returns the checkpoint of this quota's key.
+  -- Keeps the checkpoints of the other old keys that can still exist, and returns the checkpoint of `old_key`.
   local function read_checkpoints(text)
-    local seen_at, seen, seen_until
+    local own
     checkpoints = ''
     for offset = 1, #text, CHECKPOINT_SIZE do
-      local tag, time, count, its_end = read(CHECKPOINT, text, offset)
-      if old and tag == quota.terms[7] then
-        seen_at, seen, seen_until = time, count, its_end
+      local tag, time, count, ends = read(CHECKPOINT, text, offset)
+      if old_key and tag == terms.old_tag then
+        own = { time = time, count = count, window_end = ends }
       elseif at - time < 800 * DAY then
         checkpoints = checkpoints .. sub(text, offset, offset + CHECKPOINT_SIZE - 1)
       end
     end
-    return seen_at, seen, seen_until
+    return own
   end
 
-  local function take_over(written, count, seen_at, seen, seen_until)
-    local its_start, its_end = window(written)
-    -- A count starts afresh in each window. After a change of plan, the old instance may still be in the window that
-    -- was seen.
-    if not seen or seen_at < its_start and (written >= seen_until or count < seen) then
-      seen_at, seen = its_start, 0
+  -- Moves what the old key has counted since its checkpoint into the history.
+  local function migrate(written, count, checkpoint)
+    local from, to = window(written)
+    -- A count starts afresh in each window. After a change of plan, it may still be of the checkpoint's window.
+    if not checkpoint or checkpoint.time < from and (written >= checkpoint.window_end or count < checkpoint.count) then
       -- The cycle before a `between` is only a guess, and as a month or a year it can have been three days shorter.
-      if quota.terms[7] == 0 and its_start < start then seen_at = its_start + 3 * DAY end
+      local is_guess = terms.old_tag == 0 and from < window_start
+      checkpoint = { time = is_guess and from + 3 * DAY or from, count = 0 }
     end
-    if count > seen then
-      add(math.min(seen_at, written), written, count - seen, its_start, its_end)
-    elseif count < seen then
-      past.remove(written, seen - count, its_start, its_end)
+    if count > checkpoint.count then
+      add(math.min(checkpoint.time, written), written, count - checkpoint.count, from, to)
+    elseif count < checkpoint.count then
+      usage.remove(written, checkpoint.count - count, from, to)
     end
-    is_repaired = count ~= seen
+  end
+
+  -- Returns when the old key was written, its block and its count. A key that is missing has no count.
+  local function read_old_key()
+    local raw = old_key and raws[old_key]
+    if not (raw and #raw == struct.size(WINDOW) and raw:byte() == MAGIC) then return 0, 0, nil end
+    local _, written, block, count = read(WINDOW, raw)
+    return written, block, count
   end
 
   local function open(raw, its_quota, _, details)
-    local written, block, since_boundary, stop = 0, 0, 0, 1
-    quota, spent, peak, kept, boundaries, is_repaired = its_quota, 0, 0, 0, { 0, 0, 0, 0 }, false
+    local written = 0
+    local block = 0
+    local since_boundary = 0
+    local buckets_at = 1
+    quota = its_quota
+    terms = terms_of(quota)
+    stored_credits_spent = 0
+    credits_peak = 0
+    kept_until = 0
+    boundaries = { 0, 0, 0, 0 }
     if raw then
       local magic, checkpoint_count
-      magic, written, block, checkpoint_count, spent, peak, kept, since_boundary,
+      magic, written, block, checkpoint_count, stored_credits_spent, credits_peak, kept_until, since_boundary,
         boundaries[1], boundaries[2], boundaries[3], boundaries[4] = read(BILLING, raw)
-      stop = BILLING_SIZE + checkpoint_count * CHECKPOINT_SIZE + 1
-      if magic ~= MAGIC or stop > #raw + 1 or (#raw + 1 - stop) % USAGE_SIZE ~= 0 then error(FOREIGN, 0) end
+      buckets_at = BILLING_SIZE + checkpoint_count * CHECKPOINT_SIZE + 1
+      local buckets_size = #raw + 1 - buckets_at
+      if magic ~= MAGIC or buckets_size < 0 or buckets_size % USAGE_SIZE ~= 0 then error(FOREIGN, 0) end
     end
-    old, first, last, from, to, credits_back = read(MADE, batch, details)
-    old = old > 0 and counters + old
-    local old_raw, old_written, old_block, old_count = old and raws[old], 0, 0, nil
-    if old_raw and #old_raw == struct.size(WINDOW) and old_raw:byte() == MAGIC then
-      old_written, old_block, old_count = select(2, read(WINDOW, old_raw))
-    end
+    local old_place
+    old_place, made_first, made_last, made_window_start, made_window_end, credits_back = read(MADE, batch, details)
+    old_key = old_place > 0 and counter_count + old_place
+    local old_written, old_block, old_count = read_old_key()
 
     at = math.max(now, written, old_written)
-    start, ends = window(at)
-    past.open(raw and sub(raw, stop) or '', at, boundaries, since_boundary, start)
-    local seen_at, seen, seen_until = read_checkpoints(raw and sub(raw, BILLING_SIZE + 1, stop - 1) or '')
-    if old_count then take_over(old_written, old_count, seen_at, seen, seen_until) else old = false end
+    window_start, window_end = window(at)
+    usage.open(raw and sub(raw, buckets_at) or '', at, boundaries, since_boundary, window_start)
+    local checkpoint = read_checkpoints(raw and sub(raw, BILLING_SIZE + 1, buckets_at - 1) or '')
+    if old_count then migrate(old_written, old_count, checkpoint) else old_key = false end
 
-    local credits, min_spent = quota.terms[5], quota.terms[6]
-    stored = spent
-    if min_spent > peak then spent = min_spent end
-    used_before, spent_before = past.used(), spent
+    credits_spent = terms.min_spent > credits_peak and terms.min_spent or stored_credits_spent
+    used_before = usage.used()
+    credits_spent_before = credits_spent
     -- Credits can be spent even by a key in debt.
-    local left = math.max(credits - spent, 0)
-    taken = left > 0 and math.min(used_before, quota.capacity) or used_before
-    return at, math.max(written + block, old_written + old_block), taken, raw or old, 0, quota.capacity + left
+    taken = credits_left() > 0 and math.min(used_before, quota.capacity) or used_before
+    local blocked_until = math.max(written + block, old_written + old_block)
+    return at, blocked_until, taken, raw or old_key, 0, quota.capacity + credits_left()
   end
 
-  -- When the part's first and last units were used, and their window.
+  -- When the part's first and last units were used, and the start and the end of their window.
   local function made()
-    if first < 0 then return at, at, start, ends end
-    if first < start then return first, math.min(last, at), from, to end
-    return math.min(first, at), math.min(last, at), start, ends
+    if made_first < 0 then return at, at, window_start, window_end end
+    local last = math.min(made_last, at)
+    if made_first < window_start then return made_first, last, made_window_start, made_window_end end
+    return math.min(made_first, at), last, window_start, window_end
+  end
+
+  local function set_credits_spent(credits)
+    credits_peak = math.max(credits_peak, credits_spent, credits)
+    credits_spent = credits
+    stored_credits_spent = credits
   end
 
   local function take(units)
-    local its_first, its_last, its_start, its_end = made()
-    local had = its_start == start and past.used() or past.sum(its_start, its_end)
-    local beyond = math.max(units - math.max(quota.limit - had, 0), 0)
-    local paid = math.min(beyond, math.max(quota.terms[5] - spent, 0))
-    spent = spent + paid
-    stored, peak = spent, math.max(peak, spent)
-    add(its_first, its_last, math.min(units - paid, MAX_USED - had), its_start, its_end)
+    local first, last, from, to = made()
+    local used = from == window_start and usage.used() or usage.sum(from, to)
+    local beyond_limit = math.max(units - math.max(quota.limit - used, 0), 0)
+    local from_credits = math.min(beyond_limit, credits_left())
+    set_credits_spent(credits_spent + from_credits)
+    add(first, last, math.min(units - from_credits, MAX_USED - used), from, to)
     taken = taken + units
     return taken
   end
 
   local function refund(units)
-    local _, time, its_start, its_end = made()
-    spent, peak = math.max(spent - credits_back, 0), math.max(peak, spent)
-    stored = spent
-    past.remove(time, units - credits_back, its_start, its_end)
+    local _, time, from, to = made()
+    set_credits_spent(math.max(credits_spent - credits_back, 0))
+    usage.remove(time, units - credits_back, from, to)
   end
 
-  local function row(admitted, block, operation)
-    local used = operation == SPENT and past.sum(from, to, true) or past.used()
-    local text = pack(BILLING_ROW, admitted, used, ends - now, at, block, spent, used_before, spent_before)
-    used_before, spent_before = used, spent
+  local function row(part, admitted)
+    local used = part.operation == SPENT and usage.sum(made_window_start, made_window_end, true) or usage.used()
+    local text = pack(BILLING_ROW, admitted, used, window_end - now, at, block_left(part), credits_spent, used_before,
+      credits_spent_before)
+    used_before = used
+    credits_spent_before = credits_spent
     return text
   end
 
   local function dump(block)
-    local buckets, since_boundary = past.dump()
-    if old then
-      raws[old], lifetimes[old] = pack(WINDOW, MAGIC, at, block, past.used()), AS_IT_IS
-      checkpoints = checkpoints .. pack(CHECKPOINT, quota.terms[7], at, past.used(), ends)
-      -- Without its checkpoint, the old key would be taken over again.
-      kept = math.max(kept, ends + ends - start)
+    local buckets, since_boundary = usage.dump()
+    if old_key then
+      raws[old_key] = false
+      lifetimes[old_key] = DELETE
     end
-    local checkpoint_count = #checkpoints / CHECKPOINT_SIZE
-    local header =
-      pack(BILLING, MAGIC, at, block, checkpoint_count, stored, peak, kept, since_boundary, unpack(boundaries))
-    return header .. checkpoints .. buckets, peak > 0 and FOREVER or expiry(at, math.max(kept - at, 0), block)
+    local header = pack(BILLING, MAGIC, at, block, #checkpoints / CHECKPOINT_SIZE, stored_credits_spent, credits_peak,
+      kept_until, since_boundary, unpack(boundaries))
+    local lifetime = credits_peak > 0 and FOREVER or expiry(at, math.max(kept_until - at, 0), block)
+    return header .. checkpoints .. buckets, lifetime
   end
 
   return {
-    open = open, take = take, refund = refund, restart = past.restart, row = row, dump = dump,
-    capacity = function() return quota.capacity + math.max(quota.terms[5] - spent, 0) end,
-    is_repaired = function() return is_repaired end,
+    open = open, take = take, refund = refund, restart = usage.restart, row = row, dump = dump,
+    max_cost = function() return quota.capacity + credits_left() end,
+    is_repaired = function() return old_key end,
   }
 end
 

@@ -6,10 +6,15 @@ local function bucket(leaky)
 
   local function recount()
     if drain < 0 then
-      drain, fraction, used = 0, 0, 0
+      drain = 0
+      fraction = 0
+      used = 0
       return 0
     end
-    if drain >= MAX_DRAIN then drain, fraction = MAX_DRAIN, 0 end
+    if drain >= MAX_DRAIN then
+      drain = MAX_DRAIN
+      fraction = 0
+    end
     local whole, rest = muldiv(drain, rate, period)
     rest = rest + fraction + period - 1
     used = whole + (rest - rest % period) / period
@@ -17,18 +22,26 @@ local function bucket(leaky)
   end
 
   local function open(raw, quota)
-    limit, period = quota.limit, quota.period
+    limit = quota.limit
+    period = quota.period
     if not raw then
-      at, drain, fraction, rate, used = now, 0, 0, math.max(limit, 1), 0
+      at = now
+      drain = 0
+      fraction = 0
+      rate = math.max(limit, 1)
+      used = 0
       return now, 0, 0, false
     end
-    local magic, written, block, stop
-    magic, written, block, drain, fraction, rate, stop = read(BUCKET, raw)
-    if magic ~= MAGIC or stop <= #raw or fraction >= rate then error(FOREIGN, 0) end
+    local magic, written, block, next_offset
+    magic, written, block, drain, fraction, rate, next_offset = read(BUCKET, raw)
+    if magic ~= MAGIC or next_offset <= #raw or fraction >= rate then error(FOREIGN, 0) end
     -- Debt is capped as of the last write. As of now, it would stay at the cap until all had drained.
-    if quota.most then
-      local whole, rest = muldiv(quota.most, period, rate)
-      if drain > whole or drain == whole and fraction > rest then drain, fraction = whole, rest end
+    if quota.debt_cap then
+      local whole, rest = muldiv(quota.debt_cap, period, rate)
+      if drain > whole or drain == whole and fraction > rest then
+        drain = whole
+        fraction = rest
+      end
     end
     at = now > written and now or written
     drain = drain - (at - written)
@@ -45,22 +58,32 @@ local function bucket(leaky)
       local whole, rest = muldiv(drain, rate, limit)
       rest = rest + fraction
       fraction = rest % limit
-      drain, rate = whole + (rest - fraction) / limit, limit
+      drain = whole + (rest - fraction) / limit
+      rate = limit
     end
     local delay = leaky and (fraction > 0 and drain + 1 or drain) or 0
     local whole, rest = muldiv(units, period, limit)
-    drain, fraction, used = drain + whole, fraction + rest, used + units
-    if fraction >= limit then drain, fraction = drain + 1, fraction - limit end
+    drain = drain + whole
+    fraction = fraction + rest
+    used = used + units
+    if fraction >= limit then
+      drain = drain + 1
+      fraction = fraction - limit
+    end
     return drain < MAX_DRAIN and used or recount(), at, delay
   end
 
-  local function refund(units, mark)
+  local function refund(units, refund_tag)
     local whole, rest = muldiv(units, period, rate)
-    whole = whole - math.max(at - mark, 0)
+    whole = whole - math.max(at - refund_tag, 0)
     -- Later requests are already spaced behind a leaky bucket's charge.
     if leaky or whole < 0 then return used end
-    drain, fraction = drain - whole, fraction - rest
-    if fraction < 0 then drain, fraction = drain - 1, fraction + rate end
+    drain = drain - whole
+    fraction = fraction - rest
+    if fraction < 0 then
+      drain = drain - 1
+      fraction = fraction + rate
+    end
     return recount()
   end
 
@@ -69,6 +92,6 @@ local function bucket(leaky)
   end
 
   -- The leaky bucket is stepwise, because every request has its own delay.
-  return { open = open, wait = wait, take = take, refund = refund, dump = dump, stepwise = leaky }
+  return { open = open, wait = wait, take = take, refund = refund, dump = dump, is_stepwise = leaky }
 end
 

@@ -1,135 +1,185 @@
 -- Decides the requests that are left, each in turn, and at the end writes the strings that changed.
 
--- Each algorithm's meter, by the algorithm's number.
 local NEW_METER = {
-  [0] = sliding_window,
-  [1] = sliding_log,
-  [2] = sliding_counter,
-  [3] = fixed_window,
-  [4] = function() return bucket(false) end,
-  [5] = function() return bucket(true) end,
-  [6] = billing_period,
-  [7] = slots,
-  [8] = function() return fair(false) end,
-  [9] = function() return fair(true) end,
+  [SLIDING_WINDOW] = sliding_window,
+  [SLIDING_LOG] = sliding_log,
+  [SLIDING_COUNTER] = sliding_counter,
+  [FIXED_WINDOW] = fixed_window,
+  [TOKEN_BUCKET] = function() return bucket(false) end,
+  [LEAKY_BUCKET] = function() return bucket(true) end,
+  [BILLING_PERIOD] = billing_period,
+  [SLOTS] = slots,
+  [FAIR_BUCKET] = function() return fair(false) end,
+  [FAIR_SLOTS] = function() return fair(true) end,
 }
 
 local quotas = {}
 local function quota_at(offset)
   if not quotas[offset] then
-    local algorithm, position, limit, period, capacity, block, most, after = read(QUOTA, batch, offset)
+    -- The last value is no field, but the offset after the record.
+    local algorithm, position, limit, period, capacity, block, debt_cap, terms_at = read(QUOTA, batch, offset)
     quotas[offset] = {
       algorithm = algorithm, position = position, limit = limit, period = period, capacity = capacity, block = block,
-      most = most > 0 and most, terms = algorithm == 6 and { read(TERMS, batch, after) },
+      debt_cap = debt_cap > 0 and debt_cap, terms_at = terms_at,
     }
   end
   return quotas[offset]
 end
 
--- A request has all its counters open at once, so each position in it has meters of its own. They
--- are made on demand, because Redis runs this whole text for every call.
-local meters = {}
-local function meter_for(quota)
-  local at_position = meters[quota.position] or {}
-  local meter = at_position[quota.algorithm]
+-- A request has all its counters open at once, so each position in it has a part of its own, with a meter for each
+-- algorithm. They are made on demand, because Redis runs this whole text for every call.
+local parts = {}
+local function part_for(quota)
+  local part = parts[quota.position]
+  if not part then
+    part = { meters = {} }
+    parts[quota.position] = part
+  end
+  local meter = part.meters[quota.algorithm]
   if not meter then
     local new = NEW_METER[quota.algorithm] or error('the script has no algorithm ' .. quota.algorithm, 0)
     meter = new()
-    meters[quota.position], at_position[quota.algorithm] = at_position, meter
+    meter.row = meter.row or rate_row
+    part.meters[quota.algorithm] = meter
   end
-  return meter
+  part.meter = meter
+  part.quota = quota
+  return part
 end
 
--- The row for requests that are not admitted. `before` is given for forced ones.
-local function report(meter, capacity, cost, at, blocked, used, before)
-  local block = blocked > at and blocked - now or 0
-  local function wait_for(units)
-    return math.max(block, used > capacity - units and at - now + meter.wait(capacity - units) or 0)
-  end
-  local remaining = block > 0 and 0 or math.max(capacity - used, 0)
-  local reset = remaining < capacity and wait_for(remaining + 1) or 0
-  local retry = before or cost <= capacity and capacity > 0 and wait_for(cost) or -1
-  return pack(ROW, 0, used, reset, retry, block)
+local function open_counter(part)
+  local meter = part.meter
+  local quota = part.quota
+  local key = KEYS[part.index]
+  local raw = raws[part.index]
+  if not (raw or meter.is_list or no_key_is_foreign or call('EXISTS', key) == 0) then error(FOREIGN, 0) end
+  local at, blocked_until, used, exists, reserved, capacity = meter.open(raw, quota, key, part.tag)
+  if quota.debt_cap and used > quota.debt_cap then used = quota.debt_cap end
+  part.at = at
+  part.blocked_until = blocked_until
+  part.used = used
+  part.exists = exists
+  part.capacity = capacity or quota.capacity
+  part.available = part.capacity - used - (reserved or 0)
+  part.has_changed = false
 end
 
--- Decides the part at `offset` and those after it in its request. On the way down, `most` shrinks to
--- the number of equal requests that every part has room for; on the way back they are charged.
--- Gives that number, and the offset of the next request.
-local function decide(offset, most)
-  local operation, last, index, which, count, cost, mark, after = read(PART, batch, offset)
-  local quota, raw = quota_at(which), raws[index]
-  local meter = meter_for(quota)
-  if not (raw or meter.listed or all_free or call('EXISTS', KEYS[index]) == 0) then error(FOREIGN, 0) end
-  local at, blocked, used, exists, ahead, capacity = meter.open(raw, quota, KEYS[index], mark)
-  capacity = capacity or quota.capacity
+-- How many of `wanted` equal requests the part has room for.
+local function count_fitting(part, wanted)
+  local cost = part.cost
+  local available = part.available
+  if wanted == 0 or available < cost or part.blocked_until > part.at or part.capacity == 0 then return 0 end
+  local fitting = available < cost * wanted and (available - available % cost) / cost or wanted
+  return part.meter.admits and part.meter.admits(cost, fitting, available) or fitting
+end
 
-  if quota.most and used > quota.most then used = quota.most end
-  local available, fits, changed = capacity - used - (ahead or 0), most or count, false
-  if operation ~= CHARGE or available < cost or blocked > at or capacity == 0 then
-    fits = 0
-  elseif available < cost * fits then
-    fits = (available - available % cost) / cost
-  end
-  if fits > 0 and meter.admits then fits = meter.admits(cost, fits, available) end
-  if operation == DENY then operation = CHARGE end
-  if last == 0 then fits, after = decide(after, fits) end
+local function add_row(row)
+  row_count = row_count + 1
+  rows[row_count] = row
+end
 
-  if fits > 0 then
-    local run, delay, its_mark = meter.stepwise and 1 or fits, 0, 0
-    changed = cost > 0
-    for _ = 1, fits, run do
-      if changed then used, its_mark, delay = meter.take(cost * run) end
-      row_count = row_count + 1
-      rows[row_count] = meter.row and meter.row(run, 0)
-        or pack(ROW, run, capacity - used, used > 0 and at - now + meter.wait(used - 1) or 0, delay, its_mark)
-      if meter.share_row then rows[row_count] = rows[row_count] .. meter.share_row() end
+-- Charges so many equal requests. They share one row, unless the meter has to take them step by step.
+local function admit(part, count)
+  local meter = part.meter
+  local step = meter.is_stepwise and 1 or count
+  local refund_tag = 0
+  local delay = 0
+  part.has_changed = part.cost > 0
+  for _ = 1, count, step do
+    if part.cost > 0 then part.used, refund_tag, delay = meter.take(part.cost * step) end
+    add_row(meter.row(part, step, refund_tag, delay))
+  end
+end
+
+-- Runs for every part of a denied request, also for one that fits. A part that does not fit can start a block, or put
+-- a waiting request in line for slots.
+local function deny(part)
+  local meter = part.meter
+  local cost = part.cost
+  local could_fit = cost <= (meter.max_cost and meter.max_cost() or part.capacity)
+  if part.blocked_until <= part.at and could_fit then
+    if part.quota.block > 0 and part.capacity > 0 and part.used + cost > part.capacity then
+      part.blocked_until = part.at + part.quota.block
+      return true
+    end
+    if meter.claim then
+      local has_room = part.available >= cost
+      -- Slots that are left to others show as used.
+      if not has_room then part.used = math.max(part.used, part.capacity - cost + 1) end
+      if meter.claim(cost, has_room, part.available) then return true end
     end
   end
-  if fits < count then
-    local before = operation == FORCE and used
-    if before then
-      -- Late units must not land in the window after their own.
-      changed = quota.algorithm ~= 3 or mark == 0 or at < mark
-      if changed then used = meter.take(math.min(cost * count, MAX_USED)) end
-    elseif operation == BLOCK then
-      blocked, changed = math.max(blocked, at + cost), true
-    elseif operation == UNBLOCK and blocked > at then
-      blocked, changed = 0, true
-    elseif operation == RESTART and exists then
-      meter.restart()
-      blocked, changed = 0, true
-    elseif operation == RESTATE then
-      changed = true
-    elseif operation == REFUND and exists then
-      used, changed = meter.refund(cost, mark), true
-    elseif operation == CHARGE and quota.block > 0 and blocked <= at and capacity > 0
-      and cost <= (meter.capacity and meter.capacity() or capacity)
-      and used + cost > capacity then
-      blocked, changed = at + quota.block, true
-    elseif operation == CHARGE and meter.claim and blocked <= at and cost <= capacity then
-      changed = meter.claim(cost, available >= cost, available)
-      -- What is left to others shows as used.
-      if available < cost then used = math.max(used, capacity - cost + 1) end
-    end
-    changed = changed or operation == CHARGE and meter.is_repaired and meter.is_repaired()
-    if changed and quota.most and not meter.row then
-      -- The whole debt is stored, and the answer shows it as the next reader will see it.
-      raws[index], lifetimes[index] = meter.dump(blocked > at and blocked - at or 0)
-      used, changed = math.min((select(3, meter.open(raws[index], quota, KEYS[index], mark))), quota.most), false
-    end
-    row_count = row_count + 1
-    rows[row_count] = meter.row and meter.row(0, blocked > at and blocked - now or 0, operation)
-      or report(meter, capacity, cost, at, blocked, used, before)
-    if meter.share_row then
-      rows[row_count] = rows[row_count] .. meter.share_row(not before and cost, capacity - used)
-    end
+  return meter.is_repaired and meter.is_repaired()
+end
+
+local function read_only()
+  return false
+end
+
+-- What each operation does to a part that is not admitted. Each returns whether the counter has changed.
+local HANDLERS = { [CHARGE] = deny, [DENY] = deny, [PEEK] = read_only, [SPENT] = read_only }
+
+HANDLERS[FORCE] = function(part)
+  part.used_before = part.used
+  if part.meter.has_ended and part.meter.has_ended(part.tag) then return false end
+  part.used = part.meter.take(part.cost)
+  return true
+end
+
+HANDLERS[REFUND] = function(part)
+  if not part.exists then return false end
+  part.used = part.meter.refund(part.cost, part.tag)
+  return true
+end
+
+-- The meter took in the statement when it opened the counter.
+HANDLERS[RESTATE] = function()
+  return true
+end
+
+HANDLERS[BLOCK] = function(part)
+  part.blocked_until = math.max(part.blocked_until, part.at + part.cost)
+  return true
+end
+
+HANDLERS[UNBLOCK] = function(part)
+  if part.blocked_until <= part.at then return false end
+  part.blocked_until = 0
+  return true
+end
+
+HANDLERS[RESTART] = function(part)
+  if not part.exists then return false end
+  part.meter.restart()
+  part.blocked_until = 0
+  return true
+end
+
+-- Decides the part at `offset`, and the parts after it in its request. On the way down, `max_admitted` shrinks to the
+-- number of equal requests that every part has room for. On the way back, those are charged.
+-- Returns that number, and the offset of the next request.
+local function decide(offset, max_admitted)
+  local operation, is_last, index, quota_offset, count, cost, tag, next_offset = read(PART, batch, offset)
+  local part = part_for(quota_at(quota_offset))
+  part.operation = operation
+  part.index = index
+  part.cost = cost
+  part.tag = tag
+  open_counter(part)
+
+  local admitted = operation == CHARGE and count_fitting(part, max_admitted or count) or 0
+  if is_last == 0 then admitted, next_offset = decide(next_offset, admitted) end
+  if admitted > 0 then admit(part, admitted) end
+  if admitted < count then
+    part.has_changed = HANDLERS[operation](part) or part.has_changed
+    add_row(part.meter.row(part, 0))
   end
-  if changed then raws[index], lifetimes[index] = meter.dump(blocked > at and blocked - at or 0) end
-  return fits, after
+  if part.has_changed then store(part) end
+  return admitted, next_offset
 end
 
 -- Where the rows of the request at hand start.
-local first_row, last_problem = 0, nil
+local first_row = 0
 local function decide_all()
   while cursor < #batch do
     first_row = row_count + 1
@@ -137,25 +187,34 @@ local function decide_all()
   end
 end
 
+local function skip_request()
+  repeat
+    local _, is_last, _, _, _, _, _, next_offset = read(PART, batch, cursor)
+    cursor = next_offset
+  until is_last == 1
+end
+
+local last_problem
 while true do
   local ok, problem = pcall(decide_all)
   if ok then break end
   problem = type(problem) == 'table' and problem.err or tostring(problem)
-  if writing then return redis.error_reply(problem) end
-  -- One request's key is not ours: fail that request, and go on with the next.
-  row_count, rows[first_row], last_problem = first_row, pack(ROW, -1, 0, 0, 0, 0), problem
-  repeat
-    local _, last, _, _, _, _, _, after = read(PART, batch, cursor)
-    cursor = after
-  until last == 1
+  if is_writing then return redis.error_reply(problem) end
+  -- Any error outside a write, such as a key that is not Weir's, fails only this request.
+  last_problem = problem
+  row_count = first_row - 1
+  add_row(pack(ROW, -1, 0, 0, 0, 0))
+  skip_request()
 end
 
 for index = 1, #KEYS do
   local lifetime = lifetimes[index]
   if lifetime == FOREVER then
     call('SET', KEYS[index], raws[index])
-  elseif lifetime == AS_IT_IS then
-    call('SET', KEYS[index], raws[index], AS_IT_IS)
+  elseif lifetime == KEEP_EXPIRY then
+    call('SET', KEYS[index], raws[index], KEEP_EXPIRY)
+  elseif lifetime == DELETE then
+    call('DEL', KEYS[index])
   elseif lifetime then
     call('SET', KEYS[index], raws[index], 'PX', lifetime)
   end

@@ -6,7 +6,9 @@ local function fading()
   local at, written, had, used, refill
 
   local function open(raw, quota)
-    written, had, used = 0, 0, 0
+    written = 0
+    had = 0
+    used = 0
     refill = quota.capacity * quota.period / math.max(quota.limit, 1)
     if raw then
       local magic, _
@@ -20,7 +22,8 @@ local function fading()
 
   local function take(units)
     used = math.min(math.max(used + units, 0), MAX_USED)
-    written, had = at, used
+    written = at
+    had = used
     return used
   end
 
@@ -40,26 +43,29 @@ local function fading()
 end
 
 local function fair(is_slots)
-  local pool, tenant = is_slots and slots() or bucket(false), is_slots and slots() or fading()
+  local pool = is_slots and slots() or bucket(false)
+  local tenant = is_slots and slots() or fading()
   -- `used` is the tenant's. The other two are what waiters of other instances have claimed of it, and of the pool.
-  local capacity, index, weight, used, its_ahead, ahead
+  local capacity, index, weight, used, reserved_of_tenant, reserved
   local self = { wait = pool.wait }
 
   function self.open(raw, quota, key, details)
     local has_statements, statement, _
     index, weight, has_statements, statement = read(TENANT, batch, details)
-    if not (raws[index] or all_free or call('EXISTS', KEYS[index]) == 0) then error(FOREIGN, 0) end
+    if not (raws[index] or no_key_is_foreign or call('EXISTS', KEYS[index]) == 0) then error(FOREIGN, 0) end
     local second = statement + struct.size(STATEMENT)
-    _, _, used, _, its_ahead = tenant.open(raws[index], quota, key, second * has_statements)
-    local at, blocked, in_pool, exists, pool_ahead = pool.open(raw, quota, key, statement * has_statements)
-    capacity, its_ahead, ahead = quota.capacity, its_ahead or 0, pool_ahead or 0
-    return at, blocked, in_pool, exists or raws[index], ahead
+    _, _, used, _, reserved_of_tenant = tenant.open(raws[index], quota, key, second * has_statements)
+    local at, blocked, in_pool, exists, pool_reserved = pool.open(raw, quota, key, statement * has_statements)
+    capacity = quota.capacity
+    reserved_of_tenant = reserved_of_tenant or 0
+    reserved = pool_reserved or 0
+    return at, blocked, in_pool, exists or raws[index], reserved
   end
 
   -- Whether a request is within the share after so many units `more` have gone to the tenant.
   local function allows(cost, free, more)
     local spare = is_slots and 4 * (free - more - cost) or 2 * (free - more - capacity / 4)
-    return used + more + its_ahead <= weight * math.max(spare, 0)
+    return used + more + reserved_of_tenant <= weight * math.max(spare, 0)
   end
 
   function self.admits(cost, count, free)
@@ -79,9 +85,11 @@ local function fair(is_slots)
     return pool.refund(units, LATEST)
   end
 
-  function self.share_row(cost, free)
-    local is_short = cost and not allows(cost, free - ahead, 0)
-    return pack(SHARE_ROW, used, is_slots and 0 or tenant.fades_in(), is_short and 1 or 0)
+  function self.row(part, admitted, refund_tag, delay)
+    local row = rate_row(part, admitted, refund_tag, delay)
+    local is_asked = admitted == 0 and part.operation ~= FORCE
+    local is_over_share = is_asked and not allows(part.cost, capacity - part.used - reserved, 0)
+    return row .. pack(SHARE_ROW, used, is_slots and 0 or tenant.fades_in(), is_over_share and 1 or 0)
   end
 
   function self.dump(block)

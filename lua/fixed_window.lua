@@ -3,12 +3,13 @@ local function fixed_window()
   local at, start, ends, count
 
   local function open(raw, quota)
-    local written, block = 0, 0
+    local written = 0
+    local block = 0
     count = 0
     if raw then
-      local magic, stop
-      magic, written, block, count, stop = read(WINDOW, raw)
-      if magic ~= MAGIC or stop <= #raw then error(FOREIGN, 0) end
+      local magic, next_offset
+      magic, written, block, count, next_offset = read(WINDOW, raw)
+      if magic ~= MAGIC or next_offset <= #raw then error(FOREIGN, 0) end
     end
     at = now > written and now or written
     start = at - at % quota.period
@@ -27,15 +28,20 @@ local function fixed_window()
     return count, start, 0
   end
 
-  local function refund(units, mark)
-    if mark == start or mark == LATEST then count = math.max(count - units, 0) end
+  local function refund(units, refund_tag)
+    if refund_tag == start or refund_tag == LATEST then count = math.max(count - units, 0) end
     return count
+  end
+
+  -- Pending usage that comes late must not land in the window after its own.
+  local function has_ended(window_end)
+    return window_end > 0 and at >= window_end
   end
 
   local function dump(block)
     return pack(WINDOW, MAGIC, at, block, count), expiry(at, count > 0 and ends - at or 0, block)
   end
 
-  return { open = open, wait = wait, take = take, refund = refund, dump = dump }
+  return { open = open, wait = wait, take = take, refund = refund, has_ended = has_ended, dump = dump }
 end
 

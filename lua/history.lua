@@ -1,7 +1,9 @@
 -- A billing period's usage buckets, in the order of their first units. `billing.rs` has the rules. They stay one
 -- string, so that the usual change reads only the last of them.
 local function history()
-  local MINUTE, HOUR, DAY = 60000, 3600000, 86400000
+  local MINUTE = 60000
+  local HOUR = 3600000
+  local DAY = 86400000
   -- A longer bucket, which only a count of format 1 makes, is stored as this and its length in seconds.
   local LONG = 3e9
   -- No bucket starts after `at`. `used` is the sum of those since `start`, except for any from before a reset.
@@ -25,8 +27,8 @@ local function history()
   end
 
   -- Puts `text` in place of whatever is between these two buckets.
-  local function splice(before, after, text)
-    buckets = sub(buckets, 1, before * USAGE_SIZE) .. text .. sub(buckets, (after - 1) * USAGE_SIZE + 1)
+  local function splice(last_kept, next_kept, text)
+    buckets = sub(buckets, 1, last_kept * USAGE_SIZE) .. text .. sub(buckets, (next_kept - 1) * USAGE_SIZE + 1)
   end
 
   -- The last bucket that had started by this time, or 0.
@@ -56,7 +58,12 @@ local function history()
 
   local function compact(keep)
     -- `text` is the bucket at hand as it is stored, until another has merged with it.
-    local kept, first, last, units, is_reset, text = {}, nil, nil, nil, nil, nil
+    local kept = {}
+    local first
+    local last
+    local units
+    local is_reset
+    local text
     for index = 1, count() do
       local its_first, its_last, its_units, its_reset = get(index)
       local latest = last and last > its_last and last or its_last
@@ -65,10 +72,15 @@ local function history()
       if at - its_last < keep then
         if first and latest - first < granularity and is_reset == its_reset
           and can_merge(first, latest, granularity) then
-          last, units, text = latest, units + its_units, nil
+          last = latest
+          units = units + its_units
+          text = nil
         else
           if first then kept[#kept + 1] = text or encode(first, last, units, is_reset) end
-          first, last, units, is_reset = its_first, its_last, its_units, its_reset
+          first = its_first
+          last = its_last
+          units = its_units
+          is_reset = its_reset
           text = sub(buckets, (index - 1) * USAGE_SIZE + 1, index * USAGE_SIZE)
         end
       end
@@ -88,7 +100,10 @@ local function history()
 
   -- `since_boundary` is the stored sum since the first boundary.
   function self.open(text, time, its_boundaries, since_boundary, window_start)
-    buckets, at, boundaries, start = text, time, its_boundaries, window_start
+    buckets = text
+    at = time
+    boundaries = its_boundaries
+    start = window_start
     used = boundaries[1] == start and since_boundary or sum(start, math.huge)
   end
 
@@ -145,7 +160,8 @@ local function history()
       local first, last, units = get(index)
       marked[index] = encode(first, last, units, true)
     end
-    buckets, used = table.concat(marked), 0
+    buckets = table.concat(marked)
+    used = 0
   end
 
   -- The buckets, and the sum since the first boundary.

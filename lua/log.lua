@@ -19,15 +19,18 @@ local function log(stored, rounds)
   end
 
   -- The first live entry that reaches both bounds. Gallops, as it is usually near the front.
-  local function search(least_ends, least_total)
-    local low, high, stride = first, last + 1, 1
+  local function search(min_ends, min_total)
+    local low = first
+    local high = last + 1
+    local stride = 1
     while low < high do
       local probe = math.min(low + stride - 1, math.floor((low + high) / 2))
       local ends, total = entry(probe)
-      if ends >= least_ends and total >= least_total then
+      if ends >= min_ends and total >= min_total then
         high = probe
       else
-        low, stride = probe + 1, stride * 2
+        low = probe + 1
+        stride = stride * 2
       end
     end
     return low
@@ -35,26 +38,40 @@ local function log(stored, rounds)
 
   -- `head` starts with the header and the first entry, and `foot` ends with the last entry.
   local function open(head, its_quota, foot, count)
-    quota, first, kept, last, tail = its_quota, 1, count, count, ''
+    quota = its_quota
+    first = 1
+    kept = count
+    last = count
+    tail = ''
     if not head then
-      at, origin, base, used, newest = now, now, 0, 0, 0
+      at = now
+      origin = now
+      base = 0
+      used = 0
+      newest = 0
       return now, 0, 0, false
     end
     local magic, written, block
     magic, written, block, base, oldest = read(count > 0 and LOG_HEAD or LOG_HEADER, head)
     if magic ~= MAGIC then error(FOREIGN, 0) end
-    at, origin, newest = now > written and now or written, written, 0
+    at = now > written and now or written
+    origin = written
+    newest = 0
     if count > 0 then
       local ends, total = read(ENTRY, foot, #foot - ENTRY_SIZE + 1)
-      oldest, newest = written + (oldest - written) % 2 ^ 40, written + (ends - written) % 2 ^ 40
+      oldest = written + (oldest - written) % 2 ^ 40
+      newest = written + (ends - written) % 2 ^ 40
       used = (total - base) % 2 ^ 48
     end
     if newest <= at then
-      first, used, origin = count + 1, 0, at
+      first = count + 1
+      used = 0
+      origin = at
     elseif oldest <= at then
       first = search(at + 1, 0)
       local _, expired = entry(first - 1)
-      base, used = (base + expired) % 2 ^ 48, used - expired
+      base = (base + expired) % 2 ^ 48
+      used = used - expired
       oldest = entry(first)
     end
     return at, written + block, used, true
@@ -74,9 +91,12 @@ local function log(stored, rounds)
     end
     if units > MAX_USED - used then units = MAX_USED - used end
     if used == 0 then
-      last, oldest, newest = last + 1, ends, ends
+      last = last + 1
+      oldest = ends
+      newest = ends
     elseif ends > newest and units > 0 then
-      last, newest = last + 1, ends
+      last = last + 1
+      newest = ends
     elseif last > kept then
       tail = sub(tail, 1, -ENTRY_SIZE - 1)
     else
@@ -90,20 +110,23 @@ local function log(stored, rounds)
   -- Takes units off the end.
   local function shorten(units)
     if units >= used then
-      kept, last, used = first - 1, first - 1, 0
+      kept = first - 1
+      last = first - 1
+      used = 0
     else
       used = used - units
       last = search(0, used)
       newest = entry(last)
-      kept, tail = last - 1, pack(ENTRY, newest, base + used)
+      kept = last - 1
+      tail = pack(ENTRY, newest, base + used)
     end
     return used
   end
 
-  local function refund(units, mark)
-    if mark == LATEST then return shorten(units) end
-    local from = search(mark, 0)
-    if from > last or entry(from) ~= mark then return used end
+  local function refund(units, refund_tag)
+    if refund_tag == LATEST then return shorten(units) end
+    local from = search(refund_tag, 0)
+    if from > last or entry(from) ~= refund_tag then return used end
     local held = select(2, entry(from)) - (from > first and select(2, entry(from - 1)) or 0)
     units = math.min(units, held)
 
@@ -114,8 +137,14 @@ local function log(stored, rounds)
       local ends, total = read(ENTRY, bytes, offset + i * ENTRY_SIZE)
       entries[#entries + 1] = pack(ENTRY, ends, (total - units) % 2 ^ 48)
     end
-    kept, last, tail, used = from - 1, from - 1 + #entries, table.concat(entries), used - units
-    if used > 0 then oldest, newest = entry(first), entry(last) end
+    kept = from - 1
+    last = from - 1 + #entries
+    tail = table.concat(entries)
+    used = used - units
+    if used > 0 then
+      oldest = entry(first)
+      newest = entry(last)
+    end
     return used
   end
 

@@ -1,74 +1,111 @@
--- Decides a batch of requests, in order, at one instant.
+-- Decides a batch of requests, in order, at one instant. All times are milliseconds.
 --
--- KEYS     every counter that the batch touches, once each, and then the keys that its billing periods had in format 1
--- ARGV[1]  HEADER: the time in ms (negative: ask Redis), the least expiry to set, the offset of
---          the first PART, and how many of KEYS are counters
---          QUOTA records: algorithm, position in its request, limit, period, capacity, block time,
---          and the most units that count as used (0: all do). For slots, the period is their timeout.
---          TERMS follow a billing period's: the edges of three windows, its credits, the least of them that are
---          spent, and the number of its tag in format 1. Its capacity is the limit and the overage.
---          Details: STATEMENT records of slots, as `holding.rs` describes them, and MADE records of
---          billing periods: which of the old keys is theirs (0: none), when the first and the last unit were
---          used (negative: now), the start and the end of their window, and the credits to give back.
---          A fair charge has a TENANT record: its index in KEYS, its weight, and 1 if the STATEMENT
---          records of the pool and the tenant follow.
---          PART records, one per limit of a request: operation, 1 if this is the request's last
---          part, index in KEYS, offset of the quota, how many equal requests, cost, mark
---          For a charge with details, the mark is their offset. For a forced charge of a
---          fixed window, it is the time from which that is too late to count, or 0.
+-- KEYS     Every counter that the batch touches, once each. Then the keys that its billing periods had in format 1.
+-- ARGV[1]  These records, end to end:
+--   HEADER     The time, or a negative number to ask Redis. The shortest expiry to set, the offset of the first PART,
+--              and how many of KEYS are counters.
+--   QUOTA      The algorithm, its position in its request, limit, period, capacity, block time, and the debt cap, or 0
+--              for none. For slots, the period is their timeout. A billing period's capacity includes its overage.
+--   TERMS      Follows a billing period's QUOTA: the edges of three windows, its credits, the total of spent credits
+--              that the application saved, and the number of its tag in format 1.
+--   STATEMENT  The details of a charge for slots, as `holding.rs` describes them.
+--   MADE       The details of a billing period's charge: the place of its old key or 0, when the first and the last
+--              unit were used or a negative number for now, the start and the end of their window, and the credits
+--              to give back.
+--   TENANT     The details of a fair charge: the tenant's index in KEYS, its weight, and 1 if the STATEMENT records of
+--              the pool and the tenant follow.
+--   PART       One for each limit of a request: the operation, 1 for the request's last part, the index in KEYS, the
+--              offset of the QUOTA, how many equal requests it stands for, the cost, and a tag.
+--              The tag is the offset of the part's details, if it has any. For a refund, it is the refund tag of the
+--              admission. For a forced charge of a fixed window, it is the end of the window to count it in, or 0.
 --
--- Result   ROW records or, if a request failed, { ROW records, the last error }
---          Each request has rows for its last part, then for the one before, and so on:
---            admitted  n > 0, remaining, reset, delay, mark     as the last of n requests saw them
---            the rest  0, used, reset, retry, block left       retry: 0 fits, -1 never can
---            forced    0, used, reset, used before, block left
---            BILLING_ROW
---                      n or 0, used, window left, time, block left, credits spent, and the two before
---          After each row of a fair charge comes a SHARE_ROW: what the tenant uses, in how long that
---          has faded, and 1 if its share is short.
---          Or a request has a single row that starts with -1, if one of its keys is not ours.
+-- Result   The rows or, if a request failed, { the rows, the last error }. A request has rows for its last part, then
+--          for the part before, and so on.
+--   ROW          For n admitted requests: n, remaining, reset, delay, refund tag, as the last of them saw the counter.
+--                For the rest: 0, used, reset, retry, block left. The retry is 0 if the cost fits, and -1 if it never
+--                can. A forced charge has the units that were used before it in place of the retry.
+--                A request with a key that is not Weir's has a single ROW, which starts with -1.
+--   BILLING_ROW  n or 0, used, window left, time, block left, credits spent, and the used and the credits spent before.
+--   SHARE_ROW    Follows each row of a fair charge: what the tenant uses, how long that takes to fade, and 1 if the
+--                tenant is over its fair share.
 --
--- An algorithm makes a meter: these functions, around the state of the counter that it opened
--- last. That state is in upvalues, as a table for each key would double Redis's work. Times are ms.
---   open(raw, quota, key, mark)
---                         -> the counter's time, when its block ends, units used, whether it exists,
---                            any units that this request must leave to others, and any other capacity
---   wait(target)          -> how long until the units used, now above `target`, are down to it
---   take(units)           -> units used, the mark that a refund needs, the delay
---   refund(units, mark)   -> units used
---   claim(units, has room, free)
---                         -> whether a refused request's place in line has changed; only slots have this
---   capacity()            -> the capacity now, if a charge can lower it; only billing periods have this
---   is_repaired()         -> whether `open` has changed the state, so that even a refusal must store it
---   admits(cost, n, free) -> how many of n requests that fit the pool are within the tenant's share
---   share_row(cost, free) -> what follows a fair charge's row. The cost is nil unless it is asked about.
---   row(n, block left, operation)
---                         -> a row of its own kind
---   dump(block left)      -> the string to store, if it is one, and its expiry
+-- An algorithm makes a meter, which is these functions around the state of the counter that it opened last. That state
+-- is in upvalues, as a table for each key would double Redis's work.
+--   open(raw, quota, key, tag)   Returns the counter's time, when its block ends, the units used, and whether it
+--                                exists. It may add the units that are reserved for others, and another capacity.
+--   wait(target)                 Returns how long the units used take to fall to `target`.
+--   take(units)                  Returns the units used, the refund tag and the delay.
+--   refund(units, tag)           Returns the units used.
+--   dump(block left)             Returns the string to store, if the state is one, and its expiry.
+-- A meter with a `row` of its own needs no `wait`, and need return only what that row uses. These are optional:
+--   row(part, n, tag, delay)     Returns the row for n admitted requests. The default is `rate_row`.
+--   admits(cost, n, free)        Returns how many of n requests that fit the counter are admitted.
+--   claim(units, has room, free) Updates a refused request's place in line, and returns whether that has changed.
+--   max_cost()                   Returns the largest cost that could ever fit, if admissions can lower that.
+--   has_ended(tag)               Returns whether a forced charge comes too late to count.
+--   is_repaired()                Returns whether `open` has changed the state, so that even a refusal must store it.
+--   restart()                    Resets the usage, and keeps the history.
 
-local HEADER, QUOTA, PART, ROW = '<ddI4H', '<BBddddd', '<BBHI4Hdd', '<ddddd'
+local HEADER = '<ddI4H'
+local QUOTA = '<BBddddd'
+local PART = '<BBHI4Hdd'
+local ROW = '<ddddd'
 local PART_SIZE = 26
-local TERMS, STATEMENT, MADE, BILLING_ROW = '<ddddddd', '<ddddddd', '<dddddd', '<dddddddd'
-local TENANT, SHARE_ROW = '<ddd', '<ddd'
-local CHARGE, FORCE, REFUND, RESTATE, BLOCK, UNBLOCK, RESTART, SPENT = 0, 2, 3, 4, 5, 6, 7, 8 -- and 1, which only peeks
--- A charge that is denied even if it fits.
+local TERMS = '<ddddddd'
+local STATEMENT = '<ddddddd'
+local MADE = '<dddddd'
+local BILLING_ROW = '<dddddddd'
+local TENANT = '<ddd'
+local SHARE_ROW = '<ddd'
+
+-- The operations. `Operation` in `operation.rs` describes them.
+local CHARGE = 0
+local PEEK = 1
+local FORCE = 2
+local REFUND = 3
+local RESTATE = 4
+local BLOCK = 5
+local UNBLOCK = 6
+local RESTART = 7
+local SPENT = 8
 local DENY = 9
+
+-- The algorithms.
+local SLIDING_WINDOW = 0
+local SLIDING_LOG = 1
+local SLIDING_COUNTER = 2
+local FIXED_WINDOW = 3
+local TOKEN_BUCKET = 4
+local LEAKY_BUCKET = 5
+local BILLING_PERIOD = 6
+local SLOTS = 7
+local FAIR_BUCKET = 8
+local FAIR_SLOTS = 9
 
 -- Every stored state opens with MAGIC, the time of its last write, and the block left then.
 local MAGIC = 0xF7
 -- Then: the units admitted in the window of that write, and in the one before it.
-local WINDOW, TWO_WINDOWS = '<BI6I5I6', '<BI6I5I6I6'
+local WINDOW = '<BI6I5I6'
+local TWO_WINDOWS = '<BI6I5I6I6'
 -- Or: the time to drain, a further fraction of a ms over the rate, and the rate.
-local BUCKET, BUCKET_SIZE = '<BI6I5I6I5I5', 28
+local BUCKET = '<BI6I5I6I5I5'
+local BUCKET_SIZE = 28
 -- Or: the running total before a log's first entry, and the entries: when each ends, modulo 2^40,
 -- and the running total through it, modulo 2^48. No entry is empty.
-local LOG_HEADER, LOG_HEADER_SIZE, ENTRY, ENTRY_SIZE = '<BI6I5I6', 18, '<I5I6', 11
+local LOG_HEADER = '<BI6I5I6'
+local LOG_HEADER_SIZE = 18
+local ENTRY = '<I5I6'
+local ENTRY_SIZE = 11
 -- A log's header and when its first entry ends; its header, any entries, and its last entry.
-local LOG_HEAD, WHOLE_LOG = '<BI6I5I6I5', '<BI6I5I6c0I5I6'
+local LOG_HEAD = '<BI6I5I6I5'
+local WHOLE_LOG = '<BI6I5I6c0I5I6'
 
 -- Or: a holding of slots for each instance: its id, its latest sequence number, all that it has released, what it
 -- holds, and when that expires.
-local SLOTS_HEADER, SLOTS_HEADER_SIZE, HOLDING, HOLDING_SIZE = '<BI6I5', 12, '<I6I6I6I6I6', 30
+local SLOTS_HEADER = '<BI6I5'
+local SLOTS_HEADER_SIZE = 12
+local HOLDING = '<I6I6I6I6I6'
+local HOLDING_SIZE = 30
 local ONE_HOLDING = '<BI6I5I6I6I6I6I6'
 -- A key with slots taken stays this much longer than its holdings, as an outage may keep them from being renewed.
 local SLOTS_KEPT = 86400000
@@ -77,18 +114,25 @@ local SLOTS_KEPT = 86400000
 -- is kept, the units since its first boundary, and four window boundaries. Then come the migration checkpoints of
 -- keys of format 1, and the usage buckets: when the first unit was used, modulo 2^40, how much later the last one
 -- was, and the units. RESET is added to units from before a reset.
-local BILLING, BILLING_SIZE, USAGE, USAGE_SIZE, RESET = '<BI6I5BI6I6I6I6I6I6I6I6', 61, '<I5I4I6', 15, 2 ^ 47
+local BILLING = '<BI6I5BI6I6I6I6I6I6I6I6'
+local BILLING_SIZE = 61
+local USAGE = '<I5I4I6'
+local USAGE_SIZE = 15
+local RESET = 2 ^ 47
 -- Old buckets are merged when there are more than this.
 local MAX_BUCKETS = 80
 
 -- Or: what a tenant had used of a fair bucket at that write.
-local RECENT, RECENT_SIZE = '<BI6I5d', 20
+local RECENT = '<BI6I5d'
+local RECENT_SIZE = 20
 
--- The mark for a refund of whatever was charged last.
+-- The tag for a refund of whatever was charged last.
 local LATEST = 2 ^ 53
 
 -- These stand for an expiry.
-local FOREVER, AS_IT_IS = true, 'KEEPTTL'
+local FOREVER = true
+local KEEP_EXPIRY = 'KEEPTTL'
+local DELETE = 'DEL'
 
 local FOREIGN = 'the key holds something other than a limiter state'
 
@@ -98,12 +142,16 @@ local STEPS = 64
 -- Debt saturates here, which leaves room in six bytes and in `muldiv`.
 local MAX_USED = 1e14
 
-local call, pack, read = redis.call, struct.pack, struct.unpack
-local format, sub = string.format, string.sub
+local call = redis.call
+local pack = struct.pack
+local read = struct.unpack
+local format = string.format
+local sub = string.sub
 
-local KEYS, batch = KEYS, ARGV[1]
+local KEYS = KEYS
+local batch = ARGV[1]
 -- `cursor` is where the request at hand starts.
-local now, min_expiry, cursor, counters = read(HEADER, batch)
+local now, min_expiry, cursor, counter_count = read(HEADER, batch)
 local is_by_redis = now < 0
 if is_by_redis then
   local time = call('TIME')
@@ -116,13 +164,19 @@ local raws = call('MGET', unpack(KEYS))
 
 -- MGET reports a key of another type as missing. One EXISTS usually clears the whole batch.
 local strings = 0
-for index = 1, counters do
+for index = 1, counter_count do
   if raws[index] then strings = strings + 1 end
 end
-local all_free = strings == counters or call('EXISTS', unpack(KEYS, 1, counters)) == strings
+local no_key_is_foreign = strings == counter_count or call('EXISTS', unpack(KEYS, 1, counter_count)) == strings
 
 -- The rows so far, each changed key's expiry, and expiries as text: formatting is slow, so they are
 -- rounded until most keys of a batch share one. A lone part usually needs none of these tables.
-local is_lone, row_count, rows, lifetimes, expiries = #batch - cursor < PART_SIZE, 0, nil, nil, nil
-if not is_lone then rows, lifetimes, expiries = {}, {}, {} end
+local rows, lifetimes, expiries
+local row_count = 0
+local is_lone = #batch - cursor < PART_SIZE
+if not is_lone then
+  rows = {}
+  lifetimes = {}
+  expiries = {}
+end
 

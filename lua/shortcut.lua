@@ -5,54 +5,68 @@
 -- the meters would double the cost of a lone request.
 do
   local offset = cursor
-  local quota_at, algorithm, limit, period, capacity, most
+  local quota_at, algorithm, limit, period, capacity, debt_cap
   local start, period_end, credits, min_spent
   -- The request's earlier parts, which count only if its last is admitted too.
   local staged
   local has_old_keys = false
-  for index = counters + 1, #KEYS do has_old_keys = has_old_keys or raws[index] end
+  for index = counter_count + 1, #KEYS do has_old_keys = has_old_keys or raws[index] end
   while offset < #batch do
-    local operation, last, index, which, count, cost, mark, _
-    operation, last, index, which, count, cost, mark, offset = read(PART, batch, offset)
-    if which ~= quota_at then
+    local operation, is_last, index, quota_offset, count, cost, details, _
+    operation, is_last, index, quota_offset, count, cost, details, offset = read(PART, batch, offset)
+    if quota_offset ~= quota_at then
       local terms_at
-      quota_at, algorithm, _, limit, period, capacity, _, most, terms_at = which, read(QUOTA, batch, which)
-      if algorithm == 6 then _, start, period_end, _, credits, min_spent = read(TERMS, batch, terms_at) end
+      quota_at, algorithm, _, limit, period, capacity, _, debt_cap, terms_at = quota_offset, read(QUOTA, batch, quota_offset)
+      if algorithm == BILLING_PERIOD then
+        _, start, period_end, _, credits, min_spent = read(TERMS, batch, terms_at)
+      end
     end
-    local raw, units = raws[index], cost * count
+    local raw = raws[index]
+    local units = cost * count
     if (operation ~= CHARGE or units == 0) and operation ~= RESTATE then break end
-    if most > 0 or not (raw or all_free) then break end
+    if debt_cap > 0 or not (raw or no_key_is_foreign) then break end
 
     local state, idle, row, lifetime
-    if algorithm == 0 then -- sliding-window
+    if algorithm == SLIDING_WINDOW then
       local ends = now + period
       if limit > STEPS then ends = ends + -now % ((period + -period % STEPS) / STEPS) end
-      local base, total, oldest, kept = 0, 0, ends, ''
+      local base = 0
+      local total = 0
+      local oldest = ends
+      local kept = ''
       if raw then
-        local from, to = LOG_HEADER_SIZE + 1, #raw
+        local from = LOG_HEADER_SIZE + 1
+        local to = #raw
         if to < from or (to - LOG_HEADER_SIZE) % ENTRY_SIZE ~= 0 then break end
         local magic, written, block, newest
         magic, written, block, base, oldest = read(LOG_HEAD, raw)
         if magic ~= MAGIC or written + block > now then break end
         newest, total = read(ENTRY, raw, to - ENTRY_SIZE + 1)
-        oldest, newest = written + (oldest - written) % 2 ^ 40, written + (newest - written) % 2 ^ 40
+        oldest = written + (oldest - written) % 2 ^ 40
+        newest = written + (newest - written) % 2 ^ 40
         if newest <= now then
-          base, oldest = total, ends
+          base = total
+          oldest = ends
         else
           while oldest <= now do
             _, base, from = read(ENTRY, raw, from)
             oldest = written + (read(ENTRY, raw, from) - written) % 2 ^ 40
           end
           -- Setting an expiry is slow, and a log whose last entry grows has the right one.
-          if newest >= ends then ends, to, lifetime = newest, to - ENTRY_SIZE, AS_IT_IS end
+          if newest >= ends then
+            ends = newest
+            to = to - ENTRY_SIZE
+            lifetime = KEEP_EXPIRY
+          end
           if to > from then kept = sub(raw, from, to) end
         end
       end
       local used = (total - base) % 2 ^ 48 + units
       if used > limit then break end
-      state, idle = pack(WHOLE_LOG, MAGIC, now, 0, base, kept, ends, base + used), ends - now
+      state = pack(WHOLE_LOG, MAGIC, now, 0, base, kept, ends, base + used)
+      idle = ends - now
       row = pack(ROW, count, limit - used, oldest - now, 0, ends)
-    elseif algorithm == 4 or algorithm == 8 then -- token-bucket, plain or fair
+    elseif algorithm == TOKEN_BUCKET or algorithm == FAIR_BUCKET then
       local level = units * period -- in units times the period
       if raw then
         if #raw ~= BUCKET_SIZE then break end
@@ -62,36 +76,41 @@ do
         if drain >= 0 then level = level + drain * limit + fraction end
       end
       if level > capacity * period or level > 2 ^ 52 then break end
-      local fraction, short = level % limit, -level % period
-      local top = period - short
+      local fraction = level % limit
+      local to_next_unit = -level % period
+      local top = period - to_next_unit
       idle = (level - fraction) / limit
       state = pack(BUCKET, MAGIC, now, 0, idle, fraction, limit)
-      local left = capacity - (level + short) / period
+      local left = capacity - (level + to_next_unit) / period
       row = pack(ROW, count, left, (top + -top % limit) / limit, 0, now)
-      if algorithm == 8 then
-        local tenant, weight = read(TENANT, batch, mark)
-        local its_raw, refill, recent = raws[tenant], capacity * period / limit, 0
+      if algorithm == FAIR_BUCKET then
+        local tenant, weight = read(TENANT, batch, details)
+        local its_raw = raws[tenant]
+        local refill = capacity * period / limit
+        local recent = 0
         if its_raw then
           if #its_raw ~= RECENT_SIZE then break end
           local magic, written, block, had = read(RECENT, its_raw)
           if magic ~= MAGIC or written + block > now or not (had >= 0 and had <= MAX_USED) then break end
           if now - written < refill then recent = had * (1 - (now - written) / refill) end
-        elseif not all_free then
+        elseif not no_key_is_foreign then
           break
         end
         local before_last = recent + (units - cost)
         if before_last > 0 and before_last > weight * 2 * (left + cost - capacity / 4) then break end
         local time = refill + 1000 - refill % 500
         local expiry = expiries and expiries[time] or format('%d', time < min_expiry and min_expiry or time)
-        its_raw, row = pack(RECENT, MAGIC, now, 0, recent + units), row .. pack(SHARE_ROW, recent + units, refill, 0)
+        its_raw = pack(RECENT, MAGIC, now, 0, recent + units)
+        row = row .. pack(SHARE_ROW, recent + units, refill, 0)
         if is_lone then
           call('SET', KEYS[tenant], its_raw, 'PX', expiry)
         else
-          expiries[time], staged = expiry, { tenant, its_raw, expiry, '', staged }
+          expiries[time] = expiry
+          staged = { tenant, its_raw, expiry, '', staged }
         end
       end
-    elseif algorithm == 7 then -- slots, of which no other instance has any
-      local id, sequence, released, held, highest = read(STATEMENT, batch, mark)
+    elseif algorithm == SLOTS then -- only if no other instance holds any
+      local id, sequence, released, held, highest = read(STATEMENT, batch, details)
       if raw then
         if #raw ~= SLOTS_HEADER_SIZE + HOLDING_SIZE then break end
         local magic, written, block, owner, known, seen, had = read(ONE_HOLDING, raw)
@@ -106,31 +125,40 @@ do
       else
         row = pack(ROW, 0, held, 0, 0, 0)
       end
-      state, idle = pack(ONE_HOLDING, MAGIC, now, 0, id, sequence, released, held, now + period), period
+      state = pack(ONE_HOLDING, MAGIC, now, 0, id, sequence, released, held, now + period)
+      idle = period
       if held > 0 then idle = idle + SLOTS_KEPT end
-    elseif algorithm == 6 then -- a billing period that has a history, no key of format 1, and no need of credits
+    elseif algorithm == BILLING_PERIOD then -- only with a history, no key of format 1, and no need of credits
       local ends = period_end
-      local size, old = raw and #raw - BILLING_SIZE or 0, has_old_keys and read('<d', batch, mark) or 0
-      if size <= 0 or size % USAGE_SIZE ~= 0 or old > 0 and raws[counters + old] then break end
+      local size = raw and #raw - BILLING_SIZE or 0
+      local old = has_old_keys and read('<d', batch, details) or 0
+      if size <= 0 or size % USAGE_SIZE ~= 0 or old > 0 and raws[counter_count + old] then break end
       local magic, written, block, checkpoints, spent, peak, kept, had, boundary, second, third, fourth =
         read(BILLING, raw)
       if magic ~= MAGIC or written + block > now or checkpoints > 0
         or boundary ~= start or now < start or now >= ends then
         break
       end
-      local used, to = had + units, #raw - USAGE_SIZE
+      local used = had + units
+      local to = #raw - USAGE_SIZE
       if used > (spent < credits and limit or capacity) or used > MAX_USED or peak < min_spent then break end
       local first, _, sum = read(USAGE, raw, to + 1)
       first = written - (written - first) % 2 ^ 40
       if first < now - now % 60000 or first < start then
         if size >= MAX_BUCKETS * USAGE_SIZE then break end
-        first, sum, to = now, 0, #raw
+        first = now
+        sum = 0
+        to = #raw
       elseif sum >= RESET or second > first or third > first or fourth > first then
         break
       end
-      lifetime = AS_IT_IS
-      if kept < ends + ends - start then kept, lifetime = ends + ends - start, nil end
-      idle, lifetime = kept - now, peak > 0 and AS_IT_IS or lifetime
+      lifetime = KEEP_EXPIRY
+      if kept < ends + ends - start then
+        kept = ends + ends - start
+        lifetime = nil
+      end
+      idle = kept - now
+      lifetime = peak > 0 and KEEP_EXPIRY or lifetime
       -- `pack` would copy the buckets byte by byte.
       state = pack(BILLING, MAGIC, now, 0, 0, spent, peak, kept, used, boundary, second, third, fourth)
         .. sub(raw, BILLING_SIZE + 1, to) .. pack(USAGE, first, now - first, sum + units)
@@ -145,31 +173,44 @@ do
       if expiries then expiries[time] = lifetime end
     end
     if is_lone then
-      if lifetime == AS_IT_IS then call('SET', KEYS[1], state, lifetime) return row end
-      call('SET', KEYS[1], state, 'PX', lifetime)
+      if lifetime == KEEP_EXPIRY then
+        call('SET', KEYS[1], state, lifetime)
+      else
+        call('SET', KEYS[1], state, 'PX', lifetime)
+      end
       return row
     end
-    if lifetime == AS_IT_IS then lifetime = lifetimes[index] or lifetime end
-    if last == 0 then
+    if lifetime == KEEP_EXPIRY then lifetime = lifetimes[index] or lifetime end
+    if is_last == 0 then
       staged = { index, state, lifetime, row, staged }
     else
-      raws[index], lifetimes[index] = state, lifetime
+      raws[index] = state
+      lifetimes[index] = lifetime
       while staged do
-        raws[staged[1]], lifetimes[staged[1]], row = staged[2], staged[3], row .. staged[4]
+        raws[staged[1]] = staged[2]
+        lifetimes[staged[1]] = staged[3]
+        row = row .. staged[4]
         staged = staged[5]
       end
-      row_count, cursor = row_count + 1, offset
+      row_count = row_count + 1
+      cursor = offset
       rows[row_count] = row
     end
   end
 end
 
 if cursor > #batch then
-  for index = 1, counters do
-    local key, raw, lifetime = KEYS[index], raws[index], lifetimes[index]
-    if lifetime == AS_IT_IS then call('SET', key, raw, lifetime) else call('SET', key, raw, 'PX', lifetime) end
+  for index = 1, counter_count do
+    local key = KEYS[index]
+    local raw = raws[index]
+    local lifetime = lifetimes[index]
+    if lifetime == KEEP_EXPIRY then call('SET', key, raw, lifetime) else call('SET', key, raw, 'PX', lifetime) end
   end
   return table.concat(rows)
 end
-if is_lone then rows, lifetimes, expiries = {}, {}, {} end
+if is_lone then
+  rows = {}
+  lifetimes = {}
+  expiries = {}
+end
 

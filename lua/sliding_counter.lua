@@ -8,18 +8,25 @@ local function sliding_counter()
   end
 
   local function open(raw, quota)
-    local written, block = 0, 0
-    period, current, previous = quota.period, 0, 0
+    local written = 0
+    local block = 0
+    period = quota.period
+    current = 0
+    previous = 0
     if raw then
-      local magic, stop
-      magic, written, block, current, previous, stop = read(TWO_WINDOWS, raw)
-      if magic ~= MAGIC or stop <= #raw then error(FOREIGN, 0) end
-      if quota.most then current, previous = math.min(current, quota.most), math.min(previous, quota.most) end
+      local magic, next_offset
+      magic, written, block, current, previous, next_offset = read(TWO_WINDOWS, raw)
+      if magic ~= MAGIC or next_offset <= #raw then error(FOREIGN, 0) end
+      if quota.debt_cap then
+        current = math.min(current, quota.debt_cap)
+        previous = math.min(previous, quota.debt_cap)
+      end
     end
     at = now > written and now or written
     start = at - at % period
     if start > written then
-      current, previous = 0, start - period > written and 0 or current
+      previous = start - period > written and 0 or current
+      current = 0
     end
     return at, written + block, used(), raw
   end
@@ -36,10 +43,10 @@ local function sliding_counter()
     return used(), start, 0
   end
 
-  local function refund(units, mark)
-    if mark == start or mark == LATEST then
+  local function refund(units, refund_tag)
+    if refund_tag == start or refund_tag == LATEST then
       current = math.max(current - units, 0)
-    elseif mark == start - period then
+    elseif refund_tag == start - period then
       previous = math.max(previous - units, 0)
     end
     return used()
@@ -51,6 +58,6 @@ local function sliding_counter()
   end
 
   -- Stepwise, because the reset depends on the count.
-  return { open = open, wait = wait, take = take, refund = refund, dump = dump, stepwise = true }
+  return { open = open, wait = wait, take = take, refund = refund, dump = dump, is_stepwise = true }
 end
 

@@ -15,7 +15,8 @@ local function sliding_log()
   end, false)
 
   local function open(_, quota, its_key)
-    key, length = its_key, call('LLEN', its_key)
+    key = its_key
+    length = call('LLEN', its_key)
     if length == 0 then return open_log(false, quota, false, 0) end
     local head = elements(0, 1, LOG_HEADER_SIZE + (length > 1 and ENTRY_SIZE or 0))
     return open_log(head, quota, length > 2 and elements(-1, -1, ENTRY_SIZE) or head, length - 1)
@@ -25,7 +26,7 @@ local function sliding_log()
   -- would pass that check.
   local function dump(block)
     local header, expires, first, kept, tail = changes(block)
-    writing = true
+    is_writing = true
     if length == 0 then
       call('RPUSH', key, header)
     else
@@ -41,9 +42,9 @@ local function sliding_log()
       end
       call('RPUSH', key, unpack(entries))
     end
-    writing = false
+    is_writing = false
   end
 
-  return { open = open, wait = wait, take = take, refund = refund, dump = dump, listed = true }
+  return { open = open, wait = wait, take = take, refund = refund, dump = dump, is_list = true }
 end
 

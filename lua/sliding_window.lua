@@ -15,7 +15,8 @@ local function sliding_window()
   local function dump(block)
     local header, expires, first, kept, tail = changes(block)
     if first > kept then return header .. tail, expires end
-    local from, to = LOG_HEADER_SIZE + (first - 1) * ENTRY_SIZE + 1, LOG_HEADER_SIZE + kept * ENTRY_SIZE
+    local from = LOG_HEADER_SIZE + (first - 1) * ENTRY_SIZE + 1
+    local to = LOG_HEADER_SIZE + kept * ENTRY_SIZE
     return header .. sub(bytes, from, to) .. tail, expires
   end
 

@@ -3,20 +3,32 @@
 -- An instance whose waiter is refused leaves a claim, and later comers must leave room for it. A claim is stored as a
 -- holding that holds nothing, with CLAIM and its cost in place of the sequence number. The oldest is stored first.
 local function slots()
-  local RETRY, CLAIM_TIMEOUT, CLAIM, CLOSING = 1000, 300, 2 ^ 47, 2 ^ 48 - 1
+  local RETRY = 1000
+  local CLAIM_TIMEOUT = 300
+  local CLAIM = 2 ^ 47
+  local CLOSING = 2 ^ 48 - 1
   local at, step_back, timeout, id, sequence, released, held, claimant
   -- The other live holdings and claims as they are stored, their sum, when the last expires, and where our claim
   -- stands.
   local holdings, others, latest, place
 
   local function open(raw, quota, _, statement)
-    local written, block, ahead, horizon = 0, 0, 0, math.huge
-    local new_sequence, new_released, least, most
+    local written = 0
+    local block = 0
+    local reserved = 0
+    local horizon = math.huge
+    local new_sequence, new_released, min_held, max_held
     timeout = quota.period
-    id, sequence, released, held = nil, -1, nil, 0
-    holdings, others, latest, place = {}, 0, 0, nil
+    id = nil
+    sequence = -1
+    released = nil
+    held = 0
+    holdings = {}
+    others = 0
+    latest = 0
+    place = nil
     if statement > 0 then
-      id, new_sequence, new_released, least, most, horizon, claimant = read(STATEMENT, batch, statement)
+      id, new_sequence, new_released, min_held, max_held, horizon, claimant = read(STATEMENT, batch, statement)
     end
     if raw then
       if #raw % HOLDING_SIZE ~= SLOTS_HEADER_SIZE then error(FOREIGN, 0) end
@@ -39,14 +51,17 @@ local function slots()
         holding = pack(HOLDING, owner, its_sequence, its_released, its_held, expires)
       end
       if owner == id then
-        sequence, released, held = its_sequence, its_released, its_held
+        sequence = its_sequence
+        released = its_released
+        held = its_held
       elseif expires > (is_claim and at or horizon) then
         holdings[#holdings + 1] = holding
-        others, latest = others + its_held, math.max(latest, expires)
+        others = others + its_held
+        latest = math.max(latest, expires)
         if is_claim and id and owner == claimant then
           place = #holdings
         elseif is_claim and id and not place then
-          ahead = ahead + its_sequence - CLAIM
+          reserved = reserved + its_sequence - CLAIM
         end
       elseif not id then
         -- Only a statement knows of outages, in which a live holding can expire.
@@ -55,11 +70,16 @@ local function slots()
     end
     if id and new_sequence > sequence then
       held = held - (new_released - (released or new_released) + 2 ^ 47) % 2 ^ 48 + 2 ^ 47
-      sequence, released, held = new_sequence, new_released, math.min(math.max(held, least), most)
+      sequence = new_sequence
+      released = new_released
+      held = math.min(math.max(held, min_held), max_held)
     end
     -- Nobody waits any more for an acquire that comes after its holding has closed.
-    if sequence == CLOSING then ahead, claimant = MAX_USED, -1 end
-    return at, written + block, others + held, raw, ahead
+    if sequence == CLOSING then
+      reserved = MAX_USED
+      claimant = -1
+    end
+    return at, written + block, others + held, raw, reserved
   end
 
   local function wait()

@@ -38,6 +38,7 @@ pub struct Application {
     world: Rc<World>,
     layer: RateLimitLayer,
     rules_factor: Cell<u64>,
+    rules_changed_at: Cell<u64>,
     /// The plan that the last lookup gave each key.
     looked_up: RefCell<BTreeMap<Counter, u64>>,
     is_using_plan: Cell<bool>,
@@ -73,6 +74,7 @@ impl Application {
             world,
             layer,
             rules_factor: Cell::new(1),
+            rules_changed_at: Cell::new(0),
             looked_up: RefCell::default(),
             is_using_plan: Cell::new(false),
         }
@@ -85,6 +87,7 @@ impl Application {
 
     pub fn set_rules(&self, factor: u64) {
         self.rules_factor.set(factor);
+        self.rules_changed_at.set(self.world.checker.borrow().now());
         self.world.checker.borrow_mut().rules_changed(self.id, factor);
         self.layer.set_rules(limits::rules(&self.world.setup, factor));
     }
@@ -125,6 +128,8 @@ impl Application {
         // The record is queued at once, and the refund does not wait for its result.
         drop(self.limiter.record(charge(units)));
         if let Some(units) = refund {
+            // In an outage, the refund can then still be waiting for Redis when the record has timed out.
+            pause(units % 3 * 100).await;
             self.world.reach(Path::Refund);
             self.world.checker.borrow_mut().recorded(self.id, counter, -(units as i64), made_at);
             let _ = self.limiter.refund(charge(units)).await;
@@ -267,13 +272,16 @@ impl Application {
     ) -> Vec<Vec<Payment>> {
         let limits = allowed.usages().map(seen).collect();
         let outcome = Outcome::Allowed { limits, is_in_doubt: allowed.is_in_doubt() };
+        let started_at = self.world.checker.borrow().call_started_at(call);
         let payments = self.world.checker.borrow_mut().call_ended(call, &outcome);
         let mut unsettled = Vec::from_iter(payments.into_iter().map(|payment| vec![payment]));
 
         let first = asks[0];
         let place = unsettled.iter().position(|payments| payments[0].counter == first.charge.counter);
         pause(request.duration / 2).await;
-        if let (Some(units), Some(place)) = (request.extension, place) {
+        // A waiter follows new rules, and it cannot be seen which rules its last try had.
+        let has_known_plan = first.max_wait.is_none() || self.rules_changed_at.get() < started_at;
+        if let (Some(units), Some(place), true) = (request.extension, place, has_known_plan) {
             let extension = self.extend(allowed, first, &unsettled[place][0], units).await;
             unsettled[place].extend(extension);
         }
@@ -288,13 +296,10 @@ impl Application {
     async fn extend(&self, allowed: &Allowed, first: Ask, paid: &Payment, units: u64) -> Vec<Payment> {
         let setup = &self.world.setup;
         let counter = first.charge.counter;
-        let quota = self.world.checker.borrow().quota_in_force(self.id, counter, first.plan);
-        let is_stale =
-            quota != paid.quota || first.max_wait.is_some() || !paid.is_from_redis() && setup.divisor > 1;
         // An instance that has decided alone may be wrong about the credits, and its refund would then be misplaced.
         let may_misplace =
             counter.name == Name::Plan && setup.plan_usage == PlanUsage::OneAtATime && !paid.is_from_redis();
-        if is_stale && setup.avoids(KnownFault::StaleExtension) || may_misplace {
+        if may_misplace {
             return Vec::new();
         }
         self.world.reach(Path::Extend);

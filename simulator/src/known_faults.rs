@@ -29,8 +29,6 @@ pub enum KnownFault {
     MisplacedRefund,
     /// Usage from an outage takes credits by the plan that it was admitted under, and not by the newest one.
     StalePlan,
-    /// An extension keeps the quota of its reservation, also if that was an override's or one instance's part.
-    StaleExtension,
     /// The history of a daily plan expires over a weekend.
     ExpiredHistory,
     /// A reset leaves the unused part of a lease on the invoice.
@@ -43,7 +41,7 @@ impl KnownFault {
     /// A seed that fails when this fault's schedules are let in, and the rule that it breaks.
     pub fn example(self) -> (u64, Rule) {
         match self {
-            Self::LostCatchUp => (5, Rule::Invoice),
+            Self::LostCatchUp => (13, Rule::Invoice),
             Self::LostSettlement => (9, Rule::Invoice),
             Self::LostCharge => (1, Rule::Invoice),
             Self::DroppedRefund => (16, Rule::Invoice),
@@ -53,7 +51,6 @@ impl KnownFault {
             Self::RevivedBlock => (99, Rule::Blocks),
             Self::MisplacedRefund => (37, Rule::Invoice),
             Self::StalePlan => (103, Rule::Invoice),
-            Self::StaleExtension => (4, Rule::Admissions),
             Self::ExpiredHistory => (0, Rule::Invoice),
             Self::InvoicedLease => (837, Rule::Invoice),
             Self::ResetSlots => (497, Rule::Slots),

@@ -42,7 +42,7 @@ pub struct Part {
     pub quota: Quota,
     pub cost: u64,
     /// Tells a refund under a rate where its units went.
-    pub mark: u64,
+    pub refund_tag: u64,
     /// For a long window, when the first and the last unit were used, unless that is now.
     pub dated: Option<[u64; 2]>,
     pub tenant: Option<Tenant>,
@@ -61,7 +61,7 @@ pub struct Row {
     pub blocked: u64,
     pub delay: u64,
     /// For an admission, what a refund must give to find it.
-    pub mark: u64,
+    pub refund_tag: u64,
 }
 
 impl StoredKey {
@@ -142,20 +142,21 @@ pub fn requests(keys: &[Vec<u8>], argument: &[u8]) -> Vec<Request> {
         let key = StoredKey::parse(&keys[usize::from(u16::from_le_bytes(reader.take())) - 1]);
         let (quota, is_fair) = quota(Reader::at(argument, u32::from_le_bytes(reader.take()).into()));
         let count = u16::from_le_bytes(reader.take()).into();
-        let [cost, mark] = reader.wholes();
+        let [cost, tag] = reader.wholes();
 
-        let mut part = Part { key, quota, cost, mark, dated: None, tenant: None, statements: Vec::new() };
+        let mut part =
+            Part { key, quota, cost, refund_tag: tag, dated: None, tenant: None, statements: Vec::new() };
         if is_fair {
-            read_tenant(&mut part, Reader::at(argument, mark), keys);
-        } else if quota.algorithm == Algorithm::Slots && mark > 0 {
-            part.statements.push(Reader::at(argument, mark).statement());
+            read_tenant(&mut part, Reader::at(argument, tag), keys);
+        } else if quota.algorithm == Algorithm::Slots && tag > 0 {
+            part.statements.push(Reader::at(argument, tag).statement());
         } else if quota.is_billing() {
-            let [_, first, last, from, _] = Reader::at(argument, mark).doubles();
+            let [_, first, last, from, _] = Reader::at(argument, tag).doubles();
             let times = if operation == Spent { [from, from] } else { [first, last] };
             part.dated = (first >= 0.0).then(|| times.map(|time| time as u64));
-        } else if quota.is_long() && mark > 0 && mark != LATEST {
+        } else if quota.is_long() && tag > 0 && tag != LATEST {
             // A late charge gives the end of its window, and a refund gives the start.
-            part.dated = Some([if operation == Force { mark - 1 } else { mark }; 2]);
+            part.dated = Some([if operation == Force { tag - 1 } else { tag }; 2]);
         }
         parts.push(part);
         if is_last == 1 {
@@ -235,12 +236,12 @@ impl<'a> Rows<'a> {
                 Row { admitted: admitted > 0.0, used: amount as u64, retry: Some(0), ..Row::default() };
             if part.quota.is_billing() {
                 [row.credits_spent, _, _] = self.0.wholes();
-                row.mark = if row.admitted { fourth as u64 } else { 0 };
+                row.refund_tag = if row.admitted { fourth as u64 } else { 0 };
                 row.blocked = fifth as u64;
             } else if row.admitted {
                 row.used = part.quota.burst - amount as u64;
                 row.delay = fourth as u64;
-                row.mark = fifth as u64;
+                row.refund_tag = fifth as u64;
             } else {
                 if request.operation == Operation::Charge {
                     row.retry = (fourth >= 0.0).then_some(fourth as u64);

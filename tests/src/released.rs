@@ -1,4 +1,4 @@
-//! An instance of 633d534, as far as Redis can tell: its script, called as that release calls it.
+//! Writes what 633d534 stored, by calling its script as that release did.
 
 use crate::Redis;
 
@@ -16,8 +16,8 @@ pub enum Released {
 
 #[derive(Clone, Copy)]
 pub enum Terms {
-    /// The edges of three windows of a bill, in milliseconds.
-    Bill([u64; 4]),
+    /// The edges of three windows of a billing period, in milliseconds.
+    BillingPeriod([u64; 4]),
     /// The share's id, the sequence number, all that it has released, and the least and the most that it holds.
     Slots([u64; 5]),
 }
@@ -39,7 +39,7 @@ impl Released {
         let numbers =
             |numbers: &[u64]| Vec::from_iter(numbers.iter().flat_map(|n| (*n as f64).to_le_bytes()));
         let (algorithm, period, terms, mark) = match terms {
-            Terms::Bill(edges) => {
+            Terms::BillingPeriod(edges) => {
                 (6, edges[2] - edges[1], numbers(&edges), if let Self::Refund = self { LATEST } else { 0 })
             }
             Terms::Slots(statement) => (7, 15_000, numbers(&statement), TERMS_AT),

@@ -145,7 +145,7 @@ impl Checker {
         }
         let quota = self.latest_quota(call, asked);
         if quota.algorithm == Algorithm::Slots {
-            return Some((Source::Memory { quota, marks: [0, 0] }, 0));
+            return Some((Source::Memory { quota, refund_tags: [0, 0] }, 0));
         }
         if !quota.is_long() {
             return Some((self.admit_in_memory(id, &asked.ask, &quota), 0));

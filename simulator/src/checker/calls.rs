@@ -70,10 +70,10 @@ pub(super) enum Source {
     Pending,
     /// The same, but Redis may have them already. A billing period must find out, so it is never in doubt.
     InDoubt,
-    /// The instance has counted it under this quota. There is a mark for each of the model's two counts.
+    /// The instance has counted it under this quota. There is a refund tag for each of the model's two counts.
     Memory {
         quota: Quota,
-        marks: [u64; 2],
+        refund_tags: [u64; 2],
     },
 }
 
@@ -135,6 +135,10 @@ impl Checker {
         }
         self.calls.insert(event, Call { instance: id, event, started_at: self.now(), limits });
         event
+    }
+
+    pub fn call_started_at(&self, number: u64) -> u64 {
+        self.calls.get(&number).map_or(0, |call| call.started_at)
     }
 
     /// Judges the outcome, and returns what the caller has paid.

@@ -234,7 +234,7 @@ impl Checker {
     ) -> Vec<Answer> {
         let mut all = Vec::new();
         for index in 0..request.count {
-            let answers = self.store.run(request, index, id, self.now());
+            let answers = self.store.run(request, id, self.now());
             for ((answer, part), rows) in answers.iter().zip(&request.parts).zip(rows) {
                 self.record(id, "gets from Redis", answer);
                 let (last, row) =

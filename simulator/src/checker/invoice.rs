@@ -225,7 +225,7 @@ impl Checker {
         }
     }
 
-    /// The instance has heard that Redis has run it.
+    /// The instance has learned that Redis has run it.
     pub(super) fn units_confirmed(&mut self, id: InstanceId, part: &Part, reply: &Reply) {
         let answer = &reply.answer;
         if let Some([first, last]) =

@@ -150,22 +150,22 @@ impl Checker {
                 local.paced.entry(most).or_default().take(&paced, clock, charge.cost, None);
             }
             self.reach(Path::PacesOutboundCalls);
-            return Source::Memory { quota, marks: [0, 0] };
+            return Source::Memory { quota, refund_tags: [0, 0] };
         }
-        let marks = [&mut local.min_usage, &mut local.max_usage]
+        let refund_tags = [&mut local.min_usage, &mut local.max_usage]
             .map(|usage| usage.take(&quota, clock, charge.cost, charge.tenant));
-        Source::Memory { quota, marks }
+        Source::Memory { quota, refund_tags }
     }
 
     pub(super) fn settled_in_memory(&mut self, id: InstanceId, payment: &Payment, units: i64) {
-        let Source::Memory { quota, marks } = payment.source else { return };
+        let Source::Memory { quota, refund_tags } = payment.source else { return };
         let clock = self.clock(id);
         let local = &mut self.instances[id].of(payment.counter).local;
-        for (usage, mark) in [&mut local.min_usage, &mut local.max_usage].into_iter().zip(marks) {
+        for (usage, refund_tag) in [&mut local.min_usage, &mut local.max_usage].into_iter().zip(refund_tags) {
             if units > 0 {
                 usage.take(&quota, clock, units as u64, payment.tenant);
             } else {
-                usage.refund(&quota, clock, units.unsigned_abs(), mark, payment.tenant);
+                usage.refund(&quota, clock, units.unsigned_abs(), refund_tag, payment.tenant);
             }
         }
     }

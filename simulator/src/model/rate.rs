@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Algorithm, Quota, Tenant};
 
-/// The mark for a refund of whatever was charged last.
+/// The refund tag for a refund of whatever was charged last.
 pub const LATEST: u64 = 1 << 53;
 
 /// What one key has used of a rate. Only the fields of the quota's algorithm are ever set.
@@ -80,7 +80,7 @@ impl Rate {
         }
     }
 
-    /// Counts the units whether or not they fit. Returns the mark by which a refund finds them.
+    /// Counts the units whether or not they fit. Returns the refund tag by which a refund finds them.
     pub fn take(&mut self, quota: &Quota, now: u64, units: u64, tenant: Option<Tenant>) -> u64 {
         self.rewrite(quota, now);
         self.change_tenant(quota, now, tenant, units as f64);
@@ -89,26 +89,26 @@ impl Rate {
             self.bucket.drain_rate = quota.limit;
             return now;
         }
-        let mark = match quota.algorithm {
+        let refund_tag = match quota.algorithm {
             Algorithm::SlidingWindow | Algorithm::SlidingLog => self.end_of_new_entry(quota, now),
             _ => now - now % quota.period,
         };
-        *self.units.entry(mark).or_default() += units;
-        mark
+        *self.units.entry(refund_tag).or_default() += units;
+        refund_tag
     }
 
-    pub fn refund(&mut self, quota: &Quota, now: u64, units: u64, mark: u64, tenant: Option<Tenant>) {
+    pub fn refund(&mut self, quota: &Quota, now: u64, units: u64, refund_tag: u64, tenant: Option<Tenant>) {
         self.rewrite(quota, now);
         self.change_tenant(quota, now, tenant, -(units as f64));
         match quota.algorithm {
             Algorithm::LeakyBucket => {}
             Algorithm::TokenBucket => {
                 // A pool takes back all that an estimate did not use, however late.
-                let age = if tenant.is_some() { 0 } else { now.saturating_sub(mark) };
+                let age = if tenant.is_some() { 0 } else { now.saturating_sub(refund_tag) };
                 let returned = (units * quota.period).saturating_sub(age * self.bucket.drain_rate);
                 self.bucket.level = self.bucket.level.saturating_sub(returned);
             }
-            Algorithm::SlidingWindow | Algorithm::SlidingLog if mark == LATEST => {
+            Algorithm::SlidingWindow | Algorithm::SlidingLog if refund_tag == LATEST => {
                 let mut left = units;
                 for logged in self.units.values_mut().rev() {
                     let taken = left.min(*logged);
@@ -117,8 +117,8 @@ impl Rate {
                 }
             }
             _ => {
-                let mark = if mark == LATEST { now - now % quota.period } else { mark };
-                self.units.entry(mark).and_modify(|counted| *counted = counted.saturating_sub(units));
+                let refund_tag = if refund_tag == LATEST { now - now % quota.period } else { refund_tag };
+                self.units.entry(refund_tag).and_modify(|counted| *counted = counted.saturating_sub(units));
             }
         }
         self.units.retain(|_, units| *units > 0);

@@ -77,7 +77,7 @@ impl Slots {
         self.holdings.iter().map(|holding| holding.held).sum()
     }
 
-    /// The slots that the holder which was heard last must leave to others. A holding that has closed gets none.
+    /// The slots that the holder of the last statement must leave to others. A holding that has closed gets none.
     pub fn reserved(&self, statement: &Statement) -> u64 {
         if self.is_closed() {
             return MODULUS;
@@ -86,7 +86,7 @@ impl Slots {
         ahead.map(|claim| claim.cost).sum()
     }
 
-    /// Grants slots to the holder that was heard last.
+    /// Grants slots to the holder of the last statement.
     pub fn grant(&mut self, statement: &Statement, cost: u64) {
         self.claims.retain(|claim| Some(claim.claimant) != statement.claimant);
         if let Some(own) = self.holdings.last_mut() {

@@ -68,21 +68,14 @@ impl Store {
         Self { boundary, counters: BTreeMap::new() }
     }
 
-    /// Runs the one with this `index` among an instance's equal requests, and answers each of its parts.
-    pub fn run(&mut self, request: &Request, index: usize, instance: usize, now: u64) -> Vec<Answer> {
+    /// Runs one of an instance's equal requests, and answers each of its parts.
+    pub fn run(&mut self, request: &Request, instance: usize, now: u64) -> Vec<Answer> {
         let mut steps = Vec::new();
         for part in &request.parts {
             let Some(counter) = part.counter() else { continue };
             let mut state = self.counters.get(&counter).cloned().unwrap_or_default();
             state.quota = Some(part.quota);
-            // A rate takes equal forced charges as one sum, so its debt is rounded and forgiven once for them all.
-            let is_summed = request.operation == Operation::Force && !part.quota.is_billing();
-            let copies = match index {
-                _ if !is_summed => 1,
-                0 => request.count as u64,
-                _ => 0,
-            };
-            let mut step = Step { part, copies, counter, state, now, boundary: self.boundary };
+            let mut step = Step { part, counter, state, now, boundary: self.boundary };
             step.hear_statements(instance);
             steps.push(step);
         }
@@ -163,8 +156,6 @@ impl Store {
 /// One part of a request at work on a copy of its counter, which is stored only if the part changes it.
 struct Step<'a> {
     part: &'a Part,
-    /// How many times a rate takes the part's cost.
-    copies: u64,
     counter: Counter,
     state: State,
     now: u64,
@@ -217,7 +208,7 @@ impl Step<'_> {
         match operation {
             Operation::Charge if admitted => {
                 row.delay = self.state.rate.delay(&quota, self.now);
-                row.mark = self.take();
+                row.refund_tag = self.take();
             }
             Operation::Charge => has_changed = self.start_block() || self.claim_slots(),
             Operation::Force if !quota.is_billing() && self.window_of_units() < self.window(self.now) => {
@@ -287,7 +278,7 @@ impl Step<'_> {
         }
     }
 
-    /// Returns the mark of the units.
+    /// Returns the refund tag of the units.
     fn take(&mut self) -> u64 {
         let Part { quota, cost, tenant, statements, .. } = self.part;
         match quota.algorithm {
@@ -302,17 +293,16 @@ impl Step<'_> {
                 }
                 0
             }
-            _ if self.copies == 0 => 0,
-            _ => self.state.rate.take(quota, self.now, cost * self.copies, *tenant),
+            _ => self.state.rate.take(quota, self.now, *cost, *tenant),
         }
     }
 
     fn refund(&mut self) -> u64 {
-        let Part { quota, cost, mark, tenant, .. } = self.part;
+        let Part { quota, cost, refund_tag, tenant, .. } = self.part;
         if quota.is_billing() {
             return self.state.billing.refund(quota, self.window_of_units(), *cost, self.times_of_units()[1]);
         }
-        self.state.rate.refund(quota, self.now, *cost, *mark, *tenant);
+        self.state.rate.refund(quota, self.now, *cost, *refund_tag, *tenant);
         0
     }
 

@@ -6,7 +6,7 @@
 //! count of any other window can only be too low, which favours the customer.
 
 use super::{
-    meter::{LATEST, Meter, Taken},
+    meter::{Meter, Taken, Time},
     reading::Reading,
 };
 use crate::model::{Bounds, MAX_UNITS, Made, Quota, Window};
@@ -52,25 +52,20 @@ impl History {
         self.balance_in(quota.window(at), quota)
     }
 
-    /// The units that were certainly spent in this `window`, including those from before a reset.
-    pub(super) fn spent(&self, window: Window) -> u64 {
-        self.sum(window, |_| true)
-    }
-
     /// Records `units`, whether or not they fit. They are dated when they were `made`, or `at` the present if that is
     /// not given.
     pub(crate) fn record(&mut self, at: u64, quota: &Quota, units: u64, made: Option<Made>) {
         let current = quota.window(at);
         let Made { first, last, .. } = not_after(at, made);
         let window = quota.window(first);
-        let before = self.balance_in(window, quota);
-        let after = before.after(quota, units);
+        let previous = self.balance_in(window, quota);
+        let after = previous.after(quota, units);
         (self.credits_spent, self.credits_peak) =
             (after.credits_spent, self.credits_peak.max(after.credits_spent));
         // The history is kept for one more window, because a period's end can be moved later and its invoice is
         // written after it.
         self.kept_until = self.kept_until.max(2 * current.end - current.start);
-        if after.used == before.used {
+        if after.used == previous.used {
             return;
         }
         if window != current {
@@ -79,7 +74,7 @@ impl History {
         }
         self.keep_boundary(current.start);
 
-        let bucket = UsageBucket { first, last, units: after.used - before.used, is_reset: false };
+        let bucket = UsageBucket { first, last, units: after.used - previous.used, is_reset: false };
         let place = self.place_after(first);
         if let Some(earlier) = self.buckets[..place].last_mut()
             && earlier.try_merge(bucket, MINUTE, &self.boundaries)
@@ -115,14 +110,6 @@ impl History {
             (bucket.units, left) = (bucket.units - taken, left - taken);
         }
         self.buckets.retain(|bucket| bucket.units > 0);
-    }
-
-    pub(super) fn restart(&mut self) {
-        self.buckets.iter_mut().for_each(|bucket| bucket.is_reset = true);
-    }
-
-    pub(super) fn heap_size(&self) -> usize {
-        size_of::<Self>() + self.buckets.capacity() * size_of::<UsageBucket>()
     }
 
     fn balance_in(&self, window: Window, quota: &Quota) -> Balance {
@@ -202,13 +189,37 @@ impl Meter for History {
         quota.window(at).end - at
     }
 
-    fn take(&mut self, at: u64, quota: Quota, units: u64) -> Taken {
-        self.record(at, &quota, units, None);
-        Taken { mark: at, delay: 0 }
+    fn take(&mut self, at: u64, quota: Quota, units: u64, made: Option<Made>) -> Taken {
+        let credits_spent = self.credits_spent(&quota);
+        self.record(at, &quota, units, made);
+        Taken { refund_tag: at, delay: 0, credits: self.credits_spent - credits_spent }
     }
 
-    fn refund(&mut self, at: u64, quota: Quota, units: u64, mark: u64) {
-        self.give_back(at, &quota, units, (mark != LATEST).then(|| Made::at(mark)));
+    fn refund(&mut self, at: u64, quota: Quota, units: u64, _refund_tag: u64, made: Option<Made>) {
+        self.give_back(at, &quota, units, made);
+    }
+
+    fn fits(&self, time: Time, bounds: &Bounds, cost: u64) -> bool {
+        self.read(time, bounds, Some(cost)).fits()
+    }
+
+    fn read(&self, Time { now, at, blocked }: Time, bounds: &Bounds, cost: Option<u64>) -> Reading {
+        let window = bounds.quota.window(at);
+        let balance = self.balance_in(window, &bounds.quota);
+        balance.reading(balance, bounds, Moment { at, window_left: window.end - now, blocked }, cost)
+    }
+
+    fn restart(&mut self) {
+        self.buckets.iter_mut().for_each(|bucket| bucket.is_reset = true);
+    }
+
+    /// This counts the units that were certainly spent in the window, including those from before a reset.
+    fn spent(&self, window: Window) -> u64 {
+        self.sum(window, |_| true)
+    }
+
+    fn heap_size(&self) -> usize {
+        size_of::<Self>() + self.buckets.capacity() * size_of::<UsageBucket>()
     }
 }
 
@@ -259,13 +270,18 @@ impl Balance {
         units.saturating_sub(overage).min(reading.credits_taken)
     }
 
-    /// The reading for an operation that changed the balance from `before` to this one. If a `cost` is given, the
+    /// The reading for an operation that changed the balance from the `previous` one to this one. If a `cost` is given, the
     /// reading also says how long that cost has to wait.
-    pub(crate) fn reading(self, before: Self, bounds: &Bounds, moment: Moment, cost: Option<u64>) -> Reading {
+    pub(crate) fn reading(
+        self,
+        previous: Self,
+        bounds: &Bounds,
+        moment: Moment,
+        cost: Option<u64>,
+    ) -> Reading {
         let quota = &bounds.quota;
         let Moment { at, window_left, blocked } = moment;
-        let [shown, before] =
-            [self, before].map(|it| Self { used: it.used.min(bounds.debt_cap.unwrap_or(u64::MAX)), ..it });
+        let [shown, previous] = [self, previous].map(|it| Self { used: bounds.cap_debt(it.used), ..it });
         let available = shown.available(quota);
         let capacity = quota.ceiling() + shown.credits(quota);
         let is_in_debt = available == 0 && shown.used > quota.ceiling();
@@ -278,13 +294,13 @@ impl Balance {
         Reading {
             remaining: if blocked > 0 { 0 } else { shown.remaining(quota) },
             used: shown.used,
-            taken: shown.used.saturating_sub(before.used),
+            taken: shown.used.saturating_sub(previous.used),
             reset: if blocked > 0 && available > 0 { blocked } else { blocked.max(window_left) },
             retry,
             blocked,
-            mark: at,
+            refund_tag: at,
             credits_spent: shown.credits_spent,
-            credits_taken: shown.credits_spent.saturating_sub(before.credits_spent),
+            credits_taken: shown.credits_spent.saturating_sub(previous.credits_spent),
             ..Reading::default()
         }
     }

@@ -1,5 +1,5 @@
 use super::meter::{Meter, Taken};
-use crate::model::{Algorithm, MAX_DRAIN_MS, MAX_UNITS, Quota};
+use crate::model::{Algorithm, MAX_DRAIN_MS, MAX_UNITS, Made, Quota};
 
 /// `token-bucket` and `leaky-bucket`. The bucket is empty at `empty_at + fraction / rate`, where
 /// `rate` is the limit at the last admission.
@@ -17,10 +17,10 @@ impl Default for Bucket {
 }
 
 impl Bucket {
-    /// The bucket as if it had held at most `most` units when it was `written`. Capping its present level would be
+    /// The bucket as if it had held at most `debt_cap` units when it was `written`. Capping its present level would be
     /// wrong, because the level would then stay at the cap until all the debt had drained.
-    pub(super) fn capped(mut self, written: u64, period: u64, most: u64) -> Self {
-        self.set(written, self.level(written).min(times(most, period)));
+    pub(super) fn capped(mut self, written: u64, period: u64, debt_cap: u64) -> Self {
+        self.set(written, self.level(written).min(times(debt_cap, period)));
         self
     }
 
@@ -50,18 +50,22 @@ impl Meter for Bucket {
         (self.level(at) - times(target, quota.period_ms())).div_ceil(self.rate.into()) as u64
     }
 
-    fn take(&mut self, at: u64, quota: Quota, units: u64) -> Taken {
+    fn take(&mut self, at: u64, quota: Quota, units: u64, _made: Option<Made>) -> Taken {
         let level = self.level(at);
         self.rate = quota.limit();
         self.set(at, level + times(units, quota.period_ms()));
         let leaky = quota.algorithm() == Algorithm::LeakyBucket;
-        Taken { mark: at, delay: if leaky { level.div_ceil(self.rate.into()) as u64 } else { 0 } }
+        Taken {
+            refund_tag: at,
+            delay: if leaky { level.div_ceil(self.rate.into()) as u64 } else { 0 },
+            credits: 0,
+        }
     }
 
-    fn refund(&mut self, at: u64, quota: Quota, units: u64, mark: u64) {
+    fn refund(&mut self, at: u64, quota: Quota, units: u64, refund_tag: u64, _made: Option<Made>) {
         // A leaky bucket refunds nothing, because later requests have already been scheduled behind the charge.
         if quota.algorithm() == Algorithm::TokenBucket {
-            let drained = times(at.saturating_sub(mark), self.rate);
+            let drained = times(at.saturating_sub(refund_tag), self.rate);
             let returned = times(units, quota.period_ms()).saturating_sub(drained);
             self.set(at, self.level(at).saturating_sub(returned));
         }

@@ -1,16 +1,16 @@
 //! What all algorithms share: blocks, waits, and a clock that may step back.
 
 use super::{
-    billing::{Balance, History, Moment},
+    billing::{Balance, History},
     bucket::Bucket,
     fixed_window::FixedWindow,
     log::Log,
-    meter::{Meter, Taken},
+    meter::{Meter, Time},
     reading::Reading,
     sliding_counter::SlidingCounter,
     slots::Slots,
 };
-use crate::model::{Algorithm, Bounds, Made, Quota, Window};
+use crate::model::{Algorithm, Bounds, Kind, Made, Quota, Window};
 
 /// The state of one key under one limit.
 #[derive(Debug)]
@@ -33,13 +33,13 @@ enum State {
 
 impl Counter {
     pub(crate) fn new(quota: &Quota) -> Self {
-        let state = match quota.algorithm() {
-            _ if quota.is_billing_period() => State::Billing(Box::default()),
-            Algorithm::SlidingWindow | Algorithm::SlidingLog => State::Log(Log::default()),
-            Algorithm::SlidingCounter => State::SlidingCounter(SlidingCounter::default()),
-            Algorithm::FixedWindow => State::FixedWindow(FixedWindow::default()),
-            Algorithm::TokenBucket | Algorithm::LeakyBucket => State::Bucket(Bucket::default()),
-            Algorithm::Concurrent => State::Slots(Slots::default()),
+        let state = match quota.kind() {
+            Kind::Rate(Algorithm::SlidingWindow | Algorithm::SlidingLog) => State::Log(Log::default()),
+            Kind::Rate(Algorithm::SlidingCounter) => State::SlidingCounter(SlidingCounter::default()),
+            Kind::Rate(Algorithm::FixedWindow) => State::FixedWindow(FixedWindow::default()),
+            Kind::Rate(Algorithm::TokenBucket | Algorithm::LeakyBucket) => State::Bucket(Bucket::default()),
+            Kind::Rate(Algorithm::Concurrent) | Kind::Slots => State::Slots(Slots::default()),
+            Kind::BillingPeriod { .. } => State::Billing(Box::default()),
         };
         Self { written: 0, blocked_until: 0, state }
     }
@@ -49,43 +49,37 @@ impl Counter {
     }
 
     pub(crate) fn fits(&self, now: u64, bounds: &Bounds, cost: u64) -> bool {
-        if let State::Billing(_) = self.state {
-            return self.peek(now, bounds, cost).fits();
-        }
         let forgiven = self.forgiven(bounds);
-        let counter = forgiven.as_ref().unwrap_or(self);
-        let quota = bounds.quota;
-        quota.could_fit(cost) && self.blocked(now) == 0 && counter.used(now, bounds) + cost <= quota.burst()
+        let time = self.time(now);
+        time.blocked == 0 && forgiven.as_ref().unwrap_or(self).meter().fits(time, bounds, cost)
     }
 
-    /// Counts `cost`, whether or not it fits.
+    /// Counts a `cost` that fits.
     pub(crate) fn admit(&mut self, now: u64, bounds: &Bounds, cost: u64) -> Reading {
-        if let State::Billing(_) = self.state {
-            return self.force(now, bounds, cost, None);
+        if cost == 0 {
+            return self.read(now, bounds, None);
         }
-        let mut taken = Taken::default();
-        if cost > 0 {
-            let at = self.write_at(now, bounds);
-            taken = self.meter_mut().take(at, bounds.quota, cost);
+        let at = self.write_at(now, bounds);
+        let taken = self.meter_mut().take(at, bounds.quota, cost, None);
+        Reading {
+            taken: cost - taken.credits,
+            credits_taken: taken.credits,
+            delay: taken.delay,
+            refund_tag: taken.refund_tag,
+            ..self.read(now, bounds, None)
         }
-        Reading { taken: cost, delay: taken.delay, mark: taken.mark, ..self.report(now, bounds, None) }
     }
 
-    /// Counts usage that has already happened. Only a billing period uses the time at which it was `made`.
+    /// Counts usage that has already happened, whether or not it fits.
     pub(crate) fn force(&mut self, now: u64, bounds: &Bounds, cost: u64, made: Option<Made>) -> Reading {
-        if let State::Billing(history) = &mut self.state {
-            let at = self.written.max(now);
-            let before = history.balance(at, &bounds.quota);
-            if cost > 0 {
-                self.written = at;
-                history.record(at, &bounds.quota, cost, made);
-            }
-            let after = history.balance(at, &bounds.quota);
-            return after.reading(before, bounds, self.moment(now, bounds), None);
+        let old = self.read(now, bounds, None);
+        if cost == 0 {
+            return old;
         }
-        let before = self.report(now, bounds, None).used;
-        let after = self.admit(now, bounds, cost);
-        Reading { taken: after.used.saturating_sub(before), delay: 0, mark: 0, ..after }
+        let at = self.write_at(now, bounds);
+        let taken = self.meter_mut().take(at, bounds.quota, cost, made);
+        let new = self.read(now, bounds, None);
+        Reading { taken: new.used.saturating_sub(old.used), credits_taken: taken.credits, ..new }
     }
 
     /// Blocks the key for `time`, unless it is blocked for longer.
@@ -98,7 +92,7 @@ impl Counter {
     }
 
     pub(crate) fn peek(&self, now: u64, bounds: &Bounds, cost: u64) -> Reading {
-        self.report(now, bounds, Some(cost))
+        self.read(now, bounds, Some(cost))
     }
 
     /// Starts a block if this counter is the one that denied the request. Returns whether it did.
@@ -117,25 +111,21 @@ impl Counter {
         Self { written: self.written, blocked_until: self.blocked_until, ..Self::new(quota) }
     }
 
-    pub(crate) fn refund(&mut self, now: u64, bounds: &Bounds, units: u64, mark: u64, made: Option<Made>) {
+    pub(crate) fn refund(&mut self, now: u64, bounds: &Bounds, units: u64, tag: u64, made: Option<Made>) {
         let at = self.write_at(now, bounds);
-        match &mut self.state {
-            State::Billing(history) => history.give_back(at, &bounds.quota, units, made),
-            _ => self.meter_mut().refund(at, bounds.quota, units, mark),
-        }
+        self.meter_mut().refund(at, bounds.quota, units, tag, made);
     }
 
-    /// Resets a billing period's usage, and lifts its block.
+    /// Resets the usage and lifts the block, but keeps the history.
     pub(crate) fn restart(&mut self, now: u64) {
-        (self.written, self.blocked_until) = (self.written.max(now), 0);
-        if let State::Billing(history) = &mut self.state {
-            history.restart();
-        }
+        self.written = self.written.max(now);
+        self.blocked_until = 0;
+        self.meter_mut().restart();
     }
 
-    /// What a billing period has spent in this `window`.
+    /// The units that the history holds for this `window`.
     pub(crate) fn spent(&self, window: Window) -> u64 {
-        if let State::Billing(history) = &self.state { history.spent(window) } else { 0 }
+        self.meter().spent(window)
     }
 
     /// Whether the counter is equal to a new one, so that it can be forgotten.
@@ -144,60 +134,29 @@ impl Counter {
     }
 
     pub(crate) fn heap_size(&self) -> usize {
-        match &self.state {
-            State::Log(log) => log.heap_size(),
-            State::Billing(history) => history.heap_size(),
-            _ => 0,
-        }
+        self.meter().heap_size()
     }
 
-    /// Reads the counter. If a `cost` is given, the reading also says how long that cost has to wait.
-    fn report(&self, now: u64, bounds: &Bounds, cost: Option<u64>) -> Reading {
-        if let State::Billing(history) = &self.state {
-            let balance = history.balance(now.max(self.written), &bounds.quota);
-            return balance.reading(balance, bounds, self.moment(now, bounds), cost);
-        }
+    fn read(&self, now: u64, bounds: &Bounds, cost: Option<u64>) -> Reading {
         let forgiven = self.forgiven(bounds);
-        let counter = forgiven.as_ref().unwrap_or(self);
-        let quota = bounds.quota;
-        let at = now.max(self.written);
-        let used = counter.used(now, bounds);
-        let blocked = self.blocked(now);
-        let wait_for = |units: u64| match quota.burst() - units {
-            target if used > target => blocked.max(at - now + counter.meter().wait(at, &quota, target)),
-            _ => blocked,
-        };
-        let remaining = if blocked > 0 { 0 } else { quota.burst().saturating_sub(used) };
-        let reset = if remaining < quota.burst() { wait_for(remaining + 1) } else { 0 };
-        let retry = match cost {
-            Some(cost) if quota.could_fit(cost) => wait_for(cost),
-            Some(_) => Reading::NEVER,
-            None => 0,
-        };
-        Reading { remaining, used, reset, retry, blocked, ..Reading::default() }
+        forgiven.as_ref().unwrap_or(self).meter().read(self.time(now), bounds, cost)
     }
 
-    fn moment(&self, now: u64, bounds: &Bounds) -> Moment {
-        let at = now.max(self.written);
-        Moment { at, window_left: bounds.quota.window(at).end - now, blocked: self.blocked(now) }
+    fn time(&self, now: u64) -> Time {
+        Time { now, at: now.max(self.written), blocked: self.blocked(now) }
     }
 
     /// The counter with its debt cut to the cap in `bounds`, for the algorithms in which debt changes how fast usage
     /// falls. In a log or a fixed window it does not, because every unit ends at its own time.
     fn forgiven(&self, bounds: &Bounds) -> Option<Self> {
-        let most = bounds.debt_cap?;
+        let debt_cap = bounds.debt_cap?;
         let period = bounds.quota.period_ms();
         let state = match &self.state {
-            State::Bucket(bucket) => State::Bucket(bucket.capped(self.written, period, most)),
-            State::SlidingCounter(counts) => State::SlidingCounter(counts.capped(most)),
+            State::Bucket(bucket) => State::Bucket(bucket.capped(self.written, period, debt_cap)),
+            State::SlidingCounter(counts) => State::SlidingCounter(counts.capped(debt_cap)),
             State::Log(_) | State::FixedWindow(_) | State::Slots(_) | State::Billing(_) => return None,
         };
         Some(Self { state, ..*self })
-    }
-
-    fn used(&self, now: u64, bounds: &Bounds) -> u64 {
-        let used = self.meter().used(now.max(self.written), &bounds.quota);
-        used.min(bounds.debt_cap.unwrap_or(u64::MAX))
     }
 
     fn blocked(&self, now: u64) -> u64 {
@@ -240,18 +199,17 @@ impl Reading {
     /// The same reading once the admission of `cost` that it shows has been undone.
     pub(crate) fn given_back(self, quota: &Quota, cost: u64) -> Self {
         let undone = Self { taken: 0, credits_taken: 0, ..self };
-        if quota.is_billing_period() {
-            let used = self.used.saturating_sub(cost.saturating_sub(self.credits_taken));
-            let balance =
-                Balance { used, credits_spent: self.credits_spent.saturating_sub(self.credits_taken) };
-            return Self {
-                remaining: balance.remaining(quota),
-                used,
-                credits_spent: balance.credits_spent,
-                ..undone
-            };
+        match quota.kind() {
+            Kind::Rate(Algorithm::LeakyBucket) => undone,
+            Kind::Rate(_) | Kind::Slots => {
+                Self { remaining: self.remaining + cost, used: self.used.saturating_sub(cost), ..undone }
+            }
+            Kind::BillingPeriod { .. } => {
+                let used = self.used.saturating_sub(cost.saturating_sub(self.credits_taken));
+                let credits_spent = self.credits_spent.saturating_sub(self.credits_taken);
+                let remaining = Balance { used, credits_spent }.remaining(quota);
+                Self { remaining, used, credits_spent, ..undone }
+            }
         }
-        let returned = if quota.algorithm() == Algorithm::LeakyBucket { 0 } else { cost };
-        Self { remaining: self.remaining + returned, used: self.used.saturating_sub(returned), ..undone }
     }
 }

@@ -59,20 +59,20 @@ impl Portion {
         self.used <= self.threshold(quota, free, cost)
     }
 
-    /// The `pool`'s reading as the tenant sees it. The store supplies whether the tenant's share `is_short`, because
+    /// The `pool`'s reading as the tenant sees it. The store supplies whether the tenant `is_over_share`, because
     /// only the store knows what waiters have claimed.
-    pub(crate) fn reading(self, pool: Reading, quota: &Quota, is_short: bool) -> Reading {
+    pub(crate) fn reading(self, pool: Reading, quota: &Quota, is_over_share: bool) -> Reading {
         // Each unit that the tenant takes raises its usage, and lowers its threshold.
         let room = self.threshold(quota, pool.remaining, 1) - self.used;
         let step = 1.0 + factor(quota) * f64::from(self.weight);
         let remaining = if room < 0.0 { 0 } else { pool.remaining.min(1 + (room / step) as u64) };
-        let wait = if is_short || room < 0.0 { self.wait(quota, &pool) } else { 0 };
+        let wait = if is_over_share || room < 0.0 { self.wait(quota, &pool) } else { 0 };
         Reading {
             remaining,
             used: self.used.ceil() as u64,
             reset: pool.reset.max(wait),
-            retry: if is_short { pool.retry.max(wait) } else { pool.retry },
-            is_over_share: is_short && pool.fits(),
+            retry: if is_over_share { pool.retry.max(wait) } else { pool.retry },
+            is_over_share: is_over_share && pool.fits(),
             ..pool
         }
     }

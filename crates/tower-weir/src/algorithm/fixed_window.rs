@@ -1,5 +1,5 @@
 use super::meter::{LATEST, Meter, Taken};
-use crate::model::{MAX_UNITS, Quota};
+use crate::model::{MAX_UNITS, Made, Quota};
 
 #[derive(Debug, Default)]
 pub(super) struct FixedWindow {
@@ -22,18 +22,18 @@ impl Meter for FixedWindow {
         quota.window(at).end - at
     }
 
-    fn take(&mut self, at: u64, quota: Quota, units: u64) -> Taken {
+    fn take(&mut self, at: u64, quota: Quota, units: u64, _made: Option<Made>) -> Taken {
         let window = quota.window(at);
         *self = Self {
             written: at,
             count: (self.used(at, &quota) + units).min(MAX_UNITS),
             kept_until: window.end,
         };
-        Taken { mark: window.start, delay: 0 }
+        Taken { refund_tag: window.start, ..Taken::default() }
     }
 
-    fn refund(&mut self, at: u64, quota: Quota, units: u64, mark: u64) {
-        if [self.take(at, quota, 0).mark, LATEST].contains(&mark) {
+    fn refund(&mut self, at: u64, quota: Quota, units: u64, refund_tag: u64, _made: Option<Made>) {
+        if [self.take(at, quota, 0, None).refund_tag, LATEST].contains(&refund_tag) {
             self.count = self.count.saturating_sub(units);
         }
     }

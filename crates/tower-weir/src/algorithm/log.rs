@@ -1,7 +1,7 @@
 use std::collections::VecDeque;
 
 use super::meter::{LATEST, Meter, Taken};
-use crate::model::{Algorithm, MAX_UNITS, Quota};
+use crate::model::{Algorithm, MAX_UNITS, Made, Quota};
 
 /// Above a limit of this many, `sliding-window` rounds times up to this many steps in a period. That
 /// bounds the number of entries.
@@ -28,10 +28,6 @@ struct Entry {
 }
 
 impl Log {
-    pub(super) fn heap_size(&self) -> usize {
-        self.older.capacity() * size_of::<Entry>()
-    }
-
     fn older_expired(&self, at: u64) -> usize {
         self.older.partition_point(|entry| entry.ends <= at)
     }
@@ -71,6 +67,10 @@ impl Log {
 }
 
 impl Meter for Log {
+    fn heap_size(&self) -> usize {
+        self.older.capacity() * size_of::<Entry>()
+    }
+
     fn is_idle(&self, at: u64, _period: u64) -> bool {
         self.newest.ends <= at
     }
@@ -88,7 +88,7 @@ impl Meter for Log {
         self.older.get(frees).unwrap_or(&self.newest).ends - at
     }
 
-    fn take(&mut self, at: u64, quota: Quota, units: u64) -> Taken {
+    fn take(&mut self, at: u64, quota: Quota, units: u64, _made: Option<Made>) -> Taken {
         let period = quota.period_ms();
         // Forced charges can pass the limit without bound. So a log in debt rounds its times as a large one does,
         // which bounds its size.
@@ -110,16 +110,16 @@ impl Meter for Log {
             self.newest.ends = ends;
         }
         self.newest.total = self.newest.total.wrapping_add(units);
-        Taken { mark: self.newest.ends, delay: 0 }
+        Taken { refund_tag: self.newest.ends, ..Taken::default() }
     }
 
-    fn refund(&mut self, at: u64, quota: Quota, units: u64, mark: u64) {
-        if mark == LATEST {
+    fn refund(&mut self, at: u64, quota: Quota, units: u64, refund_tag: u64, _made: Option<Made>) {
+        if refund_tag == LATEST {
             return self.shorten(units.min(self.used(at, &quota)));
         }
-        let index = self.older.partition_point(|entry| entry.ends < mark);
+        let index = self.older.partition_point(|entry| entry.ends < refund_tag);
         let entry = *self.older.get(index).unwrap_or(&self.newest);
-        if entry.ends != mark {
+        if entry.ends != refund_tag {
             return;
         }
         let held = entry.total.wrapping_sub(self.total_before(index));

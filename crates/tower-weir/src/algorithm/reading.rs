@@ -1,7 +1,5 @@
 use std::time::Duration;
 
-use super::meter::LATEST;
-
 /// A counter as one request saw it, after the decision. Times are milliseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Reading {
@@ -15,8 +13,8 @@ pub(crate) struct Reading {
     pub(crate) retry: u64,
     pub(crate) blocked: u64,
     pub(crate) delay: u64,
-    /// Tells a refund where an admission's units went.
-    pub(crate) mark: u64,
+    /// Tells a refund where an admission's units went. For a billing period, it is the store's time.
+    pub(crate) refund_tag: u64,
     /// All the credits that the key has spent, and how many of them this operation took.
     pub(crate) credits_spent: u64,
     pub(crate) credits_taken: u64,
@@ -27,7 +25,8 @@ pub(crate) struct Reading {
 impl Reading {
     pub(crate) const NEVER: u64 = u64::MAX;
 
-    pub(crate) const LATEST: u64 = LATEST;
+    /// The refund tag that means whatever was charged last.
+    pub(crate) const LATEST: u64 = 1 << 53;
 
     /// The same reading for a key that is blocked for at least `ms`.
     pub(crate) fn blocked_for(self, ms: u64) -> Self {

@@ -1,5 +1,5 @@
 use super::meter::{LATEST, Meter, Taken, muldiv};
-use crate::model::{MAX_UNITS, Quota};
+use crate::model::{MAX_UNITS, Made, Quota};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct SlidingCounter {
@@ -9,8 +9,8 @@ pub(super) struct SlidingCounter {
 }
 
 impl SlidingCounter {
-    pub(super) fn capped(self, most: u64) -> Self {
-        Self { current: self.current.min(most), previous: self.previous.min(most), ..self }
+    pub(super) fn capped(self, debt_cap: u64) -> Self {
+        Self { current: self.current.min(debt_cap), previous: self.previous.min(debt_cap), ..self }
     }
 
     /// The counts as seen from the window that holds `at`.
@@ -46,17 +46,17 @@ impl Meter for SlidingCounter {
         }
     }
 
-    fn take(&mut self, at: u64, quota: Quota, units: u64) -> Taken {
+    fn take(&mut self, at: u64, quota: Quota, units: u64, _made: Option<Made>) -> Taken {
         *self = self.advanced(at, quota.period_ms());
         self.current = (self.current + units).min(MAX_UNITS);
-        Taken { mark: self.start, delay: 0 }
+        Taken { refund_tag: self.start, ..Taken::default() }
     }
 
-    fn refund(&mut self, at: u64, quota: Quota, units: u64, mark: u64) {
+    fn refund(&mut self, at: u64, quota: Quota, units: u64, refund_tag: u64, _made: Option<Made>) {
         *self = self.advanced(at, quota.period_ms());
-        if mark == self.start || mark == LATEST {
+        if refund_tag == self.start || refund_tag == LATEST {
             self.current = self.current.saturating_sub(units);
-        } else if mark + quota.period_ms() == self.start {
+        } else if refund_tag + quota.period_ms() == self.start {
             self.previous = self.previous.saturating_sub(units);
         }
     }

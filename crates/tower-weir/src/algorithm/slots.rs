@@ -1,5 +1,5 @@
 use super::meter::{Meter, Taken};
-use crate::model::Quota;
+use crate::model::{Made, Quota};
 
 /// Nobody knows when a slot will be free, so a client is told to try again after this long.
 pub(super) const RETRY_MS: u64 = 1000;
@@ -23,12 +23,12 @@ impl Meter for Slots {
         RETRY_MS
     }
 
-    fn take(&mut self, _at: u64, _quota: Quota, units: u64) -> Taken {
+    fn take(&mut self, _at: u64, _quota: Quota, units: u64, _made: Option<Made>) -> Taken {
         self.held += units;
         Taken::default()
     }
 
-    fn refund(&mut self, _at: u64, _quota: Quota, units: u64, _mark: u64) {
+    fn refund(&mut self, _at: u64, _quota: Quota, units: u64, _refund_tag: u64, _made: Option<Made>) {
         self.held = self.held.saturating_sub(units);
     }
 }

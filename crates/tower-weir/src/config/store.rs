@@ -57,7 +57,7 @@ enum Servers {
 }
 
 impl Store {
-    /// Adds what is doubtful in the section to `diagnostics`.
+    /// Adds the likely mistakes in the section to `diagnostics`.
     pub(super) fn read(
         top: &Table<'_>,
         folder: &Path,

@@ -8,7 +8,7 @@ use http::request::Parts;
 use super::{rejection::Rejection, shared::Shared};
 use crate::{
     extract::Refusal,
-    limiter::{Allowed, Begun, Denied, MaxWait, Related, Shadow},
+    limiter::{Allowed, Begun, Denied, MaxWait, Related, ResolvedCharges, Shadow},
     model::Charges,
     observe::Reason,
     rules::{Counting, Occasion, Rules, Selected, Selection},
@@ -106,7 +106,7 @@ fn terms(
     charges: Charges,
     head: Parts,
     max_waits: &[(usize, Duration)],
-) -> impl Fn() -> Charges + use<> {
+) -> impl Fn() -> ResolvedCharges + use<> {
     let max_waits = max_waits.to_vec();
     move || {
         let rules = shared.rules.load();

@@ -55,14 +55,14 @@ pub(super) fn retry_after(headers: &mut HeaderMap, denied: &Denied) {
     }
 }
 
-pub(in crate::layer) trait Usages<'a>: Iterator<Item = &'a Usage> + Clone {}
+pub(super) trait Usages<'a>: Iterator<Item = &'a Usage> + Clone {}
 impl<'a, T: Iterator<Item = &'a Usage> + Clone> Usages<'a> for T {}
 
-pub(in crate::layer) struct Report<'a, U> {
-    pub(in crate::layer) usages: U,
+pub(super) struct Report<'a, U> {
+    pub(super) usages: U,
     /// The denial that the response stands for, from this layer or from within it.
-    pub(in crate::layer) denied: Option<&'a Denied>,
-    pub(in crate::layer) clock: &'a Clock,
+    pub(super) denied: Option<&'a Denied>,
+    pub(super) clock: &'a Clock,
 }
 
 impl<'a, U: Usages<'a>> Report<'a, U> {
@@ -285,7 +285,7 @@ fn write_single<'a>(
 
 pub(super) const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
 pub(super) const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
-pub(in crate::layer) const DRAFT_6: [HeaderName; 4] = [
+pub(super) const DRAFT_6: [HeaderName; 4] = [
     HeaderName::from_static("ratelimit-limit"),
     HeaderName::from_static("ratelimit-remaining"),
     HeaderName::from_static("ratelimit-reset"),

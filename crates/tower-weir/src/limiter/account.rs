@@ -10,10 +10,10 @@ pub(crate) enum Account {
     Redis,
     Lease(Arc<Lease>),
     /// A long window that the local policy has decided. Redis gets the units afterwards.
-    Backlog,
-    /// Like `Backlog`, but the units are never sent to Redis. Either Redis may have them already, or the backlog had
+    InBacklog,
+    /// Like `InBacklog`, but the units are never sent to Redis. Either Redis may have them already, or the backlog had
     /// no room.
-    InDoubt,
+    Unsent,
     /// An outbound call that was counted in memory, under this instance's part of the rate.
     Paced(Limit),
 }

@@ -8,12 +8,12 @@ use super::{
     decide::{self, Begun, Decision, Purpose},
     engine::Engine,
     outcome::{Denied, Receipt, Related, Usage},
+    resolved::{ResolvedCharge, ResolvedCharges},
 };
 use crate::{
     algorithm::Reading,
     model::{
-        Algorithm, Charge, Charges, FailurePolicy, LookupState, Made, StoreError, StoreErrorKind, charge,
-        quote,
+        Algorithm, Charge, Charges, FailurePolicy, LookupState, Made, StoreError, StoreErrorKind, quote,
     },
     observe::metrics,
     store::Operation,
@@ -23,33 +23,42 @@ use crate::{
 /// that reaches a store can miss one, or get one twice.
 pub(crate) struct Attempt<'a> {
     pub(super) engine: &'a Arc<Engine>,
-    pub(crate) charges: Charges,
+    pub(crate) charges: ResolvedCharges,
 }
 
 impl<'a> Attempt<'a> {
     #[inline(always)]
-    pub(super) fn start(engine: &'a Arc<Engine>, mut charges: Charges) -> Self {
-        put_in_force(engine, &mut charges);
-        Self { engine, charges }
+    pub(super) fn start(engine: &'a Arc<Engine>, charges: Charges) -> Self {
+        Self { engine, charges: charges.into_iter().map(|charge| resolve(engine, charge)).collect() }
     }
 
     /// Leaves the charges under the quotas that they have, to reach a counter that an override hides.
     #[cfg(feature = "toml")]
     pub(super) fn as_given(engine: &'a Arc<Engine>, charges: Charges) -> Self {
-        Self { engine, charges }
+        engine.keep_maintaining();
+        Self { engine, charges: charges.into_iter().map(ResolvedCharge::new).collect() }
     }
 
     /// Starts and [decides](Self::decide) a lone charge, as most requests have. Moving it into a list and out again would cost 2%.
     #[inline(always)]
-    pub(super) fn decide_one(engine: &Arc<Engine>, mut charge: Charge, related: Related) -> Begun {
-        put_in_force(engine, std::slice::from_mut(&mut charge));
-        decide::begin_one(engine, charge, related)
+    pub(super) fn decide_one(engine: &Arc<Engine>, charge: Charge, related: Related) -> Begun {
+        decide::begin_one(engine, resolve(engine, charge), related)
     }
 
     /// Merges charges for the same counter, because a decision needs one charge for each. A set of rules never gives
     /// two for one counter.
     pub(super) fn merged(self) -> Self {
-        Self { charges: charge::merge(self.charges), ..self }
+        if self.charges.len() < 2 {
+            return self;
+        }
+        let mut merged = ResolvedCharges::new();
+        for charge in self.charges {
+            match merged.iter_mut().find(|known| known.shares_counter_with(&charge)) {
+                Some(known) => known.absorb(&charge),
+                None => merged.push(charge),
+            }
+        }
+        Self { charges: merged, ..self }
     }
 
     /// Starts to enforce the charges, all or none.
@@ -71,7 +80,7 @@ impl<'a> Attempt<'a> {
     pub(crate) async fn peek(&self, charge: &Charge) -> Result<Usage, StoreError> {
         charge.check_counter()?;
         let (reading, account) = self.engine.peek(charge).await?;
-        let mut usage = Usage::new(charge.clone(), reading, &account);
+        let mut usage = Usage::new(ResolvedCharge::new(charge.clone()), reading, &account);
         if let blocked @ 1.. = self.engine.named_block(charge) {
             usage.reading = Reading { used: usage.used(), ..reading }.blocked_for(blocked);
         }
@@ -85,7 +94,8 @@ impl<'a> Attempt<'a> {
         operation: Operation,
     ) -> impl Future<Output = Result<Vec<Usage>, StoreError>> + use<'a> {
         let engine = self.engine;
-        try_join_all(Vec::from_iter(self.charges.into_iter().map(|mut charge| {
+        try_join_all(Vec::from_iter(self.charges.into_iter().map(|resolved| {
+            let mut charge = resolved.clone_in_force();
             let checked = charge.check_counter().and_then(|()| date(&mut charge, engine.clock.wall_ms()));
             let counts = checked.inspect_err(|error| {
                 engine.problems.store_error(error);
@@ -97,7 +107,7 @@ impl<'a> Attempt<'a> {
             async move {
                 let (account, settling) = started?;
                 let reading = engine.settled(&charge, &account, settling).await?;
-                Ok(Usage::new(charge, reading, &account))
+                Ok(Usage::new(resolved, reading, &account))
             }
         })))
     }
@@ -110,11 +120,10 @@ fn date(charge: &mut Charge, now: u64) -> Result<bool, StoreError> {
     let quota = charge.quota();
     let at = made.first.min(now);
     if !quota.is_billing_period() {
-        let lasts = quota.period_ms().saturating_mul(quota.burst().div_ceil(quota.limit().max(1)));
         return Ok(if quota.algorithm() == Algorithm::FixedWindow {
             at >= quota.window(now).start
         } else {
-            now - at < lasts
+            now - at < quota.counts_for_ms()
         });
     }
     if now - at >= quota.remembers_ms() {
@@ -130,25 +139,34 @@ fn date(charge: &mut Charge, now: u64) -> Result<bool, StoreError> {
 }
 
 #[inline(always)]
-fn put_in_force(engine: &Engine, charges: &mut [Charge]) {
-    for charge in &mut *charges {
-        match charge.lookup {
-            LookupState::FoundQuota => engine.plans.remember(charge),
-            LookupState::QuotaFailed(_) if engine.policy_of(&charge.limit) == FailurePolicy::Local => {
-                if let Some(quota) = engine.plans.recall(charge) {
-                    *charge = charge.clone().with_known_quota(quota);
-                }
-            }
-            // The pool is known, and counting in a second one here would let more than its limit pass.
-            LookupState::TenantFailed(ref error)
-                if engine.policy_of(&charge.limit) == FailurePolicy::Local =>
-            {
-                charge.lookup = LookupState::QuotaRecalled(error.clone());
-            }
-            _ => {}
-        }
+fn resolve(engine: &Engine, charge: Charge) -> ResolvedCharge {
+    engine.keep_maintaining();
+    let mut resolved = ResolvedCharge::new(match charge.lookup {
+        LookupState::Unneeded => charge,
+        _ => after_lookup(engine, charge),
+    });
+    if let Some(overridden) = engine.overrides.as_ref().and_then(|overrides| overrides.apply(&resolved)) {
+        resolved.replace(overridden);
     }
-    if let Some(overrides) = &engine.overrides {
-        overrides.apply(charges);
+    resolved
+}
+
+/// Remembers the plan that a lookup has found, or uses the remembered one if the lookup has failed.
+fn after_lookup(engine: &Engine, charge: Charge) -> Charge {
+    let is_local = engine.policy_of(&charge.limit) == FailurePolicy::Local;
+    match &charge.lookup {
+        LookupState::FoundQuota => {
+            engine.plans.remember(&charge);
+            charge
+        }
+        LookupState::QuotaFailed(_) if is_local => match engine.plans.recall(&charge) {
+            Some(quota) => charge.with_known_quota(quota),
+            None => charge,
+        },
+        // The pool is known, and counting in a second one here would let more than its limit pass.
+        LookupState::TenantFailed(error) if is_local => {
+            Charge { lookup: LookupState::QuotaRecalled(error.clone()), ..charge }
+        }
+        _ => charge,
     }
 }

@@ -6,13 +6,14 @@ use super::{
     engine::Engine,
     handle::Limiter,
     lease::Leases,
+    maintenance::Maintenance,
     names::Names,
-    outage::{LocalState, Plans},
-    outbox::Outbox,
     overrides::Overrides,
+    plans::Plans,
     queues::WaitQueues,
-    remote::Remote,
+    remote::{LocalState, Remote},
     slots::{Holdings, Slots},
+    tasks::Tasks,
 };
 use crate::{
     model::{Clock, ConfigError, FailurePolicy, quote},
@@ -24,7 +25,7 @@ use crate::{
 };
 
 /// With less, a shard of the table could not hold one full sliding log.
-const LEAST_MEMORY: usize = 8 << 20;
+const MIN_MEMORY: usize = 8 << 20;
 
 /// The settings of a [`Limiter`]. Finish with [`redis`](Self::redis) or
 /// [`in_memory`](Self::in_memory).
@@ -173,7 +174,7 @@ impl LimiterBuilder {
     pub fn redis(self, redis: impl Into<RedisConfig>) -> Result<Limiter, ConfigError> {
         self.check()?;
         let problems = Arc::new(Problems::new());
-        let half = self.max_memory.map_or(64 << 20, |bytes| LEAST_MEMORY.max(bytes / 2));
+        let half = self.max_memory.map_or(64 << 20, |bytes| MIN_MEMORY.max(bytes / 2));
         let memory = self.memory_store(half, &problems);
         let local_state = Arc::new(LocalState::new(
             half - half / 8,
@@ -189,12 +190,7 @@ impl LimiterBuilder {
             self.clock.clone(),
             local_state.clone(),
         );
-        let remote = Remote::new(
-            RedisStore::new(&redis.into(), options)?,
-            local_state,
-            self.clock.clone(),
-            problems.clone(),
-        );
+        let remote = Remote::new(RedisStore::new(&redis.into(), options)?, local_state);
         Ok(self.build(memory, half / 8, Some(Arc::new(remote)), problems))
     }
 
@@ -217,7 +213,7 @@ impl LimiterBuilder {
     }
 
     fn memory_store(&self, bytes: usize, problems: &Arc<Problems>) -> Arc<MemoryStore> {
-        Arc::new(MemoryStore::new(bytes.max(LEAST_MEMORY), self.clock.clone(), problems))
+        Arc::new(MemoryStore::new(bytes.max(MIN_MEMORY), self.clock.clone(), problems))
     }
 
     fn build(
@@ -227,15 +223,19 @@ impl LimiterBuilder {
         remote: Option<Arc<Remote>>,
         problems: Arc<Problems>,
     ) -> Limiter {
-        let outbox = Arc::new(Outbox::default());
+        let tasks = Arc::new(Tasks::default());
         let queues = Arc::new(WaitQueues::default());
-        let holdings = remote.clone().map(|remote| Arc::new(Holdings::new(remote, outbox.clone())));
+        let holdings = remote.clone().map(|remote| Arc::new(Holdings::new(remote, tasks.clone())));
+        let overrides =
+            self.live_overrides.then(|| Arc::new(Overrides::new(remote.clone(), self.clock.clone())));
+        let start = |(remote, holdings)| Maintenance::start(remote, holdings, overrides.clone());
         let engine = Engine {
+            maintenance: remote.clone().zip(holdings.clone()).map(start),
             slots: Arc::new(Slots { memory: memory.clone(), holdings, queues: queues.clone() }),
             memory,
-            leases: remote.clone().map(|remote| Leases::new(remote, outbox.clone())),
-            outbox,
-            overrides: self.live_overrides.then(|| Overrides::start(remote.clone(), self.clock.clone())),
+            leases: remote.clone().map(|remote| Leases::new(remote, tasks.clone())),
+            tasks,
+            overrides,
             queues,
             max_waiters: self.max_waiters,
             problems,
@@ -244,7 +244,7 @@ impl LimiterBuilder {
             remote,
             on_failure: self.on_failure,
             instances: self.instances.max(1).into(),
-            plans: Plans::new(bytes_for_plans.max(LEAST_MEMORY / 16), &self.clock),
+            plans: Plans::new(bytes_for_plans.max(MIN_MEMORY / 16), &self.clock),
             clock: self.clock,
         };
         Limiter { engine: Arc::new(engine) }

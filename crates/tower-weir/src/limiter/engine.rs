@@ -1,35 +1,36 @@
 //! The stores behind a limiter, and what is done to one counter outside a decision.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::{
     account::Account,
     lease::Leases,
+    maintenance::Maintenance,
     names::Names,
-    outage::Plans,
-    outbox::Outbox,
     overrides::Overrides,
+    plans::Plans,
     queues::WaitQueues,
-    remote::Remote,
-    settlement::{self, Settling},
+    remote::{FirstTry, Remote},
     slots::Slots,
+    tasks::Tasks,
 };
 use crate::{
     algorithm::{Balance, Reading},
-    model::{Charge, Clock, FailurePolicy, Limit, MAX_UNITS, Made, StoreError, StoreErrorKind, Window},
+    model::{Charge, Clock, FailurePolicy, Kind, Limit, MAX_UNITS, Made, StoreError, StoreErrorKind, Window},
     observe::Problems,
-    store::{Operation, memory::MemoryStore, redis::Caller},
+    store::{Operation, memory::MemoryStore},
 };
 
 pub(crate) struct Engine {
     pub(super) memory: Arc<MemoryStore>,
     pub(super) remote: Option<Arc<Remote>>,
+    pub(super) maintenance: Option<Maintenance>,
     pub(super) leases: Option<Leases>,
     pub(super) slots: Arc<Slots>,
-    pub(super) outbox: Arc<Outbox>,
+    pub(super) tasks: Arc<Tasks>,
     pub(super) overrides: Option<Arc<Overrides>>,
     pub(super) queues: Arc<WaitQueues>,
     pub(super) max_waiters: usize,
@@ -41,6 +42,14 @@ pub(crate) struct Engine {
     pub(super) names: Names,
     /// When a ping last succeeded.
     pub(super) last_ping: Mutex<Option<Instant>>,
+}
+
+/// How far a settlement has come when it is handed over.
+pub(crate) enum Settling {
+    /// The store already holds the right amount.
+    Unneeded,
+    Done(Reading),
+    Sent(FirstTry),
 }
 
 /// What an operator clears from a counter.
@@ -69,6 +78,13 @@ impl Engine {
         limit.failure_policy().unwrap_or(self.on_failure)
     }
 
+    #[inline]
+    pub(super) fn keep_maintaining(&self) {
+        if let Some(maintenance) = &self.maintenance {
+            maintenance.keep_running();
+        }
+    }
+
     /// Corrects a charge that was `paid` to its real `cost`, without waiting.
     pub(super) fn settle(&self, paid: &Charge, reading: &Reading, account: &Account, cost: u64) -> Settling {
         let cost = cost.min(MAX_UNITS);
@@ -76,40 +92,42 @@ impl Engine {
             return Settling::Unneeded;
         }
         let difference = cost.abs_diff(paid.cost);
-        let mark = match (account, &self.remote) {
-            (Account::Backlog, Some(remote)) => remote.local_state().time_in_redis(paid, reading.mark),
-            _ => reading.mark,
-        };
-        let operation = if cost > paid.cost { Operation::Force } else { Operation::Refund { mark } };
-        if let (Account::Lease(lease), Operation::Refund { .. }) = (account, operation)
+        let is_refund = cost < paid.cost;
+        if let (Account::Lease(lease), true) = (account, is_refund)
             && lease.put_back(difference)
         {
             return Settling::Unneeded;
         }
-        let made = (cost < paid.cost && reading.credits_taken > 0).then(|| Made {
+        let tag = match (account, &self.remote) {
+            (Account::InBacklog, Some(remote)) => remote.local_state.time_in_redis(paid, reading.refund_tag),
+            _ => reading.refund_tag,
+        };
+        let operation = if is_refund { Operation::Refund { tag } } else { Operation::Force };
+        let made = (is_refund && reading.credits_taken > 0).then(|| Made {
             credits: Balance::credits_back(reading, &paid.quota(), paid.cost, difference),
-            ..Made::at(mark)
+            ..Made::at(tag)
         });
         let correction = paid.clone().cost(difference).made(made);
+
         let in_memory = |charge: &Charge| Settling::Done(self.memory.run_one(operation, charge).1);
-        let Some(remote) = &self.remote else { return in_memory(&correction) };
+        let Some(remote) = self.remote_for(paid) else { return in_memory(&correction) };
+        self.keep_maintaining();
+        let local_state = &remote.local_state;
         match account {
             Account::Memory => {
-                remote.local_state().counts_in_memory(paid);
+                local_state.counts_in_memory(paid);
                 in_memory(&correction)
             }
             Account::Paced(limit) => in_memory(&correction.under(limit.clone())),
-            Account::Redis | Account::Lease(_) => {
-                settlement::send(remote, &self.outbox, operation, correction)
-            }
+            Account::Redis | Account::Lease(_) => Settling::Sent(remote.adjust(operation, &correction)),
             // Redis may never have had these units, so sending the refund could take off another request's units.
-            Account::InDoubt if cost < paid.cost => {
-                remote.local_state().count_unsent(paid, -(difference as i64));
-                Settling::Done(remote.local_state().peek_long(paid))
+            Account::Unsent if is_refund => {
+                local_state.count_unsent(paid, -(difference as i64));
+                Settling::Done(local_state.peek_long_window(paid))
             }
-            Account::Backlog | Account::InDoubt => {
-                remote.local_state().add_pending(operation, &correction, self.clock.wall_ms());
-                Settling::Done(remote.local_state().peek_long(paid))
+            Account::InBacklog | Account::Unsent => {
+                local_state.add_pending(operation, &correction);
+                Settling::Done(local_state.peek_long_window(paid))
             }
         }
     }
@@ -118,11 +136,17 @@ impl Engine {
     pub(super) fn adjust(&self, operation: Operation, charge: &Charge) -> (Account, Settling) {
         let quota = charge.quota();
         let remote = self.remote_for(charge);
-        // Past usage holds no slot, and a bucket that never drains has no way to store a level.
-        let cannot_count = quota.is_concurrent() || quota.algorithm().is_bucket() && quota.limit() == 0;
+        let can_count = match quota.kind() {
+            // A bucket that never drains has no way to store a level.
+            Kind::Rate(algorithm) if algorithm.is_bucket() => quota.limit() > 0,
+            Kind::Rate(_) => !quota.is_unlimited(),
+            Kind::BillingPeriod { .. } => true,
+            // Past usage holds no slot.
+            Kind::Slots => false,
+        };
         let settling = match remote {
-            _ if charge.cost == 0 || quota.is_unlimited() || cannot_count => Settling::Unneeded,
-            Some(remote) => settlement::send(remote, &self.outbox, operation, charge.clone()),
+            _ if charge.cost == 0 || !can_count => Settling::Unneeded,
+            Some(remote) => Settling::Sent(remote.adjust(operation, charge)),
             None => Settling::Done(self.memory.run_one(operation, charge).1),
         };
         (if remote.is_some() { Account::Redis } else { Account::Memory }, settling)
@@ -134,9 +158,8 @@ impl Engine {
             self.memory.run_one(Operation::Block, charge);
             return Ok(());
         };
-        remote.local_state().start_block(charge, charge.cost);
-        let result = remote.run(Operation::Block, charge, Caller::Request).await;
-        result.map(drop).map_err(|failure| remote.report(failure))
+        remote.local_state.start_block(charge, charge.cost);
+        remote.request(Operation::Block, charge).await.map(drop)
     }
 
     /// Reads a counter once `settling` is done.
@@ -149,7 +172,9 @@ impl Engine {
         let reading = match (settling, account, &self.remote) {
             (Settling::Done(reading), ..) => reading,
             (Settling::Sent(first_try), _, Some(remote)) => first_try.wait(remote.store.timeout()).await?,
-            (_, Account::Backlog | Account::InDoubt, Some(remote)) => remote.local_state().peek_long(charge),
+            (_, Account::InBacklog | Account::Unsent, Some(remote)) => {
+                remote.local_state.peek_long_window(charge)
+            }
             (_, Account::Paced(limit), _) => {
                 self.memory.run_one(Operation::Peek, &charge.clone().under(limit.clone())).1
             }
@@ -170,8 +195,7 @@ impl Engine {
         let Some(remote) = self.remote_for(charge) else {
             return Ok((self.memory.run_one(Operation::Peek, charge).1, Account::Memory));
         };
-        let result = remote.run(Operation::Peek, charge, Caller::Request).await;
-        Ok((result.map_err(|failure| remote.report(failure))?.first(), Account::Redis))
+        Ok((remote.request(Operation::Peek, charge).await?.first(), Account::Redis))
     }
 
     /// What a billing period has spent in this `window`.
@@ -179,8 +203,7 @@ impl Engine {
         let Some(remote) = self.remote_for(charge) else {
             return Ok(self.memory.run_one(Operation::Spent(window), charge).1.used);
         };
-        let result = remote.run(Operation::Spent(window), charge, Caller::Request).await;
-        Ok(result.map_err(|failure| remote.report(failure))?.first().used)
+        Ok(remote.request(Operation::Spent(window), charge).await?.first().used)
     }
 
     pub(super) async fn clear(&self, charge: &Charge, what: Clear) -> Result<(), StoreError> {
@@ -208,26 +231,61 @@ impl Engine {
         };
         // The local policy starts afresh too, even if Redis is unavailable.
         match operation {
-            Operation::Reset => remote.local_state().forget(charge),
+            Operation::Reset => remote.local_state.forget(charge),
             // A billing period's pending usage is not dropped. It is sent ahead of the reset, because the invoice
             // needs it.
-            Operation::Restart => remote.local_state().restart(charge),
-            _ => remote.local_state().unblock(charge),
+            Operation::Restart => remote.local_state.restart(charge),
+            _ => remote.local_state.unblock(charge),
         }
-        remote.recovery.note_reset(charge).await.inspect_err(|error| self.problems.store_error(error))?;
+        remote.block_checks.note_reset(charge).await.inspect_err(|error| self.problems.store_error(error))?;
         let cancel = || (operation != Operation::Unblock).then(|| leases.cancel(charge));
         cancel();
-        let result = remote.run(operation, charge, Caller::Request).await;
+        let result = remote.request(operation, charge).await;
         // Another thread may have bought a lease just ahead of the reset.
         cancel();
-        result.map(drop).map_err(|failure| remote.report(failure))
+        result.map(drop)
     }
 
-    /// How many background jobs, slot holdings, adjustments and blocks have not reached Redis yet.
+    /// Sends all that is [pending](Self::pending). It gives up when nothing has arrived for one timeout.
+    pub(super) async fn flush(&self) {
+        const CHECK_INTERVAL: Duration = Duration::from_millis(2);
+        const RETRY_INTERVAL: Duration = Duration::from_millis(10);
+        let (Some(remote), Some(holdings)) = (&self.remote, &self.slots.holdings) else { return };
+        let _flushing = self.tasks.start_flush();
+        holdings.prepare_to_leave();
+
+        let send = async {
+            loop {
+                if !tokio::join!(remote.catch_up(), holdings.renew_due()).0 {
+                    sleep(RETRY_INTERVAL).await;
+                }
+            }
+        };
+        let wait = async {
+            let mut fewest = usize::MAX;
+            let mut deadline = remote.store.deadline();
+            while let pending @ 1.. = self.pending() {
+                if pending < fewest {
+                    fewest = pending;
+                    deadline = remote.store.deadline();
+                } else if Instant::now() > deadline {
+                    return;
+                }
+                sleep(CHECK_INTERVAL).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = wait => {}
+            () = send => {}
+        }
+    }
+
+    /// How many background tasks, slot holdings, adjustments and blocks have not reached Redis yet.
     pub(super) fn pending(&self) -> usize {
         let holdings = self.slots.holdings.as_ref().map_or(0, |holdings| holdings.pending());
-        self.outbox.pending()
+        self.tasks.pending()
             + holdings
-            + self.remote.as_ref().map_or(0, |remote| remote.local_state().pending())
+            + self.remote.as_ref().map_or(0, |remote| remote.local_state.pending())
     }
 }

@@ -10,7 +10,8 @@ use super::{
 impl Reservation {
     /// Reserves so many more `units` under each limit that this covers, all or none, and returns each limit's usage
     /// afterwards. The cost that is [settled](Self::settle) later replaces the estimate and all its extensions. After
-    /// that, an extension is a charge of its own.
+    /// that, an extension is a charge of its own. Every extension is made under the quota that is in force now, which a live override may
+    /// have changed.
     ///
     /// ```
     /// # use tower_weir::{Key, Limit, Limiter, Quota};
@@ -31,22 +32,22 @@ impl Reservation {
     /// As for [`Limiter::check`](crate::Limiter::check). What was reserved before stays.
     pub async fn extend(&self, units: u64) -> Result<Vec<Usage>, Denied> {
         let reservation = self.clone();
-        let open = self.open();
+        let unsettled = self.unsettled_flags();
         let extend = async move {
             let mut receipts: Vec<Receipt> = Vec::new();
-            for (engine, charges) in reservation.more(units) {
+            for (engine, charges) in reservation.extension_charges(units) {
                 let decided = Attempt::start(&engine, charges).merged().decide_alone().await;
                 let receipt =
                     decided.inspect_err(|_| receipts.iter().for_each(|paid| paid.settle(None, 0)))?;
                 receipts.push(receipt);
             }
             let usages = Vec::from_iter(receipts.iter().flat_map(Receipt::usages).cloned());
-            reservation.add(receipts, open);
+            reservation.attach_extensions(receipts, unsettled);
             Ok(usages)
         };
         // If the caller goes, what Redis has charged must still join the reservation, or it would be paid twice.
         let usages: Vec<Usage> =
-            self.allowed().receipt().engine.outbox.clone().finish_if_dropped(extend, drop).await?;
+            self.allowed().receipt().engine.tasks.clone().finish_if_dropped(extend, drop).await?;
         if let Some(delay @ 1..) = usages.iter().map(|usage| usage.reading.delay).max() {
             tokio::time::sleep(Duration::from_millis(delay)).await;
         }

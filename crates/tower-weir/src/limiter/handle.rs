@@ -1,16 +1,13 @@
 use std::{fmt, ops::Range, sync::Arc, time::SystemTime};
 
-use futures_util::future::OptionFuture;
-
 use super::{
     attempt::Attempt,
     decide::Begun,
     engine::Engine,
     health::Health,
     names::Names,
-    outbox::{self, Priority},
     outcome::{Allowed, Denied, Permit, Related, Reservation, Shadow, Usage},
-    settlement::GRACE,
+    tasks::{self, Priority},
 };
 use crate::{
     algorithm::Reading,
@@ -19,10 +16,7 @@ use crate::{
         since_epoch,
     },
     observe::{Outcome, Problems, Reason, metrics},
-    store::{
-        Operation,
-        redis::{RedisStore, ServerState},
-    },
+    store::{Operation, redis::RedisStore},
 };
 
 /// A cheap, cloneable handle on a store of counters.
@@ -154,7 +148,7 @@ impl Limiter {
         &self,
         charges: I,
     ) -> impl Future<Output = Result<Vec<Usage>, StoreError>> + Send + use<'_, I> {
-        self.attempt(charges.into_iter().collect()).adjust(Operation::Refund { mark: Reading::LATEST })
+        self.attempt(charges.into_iter().collect()).adjust(Operation::Refund { tag: Reading::LATEST })
     }
 
     /// The usage of `key` under `limit`. This charges nothing, and always asks the store.
@@ -178,7 +172,7 @@ impl Limiter {
     /// If the limit is no billing period, the time ends before it starts, or the store fails.
     pub async fn spent(&self, limit: &Limit, key: &Key, time: Range<SystemTime>) -> Result<u64, StoreError> {
         let own = Charge::new(limit, key);
-        let charges = [own.clone(), self.attempt([own].into()).charges.remove(0)];
+        let charges = [own.clone(), self.attempt([own].into()).charges[0].clone_in_force()];
         let invalid = |problem| {
             StoreError::new(StoreErrorKind::Invalid, format!("limit {}: {problem}", quote(limit.name())))
         };
@@ -222,35 +216,25 @@ impl Limiter {
     /// the unspent part of every lease. Slots that are still held stay taken while the process lives, and are free half a second
     /// after it exits.
     pub async fn flush(&self) {
-        let Some(remote) = &self.engine.remote else { return };
-        // A settlement that Redis refuses moves from the first to the second.
-        let slots = OptionFuture::from(self.engine.slots.holdings.as_ref().map(|holdings| holdings.flush()));
-        tokio::join!(
-            self.engine.outbox.flush(remote.store.timeout() + GRACE),
-            remote.recovery.flush(),
-            slots
-        );
-        if remote.local_state().pending() > 0
-            && self.health().servers().iter().any(|server| server.state() == ServerState::Up)
-        {
-            remote.recovery.flush().await;
-        }
+        self.engine.flush().await;
         if let pending @ 1.. = self.engine.pending() {
-            tracing::warn!(owed = pending, "not everything that is owed to Redis has reached it");
+            tracing::warn!(pending, "some pending work has not reached Redis");
         }
     }
 
     /// Frees the slots of requests that are about to be cut off.
     #[cfg(feature = "toml")]
     pub(crate) async fn abandon_slots(&self) {
-        OptionFuture::from(self.engine.slots.holdings.as_ref().map(|holdings| holdings.abandon())).await;
+        if let Some(holdings) = &self.engine.slots.holdings {
+            holdings.abandon().await;
+        }
     }
 
     /// Empties the backlog into the log.
     #[cfg(feature = "toml")]
     pub(crate) fn give_up(&self) {
         if let Some(remote) = &self.engine.remote {
-            remote.local_state().give_up();
+            remote.local_state.give_up();
         }
     }
 
@@ -264,13 +248,13 @@ impl Limiter {
         Attempt::decide_one(&self.engine, charge, related)
     }
 
-    /// Has a shadow rule's `charges` decided on the side once they are known, unless the outbox is too full.
+    /// Has a shadow rule's `charges` decided on the side once they are known, unless there is too much background work.
     pub(crate) fn shadow(
         &self,
         limit: Limit,
         charges: impl Future<Output = Charges> + Send + 'static,
     ) -> Shadow {
-        let Some(ticket) = self.engine.outbox.admit(Priority::Optional) else {
+        let Some(ticket) = self.engine.tasks.admit(Priority::Optional) else {
             metrics::decision(&limit, true, Outcome::Dropped);
             let detail = format_args!("limit {:?}: too much background work waits for Redis", limit.name());
             self.engine.problems.uncounted(Reason::ShadowDropped, detail);
@@ -285,13 +269,13 @@ impl Limiter {
             }
             drop(ticket);
         };
-        outbox::start(decide, || None);
+        tasks::start(decide, || None);
         shadow
     }
 
     /// Runs `work` up to its first wait here, and the rest in the background.
     pub(crate) fn start(&self, work: impl Future<Output = ()> + Send + 'static) {
-        outbox::start(work, || self.redis_store()?.runtime());
+        tasks::start(work, || self.redis_store()?.runtime());
     }
 
     pub(crate) fn names(&self) -> &Names {

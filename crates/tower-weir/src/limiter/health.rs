@@ -19,7 +19,7 @@ use crate::{
 pub struct Health {
     servers: Vec<ServerHealth>,
     problems: Vec<Problem>,
-    owed: usize,
+    pending: usize,
 }
 
 impl Health {
@@ -35,7 +35,7 @@ impl Health {
             }
             _ => true,
         });
-        Self { servers, problems, owed: engine.pending() }
+        Self { servers, problems, pending: engine.pending() }
     }
 
     /// Whether no server is down and there is no [problem](Self::problems). A limiter that has not been
@@ -58,7 +58,7 @@ impl Health {
     /// How many things have yet to reach Redis: each counter's usage or block from an outage, and each settlement, freed
     /// slot, shadow charge and lease. [`flush`](crate::Limiter::flush) waits for them.
     pub fn owed(&self) -> usize {
-        self.owed
+        self.pending
     }
 
     fn down(&self) -> impl Iterator<Item = &ServerHealth> {

@@ -13,9 +13,8 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
-    outbox::{self, Outbox, Priority, Ticket},
     remote::Remote,
-    settlement,
+    tasks::{self, Priority, Tasks, Ticket},
 };
 use crate::{
     algorithm::Reading,
@@ -33,12 +32,12 @@ const BYTES: usize = 8 << 20;
 pub(super) struct Leases {
     table: Arc<Table<Stock>>,
     remote: Arc<Remote>,
-    outbox: Arc<Outbox>,
+    tasks: Arc<Tasks>,
 }
 
 impl Leases {
-    pub(super) fn new(remote: Arc<Remote>, outbox: Arc<Outbox>) -> Self {
-        Self { table: Arc::new(Table::new(BYTES, &remote.clock)), remote, outbox }
+    pub(super) fn new(remote: Arc<Remote>, tasks: Arc<Tasks>) -> Self {
+        Self { table: Arc::new(Table::new(BYTES, &remote.clock)), remote, tasks }
     }
 
     /// Pays `charge` from a lease if one covers it, and orders the next lease when that is due.
@@ -62,9 +61,9 @@ impl Leases {
         };
         drop(shard);
         if let Some(order) = order
-            && let Some(ticket) = self.outbox.admit(Priority::Optional)
+            && let Some(ticket) = self.tasks.admit(Priority::Optional)
         {
-            outbox::start(self.clone().hold(charge.clone(), order, ticket), || self.remote.store.runtime());
+            tasks::start(self.clone().hold(charge.clone(), order, ticket), || self.remote.store.runtime());
         }
         spent
     }
@@ -91,8 +90,8 @@ impl Leases {
         ticket.wait_unless_flushing(Duration::from_millis(time_left)).await;
         let unspent = lease.close();
         if unspent > 0 {
-            let refund = Operation::Refund { mark: lease.reading.mark };
-            settlement::send(&self.remote, &self.outbox, refund, charge.cost(unspent));
+            let refund = Operation::Refund { tag: lease.reading.refund_tag };
+            self.remote.adjust(refund, &charge.cost(unspent));
         }
     }
 
@@ -118,7 +117,7 @@ impl Leases {
     }
 
     async fn ask(&self, operation: Operation, charge: &Charge) -> Option<Answer> {
-        let result = self.remote.run(operation, charge, Caller::Background).await;
+        let result = self.remote.run(operation, charge.clone().into(), Caller::Background).await;
         result.map_err(|failure| self.remote.report(failure)).ok()
     }
 
@@ -193,7 +192,7 @@ impl Stock {
             Reading {
                 remaining: in_redis.remaining + held,
                 used: in_redis.used.saturating_sub(held),
-                mark: lease.reading.mark,
+                refund_tag: lease.reading.refund_tag,
                 ..in_redis
             },
             lease.clone(),

@@ -1,7 +1,8 @@
 //! Decisions, without HTTP.
 //!
-//! The `handle` starts an `attempt`, which `decide` turns into an `outcome`, at once or after a `wait`. They work on the
-//! `engine`, which holds the stores and a part for each feature: `slots`, `lease`, `overrides`, `settlement` and `outage`.
+//! The `handle` starts an `attempt`, which makes each charge a `resolved` one. `decide` turns those into an `outcome`, at
+//! once or after a `wait`. They work on the `engine`, which holds the memory store, Redis as `remote`, and a part for each
+//! feature: `slots`, `lease`, `overrides` and `plans`. `maintenance` runs the periodic jobs.
 
 mod account;
 mod attempt;
@@ -12,17 +13,17 @@ mod extend;
 mod handle;
 mod health;
 mod lease;
+mod maintenance;
 mod names;
 mod operate;
-mod outage;
-mod outbox;
 mod outcome;
 mod overrides;
+mod plans;
 mod queues;
-mod recent;
 mod remote;
-mod settlement;
+mod resolved;
 mod slots;
+mod tasks;
 mod wait;
 
 pub(crate) use self::{
@@ -30,6 +31,7 @@ pub(crate) use self::{
     decide::Begun,
     engine::Clear,
     outcome::{Related, Shadow},
+    resolved::ResolvedCharges,
     wait::MaxWait,
 };
 pub use self::{

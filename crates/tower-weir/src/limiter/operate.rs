@@ -125,7 +125,7 @@ impl Limiter {
     async fn lift_named_block(&self, charge: &Charge, what: Clear) -> Result<(), StoreError> {
         let Some(live) = &self.engine.overrides else { return Ok(()) };
         // An instance that may not read them goes by those that it knows, and a limit in memory needs no Redis.
-        if let Err(error) = live.catch_up().await
+        if let Err(error) = live.refresh_if_changed().await
             && error.kind() != StoreErrorKind::Auth
             && !charge.limit.is_per_instance()
         {
@@ -141,7 +141,7 @@ impl Limiter {
 
     /// The counter of `own` under a live override, and then its own, which applies again when that ends.
     fn both_counters(&self, own: Charge) -> Result<Charges, StoreError> {
-        let mut counters = self.attempt([own.clone()].into()).charges;
+        let mut counters = Charges::from([self.attempt([own.clone()].into()).charges[0].clone_in_force()]);
         counters.iter().try_for_each(Charge::check_counter)?;
         let is_another = |current: &Charge| current.counter != own.counter || current.quota().is_unlimited();
         if counters.iter().all(is_another) && !own.quota().is_unlimited() {
@@ -198,7 +198,7 @@ impl Limiter {
                 limit: limit.name().to_owned(),
                 key: key.clone(),
                 quota,
-                for_format_1: quota.in_place_of(limit.quota()).without_extras(),
+
                 ends_ms,
             }))
             .await?)

@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::{sync::Notify, time::Instant};
 
+use super::resolved::ResolvedCharge;
 use crate::model::{Algorithm, Charge, CounterId};
 
 /// When there is room in a pool, so many of its queues ask for it. The others ask in their own time.
@@ -158,7 +159,7 @@ impl Waiter<'_> {
     }
 
     /// Leaves the queues that none of the `charges` belongs in any more.
-    pub(super) fn keep_to(&mut self, charges: &[Charge]) {
+    pub(super) fn keep_to(&mut self, charges: &[ResolvedCharge]) {
         for (line, _) in self.places.clone() {
             if !charges.iter().any(|charge| Line::of(charge) == line) {
                 self.leave(line, None);

@@ -15,6 +15,7 @@ use super::{
     handle::Limiter,
     outcome::{Allowed, DecidedBy, Denied, Receipt, Related, Usage},
     queues::{Line, Waiter},
+    resolved::{ResolvedCharge, ResolvedCharges},
 };
 use crate::{
     algorithm::Reading,
@@ -54,14 +55,15 @@ impl Limiter {
         &self,
         charges: I,
     ) -> impl Future<Output = Result<Allowed, Denied>> + Send + use<'_, I> {
-        let asked = Charges::from_iter(charges);
-        let terms = move || -> Charges {
-            self.attempt(asked.clone())
-                .merged()
-                .charges
-                .into_iter()
-                .map(|charge| self.going_out(charge))
-                .collect()
+        let asked = Charges::from_iter(charges.into_iter().map(|charge| self.outbound(charge)));
+        let terms = move || {
+            let mut charges = self.attempt(asked.clone()).merged().charges;
+            // A leaky bucket's own queue is paid for in advance, and no block reaches it. One place in it is enough to
+            // keep the calls evenly spaced.
+            for charge in charges.iter_mut().filter(|charge| is_leaky(charge)) {
+                charge.replace_limit(charge.limit.with_queue_of_at_most(2 * charge.cost));
+            }
+            charges
         };
         async move {
             let receipt = wait(&self.engine, terms(), &terms, MaxWait::Endless).await?;
@@ -73,37 +75,36 @@ impl Limiter {
         }
     }
 
-    fn going_out(&self, mut charge: Charge) -> Charge {
-        if self.engine.policy_of(&charge.limit) == FailurePolicy::Open {
-            charge.limit = charge.limit.on_failure(FailurePolicy::Local);
+    /// An outbound limit belongs to another service, so it never fails open.
+    fn outbound(&self, charge: Charge) -> Charge {
+        match self.engine.policy_of(&charge.limit) {
+            FailurePolicy::Open => Charge { limit: charge.limit.on_failure(FailurePolicy::Local), ..charge },
+            _ => charge,
         }
-        // A leaky bucket's own queue is paid for in advance, and no block reaches it. One place in it is enough to
-        // keep the calls evenly spaced.
-        if charge.quota().algorithm() == Algorithm::LeakyBucket {
-            charge.limit = charge.limit.with_queue_of_at_most(2 * charge.cost);
-        }
-        charge
     }
+}
+
+fn is_leaky(charge: &Charge) -> bool {
+    charge.quota().algorithm() == Algorithm::LeakyBucket
 }
 
 impl Attempt<'_> {
     /// Shortens the `max_waits`, and the queue of each leaky bucket, so that together they take no longer than `patience`.
     pub(crate) fn hold_at_most(&mut self, patience: Duration, max_waits: &mut [(usize, Duration)]) {
-        let is_leaky = |charge: &Charge| charge.quota().algorithm() == Algorithm::LeakyBucket;
-        let does_both = !max_waits.is_empty() && self.charges.iter().any(is_leaky);
+        let does_both = !max_waits.is_empty() && self.charges.iter().any(|charge| is_leaky(charge));
         let each = if does_both { patience / 2 } else { patience };
         max_waits.iter_mut().for_each(|(_, wait)| *wait = each.min(*wait));
         for charge in self.charges.iter_mut().filter(|charge| is_leaky(charge)) {
             let quota = charge.quota();
             let drained = each.div_duration_f64(quota.period()) * quota.limit() as f64;
-            charge.limit = charge.limit.with_queue_of_at_most(drained as u64 + charge.cost);
+            charge.replace_limit(charge.limit.with_queue_of_at_most(drained as u64 + charge.cost));
         }
     }
 
     /// Starts on a request that may wait for some of its charges. `terms` gives them again, in the same order.
     pub(crate) fn wait(
         self,
-        terms: impl Fn() -> Charges + Send + Sync + 'static,
+        terms: impl Fn() -> ResolvedCharges + Send + Sync + 'static,
         max_wait: MaxWait,
         related: Related,
     ) -> Begun {
@@ -130,12 +131,12 @@ pub(crate) enum MaxWait {
 }
 
 /// Gives a request's charges as they are now. A reload or an override may have changed them while it waited.
-pub(crate) type Terms<'a> = &'a (dyn Fn() -> Charges + Send + Sync);
+pub(crate) type Terms<'a> = &'a (dyn Fn() -> ResolvedCharges + Send + Sync);
 
 struct Waiting<'a> {
     engine: &'a Arc<Engine>,
     terms: Terms<'a>,
-    charges: Charges,
+    charges: ResolvedCharges,
     max_wait: MaxWait,
     start: Instant,
     waiter: Waiter<'a>,
@@ -145,7 +146,7 @@ struct Waiting<'a> {
 
 pub(crate) async fn wait(
     engine: &Arc<Engine>,
-    charges: Charges,
+    charges: ResolvedCharges,
     terms: Terms<'_>,
     max_wait: MaxWait,
 ) -> Result<Receipt, Denied> {
@@ -158,7 +159,7 @@ impl Waiting<'_> {
     async fn run(mut self) -> Result<Receipt, Denied> {
         self.join_the_longest_queue()?;
         let purpose =
-            if matches!(self.max_wait, MaxWait::Endless) { Purpose::TryOutgoing } else { Purpose::Try };
+            if matches!(self.max_wait, MaxWait::Endless) { Purpose::TryOutbound } else { Purpose::Try };
         let mut losses = 1;
         let mut first_asked = None;
         loop {
@@ -182,7 +183,7 @@ impl Waiting<'_> {
             };
             if self.waiter.has_its_turn() {
                 let shared = denied.violated().any(|usage| usage.decided_by == DecidedBy::Redis);
-                let turn = room_at + if shared { courtesy(room_at - asked, losses) } else { Duration::ZERO };
+                let turn = room_at + if shared { jitter(room_at - asked, losses) } else { Duration::ZERO };
                 losses += u32::from(turn <= asked + LONGEST_SLEEP);
                 self.sleep(Some(turn.min(asked + LONGEST_SLEEP))).await?;
                 self.read_terms();
@@ -197,26 +198,29 @@ impl Waiting<'_> {
     }
 
     /// The charges for one try, which starts no block.
-    fn tries(&self) -> Charges {
-        let one = |charge: &Charge| Charge {
-            limit: charge.limit.without_block(),
+    fn tries(&self) -> ResolvedCharges {
+        let one = |charge: &ResolvedCharge| {
+            let mut charge = charge.clone();
+            if charge.limit.block_ms() > 0 {
+                charge.replace_limit(charge.limit.without_block());
+            }
             // The last try has no time left, and still needs the place that the earlier ones took.
-            is_waiting: self.waiter.stands_in(charge)
-                || self.deadline(charge).is_none_or(|deadline| Instant::now() < deadline),
-            ..charge.clone()
+            charge.is_waiting = self.waiter.stands_in(&charge)
+                || self.deadline(&charge).is_none_or(|deadline| Instant::now() < deadline);
+            charge
         };
         self.charges.iter().map(one).collect()
     }
 
     /// How long to sleep before asking again for slots, when the first try was refused so long ago.
     fn slot_interval(&self, charge: &Charge, waited: Duration) -> Duration {
-        let (least, most) = SLOT_INTERVALS;
+        let (shortest, longest) = SLOT_INTERVALS;
         // A slot that this instance frees wakes its waiter.
         let holdings = self.engine.slots.holdings.as_ref().filter(|_| !charge.limit.is_per_instance());
         if holdings.is_none_or(|holdings| holdings.fills(charge)) {
-            most
+            longest
         } else {
-            (waited / 10).clamp(least, most)
+            (waited / 10).clamp(shortest, longest)
         }
     }
 
@@ -249,20 +253,20 @@ impl Waiting<'_> {
                 continue;
             };
             let (charge, Some(retry)) = (&self.charges[index], usage.retry_after()) else { return Ok(None) };
-            let (least, wait) = match usage.blocked_for() {
+            let (min_wait, wait) = match usage.blocked_for() {
                 None if charge.quota().is_concurrent() => {
                     (Duration::from_nanos(1), self.slot_interval(charge, waited))
                 }
                 _ => (retry, retry),
             };
-            if !self.can_wait(charge, asked + least) {
+            if !self.can_wait(charge, asked + min_wait) {
                 return Ok(None);
             }
             let turn = self.engine.queues.earliest_turn(charge).filter(|_| !self.waiter.stands_in(charge));
             if let Some(turn) = turn.filter(|turn| !self.can_wait(charge, *turn)) {
                 return Err(refuse(charge, turn));
             }
-            self.waiter.join(charge, Some(asked + least));
+            self.waiter.join(charge, Some(asked + min_wait));
             self.imposed[index] = self.imposed[index].max(wait);
             longest = longest.max(Some(wait));
         }
@@ -332,11 +336,15 @@ impl Waiting<'_> {
 }
 
 /// Asks the store. If the caller is dropped meanwhile, whatever that charged is given back.
-async fn try_once(engine: &Arc<Engine>, charges: Charges, purpose: Purpose) -> Result<Receipt, Denied> {
+async fn try_once(
+    engine: &Arc<Engine>,
+    charges: ResolvedCharges,
+    purpose: Purpose,
+) -> Result<Receipt, Denied> {
     let decided = Decision::begin(engine.clone(), charges, purpose).finish();
     let give_back =
         |decided: Result<Receipt, Denied>| decided.iter().for_each(|receipt| receipt.settle(None, 0));
-    engine.outbox.clone().finish_if_dropped(decided, give_back).await
+    engine.tasks.clone().finish_if_dropped(decided, give_back).await
 }
 
 /// One at a time keeps the order, but a queue then moves by only one for each round trip. Under a faster limit,
@@ -350,13 +358,13 @@ fn width_after(usage: &Usage, round_trip: Duration) -> usize {
 
 /// All instances learn of the same free unit, and the quickest would get every one. So each comes a little late,
 /// and the less so the more often it has lost.
-fn courtesy(wait: Duration, losses: u32) -> Duration {
-    let most = (wait / 16).min(Duration::from_millis(25));
-    most.mul_f64(0.5 + fastrand::f64() / 2.0) / losses.saturating_mul(losses)
+fn jitter(wait: Duration, losses: u32) -> Duration {
+    let max_delay = (wait / 16).min(Duration::from_millis(25));
+    max_delay.mul_f64(0.5 + fastrand::f64() / 2.0) / losses.saturating_mul(losses)
 }
 
 /// The denial for a request whose `turn` would come too late, which no store has been asked for.
-fn refuse(charge: &Charge, turn: Instant) -> Denied {
+fn refuse(charge: &ResolvedCharge, turn: Instant) -> Denied {
     let retry = (turn.saturating_duration_since(Instant::now()).as_millis() as u64).max(1);
     let used = charge.quota().ceiling();
     let credits_spent = charge.quota().credits();

@@ -7,7 +7,6 @@ use smallvec::SmallVec;
 use super::{
     clock::since_epoch,
     error::{ConfigError, StoreError, StoreErrorKind, quote},
-    holding::Statement,
     identity::CounterId,
     key::Key,
     limit::{Limit, Scope},
@@ -23,10 +22,7 @@ pub struct Charge {
     pub(crate) cost: u64,
     pub(crate) counter: CounterId,
     pub(crate) lookup: LookupState,
-    /// Set on a charge for slots while it goes to Redis.
-    pub(crate) statement: Option<Box<Statement>>,
-    /// Whether its request will wait and ask again if this charge does not fit.
-    pub(crate) is_waiting: bool,
+
     /// Set for units that are recorded or refunded later than they were used.
     pub(crate) made: Option<Box<Made>>,
     /// Set if the key is a pool that tenants share.
@@ -85,7 +81,7 @@ impl LookupState {
     }
 }
 
-/// The charges of one request, each on a counter of its own.
+/// The charges of one request.
 pub(crate) type Charges = SmallVec<[Charge; 1]>;
 
 impl Charge {
@@ -126,8 +122,7 @@ impl Charge {
             key,
             cost: 1,
             lookup: LookupState::Unneeded,
-            statement: None,
-            is_waiting: false,
+
             made: None,
             tenant: None,
         }
@@ -135,8 +130,8 @@ impl Charge {
 
     /// The same charge under another `limit`, which may have another counter.
     pub(crate) fn under(self, limit: Limit) -> Self {
-        let Self { key, cost, lookup, is_waiting, made, tenant, .. } = self;
-        let charge = Self { cost, lookup, is_waiting, made, tenant: tenant.clone(), ..Self::of(limit, key) };
+        let Self { key, cost, lookup, made, tenant, .. } = self;
+        let charge = Self { cost, lookup, made, tenant: tenant.clone(), ..Self::of(limit, key) };
         match tenant {
             Some(tenant) => charge.fair_to(&tenant.key, tenant.weight),
             None => charge,
@@ -171,35 +166,21 @@ impl Charge {
         self.limit.quota()
     }
 
-    /// Whether the store would treat the two alike.
-    pub(crate) fn equals(&self, other: &Self) -> bool {
-        (self.asker(), self.weight(), self.cost) == (other.asker(), other.weight(), other.cost)
-            && self.limit.bounds() == other.limit.bounds()
+    /// Whether the two draw on one counter, so that a decision must make one charge of them.
+    pub(crate) fn shares_counter_with(&self, other: &Self) -> bool {
+        self.counter == other.counter && !self.quota().is_unlimited() && !other.quota().is_unlimited()
     }
-}
 
-/// Makes one charge of those that are on the same counter, under the stricter terms of each.
-pub(crate) fn merge(charges: impl IntoIterator<Item = Charge>) -> Charges {
-    let mut merged = Charges::new();
-    for charge in charges {
-        let is_counted = |charge: &Charge| !charge.quota().is_unlimited();
-        let is_same =
-            |known: &&mut Charge| known.counter == charge.counter && is_counted(known) && is_counted(&charge);
-        match merged.iter_mut().find(is_same) {
-            Some(known) => {
-                if known.asker() != charge.asker() {
-                    known.lookup = invalid(
-                        &known.limit,
-                        "one request charges a pool for two tenants; make a request for each",
-                    );
-                }
-                known.limit = known.limit.stricter(&charge.limit);
-                known.cost = (known.cost + charge.cost).min(MAX_UNITS);
-            }
-            None => merged.push(charge),
+    /// One charge for two on the same counter, under the stricter terms of each.
+    pub(crate) fn merged_with(mut self, other: &Self) -> Self {
+        if self.asker() != other.asker() {
+            self.lookup =
+                invalid(&self.limit, "one request charges a pool for two tenants; make a request for each");
         }
+        self.limit = self.limit.stricter(&other.limit);
+        let cost = self.cost + other.cost;
+        self.cost(cost)
     }
-    merged
 }
 
 const MAX_WEIGHT: u32 = 100;
@@ -210,8 +191,6 @@ pub(crate) struct Tenant {
     pub(crate) weight: u32,
     /// What it has of the pool is counted there.
     pub(crate) counter: CounterId,
-    /// Set for its slots while the charge goes to Redis.
-    pub(crate) statement: Option<Statement>,
 }
 
 impl Charge {
@@ -246,13 +225,10 @@ impl Charge {
                 (Ok(()), lookup) => lookup,
             };
         let counter = self.limit.series().tenant_id(tenant, &self.key, self.limit.is_per_instance());
-        Self {
-            tenant: Some(Box::new(Tenant { key: tenant.clone(), weight, counter, statement: None })),
-            ..self
-        }
+        Self { tenant: Some(Box::new(Tenant { key: tenant.clone(), weight, counter })), ..self }
     }
 
-    /// Stands for whoever a denial is about: the tenant, or else the counter.
+    /// The counter that a denial is about: the tenant's if there is one, and otherwise the key's.
     #[inline]
     pub(crate) fn asker(&self) -> CounterId {
         self.tenant.as_ref().map_or(self.counter, |tenant| tenant.counter)
@@ -265,7 +241,7 @@ impl Charge {
     /// The same cost on the tenant's counter alone.
     pub(crate) fn of_tenant(&self) -> Option<Self> {
         let charge = Self::of(self.limit.of_tenant(&self.tenant.as_ref()?.key), self.key.clone());
-        Some(Self { cost: self.cost, is_waiting: self.is_waiting, ..charge })
+        Some(Self { cost: self.cost, ..charge })
     }
 }
 

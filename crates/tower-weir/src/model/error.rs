@@ -135,6 +135,11 @@ impl StoreErrorKind {
         !matches!(self, Self::Overloaded | Self::BadKey | Self::Lookup | Self::Invalid)
     }
 
+    /// Whether asking again later can help. An ACL or a proxy that refuses a command will go on doing so.
+    pub(crate) fn is_temporary(self) -> bool {
+        matches!(self, Self::Connection | Self::Timeout | Self::Overloaded)
+    }
+
     /// The kind's label in metrics and logs.
     pub(crate) fn label(self) -> &'static str {
         match self {

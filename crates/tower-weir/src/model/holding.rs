@@ -25,10 +25,10 @@ pub(crate) struct Statement {
     /// All that was ever released, less what was given out without Redis. Redis applies the change since the last
     /// statement, which is exact even while other acquires are under way.
     pub(crate) released: u64,
-    /// Redis then clamps the holding between `least` and `most`, which corrects it after a lost reply or a restart of
+    /// Redis then clamps the holding between `min_held` and `max_held`, which corrects it after a lost reply or a restart of
     /// Redis.
-    pub(crate) least: u64,
-    pub(crate) most: u64,
+    pub(crate) min_held: u64,
+    pub(crate) max_held: u64,
     /// Other holdings count unless they had expired by this time of Redis's clock, even if it is later now.
     pub(crate) horizon: u64,
     /// For a request that waits, the instance's id. If it is refused, the instance gets a place in the key's line.
@@ -51,8 +51,8 @@ impl SlotHolding {
             holding: self.id & STORED,
             sequence,
             released: self.released & STORED,
-            least: self.held,
-            most: self.held + self.asked,
+            min_held: self.held,
+            max_held: self.held + self.asked,
             horizon: STORED,
             claimant: None,
         }

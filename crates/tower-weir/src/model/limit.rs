@@ -205,8 +205,8 @@ impl Limit {
     /// A leaky bucket with a shorter queue. To overflow that is no breach, so it starts no block, and others may fill the whole.
     pub(crate) fn with_queue_of_at_most(&self, units: u64) -> Self {
         let cut = self.quota().burst().saturating_sub(units);
-        let (1.., Ok(short)) = (cut, self.quota().leaky_bucket(units)) else { return self.clone() };
-        let mut limit = self.with_quota(short);
+        let (1.., Ok(shorter)) = (cut, self.quota().leaky_bucket(units)) else { return self.clone() };
+        let mut limit = self.with_quota(shorter);
         let terms = Arc::make_mut(&mut limit.terms);
         (terms.block_ms, terms.max_debt) = (0, terms.max_debt.map(|debt| debt + cut));
         limit

@@ -6,6 +6,7 @@ mod diagnostic;
 mod error;
 mod holding;
 pub(crate) mod identity;
+mod interner;
 mod key;
 mod limit;
 mod policy;
@@ -32,8 +33,9 @@ pub(crate) use self::{
     error::quote,
     holding::{SlotHolding, Statement},
     identity::CounterId,
+    interner::Interner,
     key::{Prefixes, embedded_ipv4},
     limit::Scope,
-    quota::{Bounds, MAX_DRAIN_MS, MAX_UNITS, Window},
+    quota::{Bounds, Kind, MAX_DRAIN_MS, MAX_UNITS, Window},
     words::Word,
 };

@@ -106,12 +106,12 @@ fn check_quotas(rule: &Rule) -> Result<(), Problem> {
         return Err(("slot_timeout", format!("`slot_timeout` is only for requests in flight; {fix}")));
     }
     // A limit of 0 is meant to deny everything.
-    let most = limit.quota().burst();
-    if rule.cost_fn.is_none() && most > 0 && !rule.can_have(|quota| quota.could_fit(cost)) {
+    let burst = limit.quota().burst();
+    if rule.cost_fn.is_none() && burst > 0 && !rule.can_have(|quota| quota.could_fit(cost)) {
         let fix = "lower it, raise the rate or the burst, or write a rate of 0 to deny everything";
         return Err((
             "cost",
-            format!("a cost of {cost} can never fit, as at most {most} are available at once; {fix}"),
+            format!("a cost of {cost} can never fit, as at most {burst} are available at once; {fix}"),
         ));
     }
     Ok(())

@@ -101,7 +101,7 @@ impl MemoryStore {
             }
             // An estimate has to be high in a pool, so all that it did not use comes back.
             let whole = if let Operation::Refund { .. } = operation {
-                Operation::Refund { mark: Reading::LATEST }
+                Operation::Refund { tag: Reading::LATEST }
             } else {
                 operation
             };
@@ -162,14 +162,14 @@ impl MemoryStore {
                     self.keep_block(charge, counter);
                 }
                 Operation::Force => return (false, counter.force(now, bounds, cost, operation.made(charge))),
-                Operation::Refund { mark } => counter.refund(now, bounds, cost, mark, operation.made(charge)),
+                Operation::Refund { tag } => counter.refund(now, bounds, cost, tag, operation.made(charge)),
                 Operation::Unblock => counter.unblock(),
                 Operation::Restart => counter.restart(now),
                 Operation::Spent(window) => {
                     return (false, Reading { used: counter.spent(window), ..Reading::default() });
                 }
                 Operation::Peek | Operation::Reset => {}
-                Operation::Deny | Operation::Restate | Operation::CatchUp { .. } => {
+                Operation::Deny | Operation::Restate => {
                     debug_assert!(false, "{operation:?} is only for Redis")
                 }
             }
@@ -219,8 +219,8 @@ impl<'a> Locked<'a> {
     }
 
     fn shard(&mut self, charge: &Charge) -> &mut Shard<Stored> {
-        let before = self.wanted & ((1 << charge.counter.shard(SHARDS)) - 1);
-        &mut self.guards[before.count_ones() as usize]
+        let lower_shards = self.wanted & ((1 << charge.counter.shard(SHARDS)) - 1);
+        &mut self.guards[lower_shards.count_ones() as usize]
     }
 }
 
@@ -273,8 +273,8 @@ impl Tenants {
             0 => self.0.lock(id).remove(id),
             _ => self.0.lock(id).put(id, StoredTenant { holding, idle_from }),
         }
-        let is_short = !takes && !self.allows(charge, &pool, now);
-        holding.portion(now, quota, charge.weight()).reading(pool, quota, is_short)
+        let is_over_share = !takes && !self.allows(charge, &pool, now);
+        holding.portion(now, quota, charge.weight()).reading(pool, quota, is_over_share)
     }
 
     fn holding(&self, charge: &Charge) -> Holding {

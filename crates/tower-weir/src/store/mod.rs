@@ -5,4 +5,6 @@ mod operation;
 pub(crate) mod redis;
 pub(crate) mod table;
 
-pub(crate) use self::operation::{Answer, Listener, Operation};
+pub(crate) use self::operation::{
+    Answer, AnswerTime, Detail, Listener, Operation, Part, Parts, SlotStatements,
+};

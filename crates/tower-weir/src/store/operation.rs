@@ -1,12 +1,10 @@
 //! What a store can be asked, and how it answers.
 
-use std::time::Duration;
-
 use smallvec::SmallVec;
 
 use crate::{
     algorithm::Reading,
-    model::{Charge, Made, Window},
+    model::{Charge, Made, Statement, Window},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,15 +16,9 @@ pub(crate) enum Operation {
     Peek,
     /// Take the cost whether or not it fits.
     Force,
-    /// Return the cost to where an admission with this mark put it.
+    /// Return the cost to where an admission with this refund tag put it.
     Refund {
-        mark: u64,
-    },
-    /// Take or return what a long window saw during an outage. A fixed window that has ended takes nothing.
-    CatchUp {
-        /// Identifies the entry in the backlog.
-        serial: u64,
-        is_refund: bool,
+        tag: u64,
     },
     /// Deny the key for as many milliseconds as the cost, unless it is blocked for longer.
     Block,
@@ -45,18 +37,73 @@ impl Operation {
     /// When the units that this does to `charge` were used, unless that is now.
     pub(crate) fn made(self, charge: &Charge) -> Option<Made> {
         match (self, &charge.made) {
-            (Self::Force | Self::Refund { .. } | Self::CatchUp { .. }, Some(made)) => Some(**made),
-            (Self::Refund { mark }, None) if mark != Reading::LATEST => Some(Made::at(mark)),
+            (Self::Force | Self::Refund { .. }, Some(made)) => Some(**made),
+            (Self::Refund { tag }, None) if tag != Reading::LATEST => Some(Made::at(tag)),
             _ => None,
         }
+    }
+}
+
+/// One charge as it is sent to Redis.
+#[derive(Clone)]
+pub(crate) struct Part {
+    pub(crate) charge: Charge,
+    pub(crate) detail: Detail,
+}
+
+/// The parts of one request, which Redis runs all or none.
+pub(crate) type Parts = SmallVec<[Part; 1]>;
+
+/// What a call carries besides its charge.
+#[derive(Clone)]
+pub(crate) enum Detail {
+    None,
+    Slots(Box<SlotStatements>),
+    /// The call makes the adjustment that has this number in the backlog.
+    Adjustment {
+        serial: u64,
+    },
+}
+
+/// What this instance holds of a counter's slots and, for a fair charge, of its tenant's.
+#[derive(Clone, Copy)]
+pub(crate) struct SlotStatements {
+    pub(crate) own: Statement,
+    pub(crate) tenant: Option<Statement>,
+}
+
+impl Part {
+    /// A charge that carries a statement of its counter's slots.
+    pub(crate) fn stating(charge: Charge, statement: Statement) -> Self {
+        Self { charge, detail: Detail::Slots(Box::new(SlotStatements { own: statement, tenant: None })) }
+    }
+
+    pub(crate) fn statements(&self) -> Option<&SlotStatements> {
+        match &self.detail {
+            Detail::Slots(statements) => Some(statements),
+            Detail::None | Detail::Adjustment { .. } => None,
+        }
+    }
+}
+
+impl From<Charge> for Part {
+    #[inline]
+    fn from(charge: Charge) -> Self {
+        Self { charge, detail: Detail::None }
     }
 }
 
 /// Is told of Redis's answers in the order in which Redis gave them, including those that came too late for their
 /// caller. When equal requests were sent as one, it is told of the last.
 pub(crate) trait Listener: Send + Sync {
-    /// Redis gave the answer at some moment of the `round_trip` that has just ended.
-    fn on_answer(&self, operation: Operation, charges: &[Charge], answer: &Answer, round_trip: Duration);
+    fn on_answer(&self, operation: Operation, parts: &[Part], answer: &Answer, time: AnswerTime);
+}
+
+/// The span of this instance's steady clock within which Redis gave an answer.
+#[derive(Clone, Copy)]
+pub(crate) struct AnswerTime {
+    pub(crate) earliest: u64,
+    pub(crate) latest: u64,
 }
 
 #[derive(Debug, Default)]
@@ -67,13 +114,6 @@ pub(crate) struct Answer {
 }
 
 impl Answer {
-    pub(crate) fn aged(&self, age: u64) -> Self {
-        Self {
-            admitted: self.admitted,
-            readings: self.readings.iter().map(|reading| reading.aged(age)).collect(),
-        }
-    }
-
     /// The reading of an operation on one counter.
     pub(crate) fn first(&self) -> Reading {
         debug_assert!(!self.readings.is_empty(), "only a reset has no reading");

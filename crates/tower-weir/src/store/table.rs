@@ -1,6 +1,9 @@
 //! The one kind of local table: sharded, capped in bytes, and self-cleaning.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use parking_lot::{Mutex, MutexGuard};
 use quick_cache::{DefaultHashBuilder, Lifecycle, Weighter, unsync::Cache};
@@ -164,6 +167,33 @@ impl<V: Expiring> Shard<V> {
 
     pub(crate) fn remove(&mut self, id: CounterId) {
         self.cache.remove(&id);
+    }
+}
+
+/// The time at which the last entry of a table ends. It lets a request see with one atomic load that the table is
+/// empty.
+#[derive(Default)]
+pub(crate) struct Horizon(AtomicU64);
+
+impl Horizon {
+    /// `until` is by the steady clock.
+    pub(crate) fn extend(&self, until: u64) {
+        self.0.fetch_max(until, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn is_ahead(&self, clock: &Clock) -> bool {
+        self.time_if_ahead(clock).is_some()
+    }
+
+    /// The steady clock's time, if any entry may not have ended by then.
+    #[inline]
+    pub(crate) fn time_if_ahead(&self, clock: &Clock) -> Option<u64> {
+        let until = Some(self.0.load(Relaxed)).filter(|until| *until > 0)?;
+        let now = clock.steady_ms();
+        // Once the time has passed it is cleared, so that later calls need not read the clock. Clearing fails if an
+        // entry has just been added.
+        (now < until || self.0.compare_exchange(until, 0, Relaxed, Relaxed).is_err()).then_some(now)
     }
 }
 

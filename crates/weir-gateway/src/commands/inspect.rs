@@ -16,7 +16,7 @@ pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
         let quota = usage.limit().quota();
         let left =
             format!("{} of {} remaining", usage.remaining().saturating_sub(usage.credits()), quota.burst());
-        let standing = match usage.blocked_for() {
+        let status = match usage.blocked_for() {
             Some(block) if quota.is_unlimited() => format!("not counted, blocked for {}", in_words(block)),
             Some(block) => format!("{left}, blocked for {}", in_words(block)),
             None if quota.is_unlimited() => "not counted".to_owned(),
@@ -33,16 +33,16 @@ pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
             .filter(|debt| *debt > 0)
             .map(|debt| format!(", {debt} in debt"));
         let source = if quota == limit.quota() { "" } else { ", under a live override" };
-        report += &format!("{}: {standing}{}{source}\n", heading(&usage), debt.unwrap_or_default());
+        report += &format!("{}: {status}{}{source}\n", heading(&usage), debt.unwrap_or_default());
         if internal::is_billing_period(quota) && !internal::is_per_instance(limit) {
-            report += &bill(&target.limiter, &usage).await?;
+            report += &billing_lines(&target.limiter, &usage).await?;
         }
     }
     Ok(report)
 }
 
 /// The lines that only a billing period has.
-async fn bill(limiter: &Limiter, usage: &Usage) -> Result<String, BoxError> {
+async fn billing_lines(limiter: &Limiter, usage: &Usage) -> Result<String, BoxError> {
     let quota = usage.limit().quota();
     let mut lines = format!("  used: {}\n", usage.used());
     let current = quota.window_at(SystemTime::now());
@@ -59,10 +59,10 @@ async fn bill(limiter: &Limiter, usage: &Usage) -> Result<String, BoxError> {
     if quota.overage() > 0 {
         lines += &format!("  overage: {}\n", usage.overage());
     }
-    let before = current.and_then(|now| quota.window_at(now.start - Duration::from_millis(1)));
-    if let Some(before) = before {
-        let [start, end] = [before.start, before.end].map(humantime::format_rfc3339_seconds);
-        let spent = limiter.spent(usage.limit(), usage.key(), before).await?;
+    let previous = current.and_then(|now| quota.window_at(now.start - Duration::from_millis(1)));
+    if let Some(previous) = previous {
+        let [start, end] = [previous.start, previous.end].map(humantime::format_rfc3339_seconds);
+        let spent = limiter.spent(usage.limit(), usage.key(), previous).await?;
         lines += &format!("  the period before, from {start} to {end}: {spent} spent\n");
     }
     Ok(lines)

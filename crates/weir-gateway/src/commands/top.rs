@@ -86,10 +86,10 @@ fn to_text(top: &Top) -> String {
             (usage.credits_spent(), "credits spent"),
             (usage.overage(), "overage"),
         ];
-        let bill = String::from_iter(
+        let billing = String::from_iter(
             amounts.iter().filter(|(units, _)| *units > 0).map(|(units, what)| format!("  {units} {what}")),
         );
-        text += &format!("{:>12} {:>12}  {}{bill}{block}\n", usage.used(), usage.remaining(), usage.key());
+        text += &format!("{:>12} {:>12}  {}{billing}{block}\n", usage.used(), usage.remaining(), usage.key());
     }
     if top.tenants > 0 {
         text += &format!("  shared by {} tenants\n", top.tenants);

@@ -60,11 +60,11 @@ impl Open {
             }
             warnings.push(format!("{problem}; there, every call counts"));
         }
-        let most = ForwardAuth::PATIENCE;
-        for limit in internal::needing(config, |need| matches!(need, Need::Time(time) if time > most)) {
+        let patience = ForwardAuth::PATIENCE;
+        for limit in internal::needing(config, |need| matches!(need, Need::Time(time) if time > patience)) {
             warnings.push(format!(
                 "{limit} can hold a request back for longer than a proxy waits for `forward_auth`; there, one that \
-                 would wait over {most:?} gets 429"
+                 would wait over {patience:?} gets 429"
             ));
         }
         Ok(())

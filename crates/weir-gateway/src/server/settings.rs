@@ -29,7 +29,7 @@ pub(crate) struct Settings {
     #[cfg(feature = "envoy")]
     pub(crate) envoy: Arc<envoy::Settings>,
     pub(crate) admin: Option<SocketAddr>,
-    /// What is doubtful in the gateway's own settings.
+    /// The likely mistakes in the gateway's own settings.
     pub(crate) diagnostics: Vec<Diagnostic>,
 }
 

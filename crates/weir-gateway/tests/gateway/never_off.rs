@@ -88,10 +88,10 @@ async fn the_gateways_own_counters_start_at_zero() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_stop_waits_for_the_refunds_that_are_owed() {
+async fn a_stop_waits_for_the_refunds_that_are_pending() {
     let redis = std::sync::Arc::new(Redis::start());
     let shared = redis.clone();
-    // A full Redis refuses the refund, so it is still owed when the response has left.
+    // A full Redis refuses the refund, so it is still pending when the response has left.
     let upstream = serve(Router::new().fallback(async move || shared.run("CONFIG SET maxmemory 1"))).await;
     let store = format!("[store]\nurl = '{}'\ntimeout = '30s'", redis.url());
     let mut gateway = Gateway::start(upstream, &format!("{store}{}count_statuses = [401]", limit("5/h")));
@@ -118,7 +118,7 @@ async fn a_stop_in_an_outage_waits_for_redis_or_logs_the_usage() {
     for gateway in &fleet {
         assert_eq!(gateway.site.get("/").await.status, 200);
         gateway.process.signal("TERM");
-        gateway.logs("not everything that is owed", 1).await;
+        gateway.logs("some pending work", 1).await;
     }
     fleet[0].process.signal("TERM");
     fleet[0].logs("units=1", 1).await;

@@ -109,7 +109,7 @@ fn mistakes_get_the_fix() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn the_commands_show_a_bill_and_unblock_leaves_it() {
+async fn the_commands_show_a_billing_period_and_unblock_leaves_it() {
     let redis = Redis::start();
     let rest =
         format!("{}{}key = 'id:x-tenant'", store(&redis), limit("2/year in Asia/Tokyo credits 3 overage 4"));
@@ -130,9 +130,6 @@ async fn the_commands_show_a_bill_and_unblock_leaves_it() {
         .command("override api acme --rate 10/year")
         .says(0, &["10/year until", "Asia/Tokyo credits 3 overage 4"]);
     assert_eq!(call(&gateway, "acme").await.header("ratelimit-remaining"), "9");
-    // An instance of state format 1 reads only this field.
-    let stored: Vec<String> = redis.get("HVALS rl:v1:{global}:overrides");
-    assert!(stored.concat().contains(r#""quota":"10/year in Asia/Tokyo""#), "{stored:?}");
     gateway.command("reset api acme").says(0, &[]);
     gateway.command("inspect api acme").says(0, &["used: 0\n", "spent in this period: 5\n"]);
 }

@@ -33,7 +33,7 @@ impl Completion {
     }
 }
 
-/// However the stream ends, the customer pays for what was sent. If Redis is away, that is kept and sent later.
+/// However the stream ends, the customer pays for what was sent. If Redis is unavailable, that is kept and sent later.
 impl Drop for Completion {
     fn drop(&mut self) {
         self.tokens.settle(self.sent);

@@ -13,7 +13,7 @@ fn plan(text: &str) -> Limit {
 }
 
 /// What is used, the credits left, and the overage.
-async fn standing(limiter: &Limiter, limit: &Limit) -> [u64; 3] {
+async fn balance(limiter: &Limiter, limit: &Limit) -> [u64; 3] {
     let usage = limiter.peek(limit, &key()).await.unwrap();
     [usage.used(), usage.credits(), usage.overage()]
 }
@@ -26,17 +26,17 @@ async fn a_charge_spans_limit_credits_and_overage_and_a_refund_undoes_that_in_re
         {
             let own = Limit::new(cost.to_string(), limit.quota());
             limiter.reserve(&own, &key(), 170).await.unwrap().settle(cost);
-            assert_eq!(standing(&limiter, &own).await, expected);
+            assert_eq!(balance(&limiter, &own).await, expected);
         }
         limiter.reserve(&limit, &key(), 1).await.unwrap().settle(200);
         assert!(charge(&limiter, &limit, 0).await.is_err());
         // A top-up pays for no debt, and works at once. An upgrade absorbs the overage.
         let topped_up = plan("100/month credits 60 overage 30");
         charge(&limiter, &topped_up, 4).await.unwrap();
-        assert_eq!(standing(&limiter, &topped_up).await, [150, 6, 50]);
-        assert_eq!(standing(&limiter, &plan("500/month credits 60")).await, [150, 6, 0]);
+        assert_eq!(balance(&limiter, &topped_up).await, [150, 6, 50]);
+        assert_eq!(balance(&limiter, &plan("500/month credits 60")).await, [150, 6, 0]);
         limiter.refund([Charge::new(&topped_up, &key()).cost(60)]).await.unwrap();
-        assert_eq!(standing(&limiter, &topped_up).await, [90, 6, 0]);
+        assert_eq!(balance(&limiter, &topped_up).await, [90, 6, 0]);
     }
 }
 
@@ -64,7 +64,7 @@ async fn a_total_that_was_saved_during_a_reservation_does_not_undo_its_refund() 
     for limiter in redis.both_stores(&clock()) {
         limiter.reserve(&plan("0/month credits 9"), &key(), 5).await.unwrap().settle(1);
         charge(&limiter, &saved, 1).await.unwrap();
-        assert_eq!(standing(&limiter, &saved).await, [0, 7, 0]);
+        assert_eq!(balance(&limiter, &saved).await, [0, 7, 0]);
     }
 }
 
@@ -73,7 +73,7 @@ async fn race(config: RedisConfig) {
     let limiters = [(); 3].map(|()| patient().clock(clock()).redis(config.clone()).unwrap());
     let passed =
         join_all(limiters.iter().map(async |limiter| burst(limiter, &limit, &key(), 150).await)).await;
-    assert_eq!((passed.iter().sum::<usize>(), standing(&limiters[0], &limit).await), (203, [133, 0, 33]));
+    assert_eq!((passed.iter().sum::<usize>(), balance(&limiters[0], &limit).await), (203, [133, 0, 33]));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -94,7 +94,7 @@ async fn extensions_are_settled_with_their_reservation() {
             reservation.extend(2).await.unwrap();
         }
         assert!(reservation.extend(10).await.is_err());
-        assert_eq!(standing(&limiter, &limit).await, [100, 9, 0]);
+        assert_eq!(balance(&limiter, &limit).await, [100, 9, 0]);
         let usages = reservation.settle_and_wait(110).await.unwrap();
         assert_eq!([usages[0].credits(), usages[1].used()], [40, 110]);
         assert_eq!(reservation.extend(5).await.unwrap()[0].credits(), 35);
@@ -125,7 +125,7 @@ async fn usage_from_an_outage_arrives_in_its_own_window_and_takes_credits_as_it_
     .await;
     let reader = redis.limiter_at(&clock);
     assert_eq!(
-        (spent(&reader, &limit, START, OCTOBER).await, standing(&reader, &topped_up).await),
+        (spent(&reader, &limit, START, OCTOBER).await, balance(&reader, &topped_up).await),
         (13, [10, 9, 0])
     );
 }

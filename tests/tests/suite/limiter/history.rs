@@ -31,7 +31,7 @@ fn seen<'a>(usages: impl IntoIterator<Item = &'a Usage> + Clone) -> (Seen, Vec<(
 }
 
 #[tokio::test]
-async fn lua_and_rust_agree_on_bills() {
+async fn lua_and_rust_agree_on_billing_periods() {
     let (redis, clock) = (Redis::start(), clock());
     for seed in 0..36 {
         let (rng, stores, key) = (&mut Rng::with_seed(seed), redis.both_stores(&clock), Key::id(seed));
@@ -158,7 +158,7 @@ async fn a_history_is_never_over_a_plain_log_and_is_exact_for_a_window_in_force(
             inexact += u64::from(found < all);
         }
     }
-    assert!(inexact > 0, "no spells were merged");
+    assert!(inexact > 0, "no usage buckets were merged");
     let largest = redis.keys().iter().map(|name| redis.get::<u64>(&format!("STRLEN {name}"))).max();
     assert!(largest <= Some(61 + 80 * 15), "{largest:?}");
 }

@@ -178,3 +178,38 @@ async fn overrides_work_while_their_slot_is_being_moved() {
         .for_each(|node| _ = node.try_get::<()>(&format!("CLUSTER SETSLOT {slot} NODE {}", id(to))));
     assert!(operator.clear_override(&api(), &key()).await.unwrap());
 }
+
+#[tokio::test]
+async fn an_override_that_version_2_stored_is_read_as_it_was_given_and_later_removed() {
+    const HASH: &str = "rl:v1:{global}:overrides";
+    let (redis, clock) = (Redis::start(), clock());
+    let limiter = redis.limiter_at(&clock);
+    let value = format!(
+        r#"{{"ends_ms":{},"quota":"10/year in Asia/Tokyo","quota2":"10/year"}}"#,
+        super::START + 1000
+    );
+    let fields = [("id:alice api", value.as_str()), ("version", "1")];
+    redis::cmd("HSET").arg(HASH).arg(&fields).exec(&mut redis.connection().unwrap()).unwrap();
+    assert_eq!(limiter.overrides().await.unwrap()[0].quota(), Quota::per_year(10));
+
+    clock.set(ms(super::START + 800 * 86_400_000));
+    limiter
+        .set_override(&Limit::new("other", Quota::per_day(1)), &key(), Quota::per_day(2), None)
+        .await
+        .unwrap();
+    assert!(!redis.get::<Vec<String>>(&format!("HKEYS {HASH}")).contains(&"id:alice api".to_owned()));
+}
+
+#[tokio::test]
+async fn an_extension_follows_the_callers_own_quotas_once_an_override_has_ended() {
+    let clock = clock();
+    let limiter = Limiter::builder().clock(clock.clone()).in_memory();
+    let [wide, narrow] = [100, 10].map(|limit| Limit::new("api", Quota::per_hour(limit)));
+    limiter.set_override(&wide, &key(), Quota::per_hour(1000), Some(ms(1000))).await.unwrap();
+    let charges = [&wide, &narrow].map(|limit| tower_weir::Charge::new(limit, &key()));
+    let reservation = limiter.reserve_all(charges).await.unwrap();
+    assert_eq!(reservation.extend(1).await.unwrap()[0].remaining(), 997);
+
+    clock.advance(ms(1000));
+    assert_eq!(reservation.extend(1).await.unwrap()[0].remaining(), 6);
+}

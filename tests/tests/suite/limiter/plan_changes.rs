@@ -182,7 +182,7 @@ async fn a_billing_period_gives_its_end_before_anything_is_used() {
 }
 
 #[tokio::test]
-async fn a_reset_clears_a_bill_that_cannot_be_read_and_makes_none() {
+async fn a_reset_clears_a_billing_period_that_cannot_be_read_and_makes_none() {
     let redis = Redis::start();
     redis.run("SET rl:v1:{id:alice}:tokens:bill junk");
     for _ in 0..2 {

@@ -54,7 +54,7 @@ async fn twemproxy_is_exact_when_it_is_not() {
 }
 
 #[tokio::test]
-async fn usage_on_a_shard_that_is_away_reaches_it_afterwards() {
+async fn usage_on_a_shard_that_is_unavailable_reaches_it_afterwards() {
     let mut proxy = Twemproxy::start();
     let (limiter, limit) = (patient().redis(proxy.url()).unwrap(), Limit::new("plan", Quota::per_month(10)));
     limiter.reserve(&limit, &Key::id("acme"), 2).await.unwrap();
@@ -69,6 +69,6 @@ async fn usage_on_a_shard_that_is_away_reaches_it_afterwards() {
         assert!(!limiter.check(&limit, &Key::id("acme")).await.unwrap().is_in_doubt());
     }
     shard.restart();
-    weir_tests::until("nothing is owed", async || limiter.health().owed() == 0).await;
+    weir_tests::until("nothing is pending", async || limiter.health().owed() == 0).await;
     assert_eq!(limiter.peek(&limit, &Key::id("acme")).await.unwrap().remaining(), 1);
 }

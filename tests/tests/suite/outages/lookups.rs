@@ -28,7 +28,7 @@ fn plans() -> (Rule, Arc<AtomicU8>) {
             let state = state.load(SeqCst);
             async move {
                 match state {
-                    FAILS => Err("the database is away"),
+                    FAILS => Err("the database is unavailable"),
                     HANGS => std::future::pending().await,
                     _ => Ok(Some(Quota::per_month(20))),
                 }
@@ -79,7 +79,7 @@ async fn slots_under_a_guessed_quota_are_not_reported_to_redis() {
     let bench = Bench::new();
     let rule = Rule::from(Limit::new("calls", Quota::concurrent(1)))
         .key(KeyBy::global())
-        .quota_async_fn(|_| async { Err::<Option<Quota>, _>("the database is away") });
+        .quota_async_fn(|_| async { Err::<Option<Quota>, _>("the database is unavailable") });
     // The response holds the slot until its body has been read.
     let response = bench.app(rule).oneshot(request("/", &[])).await.unwrap();
     assert_eq!(response.status(), 200);

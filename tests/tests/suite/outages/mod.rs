@@ -4,10 +4,11 @@ mod connections;
 mod credentials;
 mod health;
 mod hidden_shards;
+mod local_state;
 mod lookups;
 mod loss;
 mod observability;
-mod outgoing;
+mod outbound;
 mod overload;
 mod policies;
 mod reasons;
@@ -16,7 +17,6 @@ mod sentinel;
 mod settlements;
 mod slots;
 mod standalone;
-mod standing;
 
 use std::{
     collections::HashSet,
@@ -53,7 +53,7 @@ pub async fn knows_of_outage(limiter: &Limiter) {
     .await;
 }
 
-/// Waits until Redis takes writes and is owed nothing.
+/// Waits until Redis takes writes and nothing is pending.
 pub async fn has_caught_up(limiter: &Limiter) {
     until("it has caught up", async || limiter.ping().await.is_ok() && limiter.health().owed() == 0).await;
 }

@@ -1,4 +1,4 @@
-//! What is owed to Redis, through a shutdown and an outage.
+//! The adjustments for Redis, through a shutdown and an outage.
 
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tower_weir::{Key, Limit, Limiter, ManualClock, Quota};
@@ -115,4 +115,19 @@ async fn a_settlement_under_a_fixed_window_is_given_up_at_the_edge_of_that_windo
     reservation.settle(900);
     clock.advance(ms(10_000));
     until("it is given up", async || logs.count("its window ended first") == 1).await;
+}
+
+#[tokio::test]
+async fn a_buckets_settlement_is_kept_for_as_long_as_its_units_count() {
+    let (mut redis, clock) = (Redis::start(), clock());
+    let limiter = patient().clock(clock.clone()).redis(redis.url()).unwrap();
+    let limit = Limit::new("tokens", "10/s burst 10000".parse().unwrap());
+    let reservation = limiter.reserve(&limit, &key(), 1).await.unwrap();
+    redis.process.kill();
+    start_outage(&limiter).await;
+    reservation.settle(5001);
+    clock.advance(ms(2000));
+    redis.restart();
+    until("it is sent", async || limiter.health().owed() == 0).await;
+    assert_eq!(remaining(&redis.limiter_at(&clock), &limit).await, 5000);
 }

@@ -66,7 +66,7 @@ async fn an_acquire_that_runs_after_its_caller_has_given_up_takes_nothing() {
     relay.set(Fault::Freeze);
     drop(take_all(&limiter, &limit, &key()).await);
     relay.set(Fault::None);
-    until("nothing is owed", async || limiter.health().owed() == 0).await;
+    until("nothing is pending", async || limiter.health().owed() == 0).await;
     assert_eq!(remaining(&redis.limiter(), &limit).await, 3);
 }
 

@@ -42,7 +42,7 @@ async fn every_spelling_of_a_scheme_has_the_budget_of_the_usual_one() {
 
 #[tokio::test]
 async fn a_failed_quota_lookup_is_logged_and_can_fall_back_on_the_rules_quota() {
-    let failing = || rule("api", 2).quota_async_fn(|_| async { Err("the plans are away") });
+    let failing = || rule("api", 2).quota_async_fn(|_| async { Err("the plans are unavailable") });
     for (rule, admitted) in [
         (failing().on_failure(tower_weir::FailurePolicy::Open), 50),
         (failing(), 2),
@@ -50,7 +50,7 @@ async fn a_failed_quota_lookup_is_logged_and_can_fall_back_on_the_rules_quota() 
     ] {
         let (bench, logs) = (Bench::new(), Logs::capture());
         assert_eq!(budget(&bench.app(rule), "/", &[]).await, admitted);
-        assert_eq!([logs.count("WARN"), logs.count("the plans are away")], [1, 1], "{}", logs.text());
+        assert_eq!([logs.count("WARN"), logs.count("the plans are unavailable")], [1, 1], "{}", logs.text());
     }
 }
 

@@ -7,22 +7,26 @@ use std::{iter::once, sync::Arc};
 
 use futures_util::future::BoxFuture;
 
-use super::decision::{Decision, Purpose, report};
+use super::{
+    decision::{Decision, report},
+    step::Purpose,
+};
 use crate::{
     algorithm::Reading,
     limiter::{
         account::Account,
         engine::Engine,
         outcome::{Allowed, Denied, Receipt, Related, Usage},
+        resolved::{ResolvedCharge, ResolvedCharges},
     },
-    model::{Charge, Charges, Scope},
+    model::{Charge, Kind, Scope},
     observe::Outcome,
     store::{Operation, redis::Caller},
 };
 
 /// Starts to enforce charges that each have a counter of their own.
 #[inline(always)]
-pub(crate) fn begin(engine: &Arc<Engine>, charges: Charges, related: Related) -> Begun {
+pub(crate) fn begin(engine: &Arc<Engine>, charges: ResolvedCharges, related: Related) -> Begun {
     match charges.into_inner() {
         Ok([only]) => begin_one(engine, only, related),
         Err(several) => begin_any(engine, several, related),
@@ -30,7 +34,7 @@ pub(crate) fn begin(engine: &Arc<Engine>, charges: Charges, related: Related) ->
 }
 
 #[inline(always)]
-pub(crate) fn begin_one(engine: &Arc<Engine>, charge: Charge, related: Related) -> Begun {
+pub(crate) fn begin_one(engine: &Arc<Engine>, charge: ResolvedCharge, related: Related) -> Begun {
     if is_plain(&charge) && engine.named_block(&charge) == 0 {
         begin_plain(engine, charge, related)
     } else {
@@ -38,7 +42,7 @@ pub(crate) fn begin_one(engine: &Arc<Engine>, charge: Charge, related: Related) 
     }
 }
 
-fn begin_any(engine: &Arc<Engine>, charges: Charges, related: Related) -> Begun {
+fn begin_any(engine: &Arc<Engine>, charges: ResolvedCharges, related: Related) -> Begun {
     let decision = Decision::begin(engine.clone(), charges, Purpose::Enforce);
     if decision.needs_redis() {
         let finished = decision.finish();
@@ -65,29 +69,36 @@ impl Begun {
 /// Whether one operation of one store decides the charge.
 fn is_plain(charge: &Charge) -> bool {
     let quota = charge.quota();
-    charge.lookup.error().is_none()
-        && !quota.is_unlimited()
-        && !quota.is_concurrent()
-        && charge.limit.scope() != Scope::Leased
+    let takes_one_operation = match quota.kind() {
+        Kind::Rate(_) | Kind::BillingPeriod { .. } => {
+            !quota.is_unlimited() && charge.limit.scope() != Scope::Leased
+        }
+        Kind::Slots => false,
+    };
+    takes_one_operation && charge.lookup.error().is_none()
 }
 
 #[inline(always)]
-fn begin_plain(engine: &Arc<Engine>, charge: Charge, related: Related) -> Begun {
+fn begin_plain(engine: &Arc<Engine>, charge: ResolvedCharge, related: Related) -> Begun {
     let Some(remote) = engine.remote_for(&charge) else {
         return Begun::Decided(match engine.memory.run_one(Operation::Charge, &charge) {
             (true, reading) => Ok(admit(engine.clone(), charge, reading, Account::Memory, related)),
             (false, reading) => Err(deny(charge, reading, &Account::Memory)),
         });
     };
-    if let Some(reading) = remote.recent.recall_one(&charge) {
+    if let Some(reading) = remote.local_state.repeat_lone_denial(&charge) {
         return Begun::Decided(Err(deny(charge, reading, &Account::Redis)));
     }
 
-    let outbox = charge.quota().is_billing_period().then(|| engine.outbox.clone());
+    let tasks = charge.quota().is_billing_period().then(|| engine.tasks.clone());
     let engine = engine.clone();
     let remote = remote.clone();
     let decided = async move {
-        match remote.charge(once(&charge), remote.store.deadline(), Caller::Request).await {
+        let parts = || [charge.clone_in_force().into()].into();
+        match remote
+            .send(Operation::Charge, once(&*charge), parts, remote.store.deadline(), Caller::Request)
+            .await
+        {
             Ok(answer) if answer.admitted => {
                 Ok(admit(engine, charge, answer.first(), Account::Redis, related))
             }
@@ -96,23 +107,18 @@ fn begin_plain(engine: &Arc<Engine>, charge: Charge, related: Related) -> Begun 
             Err(failure) => Ok(Allowed::new(Decision::after(failure, engine, charge).conclude()?, related)),
         }
     };
-    Begun::Waiting(match outbox {
-        Some(outbox) => Box::pin(outbox.finish_if_dropped(decided, refund_unserved)),
+    Begun::Waiting(match tasks {
+        Some(tasks) => Box::pin(tasks.finish_if_dropped(decided, |decided| {
+            decided.iter().for_each(|allowed| allowed.receipt().refund_unserved());
+        })),
         None => Box::pin(decided),
     })
-}
-
-/// A request whose caller has gone before its answer was never served, so it must not be on an invoice.
-fn refund_unserved(decided: Result<Allowed, Denied>) {
-    if let Ok(allowed) = decided {
-        allowed.receipt().refund_billing_periods();
-    }
 }
 
 #[inline(always)]
 fn admit(
     engine: Arc<Engine>,
-    charge: Charge,
+    charge: ResolvedCharge,
     reading: Reading,
     account: Account,
     related: Related,
@@ -125,7 +131,7 @@ fn admit(
 }
 
 #[inline(always)]
-fn deny(charge: Charge, reading: Reading, account: &Account) -> Denied {
+fn deny(charge: ResolvedCharge, reading: Reading, account: &Account) -> Denied {
     report(&charge, &reading, Outcome::Denied, Purpose::Enforce);
     Denied::over_quota([Usage::new(charge, reading, account)].into())
 }

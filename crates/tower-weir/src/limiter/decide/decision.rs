@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::{
     policy,
-    step::{self, Group, Groups, Pending, State, Step, Turn, next_step},
+    step::{self, Group, Groups, Pending, Purpose, State, Step, Turn, next_step},
 };
 use crate::{
     algorithm::Reading,
@@ -15,10 +15,11 @@ use crate::{
         account::Account,
         engine::Engine,
         outcome::{DecidedBy, Denied, Receipt},
-        recent::Need,
+        remote::Need,
+        resolved::{ResolvedCharge, ResolvedCharges},
         slots::Slot,
     },
-    model::{Algorithm, Charge, Charges, FailurePolicy, LookupState, Quota, Scope},
+    model::{Algorithm, Charge, FailurePolicy, LookupState, Quota, Scope},
     observe::{Outcome, metrics},
     store::{Answer, Operation},
 };
@@ -33,10 +34,10 @@ pub(crate) struct Decision {
 
 impl Decision {
     /// Starts on charges that each have a counter of their own, and goes as far as it can without waiting.
-    pub(crate) fn begin(engine: Arc<Engine>, charges: Charges, purpose: Purpose) -> Self {
+    pub(crate) fn begin(engine: Arc<Engine>, charges: ResolvedCharges, purpose: Purpose) -> Self {
         let pending = charges.into_iter().map(|charge| first_state(&engine, charge, purpose)).collect();
         let mut decision = Self { engine, pending, purpose, for_redis: Groups::new() };
-        decision.recall_denials();
+        decision.repeat_denials();
         decision.take_local_steps();
         decision
     }
@@ -57,7 +58,7 @@ impl Decision {
             .any(|pending| pending.denies() && !matches!(pending.state, State::FailedClosed));
         for pending in self.counted().filter(|_| !(is_over && self.purpose.is_a_try())) {
             report(&pending.charge, &pending.reading(), pending.outcome(), self.purpose);
-            if let (Some(error), false, Purpose::Enforce | Purpose::Try | Purpose::TryOutgoing) =
+            if let (Some(error), false, Purpose::Enforce | Purpose::Try | Purpose::TryOutbound) =
                 (&pending.error, is_denied, self.purpose)
             {
                 metrics::uncounted(error.kind().label());
@@ -87,7 +88,7 @@ impl Decision {
             receipt.error = receipt.error.or(error);
             match state {
                 State::Paid(reading, account) => receipt.add_payment(charge, reading, account),
-                state => receipt.add_unpaid(charge.limit, matches!(state, State::FailedOpen)),
+                state => receipt.add_unpaid(charge.limit.clone(), matches!(state, State::FailedOpen)),
             }
         }
         receipt
@@ -98,8 +99,10 @@ impl Decision {
     }
 
     /// Denies the request without a call if Redis has just denied the same charges.
-    fn recall_denials(&mut self) {
-        let Some(remote) = self.engine.remote.as_deref().filter(|remote| remote.recent.may_know_any()) else {
+    fn repeat_denials(&mut self) {
+        let Some(remote) =
+            self.engine.remote.as_deref().filter(|remote| remote.local_state.may_repeat_denials())
+        else {
             return;
         };
         for group in step::redis_groups(&self.pending, remote.store.is_sharded()) {
@@ -110,7 +113,8 @@ impl Decision {
             let has_slots = self.pending.iter().any(Pending::takes_slots);
             let need =
                 if group.len() == self.counted().count() && !has_slots { Need::All } else { Need::Any };
-            let Some(readings) = remote.recent.recall(step::charges(&self.pending, &group), need) else {
+            let Some(readings) = remote.local_state.repeat_denial(step::charges(&self.pending, &group), need)
+            else {
                 continue;
             };
             for (&index, reading) in group.iter().zip(readings) {
@@ -162,21 +166,20 @@ impl Decision {
         for Pending { charge, state, slot, .. } in &mut self.pending {
             let State::Paid(reading, account) = state else { continue };
             self.engine.settle(charge, reading, account, 0);
-            (*slot, *reading) = (None, reading.given_back(&charge.quota(), charge.cost));
+            *slot = None;
+            *reading = reading.given_back(&charge.quota(), charge.cost);
             *state = State::Read(*reading, DecidedBy::of(account));
         }
     }
 }
 
 /// The state of a charge before any store is asked.
-fn first_state(engine: &Engine, charge: Charge, purpose: Purpose) -> Pending {
+fn first_state(engine: &Engine, mut charge: ResolvedCharge, purpose: Purpose) -> Pending {
     if let blocked @ 1.. = engine.named_block(&charge) {
         // No header can describe an unlimited quota, and for now this one allows nothing.
-        let charge = if charge.quota().is_unlimited() {
-            charge.with_known_quota(Quota::per_second(0))
-        } else {
-            charge
-        };
+        if charge.quota().is_unlimited() {
+            charge.replace(charge.clone_in_force().with_known_quota(Quota::per_second(0)));
+        }
         return Pending::new(charge, State::Read(Reading::default().blocked_for(blocked), DecidedBy::Local));
     }
     if let Some(error) = charge.lookup.error().cloned() {
@@ -190,10 +193,10 @@ fn first_state(engine: &Engine, charge: Charge, purpose: Purpose) -> Pending {
             return pending;
         }
     }
-    if let (Purpose::TryOutgoing, Some(remote)) = (purpose, engine.remote_for(&charge))
+    if let (Purpose::TryOutbound, Some(remote)) = (purpose, engine.remote_for(&charge))
         && engine.policy_of(&charge.limit) == FailurePolicy::Local
     {
-        remote.recovery.note_call(&charge.limit);
+        remote.callers.note_call(&charge.limit);
     }
     let state = if charge.quota().is_unlimited() {
         State::Unlimited
@@ -208,24 +211,6 @@ fn first_state(engine: &Engine, charge: Charge, purpose: Purpose) -> Pending {
         State::Waiting(Turn::Redis)
     };
     Pending::new(charge, state)
-}
-
-/// Why a request's charges are decided.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Purpose {
-    Enforce,
-    /// The result is only logged and measured, and no request waits for it.
-    Shadow,
-    /// A waiter asks whether it is its turn, so a refusal is not reported as a denial.
-    Try,
-    /// Like `Try`, for an outbound call.
-    TryOutgoing,
-}
-
-impl Purpose {
-    pub(super) fn is_a_try(self) -> bool {
-        matches!(self, Self::Try | Self::TryOutgoing)
-    }
 }
 
 pub(crate) fn report(charge: &Charge, reading: &Reading, outcome: Outcome, purpose: Purpose) {

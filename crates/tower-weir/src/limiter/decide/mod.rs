@@ -11,5 +11,6 @@ mod step;
 
 pub(crate) use self::{
     begin::{Begun, begin, begin_one},
-    decision::{Decision, Purpose, report},
+    decision::{Decision, report},
+    step::Purpose,
 };

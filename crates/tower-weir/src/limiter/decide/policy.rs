@@ -2,17 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{
-    decision::Purpose,
-    step::{Pending, State, Turn},
-};
+use super::step::{Pending, Purpose, State, Turn};
 use crate::{
     algorithm::{Counter, Portion, Reading},
     limiter::{
         account::Account,
         engine::Engine,
-        outage::LocalState,
         outcome::DecidedBy,
+        remote::{LocalState, Recorded},
         slots::{Holdings, Slot},
     },
     model::{Charge, FailurePolicy, StoreError, StoreErrorKind},
@@ -47,8 +44,8 @@ fn locally(
     let quota = charge.quota();
     let cost = charge.cost;
     let remote = engine.remote_for(charge);
-    let is_outbound = purpose == Purpose::TryOutgoing;
-    let callers = remote.filter(|_| is_outbound).map_or(1, |remote| remote.recovery.callers(&charge.limit));
+    let is_outbound = purpose == Purpose::TryOutbound;
+    let callers = remote.filter(|_| is_outbound).map_or(1, |remote| remote.callers.count(&charge.limit));
     let instances = engine.instances.max(callers);
     let local_quota = quota.local_part(instances);
     if quota.could_fit(cost) && !local_quota.could_fit(cost) && (!is_outbound || quota.is_concurrent()) {
@@ -57,15 +54,16 @@ fn locally(
     }
 
     if let Some(remote) = remote {
-        let local_state = remote.local_state();
+        let local_state = &remote.local_state;
         // After a failed lookup the quota is only a guess. The key's real usage must not be compared with it. Its
         // usage is not sent to Redis either, where it could start a new window in the middle of the real one.
         if quota.is_long_window() && !charge.lookup.has_failed() {
             // An outbound limit belongs to another service and must not be passed, so each instance's part is rounded
             // down.
             let part = |left: u64| if is_outbound { left / instances } else { left.div_ceil(instances) };
-            return match local_state.charge_long(charge, part, *is_in_doubt) {
-                (Some(account), reading) => State::Paid(reading, account),
+            return match local_state.charge_long_window(charge, part, *is_in_doubt) {
+                (Some(Recorded::InBacklog), reading) => State::Paid(reading, Account::InBacklog),
+                (Some(Recorded::Unsent), reading) => State::Paid(reading, Account::Unsent),
                 (None, reading) => State::Read(reading, DecidedBy::Local),
             };
         }
@@ -73,7 +71,7 @@ fn locally(
             return State::Read(reading, DecidedBy::Local);
         }
         if cost > 0 && quota.is_concurrent() && reports_slots(engine, charge) {
-            charge.limit = charge.limit.with_quota(local_quota);
+            charge.replace_limit(charge.limit.with_quota(local_quota));
             return slots_locally(engine, local_state, charge, slot);
         }
         local_state.counts_in_memory(charge);
@@ -81,7 +79,7 @@ fn locally(
     if is_outbound && instances > 1 && quota.could_fit(cost) && !quota.is_concurrent() {
         let paced = charge.limit.with_quota(quota.paced(instances, cost));
         let (admitted, reading) =
-            engine.memory.run_one(Operation::Charge, &charge.clone().under(paced.clone()));
+            engine.memory.run_one(Operation::Charge, &charge.clone_in_force().under(paced.clone()));
         let reading = Reading { taken: 0, ..reading };
         return if admitted {
             State::Paid(reading, Account::Paced(paced))
@@ -89,7 +87,7 @@ fn locally(
             State::Read(reading, DecidedBy::Local)
         };
     }
-    charge.limit = charge.limit.with_quota(local_quota);
+    charge.replace_limit(charge.limit.with_quota(local_quota));
     State::Waiting(Turn::Memory)
 }
 
@@ -114,15 +112,19 @@ fn slots_locally(
         weight: charge.weight(),
     };
     let portion = charge.tenant.as_ref().and(engine.slots.holdings.as_ref()).map(held_for);
-    let mut is_short = false;
+    let mut is_over_share = false;
     *slot = Slot::give(&engine.slots, charge, |held| {
         let free = counter.admit(0, bounds, held).remaining;
-        is_short = portion.is_some_and(|portion| !portion.allows(&bounds.quota, free, charge.cost));
-        counter.fits(0, bounds, charge.cost) && !is_short
+        is_over_share = portion.is_some_and(|portion| !portion.allows(&bounds.quota, free, charge.cost));
+        counter.fits(0, bounds, charge.cost) && !is_over_share
     });
     let as_seen = |pool: Reading, more: u64| {
         portion.map_or(pool, |portion| {
-            Portion { used: portion.used + more as f64, ..portion }.reading(pool, &bounds.quota, is_short)
+            Portion { used: portion.used + more as f64, ..portion }.reading(
+                pool,
+                &bounds.quota,
+                is_over_share,
+            )
         })
     };
     if slot.is_some() {
@@ -143,6 +145,6 @@ pub(super) fn after_memory(engine: &Engine, Pending { charge, state, error, .. }
         && !charge.lookup.has_failed()
         && let Some(remote) = engine.remote_for(charge)
     {
-        remote.local_state().start_block(charge, reading.blocked);
+        remote.local_state.start_block(charge, reading.blocked);
     }
 }

@@ -7,9 +7,9 @@ use smallvec::{SmallVec, smallvec};
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    decision::{Decision, Purpose},
+    decision::Decision,
     policy,
-    step::{self, Group, Groups, Pending, State, Turn},
+    step::{self, Group, Groups, Pending, Purpose, State, Turn},
 };
 use crate::{
     algorithm::Reading,
@@ -18,22 +18,22 @@ use crate::{
         engine::Engine,
         outcome::{Denied, Receipt},
         remote::Remote,
+        resolved::ResolvedCharge,
         slots::{Reply, Slot},
     },
-    model::{Charge, Limit},
     store::{
-        Answer,
+        Answer, Detail, Operation, Part, Parts,
         redis::{Caller, Failure},
     },
 };
 
-/// The indices of the charges that are retried if their slots are refused, each with its full limit. The first try
-/// runs without the limit's block, so that a wrong refusal does not start one.
-type Retryable = SmallVec<[(usize, Limit); 1]>;
+/// The indices of the charges that are retried if their slots are refused. The first try runs
+/// without the limit's block, so that a wrong refusal does not start one.
+type Retryable = SmallVec<[usize; 1]>;
 
 impl Decision {
     /// Decides one charge by its failure policy, after Redis has failed to decide it.
-    pub(crate) fn after(failure: Failure, engine: Arc<Engine>, charge: Charge) -> Self {
+    pub(crate) fn after(failure: Failure, engine: Arc<Engine>, charge: ResolvedCharge) -> Self {
         let pending = smallvec![Pending::new(charge, State::Waiting(Turn::Redis))];
         let mut decision = Self { engine, pending, purpose: Purpose::Enforce, for_redis: Groups::new() };
         decision.record_redis(&smallvec![0], Err(failure));
@@ -55,7 +55,7 @@ impl Decision {
         if is_one_script {
             return Either::Left(self.finish_one_script());
         }
-        Either::Right(self.engine.outbox.clone().finish_if_dropped(self.finish_steps(None), refund_unserved))
+        Either::Right(self.engine.tasks.clone().finish_if_dropped(self.finish_steps(None), refund_unserved))
     }
 
     async fn finish_one_script(mut self) -> Result<Receipt, Denied> {
@@ -68,7 +68,7 @@ impl Decision {
             return self.conclude();
         }
         // Redis has refused to take the charges in one script, so they are now sent one by one.
-        self.engine.outbox.clone().finish_if_dropped(self.finish_steps(Some(deadline)), refund_unserved).await
+        self.engine.tasks.clone().finish_if_dropped(self.finish_steps(Some(deadline)), refund_unserved).await
     }
 
     async fn finish_steps(mut self, deadline: Option<Instant>) -> Result<Receipt, Denied> {
@@ -95,14 +95,14 @@ impl Decision {
         slot_retry: &mut Option<SlotRetry>,
     ) -> bool {
         let groups = std::mem::take(&mut self.for_redis);
-        let retryable = self.ask_for_slots(&groups, slot_retry);
-        let results: SmallVec<[_; 1]> = match &groups[..] {
+        let mut retryable = Retryable::new();
+        let parts_of =
+            |group: &Group| group.iter().map(|&index| self.part(index, slot_retry, &mut retryable)).collect();
+        let parts: SmallVec<[Parts; 1]> = groups.iter().map(parts_of).collect();
+        let results: SmallVec<[_; 1]> = match &parts[..] {
             [only] => smallvec![self.in_redis(remote, only, deadline).await],
-            _ => join_all(groups.iter().map(|group| self.in_redis(remote, group, deadline))).await.into(),
+            _ => join_all(parts.iter().map(|parts| self.in_redis(remote, parts, deadline))).await.into(),
         };
-        for (index, limit) in &retryable {
-            self.pending[*index].charge.limit = limit.clone();
-        }
         for (group, result) in groups.iter().zip(results) {
             self.record_redis(group, result);
         }
@@ -112,25 +112,24 @@ impl Decision {
         will_retry
     }
 
-    fn ask_for_slots(&mut self, groups: &Groups, slot_retry: &mut Option<SlotRetry>) -> Retryable {
-        let mut retryable = Retryable::new();
+    /// Makes a pending charge into what is sent to Redis. If it is for slots, they now count as asked for.
+    fn part(&mut self, index: usize, slot_retry: &mut Option<SlotRetry>, retryable: &mut Retryable) -> Part {
         let slots = &self.engine.slots;
-        for &index in groups.iter().flatten() {
-            let pending = &mut self.pending[index];
-            if !pending.takes_slots() {
-                continue;
-            }
-            let charge = &mut pending.charge;
-            pending.slot = Slot::ask(slots, charge);
-            if !charge.is_waiting
-                && slots.holdings.as_ref().is_some_and(|holdings| holdings.may_refuse_wrongly(charge))
-                && !slot_retry.get_or_insert_with(|| SlotRetry::new(Instant::now())).is_last
-            {
-                let lenient = charge.limit.without_block();
-                retryable.push((index, std::mem::replace(&mut charge.limit, lenient)));
-            }
+        let pending = &mut self.pending[index];
+        let mut part = Part::from(pending.charge.clone_in_force());
+        let is_waiting = pending.charge.is_waiting;
+        let asked = pending.takes_slots().then(|| Slot::ask(slots, &part.charge, is_waiting));
+        let Some((slot, statements)) = asked.flatten() else { return part };
+        pending.slot = Some(slot);
+        part.detail = Detail::Slots(Box::new(statements));
+        if !is_waiting
+            && slots.holdings.as_ref().is_some_and(|holdings| holdings.may_refuse_wrongly(&part.charge))
+            && !slot_retry.get_or_insert_with(|| SlotRetry::new(Instant::now())).is_last
+        {
+            part.charge.limit = part.charge.limit.without_block();
+            retryable.push(index);
         }
-        retryable
+        part
     }
 
     /// Queues the refused groups again if only `retryable` slots were refused. Returns whether it did.
@@ -144,7 +143,7 @@ impl Decision {
         }
         let is_worth_it = |(index, pending): (usize, &Pending)| {
             let Reading { blocked, retry, .. } = pending.reading();
-            retryable.iter().any(|(known, _)| *known == index)
+            retryable.contains(&index)
                 && (blocked, pending.error.is_some()) == (0, false)
                 && retry != Reading::NEVER
                 // The first try ran without the limit's block, so only a retry can start it.
@@ -162,9 +161,10 @@ impl Decision {
         true
     }
 
-    async fn in_redis(&self, remote: &Remote, group: &Group, deadline: Instant) -> Result<Answer, Failure> {
+    async fn in_redis(&self, remote: &Remote, parts: &Parts, deadline: Instant) -> Result<Answer, Failure> {
         let caller = if self.purpose == Purpose::Shadow { Caller::Background } else { Caller::Request };
-        remote.charge(step::charges(&self.pending, group), deadline, caller).await
+        let charges = parts.iter().map(|part| &part.charge);
+        remote.send(Operation::Charge, charges, || parts.clone(), deadline, caller).await
     }
 
     fn record_redis(&mut self, group: &Group, result: Result<Answer, Failure>) {
@@ -175,8 +175,8 @@ impl Decision {
             Err(_) => Reply::NotRun,
         };
         for &index in group {
-            let Pending { charge, slot, .. } = &mut self.pending[index];
-            (charge.statement, *slot) = (None, slot.take().and_then(|slot| slot.answered(reply)));
+            let slot = &mut self.pending[index].slot;
+            *slot = slot.take().and_then(|slot| slot.answered(reply));
         }
         match result {
             Ok(answer) => step::record(&mut self.pending, group, &answer, &Account::Redis),
@@ -193,9 +193,8 @@ impl Decision {
     }
 }
 
-/// A request whose caller has gone before its answer was never served, so it must not be on an invoice.
 fn refund_unserved(decided: Result<Receipt, Denied>) {
-    decided.iter().for_each(Receipt::refund_billing_periods);
+    decided.iter().for_each(Receipt::refund_unserved);
 }
 
 /// Retries end after about this long, so that a client that is over its limit is told within 100 ms.

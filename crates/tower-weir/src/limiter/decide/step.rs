@@ -12,6 +12,7 @@ use crate::{
     limiter::{
         account::Account,
         outcome::{DecidedBy, Usage},
+        resolved::ResolvedCharge,
         slots::Slot,
     },
     model::{Algorithm, Charge, StoreError},
@@ -22,8 +23,26 @@ use crate::{
 /// The indices of charges that one store decides together, atomically.
 pub(super) type Group = SmallVec<[usize; 4]>;
 
+/// Why a request's charges are decided.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Enforce,
+    /// The result is only logged and measured, and no request waits for it.
+    Shadow,
+    /// A waiter asks whether it is its turn, so a refusal is not reported as a denial.
+    Try,
+    /// Like `Try`, for an outbound call.
+    TryOutbound,
+}
+
+impl Purpose {
+    pub(super) fn is_a_try(self) -> bool {
+        matches!(self, Self::Try | Self::TryOutbound)
+    }
+}
+
 pub(super) struct Pending {
-    pub(super) charge: Charge,
+    pub(super) charge: ResolvedCharge,
     pub(super) state: State,
     /// Why the charge went to its failure policy, if it did.
     pub(super) error: Option<StoreError>,
@@ -57,7 +76,7 @@ pub(super) enum Turn {
 }
 
 impl Pending {
-    pub(super) fn new(charge: Charge, state: State) -> Self {
+    pub(super) fn new(charge: ResolvedCharge, state: State) -> Self {
         Self { charge, state, error: None, is_in_doubt: false, slot: None }
     }
 
@@ -117,7 +136,7 @@ pub(super) fn charges<'a>(
     pending: &'a [Pending],
     group: &'a [usize],
 ) -> impl Iterator<Item = &'a Charge> + Clone {
-    group.iter().map(|&index| &pending[index].charge)
+    group.iter().map(|&index| &*pending[index].charge)
 }
 
 /// Takes in a store's answer to the charges of `group`.
@@ -232,7 +251,7 @@ mod tests {
 
     fn waiting(turn: Turn, key: u32, quota: Quota) -> Pending {
         let charge = Charge::new(&Limit::new("test", quota), &Key::id(key));
-        Pending::new(charge, State::Waiting(turn))
+        Pending::new(ResolvedCharge::new(charge), State::Waiting(turn))
     }
 
     /// Every step, when each group is admitted.

@@ -7,8 +7,13 @@ use parking_lot::Mutex;
 use super::usage::{DecidedBy, Usage};
 use crate::{
     algorithm::Reading,
-    limiter::{account::Account, engine::Engine, settlement::Settling, slots::Slot},
-    model::{Algorithm, Charge, Limit, StoreError},
+    limiter::{
+        account::Account,
+        engine::{Engine, Settling},
+        resolved::ResolvedCharge,
+        slots::Slot,
+    },
+    model::{Algorithm, Limit, StoreError},
 };
 
 /// They come boxed, so that a charge without any stays small.
@@ -35,7 +40,12 @@ impl Receipt {
     }
 
     #[inline(always)]
-    pub(crate) fn of_one(engine: Arc<Engine>, charge: Charge, reading: Reading, account: Account) -> Self {
+    pub(crate) fn of_one(
+        engine: Arc<Engine>,
+        charge: ResolvedCharge,
+        reading: Reading,
+        account: Account,
+    ) -> Self {
         Self::starting_with(engine, Some(Payment::new(charge, reading, account)))
     }
 
@@ -53,7 +63,7 @@ impl Receipt {
         }
     }
 
-    pub(crate) fn add_payment(&mut self, charge: Charge, reading: Reading, account: Account) {
+    pub(crate) fn add_payment(&mut self, charge: ResolvedCharge, reading: Reading, account: Account) {
         let payment = Payment::new(charge, reading, account);
         match self.first {
             None => self.first = Some(payment),
@@ -89,7 +99,8 @@ impl Receipt {
         }
     }
 
-    pub(crate) fn refund_billing_periods(&self) {
+    /// A request whose caller has gone before its answer was never served, so it must not be on an invoice.
+    pub(crate) fn refund_unserved(&self) {
         for payment in self.named(None).filter(|payment| payment.usage.charge.quota().is_billing_period()) {
             payment.settle(&self.engine, 0);
         }
@@ -103,7 +114,7 @@ impl Receipt {
     ) -> Vec<impl Future<Output = Result<Usage, StoreError>> + use<'a>> {
         let watch = |payment: &'a Payment| {
             let settling = payment.settle(&self.engine, cost);
-            let charge = payment.usage.charge.clone().cost(cost);
+            let charge = payment.usage.charge.clone().with_cost(cost);
             async move {
                 let reading = self.engine.settled(&charge, &payment.account, settling).await?;
                 Ok(Usage::new(charge, reading, &payment.account))
@@ -137,7 +148,7 @@ pub(super) struct Payment {
 
 impl Payment {
     #[inline(always)]
-    pub(super) fn new(charge: Charge, reading: Reading, account: Account) -> Self {
+    pub(super) fn new(charge: ResolvedCharge, reading: Reading, account: Account) -> Self {
         Self {
             usage: Usage::new(charge, reading, &account),
             account,
@@ -160,7 +171,7 @@ impl Payment {
         match extensions.last_mut().filter(|last| is_long && last.is_like(&more)) {
             Some(Self { usage, .. }) => {
                 let credits_taken = usage.reading.credits_taken + more.usage.reading.credits_taken;
-                usage.charge = more.usage.charge.clone().cost(usage.cost() + more.usage.cost());
+                usage.charge = more.usage.charge.clone().with_cost(usage.cost() + more.usage.cost());
                 usage.reading = Reading { credits_taken, ..more.usage.reading };
             }
             None => extensions.push(more),
@@ -193,7 +204,7 @@ impl Payment {
     fn is_like(&self, other: &Self) -> bool {
         let quota = self.usage.charge.quota();
         let window = |one: &Self| {
-            (quota.algorithm() == Algorithm::FixedWindow).then(|| quota.window(one.usage.reading.mark))
+            (quota.algorithm() == Algorithm::FixedWindow).then(|| quota.window(one.usage.reading.refund_tag))
         };
         discriminant(&self.account) == discriminant(&other.account)
             && self.usage.limit().is_like(other.usage.limit())

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     limiter::engine::Engine,
-    model::{Charge, Charges, LookupState, StoreError},
+    model::{Charges, StoreError},
 };
 
 /// A charge whose real cost is not known yet. Cheap to clone.
@@ -88,22 +88,14 @@ impl Reservation {
     }
 
     /// For each layer, the charges that would reserve so many more `units`. Slots are not reserved.
-    pub(in crate::limiter) fn more(&self, units: u64) -> Vec<(Arc<Engine>, Charges)> {
-        // Its quota may be an override's, which must not be remembered as the key's plan.
-        let again = |payment: &Payment| {
-            let charge = payment.usage.charge.clone().cost(units);
-            if charge.lookup.has_failed() {
-                charge
-            } else {
-                Charge { lookup: LookupState::Unneeded, ..charge }
-            }
-        };
+    pub(in crate::limiter) fn extension_charges(&self, units: u64) -> Vec<(Arc<Engine>, Charges)> {
+        let again = |payment: &Payment| payment.usage.charge.request_for(units);
         let charges = |layer| self.rates(layer).map(again).collect();
         self.allowed.layers().map(|layer| (layer.receipt().engine.clone(), charges(layer))).collect()
     }
 
-    /// For each charge of [`more`](Self::more), whether the real cost is still to come.
-    pub(in crate::limiter) fn open(&self) -> Vec<bool> {
+    /// For each charge of [`extension_charges`](Self::extension_charges), whether the real cost is still to come.
+    pub(in crate::limiter) fn unsettled_flags(&self) -> Vec<bool> {
         self.allowed
             .layers()
             .flat_map(|layer| self.rates(layer))
@@ -111,17 +103,17 @@ impl Reservation {
             .collect()
     }
 
-    /// Takes in each layer's receipt for those charges. Where the reservation was not `open`, they stand by themselves.
-    pub(in crate::limiter) fn add(&self, receipts: Vec<Receipt>, open: Vec<bool>) {
-        let mut open = open.into_iter();
+    /// Takes in each layer's receipt for those charges. Where the reservation was already settled, they stand by themselves.
+    pub(in crate::limiter) fn attach_extensions(&self, receipts: Vec<Receipt>, unsettled: Vec<bool>) {
+        let mut unsettled = unsettled.into_iter();
         for (layer, receipt) in self.allowed.layers().zip(receipts) {
             let mut paid = Vec::from_iter(receipt.into_payments());
-            for (payment, is_open) in self.rates(layer).zip(&mut open) {
+            for (payment, is_unsettled) in self.rates(layer).zip(&mut unsettled) {
                 let is_same = |more: &Payment| {
                     (more.usage.limit().name(), more.usage.key())
                         == (payment.usage.limit().name(), payment.usage.key())
                 };
-                if let Some(place) = paid.iter().position(is_same).filter(|_| is_open) {
+                if let Some(place) = paid.iter().position(is_same).filter(|_| is_unsettled) {
                     payment.extend(&layer.receipt().engine, paid.remove(place));
                 }
             }

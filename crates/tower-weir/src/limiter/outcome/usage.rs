@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use crate::{
     algorithm::{Balance, Reading},
-    limiter::account::Account,
-    model::{Algorithm, Charge, Clock, Key, Limit},
+    limiter::{account::Account, resolved::ResolvedCharge},
+    model::{Algorithm, Clock, Key, Kind, Limit},
 };
 
 /// What made a decision, from the most exact to the least.
@@ -23,14 +23,14 @@ pub enum DecidedBy {
 /// The usage of one key under one limit, after a decision.
 #[derive(Clone, Debug)]
 pub struct Usage {
-    pub(crate) charge: Charge,
+    pub(crate) charge: ResolvedCharge,
     pub(crate) reading: Reading,
     pub(crate) decided_by: DecidedBy,
 }
 
 impl Usage {
     #[inline(always)]
-    pub(crate) fn new(charge: Charge, reading: Reading, account: &Account) -> Self {
+    pub(crate) fn new(charge: ResolvedCharge, reading: Reading, account: &Account) -> Self {
         Self { charge, reading, decided_by: DecidedBy::of(account) }
     }
 
@@ -96,7 +96,10 @@ impl Usage {
     /// The units by which a billing period is past today's limit.
     pub fn overage(&self) -> u64 {
         let quota = self.charge.quota();
-        if quota.is_billing_period() { self.used().saturating_sub(quota.limit()) } else { 0 }
+        match quota.kind() {
+            Kind::BillingPeriod { .. } => self.used().saturating_sub(quota.limit()),
+            Kind::Rate(_) | Kind::Slots => 0,
+        }
     }
 
     /// What would still be admitted, overage included. Clients are told this, as they stop at zero.
@@ -121,10 +124,9 @@ impl Usage {
     /// The shortest wait after which more units are left. Zero if none are used, and for slots, which can be freed
     /// at any time. A billing period always gives its end.
     pub fn reset(&self) -> Duration {
-        Duration::from_millis(if self.charge.quota().is_concurrent() {
-            self.reading.blocked
-        } else {
-            self.reading.reset
+        Duration::from_millis(match self.charge.quota().kind() {
+            Kind::Rate(_) | Kind::BillingPeriod { .. } => self.reading.reset,
+            Kind::Slots => self.reading.blocked,
         })
     }
 
@@ -151,7 +153,7 @@ impl Usage {
         // The wait was measured a moment ago, by Redis's clock. A fixed window's end is known exactly.
         let ends_with_window =
             quota.algorithm() == Algorithm::FixedWindow && self.reading.blocked == 0 && !wait.is_zero();
-        Duration::from_millis(match self.reading.mark {
+        Duration::from_millis(match self.reading.refund_tag {
             _ if !ends_with_window => by_our_clock,
             0 => {
                 let window = quota.window(by_our_clock);
@@ -173,7 +175,7 @@ impl Usage {
 impl DecidedBy {
     pub(crate) fn of(account: &Account) -> Self {
         match account {
-            Account::Memory | Account::Backlog | Account::InDoubt | Account::Paced(_) => Self::Local,
+            Account::Memory | Account::InBacklog | Account::Unsent | Account::Paced(_) => Self::Local,
             Account::Redis => Self::Redis,
             Account::Lease(_) => Self::Lease,
         }

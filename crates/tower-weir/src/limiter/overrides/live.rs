@@ -1,28 +1,23 @@
-//! One limiter's snapshot of the overrides, and the task that keeps it current.
+//! One limiter's snapshot of the overrides, and how it is kept current.
 
-use std::{
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use arc_swap::ArcSwap;
+use redis::Cmd;
 use tokio::sync::Mutex;
 
 use super::{
     snapshot::{Entry, NamedBlock, Snapshot},
-    stored::Stored,
+    stored::{Stored, VersionPoll},
 };
 use crate::{
     limiter::remote::Remote,
     model::{Charge, Clock, StoreError},
-    observe::LogInterval,
-    store::redis::Periodic,
 };
 
-const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// A block with no more than this left may have been removed as over, by a clock that is a little ahead.
 const CLOCKS_APART_MS: u64 = 1000;
 
@@ -31,7 +26,6 @@ pub(crate) struct Overrides {
     /// The lock keeps an older read from replacing a newer one. In memory there is only the snapshot.
     redis: Option<(Arc<Remote>, Mutex<Stored>)>,
     clock: Clock,
-    poller: Periodic,
     /// Whether the snapshot has any. Usually it has none, and then requests skip it.
     has_any: AtomicBool,
     has_blocks: AtomicBool,
@@ -40,28 +34,35 @@ pub(crate) struct Overrides {
 }
 
 impl Overrides {
-    pub(crate) fn start(remote: Option<Arc<Remote>>, clock: Clock) -> Arc<Self> {
-        let redis = remote.map(|remote| (remote.clone(), Mutex::new(Stored::new(&remote.store))));
-        let (snapshot, poller, has_any, has_blocks, writing) = Default::default();
-        let overrides = Arc::new(Self { snapshot, redis, clock, poller, has_any, has_blocks, writing });
-        overrides.keep_polling();
-        overrides
-    }
-
-    #[inline]
-    pub(crate) fn apply(self: &Arc<Self>, charges: &mut [Charge]) {
-        self.keep_polling();
-        if self.has_any.load(Relaxed) {
-            let snapshot = self.snapshot.load();
-            charges.iter_mut().for_each(|charge| snapshot.apply(charge, || self.clock.wall_ms()));
+    pub(crate) fn new(remote: Option<Arc<Remote>>, clock: Clock) -> Self {
+        Self {
+            snapshot: ArcSwap::default(),
+            redis: remote.map(|remote| (remote.clone(), Mutex::new(Stored::new(&remote.store)))),
+            clock,
+            has_any: AtomicBool::new(false),
+            has_blocks: AtomicBool::new(false),
+            writing: parking_lot::Mutex::default(),
         }
     }
 
+    /// The charge under its key's override, if that changes it.
     #[inline]
-    fn keep_polling(self: &Arc<Self>) {
-        if let Some((remote, _)) = &self.redis {
-            self.poller.ensure(&remote.store, || poll(Arc::downgrade(self)));
+    pub(crate) fn apply(&self, charge: &Charge) -> Option<Charge> {
+        if !self.has_any.load(Relaxed) {
+            return None;
         }
+        self.snapshot.load().apply(charge, || self.clock.wall_ms())
+    }
+
+    /// Adds a command to a pipeline, whose reply shows whether the snapshot is current.
+    pub(crate) fn start_poll(&self, prefix: &str, commands: &mut Vec<Cmd>) -> VersionPoll {
+        VersionPoll::start(prefix, self.snapshot.load().version.clone(), commands)
+    }
+
+    /// Whether Redis had any overrides when they were last read.
+    pub(crate) async fn are_stored(&self) -> bool {
+        let Some((_, stored)) = &self.redis else { return false };
+        stored.lock().await.exists
     }
 
     /// For how many milliseconds an operator has blocked the charge's key. Usually that is 0.
@@ -114,7 +115,7 @@ impl Overrides {
     }
 
     /// Like `refresh`, for a caller that may be one of many. It only takes the lock if something has changed.
-    pub(crate) async fn catch_up(&self) -> Result<(), StoreError> {
+    pub(crate) async fn refresh_if_changed(&self) -> Result<(), StoreError> {
         let Some((remote, _)) = &self.redis else { return Ok(()) };
         let known = self.snapshot.load().version.clone();
         let mut stored = Stored::new(&remote.store);
@@ -136,7 +137,7 @@ impl Overrides {
         };
         let stored = stored.lock().await;
         for old in self.snapshot.load_full().entries().filter(|one| one.is_forgotten(now)) {
-            stored.forget(&remote.store, old).await?;
+            stored.forget(&remote.store, old, now).await?;
         }
         stored.write(&remote.store, &new).await?;
         drop(stored);
@@ -146,21 +147,5 @@ impl Overrides {
     fn note(&self, snapshot: &Snapshot) {
         self.has_any.store(snapshot.overrides().next().is_some(), Relaxed);
         self.has_blocks.store(snapshot.blocks().any(|block| !block.is_lifted), Relaxed);
-    }
-}
-
-/// Runs until the limiter is gone.
-async fn poll(overrides: Weak<Overrides>) {
-    let warning = LogInterval::new();
-    while let Some(overrides) = overrides.upgrade() {
-        // While there are none, a failure costs nothing, and an outage has log lines of its own.
-        if let (Err(error), Some((_, stored))) = (overrides.refresh().await, &overrides.redis)
-            && stored.lock().await.exists
-            && warning.is_due()
-        {
-            tracing::warn!(%error, "cannot read the live overrides; those that are known still apply");
-        }
-        drop(overrides);
-        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }

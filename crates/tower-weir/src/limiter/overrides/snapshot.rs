@@ -16,8 +16,7 @@ pub struct Override {
     pub(crate) limit: String,
     pub(crate) key: Key,
     pub(crate) quota: Quota,
-    /// An instance of state format 1 applies a stored quota unchanged, so this one has its limit's window filled in.
-    pub(crate) for_format_1: Quota,
+
     pub(crate) ends_ms: Option<u64>,
 }
 
@@ -48,9 +47,8 @@ impl Override {
 
     /// One that has ended is remembered until nothing that it admitted can still count.
     pub(crate) fn is_forgotten(&self, now: u64) -> bool {
-        let periods = self.quota.burst().div_ceil(self.quota.limit().max(1)).saturating_add(1);
-        self.ends_ms
-            .is_some_and(|ends| now >= ends.saturating_add(periods.saturating_mul(self.quota.period_ms())))
+        let lasts = self.quota.counts_for_ms().saturating_add(self.quota.period_ms());
+        self.ends_ms.is_some_and(|ends| now >= ends.saturating_add(lasts))
     }
 }
 
@@ -128,21 +126,21 @@ impl Snapshot {
         })
     }
 
-    pub(crate) fn apply(&self, charge: &mut Charge, now: impl FnOnce() -> u64) {
-        let Some(found) = self.find(charge.limit.name(), &charge.key) else { return };
-        *charge = match now() {
-            now if found.is_live(now) => {
-                charge.clone().with_known_quota(found.quota.in_place_of(charge.quota()))
-            }
-            // A billing period counts all that was used.
-            now if found.is_forgotten(now) || charge.quota().is_billing_period() => return,
-            // Usage that an override admitted does not become debt when the override ends. But a cost of 0 is denied
-            // only in debt, so it must still see that the quota has been overspent.
-            _ if charge.cost == 0 && charge.limit.debt_cap() != Some(0) => {
-                charge.clone().under(charge.limit.clone().max_debt(1))
-            }
-            _ => charge.clone().under(charge.limit.clone().max_debt(0)),
-        };
+    /// The charge under its key's override, if that changes it.
+    pub(crate) fn apply(&self, charge: &Charge, now: impl FnOnce() -> u64) -> Option<Charge> {
+        let found = self.find(charge.limit.name(), &charge.key)?;
+        let now = now();
+        if found.is_live(now) {
+            return Some(charge.clone().with_known_quota(found.quota.in_place_of(charge.quota())));
+        }
+        // A billing period counts all that was used.
+        if found.is_forgotten(now) || charge.quota().is_billing_period() {
+            return None;
+        }
+        // Usage that an override admitted does not become debt when the override ends. But a cost of 0 is denied only in
+        // debt, so it must still see that the quota has been overspent.
+        let max_debt = u64::from(charge.cost == 0 && charge.limit.debt_cap() != Some(0));
+        Some(charge.clone().under(charge.limit.clone().max_debt(max_debt)))
     }
 }
 

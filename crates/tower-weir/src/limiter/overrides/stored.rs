@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::snapshot::{Entry, NamedBlock, Override, Snapshot};
 use crate::{
     model::{Key, LATEST_MS, Quota, StoreError, StoreErrorKind, identity},
-    store::redis::RedisStore,
+    store::redis::{RedisStore, Replies},
 };
 
 const VERSION: &str = "version";
@@ -30,7 +30,7 @@ pub(super) struct Stored {
 
 impl Stored {
     pub(super) fn new(store: &RedisStore) -> Self {
-        Self { name: identity::redis_key_beside(store.prefix(), &Key::global(), "overrides"), exists: false }
+        Self { name: hash_name(store.prefix()), exists: false }
     }
 
     /// Until there is a hash this asks only whether there is one, which the minimal ACL allows.
@@ -78,8 +78,15 @@ impl Stored {
         self.query(store, cmd("EVAL").arg(SET_IF_MISSING).arg(1).arg(&self.name).arg(fields)).await
     }
 
-    pub(super) async fn forget(&self, store: &RedisStore, one: &Entry) -> Result<(), StoreError> {
-        self.query(store, cmd("EVAL").arg(DELETE_IF_UNCHANGED).arg(1).arg(&self.name).arg(&encode(one))).await
+    /// Deletes the entry's field, if what it holds now is no longer needed.
+    pub(super) async fn forget(&self, store: &RedisStore, one: &Entry, now: u64) -> Result<(), StoreError> {
+        let [field, _] = encode(one);
+        let value: Option<String> = self.query(store, cmd("HGET").arg(&self.name).arg(&field)).await?;
+        let is_forgotten =
+            |value: &String| decode(&field, value).is_some_and(|entry| entry.is_forgotten(now));
+        let Some(value) = value.filter(is_forgotten) else { return Ok(()) };
+        self.query(store, cmd("EVAL").arg(DELETE_IF_UNCHANGED).arg(1).arg(&self.name).arg(field).arg(value))
+            .await
     }
 
     async fn query<T: redis::FromRedisValue>(
@@ -92,18 +99,38 @@ impl Stored {
     }
 }
 
+/// A cheap question in a pipeline: is the stored version still the known one?
+pub(crate) struct VersionPoll(Option<String>);
+
+impl VersionPoll {
+    pub(super) fn start(prefix: &str, known: Option<String>, commands: &mut Vec<Cmd>) -> Self {
+        commands.push(match known {
+            Some(_) => cmd("HGET").arg(hash_name(prefix)).arg(VERSION).take(),
+            None => cmd("EXISTS").arg(hash_name(prefix)).take(),
+        });
+        Self(known)
+    }
+
+    pub(crate) fn is_confirmed_by(self, replies: &mut Replies) -> bool {
+        match self.0 {
+            Some(known) => replies.take() == Some(known),
+            None => replies.take() == Some(false),
+        }
+    }
+}
+
+fn hash_name(prefix: &str) -> String {
+    identity::redis_key_beside(prefix, &Key::global(), "overrides")
+}
+
 fn new_version() -> [String; 2] {
     [VERSION.to_owned(), format!("{:032x}", fastrand::u128(..))]
 }
 
 fn encode(entry: &Entry) -> [String; 2] {
     let (field, value) = match entry {
-        Entry::Quota(Override { limit, key, quota, for_format_1, ends_ms }) => {
-            let mut value = json!({ "ends_ms": ends_ms, "quota": for_format_1.to_string() });
-            if quota != for_format_1 {
-                value["quota2"] = quota.to_string().into();
-            }
-            (format!("{key} {limit}"), value)
+        Entry::Quota(Override { limit, key, quota, ends_ms }) => {
+            (format!("{key} {limit}"), json!({ "ends_ms": ends_ms, "quota": quota.to_string() }))
         }
         Entry::Block(NamedBlock { limit, key, ends_ms, is_lifted, counters }) => {
             let counters = Vec::from_iter(counters.iter().map(Quota::to_string));
@@ -137,14 +164,8 @@ fn decode(field: &str, value: &str) -> Option<Entry> {
             is_lifted: value.get("lifted")?.as_bool()?,
         })
     } else {
-        let read = |field| value.get(field)?.as_str()?.parse::<Quota>().ok();
-        let for_format_1 = read("quota")?;
-        Entry::Quota(Override {
-            limit,
-            key,
-            quota: read("quota2").unwrap_or(for_format_1),
-            for_format_1,
-            ends_ms,
-        })
+        // Where state format 2 wrote `quota2`, that is the quota as the operator gave it.
+        let quota = value.get("quota2").or(value.get("quota"))?.as_str()?.parse().ok()?;
+        Entry::Quota(Override { limit, key, quota, ends_ms })
     })
 }

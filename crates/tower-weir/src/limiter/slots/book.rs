@@ -58,8 +58,8 @@ pub(crate) enum Reply {
     MayHaveRun,
 }
 
-/// Charges that each have a statement.
-pub(super) type Statements = SmallVec<[Charge; 1]>;
+/// Statements to send, each with a charge on its counter.
+pub(super) type Statements = SmallVec<[(Charge, Statement); 1]>;
 
 impl Book {
     pub(super) fn new(id: u64) -> Self {
@@ -115,11 +115,8 @@ impl Book {
     }
 
     /// Ends a statement that was `sent` at that time.
-    pub(super) fn stated(&mut self, charge: &Charge, reply: Reply, sent: u64) {
-        let (Some(statement), Some(entry)) = (&charge.statement, self.entries.get_mut(&charge.counter))
-        else {
-            return;
-        };
+    pub(super) fn stated(&mut self, charge: &Charge, statement: &Statement, reply: Reply, sent: u64) {
+        let Some(entry) = self.entries.get_mut(&charge.counter) else { return };
         // The counter may have been used meanwhile under a limit with a shorter timeout.
         let renew_at = sent + timeout_of(&charge.limit).min(entry.timeout(sent)) / 2;
         if let Some(line) =
@@ -158,7 +155,7 @@ impl Book {
     }
 
     /// The requests in flight are being cut off. Their slots are stated as free, and later events for them change nothing.
-    pub(super) fn abandon(&mut self, now: u64) -> Vec<Charge> {
+    pub(super) fn abandon(&mut self, now: u64) -> Statements {
         for line in self.entries.values_mut().flat_map(|entry| &mut entry.lines) {
             (line.holding, line.is_retired, line.may_be_in_redis) =
                 (SlotHolding::new(line.holding.id, 0), true, true);
@@ -225,11 +222,11 @@ impl Book {
             let is_closing = line.is_retired && line.holding.is_empty();
             let statement =
                 line.holding.statement(if is_closing { Statement::CLOSING } else { self.sequence });
-            let mut charge = Charge { statement: Some(Box::new(statement)), ..entry.charge.clone() };
+            let mut charge = entry.charge.clone();
             if timeout != timeout_of(&charge.limit) && !is_closing {
                 charge.limit = charge.limit.with_slot_timeout_ms(timeout as u32);
             }
-            statements.push(charge);
+            statements.push((charge, statement));
         }
         if entry.lines.is_empty() {
             self.entries.remove(&counter);

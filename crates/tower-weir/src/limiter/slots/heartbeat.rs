@@ -1,98 +1,90 @@
 //! Finds the times in which no instance could renew its slots in Redis.
 //!
-//! A holding expires by Redis's clock, which runs on through an outage and can step. So each instance reads the clock of each
-//! primary several times a second. Whatever the clock gains between two readings, beyond the usual, is a gap. Gaps do not count
-//! toward the timeout of any holding.
+//! A holding expires by Redis's clock, which runs on through an outage and can step. So an instance that uses slots reads the
+//! clock of each primary several times a second. Whatever the clock gains between two readings, beyond the usual, is a gap.
+//! Gaps do not count toward the timeout of any holding.
+//!
+//! An instance that has not used slots yet only notes which of its polls fail or are slow. Its first acquire may come just
+//! after an outage.
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Weak},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
 use foldhash::HashMap;
-use futures_util::{StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
-use tokio::{
-    sync::Notify,
-    time::{MissedTickBehavior, interval},
-};
+use tokio::sync::Notify;
 
-use crate::{
-    limiter::remote::Remote,
-    model::Key,
-    store::redis::{Periodic, Primary},
-};
+use crate::{limiter::remote::Remote, model::Key, store::redis::Primary};
 
-pub(super) struct Watch {
+pub(crate) struct Heartbeats {
     remote: Arc<Remote>,
     /// By a key that the primary holds, so that its successor in a failover has the same.
-    pulses: Mutex<HashMap<Key, Heartbeat>>,
-    /// Rings when a gap has ended.
-    pub(super) gap: Notify,
-    task: Periodic,
+    by_primary: Mutex<HashMap<Key, Heartbeat>>,
+    has_used_slots: AtomicBool,
+    pub(super) gap_ended: Notify,
 }
 
-impl Watch {
-    /// It runs before any slots are asked for, as the first acquire may come just after an outage.
-    pub(super) fn start(remote: Arc<Remote>) -> Arc<Self> {
-        let (pulses, gap, task) = Default::default();
-        let watch = Arc::new(Self { remote, pulses, gap, task });
-        watch.keep_running();
-        watch
+impl Heartbeats {
+    pub(super) fn new(remote: Arc<Remote>) -> Self {
+        Self {
+            remote,
+            by_primary: Mutex::default(),
+            has_used_slots: AtomicBool::new(false),
+            gap_ended: Notify::new(),
+        }
     }
 
-    pub(super) fn keep_running(self: &Arc<Self>) {
-        // A test that moves a manual clock means that time to have passed.
-        if self.remote.clock.manual_ms().is_none() {
-            self.task.ensure(&self.remote.store, || run(Arc::downgrade(self)));
-        }
+    pub(super) fn start(&self) {
+        self.has_used_slots.store(true, Relaxed);
+    }
+
+    /// Whether each primary's clock must be read every [`BEAT_INTERVAL`].
+    pub(crate) fn is_needed(&self) -> bool {
+        self.has_used_slots.load(Relaxed) && self.counts_gaps()
     }
 
     /// Runs `ask` on the heartbeat of the primary that holds `key`, if that primary has one yet.
-    pub(super) fn heartbeat_of<T>(&self, key: &Key, ask: impl FnOnce(&mut Heartbeat) -> T) -> Option<T> {
+    pub(super) fn of<T>(&self, key: &Key, ask: impl FnOnce(&mut Heartbeat) -> T) -> Option<T> {
         let name = self.remote.store.known_primary_for(key)?.key();
-        self.pulses.lock().get_mut(&name).map(ask)
+        self.by_primary.lock().get_mut(&name).map(ask)
     }
 
-    /// Gives back the primary's name.
-    async fn beat(self: Arc<Self>, primary: Primary) -> String {
-        let Remote { store, clock, .. } = &*self.remote;
-        let time = primary.time_ms(store.prefix(), clock).await;
-        let mut pulses = self.pulses.lock();
-        let heartbeat = pulses.entry(primary.key()).or_default();
-        match time {
-            Ok(time) if heartbeat.beat(time, clock.steady_ms()) => self.gap.notify_one(),
-            Ok(_) => {}
-            Err(_) => heartbeat.missed(),
-        }
-        primary.name().to_owned()
+    pub(crate) fn note_poll(&self, primary: &Primary) {
+        self.update(primary, Heartbeat::polled);
     }
-}
 
-/// Runs until the limiter is gone. A primary that hangs holds up no other.
-async fn run(watch: Weak<Watch>) {
-    let mut ticks = interval(Duration::from_millis(BEAT_MS));
-    let mut beats = FuturesUnordered::new();
-    let mut asked = Vec::<String>::new();
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    loop {
-        tokio::select! {
-            biased;
-            Some(answered) = beats.next() => asked.retain(|name| *name != answered),
-            _ = ticks.tick() => {
-                let Some(watch) = watch.upgrade() else { return };
-                for primary in watch.remote.store.primaries() {
-                    if !asked.iter().any(|name| name == primary.name()) {
-                        asked.push(primary.name().to_owned());
-                        beats.push(watch.clone().beat(primary));
-                    }
-                }
+    pub(crate) fn note_failure(&self, primary: &Primary) {
+        self.update(primary, |heartbeat, _| heartbeat.missed());
+    }
+
+    /// A poll was answered, with Redis's time if it asked for that.
+    pub(crate) fn note_reply(&self, primary: &Primary, redis_time: Option<u64>) {
+        self.update(primary, |heartbeat, now| {
+            if heartbeat.answered(redis_time, now) {
+                self.gap_ended.notify_one();
             }
+        });
+    }
+
+    fn update(&self, primary: &Primary, change: impl FnOnce(&mut Heartbeat, u64)) {
+        if self.counts_gaps() {
+            change(self.by_primary.lock().entry(primary.key()).or_default(), self.remote.clock.steady_ms());
         }
+    }
+
+    /// A test that moves a manual clock means that time to have passed.
+    fn counts_gaps(&self) -> bool {
+        self.remote.clock.manual_ms().is_none()
     }
 }
 
+pub(crate) const BEAT_INTERVAL: Duration = Duration::from_millis(BEAT_MS);
 pub(super) const BEAT_MS: u64 = 250;
 /// No more than this counts from one beat to the next.
 const LATE_MS: u64 = 400;
@@ -103,12 +95,15 @@ const MAX_GAPS: usize = 64;
 #[derive(Default)]
 pub(super) struct Heartbeat {
     last: Option<Beat>,
-    /// Whether the first try to read the clock failed, so that a gap began at an unknown time.
-    began_in_a_gap: bool,
+    /// Since when no poll has been answered, and whether one has failed meanwhile.
+    waiting_since: Option<u64>,
+    has_poll_failed: bool,
+    /// When the last gap ended that came before the first beat. Its length on Redis's clock is not known.
+    unmeasured_gap_end: Option<u64>,
     /// Each gap's end in live time, and its length. The latest is last.
     gaps: VecDeque<(u64, u64)>,
     /// Since when the server has been answering acquires while no beat came.
-    unheard_since: Option<u64>,
+    no_beat_since: Option<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -120,16 +115,41 @@ struct Beat {
 }
 
 impl Heartbeat {
+    pub(super) fn polled(&mut self, now: u64) {
+        self.waiting_since.get_or_insert(now);
+    }
+
+    pub(super) fn missed(&mut self) {
+        self.has_poll_failed = true;
+    }
+
+    /// Takes in a poll's answer, and says whether it ends a gap.
+    pub(super) fn answered(&mut self, redis_time: Option<u64>, now: u64) -> bool {
+        let ends_unmeasured_gap = self.is_in_unmeasured_gap(now);
+        if ends_unmeasured_gap {
+            self.unmeasured_gap_end = Some(now);
+        }
+        self.waiting_since = None;
+        self.has_poll_failed = false;
+        redis_time.is_some_and(|redis_time| self.beat(redis_time, now)) || ends_unmeasured_gap
+    }
+
+    fn is_in_unmeasured_gap(&self, now: u64) -> bool {
+        let is_slow = self.waiting_since.is_some_and(|since| now > since + LATE_MS);
+        self.last.is_none() && (self.has_poll_failed || is_slow)
+    }
+
     /// Takes in a reading of Redis's clock, and says whether it ends a gap.
-    pub(super) fn beat(&mut self, redis_time: u64, now: u64) -> bool {
+    fn beat(&mut self, redis_time: u64, now: u64) -> bool {
         let (live_time, gap) = match self.last {
             Some(last) => {
                 let live = last.live_since(now);
                 (last.live_time + live, redis_time.saturating_sub(last.redis_time + live))
             }
-            None => (0, if self.began_in_a_gap { redis_time } else { 0 }),
+            None => (0, 0),
         };
-        (self.last, self.unheard_since) = (Some(Beat { at: now, redis_time, live_time }), None);
+        self.last = Some(Beat { at: now, redis_time, live_time });
+        self.no_beat_since = None;
         if gap >= MIN_GAP_MS {
             if self.gaps.len() == MAX_GAPS {
                 self.gaps.pop_front();
@@ -139,14 +159,10 @@ impl Heartbeat {
         gap >= MIN_GAP_MS
     }
 
-    pub(super) fn missed(&mut self) {
-        self.began_in_a_gap |= self.last.is_none();
-    }
-
     /// The server has refused an acquire. If its clock cannot be read all the same, that is no outage.
     pub(super) fn refused(&mut self, now: u64) {
         if self.last.is_none_or(|last| now > last.at + LATE_MS) {
-            self.unheard_since.get_or_insert(now);
+            self.no_beat_since.get_or_insert(now);
         }
     }
 
@@ -155,10 +171,13 @@ impl Heartbeat {
     pub(super) fn horizon(&self, timeout: u64, now: u64) -> Option<u64> {
         // A gap's end is seen up to a beat late, and a dead instance's slots must be free within the timeout all the same.
         let grace = timeout - timeout / 4;
-        if self.unheard_since.is_some_and(|since| now >= since + grace) {
+        if self.no_beat_since.is_some_and(|since| now >= since + grace) {
             return None;
         }
-        let Some(last) = self.last else { return self.began_in_a_gap.then_some(0) };
+        if self.is_in_unmeasured_gap(now) || self.unmeasured_gap_end.is_some_and(|end| now < end + grace) {
+            return Some(0);
+        }
+        let last = self.last?;
         let live = last.live_since(now);
         let recent = self.gaps.iter().rev().take_while(|(end, _)| last.live_time + live < end + grace);
         let gaps: u64 = recent.map(|(_, gap)| gap).sum();

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc, Weak,
+        Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
@@ -16,22 +16,22 @@ use futures_util::{
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
-    time::{Instant, sleep, timeout_at},
+    time::{Instant, timeout_at},
 };
 
 use super::{
     book::{Book, Reply, Statements, timeout_of},
-    heartbeat::Watch,
+    heartbeat::Heartbeats,
 };
 use crate::{
     limiter::{
-        outbox::{self, Outbox, Priority},
         remote::Remote,
+        tasks::{self, Priority, Tasks},
     },
-    model::{Charge, CounterId, Statement, StoreErrorKind, random},
+    model::{Charge, Statement, StoreErrorKind, random},
     store::{
-        Operation,
-        redis::{Caller, Failure, Periodic},
+        Operation, Part,
+        redis::{Caller, Failure},
     },
 };
 
@@ -45,39 +45,36 @@ pub(crate) struct Holdings {
     /// Identifies this instance among those that wait for a key's slots.
     claimant: u64,
     book: Mutex<Book>,
-    refusals: Mutex<Refusals>,
-    watch: Arc<Watch>,
+    pub(crate) heartbeats: Heartbeats,
     remote: Arc<Remote>,
-    outbox: Arc<Outbox>,
-    renewer: Periodic,
+    tasks: Arc<Tasks>,
     tick_ms: AtomicU64,
-    /// Tells the renewer that it must tick faster.
-    hurry: Arc<Notify>,
+    /// Tells the renewals that they must come sooner.
+    hurry: Notify,
 }
 
 impl Holdings {
-    pub(crate) fn new(remote: Arc<Remote>, outbox: Arc<Outbox>) -> Self {
+    pub(crate) fn new(remote: Arc<Remote>, tasks: Arc<Tasks>) -> Self {
         Self {
             claimant: random::unique_id() >> 16,
             book: Mutex::new(Book::new(random::unique_id())),
-            refusals: Mutex::new(Refusals::new()),
-            watch: Watch::start(remote.clone()),
+            heartbeats: Heartbeats::new(remote.clone()),
             remote,
-            outbox,
-            renewer: Periodic::default(),
+            tasks,
+
             tick_ms: AtomicU64::new(LONGEST_TICK_MS),
-            hurry: Arc::default(),
+            hurry: Notify::new(),
         }
     }
 
     /// Notes that the slots of `charge` are being asked for. Gives their holding's id, and the statement to send with
     /// it.
-    pub(super) fn ask(self: &Arc<Self>, charge: &Charge) -> (u64, Statement) {
+    pub(super) fn ask(self: &Arc<Self>, charge: &Charge, is_waiting: bool) -> (u64, Statement) {
         let now = self.now();
         let (id, mut statement, earlier) = self.book.lock().ask(charge, now);
-        self.keep_renewing(timeout_of(&charge.limit));
+        self.note_use(timeout_of(&charge.limit));
         self.send(earlier);
-        statement.claimant = charge.is_waiting.then_some(self.claimant);
+        statement.claimant = is_waiting.then_some(self.claimant);
         self.set_horizon(&mut statement, charge, now);
         (id, statement)
     }
@@ -85,7 +82,7 @@ impl Holdings {
     pub(super) fn answered(self: &Arc<Self>, charge: &Charge, id: u64, reply: Reply) {
         let now = self.now();
         if reply == Reply::Refused {
-            self.watch.heartbeat_of(&charge.key, |heartbeat| heartbeat.refused(now));
+            self.heartbeats.of(&charge.key, |heartbeat| heartbeat.refused(now));
         }
         let statements = self.book.lock().answered(charge, id, reply, now);
         self.send(statements);
@@ -101,7 +98,7 @@ impl Holdings {
         let mut book = self.book.lock();
         let id = leaves_room(book.held(charge.counter)).then(|| book.give(charge, self.now()));
         drop(book);
-        self.keep_renewing(timeout_of(&charge.limit));
+        self.note_use(timeout_of(&charge.limit));
         id
     }
 
@@ -122,31 +119,47 @@ impl Holdings {
 
     /// Whether Redis could have refused `charge` only because another instance's release has not reached it yet.
     pub(crate) fn may_refuse_wrongly(&self, charge: &Charge) -> bool {
-        !self.fills(charge) && !self.refusals.lock().has(charge.asker(), self.now())
+        !self.fills(charge) && !self.remote.local_state.last_known.has_failed_slot_retry(charge)
     }
 
     /// Notes a refusal that has stood for longer than any release takes.
     pub(crate) fn refused_for_certain(&self, charge: &Charge) {
-        self.refusals.lock().note(charge.asker(), self.now());
+        self.remote.local_state.last_known.note_failed_slot_retry(charge);
     }
 
     pub(crate) fn pending(&self) -> usize {
         self.book.lock().pending()
     }
 
-    /// Sends every pending statement, for up to one timeout. Slots that are still held then expire soon after the
-    /// process exits.
-    pub(crate) async fn flush(self: &Arc<Self>) {
+    /// Shortens the timeouts, so that slots which are still held expire soon after the process exits.
+    pub(crate) fn prepare_to_leave(&self) {
         // Nothing could renew so short a timeout in step with a manual clock.
         if self.remote.clock.manual_ms().is_none() {
             self.book.lock().prepare_to_leave(self.now());
             self.hurry.notify_one();
         }
-        let deadline = self.remote.store.deadline();
-        while self.pending() > 0 && Instant::now() < deadline {
-            if timeout_at(deadline, self.clone().renew_due()).await.is_ok() && self.pending() > 0 {
-                sleep(Duration::from_millis(2)).await;
+    }
+
+    /// Sends the statements that are due, for ever. Rounds overlap, so that a shard that hangs holds up no other's
+    /// renewals.
+    pub(crate) async fn keep_renewing(self: &Arc<Self>) {
+        let mut rounds = FuturesUnordered::new();
+        let mut next_round = Instant::now();
+        let mut known_losses = 0;
+        loop {
+            let is_after_gap = tokio::select! {
+                biased;
+                Some(()) = rounds.next() => continue,
+                () = self.heartbeats.gap_ended.notified() => true,
+                _ = timeout_at(next_round, self.hurry.notified()) => false,
+            };
+            let losses = self.remote.local_state.losses();
+            if is_after_gap || losses != known_losses {
+                self.book.lock().mark_all_pending();
             }
+            known_losses = losses;
+            next_round = Instant::now() + self.next_tick();
+            rounds.push(self.renew_due());
         }
     }
 
@@ -154,53 +167,51 @@ impl Holdings {
     #[cfg_attr(not(feature = "toml"), allow(dead_code))]
     pub(crate) async fn abandon(self: &Arc<Self>) {
         let closing = self.book.lock().abandon(self.now());
-        join_all(closing.into_iter().map(|charge| self.state(charge))).await;
+        join_all(closing.into_iter().map(|(charge, statement)| self.state(charge, statement))).await;
     }
 
     fn send(self: &Arc<Self>, statements: Statements) {
-        for charge in statements {
-            // If the outbox is full, this is dropped unsent, and the renewer makes up for it.
-            let stating = self.state(charge);
-            if let Some(ticket) = self.outbox.admit(Priority::Required) {
+        for (charge, statement) in statements {
+            // If there are too many tasks, this is dropped unsent, and the next renewal makes up for it.
+            let stating = self.state(charge, statement);
+            if let Some(ticket) = self.tasks.admit(Priority::Required) {
                 let send = async move {
                     stating.await;
                     drop(ticket);
                 };
-                outbox::start(send, || self.remote.store.runtime());
+                tasks::start(send, || self.remote.store.runtime());
             }
         }
     }
 
     /// Sends one statement. The book learns its result even if the future is dropped.
-    fn state(self: &Arc<Self>, mut charge: Charge) -> impl Future<Output = ()> + Send + use<> {
+    fn state(
+        self: &Arc<Self>,
+        charge: Charge,
+        mut statement: Statement,
+    ) -> impl Future<Output = ()> + Send + use<> {
         let sent = self.now();
-        if let Some(mut statement) = charge.statement.take() {
-            self.set_horizon(&mut statement, &charge, sent);
-            charge.statement = Some(statement);
-        }
-        Stating { holdings: self.clone(), charge, sent, reply: Reply::NotRun }.run()
+        self.set_horizon(&mut statement, &charge, sent);
+        Stating { holdings: self.clone(), charge, statement, sent, reply: Reply::NotRun }.run()
     }
 
     fn set_horizon(&self, statement: &mut Statement, charge: &Charge, now: u64) {
-        let horizon = self
-            .watch
-            .heartbeat_of(&charge.key, |heartbeat| heartbeat.horizon(timeout_of(&charge.limit), now));
+        let horizon =
+            self.heartbeats.of(&charge.key, |heartbeat| heartbeat.horizon(timeout_of(&charge.limit), now));
         statement.horizon = horizon.flatten().unwrap_or(statement.horizon);
     }
 
-    async fn renew_due(self: Arc<Self>) {
+    pub(crate) async fn renew_due(self: &Arc<Self>) {
         let due = self.book.lock().due(self.now());
         let renew = |counter| {
             let statements = self.book.lock().renew(counter, self.now());
-            join_all(statements.into_iter().map(|charge| self.state(charge)))
+            join_all(statements.into_iter().map(|(charge, statement)| self.state(charge, statement)))
         };
         stream::iter(due).map(renew).buffer_unordered(RENEWALS_AT_ONCE).count().await;
     }
 
-    fn keep_renewing(self: &Arc<Self>, timeout: u64) {
-        self.watch.keep_running();
-        let run = || renew(Arc::downgrade(self), self.watch.clone(), self.hurry.clone());
-        self.renewer.ensure(&self.remote.store, run);
+    fn note_use(&self, timeout: u64) {
+        self.heartbeats.start();
         if timeout / TICKS_PER_TIMEOUT < self.tick_ms.load(Relaxed) {
             self.tick_ms.store(timeout / TICKS_PER_TIMEOUT, Relaxed);
             self.hurry.notify_one();
@@ -223,6 +234,7 @@ impl Holdings {
 struct Stating {
     holdings: Arc<Holdings>,
     charge: Charge,
+    statement: Statement,
     sent: u64,
     /// What a drop would mean now.
     reply: Reply,
@@ -230,64 +242,20 @@ struct Stating {
 
 impl Stating {
     async fn run(mut self) {
+        let part = Part::stating(self.charge.clone(), self.statement);
         self.reply = Reply::MayHaveRun;
-        self.reply =
-            match self.holdings.remote.run(Operation::Restate, &self.charge, Caller::Background).await {
-                Ok(_) => Reply::Done,
-                // Trying again would not help.
-                Err(Failure::NotRun(error)) if error.kind() == StoreErrorKind::BadKey => Reply::Refused,
-                Err(failure) if failure.may_have_run() => Reply::MayHaveRun,
-                Err(_) => Reply::NotRun,
-            };
+        self.reply = match self.holdings.remote.run(Operation::Restate, part, Caller::Background).await {
+            Ok(_) => Reply::Done,
+            // Trying again would not help.
+            Err(Failure::NotRun(error)) if error.kind() == StoreErrorKind::BadKey => Reply::Refused,
+            Err(failure) if failure.may_have_run() => Reply::MayHaveRun,
+            Err(_) => Reply::NotRun,
+        };
     }
 }
 
 impl Drop for Stating {
     fn drop(&mut self) {
-        self.holdings.book.lock().stated(&self.charge, self.reply, self.sent);
-    }
-}
-
-/// Runs until the limiter is gone. Rounds overlap, so that a shard that hangs holds up no other's renewals.
-async fn renew(holdings: Weak<Holdings>, watch: Arc<Watch>, hurry: Arc<Notify>) {
-    let mut rounds = FuturesUnordered::new();
-    let mut next = Instant::now();
-    let mut losses = 0;
-    loop {
-        let is_after_gap = tokio::select! {
-            biased;
-            Some(()) = rounds.next() => continue,
-            () = watch.gap.notified() => true,
-            _ = timeout_at(next, hurry.notified()) => false,
-        };
-        let Some(holdings) = holdings.upgrade() else { return };
-        let known = std::mem::replace(&mut losses, holdings.remote.local_state().losses());
-        if is_after_gap || known != losses {
-            holdings.book.lock().mark_all_pending();
-        }
-        next = Instant::now() + holdings.next_tick();
-        rounds.push(holdings.renew_due());
-    }
-}
-
-/// After a retry fails, that key is not retried for this long, so a flood causes no extra Redis calls. It is under a
-/// second, so a client that obeys `Retry-After` gets a retry again.
-const KEPT_MS: u64 = 900;
-/// A key that another pushes out only costs a few more calls.
-const PLACES: usize = 1024;
-
-pub(super) struct Refusals(Box<[Option<(CounterId, u64)>]>);
-
-impl Refusals {
-    pub(super) fn new() -> Self {
-        Self(vec![None; PLACES].into())
-    }
-
-    pub(super) fn note(&mut self, counter: CounterId, now: u64) {
-        self.0[counter.shard(PLACES)] = Some((counter, now + KEPT_MS));
-    }
-
-    pub(super) fn has(&self, counter: CounterId, now: u64) -> bool {
-        self.0[counter.shard(PLACES)].is_some_and(|(known, until)| known == counter && now < until)
+        self.holdings.book.lock().stated(&self.charge, &self.statement, self.reply, self.sent);
     }
 }

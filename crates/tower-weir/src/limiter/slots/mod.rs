@@ -13,6 +13,7 @@ mod tests;
 
 pub(crate) use self::{
     book::Reply,
+    heartbeat::BEAT_INTERVAL,
     holdings::Holdings,
     slot::{Slot, Slots},
 };

@@ -6,7 +6,7 @@ use super::{book::Reply, holdings::Holdings};
 use crate::{
     limiter::queues::WaitQueues,
     model::Charge,
-    store::{Operation, memory::MemoryStore},
+    store::{Operation, SlotStatements, memory::MemoryStore},
 };
 
 /// What a slot needs in order to free itself.
@@ -38,24 +38,24 @@ impl Slot {
         Self::new(slots, charge, Place::Memory)
     }
 
-    /// Slots that are about to be asked of Redis. `charge` gets the statement that must go with it.
-    pub(crate) fn ask(slots: &Arc<Slots>, charge: &mut Charge) -> Option<Box<Self>> {
+    /// Slots that are about to be asked of Redis, and the statements that must go with the call. If the request
+    /// `is_waiting`, a refusal gives it a place in line.
+    pub(crate) fn ask(
+        slots: &Arc<Slots>,
+        charge: &Charge,
+        is_waiting: bool,
+    ) -> Option<(Box<Self>, SlotStatements)> {
         let holdings = slots.holdings.as_ref()?;
-        let mut own = charge.of_tenant();
-        let tenant = charge.tenant.take();
-        let (id, mut statement) = holdings.ask(charge);
-        if let (Some(claimant), Some(tenant)) = (&mut statement.claimant, &tenant) {
+        let (id, mut own) = holdings.ask(&Charge { tenant: None, ..charge.clone() }, is_waiting);
+        if let (Some(claimant), Some(tenant)) = (&mut own.claimant, &charge.tenant) {
             // Each tenant's waiters have a place of their own in the pool's line.
             *claimant ^= tenant.counter.shard(1 << 31) as u64;
         }
         let mut slot = Self::new(slots, charge, Place::Asked(id));
-        (charge.statement, charge.tenant) = (Some(Box::new(statement)), tenant);
-        if let (Some(own), Some(tenant)) = (&mut own, &mut charge.tenant) {
-            slot.charge.tenant = Some(tenant.clone());
-            slot.tenant = Self::ask(slots, own);
-            tenant.statement = own.statement.as_deref().copied();
-        }
-        Some(slot)
+        let (tenant_slot, of_tenant) =
+            charge.of_tenant().and_then(|own| Self::ask(slots, &own, is_waiting)).unzip();
+        slot.tenant = tenant_slot;
+        Some((slot, SlotStatements { own, tenant: of_tenant.map(|statements| statements.own) }))
     }
 
     /// Slots that a failure policy gives out, if what this instance holds already `leaves_room`. Redis is told when it is back.
@@ -93,7 +93,7 @@ impl Drop for Slot {
         // The waiter that this wakes must find the tenant's slots free too.
         self.tenant = None;
         match (self.place, &self.slots.holdings) {
-            (Place::Memory, _) => _ = self.slots.memory.run_one(Operation::Refund { mark: 0 }, &self.charge),
+            (Place::Memory, _) => _ = self.slots.memory.run_one(Operation::Refund { tag: 0 }, &self.charge),
             (Place::Held(id), Some(holdings)) => holdings.release(&self.charge, id),
             (Place::Asked(id), Some(holdings)) => {
                 return holdings.answered(&self.charge, id, Reply::MayHaveRun);

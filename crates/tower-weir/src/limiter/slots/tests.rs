@@ -14,6 +14,7 @@ const TIMEOUT: u64 = 15_000;
 struct Call {
     book: usize,
     charge: Charge,
+    statement: Statement,
     /// For an acquire, its holding's id.
     asks: Option<u64>,
     /// What Redis has answered, once it has run the call.
@@ -34,15 +35,16 @@ struct World {
 
 impl World {
     fn send(&mut self, book: usize, statements: Statements) {
-        let call = |charge| Call { book, charge, asks: None, reply: None, is_awaited: true };
+        let call =
+            |(charge, statement)| Call { book, charge, statement, asks: None, reply: None, is_awaited: true };
         self.calls.extend(statements.into_iter().map(call));
     }
 
     fn ask(&mut self, book: usize) {
         let (id, statement, earlier) = self.books[book].ask(&self.charge, self.now);
         self.send(book, earlier);
-        let charge = Charge { statement: Some(Box::new(statement)), ..self.charge.clone() };
-        self.calls.push(Call { book, charge, asks: Some(id), reply: None, is_awaited: true });
+        let charge = self.charge.clone();
+        self.calls.push(Call { book, charge, statement, asks: Some(id), reply: None, is_awaited: true });
     }
 
     fn renew(&mut self) {
@@ -57,13 +59,12 @@ impl World {
     }
 
     fn run(&mut self, index: usize) {
-        let Statement { holding, sequence, released, least, most, .. } =
-            **self.calls[index].charge.statement.as_ref().unwrap();
+        let Statement { holding, sequence, released, min_held, max_held, .. } = self.calls[index].statement;
         let before = self.redis.get(&holding).copied();
         let mut stored = before.unwrap_or((0, released, 0));
         if sequence > stored.0 {
             let change = (released.wrapping_sub(stored.1) << 16) as i64 >> 16;
-            stored = (sequence, released, stored.2.saturating_add_signed(-change).clamp(least, most));
+            stored = (sequence, released, stored.2.saturating_add_signed(-change).clamp(min_held, max_held));
         }
         let asks = self.calls[index].asks.is_some();
         let others = self.taken() - before.map_or(0, |before| before.2);
@@ -80,7 +81,12 @@ impl World {
             return;
         }
         let Some(id) = asks else {
-            return self.books[book].stated(&self.calls[index].charge, reply, self.now);
+            return self.books[book].stated(
+                &self.calls[index].charge,
+                &self.calls[index].statement,
+                reply,
+                self.now,
+            );
         };
         let statements = self.books[book].answered(&self.charge, id, reply, self.now);
         self.send(book, statements);
@@ -188,7 +194,7 @@ fn a_lower_timeout_brings_the_renewal_forward() {
 
 /// Beats from one time to another, with Redis's clock `ahead` of ours.
 fn beat(heartbeat: &mut Heartbeat, times: std::ops::RangeInclusive<u64>, ahead: u64) {
-    times.step_by(BEAT_MS as usize).for_each(|now| _ = heartbeat.beat(now + ahead, now));
+    times.step_by(BEAT_MS as usize).for_each(|now| _ = heartbeat.answered(Some(now + ahead), now));
 }
 
 #[test]

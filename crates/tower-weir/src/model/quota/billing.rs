@@ -1,4 +1,4 @@
-//! The quotas that are billing periods: between two times, or by the calendar.
+//! The quotas that are billing periods: between two times or by the calendar, with their credits and overage.
 
 use std::{
     ops::Range,
@@ -7,7 +7,14 @@ use std::{
 
 #[cfg(feature = "calendar")]
 use super::calendar::{Calendar, Unit};
-use super::{algorithm::Algorithm, cycle::Cycle, period::DAY_MS, rate::Quota};
+use super::{
+    algorithm::Algorithm,
+    cycle::Cycle,
+    extras::{ENDLESS, Extras},
+    kind::Kind,
+    period::DAY_MS,
+    rate::{MAX_UNITS, Quota},
+};
 use crate::model::{
     clock::{LATEST_MS, since_epoch},
     error::ConfigError,
@@ -40,7 +47,7 @@ impl Quota {
 
     /// For a billing period or a fixed window, the one that holds this `time`.
     pub fn window_at(&self, time: SystemTime) -> Option<Range<SystemTime>> {
-        let window = (self.algorithm == Algorithm::FixedWindow).then(|| self.window(since_epoch(time)))?;
+        let window = (self.algorithm() == Algorithm::FixedWindow).then(|| self.window(since_epoch(time)))?;
         let [start, end] =
             [window.start, window.end].map(|ms| SystemTime::UNIX_EPOCH + Duration::from_millis(ms));
         Some(start..end)
@@ -53,7 +60,7 @@ impl Quota {
             return self;
         }
         #[cfg(feature = "calendar")]
-        let own = match (self.cycle, usual.cycle) {
+        let own = match (self.cycle(), usual.cycle()) {
             // A month's units must not have to last for a yearly subscription, nor a year's come again each month.
             (Some(Cycle::Calendar(own)), Some(cycle @ Cycle::From(_)))
                 if own == Calendar::new(own.unit)
@@ -65,12 +72,12 @@ impl Quota {
         };
         #[cfg(not(feature = "calendar"))]
         let own = self;
-        Self { extras: self.extras.or(usual.extras), ..own }
+        own.changing_extras(self.extras().or(usual.extras()))
     }
 
     /// For a billing period that state format 1 had, the tag of its keys there, and that tag's number in the script.
     pub(crate) fn old_tag(&self) -> Option<(&'static str, u8)> {
-        self.cycle?.old_tag()
+        self.cycle()?.old_tag()
     }
 
     /// For how many milliseconds a history keeps what was used.
@@ -79,7 +86,115 @@ impl Quota {
     }
 
     const fn in_cycle(self, cycle: Cycle, period_ms: u64) -> Self {
-        Self { algorithm: Algorithm::FixedWindow, cycle: Some(cycle), period_ms, ..self }
+        Self { kind: Kind::BillingPeriod { cycle, extras: self.extras() }, period_ms, ..self }
+    }
+}
+
+impl Quota {
+    /// Lets a billing period that has used up its limit go on with prepaid `credits`, which never expire.
+    ///
+    /// Give all that the customer has ever bought. The store keeps only how many were spent, so a top-up is a higher
+    /// number here, and cannot be applied twice.
+    ///
+    /// ```
+    /// # use std::time::{Duration, SystemTime};
+    /// # use tower_weir::{Charge, Key, Limit, Limiter, Quota};
+    /// # #[tokio::main] async fn main() -> Result<(), tower_weir::BoxError> {
+    /// # let (start, end) = (SystemTime::now(), SystemTime::now() + Duration::from_secs(30 * 86_400));
+    /// let plan = Quota::between(1000, start, end)?.with_credits(500)?.with_overage(2000)?;
+    /// let charge = Charge::new(&Limit::new("tokens", plan), &Key::id("acme")).cost(1600);
+    ///
+    /// let usage = &Limiter::in_memory().record([charge]).await?[0];
+    /// assert_eq!((usage.used(), usage.credits(), usage.overage()), (1100, 0, 100));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the quota is no billing period, or the number is over 10<sup>14</sup>.
+    pub fn with_credits(self, credits: u64) -> Result<Self, ConfigError> {
+        self.with_extras(Extras {
+            credits: in_range("credits", credits)?,
+            names_credits: true,
+            ..self.extras()
+        })
+    }
+
+    /// Says that so many credits are gone, to a store that has not seen as many spent. Save [`Usage::credits_spent`](crate::Usage::credits_spent) with each
+    /// invoice and give it here, and a store that loses its data gives back only those that were spent since.
+    ///
+    /// # Errors
+    ///
+    /// As for [`with_credits`](Self::with_credits).
+    pub fn with_credits_spent(self, spent: u64) -> Result<Self, ConfigError> {
+        self.with_extras(Extras { spent: in_range("spent credits", spent)?, ..self.extras() })
+    }
+
+    /// Admits so many more `units` in each billing period, once its limit and any credits are used up. `u64::MAX` admits
+    /// everything, and still counts it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`with_credits`](Self::with_credits).
+    pub fn with_overage(self, units: u64) -> Result<Self, ConfigError> {
+        let overage = if units == u64::MAX { ENDLESS } else { in_range("units of overage", units)? };
+        self.with_extras(Extras { overage, names_overage: true, ..self.extras() })
+    }
+
+    /// All the credits that were ever bought.
+    pub const fn credits(&self) -> u64 {
+        self.extras().credits
+    }
+
+    /// The units that each period admits past its limit; `u64::MAX` if unlimited.
+    pub const fn overage(&self) -> u64 {
+        if self.extras().overage == ENDLESS { u64::MAX } else { self.extras().overage }
+    }
+
+    /// The total of spent credits that the application saved.
+    pub(crate) const fn credits_spent(&self) -> u64 {
+        self.extras().spent
+    }
+
+    pub(crate) const fn has_extras(&self) -> bool {
+        self.extras().credits > 0 || self.extras().overage > 0
+    }
+
+    /// The most that counts as used without being debt.
+    pub(crate) const fn ceiling(&self) -> u64 {
+        self.burst + self.extras().overage
+    }
+
+    /// The most that an idle key admits at once.
+    pub(crate) const fn capacity(&self) -> u64 {
+        self.ceiling() + self.extras().credits
+    }
+
+    fn with_extras(self, extras: Extras) -> Result<Self, ConfigError> {
+        if self.is_unlimited() && extras.overage > 0 {
+            return Err(ConfigError::new(
+                "an unlimited quota counts nothing, so it has no overage; to count without a limit, give an unlimited overage to a billing period",
+            ));
+        }
+        if self.is_unlimited() {
+            return Ok(self);
+        }
+        let Kind::BillingPeriod { cycle, .. } = self.kind else {
+            return Err(ConfigError::new(format!(
+                "credits and overage need a billing period, and \"{self}\" is none; write a rate such as \"1000/month\" or \
+                 \"1000/day in UTC\", or use `Quota::between`"
+            )));
+        };
+        Ok(Self { kind: Kind::BillingPeriod { cycle, extras }, ..self })
+    }
+}
+
+fn in_range(what: &str, units: u64) -> Result<u64, ConfigError> {
+    match units {
+        ..=MAX_UNITS => Ok(units),
+        _ => Err(ConfigError::new(format!(
+            "{units} {what} are out of range; use 0 to 10^14, or an unlimited overage"
+        ))),
     }
 }
 
@@ -139,9 +254,9 @@ impl Quota {
         self,
         change: impl FnOnce(Calendar) -> Result<Calendar, ConfigError>,
     ) -> Result<Self, ConfigError> {
-        let is_window = matches!(self.algorithm, Algorithm::SlidingWindow | Algorithm::FixedWindow);
+        let is_window = matches!(self.algorithm(), Algorithm::SlidingWindow | Algorithm::FixedWindow);
         let unit = [Unit::Day, Unit::Week].into_iter().find(|unit| unit.nominal_ms() == self.period_ms);
-        let calendar = match (self.cycle, unit) {
+        let calendar = match (self.cycle(), unit) {
             (Some(Cycle::Calendar(calendar)), _) => calendar,
             (None, Some(unit)) if is_window => Calendar::new(unit),
             _ if self.is_unlimited() => return change(Calendar::new(Unit::Month)).map(|_| self),
@@ -156,7 +271,7 @@ impl Quota {
 
     /// This quota on the calendar of a `limit`'s, if it can be and names none of its own.
     pub(super) fn on_calendar_of(self, limit: Self) -> Self {
-        let Some(Cycle::Calendar(theirs)) = limit.cycle else { return self };
+        let Some(Cycle::Calendar(theirs)) = limit.cycle() else { return self };
         let adopt =
             |own: Calendar| Ok(if own == Calendar::new(own.unit) { theirs.for_unit(own.unit) } else { own });
         self.with_calendar(adopt).unwrap_or(self)

@@ -6,6 +6,7 @@ mod billing;
 mod calendar;
 mod cycle;
 mod extras;
+mod kind;
 mod parse;
 mod period;
 mod rate;
@@ -19,6 +20,7 @@ pub use self::period::duration;
 pub use self::{algorithm::Algorithm, rate::Quota};
 pub(crate) use self::{
     cycle::Window,
+    kind::Kind,
     period::whole_ms,
     rate::{Bounds, MAX_DRAIN_MS, MAX_UNITS},
 };

@@ -46,7 +46,7 @@ impl Quota {
     ///
     /// If the text is no rate, or does not go with what it keeps.
     pub fn with_rate(self, rate: &str) -> Result<Self, ConfigError> {
-        let algorithm = (!self.has_own_algorithm()).then_some(self.algorithm);
+        let algorithm = (!self.has_own_algorithm()).then_some(self.algorithm());
         rate.parse::<Rate>()?.overriding(self, Shape { algorithm, burst: self.own_burst() })
     }
 }

@@ -10,6 +10,7 @@ use super::{
     algorithm::Algorithm,
     cycle::{Cycle, Edges, Window},
     extras::Extras,
+    kind::Kind,
     period::{self, DAY_MS, whole_ms},
 };
 use crate::model::error::ConfigError;
@@ -38,10 +39,7 @@ pub struct Quota {
     pub(super) limit: u64,
     pub(super) period_ms: u64,
     pub(super) burst: u64,
-    pub(super) algorithm: Algorithm,
-    /// Set for a fixed window that is a billing period.
-    pub(super) cycle: Option<Cycle>,
-    pub(super) extras: Extras,
+    pub(super) kind: Kind,
 }
 
 impl Quota {
@@ -82,7 +80,7 @@ impl Quota {
     /// `slots` requests in flight at once. A request holds its cost in slots until its response ends, or its
     /// [`Permit`](crate::Permit) or last [`Allowed`](crate::Allowed) is dropped.
     pub const fn concurrent(slots: u32) -> Self {
-        Self { algorithm: Algorithm::Concurrent, ..Self::of(slots as u64, 1000) }
+        Self { kind: Kind::Slots, ..Self::of(slots as u64, 1000) }
     }
 
     /// Admits everything, counts nothing and sends no headers.
@@ -132,7 +130,7 @@ impl Quota {
             return Err(ConfigError::new(format!("{limit} slots are out of range; use up to {}", u32::MAX)));
         }
         let changed = Self { limit: Self::new(limit, Duration::from_secs(1))?.limit, burst: limit, ..self };
-        changed.shaped(self.algorithm, self.own_burst())
+        changed.shaped(self.algorithm(), self.own_burst())
     }
 
     /// The units per period; `u64::MAX` if unlimited.
@@ -152,7 +150,11 @@ impl Quota {
 
     /// How the quota is counted.
     pub const fn algorithm(&self) -> Algorithm {
-        self.algorithm
+        match self.kind {
+            Kind::Rate(algorithm) => algorithm,
+            Kind::BillingPeriod { .. } => Algorithm::FixedWindow,
+            Kind::Slots => Algorithm::Concurrent,
+        }
     }
 
     /// Whether this is [`Quota::unlimited`].
@@ -161,21 +163,40 @@ impl Quota {
     }
 
     const fn of(limit: u64, period_ms: u64) -> Self {
-        Self {
-            limit,
-            period_ms,
-            burst: limit,
-            algorithm: Algorithm::SlidingWindow,
-            cycle: None,
-            extras: Extras::NONE,
+        Self { limit, period_ms, burst: limit, kind: Kind::Rate(Algorithm::SlidingWindow) }
+    }
+
+    pub(crate) const fn kind(&self) -> &Kind {
+        &self.kind
+    }
+
+    pub(super) const fn cycle(&self) -> Option<Cycle> {
+        match self.kind {
+            Kind::BillingPeriod { cycle, .. } => Some(cycle),
+            Kind::Rate(_) | Kind::Slots => None,
         }
+    }
+
+    pub(super) const fn extras(&self) -> Extras {
+        match self.kind {
+            Kind::BillingPeriod { extras, .. } => extras,
+            Kind::Rate(_) | Kind::Slots => Extras::NONE,
+        }
+    }
+
+    /// Only a billing period has extras, so any other quota stays as it is.
+    pub(super) const fn changing_extras(mut self, new: Extras) -> Self {
+        if let Kind::BillingPeriod { extras, .. } = &mut self.kind {
+            *extras = new;
+        }
+        self
     }
 
     pub(crate) fn shaped(self, algorithm: Algorithm, burst: Option<u64>) -> Result<Self, ConfigError> {
         let limit = self.limit;
         let problem = match (algorithm, burst) {
             _ if self.is_unlimited() => return Ok(self),
-            (_, None) if algorithm == self.algorithm && self.has_own_algorithm() => return Ok(self),
+            (_, None) if algorithm == self.algorithm() && self.has_own_algorithm() => return Ok(self),
             _ if self.has_own_algorithm() => {
                 format!(
                     "\"{self}\" takes no algorithm and no burst; leave them out, or write a rate such as \"100/30d\""
@@ -201,7 +222,7 @@ impl Quota {
             ),
             _ => {
                 let burst = burst.filter(|_| limit > 0).unwrap_or(limit);
-                return Ok(Self { algorithm, burst, ..self });
+                return Ok(Self { kind: Kind::Rate(algorithm), burst, ..self });
             }
         };
         Err(ConfigError::new(problem))
@@ -209,7 +230,7 @@ impl Quota {
 
     /// The burst, unless it only follows the limit.
     pub(super) fn own_burst(&self) -> Option<u64> {
-        (self.burst != self.limit || self.algorithm == Algorithm::LeakyBucket).then_some(self.burst.max(1))
+        (self.burst != self.limit || self.algorithm() == Algorithm::LeakyBucket).then_some(self.burst.max(1))
     }
 
     /// The count and the period, without an algorithm and a burst.
@@ -219,26 +240,30 @@ impl Quota {
 
     /// Whether the rate itself says how it is counted, so that a default algorithm gives way.
     pub(crate) fn has_own_algorithm(&self) -> bool {
-        self.cycle.is_some() || self.is_concurrent()
+        !matches!(self.kind, Kind::Rate(_))
     }
 
     pub(crate) fn is_concurrent(&self) -> bool {
-        self.algorithm == Algorithm::Concurrent
+        matches!(self.kind, Kind::Slots)
     }
 
     /// For a billing period, the edges of its windows around the time `at`.
     pub(crate) fn edges(&self, at: impl FnOnce() -> u64) -> Option<Edges> {
-        self.cycle.map(|cycle| cycle.edges(self.period_ms, at()))
+        self.cycle().map(|cycle| cycle.edges(self.period_ms, at()))
     }
 
     pub(crate) fn is_billing_period(&self) -> bool {
-        self.cycle.is_some()
+        matches!(self.kind, Kind::BillingPeriod { .. })
     }
 
     /// Whether the usage is followed through an outage, and recorded afterwards. Under any other quota that would
     /// charge units at the wrong time, or not matter for long.
     pub(crate) fn is_long_window(&self) -> bool {
-        self.is_billing_period() || self.algorithm == Algorithm::FixedWindow && self.period_ms >= 3_600_000
+        match self.kind {
+            Kind::Rate(algorithm) => algorithm == Algorithm::FixedWindow && self.period_ms >= 3_600_000,
+            Kind::BillingPeriod { .. } => true,
+            Kind::Slots => false,
+        }
     }
 
     /// The fixed window that holds the time `at`.
@@ -260,9 +285,13 @@ impl Quota {
     /// Redis, so it is part of the state format.
     pub(crate) fn tag(&self) -> ArrayString<20> {
         let mut tag = ArrayString::new();
-        tag.push_str(if self.is_billing_period() { "bill" } else { self.algorithm.tag() });
-        if !self.has_own_algorithm() {
-            tag.push_str(itoa::Buffer::new().format(self.period_ms));
+        match self.kind {
+            Kind::Rate(algorithm) => {
+                tag.push_str(algorithm.tag());
+                tag.push_str(itoa::Buffer::new().format(self.period_ms));
+            }
+            Kind::BillingPeriod { .. } => tag.push_str("bill"),
+            Kind::Slots => tag.push_str(Algorithm::Concurrent.tag()),
         }
         tag
     }
@@ -270,10 +299,15 @@ impl Quota {
     /// The longest that an admitted request of this cost is held back. Only a leaky bucket does that.
     pub(crate) fn longest_delay(&self, cost: u64) -> Duration {
         let ahead =
-            if self.algorithm == Algorithm::LeakyBucket { self.burst.saturating_sub(cost) } else { 0 };
+            if self.algorithm() == Algorithm::LeakyBucket { self.burst.saturating_sub(cost) } else { 0 };
         Duration::from_millis(
             (u128::from(ahead) * u128::from(self.period_ms) / u128::from(self.limit.max(1))) as u64,
         )
+    }
+
+    /// For how many milliseconds a rate's units count: one period, or as many as a full bucket takes to drain.
+    pub(crate) fn counts_for_ms(&self) -> u64 {
+        self.period_ms.saturating_mul(self.burst.div_ceil(self.limit.max(1)).max(1))
     }
 
     /// Whether a request of this cost is admitted by an idle key.
@@ -283,8 +317,8 @@ impl Quota {
 
     /// The lower rate and the lower burst of two quotas that have the same tag.
     pub(crate) fn stricter(self, other: Self) -> Self {
-        let extras = self.extras.stricter(other.extras);
-        Self { limit: self.limit.min(other.limit), burst: self.burst.min(other.burst), extras, ..self }
+        let lower = Self { limit: self.limit.min(other.limit), burst: self.burst.min(other.burst), ..self };
+        lower.changing_extras(self.extras().stricter(other.extras()))
     }
 
     /// One instance's part of the rate with its fractions, as a bucket that has room for `cost`. A window gets no
@@ -292,15 +326,15 @@ impl Quota {
     pub(crate) fn paced(self, instances: u64, cost: u64) -> Self {
         // This keeps the period within what a tag can hold.
         let instances = instances.min(10_000);
-        let burst = if self.algorithm == Algorithm::TokenBucket { self.burst / instances } else { 0 };
+        let burst = if self.algorithm() == Algorithm::TokenBucket { self.burst / instances } else { 0 };
         let period_ms = self.period_ms * instances;
-        Self { period_ms, burst: burst.max(cost).max(1), algorithm: Algorithm::TokenBucket, ..self }
+        Self { period_ms, burst: burst.max(cost).max(1), kind: Kind::Rate(Algorithm::TokenBucket), ..self }
     }
 
     /// One instance's part of the quota, rounded up.
     pub(crate) fn local_part(self, instances: u64) -> Self {
-        let local_quota =
-            Self { limit: self.limit.div_ceil(instances), extras: self.extras.local_part(instances), ..self };
+        let extras = self.extras().local_part(instances);
+        let local_quota = Self { limit: self.limit.div_ceil(instances), ..self.changing_extras(extras) };
         Self { burst: self.burst.div_ceil(instances).min(local_quota.max_burst()), ..local_quota }
     }
 }
@@ -311,24 +345,26 @@ impl fmt::Display for Quota {
         if self.is_unlimited() {
             return f.write_str("unlimited");
         }
-        match self.cycle {
-            Some(Cycle::From(start)) => {
+        let algorithm = match self.kind {
+            Kind::Rate(algorithm) => algorithm,
+            Kind::BillingPeriod { cycle: Cycle::From(start), extras } => {
                 let [start, end] = [start, start + self.period_ms].map(|ms| {
                     let write = if ms % 1000 == 0 { format_rfc3339_seconds } else { format_rfc3339_millis };
                     write(SystemTime::UNIX_EPOCH + Duration::from_millis(ms))
                 });
-                return write!(f, "{} between {start} and {end}{}", self.limit, self.extras);
+                return write!(f, "{} between {start} and {end}{extras}", self.limit);
             }
             #[cfg(feature = "calendar")]
-            Some(Cycle::Calendar(calendar)) => return write!(f, "{}/{calendar}{}", self.limit, self.extras),
-            None if self.is_concurrent() => return write!(f, "{} concurrent", self.limit),
-            None => {}
-        }
+            Kind::BillingPeriod { cycle: Cycle::Calendar(calendar), extras } => {
+                return write!(f, "{}/{calendar}{extras}", self.limit);
+            }
+            Kind::Slots => return write!(f, "{} concurrent", self.limit),
+        };
         match period::largest_unit(self.period_ms) {
             (1, unit) => write!(f, "{}/{unit}", self.limit)?,
             (count, unit) => write!(f, "{}/{count}{unit}", self.limit)?,
         }
-        match self.algorithm {
+        match algorithm {
             Algorithm::SlidingWindow => Ok(()),
             Algorithm::TokenBucket if self.burst != self.limit => write!(f, " burst {}", self.burst),
             Algorithm::LeakyBucket => write!(f, " leaky-bucket burst {}", self.burst),
@@ -350,4 +386,11 @@ pub(crate) struct Bounds {
     pub(crate) slot_timeout_ms: u32,
     /// Usage above this is forgiven.
     pub(crate) debt_cap: Option<u64>,
+}
+
+impl Bounds {
+    /// How many of the `used` units count.
+    pub(crate) fn cap_debt(&self, used: u64) -> u64 {
+        used.min(self.debt_cap.unwrap_or(u64::MAX))
+    }
 }

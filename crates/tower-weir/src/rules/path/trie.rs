@@ -50,9 +50,9 @@ impl Trie {
             next.find(after, found);
         }
         // axum routes `/users//export` to `/users/{id}/export`: only the last segment must be filled.
-        let least = usize::from(after.is_empty());
+        let min_length = usize::from(after.is_empty());
         for ((prefix, suffix), next) in &self.parameters {
-            if segment.len() >= prefix.len() + least + suffix.len()
+            if segment.len() >= prefix.len() + min_length + suffix.len()
                 && segment.starts_with(prefix)
                 && segment.ends_with(suffix)
             {

@@ -52,18 +52,26 @@ impl Background {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let Ok(here) = Handle::try_current() else { return };
+        if let Ok(here) = Handle::try_current() {
+            self.move_to(&here, task);
+        }
+    }
+
+    /// Replaces the task with a new one on this `runtime`, unless it is running there already.
+    pub(crate) fn move_to<F>(&self, runtime: &Handle, task: impl FnOnce() -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
         let mut running = self.0.lock();
-        if running.as_ref().is_some_and(|(_, host)| *host == here.id()) {
+        if running.as_ref().is_some_and(|(task, host)| *host == runtime.id() && !task.is_finished()) {
             return;
         }
-        if let Some((stalled, _)) = running.replace((here.spawn(task()), here.id())) {
+        if let Some((stalled, _)) = running.replace((runtime.spawn(task()), runtime.id())) {
             stalled.abort();
         }
     }
 
-    #[cfg(any(feature = "cluster", feature = "sentinel"))]
-    pub(super) fn abort(&self) {
+    pub(crate) fn abort(&self) {
         if let Some((task, _)) = self.0.lock().take() {
             task.abort();
         }

@@ -73,7 +73,7 @@ impl Failure {
     pub(crate) fn into_error(self) -> StoreError {
         match self {
             Self::NotRun(error) | Self::MayHaveRun(error) => error,
-            // This says nothing about Redis, so it must not open the gate.
+            // This says nothing about Redis, so it must not fail open.
             Self::DriverStalled => StoreError::new(
                 StoreErrorKind::Overloaded,
                 "the runtime that talked to Redis is too busy, or not running",
@@ -149,7 +149,7 @@ pub(super) fn bad_key(keys: &str, problem: &str) -> StoreError {
     StoreError::new(StoreErrorKind::BadKey, format!("cannot use the Redis key {keys} ({problem}); {fix}"))
 }
 
-/// Redis is not to blame for this, so it counts as load and does not open the gate.
+/// Redis is not to blame for this, so it counts as load and does not fail open.
 pub(super) fn driver_ended() -> StoreError {
     StoreError::new(
         StoreErrorKind::Overloaded,

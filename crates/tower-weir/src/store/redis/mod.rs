@@ -8,17 +8,21 @@ mod connect;
 mod driver;
 mod failure;
 mod options;
-mod periodic;
 mod primary;
 mod store;
 #[cfg(any(feature = "cluster", feature = "sentinel"))]
 mod topology;
 
+pub(crate) use self::{
+    background::Background,
+    connect::facts::Facts,
+    driver::Caller,
+    failure::Failure,
+    options::Options,
+    primary::{Primary, Replies},
+    store::RedisStore,
+};
 pub use self::{
     connect::{Credentials, RedisConfig},
     driver::{ServerHealth, ServerState},
-};
-pub(crate) use self::{
-    driver::Caller, failure::Failure, options::Options, periodic::Periodic, primary::Primary,
-    store::RedisStore,
 };

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use redis::{Cmd, FromRedisValue};
+use redis::{Cmd, FromRedisValue, Value};
 
+#[cfg(feature = "toml")]
+use super::connect::facts::Facts;
 use super::{
-    connect::{
-        Connector,
-        facts::{Facts, Info},
-    },
+    connect::{Connector, facts::Info},
     driver::Server,
     failure::Failure,
 };
@@ -36,27 +35,57 @@ impl Primary {
         self.0.query(command, false).await.map_err(Failure::into_error)
     }
 
-    /// The time that the script would count by, if the server answers.
-    pub(crate) async fn time_ms(&self, prefix: &str, clock: &Clock) -> Result<u64, StoreError> {
-        let name = identity::redis_key_beside(prefix, &self.key(), "marker");
-        if clock.supplied_ms().is_some() {
-            return self.query::<bool>(redis::cmd("EXISTS").arg(name)).await.map(|_| clock.wall_ms());
-        }
-        // A proxy passes on only the commands that name a key.
-        let may_be_a_proxy = *self.0.shared.info.lock() == Info::Withheld;
-        let mut command = redis::cmd(if may_be_a_proxy { "EVAL" } else { "TIME" });
-        if may_be_a_proxy {
-            command.arg("return redis.call('TIME')").arg(1).arg(name);
-        }
-        let (seconds, micros): (u32, u32) = self.query(&command).await?;
-        Ok(u64::from(seconds) * 1000 + u64::from(micros) / 1000)
+    /// Sends the commands in one pipeline. Each must be safe to send twice. It fails if the server is unavailable, and
+    /// not if it refuses one of them.
+    pub(crate) async fn query_all(&self, commands: Vec<Cmd>) -> Result<Replies, StoreError> {
+        let replies = self.0.query_all(commands).await.map_err(Failure::into_error)?;
+        Ok(Replies(replies.into_iter()))
     }
 
-    /// The reply to `INFO`, unless the server has not been used yet or withholds that.
+    /// The command whose reply [`Replies::take_time_ms`] reads.
+    pub(crate) fn time_command(&self, prefix: &str, clock: &Clock) -> Cmd {
+        let name = identity::redis_key_beside(prefix, &self.key(), "marker");
+        if clock.supplied_ms().is_some() {
+            // This only shows that the server answers.
+            redis::cmd("EXISTS").arg(name).take()
+        } else if *self.0.shared.info.lock() == Info::Withheld {
+            // It may be a proxy, which passes on only the commands that name a key.
+            redis::cmd("EVAL").arg("return redis.call('TIME')").arg(1).arg(name).take()
+        } else {
+            redis::cmd("TIME")
+        }
+    }
+
+    /// Whether the server has been used, and has not withheld `INFO`.
+    pub(crate) fn answers_info(&self) -> bool {
+        *self.0.shared.info.lock() == Info::Answered
+    }
+
+    /// The reply to `INFO`, if the server gives one.
+    #[cfg(feature = "toml")]
     pub(crate) async fn facts(&self) -> Result<Option<Facts>, StoreError> {
-        if *self.0.shared.info.lock() != Info::Answered {
+        if !self.answers_info() {
             return Ok(None);
         }
         self.query(&redis::cmd("INFO")).await.map(|text| Some(Facts(text)))
+    }
+}
+
+/// The replies to a pipeline, which are taken in the order of their commands.
+pub(crate) struct Replies(std::vec::IntoIter<Value>);
+
+impl Replies {
+    /// The next reply, unless its command was refused.
+    pub(crate) fn take<T: FromRedisValue>(&mut self) -> Option<T> {
+        redis::from_redis_value(self.0.next()?.extract_error().ok()?).ok()
+    }
+
+    /// The time that the script would count by.
+    pub(crate) fn take_time_ms(&mut self, clock: &Clock) -> Option<u64> {
+        if clock.supplied_ms().is_some() {
+            return self.take::<bool>().map(|_| clock.wall_ms());
+        }
+        let (seconds, micros): (u32, u32) = self.take()?;
+        Some(u64::from(seconds) * 1000 + u64::from(micros) / 1000)
     }
 }

@@ -20,9 +20,9 @@ use super::{
     primary::Primary,
 };
 use crate::{
-    model::{Charges, ConfigError, Diagnostic, Key, StoreError, StoreErrorKind},
+    model::{ConfigError, Diagnostic, Key, StoreError, StoreErrorKind},
     observe::LogInterval,
-    store::{Answer, Operation},
+    store::{Answer, Operation, Parts},
 };
 
 const MAX_REDIRECTIONS: usize = 8;
@@ -93,7 +93,7 @@ impl RedisStore {
         self.options.runtime()
     }
 
-    pub(super) fn driver_starts(&self) -> u64 {
+    pub(crate) fn driver_starts(&self) -> u64 {
         self.options.driver_starts()
     }
 
@@ -112,15 +112,15 @@ impl RedisStore {
         self.options.is_sharded()
     }
 
-    /// Runs `operation` on the charges, atomically. It is in the queue by the first poll.
+    /// Runs `operation` on the parts, atomically. It is in the queue by the first poll.
     pub(crate) fn run(
         &self,
         operation: Operation,
-        charges: Charges,
+        parts: Parts,
         deadline: Instant,
         caller: Caller,
     ) -> impl Future<Output = Result<Answer, Failure>> {
-        let job = Job::new(operation, charges, deadline, caller, &self.options.clock);
+        let job = Job::new(operation, parts, deadline, caller, &self.options.clock);
         // The other topologies are boxed, so that a single server does not pay for the size of their futures.
         let running: Either<_, BoxFuture<'_, _>> = match &self.topology {
             #[cfg(feature = "cluster")]
@@ -138,6 +138,20 @@ impl RedisStore {
             }
         };
         running
+    }
+
+    /// Does the same, and once more if the store has just found out that it is a Cluster.
+    pub(crate) async fn run_following_cluster(
+        &self,
+        operation: Operation,
+        parts: impl Fn() -> Parts,
+        deadline: Instant,
+        caller: Caller,
+    ) -> Result<Answer, Failure> {
+        match self.run(operation, parts(), deadline, caller).await {
+            Err(Failure::Rerouted) => self.run(operation, parts(), deadline, caller).await,
+            result => result,
+        }
     }
 
     fn unless_redirected(&self, result: Result<Answer, Failure>) -> Result<Answer, Failure> {
@@ -168,13 +182,12 @@ impl RedisStore {
     /// Writes on every primary.
     pub(crate) async fn ping(&self) -> Result<(), Failure> {
         let deadline = self.deadline();
-        let write =
-            async |key| self.run(Operation::Charge, probe::charges(key), deadline, Caller::Background).await;
-        // The first write finds the servers, if they are not known yet.
-        match write(Key::global()).await {
-            Err(Failure::Rerouted) => write(Key::global()).await?,
-            other => other?,
+        let write = |key: Key| {
+            let parts = move || probe::parts(key.clone());
+            self.run_following_cluster(Operation::Charge, parts, deadline, Caller::Background)
         };
+        // The first write finds the servers, if they are not known yet.
+        write(Key::global()).await?;
         #[cfg(feature = "cluster")]
         if let Some(cluster) = self.cluster() {
             futures_util::future::try_join_all(cluster.key_on_each_primary()?.into_iter().map(write)).await?;
@@ -230,11 +243,8 @@ impl RedisStore {
     /// Finds the primaries, by a read that follows redirections.
     pub(crate) async fn discover(&self) -> Result<(), StoreError> {
         let deadline = Instant::now() + self.timeout().max(Duration::from_secs(2));
-        let read = || self.run(Operation::Peek, probe::charges(Key::global()), deadline, Caller::Background);
-        let result = match read().await {
-            Err(Failure::Rerouted) => read().await,
-            other => other,
-        };
+        let parts = || probe::parts(Key::global());
+        let result = self.run_following_cluster(Operation::Peek, parts, deadline, Caller::Background).await;
         result.map(drop).map_err(Failure::into_error)
     }
 

@@ -135,7 +135,7 @@ impl Replay {
                 key,
                 requests,
                 denied,
-                peak: peak.most,
+                peak: peak.highest,
             };
             let mut keys = Vec::from_iter(tally.keys.into_iter().map(key_report));
             keys.sort_unstable_by(|a, b| {
@@ -201,7 +201,7 @@ pub(super) struct Peak {
     /// The times and units of the last period.
     recent: VecDeque<(u64, u64)>,
     sum: u64,
-    pub(super) most: u64,
+    pub(super) highest: u64,
 }
 
 impl Peak {
@@ -216,6 +216,6 @@ impl Peak {
             _ => self.recent.push_back((at, units)),
         }
         self.sum = self.sum.saturating_add(units);
-        self.most = self.most.max(self.sum);
+        self.highest = self.highest.max(self.sum);
     }
 }

@@ -111,11 +111,11 @@ fn peaks(report: &LimitReport, max: u64) -> String {
 }
 
 fn chart(bars: &[Bar], scale: fn(f64) -> f64, labels: &str) -> String {
-    let most = bars.iter().map(|bar| bar.all).max().unwrap_or(0).max(1);
+    let tallest = bars.iter().map(|bar| bar.all).max().unwrap_or(0).max(1);
     let width = WIDTH / bars.len() as f64;
     let bottom = TOP + HEIGHT;
     let mut svg = format!(
-        r#"<svg viewBox="0 0 890 210" role="img"><text x="54" y="{}" text-anchor="end">{most}</text>"#,
+        r#"<svg viewBox="0 0 890 210" role="img"><text x="54" y="{}" text-anchor="end">{tallest}</text>"#,
         TOP + 4.0
     );
     svg += &format!(
@@ -128,7 +128,7 @@ fn chart(bars: &[Bar], scale: fn(f64) -> f64, labels: &str) -> String {
             [("passed", bar.all), ("denied", bar.denied)].into_iter().filter(|(_, count)| *count > 0)
         {
             let x = LEFT + width * (index as f64 + 0.05);
-            let height = (HEIGHT * scale(count as f64) / scale(most as f64)).max(1.0);
+            let height = (HEIGHT * scale(count as f64) / scale(tallest as f64)).max(1.0);
             svg += &format!(
                 r#"<rect class="{class}" x="{x:.1}" y="{:.1}" width="{:.1}" height="{height:.1}"/>"#,
                 bottom - height,

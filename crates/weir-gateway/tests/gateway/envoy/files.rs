@@ -102,7 +102,7 @@ async fn files_reload_through_a_config_maps_links_and_one_bad_file_keeps_the_old
     service.logs("other.yaml:", 1).await;
     assert_eq!(quota(&service, "a=1").await, 30);
     fs::remove_file(path("other.yaml")).unwrap();
-    until("the mended set applies", async || quota(&service, "a=1").await == 40).await;
+    until("the fixed set applies", async || quota(&service, "a=1").await == 40).await;
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::{fmt, time::Duration};
 
 use deadpool_redis::{Pool, PoolError};
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::BoxFuture};
 use redis::aio::MultiplexedConnection;
 use tokio::runtime::{Handle, RuntimeFlavor};
 
@@ -19,7 +19,13 @@ pub(crate) enum Connector {
 }
 
 impl Connector {
-    pub(crate) async fn connect(&self) -> Result<Connection, StoreError> {
+    /// The future is boxed because its type is very deep. Inside an application's own futures, it could otherwise pass
+    /// the compiler's recursion limit.
+    pub(crate) fn connect(&self) -> BoxFuture<'_, Result<Connection, StoreError>> {
+        Box::pin(self.open_or_borrow())
+    }
+
+    async fn open_or_borrow(&self) -> Result<Connection, StoreError> {
         let pool = match self {
             Self::Own(endpoint) => {
                 return Ok(Connection { client: endpoint.connect().await?, borrowed: None });

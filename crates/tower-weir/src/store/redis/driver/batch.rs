@@ -8,12 +8,12 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{
     job::{Job, Queued, Sharing},
-    script::{self, Argument, Asked, ChargeRecord, Details, Mark, QuotaRecord, Rows},
+    script::{self, Argument, Asked, ChargeRecord, Details, QuotaRecord, Rows, Tag},
 };
 use crate::{
     model::{Charge, Clock, CounterId, StoreError, charge::Tenant},
     store::{
-        Answer, Operation,
+        Answer, AnswerTime, Detail, Operation, Part,
         redis::{
             failure::{Failure, bad_key},
             options::Options,
@@ -79,23 +79,22 @@ impl Batch {
 
     /// Adds the job that has this `index` in its call.
     pub(super) fn add(&mut self, job: &Job, index: usize, prefix: &str) {
-        // A statement, a time or a mark is the job's own.
-        let takes_more = !matches!(job.operation, Operation::Refund { .. })
-            && job.charges.iter().all(|charge| charge.statement.is_none() && charge.made.is_none());
+        // A part with details is unlike any other.
+        let takes_more = job.parts.iter().all(|part| matches!(part.detail, Detail::None));
         if takes_more && let Some(run) = self.equal_run(job) {
             self.runs[run].jobs.push(index);
             return;
         }
         let mut charges = SmallVec::new();
-        for (position, charge) in job.charges.iter().enumerate() {
-            charges.push(self.record(job.operation, charge, position, prefix));
+        for (position, part) in job.parts.iter().enumerate() {
+            charges.push(self.record(job.operation, part, position, prefix));
         }
         self.runs.push(Run { operation: job.operation, charges, jobs: smallvec![index], takes_more });
     }
 
     /// A run of jobs equal to `job`, which it can join without overtaking anything on its counters.
     fn equal_run(&self, job: &Job) -> Option<usize> {
-        let last_run = self.counters.get(&job.charges.first()?.counter)?.last_run;
+        let last_run = self.counters.get(&job.charges().next()?.counter)?.last_run;
         let run = &self.runs[last_run];
         let is_same = |(position, (charge, record)): (usize, (&Charge, &ChargeRecord))| {
             self.counters.get(&charge.counter) == Some(&Named { key: record.key, last_run })
@@ -105,18 +104,13 @@ impl Batch {
         };
         let equal = run.operation == job.operation
             && run.takes_more
-            && run.charges.len() == job.charges.len()
-            && job.charges.iter().zip(&run.charges).enumerate().all(is_same);
+            && run.charges.len() == job.parts.len()
+            && job.charges().zip(&run.charges).enumerate().all(is_same);
         equal.then_some(last_run)
     }
 
-    fn record(
-        &mut self,
-        operation: Operation,
-        charge: &Charge,
-        position: usize,
-        prefix: &str,
-    ) -> ChargeRecord {
+    fn record(&mut self, operation: Operation, part: &Part, position: usize, prefix: &str) -> ChargeRecord {
+        let charge = &part.charge;
         let series = charge.limit.series();
         let key = self.name(charge.counter, |names| series.write_redis_key(names, prefix, &charge.key));
         let tenant = self.tenant(charge);
@@ -125,22 +119,22 @@ impl Batch {
             self.quotas.push(wanted);
             self.quotas.len() - 1
         });
-        let mark = match (tenant, &charge.statement) {
+        let tag = match (tenant, part.statements()) {
             (Some(tenant), _) => {
                 let its_key = self.name(tenant.counter, |names| {
                     series.write_tenant_key(names, prefix, &charge.key, &tenant.key)
                 });
-                self.details.of_tenant(charge, tenant, its_key)
+                self.details.of_tenant(tenant, its_key, part.statements())
             }
-            (_, Some(statement)) => self.details.of_slots(statement),
+            (_, Some(statements)) => self.details.of_slots(&statements.own),
             _ if wanted.bounds.quota.is_billing_period() => {
                 let old_key = self.old_key(charge, prefix);
                 self.details.of_billing_period(operation, charge, old_key)
             }
-            _ => Mark::plain(operation, charge),
+            _ => Tag::plain(operation, charge),
         };
         let tenant = tenant.map(|tenant| (tenant.counter, tenant.weight));
-        ChargeRecord { key, quota, mark, tenant, cost: charge.cost }
+        ChargeRecord { key, quota, tag, tenant, cost: charge.cost }
     }
 
     /// Gives the index of a counter's key, which the next run touches. If it is new, `write` appends its name.
@@ -225,17 +219,10 @@ impl Batch {
         round_trip: Duration,
     ) -> Option<()> {
         let listener = &*options.listener;
-        // A manual clock can leap while a call is on its way, and a block that is remembered must not grow by that.
-        let age =
-            self.manual_time.zip(options.clock.manual_ms()).map_or(0, |(then, now)| now.saturating_sub(then));
+        let time = self.answer_time(&options.clock, round_trip);
         if self.is_reset {
             for index in self.jobs() {
-                listener.on_answer(
-                    Operation::Reset,
-                    &jobs[index].job.charges,
-                    &Answer::default(),
-                    round_trip,
-                );
+                listener.on_answer(Operation::Reset, &jobs[index].job.parts, &Answer::default(), time);
                 jobs[index].reply(Ok(Answer::default()));
             }
             return Some(());
@@ -247,19 +234,22 @@ impl Batch {
             answers.resize_with(run.jobs.len(), Answer::default);
             let result = self.read_answers(run, &mut rows, &mut answers)?;
             if let (Ok(()), Some(&index), Some(answer)) = (&result, run.jobs.last(), answers.last()) {
-                let aged = (age > 0).then(|| answer.aged(age));
-                listener.on_answer(
-                    run.operation,
-                    &jobs[index].job.charges,
-                    aged.as_ref().unwrap_or(answer),
-                    round_trip,
-                );
+                listener.on_answer(run.operation, &jobs[index].job.parts, answer, time);
             }
             for (&index, answer) in run.jobs.iter().zip(answers.drain(..)) {
                 jobs[index].reply(result.clone().map(|()| answer).map_err(Failure::NotRun));
             }
         }
         Some(())
+    }
+
+    fn answer_time(&self, clock: &Clock, round_trip: Duration) -> AnswerTime {
+        // Under a manual clock Redis decided at the batch's time, whatever the clock says by now.
+        if let Some(time) = self.manual_time {
+            return AnswerTime { earliest: time, latest: time };
+        }
+        let latest = clock.steady_ms();
+        AnswerTime { earliest: latest.saturating_sub(round_trip.as_micros().div_ceil(1000) as u64), latest }
     }
 
     /// Fills in one answer for each job of `run`. The script reports a run's last charge first.

@@ -119,7 +119,7 @@ impl Call {
                 let queued = &mut self.jobs[index];
                 match failure {
                     // Only the other jobs in its script were in its way.
-                    Failure::Split if queued.job.charges.len() == 1 => queued.job.sharing = Sharing::Alone,
+                    Failure::Split if queued.job.parts.len() == 1 => queued.job.sharing = Sharing::Alone,
                     _ => queued.reply(Err(failure.clone())),
                 }
             }
@@ -139,9 +139,9 @@ impl Call {
     }
 }
 
-/// A settlement has no deadline once it is sent. It cannot be sent again, so even a late reply helps.
+/// An adjustment has no deadline once it is sent. It cannot be sent again, so even a late reply helps.
 fn deadline_in_flight(queued: &Queued) -> Option<Instant> {
-    (!queued.is_answered() && !queued.job.is_settlement()).then_some(queued.job.deadline)
+    (!queued.is_answered() && !queued.job.is_adjustment()).then_some(queued.job.deadline)
 }
 
 /// Sorts `jobs` into as few batches as the server allows.
@@ -168,7 +168,7 @@ fn pack(jobs: &[Queued], options: &Options) -> Vec<Batch> {
 
 /// Jobs with equal labels can share a script.
 fn batch_label(job: &Job, sharded: bool) -> impl std::hash::Hash + Eq {
-    let first = job.charges.first();
+    let first = job.charges().next();
     let key = first.filter(|_| sharded).map(|charge| &charge.key);
     let counter = first.filter(|_| job.sharing != Sharing::Any).map(|charge| charge.counter);
     (job.sharing, key, counter)

@@ -3,8 +3,8 @@
 use tokio::{sync::oneshot, time::Instant};
 
 use crate::{
-    model::{Charges, Clock},
-    store::{Answer, Operation, redis::failure::Failure},
+    model::{Charge, Clock},
+    store::{Answer, Operation, Parts, redis::failure::Failure},
 };
 
 /// Who waits for a job.
@@ -12,14 +12,14 @@ use crate::{
 pub(crate) enum Caller {
     /// A request, which takes a place in the queue.
     Request,
-    /// Work that the outbox has already bounded. It never takes a request's place.
+    /// Work in the background, which has bounds of its own. It never takes a request's place.
     Background,
 }
 
 #[derive(Clone)]
 pub(crate) struct Job {
     pub(crate) operation: Operation,
-    pub(crate) charges: Charges,
+    pub(crate) parts: Parts,
     pub(crate) deadline: Instant,
     pub(crate) caller: Caller,
     /// A manual clock's time when the job was made, so that tests do not race the queue.
@@ -41,24 +41,27 @@ pub(crate) enum Sharing {
 impl Job {
     pub(crate) fn new(
         operation: Operation,
-        charges: Charges,
+        parts: Parts,
         deadline: Instant,
         caller: Caller,
         clock: &Clock,
     ) -> Self {
-        Self { operation, charges, deadline, caller, manual_time: clock.manual_ms(), sharing: Sharing::Any }
+        Self { operation, parts, deadline, caller, manual_time: clock.manual_ms(), sharing: Sharing::Any }
     }
 
     /// Whether this corrects an earlier charge, and so matters even if nobody waits for it.
-    pub(super) fn is_settlement(&self) -> bool {
-        matches!(self.operation, Operation::Force | Operation::Refund { .. } | Operation::CatchUp { .. })
+    pub(super) fn is_adjustment(&self) -> bool {
+        matches!(self.operation, Operation::Force | Operation::Refund { .. })
+    }
+
+    pub(crate) fn charges(&self) -> impl Iterator<Item = &Charge> {
+        self.parts.iter().map(|part| &part.charge)
     }
 
     /// Whether the charges can be on different shards.
     pub(super) fn has_several_keys(&self) -> bool {
-        self.charges
-            .split_first()
-            .is_some_and(|(first, rest)| rest.iter().any(|charge| charge.key != first.key))
+        let mut keys = self.charges().map(|charge| &charge.key);
+        keys.next().is_some_and(|first| keys.any(|key| key != first))
     }
 }
 
@@ -102,7 +105,7 @@ impl Queued {
     /// Whether there is no reason left to send the job.
     pub(super) fn is_abandoned(&self) -> bool {
         match &self.sender {
-            Some(sender) => sender.is_closed() && !self.job.is_settlement(),
+            Some(sender) => sender.is_closed() && !self.job.is_adjustment(),
             None => true,
         }
     }

@@ -9,9 +9,9 @@ use super::{
     job::{Caller, Job},
 };
 use crate::{
-    model::{Charge, Charges, Key, Limit, Quota, StoreError},
+    model::{Charge, Key, Limit, Quota, StoreError},
     store::{
-        Operation,
+        Operation, Parts,
         redis::{
             failure::{store_error, timed_out},
             options::Options,
@@ -20,8 +20,8 @@ use crate::{
 };
 
 /// A charge that is always admitted, on a counter that expires within two seconds.
-pub(crate) fn charges(key: Key) -> Charges {
-    smallvec![Charge::of(Limit::new("weir-probe", Quota::per_second(u32::MAX)), key)]
+pub(crate) fn parts(key: Key) -> Parts {
+    smallvec![Charge::of(Limit::new("weir-probe", Quota::per_second(u32::MAX)), key).into()]
 }
 
 /// Writes over a connection that is not in use yet.
@@ -32,7 +32,7 @@ pub(crate) async fn write(
     options: &Options,
 ) -> Result<(), StoreError> {
     let deadline = Instant::now() + options.timeout;
-    let job = Job::new(Operation::Charge, charges(key), deadline, Caller::Background, &options.clock);
+    let job = Job::new(Operation::Charge, parts(key), deadline, Caller::Background, &options.clock);
     let mut batch = Batch::new(&job, 1);
     batch.add(&job, 0, &options.prefix);
     match timeout_at(job.deadline, batch.command(&options.clock, true).exec_async(client)).await {

@@ -106,8 +106,8 @@ impl Queue {
         self.jobs.make_contiguous().sort_by_key(|queued| queued.job.deadline);
     }
 
-    pub(super) fn take_batch(&mut self, most: usize) -> Vec<Queued> {
-        self.take_while(most, |_, weight_taken| weight_taken < FULL)
+    pub(super) fn take_batch(&mut self, max_count: usize) -> Vec<Queued> {
+        self.take_while(max_count, |_, weight_taken| weight_taken < FULL)
     }
 
     pub(super) fn take_expired(&mut self, now: Instant) -> Vec<Queued> {
@@ -118,10 +118,10 @@ impl Queue {
         self.take_while(usize::MAX, |_, _| true)
     }
 
-    fn take_while(&mut self, most: usize, wanted: impl Fn(&Job, usize) -> bool) -> Vec<Queued> {
+    fn take_while(&mut self, max_count: usize, wanted: impl Fn(&Job, usize) -> bool) -> Vec<Queued> {
         let mut count = 0;
         let mut weight_taken = 0;
-        for Queued { job, .. } in self.jobs.iter().take(most) {
+        for Queued { job, .. } in self.jobs.iter().take(max_count) {
             if !wanted(job, weight_taken) {
                 break;
             }
@@ -139,6 +139,6 @@ impl Queue {
 
 /// Roughly the most that a job costs Redis, in half microseconds.
 fn weight(job: &Job) -> usize {
-    let algorithms = job.charges.iter().map(|charge| charge.quota().algorithm());
+    let algorithms = job.charges().map(|charge| charge.quota().algorithm());
     algorithms.map(|algorithm| if algorithm == Algorithm::SlidingLog { 32 } else { 12 }).sum()
 }

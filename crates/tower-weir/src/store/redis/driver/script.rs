@@ -7,25 +7,25 @@ use smallvec::SmallVec;
 
 use crate::{
     algorithm::{Balance, Moment, Portion, Reading},
-    model::{Algorithm, Bounds, Charge, Clock, CounterId, Made, Quota, Statement, charge::Tenant},
-    store::{Answer, Operation},
+    model::{Algorithm, Bounds, Charge, Clock, CounterId, Kind, Made, Quota, Statement, charge::Tenant},
+    store::{Answer, Operation, SlotStatements},
 };
 
 static SHA: LazyLock<String> = LazyLock::new(|| redis::Script::new(weir_lua::SCRIPT).get_hash().to_owned());
 
-/// The algorithm's number in the script.
+/// The algorithm's number, as `prelude.lua` names it.
 fn number(quota: Quota, is_fair: bool) -> u8 {
-    match quota.algorithm() {
-        Algorithm::TokenBucket if is_fair => 8,
-        Algorithm::Concurrent if is_fair => 9,
-        Algorithm::SlidingWindow => 0,
-        Algorithm::SlidingLog => 1,
-        Algorithm::SlidingCounter => 2,
-        Algorithm::FixedWindow if quota.is_billing_period() => 6,
-        Algorithm::FixedWindow => 3,
-        Algorithm::TokenBucket => 4,
-        Algorithm::LeakyBucket => 5,
-        Algorithm::Concurrent => 7,
+    match (quota.kind(), is_fair) {
+        (Kind::Rate(Algorithm::SlidingWindow), _) => 0,
+        (Kind::Rate(Algorithm::SlidingLog), _) => 1,
+        (Kind::Rate(Algorithm::SlidingCounter), _) => 2,
+        (Kind::Rate(Algorithm::FixedWindow), _) => 3,
+        (Kind::Rate(Algorithm::TokenBucket), false) => 4,
+        (Kind::Rate(Algorithm::LeakyBucket), _) => 5,
+        (Kind::BillingPeriod { .. }, _) => 6,
+        (Kind::Slots | Kind::Rate(Algorithm::Concurrent), false) => 7,
+        (Kind::Rate(Algorithm::TokenBucket), true) => 8,
+        (Kind::Slots | Kind::Rate(Algorithm::Concurrent), true) => 9,
     }
 }
 
@@ -57,10 +57,10 @@ impl Argument {
     ) -> Self {
         let now = manual_time.or_else(|| clock.supplied_ms());
         // A manual clock says nothing about how long a test really takes.
-        let least_expiry = if manual_time.is_some() { 3_600_000.0 } else { 0.0 };
+        let min_expiry = if manual_time.is_some() { 3_600_000.0 } else { 0.0 };
         let bytes = Vec::with_capacity(128 + 26 * charges + 8 * details.0.len());
         let mut argument = Self { bytes, quotas: SmallVec::new(), first_detail: 0 };
-        argument.add_numbers([now.map_or(-1.0, |now| now as f64), least_expiry]);
+        argument.add_numbers([now.map_or(-1.0, |now| now as f64), min_expiry]);
         let first_charge_at = argument.bytes.len();
         argument.bytes.extend([0; 4]);
         argument.bytes.extend((counters as u16).to_le_bytes());
@@ -96,8 +96,8 @@ impl Argument {
         let code = match operation {
             Operation::Charge => 0,
             Operation::Peek | Operation::Reset => 1,
-            Operation::Force | Operation::CatchUp { is_refund: false, .. } => 2,
-            Operation::Refund { .. } | Operation::CatchUp { is_refund: true, .. } => 3,
+            Operation::Force => 2,
+            Operation::Refund { .. } => 3,
             Operation::Restate => 4,
             Operation::Block => 5,
             Operation::Unblock => 6,
@@ -106,15 +106,15 @@ impl Argument {
             Operation::Deny => 9,
         };
         for (count, charge) in (1..).zip(charges) {
-            let mark = match charge.mark {
-                Mark::Number(number) => number,
-                Mark::Details(index) => u64::from(self.first_detail) + 8 * index as u64,
+            let tag = match charge.tag {
+                Tag::Number(number) => number,
+                Tag::Details(index) => u64::from(self.first_detail) + 8 * index as u64,
             };
             self.bytes.extend([code, (count == charges.len()).into()]);
             self.bytes.extend((charge.key as u16 + 1).to_le_bytes());
             self.bytes.extend(self.quotas[charge.quota].to_le_bytes());
             self.bytes.extend((requests as u16).to_le_bytes());
-            self.add_numbers([charge.cost as f64, mark as f64]);
+            self.add_numbers([charge.cost as f64, tag as f64]);
         }
     }
 
@@ -149,28 +149,25 @@ impl QuotaRecord {
 pub(super) struct ChargeRecord {
     pub(crate) key: usize,
     pub(super) quota: usize,
-    pub(super) mark: Mark,
+    pub(super) tag: Tag,
     /// For a fair charge, its tenant's counter and weight.
     pub(super) tenant: Option<(CounterId, u32)>,
     pub(super) cost: u64,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Mark {
+pub(super) enum Tag {
     Number(u64),
     /// The index of the first of its numbers among the [`Details`].
     Details(usize),
 }
 
-impl Mark {
+impl Tag {
     /// For a charge that has no details.
     pub(super) fn plain(operation: Operation, charge: &Charge) -> Self {
         Self::Number(match (operation, &charge.made) {
-            (Operation::Refund { mark }, _) => mark,
-            (Operation::CatchUp { is_refund, .. }, Some(made)) => {
-                let window = charge.quota().window(made.first);
-                if is_refund { window.start } else { window.end }
-            }
+            (Operation::Refund { tag }, _) => tag,
+            (Operation::Force, Some(made)) => charge.quota().window(made.first).end,
             _ => 0,
         })
     }
@@ -181,31 +178,33 @@ impl Mark {
 pub(super) struct Details(Vec<f64>);
 
 impl Details {
-    pub(super) fn of_slots(&mut self, statement: &Statement) -> Mark {
-        let Statement { holding, sequence, released, least, most, horizon, claimant } = *statement;
-        let mark = self.add([holding, sequence, released, least, most, horizon].map(|number| number as f64));
+    pub(super) fn of_slots(&mut self, statement: &Statement) -> Tag {
+        let Statement { holding, sequence, released, min_held, max_held, horizon, claimant } = *statement;
+        let tag =
+            self.add([holding, sequence, released, min_held, max_held, horizon].map(|number| number as f64));
         self.add([claimant.map_or(-1.0, |id| id as f64)]);
-        mark
+        tag
     }
 
     /// `key` is the index of the tenant's counter in the batch, from 0.
-    pub(super) fn of_tenant(&mut self, charge: &Charge, tenant: &Tenant, key: usize) -> Mark {
-        let statements = charge.statement.as_deref().zip(tenant.statement.as_ref());
-        let mark = self.add([key as f64 + 1.0, tenant.weight.into(), u8::from(statements.is_some()).into()]);
+    pub(super) fn of_tenant(
+        &mut self,
+        tenant: &Tenant,
+        key: usize,
+        statements: Option<&SlotStatements>,
+    ) -> Tag {
+        let statements =
+            statements.and_then(|statements| Some((&statements.own, statements.tenant.as_ref()?)));
+        let tag = self.add([key as f64 + 1.0, tenant.weight.into(), u8::from(statements.is_some()).into()]);
         if let Some((pool, tenant)) = statements {
             self.of_slots(pool);
             self.of_slots(tenant);
         }
-        mark
+        tag
     }
 
     /// `old_key` counts the batch's keys of format 1 from 1, and is 0 for none.
-    pub(super) fn of_billing_period(
-        &mut self,
-        operation: Operation,
-        charge: &Charge,
-        old_key: usize,
-    ) -> Mark {
+    pub(super) fn of_billing_period(&mut self, operation: Operation, charge: &Charge, old_key: usize) -> Tag {
         let numbers = match (operation, operation.made(charge)) {
             (Operation::Spent(window), _) => [0, 0, window.start, window.end, 0].map(|number| number as f64),
             (_, Some(Made { first, last, credits })) => {
@@ -214,14 +213,14 @@ impl Details {
             }
             (_, None) => [-1.0, -1.0, 0.0, 0.0, 0.0],
         };
-        let mark = self.add([old_key as f64]);
+        let tag = self.add([old_key as f64]);
         self.add(numbers);
-        mark
+        tag
     }
 
-    fn add<const N: usize>(&mut self, numbers: [f64; N]) -> Mark {
+    fn add<const N: usize>(&mut self, numbers: [f64; N]) -> Tag {
         self.0.extend(numbers);
-        Mark::Details(self.0.len() - N)
+        Tag::Details(self.0.len() - N)
     }
 }
 
@@ -300,8 +299,9 @@ fn whole(number: f64) -> u64 {
 impl Asked<'_> {
     /// The row is as the last of its requests saw the counter, and each before it saw more left.
     fn admitted(self, row: [f64; 4], answers: &mut [Answer]) {
-        let [remaining, reset, delay, mark] = row.map(whole);
-        let mut reading = Reading { remaining, reset, delay, mark, taken: self.cost, ..Reading::default() };
+        let [remaining, reset, delay, refund_tag] = row.map(whole);
+        let mut reading =
+            Reading { remaining, reset, delay, refund_tag, taken: self.cost, ..Reading::default() };
         for answer in answers.iter_mut().rev() {
             answer.readings.insert(0, reading);
             reading.remaining += self.cost;
@@ -313,28 +313,21 @@ impl Asked<'_> {
         let burst = self.bounds.quota.burst();
         let retry = if row[2] < 0.0 { Reading::NEVER } else { retry };
         let reading = Reading { reset, retry, blocked, ..Reading::default() }.with_used(used, burst);
-        if self.operation != Operation::Force {
-            return answers.iter_mut().for_each(|answer| answer.readings.insert(0, reading));
-        }
-        // Each of equal forced charges gets its own part of their sum. Their row has the usage before them as its `retry`.
-        let mut before = retry.min(used);
-        let count = answers.len();
-        for (number, answer) in (1..).zip(answers) {
-            let used = if number == count { used } else { used.min(before + self.cost) };
-            answer
-                .readings
-                .insert(0, Reading { retry: 0, taken: used - before, ..reading }.with_used(used, burst));
-            before = used;
-        }
+        let reading = match self.operation {
+            // A forced charge's row has the usage before it in place of the retry.
+            Operation::Force => Reading { retry: 0, taken: used.saturating_sub(retry), ..reading },
+            _ => reading,
+        };
+        answers.iter_mut().for_each(|answer| answer.readings.insert(0, reading));
     }
 
     /// Turns the pool's readings into the tenant's. The row is as the last of its requests left the tenant.
-    fn share(self, [used, fades_in, is_short]: [f64; 3], weight: u32, answers: &mut [Answer]) {
+    fn share(self, [used, fades_in, is_over_share]: [f64; 3], weight: u32, answers: &mut [Answer]) {
         let mut portion = Portion { used, fades_in, weight };
         for answer in answers.iter_mut().rev() {
             let takes = answer.admitted || self.operation == Operation::Force;
             if let Some(reading) = answer.readings.first_mut() {
-                *reading = portion.reading(*reading, &self.bounds.quota, is_short > 0.0);
+                *reading = portion.reading(*reading, &self.bounds.quota, is_over_share > 0.0);
             }
             portion.used -= if takes { self.cost as f64 } else { 0.0 };
         }
@@ -343,22 +336,22 @@ impl Asked<'_> {
     /// The row has the balance before all its requests and after them, and the steps between follow from the quota.
     fn billing_period(self, row: [f64; 4], more: [f64; 3], answers: &mut [Answer]) {
         let [used, window_left, at, blocked] = row.map(whole);
-        let [credits_spent, had, had_spent] = more.map(whole);
+        let [credits_spent, used_before, credits_spent_before] = more.map(whole);
         let last = Balance { used, credits_spent };
         let moment = Moment { at, window_left, blocked };
         let count = answers.len();
-        let mut before = Balance { used: had, credits_spent: had_spent };
+        let mut previous = Balance { used: used_before, credits_spent: credits_spent_before };
         for (number, answer) in (1..).zip(answers) {
             let takes = answer.admitted || self.operation == Operation::Force;
             let after =
-                if takes && number < count { before.after(&self.bounds.quota, self.cost) } else { last };
+                if takes && number < count { previous.after(&self.bounds.quota, self.cost) } else { last };
             let reading = match self.operation {
                 Operation::Spent(_) => Reading { used, ..Reading::default() },
-                _ if takes => after.reading(before, self.bounds, moment, None),
+                _ if takes => after.reading(previous, self.bounds, moment, None),
                 _ => after.reading(after, self.bounds, moment, Some(self.cost)),
             };
             answer.readings.insert(0, reading);
-            before = after;
+            previous = after;
         }
     }
 }

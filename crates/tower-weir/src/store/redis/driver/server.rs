@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use redis::{Cmd, FromRedisValue};
+use redis::{Cmd, FromRedisValue, Pipeline, Value};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
@@ -68,6 +68,15 @@ impl Server {
         is_asking: bool,
     ) -> Result<T, Failure> {
         self.side.query(&self.shared, &self.connector, command, is_asking).await
+    }
+
+    /// Sends several such commands in one pipeline.
+    pub(crate) async fn query_all(&self, commands: Vec<Cmd>) -> Result<Vec<Value>, Failure> {
+        let mut pipeline = Pipeline::with_capacity(commands.len());
+        for command in commands {
+            pipeline.add_command(command);
+        }
+        self.side.query_all(&self.shared, &self.connector, &pipeline).await
     }
 
     /// Leaves the deadline to the driver for as long as that shows signs of life. If its runtime stands

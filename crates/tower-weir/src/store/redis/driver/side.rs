@@ -4,16 +4,16 @@
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use redis::{Cmd, ErrorKind, FromRedisValue, RedisResult, aio::MultiplexedConnection};
+use redis::{Cmd, ErrorKind, FromRedisValue, Pipeline, RedisError, Value, aio::MultiplexedConnection};
 use tokio::time::timeout;
 
 use super::shared::Shared;
 use crate::store::redis::{
     connect::Connector,
-    failure::{Failure, overloaded, timed_out},
+    failure::{Failure, is_passing, overloaded, timed_out},
 };
 
-const LEAST_TIMEOUT: Duration = Duration::from_secs(1);
+const MIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Every command that goes here must be safe to send twice.
 #[derive(Default)]
@@ -28,29 +28,47 @@ impl SideConnection {
         command: &Cmd,
         is_asking: bool,
     ) -> Result<T, Failure> {
+        let mut pipeline = Pipeline::new();
+        if is_asking {
+            pipeline.cmd("ASKING");
+        }
+        pipeline.add_command(command.clone());
+        let reply = self.query_all(shared, connector, &pipeline).await?.pop().unwrap_or_default();
+        let value = reply.extract_error().and_then(|reply| Ok(redis::from_redis_value(reply)?));
+        value.map_err(|error| Failure::from_reply(&shared.name, &error, 1))
+    }
+
+    /// A command that the server refuses has the error as its reply, unless the server would have refused any command.
+    pub(super) async fn query_all(
+        &self,
+        shared: &Shared,
+        connector: &Connector,
+        pipeline: &Pipeline,
+    ) -> Result<Vec<Value>, Failure> {
         if let Some(error) = shared.breaker.outage() {
             return Err(Failure::NotRun(error));
         }
-        let deadline = shared.options.timeout.max(LEAST_TIMEOUT);
+        let failure = |error: &RedisError| Failure::from_reply(&shared.name, error, 1);
         let send = async |client: &mut MultiplexedConnection| {
-            let reply = timeout(deadline, run(client, command, is_asking)).await;
-            // A new connection may lead to a new primary, or log in again. A redirection says nothing against this one.
-            if !reply
-                .as_ref()
-                .is_ok_and(|reply| reply.as_ref().err().is_none_or(|error| error.redirect_node().is_some()))
-            {
+            let sending = client.send_packed_commands(pipeline, 0, pipeline.len());
+            let replies = timeout(shared.options.timeout.max(MIN_TIMEOUT), sending).await;
+            // A new connection may lead to a new primary, or log in again.
+            if !matches!(&replies, Ok(Ok(replies)) if refusals(replies).next().is_none()) {
                 *self.0.lock() = None;
             }
-            reply.map_err(|_| Failure::MayHaveRun(timed_out(&shared.name)))
+            replies.map_err(|_| Failure::MayHaveRun(timed_out(&shared.name)))
         };
-        let failure = |error| Failure::from_reply(&shared.name, &error, 1);
+        let unless_unavailable = |replies: Vec<Value>| {
+            let unavailable = refusals(&replies).find(is_passing);
+            unavailable.map_or(Ok(replies), |error| Err(failure(&error)))
+        };
 
         let known = self.0.lock().clone();
         if let Some(mut client) = known {
             match send(&mut client).await? {
                 // The server may have closed it long ago.
                 Err(error) if error.kind() == ErrorKind::Io => {}
-                reply => return reply.map_err(failure),
+                replies => return unless_unavailable(replies.map_err(|error| failure(&error))?),
             }
         }
         if connector.is_exhausted() {
@@ -60,21 +78,19 @@ impl SideConnection {
         if !connection.is_borrowed() {
             *self.0.lock() = Some(connection.client.clone());
         }
-        let value = send(&mut connection.client).await?.map_err(failure)?;
-        connection.give_back();
-        Ok(value)
+        let replies = send(&mut connection.client).await?.map_err(|error| failure(&error))?;
+        if refusals(&replies).next().is_none() {
+            connection.give_back();
+        }
+        unless_unavailable(replies)
     }
 }
 
-async fn run<T: FromRedisValue>(
-    client: &mut MultiplexedConnection,
-    command: &Cmd,
-    is_asking: bool,
-) -> RedisResult<T> {
-    if !is_asking {
-        return command.query_async(client).await;
-    }
-    let mut replies =
-        client.send_packed_commands(redis::pipe().cmd("ASKING").add_command(command.clone()), 0, 2).await?;
-    Ok(redis::from_redis_value(replies.pop().unwrap_or_default().extract_error()?)?)
+/// The errors among the replies. A redirection is left out, as it says nothing against the connection.
+fn refusals(replies: &[Value]) -> impl Iterator<Item = RedisError> {
+    let errors = replies.iter().filter_map(|reply| match reply {
+        Value::ServerError(error) => Some(RedisError::from(error.clone())),
+        _ => None,
+    });
+    errors.filter(|error| error.redirect_node().is_none())
 }

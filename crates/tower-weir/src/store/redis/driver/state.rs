@@ -265,8 +265,8 @@ impl State {
                 return Some(Action::CheckConnection);
             }
             self.is_checked = false;
-            let most = self.pacing.max_batch(queue.len());
-            let mut jobs = queue.take_batch(most);
+            let max_count = self.pacing.max_batch(queue.len());
+            let mut jobs = queue.take_batch(max_count);
             drop(queue);
 
             // A job can be made before the shards are known, and a proxy would run it on the wrong one without an error.

@@ -101,7 +101,7 @@ impl Cluster {
     }
 
     pub(crate) async fn run(self: &Arc<Self>, mut job: Job) -> Result<Answer, Failure> {
-        let slot = job.charges.first().map_or(0, |charge| hash_slots::slot(&charge.key));
+        let slot = job.charges().next().map_or(0, |charge| hash_slots::slot(&charge.key));
         let map = self.map.get(job.deadline, &self.options, || self.watcher()).await?;
         let owner = map.get(map.partition_point(|(shard, _)| *shard.slots.end() < slot));
         let Some((shard, server)) = owner.filter(|(shard, _)| shard.slots.contains(&slot)) else {

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::{
     Charge, Clock, Key, Limit, Quota, StoreError, StoreErrorKind,
     store::{
-        Answer, Operation,
+        Answer, Operation, Part,
         redis::{
             Caller, Failure, Options,
             background::Host,
@@ -40,7 +40,7 @@ pub(super) struct Bench {
 struct Deaf;
 
 impl crate::store::Listener for Deaf {
-    fn on_answer(&self, _: Operation, _: &[Charge], _: &Answer, _: Duration) {}
+    fn on_answer(&self, _: Operation, _: &[Part], _: &Answer, _: crate::store::AnswerTime) {}
 }
 
 impl Bench {
@@ -59,12 +59,12 @@ impl Bench {
     }
 
     pub(super) fn submit_on(&self, key: &Key, operation: Operation) -> Result<Reply, StoreError> {
-        self.submit_charge(Charge::new(&self.limit, key), operation)
+        self.submit_part(Charge::new(&self.limit, key).into(), operation)
     }
 
-    pub(super) fn submit_charge(&self, charge: Charge, operation: Operation) -> Result<Reply, StoreError> {
-        let charges = smallvec![charge];
-        let job = Job::new(operation, charges, self.now + TIMEOUT, Caller::Request, &Clock::default());
+    pub(super) fn submit_part(&self, part: Part, operation: Operation) -> Result<Reply, StoreError> {
+        let job =
+            Job::new(operation, smallvec![part], self.now + TIMEOUT, Caller::Request, &Clock::default());
         let (queued, reply) = Queued::new(job);
         self.shared.submit(queued, Host::Unknown, || self.now).map(|()| reply)
     }

@@ -203,8 +203,9 @@ fn jobs_that_lack_the_script_go_again_together_and_in_order() {
     assert!(bench.turn().is_empty());
     bench.refuse("NOSCRIPT No matching script");
     assert_eq!(bench.turn(), ["send with script"]);
-    let keys =
-        Vec::from_iter(bench.state.calls[0].jobs.iter().map(|queued| queued.job.charges[0].key.to_string()));
+    let keys = Vec::from_iter(
+        bench.state.calls[0].jobs.iter().map(|queued| queued.job.parts[0].charge.key.to_string()),
+    );
     assert_eq!(keys, ["id:1", "id:2"]);
 }
 

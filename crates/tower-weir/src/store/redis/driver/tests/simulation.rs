@@ -303,7 +303,7 @@ impl Simulation {
             Ok(refusals(call, "READONLY You can't write against a read only replica."))
         } else {
             for queued in call.jobs.iter().filter(|queued| !self.slots.run(&queued.job)) {
-                let charges = redis.charges.entry(queued.job.charges[0].key.clone()).or_default();
+                let charges = redis.charges.entry(queued.job.parts[0].charge.key.clone()).or_default();
                 *charges += 1;
                 assert_eq!(*charges, 1, "seed {}: charged twice", self.seed);
             }

@@ -7,7 +7,7 @@ use crate::{
     Charge, Key, Limit, Quota,
     model::SlotHolding,
     store::{
-        Operation,
+        Operation, Part,
         redis::driver::job::{Job, Reply},
     },
 };
@@ -51,18 +51,19 @@ impl Slots {
 
     fn submit(&mut self, bench: &Bench, operation: Operation) -> Option<Reply> {
         self.sequence += 1;
-        let statement = Some(Box::new(self.holding.statement(self.sequence)));
+        let statement = self.holding.statement(self.sequence);
         let charge = Charge::new(&Limit::new("slots", Quota::concurrent(u32::MAX)), &Key::global());
-        bench.submit_charge(Charge { statement, ..charge }, operation).ok()
+        bench.submit_part(Part::stating(charge, statement), operation).ok()
     }
 
     /// Runs a job as the script would, and says whether it was for slots.
     pub(super) fn run(&mut self, job: &Job) -> bool {
-        let Some(statement) = &job.charges[0].statement else { return false };
+        let Some(statement) = job.parts[0].statements().map(|both| both.own) else { return false };
         let (slots, sequence, released) = self.stored;
         if statement.sequence > sequence {
-            let slots =
-                slots.saturating_sub(statement.released - released).clamp(statement.least, statement.most);
+            let slots = slots
+                .saturating_sub(statement.released - released)
+                .clamp(statement.min_held, statement.max_held);
             self.stored = (slots, statement.sequence, statement.released);
         }
         self.stored.0 += u64::from(job.operation == Operation::Charge);

@@ -1,5 +1,5 @@
-//! Owns the work that no request waits for: settlements, leases, shadow charges, and decisions whose
-//! caller has gone. It bounds that work, and knows when all of it is done.
+//! Owns the short tasks that no request waits for: leases, shadow charges, freed slots, and decisions whose caller has
+//! gone. It bounds their number, and knows when all of them are done.
 
 use std::{
     pin::Pin,
@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{self, BoxFuture, Either};
 use tokio::{runtime::Handle, sync::Notify, time::timeout};
 
 /// Optional work is refused when this many jobs are pending, which leaves room for the required work.
@@ -19,27 +19,26 @@ const MAX_OPTIONAL: usize = 4096;
 const MAX_REQUIRED: usize = 32_768;
 
 #[derive(Default)]
-pub(crate) struct Outbox {
+pub(crate) struct Tasks {
     tickets: AtomicUsize,
     /// How many flushes are under way.
     flushes: AtomicUsize,
     flush_started: Notify,
-    emptied: Notify,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) enum Priority {
     /// Counts stay right without it, so it is dropped first.
     Optional,
-    /// Without it a key stays charged the wrong amount.
+    /// Without it, freed slots stay taken until they are next renewed.
     Required,
 }
 
-/// A place in the outbox. The work counts as done when this is dropped.
-pub(crate) struct Ticket(Arc<Outbox>);
+/// A place among the tasks. The work counts as done when this is dropped.
+pub(crate) struct Ticket(Arc<Tasks>);
 
-impl Outbox {
-    /// A ticket, unless the outbox is too full for work of this priority.
+impl Tasks {
+    /// A ticket, unless there are too many tasks for work of this priority.
     pub(crate) fn admit(self: &Arc<Self>, priority: Priority) -> Option<Ticket> {
         let bound = match priority {
             Priority::Optional => MAX_OPTIONAL,
@@ -63,28 +62,22 @@ impl Outbox {
         work: impl Future<Output = T> + Send + 'static,
         if_unclaimed: fn(T),
     ) -> Unstoppable<T> {
-        Unstoppable { work: Some(Box::pin(work)), if_unclaimed, outbox: self }
+        Unstoppable { work: Some(Box::pin(work)), if_unclaimed, tasks: self }
     }
 
-    /// Makes all waiting work retry at once, and waits until it is done or `deadline` has passed.
-    pub(crate) async fn flush(&self, deadline: Duration) {
-        /// Ends the fast retries even if the flush is cancelled.
-        struct Flushing<'a>(&'a AtomicUsize);
+    /// Ends the tasks' waits, until the result is dropped.
+    pub(crate) fn start_flush(&self) -> Flushing<'_> {
+        self.flushes.fetch_add(1, SeqCst);
+        self.flush_started.notify_waiters();
+        Flushing(self)
+    }
+}
 
-        impl Drop for Flushing<'_> {
-            fn drop(&mut self) {
-                self.0.fetch_sub(1, SeqCst);
-            }
-        }
+pub(crate) struct Flushing<'a>(&'a Tasks);
 
-        // This comes before the check, so that it misses no ticket that ends in between.
-        let emptied = self.emptied.notified();
-        if self.pending() > 0 {
-            self.flushes.fetch_add(1, SeqCst);
-            let _flushing = Flushing(&self.flushes);
-            self.flush_started.notify_waiters();
-            let _ = timeout(deadline, emptied).await;
-        }
+impl Drop for Flushing<'_> {
+    fn drop(&mut self) {
+        self.0.flushes.fetch_sub(1, SeqCst);
     }
 }
 
@@ -96,26 +89,15 @@ impl Ticket {
             let _ = timeout(time, flush_started).await;
         }
     }
-
-    /// Waits before another try: for `time`, or only for a moment while a flush is under way.
-    pub(crate) async fn back_off(&mut self, time: Duration) {
-        const HURRIED: Duration = Duration::from_millis(10);
-        // The first poll happens wherever the work was started, which may have no timers.
-        tokio::task::yield_now().await;
-        tokio::time::sleep(HURRIED).await;
-        self.wait_unless_flushing(time.saturating_sub(HURRIED)).await;
-    }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        if self.0.tickets.fetch_sub(1, SeqCst) == 1 {
-            self.0.emptied.notify_waiters();
-        }
+        self.0.tickets.fetch_sub(1, SeqCst);
     }
 }
 
-/// Polls `work`, which holds a ticket, once on this thread, so that whatever it queues keeps its order. The rest runs
+/// Polls `work` once on this thread, so that whatever it queues keeps its order. The rest runs
 /// on the caller's runtime, or on the `fallback` if the caller has none.
 pub(crate) fn start(
     work: impl Future<Output = ()> + Send + 'static,
@@ -129,10 +111,18 @@ pub(crate) fn start(
     }
 }
 
+/// Polls `work` once on this thread, and returns a future for its result.
+pub(crate) fn poll_once<T>(mut work: BoxFuture<'_, T>) -> impl Future<Output = T> {
+    match work.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(result) => Either::Left(future::ready(result)),
+        Poll::Pending => Either::Right(work),
+    }
+}
+
 pub(crate) struct Unstoppable<T: Send + 'static> {
     work: Option<BoxFuture<'static, T>>,
     if_unclaimed: fn(T),
-    outbox: Arc<Outbox>,
+    tasks: Arc<Tasks>,
 }
 
 impl<T: Send> Future for Unstoppable<T> {
@@ -151,7 +141,7 @@ impl<T: Send> Drop for Unstoppable<T> {
         let Some(work) = self.work.take() else { return };
         let Ok(runtime) = Handle::try_current() else { return };
         // This is never refused, as the queue has already bounded the requests that can end here.
-        let ticket = self.outbox.ticket();
+        let ticket = self.tasks.ticket();
         let if_unclaimed = self.if_unclaimed;
         runtime.spawn(async move {
             if_unclaimed(work.await);

@@ -10,12 +10,12 @@ use std::{
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{sync::Notify, time::Instant};
 
 use crate::{
     model::{Charge, Key, Limit, Quota, SlotHolding, random},
     store::{
-        Operation,
+        Operation, Part,
         redis::{Caller, RedisStore},
     },
 };
@@ -29,10 +29,12 @@ const MAX_LIMITS: usize = 1024;
 /// many lower readings.
 const LOWER_COUNTS_TO_FALL: u32 = 20;
 
-pub(super) struct Callers {
+pub(crate) struct Callers {
     instance: u64,
     sequence: AtomicU64,
     by_limit: Mutex<BTreeMap<String, Count>>,
+    /// Is notified when the other instances do not know yet that this one makes calls under a limit.
+    pub(crate) has_new_limit: Notify,
 }
 
 struct Count {
@@ -43,30 +45,38 @@ struct Count {
 
 impl Callers {
     pub(super) fn new() -> Self {
-        Self { instance: random::unique_id(), sequence: AtomicU64::new(1), by_limit: Mutex::default() }
+        Self {
+            instance: random::unique_id(),
+            sequence: AtomicU64::new(1),
+            by_limit: Mutex::default(),
+            has_new_limit: Notify::new(),
+        }
     }
 
-    /// Notes a call. Returns true if the other instances do not know yet that this one makes such calls.
-    pub(super) fn note_call(&self, limit: &Limit) -> bool {
+    pub(crate) fn note_call(&self, limit: &Limit) {
         let now = Instant::now();
         let mut by_limit = self.by_limit.lock();
         if let Some(count) = by_limit.get_mut(limit.name()) {
-            return now - std::mem::replace(&mut count.last_call, now) >= ACTIVE_FOR;
+            if now - count.last_call >= ACTIVE_FOR {
+                self.has_new_limit.notify_one();
+            }
+            count.last_call = now;
+            return;
         }
         if by_limit.len() >= MAX_LIMITS {
             let oldest = by_limit.values().map(|count| count.last_call).min();
             by_limit.retain(|_, count| Some(count.last_call) != oldest);
         }
         by_limit.insert(limit.name().to_owned(), Count { instances: 1, lower_counts: 0, last_call: now });
-        true
+        self.has_new_limit.notify_one();
     }
 
-    pub(super) fn count(&self, limit: &Limit) -> u64 {
+    pub(crate) fn count(&self, limit: &Limit) -> u64 {
         self.by_limit.lock().get(limit.name()).map_or(1, |count| count.instances)
     }
 
     /// Renews this instance's slot for each limit, and reads how many instances hold one.
-    pub(super) async fn renew(&self, store: &RedisStore) {
+    pub(crate) async fn renew(&self, store: &RedisStore) {
         let names: Vec<String> = {
             let mut by_limit = self.by_limit.lock();
             by_limit.retain(|_, count| count.last_call.elapsed() < KEPT_FOR);
@@ -82,13 +92,13 @@ impl Callers {
     async fn renew_one(&self, store: &RedisStore, name: &str) {
         let mut holding = SlotHolding::new(self.instance, 0);
         holding.give(1);
-        let mut charge = Charge::of(
+        let charge = Charge::of(
             Limit::new(format!("weir-callers/{name}"), Quota::concurrent(u32::MAX)),
             Key::global(),
         );
-        charge.statement = Some(Box::new(holding.statement(self.sequence.fetch_add(1, Relaxed))));
+        let part = Part::stating(charge, holding.statement(self.sequence.fetch_add(1, Relaxed)));
         let Ok(answer) =
-            store.run(Operation::Restate, [charge].into(), store.deadline(), Caller::Background).await
+            store.run(Operation::Restate, [part].into(), store.deadline(), Caller::Background).await
         else {
             return;
         };

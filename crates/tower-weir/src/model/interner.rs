@@ -1,16 +1,16 @@
 //! Lets many remembered charges share one copy of their limit.
 
-use crate::model::Limit;
+use super::limit::Limit;
 
 const KEPT: usize = 32;
 
 /// A plan makes a new [`Limit`] for each request. Without sharing, those copies would be most of an entry's memory.
 #[derive(Default)]
-pub(super) struct Interner(Vec<Limit>);
+pub(crate) struct Interner(Vec<Limit>);
 
 impl Interner {
     /// Returns a shared limit that equals this one, and the bytes that keeping it adds.
-    pub(super) fn intern(&mut self, limit: &Limit) -> (Limit, usize) {
+    pub(crate) fn intern(&mut self, limit: &Limit) -> (Limit, usize) {
         if let Some(known) = self.0.iter().find(|known| known.is_like(limit)) {
             return (known.clone(), 0);
         }

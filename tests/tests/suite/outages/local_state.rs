@@ -48,7 +48,7 @@ impl Pair {
         knows_of_outage(&self.limiter).await;
     }
 
-    async fn mend(&self) {
+    async fn reconnect(&self) {
         self.relay.set(Fault::None);
         has_caught_up(&self.limiter).await;
     }
@@ -92,12 +92,12 @@ async fn what_was_admitted_and_settled_in_an_outage_reaches_redis() {
     assert_eq!(charge(limiter, &month(), 2).await.unwrap_err().usages().next().unwrap().used(), 9);
     assert_eq!((limiter.health().owed(), remaining(&pair.other, &month()).await), (1, 8));
 
-    pair.mend().await;
+    pair.reconnect().await;
     assert_eq!(remaining(&pair.other, &month()).await, 1);
 }
 
 #[tokio::test]
-async fn what_is_owed_goes_ahead_of_the_first_request_afterwards() {
+async fn pending_usage_goes_ahead_of_the_first_request_afterwards() {
     let pair = Pair::start();
     pair.cut().await;
     let (limit, keys) = (Limit::new("plan", Quota::per_month(1)), Vec::from_iter((0..20_000).map(Key::id)));
@@ -118,7 +118,7 @@ async fn a_charge_that_may_have_run_is_not_sent_again() {
     pair.relay.set(Fault::Cut);
     let allowed = charge(&pair.limiter, &month(), 4).await.unwrap();
     assert!(allowed.is_in_doubt() && allowed.remaining() == Some(5));
-    pair.mend().await;
+    pair.reconnect().await;
     assert_eq!(remaining(&pair.other, &month()).await, 5);
 }
 
@@ -134,7 +134,7 @@ async fn usage_from_a_window_that_has_ended_does_not_land_in_the_next() {
     for limit in [&hourly, &month()] {
         charge(&pair.limiter, limit, 3).await.unwrap();
     }
-    pair.mend().await;
+    pair.reconnect().await;
     assert_eq!([remaining(&pair.other, &hourly).await, remaining(&pair.other, &month()).await], [7, 7]);
     assert_eq!(spent(&pair.other, &month(), START, START + DAY).await, 10);
     assert_eq!(logs.count("settlement_lost"), 0, "{}", logs.text());
@@ -151,7 +151,7 @@ async fn redis_refuses_late_usage_by_its_own_clock() {
         ahead.advance(ms(31 * DAY));
         let other = pair.redis.limiter_at(&ahead);
         charge(&other, &limit, 1).await.unwrap();
-        pair.mend().await;
+        pair.reconnect().await;
         assert_eq!(remaining(&other, &limit).await, 9);
     }
 }
@@ -170,12 +170,12 @@ async fn a_denial_holds_until_its_retry_time_and_other_usage_is_let_go() {
     charge(&pair.limiter, &limit.with_quota(Quota::per_minute(50)), 5).await.expect("so does a larger plan");
     pair.clock.advance(ms(1000));
     charge(&pair.limiter, &limit, 3).await.unwrap();
-    pair.mend().await;
+    pair.reconnect().await;
     assert_eq!(remaining(&pair.other, &limit).await, 10);
 }
 
 #[tokio::test]
-async fn usage_that_was_heard_under_a_block_outlasts_it() {
+async fn usage_that_redis_reported_under_a_block_outlasts_it() {
     let pair = Pair::start();
     charge(&pair.limiter, &month(), 8).await.unwrap();
     pair.limiter.block(&month(), &key(), HOUR).await.unwrap();
@@ -209,7 +209,7 @@ async fn a_flush_waits_for_the_usage_from_an_outage() {
 }
 
 #[tokio::test]
-async fn a_flush_gives_up_while_redis_stays_away() {
+async fn a_flush_gives_up_while_redis_stays_unavailable() {
     let mut redis = Redis::start();
     let limiter = super::hasty(redis.url());
     redis.process.kill();
@@ -240,7 +240,7 @@ async fn each_of_many_extensions_is_refunded_where_it_was_paid() {
     }
     pair.cut().await;
     reservation.extend(10).await.unwrap();
-    pair.mend().await;
+    pair.reconnect().await;
 
     reservation.refund();
     pair.limiter.flush().await;
@@ -338,7 +338,7 @@ async fn a_refund_in_an_outage_stops_at_zero() {
     pair.cut().await;
     pair.limiter.refund([Charge::new(&month(), &key()).cost(100)]).await.unwrap_err();
     assert_eq!(admitted_in_turn(&pair.limiter).await, 10);
-    pair.mend().await;
+    pair.reconnect().await;
     assert_eq!(pair.other.peek(&month(), &key()).await.unwrap().used(), 10);
 }
 

@@ -7,11 +7,10 @@ use std::sync::{
 
 use parking_lot::Mutex;
 
-use super::interner::Interner;
 use crate::{
-    model::{Charge, Clock, CounterId, Key, Limit, Now},
+    model::{Charge, Clock, CounterId, Interner, Key, Limit, Now},
     observe::Problems,
-    store::table::{Expiring, SHARDS, Table},
+    store::table::{Expiring, Horizon, SHARDS, Table},
 };
 
 /// Redis's clock and ours each round down to a millisecond, and can run at slightly different rates.
@@ -88,9 +87,15 @@ impl Block {
 
 impl Blocks {
     pub(super) fn new(bytes: usize, clock: &Clock, problems: &Arc<Problems>) -> Self {
-        let (limits, horizon, may_have_pending, searching, checks) = Default::default();
-        let table = Table::reporting_evictions(bytes, clock, Some(problems.clone()));
-        Self { table, limits, horizon, may_have_pending, searching, checks, clock: clock.clone() }
+        Self {
+            table: Table::reporting_evictions(bytes, clock, Some(problems.clone())),
+            limits: Mutex::default(),
+            horizon: Horizon::default(),
+            may_have_pending: AtomicBool::new(false),
+            searching: Mutex::default(),
+            checks: AtomicU64::new(0),
+            clock: clock.clone(),
+        }
     }
 
     #[inline]
@@ -108,10 +113,9 @@ impl Blocks {
             .filter(|block| block.left(&self.clock) > 0)
     }
 
-    /// Notes a block that has `ms` left. A block from Redis replaces the known one, unless the known one is longer. A
+    /// Notes a block that holds `until` then. A block from Redis replaces the known one, unless the known one is longer. A
     /// longer block either has not been sent to Redis yet, or is checked later to see whether Redis has lost it.
-    pub(super) fn set(&self, charge: &Charge, ms: u64, source: Source) {
-        let until = self.clock.steady_ms() + ms;
+    pub(super) fn set(&self, charge: &Charge, until: u64, source: Source) {
         self.horizon.extend(until);
         let mut shard = self.table.lock(charge.counter);
         let update = |known: &mut Block| {
@@ -194,26 +198,5 @@ impl Blocks {
             self.may_have_pending.store(true, Relaxed);
         }
         found
-    }
-}
-
-/// The time at which the last entry of a table ends. It lets a request see with one atomic load that the table is
-/// empty.
-#[derive(Default)]
-pub(super) struct Horizon(AtomicU64);
-
-impl Horizon {
-    /// `until` is by the steady clock.
-    pub(super) fn extend(&self, until: u64) {
-        self.0.fetch_max(until, Relaxed);
-    }
-
-    #[inline]
-    pub(super) fn is_ahead(&self, clock: &Clock) -> bool {
-        let until = self.0.load(Relaxed);
-        // Once the time has passed it is cleared, so that later calls need not read the clock. Clearing fails if an
-        // entry has just been added.
-        until > 0
-            && (clock.steady_ms() < until || self.0.compare_exchange(until, 0, Relaxed, Relaxed).is_err())
     }
 }

@@ -7,7 +7,7 @@ use weir_tests::{Redis, ms, until};
 use super::knows_of_outage;
 use crate::limiter::clock;
 
-/// Four workers that have each made a call, and heard of the others, before Redis stops.
+/// Four workers that have each made a call, and learned of the others, before Redis stops.
 async fn workers(limit: &Limit, clock: &ManualClock) -> Vec<Limiter> {
     let mut redis = Redis::start();
     let workers = Vec::from_iter((0..4).map(|_| redis.limiter_at(clock)));
@@ -21,7 +21,7 @@ async fn workers(limit: &Limit, clock: &ManualClock) -> Vec<Limiter> {
     };
     until("all are counted", async || renewals().len() == 4).await;
     let latest = renewals().into_iter().max().unwrap();
-    until("all have heard that", async || renewals().iter().all(|renewal| *renewal > latest + 1)).await;
+    until("all have learned that", async || renewals().iter().all(|renewal| *renewal > latest + 1)).await;
     redis.process.kill();
     for worker in &workers {
         knows_of_outage(worker).await;
