@@ -7,7 +7,7 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: "Each instance decides alone, because Redis at {{ $labels.server }} is away."
+          summary: "Each instance decides alone, because Redis at {{ $labels.server }} is unavailable."
 
       # An outage has the alert above, and these reasons do not heal by themselves.
       - alert: WeirStoreRefuses

@@ -1,5 +1,5 @@
 # Envoy asks Weir about each request, through ext_authz. Run it with `envoy -c envoy.yaml`, in 1.31 or later.
-# If Weir is away, requests pass without a limit.
+# If Weir is unavailable, requests pass without a limit.
 # So do those that Weir answers with 503, unless you set failure_mode_allow to false.
 
 static_resources:

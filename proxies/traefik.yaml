@@ -1,6 +1,6 @@
 # Traefik asks Weir about each request. Load this file with --providers.file.filename.
 # It needs Traefik 3.6.9 or 2.11.38. For an older one, remove maxResponseBodySize.
-# If Weir is away, every request gets 500: Traefik cannot fail open. So run Weir beside each Traefik.
+# If Weir is unavailable, every request gets 500: Traefik cannot fail open. So run Weir beside each Traefik.
 # Only a denied request gets the quota headers.
 
 http:

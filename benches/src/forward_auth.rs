@@ -25,7 +25,7 @@ pub fn run() {
 
     // The recipe is made to fail closed, so that every request that passes has been asked about.
     let recipe = include_str!("../../proxies/nginx.conf")
-        .replace("error_page 502 504 = @weir_away;", "")
+        .replace("error_page 502 504 = @weir_unavailable;", "")
         .replace(":3000", &format!(":{}", upstream.port));
     let asking = |frontend: u16| recipe.replace(":8082", &format!(":{frontend}"));
     let recipes = [

@@ -1,6 +1,5 @@
 //! Load benchmarks. Each starts its own servers on loopback, and prints Markdown.
 
-mod bills;
 mod cluster;
 mod commands;
 mod compare;
@@ -12,6 +11,8 @@ mod faults;
 mod field;
 mod forward_auth;
 mod gateway;
+mod history;
+mod last_known;
 mod leases;
 mod load;
 mod outage;
@@ -20,7 +21,6 @@ mod peers;
 mod plot;
 mod scale;
 mod slots;
-mod standing;
 mod svg;
 mod throttle;
 mod turns;
@@ -47,7 +47,7 @@ enum Benchmark {
     Outage,
     /// The process's memory in a 60 s outage with a million keys
     OutageMemory,
-    /// What it costs to remember each key's standing while Redis is up
+    /// What it costs to remember each key's last known state while Redis is up
     Remembering,
     /// Three instances and 100,000 monthly keys, through an outage of a minute
     CatchUp,
@@ -57,8 +57,8 @@ enum Benchmark {
     Cluster,
     /// Leases, with Redis 20 ms away
     Leases,
-    /// What a bill's history costs Redis
-    Bills,
+    /// What a billing period's history costs Redis
+    History,
     /// Tenants that share one limit; also draws docs/fair.svg
     Fair,
     /// What taking, freeing and renewing slots costs Redis
@@ -93,12 +93,12 @@ async fn main() {
         Benchmark::Size => scale::size().await,
         Benchmark::Outage => outage::timing().await,
         Benchmark::OutageMemory => outage::memory().await,
-        Benchmark::Remembering => standing::cost().await,
-        Benchmark::CatchUp => standing::catch_up().await,
+        Benchmark::Remembering => last_known::cost().await,
+        Benchmark::CatchUp => last_known::catch_up().await,
         Benchmark::Faults => faults::run().await,
         Benchmark::Cluster => cluster::run().await,
         Benchmark::Leases => leases::run().await,
-        Benchmark::Bills => bills::run().await,
+        Benchmark::History => history::run().await,
         Benchmark::Fair => fair::run().await,
         Benchmark::Slots => slots::run().await,
         Benchmark::Turns => turns::run().await,

@@ -113,7 +113,7 @@ pub async fn catch_up() {
     sleep(ms(2000)).await;
     redis.process.kill();
     sleep(OUTAGE).await;
-    let owed: usize = fleet.iter().map(|limiter| limiter.health().owed()).sum();
+    let pending: usize = fleet.iter().map(|limiter| limiter.health().owed()).sum();
     block_in_place(|| redis.restart());
     until("Redis has loaded its data", async || redis.info("loading").is_some_and(|loading| loading == "0"))
         .await;
@@ -122,7 +122,7 @@ pub async fn catch_up() {
         until("the instance has Redis back", async || limiter.ping().await.is_ok()).await;
     }
     tally.is_catching_up.store(true, Relaxed);
-    until("nothing is owed", async || fleet.iter().all(|limiter| limiter.health().owed() == 0)).await;
+    until("nothing is pending", async || fleet.iter().all(|limiter| limiter.health().owed() == 0)).await;
     let took = back.elapsed();
     tally.stop.store(true, Relaxed);
     join_all(callers).await.into_iter().for_each(Result::unwrap);
@@ -140,12 +140,12 @@ pub async fn catch_up() {
         .await;
     let (count, mut latencies) =
         (|counter: &AtomicU64| grouped(counter.load(Relaxed) as f64), tally.latencies.lock());
-    table("Redis away for 60 s: three instances, 100,000 monthly keys", "figure | result");
+    table("Redis unavailable for 60 s: three instances, 100,000 monthly keys", "figure | result");
     for (figure, result) in [
         ("Requests", count(&tally.requests)),
         ("Honest clients refused", count(&tally.honest_refused)),
         ("Spent or blocked keys admitted", count(&tally.barred_admitted)),
-        ("Sums owed when Redis came back", grouped(owed as f64)),
+        ("Pending adjustments when Redis came back", grouped(pending as f64)),
         ("Seconds until it had them all", format!("{:.1}", took.as_secs_f64())),
         ("Requests meanwhile that it did not decide", count(&tally.undecided)),
         (

@@ -1,4 +1,4 @@
-//! What a bill's history costs Redis, beside a sliding window at its full size.
+//! What a billing period's history costs Redis, beside a sliding window at its full size.
 
 use futures_util::future::join_all;
 use tower_weir::{Key, Limit, Limiter, ManualClock, Quota};
@@ -43,25 +43,25 @@ impl Subject {
 }
 
 pub async fn run() {
-    let (window, bill) =
+    let (window, billing) =
         (Subject::new(Quota::per_hour(1_000_000)), Subject::new(Quota::per_month(1_000_000)));
     window.charge(130, 56_250).await;
-    bill.charge(1, 0).await;
-    let (new, mut most) = (bill.bytes(), 0);
+    billing.charge(1, 0).await;
+    let (new, mut max_bytes) = (billing.bytes(), 0);
     for (times, step) in [(80, 5 * DAY), (70, DAY / 2), (24, 1_800_000), (30, 60_000)] {
         for _ in 0..times {
-            bill.charge(1, step).await;
-            most = most.max(bill.bytes());
+            billing.charge(1, step).await;
+            max_bytes = max_bytes.max(billing.bytes());
         }
     }
-    table("A bill's key, by `MEMORY USAGE`", "new, bytes | the most in 435 days");
-    println!("| {new} | {most} |");
+    table("A billing period's key, by `MEMORY USAGE`", "new, bytes | the max_bytes in 435 days");
+    println!("| {new} | {max_bytes} |");
 
-    table("Keys with a full history", "a key is charged | sliding-window, Redis µs | bill | ratio");
+    table("Keys with a full history", "a key is charged | sliding-window, Redis µs | billing | ratio");
     for (name, step) in [("ten times a second", 100), ("once a minute", 60_000)] {
         let mut rounds = Vec::new();
         for _ in 0..9 {
-            rounds.push([window.charge(30, step).await, bill.charge(30, step).await]);
+            rounds.push([window.charge(30, step).await, billing.charge(30, step).await]);
         }
         let median = |of: fn(&[f64; 2]) -> f64| quantile(&mut Vec::from_iter(rounds.iter().map(of)), 0.5);
         println!(
