@@ -111,9 +111,9 @@ impl VersionPoll {
         Self(known)
     }
 
-    pub(crate) fn is_confirmed_by(self, replies: &mut Replies) -> bool {
-        match self.0 {
-            Some(known) => replies.take() == Some(known),
+    pub(crate) fn is_confirmed_by(&self, replies: &mut Replies) -> bool {
+        match &self.0 {
+            Some(known) => replies.take::<String>().as_ref() == Some(known),
             None => replies.take() == Some(false),
         }
     }

@@ -62,7 +62,7 @@ pub(super) struct Outgoing {
 }
 
 /// An adjustment that the backlog has no room for.
-pub(super) struct Full(pub(super) Adjustment);
+pub(super) struct Full(pub(super) Box<Adjustment>);
 
 impl Backlog {
     pub(super) fn new(max_bytes: usize) -> Self {
@@ -258,7 +258,7 @@ impl Backlog {
         }
         if entry.bytes == 0 {
             if self.bytes >= self.max_bytes {
-                return Err(Full(entry.adjustment));
+                return Err(Full(Box::new(entry.adjustment)));
             }
             let (limit, heap_size) = self.limits.intern(&entry.adjustment.limit);
             entry.adjustment.limit = limit;

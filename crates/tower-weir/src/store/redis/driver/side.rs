@@ -59,8 +59,12 @@ impl SideConnection {
             replies.map_err(|_| Failure::MayHaveRun(timed_out(&shared.name)))
         };
         let unless_unavailable = |replies: Vec<Value>| {
-            let unavailable = refusals(&replies).find(is_passing);
-            unavailable.map_or(Ok(replies), |error| Err(failure(&error)))
+            // Behind a proxy, one shard can be down while the others answer.
+            let mut passing = Vec::from_iter(refusals(&replies).filter(is_passing));
+            match passing.pop() {
+                Some(error) if passing.len() + 1 == replies.len() => Err(failure(&error)),
+                _ => Ok(replies),
+            }
         };
 
         let known = self.0.lock().clone();
