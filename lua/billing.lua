@@ -3,13 +3,12 @@
 --
 -- State format 1 kept the count under another name. The first write moves that count into the history, and deletes
 -- the old key. Format 2 left the old key in place, with a migration checkpoint that says how much of it was moved.
+-- That has the number of the old key's tag, the time and the count that were last seen in it, and their window's end.
 local function billing_period()
-  -- The number of an old key's tag, the time and the count that were last seen in it, and the end of their window.
-  local CHECKPOINT = '<BI6I6I6'
-  local CHECKPOINT_SIZE = 19
   local DAY = 86400000
   local usage = history()
-  local quota, terms, at, window_start, window_end, kept_until, boundaries, checkpoints
+  local restored = restorations()
+  local quota, terms, written, at, window_start, window_end, kept_until, boundaries, checkpoints
   -- The index of the key of format 1, if that exists.
   local old_key
   local credits_spent
@@ -21,8 +20,8 @@ local function billing_period()
   local taken
   -- The balance that the previous row showed.
   local used_before, credits_spent_before
-  -- The part's MADE record.
-  local made_first, made_last, made_window_start, made_window_end, credits_back
+  -- The part's MADE record, and the offset after it.
+  local made_first, made_last, made_window_start, made_window_end, made_credits, after_made
 
   local function terms_of(its_quota)
     if not its_quota.terms then
@@ -45,11 +44,20 @@ local function billing_period()
     return math.max(terms.credits - credits_spent, 0)
   end
 
-  local function add(first, last, units, from, to)
-    usage.add(first, last, units, from, to, math.max(400 * DAY, 2 * quota.period))
+  local function used_in(from, to)
+    local units = from == window_start and usage.used() or usage.sum(from, to)
+    return math.min(units + restored.sum(from, to), MAX_USED)
+  end
+
+  local function keep_history()
     -- The history is kept for one more window, because a period's end can be moved later and its invoice is written
     -- after it.
     kept_until = math.max(kept_until, window_end + window_end - window_start)
+  end
+
+  local function add(first, last, units, from, to)
+    usage.add(first, last, units, from, to, math.max(400 * DAY, 2 * quota.period))
+    keep_history()
   end
 
   -- Keeps the checkpoints of the other old keys that can still exist, and returns the checkpoint of `old_key`.
@@ -68,18 +76,19 @@ local function billing_period()
   end
 
   -- Moves what the old key has counted since its checkpoint into the history.
-  local function migrate(written, count, checkpoint)
-    local from, to = window(written)
+  local function migrate(old_written, count, checkpoint)
+    local from, to = window(old_written)
     -- A count starts afresh in each window. After a change of plan, it may still be of the checkpoint's window.
-    if not checkpoint or checkpoint.time < from and (written >= checkpoint.window_end or count < checkpoint.count) then
+    if not checkpoint
+      or checkpoint.time < from and (old_written >= checkpoint.window_end or count < checkpoint.count) then
       -- The cycle before a `between` is only a guess, and as a month or a year it can have been three days shorter.
       local is_guess = terms.old_tag == 0 and from < window_start
       checkpoint = { time = is_guess and from + 3 * DAY or from, count = 0 }
     end
     if count > checkpoint.count then
-      add(math.min(checkpoint.time, written), written, count - checkpoint.count, from, to)
+      add(math.min(checkpoint.time, old_written), old_written, count - checkpoint.count, from, to)
     elseif count < checkpoint.count then
-      usage.remove(written, checkpoint.count - count, from, to)
+      usage.remove(old_written, checkpoint.count - count, from, to)
     end
   end
 
@@ -87,15 +96,15 @@ local function billing_period()
   local function read_old_key()
     local raw = old_key and raws[old_key]
     if not (raw and #raw == struct.size(WINDOW) and raw:byte() == MAGIC) then return 0, 0, nil end
-    local _, written, block, count = read(WINDOW, raw)
-    return written, block, count
+    local _, old_written, block, count = read(WINDOW, raw)
+    return old_written, block, count
   end
 
   local function open(raw, its_quota, _, details)
-    local written = 0
     local block = 0
     local since_boundary = 0
     local buckets_at = 1
+    written = 0
     quota = its_quota
     terms = terms_of(quota)
     stored_credits_spent = 0
@@ -111,18 +120,20 @@ local function billing_period()
       if magic ~= MAGIC or buckets_size < 0 or buckets_size % USAGE_SIZE ~= 0 then error(FOREIGN, 0) end
     end
     local old_place
-    old_place, made_first, made_last, made_window_start, made_window_end, credits_back = read(MADE, batch, details)
+    old_place, made_first, made_last, made_window_start, made_window_end, made_credits, after_made =
+      read(MADE, batch, details)
     old_key = old_place > 0 and counter_count + old_place
     local old_written, old_block, old_count = read_old_key()
 
     at = math.max(now, written, old_written)
     window_start, window_end = window(at)
     usage.open(raw and sub(raw, buckets_at) or '', at, boundaries, since_boundary, window_start)
-    local checkpoint = read_checkpoints(raw and sub(raw, BILLING_SIZE + 1, buckets_at - 1) or '')
+    local records = raw and sub(raw, BILLING_SIZE + 1, buckets_at - 1) or ''
+    local checkpoint = read_checkpoints(restored.open(records, at - math.max(400 * DAY, 2 * quota.period)))
     if old_count then migrate(old_written, old_count, checkpoint) else old_key = false end
 
     credits_spent = terms.min_spent > credits_peak and terms.min_spent or stored_credits_spent
-    used_before = usage.used()
+    used_before = used_in(window_start, window_end)
     credits_spent_before = credits_spent
     -- Credits can be spent even by a key in debt.
     taken = credits_left() > 0 and math.min(used_before, quota.capacity) or used_before
@@ -146,7 +157,7 @@ local function billing_period()
 
   local function take(units)
     local first, last, from, to = made()
-    local used = from == window_start and usage.used() or usage.sum(from, to)
+    local used = used_in(from, to)
     local beyond_limit = math.max(units - math.max(quota.limit - used, 0), 0)
     local from_credits = math.min(beyond_limit, credits_left())
     set_credits_spent(credits_spent + from_credits)
@@ -157,12 +168,51 @@ local function billing_period()
 
   local function refund(units)
     local _, time, from, to = made()
-    set_credits_spent(math.max(credits_spent - credits_back, 0))
-    usage.remove(time, units - credits_back, from, to)
+    set_credits_spent(math.max(credits_spent - made_credits, 0))
+    units = units - made_credits
+    -- Units that Redis has lost are in no bucket, and must not come off the usage of later requests.
+    if restored.sum(from, to) > 0 and usage.sum_started_by(from, time) == 0 then
+      units = restored.remove(time, units, to)
+    end
+    usage.remove(time, units, from, to)
+  end
+
+  -- Takes in the `units` that an instance last knew of. Of all the instances' counts, the newest wins.
+  local function restore(units)
+    local counted_at, _, from = made()
+    local whole_ms_ago, is_from_before, is_eviction = read(LOSS, batch, after_made)
+    local loss = restored.first_after(counted_at)
+    if not loss then
+      local survived = usage.sum_started_by(from, counted_at) + restored.sum(from, counted_at + 1)
+      -- A key that was written between the count and the loss knows better than the instance. So does one that has
+      -- escaped an eviction, as a key is evicted whole.
+      local is_intact = written >= counted_at and written < now - whole_ms_ago or is_eviction == 1 and survived > 0
+      if is_intact or units <= survived and made_credits <= credits_peak then return false end
+      loss = restored.add(math.max(at, counted_at + 1), survived, credits_spent)
+    end
+    local missing = math.max(units - loss.survived, 0)
+    local missing_credits = math.max(made_credits - loss.survived_credits, 0)
+    -- A count that may be from after the loss must not undo what another instance has restored.
+    local is_lower = missing < loss.units or missing_credits < loss.credits
+    if counted_at < loss.counted_at or is_lower and (is_from_before == 0 or counted_at == loss.counted_at) then
+      return false
+    end
+    set_credits_spent(math.max(credits_spent + missing_credits - loss.credits, 0))
+    loss.counted_at = counted_at
+    loss.units = missing
+    loss.credits = missing_credits
+    keep_history()
+    return true
+  end
+
+  local function restart()
+    usage.restart()
+    restored.restart()
   end
 
   local function row(part, admitted)
-    local used = part.operation == SPENT and usage.sum(made_window_start, made_window_end, true) or usage.used()
+    local is_spent = part.operation == SPENT
+    local used = is_spent and usage.sum(made_window_start, made_window_end, true) or used_in(window_start, window_end)
     local text = pack(BILLING_ROW, admitted, used, window_end - now, at, block_left(part), credits_spent, used_before,
       credits_spent_before)
     used_before = used
@@ -176,14 +226,15 @@ local function billing_period()
       raws[old_key] = false
       lifetimes[old_key] = DELETE
     end
-    local header = pack(BILLING, MAGIC, at, block, #checkpoints / CHECKPOINT_SIZE, stored_credits_spent, credits_peak,
+    local records = checkpoints .. restored.dump()
+    local header = pack(BILLING, MAGIC, at, block, #records / CHECKPOINT_SIZE, stored_credits_spent, credits_peak,
       kept_until, since_boundary, unpack(boundaries))
     local lifetime = credits_peak > 0 and FOREVER or expiry(at, math.max(kept_until - at, 0), block)
-    return header .. checkpoints .. buckets, lifetime
+    return header .. records .. buckets, lifetime
   end
 
   return {
-    open = open, take = take, refund = refund, restart = usage.restart, row = row, dump = dump,
+    open = open, take = take, refund = refund, restore = restore, restart = restart, row = row, dump = dump,
     max_cost = function() return quota.capacity + credits_left() end,
     is_repaired = function() return old_key end,
   }

@@ -58,6 +58,7 @@ local function open_counter(part)
   part.at = at
   part.blocked_until = blocked_until
   part.used = used
+  part.used_before = used
   part.exists = exists
   part.capacity = capacity or quota.capacity
   part.available = part.capacity - used - (reserved or 0)
@@ -120,7 +121,6 @@ end
 local HANDLERS = { [CHARGE] = deny, [DENY] = deny, [PEEK] = read_only, [SPENT] = read_only }
 
 HANDLERS[FORCE] = function(part)
-  part.used_before = part.used
   if part.meter.has_ended and part.meter.has_ended(part.tag) then return false end
   part.used = part.meter.take(part.cost)
   return true
@@ -155,11 +155,33 @@ HANDLERS[RESTART] = function(part)
   return true
 end
 
+HANDLERS[RESTORE] = function(part)
+  return part.meter.restore(part.cost)
+end
+
+local OTHER_UNITS = 'the id was used with other units'
+local ONCE_LIFETIME = '604800000'
+local decide
+
+-- Runs the part at `offset`, unless the id in this key has been seen.
+local function decide_once(index, units, offset)
+  local text = format('%d', units)
+  local seen = raws[index]
+  if seen and seen ~= text then error(OTHER_UNITS, 0) end
+  local admitted, next_offset = decide(offset, nil, seen and read_only)
+  if not seen then
+    raws[index] = text
+    lifetimes[index] = ONCE_LIFETIME
+  end
+  return admitted, next_offset
+end
+
 -- Decides the part at `offset`, and the parts after it in its request. On the way down, `max_admitted` shrinks to the
 -- number of equal requests that every part has room for. On the way back, those are charged.
--- Returns that number, and the offset of the next request.
-local function decide(offset, max_admitted)
+-- Returns that number, and the offset of the next request. A `handler` takes the place of the operation's own.
+function decide(offset, max_admitted, handler)
   local operation, is_last, index, quota_offset, count, cost, tag, next_offset = read(PART, batch, offset)
+  if operation == ONCE then return decide_once(index, cost, next_offset) end
   local part = part_for(quota_at(quota_offset))
   part.operation = operation
   part.index = index
@@ -171,7 +193,8 @@ local function decide(offset, max_admitted)
   if is_last == 0 then admitted, next_offset = decide(next_offset, admitted) end
   if admitted > 0 then admit(part, admitted) end
   if admitted < count then
-    part.has_changed = HANDLERS[operation](part) or part.has_changed
+    handler = handler or HANDLERS[operation]
+    part.has_changed = handler(part) or part.has_changed
     add_row(part.meter.row(part, 0))
   end
   if part.has_changed then store(part) end
@@ -201,12 +224,14 @@ while true do
   problem = type(problem) == 'table' and problem.err or tostring(problem)
   if is_writing then return redis.error_reply(problem) end
   -- Any error outside a write, such as a key that is not Weir's, fails only this request.
-  last_problem = problem
+  if problem ~= OTHER_UNITS then last_problem = problem end
   row_count = first_row - 1
-  add_row(pack(ROW, -1, 0, 0, 0, 0))
+  add_row(pack(ROW, problem == OTHER_UNITS and -2 or -1, 0, 0, 0, 0))
   skip_request()
 end
 
+local answer = table.concat(rows, '', 1, row_count)
+if write_receipt and next(lifetimes) then write_receipt(answer) end
 for index = 1, #KEYS do
   local lifetime = lifetimes[index]
   if lifetime == FOREVER then
@@ -219,5 +244,4 @@ for index = 1, #KEYS do
     call('SET', KEYS[index], raws[index], 'PX', lifetime)
   end
 end
-local answer = table.concat(rows, '', 1, row_count)
 return last_problem and { answer, last_problem } or answer

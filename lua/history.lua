@@ -107,6 +107,17 @@ local function history()
     used = boundaries[1] == start and since_boundary or sum(start, math.huge)
   end
 
+  -- The units that count against the limit, in the buckets that started `from` one time and by another.
+  function self.sum_started_by(from, time)
+    local total = 0
+    for index = place_of(time), 1, -1 do
+      local first, _, units, is_reset = get(index)
+      if first < from then break end
+      if not is_reset then total = total + units end
+    end
+    return total
+  end
+
   function self.used()
     return used
   end

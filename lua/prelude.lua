@@ -1,9 +1,10 @@
 -- Decides a batch of requests, in order, at one instant. All times are milliseconds.
 --
--- KEYS     Every counter that the batch touches, once each. Then the keys that its billing periods had in format 1.
+-- KEYS     Every counter and `once` id that the batch touches, once each. Then the keys that its billing periods had in
+--          format 1. Then its receipt, if it has one.
 -- ARGV[1]  These records, end to end:
 --   HEADER     The time, or a negative number to ask Redis. The shortest expiry to set, the offset of the first PART,
---              and how many of KEYS are counters.
+--              how many of KEYS are counters and ids, and the number of the receipt, or 0 for none.
 --   QUOTA      The algorithm, its position in its request, limit, period, capacity, block time, and the debt cap, or 0
 --              for none. For slots, the period is their timeout. A billing period's capacity includes its overage.
 --   TERMS      Follows a billing period's QUOTA: the edges of three windows, its credits, the total of spent credits
@@ -11,13 +12,20 @@
 --   STATEMENT  The details of a charge for slots, as `holding.rs` describes them.
 --   MADE       The details of a billing period's charge: the place of its old key or 0, when the first and the last
 --              unit were used or a negative number for now, the start and the end of their window, and the credits
---              to give back.
+--              to give back. For a restoration, the times are those of the count, and the credits are those spent.
+--   LOSS       Follows a restoration's MADE: how long ago Redis last had all its data, 1 if the count is from before
+--              then, and 1 if Redis has only evicted keys.
 --   TENANT     The details of a fair charge: the tenant's index in KEYS, its weight, and 1 if the STATEMENT records of
 --              the pool and the tenant follow.
 --   PART       One for each limit of a request: the operation, 1 for the request's last part, the index in KEYS, the
 --              offset of the QUOTA, how many equal requests it stands for, the cost, and a tag.
 --              The tag is the offset of the part's details, if it has any. For a refund, it is the refund tag of the
 --              admission. For a forced charge of a fixed window, it is the end of the window to count it in, or 0.
+--              A part with the operation ONCE names an id. The part after it changes nothing if the id has been seen.
+--
+-- Receipt  A call that has one and changes anything stores its number and its rows there, before any counter. Redis
+--          refuses a script for want of memory only at its first write, so the two cannot come apart. A call changes
+--          nothing if its receipt has its number already, or a higher one. `side/resolve.lua` reads receipts.
 --
 -- Result   The rows or, if a request failed, { the rows, the last error }. A request has rows for its last part, then
 --          for the part before, and so on.
@@ -25,6 +33,7 @@
 --                For the rest: 0, used, reset, retry, block left. The retry is 0 if the cost fits, and -1 if it never
 --                can. A forced charge has the units that were used before it in place of the retry.
 --                A request with a key that is not Weir's has a single ROW, which starts with -1.
+--                With an id that was seen with other units, that ROW starts with -2.
 --   BILLING_ROW  n or 0, used, window left, time, block left, credits spent, and the used and the credits spent before.
 --   SHARE_ROW    Follows each row of a fair charge: what the tenant uses, how long that takes to fade, and 1 if the
 --                tenant is over its fair share.
@@ -45,8 +54,9 @@
 --   has_ended(tag)               Returns whether a forced charge comes too late to count.
 --   is_repaired()                Returns whether `open` has changed the state, so that even a refusal must store it.
 --   restart()                    Resets the usage, and keeps the history.
+--   restore(units)               Puts back what is missing of a count, and returns whether anything was.
 
-local HEADER = '<ddI4H'
+local HEADER = '<ddI4Hd'
 local QUOTA = '<BBddddd'
 local PART = '<BBHI4Hdd'
 local ROW = '<ddddd'
@@ -54,6 +64,7 @@ local PART_SIZE = 26
 local TERMS = '<ddddddd'
 local STATEMENT = '<ddddddd'
 local MADE = '<dddddd'
+local LOSS = '<ddd'
 local BILLING_ROW = '<dddddddd'
 local TENANT = '<ddd'
 local SHARE_ROW = '<ddd'
@@ -69,6 +80,8 @@ local UNBLOCK = 6
 local RESTART = 7
 local SPENT = 8
 local DENY = 9
+local RESTORE = 10
+local ONCE = 11
 
 -- The algorithms.
 local SLIDING_WINDOW = 0
@@ -111,11 +124,17 @@ local ONE_HOLDING = '<BI6I5I6I6I6I6I6'
 local SLOTS_KEPT = 86400000
 
 -- Or, for a billing period: how many checkpoints follow, the credits spent and their high-water mark, until when it
--- is kept, the units since its first boundary, and four window boundaries. Then come the migration checkpoints of
--- keys of format 1, and the usage buckets: when the first unit was used, modulo 2^40, how much later the last one
--- was, and the units. RESET is added to units from before a reset.
+-- is kept, the units since its first boundary, and four window boundaries. Then come the checkpoints, and the
+-- usage buckets: when the first unit was used, modulo 2^40, how much later the last one was, and the units. RESET is
+-- added to units from before a reset.
 local BILLING = '<BI6I5BI6I6I6I6I6I6I6I6'
 local BILLING_SIZE = 61
+-- A tag, a time and two numbers. `billing.lua` explains the tags below RESTORED, and `restorations.lua` the others.
+local CHECKPOINT = '<BI6I6I6'
+local CHECKPOINT_SIZE = 19
+local RESTORED = 200
+local RESTORED_THEN_RESET = 201
+local SURVIVED = 202
 local USAGE = '<I5I4I6'
 local USAGE_SIZE = 15
 local RESET = 2 ^ 47
@@ -151,7 +170,7 @@ local sub = string.sub
 local KEYS = KEYS
 local batch = ARGV[1]
 -- `cursor` is where the request at hand starts.
-local now, min_expiry, cursor, counter_count = read(HEADER, batch)
+local now, min_expiry, cursor, counter_count, receipt_number = read(HEADER, batch)
 local is_by_redis = now < 0
 if is_by_redis then
   local time = call('TIME')
@@ -161,6 +180,18 @@ end
 
 -- Each key's string.
 local raws = call('MGET', unpack(KEYS))
+
+local write_receipt
+if receipt_number > 0 then
+  local receipt = raws[#KEYS]
+  if receipt and #receipt >= 8 and read('<d', receipt) >= receipt_number then
+    return redis.error_reply('ERR this call has run already, or is void')
+  end
+  raws[#KEYS] = false
+  write_receipt = function(its_rows)
+    call('SET', KEYS[#KEYS], pack('<d', receipt_number) .. its_rows, 'PX', '3600000')
+  end
+end
 
 -- MGET reports a key of another type as missing. One EXISTS usually clears the whole batch.
 local strings = 0

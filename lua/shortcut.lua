@@ -130,16 +130,21 @@ do
       if held > 0 then idle = idle + SLOTS_KEPT end
     elseif algorithm == BILLING_PERIOD then -- only with a history, no key of format 1, and no need of credits
       local ends = period_end
-      local size = raw and #raw - BILLING_SIZE or 0
       local old = has_old_keys and read('<d', batch, details) or 0
-      if size <= 0 or size % USAGE_SIZE ~= 0 or old > 0 and raws[counter_count + old] then break end
+      if not raw or #raw <= BILLING_SIZE or old > 0 and raws[counter_count + old] then break end
       local magic, written, block, checkpoints, spent, peak, kept, had, boundary, second, third, fourth =
         read(BILLING, raw)
-      if magic ~= MAGIC or written + block > now or checkpoints > 0
+      local size = #raw - BILLING_SIZE - checkpoints * CHECKPOINT_SIZE
+      if magic ~= MAGIC or size <= 0 or size % USAGE_SIZE ~= 0 or written + block > now
         or boundary ~= start or now < start or now >= ends then
         break
       end
-      local used = had + units
+      local restored = 0
+      for checkpoint_at = BILLING_SIZE + 1, #raw - size, CHECKPOINT_SIZE do
+        local tag, counted_at, missing = read(CHECKPOINT, raw, checkpoint_at)
+        if tag == RESTORED and counted_at >= start then restored = restored + missing end
+      end
+      local used = had + restored + units
       local to = #raw - USAGE_SIZE
       if used > (spent < credits and limit or capacity) or used > MAX_USED or peak < min_spent then break end
       local first, _, sum = read(USAGE, raw, to + 1)
@@ -160,9 +165,9 @@ do
       idle = kept - now
       lifetime = peak > 0 and KEEP_EXPIRY or lifetime
       -- `pack` would copy the buckets byte by byte.
-      state = pack(BILLING, MAGIC, now, 0, 0, spent, peak, kept, used, boundary, second, third, fourth)
+      state = pack(BILLING, MAGIC, now, 0, checkpoints, spent, peak, kept, had + units, boundary, second, third, fourth)
         .. sub(raw, BILLING_SIZE + 1, to) .. pack(USAGE, first, now - first, sum + units)
-      row = pack(BILLING_ROW, count, used, ends - now, now, 0, spent, had, spent)
+      row = pack(BILLING_ROW, count, used, ends - now, now, 0, spent, had + restored, spent)
     else
       break
     end
@@ -173,6 +178,7 @@ do
       if expiries then expiries[time] = lifetime end
     end
     if is_lone then
+      if write_receipt then write_receipt(row) end
       if lifetime == KEEP_EXPIRY then
         call('SET', KEYS[1], state, lifetime)
       else
@@ -200,13 +206,15 @@ do
 end
 
 if cursor > #batch then
+  local answer = table.concat(rows)
+  if write_receipt then write_receipt(answer) end
   for index = 1, counter_count do
     local key = KEYS[index]
     local raw = raws[index]
     local lifetime = lifetimes[index]
     if lifetime == KEEP_EXPIRY then call('SET', key, raw, lifetime) else call('SET', key, raw, 'PX', lifetime) end
   end
-  return table.concat(rows)
+  return answer
 end
 if is_lone then
   rows = {}

@@ -15,7 +15,6 @@ use tower::{Layer, ServiceExt, service_fn};
 use tower_weir::{Allowed, Clock, Denied, Key, Limit, Limiter, RateLimitLayer, RedisConfig, Usage};
 
 use crate::{
-    KnownFault,
     checker::{Ask, Checker, InstanceId, Outcome, Payment, Seen},
     coverage::Path,
     limits::{self, Carried},
@@ -249,9 +248,15 @@ impl Application {
     fn look_up(&self, charge: &Charge, fails: bool) -> Ask {
         let mut looked_up = self.looked_up.borrow_mut();
         let last = looked_up.get(&charge.counter).copied();
-        if fails && (last.is_some() || !self.world.setup.avoids(KnownFault::UnknownPlan)) {
+        let quota = self.world.setup.limits[&charge.counter.name].quota;
+        // The model has no blocks that stay in one instance's memory, and no credits for usage that waits for its plan.
+        if fails && (last.is_some() || quota.block == 0 && quota.credits == 0) {
             self.world.reach(Path::FailedLookup);
-            return Ask { lookup_failed: true, ..self.ask(charge, last.unwrap_or(1)) };
+            return Ask {
+                lookup_failed: true,
+                is_guess: last.is_none(),
+                ..self.ask(charge, last.unwrap_or(1))
+            };
         }
         looked_up.insert(charge.counter, self.world.plan(charge.counter));
         self.ask(charge, self.world.plan(charge.counter))
@@ -259,7 +264,7 @@ impl Application {
 
     fn ask(&self, charge: &Charge, factor: u64) -> Ask {
         let plan = self.world.setup.limits[&charge.counter.name].quota.times(factor);
-        Ask { charge: *charge, plan, lookup_failed: false, max_wait: None }
+        Ask { charge: *charge, plan, lookup_failed: false, is_guess: false, max_wait: None }
     }
 
     /// Does the work of an admitted request. Returns, for each limit that it has not settled, the payment and its extensions.
@@ -299,7 +304,7 @@ impl Application {
         // An instance that has decided alone may be wrong about the credits, and its refund would then be misplaced.
         let may_misplace =
             counter.name == Name::Plan && setup.plan_usage == PlanUsage::OneAtATime && !paid.is_from_redis();
-        if may_misplace {
+        if may_misplace || first.is_guess {
             return Vec::new();
         }
         self.world.reach(Path::Extend);

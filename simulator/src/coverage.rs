@@ -18,6 +18,7 @@ pub enum Path {
     RefundByStatus,
     Record,
     Refund,
+    RepeatedId,
     MadeInEarlierWindow,
     Peek,
     Spent,
@@ -32,6 +33,7 @@ pub enum Path {
     PlanChange,
     NewRules,
     FailedLookup,
+    UnknownPlan,
     Shadow,
 
     // Faults.
@@ -80,11 +82,21 @@ pub enum Path {
     PacesOutboundCalls,
     BlockHoldsInOutage,
     BlockStartsInOutage,
+    RateStartsFromLastKnown,
 
     // Time and recovery.
     CatchUp,
     CatchUpInEarlierWindow,
+    RateCatchUp,
+    ResolvedAsRun,
+    ResolvedAsVoid,
+    VoidCallArrives,
+    LoggedInDoubt,
+    CountRestored,
+    OverrideRestored,
     BlockRestored,
+    LiftRead,
+    Wakes,
     LossReported,
     UsageLogged,
     KeyExpires,

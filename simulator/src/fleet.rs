@@ -28,7 +28,7 @@ pub struct Fleet<'a> {
     pub world: Rc<World>,
     pub network: Rc<RefCell<Network>>,
     pub server: Server<'a>,
-    log: UsageLog,
+    pub log: UsageLog,
     /// One for each machine.
     processes: Vec<Process>,
     /// The operators' commands, and the processes that are stopping.
@@ -65,6 +65,9 @@ impl<'a> Fleet<'a> {
             }
             Action::Record { machine, counter, units, age, refund } => {
                 self.on(Some(machine), async move |app| app.record(counter, units, age, refund).await);
+            }
+            Action::RecordOnce { machine, counter, units, repeat_after } => {
+                self.record_once(machine, counter, units, repeat_after);
             }
             Action::Peek { machine, counter } => {
                 self.on(Some(machine), async move |app| app.peek(counter).await)
@@ -114,10 +117,10 @@ impl<'a> Fleet<'a> {
                 }
             }
             Action::RestartRedis { data, down_for } => self.restart_redis(data, down_for),
-            Action::Stop { machine } => {
+            Action::Stop { machine, patience } => {
                 self.world.reach(Path::Stop);
                 let process = self.replace(machine);
-                self.stop(process);
+                self.stop(process, patience);
             }
             Action::Kill { machine } => {
                 let process = self.replace(machine);
@@ -138,7 +141,7 @@ impl<'a> Fleet<'a> {
 
     pub fn stop_all(&mut self) {
         for process in std::mem::take(&mut self.processes) {
-            self.stop(process);
+            self.stop(process, None);
         }
     }
 
@@ -156,6 +159,7 @@ impl<'a> Fleet<'a> {
         self.background.spawn_local(async move {
             work(&application).await;
             let mut checker = world.checker.borrow_mut();
+            checker.command_ends(application.limiter.health().owed());
             checker.ended(application.id);
             network.borrow_mut().detach(application.id, &mut checker);
         });
@@ -168,6 +172,19 @@ impl<'a> Fleet<'a> {
             if work(app).await {
                 world.reach(path);
             }
+        });
+    }
+
+    fn record_once(&mut self, machine: usize, counter: Counter, units: u64, repeat_after: u64) {
+        let own = &self.processes[machine].application;
+        let (id, made_at) = self.world.checker.borrow_mut().recorded_once(own.id, counter, units);
+        let (limit, key) = own.limit(counter);
+        let charge =
+            tower_weir::Charge::new(&limit, &key).cost(units).made_at(limits::time(made_at)).once(id);
+        drop(own.limiter.record([charge.clone()]));
+        self.on(None, async move |app| {
+            tokio::time::sleep(Duration::from_millis(repeat_after)).await;
+            let _ = app.limiter.record([charge]).await;
         });
     }
 
@@ -242,19 +259,23 @@ impl<'a> Fleet<'a> {
     }
 
     /// Ends a process as the gateway does: it finishes its requests, flushes, and logs what is left.
-    fn stop(&mut self, Process { application, tasks }: Process) {
+    fn stop(&mut self, Process { application, tasks }: Process, patience: Option<u64>) {
         let network = self.network.clone();
         let world = self.world.clone();
         let log = self.log.clone();
         self.background.spawn_local(async move {
             tasks.join_all().await;
             world.checker.borrow_mut().stopping(application.id);
-            application.limiter.flush().await;
-            // The lines so far are those of processes that were killed, which would not have written any.
-            log.take();
-            internal::give_up(&application.limiter);
+            let exit = async {
+                match patience {
+                    Some(ms) => _ = application.limiter.flush_for(Duration::from_millis(ms)).await,
+                    None => application.limiter.flush().await,
+                }
+                internal::give_up(&application.limiter).await;
+            };
+            let lines = log.capture(exit).await;
             let mut checker = world.checker.borrow_mut();
-            checker.check_ledgers(application.id, &log.take());
+            checker.check_ledgers(application.id, &lines);
             checker.ended(application.id);
             network.borrow_mut().detach(application.id, &mut checker);
         });

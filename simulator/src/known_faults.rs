@@ -9,22 +9,6 @@ use crate::checker::Rule;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum KnownFault {
-    /// Usage from an outage is given up when the call that brings it to Redis gets no answer.
-    LostCatchUp,
-    /// A settlement or a refund is given up when its call gets no answer.
-    LostSettlement,
-    /// A request is served and never billed when its call does not reach Redis.
-    LostCharge,
-    /// When a charge times out and runs all the same, its refund is dropped.
-    DroppedRefund,
-    /// Usage never reaches Redis when a lookup fails for a key whose plan the instance does not know.
-    UnknownPlan,
-    /// A Redis with `appendonly` that comes back with old data is not reported.
-    SilentRollback,
-    /// A Redis without `appendonly` that restarts with all its data is reported as having lost some.
-    FalseAlarm,
-    /// After Redis has lost data, a block that was lifted is put back, or a later one is taken for lifted.
-    RevivedBlock,
     /// A refund that overlaps other charges leaves credits spent while the limit has room.
     MisplacedRefund,
     /// Usage from an outage takes credits by the plan that it was admitted under, and not by the newest one.
@@ -41,14 +25,6 @@ impl KnownFault {
     /// A seed that fails when this fault's schedules are let in, and the rule that it breaks.
     pub fn example(self) -> (u64, Rule) {
         match self {
-            Self::LostCatchUp => (13, Rule::Invoice),
-            Self::LostSettlement => (9, Rule::Invoice),
-            Self::LostCharge => (1, Rule::Invoice),
-            Self::DroppedRefund => (16, Rule::Invoice),
-            Self::UnknownPlan => (33, Rule::Invoice),
-            Self::SilentRollback => (36, Rule::Alarms),
-            Self::FalseAlarm => (11, Rule::Alarms),
-            Self::RevivedBlock => (99, Rule::Blocks),
             Self::MisplacedRefund => (37, Rule::Invoice),
             Self::StalePlan => (103, Rule::Invoice),
             Self::ExpiredHistory => (0, Rule::Invoice),

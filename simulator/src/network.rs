@@ -50,6 +50,8 @@ pub enum Fault {
     LoseRequests,
     /// A connection breaks whenever Redis has run a script.
     LoseReplies,
+    /// The open connections go silent, and new ones work. Afterwards, the calls with receipts that they held still arrive.
+    Straggle,
     Loading,
     /// A Cluster slot is being moved, so scripts with several keys are refused.
     TryAgain,
@@ -70,6 +72,7 @@ struct Connection {
     replies: VecDeque<Packet>,
     last_used: u64,
     must_close: bool,
+    silent_until: u64,
 }
 
 struct Packet {
@@ -151,6 +154,11 @@ impl Network {
         self.faults[machine] = Some((fault, until));
         if matches!(fault, Fault::Refuse | Fault::AcceptThenClose) {
             self.close_connections(machine);
+        }
+        for connection in &mut self.connections {
+            if fault == Fault::Straggle && self.links[connection.instance].machine == Some(machine) {
+                connection.silent_until = until;
+            }
         }
     }
 
@@ -237,6 +245,7 @@ impl Network {
             replies: VecDeque::new(),
             last_used: now,
             must_close,
+            silent_until: 0,
         });
         Some(instance)
     }
@@ -264,14 +273,10 @@ impl Network {
 
     /// Whether a fault would reach a known one, on the request's way to Redis and on its reply's way back.
     fn spares(&self, request: &Request) -> [bool; 2] {
-        let Some(part) = request.parts.iter().find(|part| part.quota.is_billing()) else { return [false; 2] };
-        let faults = match request.operation {
-            Operation::Charge => [KnownFault::LostCharge, KnownFault::DroppedRefund],
-            Operation::Force if part.dated.is_some() => [KnownFault::LostCatchUp; 2],
-            Operation::Force | Operation::Refund => [KnownFault::LostSettlement; 2],
-            _ => return [false; 2],
-        };
-        faults.map(|fault| self.setup.avoids(fault))
+        // A charge whose answer is lost may have to be refunded, and that refund can overlap other charges.
+        let may_take_credits =
+            request.operation == Operation::Charge && request.parts.iter().any(|part| part.quota.credits > 0);
+        [may_take_credits && self.setup.avoids(KnownFault::MisplacedRefund); 2]
     }
 
     fn run(&mut self, index: usize, server: &mut Server<'_>, checker: &mut Checker) {
@@ -285,6 +290,13 @@ impl Network {
         if has_script && fault == Some(Fault::LoseRequests) && !is_protected {
             connection.requests.push_front(packet);
             return self.connections.remove(index).close(checker);
+        }
+        if connection.socket.is_none()
+            && connection.silent_until > 0
+            && !packet.commands.iter().all(Command::has_receipt)
+        {
+            packet.commands.iter().for_each(|command| checker.lost(instance, command, Path::LostRequest));
+            return;
         }
         if connection.socket.is_none() {
             checker.reach(Path::LateRequest);
@@ -325,8 +337,9 @@ impl Network {
     fn request_due(&self, connection: &Connection) -> Option<u64> {
         let is_held = self.is_partitioned(connection.instance)
             || self.fault(connection.instance) == Some(Fault::Freeze);
-        let passes = !is_held || connection.requests.iter().any(|packet| packet.request_is_spared);
-        connection.requests.front().filter(|_| passes).map(|packet| packet.due)
+        let is_spared = connection.requests.iter().any(|packet| packet.request_is_spared);
+        let not_before = if is_spared { 0 } else { connection.silent_until };
+        connection.requests.front().filter(|_| !is_held || is_spared).map(|packet| packet.due.max(not_before))
     }
 
     fn reply_due(&self, connection: &Connection) -> Option<u64> {
@@ -345,8 +358,9 @@ impl Network {
         }
         // A call that the limiter writes to a closed connection is in doubt, and the network never sees it. A call that is in
         // flight makes it notice the close at once.
-        let has_long_window =
-            [Name::Hour, Name::Plan, Name::Leased].iter().any(|name| self.setup.limits.contains_key(name));
+        let has_long_window = [Name::Hour, Name::Slow, Name::Plan, Name::Leased]
+            .iter()
+            .any(|name| self.setup.limits.contains_key(name));
         let is_idle = connection.requests.is_empty() && connection.replies.is_empty();
         Some(if has_long_window && is_idle { connection.last_used + IDLE } else { 0 })
     }

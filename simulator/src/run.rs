@@ -151,7 +151,9 @@ impl Simulation<'_> {
         loop {
             self.idle.notified().await;
             if let Some(instance) = last_served {
-                self.world.checker.borrow_mut().check_loss_reports(instance, self.uncounted);
+                let mut checker = self.world.checker.borrow_mut();
+                checker.check_loss_reports(instance, self.uncounted);
+                checker.logged_meanwhile(instance, &self.fleet.log.take());
             }
             let _ = poll_fn(|cx| Poll::Ready(self.read(cx))).await;
             last_served = self.fleet.advance_network();

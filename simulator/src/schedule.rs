@@ -28,6 +28,13 @@ pub enum Action {
         age: Option<u64>,
         refund: Option<u64>,
     },
+    /// Records units under an id. A billing job of the operator's records them again `repeat_after` that.
+    RecordOnce {
+        machine: usize,
+        counter: Counter,
+        units: u64,
+        repeat_after: u64,
+    },
     Peek {
         machine: usize,
         counter: Counter,
@@ -88,6 +95,8 @@ pub enum Action {
     /// The instance finishes its requests, flushes and exits. A new one takes its place at once.
     Stop {
         machine: usize,
+        /// How long it waits for Redis, unless that is as long as `flush` does.
+        patience: Option<u64>,
     },
     Kill {
         machine: usize,
@@ -167,7 +176,13 @@ pub fn generate(setup: &Setup, rng: &mut Rng) -> Vec<Step> {
         kinds.extend(std::iter::repeat_n(kind, if is_emphasized { 4 * usual_weight } else { usual_weight }));
     }
     let mut generator = Generator { setup, rng, kinds, now: 0, steps: Vec::new() };
-    for _ in 0..generator.rng.u32(60..140) {
+    let steps = generator.rng.u32(60..140);
+    // Some runs have a pause that is long enough for the instances to poll less often.
+    let idle_before = one_in(generator.rng, 5).then(|| generator.rng.u32(20..steps));
+    for step in 0..steps {
+        if idle_before == Some(step) {
+            generator.add_idle_time();
+        }
         let longest_pause = pick(generator.rng, &[0, 5, 30, 30, 100, 100, 300, 1000]);
         generator.now += generator.rng.u64(..=longest_pause);
         generator.add_steps();
@@ -195,10 +210,22 @@ impl Generator<'_> {
             Kind::Change => self.change(machine),
             Kind::NetworkFault => return self.add_faults(machine),
             Kind::ServerEvent => self.server_event(),
-            Kind::Stop => Some(Action::Stop { machine }),
+            Kind::Stop => {
+                Some(Action::Stop { machine, patience: pick(self.rng, &[None, Some(0), Some(400)]) })
+            }
             Kind::Kill => Some(Action::Kill { machine }),
         };
         self.steps.extend(action.map(|action| Step { at: self.now, action }));
+    }
+
+    /// Only an operator acts meanwhile.
+    fn add_idle_time(&mut self) {
+        self.now += self.rng.u64(11_000..17_000);
+        let counter = self.counter(0);
+        if self.setup.limits[&counter.name].max_wait.is_none() && counter.name != Name::Partner {
+            self.steps.push(Step { at: self.now, action: Action::BlockByName { counter, time: 8000 } });
+        }
+        self.now += self.rng.u64(..4000);
     }
 
     /// Adds one request, or a burst of equal ones.
@@ -241,8 +268,10 @@ impl Generator<'_> {
         };
 
         let can_settle = !matches!(first.counter.name, Name::Slots | Name::Partner);
-        let can_extend =
-            can_settle && !has_delay && first.counter.name != Name::Hour && usage != PlanUsage::NoRefunds;
+        let can_extend = can_settle
+            && !has_delay
+            && !matches!(first.counter.name, Name::Hour | Name::Slow)
+            && usage != PlanUsage::NoRefunds;
         let min_cost = if may_refund || !quota.is_billing() { 0 } else { first.cost };
         let is_brief = usage == PlanUsage::OneAtATime || self.rng.bool() && !has(Name::Slots);
         let longest = pick(self.rng, &[50, 500, 2000, 6000]);
@@ -283,7 +312,7 @@ impl Generator<'_> {
         let is_new = charges.iter().all(|charge| charge.counter.name != another.counter.name);
         let goes_alone = |name| match name {
             Name::Partner | Name::PerInstance => true,
-            Name::Hour => self.setup.is_sharded,
+            Name::Hour | Name::Slow => self.setup.is_sharded,
             // With shards, a request that is denied gives back what its other scripts took.
             Name::Plan => self.setup.is_sharded && self.setup.plan_usage == PlanUsage::NoRefunds,
             _ => false,
@@ -333,8 +362,12 @@ impl Generator<'_> {
         // Some refunds are for a key that no request has created in Redis.
         let is_new_key = is_billing && refund.is_some() && units % 2 == 1;
         let counter = if is_new_key { Counter { key: 2, ..counter } } else { counter };
+        if is_billing && refund.is_none() && one_in(self.rng, 3) {
+            return Some(Action::RecordOnce { machine, counter, units, repeat_after: self.rng.u64(..3000) })
+                .filter(|_| self.setup.plan_usage != PlanUsage::OneAtATime);
+        }
         let age = (is_billing && (refund.is_some() || self.rng.bool())).then(|| self.rng.u64(..8000));
-        matches!(counter.name, Name::Rate | Name::Hour | Name::Plan | Name::Leased)
+        matches!(counter.name, Name::Rate | Name::Hour | Name::Slow | Name::Plan | Name::Leased)
             .then_some(Action::Record { machine, counter, units, age, refund })
     }
 
@@ -351,7 +384,6 @@ impl Generator<'_> {
             is_plan && setup.has_credits() && !self.is_calm() && setup.avoids(KnownFault::StalePlan);
         let can_change_quota = !is_fixed && !may_be_stale && counter.name != Name::Partner;
         let can_block = matches!(counter.name, Name::Rate | Name::Hour | Name::Plan | Name::Partner);
-        let can_lift = setup.storage == Storage::Durable || !setup.avoids(KnownFault::RevivedBlock);
         let can_reset = match counter.name {
             Name::Slots => !setup.avoids(KnownFault::ResetSlots),
             Name::Leased => {
@@ -366,8 +398,8 @@ impl Generator<'_> {
             2 if limit.max_wait.is_none() && counter.name != Name::Partner => {
                 Action::BlockByName { counter, time }
             }
-            3 | 4 if can_block && can_lift => Action::Unblock { by, counter },
-            5 if can_reset && can_lift => Action::Reset { by, counter },
+            3 | 4 if can_block => Action::Unblock { by, counter },
+            5 if can_reset => Action::Reset { by, counter },
             6 | 7 if can_change_quota => Action::Override {
                 counter,
                 factor: pick(self.rng, &[1, 3]),
@@ -396,6 +428,7 @@ impl Generator<'_> {
             AcceptThenClose,
             LoseRequests,
             LoseReplies,
+            Straggle,
             Loading,
         ];
         faults.extend(self.setup.is_sharded.then_some(TryAgain));
@@ -413,17 +446,11 @@ impl Generator<'_> {
 
     fn server_event(&mut self) -> Option<Action> {
         let setup = self.setup;
-        let mut outcomes = match setup.storage {
+        let outcomes = match setup.storage {
             Storage::Durable | Storage::Evicting => vec![Data::All],
-            Storage::Replaceable => vec![Data::All, Data::Nothing],
-            Storage::Snapshots => vec![Data::Snapshot, Data::Snapshot, Data::Nothing],
+            Storage::Replaceable => vec![Data::All, Data::Nothing, Data::Snapshot],
+            Storage::Snapshots => vec![Data::All, Data::Snapshot, Data::Snapshot, Data::Nothing],
         };
-        if setup.storage == Storage::Snapshots && !setup.avoids(KnownFault::FalseAlarm) {
-            outcomes = vec![Data::All];
-        }
-        if setup.storage == Storage::Replaceable && !setup.avoids(KnownFault::SilentRollback) {
-            outcomes.push(Data::Snapshot);
-        }
         Some(match self.rng.u32(..8) {
             0 => Action::FlushScripts,
             _ if self.is_calm() => return None,

@@ -121,12 +121,6 @@ impl<'a> Server<'a> {
             }
             (b"EVALSHA", _) if !self.has_script => Err("NOSCRIPT No matching script.".to_owned()),
             (b"EVALSHA", [hash, arguments @ ..]) => self.run_script(hash, arguments, now),
-            (b"SET", [key, value, option, lifetime]) if option == b"PX" => {
-                let reply = self.process.send(cmd("SET").arg(key).arg(value))?;
-                let lifetime: u64 = String::from_utf8_lossy(lifetime).parse().expect("a whole lifetime");
-                self.expiries.insert(key.clone(), now + lifetime);
-                Ok(reply)
-            }
             (name, arguments) => {
                 if name == b"DEL" {
                     self.expiries.retain(|key, _| !arguments.contains(key));

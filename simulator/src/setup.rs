@@ -48,9 +48,9 @@ pub struct Machine {
 pub enum Storage {
     /// With `appendonly`, it restarts with all its data.
     Durable,
-    /// With `appendonly`, it can also come back empty.
+    /// With `appendonly`, it can also come back empty, or from a backup.
     Replaceable,
-    /// Without `appendonly`, it comes back from its last snapshot, or empty.
+    /// Without `appendonly`, it comes back from its last snapshot, or empty. After a clean stop it has all its data.
     Snapshots,
     Evicting,
 }
@@ -152,6 +152,10 @@ impl LimitSetup {
         let mut quota = match name {
             Name::Rate | Name::PerInstance | Name::Shadow if one_in(rng, 6) => rate(rng, &[LeakyBucket]),
             Name::Rate | Name::PerInstance | Name::Shadow | Name::Partner => rate(rng, &refundable),
+            Name::Slow => {
+                let algorithm = pick(rng, &[SlidingWindow, SlidingLog, TokenBucket]);
+                Quota::new(algorithm, rng.u64(10..40), pick(rng, &[120_000, 3_600_000]))
+            }
             Name::Pool => rate(rng, &[TokenBucket]).times(2),
             Name::Hour => Quota::new(FixedWindow, rng.u64(10..40), 3_600_000),
             Name::Plan => Quota {

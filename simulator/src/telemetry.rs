@@ -3,10 +3,13 @@
 use std::{
     collections::BTreeMap,
     fmt,
+    future::poll_fn,
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
+    time::UNIX_EPOCH,
 };
 
 use metrics::{Gauge, Histogram, Key, KeyName, Metadata, Recorder, SharedString, Unit};
@@ -75,9 +78,13 @@ impl Recorder for Uncounted {
 /// Usage that an instance has given up and written to the log.
 #[derive(Debug)]
 pub struct LoggedUsage {
+    pub id: String,
     pub counter: Counter,
-    pub window_start: u64,
+    pub time: u64,
     pub units: i64,
+    pub is_in_doubt: bool,
+    /// Whether the instance went on, because it was only one call's result that it could not find out.
+    pub is_unknown_result: bool,
 }
 
 /// Collects the log lines that have usage in them.
@@ -88,6 +95,20 @@ impl UsageLog {
     /// The lines since this was last called.
     pub fn take(&self) -> Vec<LoggedUsage> {
         std::mem::take(&mut self.0.lock())
+    }
+
+    /// Runs `work`, and returns the lines that it writes itself.
+    pub async fn capture(&self, work: impl Future<Output = ()>) -> Vec<LoggedUsage> {
+        let mut work = pin!(work);
+        let mut lines = Vec::new();
+        let run = poll_fn(|cx| {
+            let others = self.take();
+            let progress = work.as_mut().poll(cx);
+            lines.extend(std::mem::replace(&mut *self.0.lock(), others));
+            progress
+        });
+        run.await;
+        lines
     }
 }
 
@@ -100,11 +121,14 @@ impl<S: Subscriber> Layer<S> for UsageLog {
         let usage = || {
             let name = Name::parse(fields.get("limit")?.trim_matches('"'))?;
             let key = fields.get("key")?.strip_prefix("id:")?.parse().ok()?;
-            let window_start = fields.get("window_start_ms")?.parse().ok()?;
+            let time = humantime::parse_rfc3339(fields.get("time")?).ok()?.duration_since(UNIX_EPOCH).ok()?;
             Some(LoggedUsage {
+                id: fields.get("id")?.clone(),
                 counter: Counter { name, key },
-                window_start,
+                time: time.as_millis() as u64,
                 units: fields.get("units")?.parse().ok()?,
+                is_in_doubt: fields.get("in_doubt")?.parse().ok()?,
+                is_unknown_result: fields.get("cause")?.contains("got no answer"),
             })
         };
         self.0.lock().extend(usage());

@@ -1,6 +1,6 @@
 //! Reads the script's calls and replies off the network. `lua/prelude.lua` states their format.
 
-use crate::model::{Algorithm, Counter, LATEST, Name, Quota, Statement, Tenant};
+use crate::model::{Algorithm, Counter, LATEST, Name, Quota, Restoration, Statement, Tenant};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Operation {
@@ -13,6 +13,7 @@ pub enum Operation {
     Unblock,
     Restart,
     Spent,
+    Restore,
 }
 
 /// What a Redis key stands for.
@@ -33,6 +34,8 @@ pub struct Request {
     pub must_deny: bool,
     pub count: usize,
     pub parts: Vec<Part>,
+    /// The key of the id that makes it safe to repeat.
+    pub once: Option<Vec<u8>>,
 }
 
 /// One limit of a request.
@@ -48,6 +51,7 @@ pub struct Part {
     pub tenant: Option<Tenant>,
     /// For slots, the statement on the counter, and then the one on the tenant's.
     pub statements: Vec<Statement>,
+    pub restoration: Option<Restoration>,
 }
 
 /// What the script says of one part.
@@ -129,29 +133,60 @@ impl<'a> Reader<'a> {
     }
 }
 
+/// The number of a call's receipt, if it has one.
+pub fn receipt(argument: &[u8]) -> Option<u64> {
+    let [number] = Reader(&argument[22..]).wholes();
+    (number > 0).then_some(number)
+}
+
 pub fn requests(keys: &[Vec<u8>], argument: &[u8]) -> Vec<Request> {
     use Operation::*;
     let first_part = u32::from_le_bytes(Reader(&argument[16..]).take());
     let mut reader = Reader::at(argument, first_part.into());
     let mut requests = Vec::new();
     let mut parts = Vec::new();
+    let mut once = None;
     while !reader.0.is_empty() {
         let [code, is_last] = reader.take();
-        let operation =
-            [Charge, Peek, Force, Refund, Restate, Block, Unblock, Restart, Spent, Charge][usize::from(code)];
-        let key = StoredKey::parse(&keys[usize::from(u16::from_le_bytes(reader.take())) - 1]);
+        let name = &keys[usize::from(u16::from_le_bytes(reader.take())) - 1];
+        let operations =
+            [Charge, Peek, Force, Refund, Restate, Block, Unblock, Restart, Spent, Charge, Restore];
+        let Some(&operation) = operations.get(usize::from(code)) else {
+            once = Some(name.clone());
+            reader.take::<22>();
+            continue;
+        };
+        let key = StoredKey::parse(name);
         let (quota, is_fair) = quota(Reader::at(argument, u32::from_le_bytes(reader.take()).into()));
         let count = u16::from_le_bytes(reader.take()).into();
         let [cost, tag] = reader.wholes();
 
-        let mut part =
-            Part { key, quota, cost, refund_tag: tag, dated: None, tenant: None, statements: Vec::new() };
+        let mut part = Part {
+            key,
+            quota,
+            cost,
+            refund_tag: tag,
+            dated: None,
+            tenant: None,
+            statements: Vec::new(),
+            restoration: None,
+        };
         if is_fair {
             read_tenant(&mut part, Reader::at(argument, tag), keys);
         } else if quota.algorithm == Algorithm::Slots && tag > 0 {
             part.statements.push(Reader::at(argument, tag).statement());
         } else if quota.is_billing() {
             let [_, first, last, from, _] = Reader::at(argument, tag).doubles();
+            if operation == Restore {
+                let [_, _, _, _, _, credits, whole_ms_ago, is_from_before, is_eviction] =
+                    Reader::at(argument, tag).wholes();
+                part.restoration = Some(Restoration {
+                    credits,
+                    whole_ms_ago,
+                    is_from_before: is_from_before == 1,
+                    is_eviction: is_eviction == 1,
+                });
+            }
             let times = if operation == Spent { [from, from] } else { [first, last] };
             part.dated = (first >= 0.0).then(|| times.map(|time| time as u64));
         } else if quota.is_long() && tag > 0 && tag != LATEST {
@@ -165,6 +200,7 @@ pub fn requests(keys: &[Vec<u8>], argument: &[u8]) -> Vec<Request> {
                 must_deny: code == 9,
                 count,
                 parts: std::mem::take(&mut parts),
+                once: once.take(),
             });
         }
     }

@@ -115,9 +115,11 @@ impl Redis {
         self.calls("evalsha") + self.calls("eval")
     }
 
-    /// Every key but the markers, which come in the background.
+    /// Every key but the markers, the receipts and the log of lifts, which hold no count.
     pub fn keys(&self) -> Vec<String> {
-        self.get::<Vec<String>>("KEYS *").into_iter().filter(|key| !key.ends_with("}:marker")).collect()
+        let is_bookkeeping =
+            |key: &String| ["}:epoch", "}:receipt=", "}:lifts"].iter().any(|name| key.contains(name));
+        self.get::<Vec<String>>("KEYS *").into_iter().filter(|key| !is_bookkeeping(key)).collect()
     }
 
     /// Whether the server knows this setting, which tells its version apart.

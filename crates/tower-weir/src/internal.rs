@@ -4,11 +4,8 @@ use std::{collections::HashMap, fmt::Display, net::IpAddr, time::Duration};
 
 use http::HeaderName;
 
-pub use crate::{
-    config::rules::Need, extract::named::names_a_credential, model::quota::duration as parse_duration,
-    observe::LogInterval,
-};
 use crate::{
+    algorithm::Reading,
     config::{Config, StoreReport},
     extract::{ClientIp, KNOWN_HEADERS},
     layer::RateLimitLayer,
@@ -16,7 +13,12 @@ use crate::{
     model::{ChangeError, ConfigError, Diagnostic, Key, Level, Limit, Place, Quota, StoreError, words},
     observe::Reason,
     rules::Rules,
+    store::Operation,
     tools::scan::Scan,
+};
+pub use crate::{
+    config::rules::Need, extract::named::names_a_credential, limiter::USAGE_TARGET,
+    model::quota::duration as parse_duration, observe::LogInterval,
 };
 
 /// One of the gateway's keys, such as `listen` or `envoy.rules`, expanded and then read by `parse`. An error has the
@@ -138,7 +140,7 @@ pub fn is_per_instance(limit: &Limit) -> bool {
     limit.is_per_instance()
 }
 
-/// Whether the local policy follows the quota's usage through an outage, and has Redis record it afterwards.
+/// Whether the quota is a billing period, or a fixed window of an hour or more.
 pub fn is_long_window(quota: Quota) -> bool {
     quota.is_long_window()
 }
@@ -178,9 +180,35 @@ pub async fn abandon_slots(limiter: &crate::Limiter) {
     limiter.abandon_slots().await;
 }
 
-/// Logs each sum of usage that Redis has not had, for a process that must end now.
-pub fn give_up(limiter: &crate::Limiter) {
-    limiter.give_up();
+/// As [`Limiter::flush`], but it waits for Redis for this `time`, and logs no usage.
+pub async fn send_pending(limiter: &Limiter, time: Duration) {
+    let start = tokio::time::Instant::now();
+    limiter.send_pending(|| false).await;
+    if let pending @ 1.. = limiter.health().owed() {
+        tracing::warn!(pending, "some pending work has not reached Redis; waiting for it");
+        limiter.send_pending(|| start.elapsed() < time).await;
+    }
+}
+
+/// Logs each sum of usage that Redis has not had, for a process that must end now. Returns how many there are.
+pub async fn give_up(limiter: &Limiter) -> usize {
+    limiter.give_up().await
+}
+
+/// The same refund, of which so many units go back to the credits.
+pub fn refunding_credits(mut charge: crate::Charge, credits: u64) -> crate::Charge {
+    if let Some(made) = &mut charge.made {
+        made.credits = credits;
+    }
+    charge
+}
+
+/// As [`Limiter::refund`], but no override changes a charge's quota.
+pub async fn refund_as_given(
+    limiter: &Limiter,
+    charges: Vec<crate::Charge>,
+) -> Result<Vec<crate::Usage>, StoreError> {
+    limiter.adjust_as_given(Operation::Refund { tag: Reading::LATEST }, charges).await
 }
 
 /// Denies `key` for `time` under every quota that a limit of this name has or gets, until it is reset.
@@ -203,7 +231,7 @@ pub async fn record_as_given(
     limiter: &Limiter,
     charges: Vec<crate::Charge>,
 ) -> Result<Vec<crate::Usage>, StoreError> {
-    limiter.record_as_given(charges).await
+    limiter.adjust_as_given(Operation::Force, charges).await
 }
 
 /// Whether a key keeps its usage when it goes from one of these quotas to the other.

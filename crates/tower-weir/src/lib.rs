@@ -91,7 +91,8 @@ pub use self::{
     extract::{BoxError, ClientIp, KeyBy, KeyExtractor, PeerAddr},
     layer::{AnyResponse, HookResponse, RateLimit, RateLimitLayer, Rejection, ResponseBody, ResponseFuture},
     limiter::{
-        Allowed, DecidedBy, Denied, Health, Limiter, LimiterBuilder, Override, Permit, Reservation, Usage,
+        Allowed, DecidedBy, Denied, FlushError, Health, Limiter, LimiterBuilder, Override, PendingUsage,
+        Permit, Reservation, Usage,
     },
     model::{
         Algorithm, ChangeError, Charge, Clock, ConfigError, Diagnostic, FailurePolicy, Key, Level, Limit,

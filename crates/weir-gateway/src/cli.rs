@@ -103,6 +103,14 @@ pub(crate) enum Command {
         /// The rules file
         file: PathBuf,
     },
+    /// Load the usage that instances wrote to their logs because Redis was unavailable; safe to repeat
+    Recover {
+        /// The rules file
+        file: PathBuf,
+        /// Logs of gateways or applications, as text or JSON, plain or gzipped; - for standard input
+        #[arg(required = true)]
+        logs: Vec<PathBuf>,
+    },
     /// Show what the rules would have done to the traffic in access logs; connects to nothing
     Replay {
         /// The rules file

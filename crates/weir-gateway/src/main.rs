@@ -64,6 +64,7 @@ async fn run(cli: Cli) -> Result<String, BoxError> {
             commands::overrides::change(&counter, rate.as_deref(), time).await
         }
         Some(Command::Overrides { file }) => commands::overrides::list(&file).await,
+        Some(Command::Recover { file, logs }) => commands::recover::run(&file, &logs).await,
         Some(Command::Replay { file, logs, json, html }) => {
             commands::replay::run(&file, &logs, json, html.as_deref())
         }

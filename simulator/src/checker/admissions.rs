@@ -25,6 +25,7 @@ impl Checker {
         asked: &Asked,
         seen: Option<&Seen>,
         is_in_doubt: bool,
+        unanswered: Option<usize>,
     ) -> Option<Payment> {
         let id = call.instance;
         let Charge { counter, cost, tenant } = asked.ask.charge;
@@ -39,7 +40,7 @@ impl Checker {
         let paid = match seen {
             Some(seen) if seen.decided_by == DecidedBy::Redis => self.claim_answer(call, asked, seen),
             Some(seen) if seen.decided_by == DecidedBy::Lease => self.claim_lease(call, asked),
-            Some(seen) => self.admit_locally(call, asked, seen, is_in_doubt),
+            Some(seen) => self.admit_locally(call, asked, seen, is_in_doubt, unanswered),
             None if self.policy(counter) == FailurePolicy::Open
                 && (asked.lacks_quota || self.is_faulty(call)) =>
             {
@@ -133,6 +134,7 @@ impl Checker {
         asked: &Asked,
         seen: &Seen,
         is_in_doubt: bool,
+        unanswered: Option<usize>,
     ) -> Option<(Source, usize)> {
         let id = call.instance;
         let counter = asked.ask.charge.counter;
@@ -145,16 +147,26 @@ impl Checker {
         }
         let quota = self.latest_quota(call, asked);
         if quota.algorithm == Algorithm::Slots {
-            return Some((Source::Memory { quota, refund_tags: [0, 0] }, 0));
+            return Some((Source::Memory { quota, refund_tags: [0, 0], is_sent_later: false }, 0));
         }
         if !quota.is_long() {
-            return Some((self.admit_in_memory(id, &asked.ask, &quota), 0));
+            self.instances[id].of(counter).ledger.is_approximate |= is_in_doubt;
+            return Some((self.admit_in_memory(id, &asked.ask, &quota, is_in_doubt), 0));
         }
         // If the window has ended during the call, only the caller's reset time shows in which one it was admitted.
         let [at_start, at_end] =
             [call.started_at, self.now()].map(|time| window(self.instances[id].clock(time)));
         let window = if at_start == at_end { at_end } else { usize::from(seen.reset > DAY / 48) };
-        Some((if is_in_doubt && !quota.is_billing() { Source::InDoubt } else { Source::Pending }, window))
+        let source = match unanswered {
+            _ if asked.ask.is_guess => Source::Guess,
+            Some(index) => Source::Unanswered(index),
+            None if is_in_doubt && !quota.is_billing() => Source::InDoubt,
+            None => Source::Pending,
+        };
+        if asked.ask.is_guess {
+            self.reach(Path::UnknownPlan);
+        }
+        Some((source, window))
     }
 }
 

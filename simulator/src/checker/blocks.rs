@@ -3,9 +3,12 @@
 use super::{Checker, InstanceId, Rule};
 use crate::{
     coverage::Path,
-    model::{Answer, Counter},
+    model::{Answer, Counter, Name},
     wire::{Operation, Request},
 };
+
+/// Two blocks that end this close together are the same one to an instance, whatever its round trip.
+const SAME_END: u64 = 200;
 
 /// An instance learns of a block's end one trip after Redis has measured it, so there are two times.
 #[derive(Clone, Copy, Debug, Default)]
@@ -14,7 +17,16 @@ pub(super) struct KnownBlock {
     may_hold_until: u64,
     /// Whether the instance has started it, and Redis has not confirmed it yet.
     is_pending: bool,
+    /// When it learned of it or started it.
+    since: u64,
     lifted_at: Option<u64>,
+    /// Whether the log of lifts has that lift, so that the instance can learn of it, and whether it has.
+    is_lift_logged: bool,
+    is_lift_read: bool,
+    /// The end of the block that it has put back after that lift.
+    revived_until: Option<u64>,
+    /// Whether its application has asked it to lift one.
+    has_lifted: bool,
 }
 
 impl Checker {
@@ -28,14 +40,20 @@ impl Checker {
             block.must_hold_until = since + time;
         }
         block.may_hold_until = block.may_hold_until.max(now + time);
-        block.is_pending = true;
-        block.lifted_at = None;
+        *block = KnownBlock {
+            is_pending: true,
+            lifted_at: None,
+            is_lift_read: false,
+            revived_until: None,
+            ..*block
+        };
+        block.since = if block.since == 0 { since } else { block.since };
     }
 
     /// The application has asked its own instance to lift a block.
     pub fn unblock_called(&mut self, id: InstanceId, counter: Counter) {
         self.record(id, "unblocks", &counter);
-        self.instances[id].of(counter).block = KnownBlock::default();
+        self.instances[id].of(counter).block = KnownBlock { has_lifted: true, ..KnownBlock::default() };
     }
 
     /// Whether an instance is right to believe that a key is blocked, from the time `since` for so long.
@@ -43,7 +61,9 @@ impl Checker {
         let instance = &mut self.instances[id];
         let block = instance.of(counter).block;
         since + time <= block.may_hold_until
-            && !block.lifted_at.is_some_and(|lifted| instance.must_know_of(lifted, since))
+            && !block
+                .lifted_at
+                .is_some_and(|lifted| block.is_lift_logged && instance.must_know_of(lifted, since))
     }
 
     pub(super) fn block_sent(&mut self, id: InstanceId, request: &Request) {
@@ -52,7 +72,7 @@ impl Checker {
             return;
         };
         let block = self.instances[id].of(counter).block;
-        if block.lifted_at.is_some() {
+        if block.lifted_at.is_some() && block.is_lift_read {
             self.fail(
                 Rule::Blocks,
                 format!("instance {id} puts back the block on {counter:?}, which was lifted"),
@@ -62,14 +82,103 @@ impl Checker {
         }
     }
 
-    pub(super) fn block_lifted(&mut self, counter: Counter) {
+    /// Redis has run an operation on a counter that was `blocked_until` then.
+    pub(super) fn block_changed(&mut self, id: InstanceId, answer: &Answer, blocked_until: u64) {
+        let counter = answer.counter;
+        let block = &mut self.instances[id].of(counter).block;
+        match answer.operation {
+            // It has not read the lift yet, and must undo this when it does.
+            Operation::Block if block.lifted_at.is_some() && blocked_until < answer.ran_at => {
+                block.revived_until = Some(answer.ran_at + answer.cost);
+                self.lifted_blocks.insert((counter, answer.ran_at + answer.cost));
+            }
+            Operation::Unblock | Operation::Restart => {
+                let was_lifted = self
+                    .lifted_blocks
+                    .iter()
+                    .any(|(one, ends)| *one == counter && ends.abs_diff(blocked_until) < SAME_END);
+                let is_by_itself = !block.has_lifted && self.instances[id].machine.is_some();
+                if is_by_itself && blocked_until > answer.ran_at && !was_lifted && self.last_loss == 0 {
+                    self.fail(
+                        Rule::Blocks,
+                        format!("instance {id} lifts a block on {counter:?} that nobody has lifted"),
+                    );
+                }
+                self.block_lifted(counter, blocked_until);
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn block_lifted(&mut self, counter: Counter, blocked_until: u64) {
         self.events += 1;
         self.lifts.insert(counter, self.events);
+        self.lifted_blocks.insert((counter, blocked_until));
         let now = self.now();
         for instance in &mut self.instances {
             let block = &mut instance.of(counter).block;
-            block.must_hold_until = 0;
-            block.lifted_at = (!block.is_pending).then_some(now);
+            let lifted_at = (!block.is_pending).then_some(now);
+            *block = KnownBlock {
+                must_hold_until: 0,
+                lifted_at,
+                is_lift_logged: false,
+                is_lift_read: false,
+                revived_until: None,
+                ..*block
+            };
+        }
+    }
+
+    /// An `entry` such as `reset id:0 plan:bill` has been added to the log of lifts, unless it is empty.
+    pub(super) fn lift_logged(&mut self, entry: &str) {
+        if let Some((counter, _)) = parse_lift(entry) {
+            self.instances.iter_mut().for_each(|instance| instance.of(counter).block.is_lift_logged = true);
+        }
+    }
+
+    /// Redis may have lost the log of lifts, so an instance that has not read a lift never will.
+    pub(super) fn lifts_lost(&mut self) {
+        for knowledge in self.instances.iter_mut().flat_map(|instance| instance.counters.values_mut()) {
+            knowledge.block.is_lift_logged = knowledge.block.is_lift_read;
+        }
+    }
+
+    pub(super) fn lifts_delivered(&mut self, id: InstanceId, lines: &str, sent_at: u64, is_in_time: bool) {
+        for (time, entry) in lines.lines().filter_map(|line| line.split_once(' ')) {
+            let time: u64 = time.parse().expect("a time");
+            let (counter, is_reset) = parse_lift(entry).expect("a lift of the simulator's");
+            self.record(id, "reads the lift of", &(counter, is_reset));
+            self.reach(Path::LiftRead);
+            let now = self.now();
+            let block = &mut self.instances[id].of(counter).block;
+            // The instance knows the time of the lift only to within the time that this reply took.
+            if block.since <= time + (now - sent_at) + 2 {
+                block.must_hold_until = 0;
+            }
+            block.is_lift_read |= is_in_time
+                && block.lifted_at.is_some_and(|lifted_at| lifted_at <= time && block.since < lifted_at);
+            if is_reset {
+                self.reset_read(id, counter, time, is_in_time);
+            }
+        }
+    }
+
+    pub(super) fn check_revived_blocks(&mut self, id: InstanceId) {
+        let now = self.now();
+        let instance = &self.instances[id];
+        for (&counter, knowledge) in &instance.counters {
+            let KnownBlock { lifted_at, is_lift_logged, revived_until, .. } = knowledge.block;
+            let is_back =
+                revived_until.is_some_and(|until| until > now && until == self.store.blocked_until(counter));
+            if is_back
+                && is_lift_logged
+                && lifted_at.is_some_and(|lifted| instance.must_know_of(lifted.max(self.last_loss), now))
+            {
+                return self.fail(
+                    Rule::Blocks,
+                    format!("instance {id} has put back the block on {counter:?}, which was lifted"),
+                );
+            }
         }
     }
 
@@ -79,7 +188,7 @@ impl Checker {
         let is_lifted = self.lifts.get(&answer.counter).is_some_and(|lifted| *lifted > ran);
         let block = &mut self.instances[id].of(answer.counter).block;
         if matches!(answer.operation, Operation::Unblock | Operation::Restart) {
-            *block = KnownBlock::default();
+            *block = KnownBlock { has_lifted: block.has_lifted, ..KnownBlock::default() };
         }
         if answer.row.blocked == 0 || answer.operation == Operation::Spent {
             return;
@@ -92,11 +201,38 @@ impl Checker {
         }
         // A block that the instance has started by itself was not lifted with the one that this late answer shows.
         let is_pending = block.is_pending && is_lifted;
+        let is_same = block.may_hold_until.abs_diff(believed_end) < SAME_END;
+        // This is the very block that was lifted, which a loss of data or an instance has brought back.
+        let has_come_back = self
+            .lifted_blocks
+            .iter()
+            .any(|(one, until)| *one == answer.counter && until.abs_diff(ends) < SAME_END);
+        if has_come_back && is_same && !is_lifted {
+            block.must_hold_until = 0;
+            block.is_lift_read = false;
+            block.is_lift_logged &= block.revived_until.is_some();
+            block.may_hold_until = block.may_hold_until.max(believed_end);
+            return;
+        }
         *block = KnownBlock {
             must_hold_until: if is_lifted { 0 } else { ends.max(block.must_hold_until) },
             may_hold_until: block.may_hold_until.max(believed_end),
             is_pending,
+            since: if is_same { block.since } else { now },
             lifted_at: (is_lifted && !is_pending).then_some(now),
+            is_lift_read: false,
+            revived_until: None,
+            ..*block
         };
     }
+}
+
+/// The counter in an entry of the log of lifts, and whether it was reset.
+fn parse_lift(entry: &str) -> Option<(Counter, bool)> {
+    let [kind, key, series] = Vec::from_iter(entry.split(' '))[..] else { return None };
+    let counter = Counter {
+        name: Name::parse(series.split(':').next()?)?,
+        key: key.strip_prefix("id:")?.parse().ok()?,
+    };
+    Some((counter, kind == "reset"))
 }

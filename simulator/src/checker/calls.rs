@@ -14,6 +14,9 @@ use crate::{
 /// A waiter asks at least this often, with time for the answer.
 const WAITER_ASKS: u64 = 400 + DEADLINE;
 
+/// A request waits for fresh overrides for this long at most.
+const WAKE_TIME: u64 = 101;
+
 /// One limit that a caller asks for.
 #[derive(Clone, Copy, Debug, Hash)]
 pub struct Ask {
@@ -21,6 +24,8 @@ pub struct Ask {
     /// The key's quota before any override. If the lookup has failed, this is what the last one gave.
     pub plan: Quota,
     pub lookup_failed: bool,
+    /// Whether no earlier lookup has succeeded either, so that the plan is the rule's own.
+    pub is_guess: bool,
     /// How long the caller is willing to wait for its turn.
     pub max_wait: Option<u64>,
 }
@@ -70,10 +75,15 @@ pub(super) enum Source {
     Pending,
     /// The same, but Redis may have them already. A billing period must find out, so it is never in doubt.
     InDoubt,
+    /// Its call is this one of the instance's charges that have had no answer. Redis must get the units if it did not run.
+    Unanswered(usize),
+    /// The instance has counted it under the rule's own quota, and Redis must get the units later.
+    Guess,
     /// The instance has counted it under this quota. There is a refund tag for each of the model's two counts.
     Memory {
         quota: Quota,
         refund_tags: [u64; 2],
+        is_sent_later: bool,
     },
 }
 
@@ -86,9 +96,12 @@ pub(super) struct Call {
 
 pub(super) struct Asked {
     pub ask: Ask,
-    /// The quotas that were in force during the call. Only a waiter can have more than one.
+    /// The quotas that were in force during the call. Only a waiter can have more than one, or a call that wakes
+    /// its instance.
     pub quotas: Vec<Quota>,
+    /// Whether the call must find the key blocked by an operator, and whether it may.
     pub is_blocked_by_name: bool,
+    pub may_be_blocked_by_name: bool,
     pub blocked_until: u64,
     /// Whether the policy decides it without Redis being asked.
     pub lacks_quota: bool,
@@ -113,6 +126,12 @@ impl Checker {
     pub fn call_started(&mut self, id: InstanceId, asks: &[Ask]) -> u64 {
         let event = self.record(id, "is asked for", &asks);
         let clock = self.clock(id);
+        let now = self.now();
+        if self.instances[id].may_be_idle(now) {
+            self.reach(Path::Wakes);
+            self.instances[id].woke_at = now;
+        }
+        self.instances[id].last_call_at = now;
         let mut limits = Vec::new();
         for ask in asks {
             let counter = ask.charge.counter;
@@ -121,13 +140,15 @@ impl Checker {
             if has_override || quota.debt_cap.is_some() {
                 self.reach(if has_override { Path::UnderOverride } else { Path::AfterOverride });
             }
-            let lacks_quota =
-                ask.lookup_failed && !has_override && self.policy(counter) != FailurePolicy::Local;
+            let lacks_quota = ask.lookup_failed
+                && !has_override
+                && (ask.is_guess || self.policy(counter) != FailurePolicy::Local);
             let instance = &mut self.instances[id];
             limits.push(Asked {
-                ask: *ask,
+                ask: Ask { is_guess: ask.is_guess && !has_override, ..*ask },
                 quotas: vec![quota],
                 is_blocked_by_name: instance.overrides.blocks(counter, clock),
+                may_be_blocked_by_name: instance.overrides.blocks(counter, clock),
                 blocked_until: instance.of(counter).block.must_hold_until,
                 lacks_quota,
                 earlier: Verdict::default(),
@@ -147,13 +168,15 @@ impl Checker {
         self.review_open_calls(call.instance);
         self.record(call.instance, "answers", &(number, outcome));
         self.review(&mut call, true);
+        self.check_overrides_were_fresh(&call, outcome);
+        let unanswered = Vec::from_iter(call.limits.iter().map(|asked| self.take_unanswered(&call, asked)));
         let mut payments = Vec::new();
         match outcome {
             Outcome::Allowed { limits, is_in_doubt } => {
                 self.reach(Path::Admitted);
-                for asked in &call.limits {
+                for (asked, unanswered) in call.limits.iter().zip(unanswered) {
                     let seen = limits.iter().find(|seen| seen.name == asked.ask.charge.counter.name);
-                    payments.extend(self.check_admission(&call, asked, seen, *is_in_doubt));
+                    payments.extend(self.check_admission(&call, asked, seen, *is_in_doubt, unanswered));
                 }
             }
             Outcome::Denied(violated) => {
@@ -262,10 +285,18 @@ impl Checker {
     }
 
     fn review(&mut self, call: &mut Call, may_decide_locally: bool) {
+        let is_waking = self.is_waking(call) && self.now() <= call.started_at + WAKE_TIME;
         for asked in &mut call.limits {
-            let quota = self.quota_in_force(call.instance, asked.ask.charge.counter, asked.ask.plan);
-            if asked.ask.max_wait.is_some() && !asked.quotas.contains(&quota) {
+            let counter = asked.ask.charge.counter;
+            let quota = self.quota_in_force(call.instance, counter, asked.ask.plan);
+            if (asked.ask.max_wait.is_some() || is_waking) && !asked.quotas.contains(&quota) {
                 asked.quotas.push(quota);
+            }
+            if is_waking {
+                let is_blocked =
+                    self.instances[call.instance].overrides.blocks(counter, self.clock(call.instance));
+                asked.is_blocked_by_name &= is_blocked;
+                asked.may_be_blocked_by_name |= is_blocked;
             }
             for quota in asked.quotas.iter().filter(|_| may_decide_locally) {
                 asked.earlier =
@@ -289,8 +320,15 @@ impl Checker {
     pub(super) fn latest_quota(&self, call: &Call, asked: &Asked) -> Quota {
         match asked.ask.max_wait {
             Some(_) => self.quota_in_force(call.instance, asked.ask.charge.counter, asked.ask.plan),
-            None => asked.quotas[0],
+            None => asked.quotas[asked.quotas.len() - 1],
         }
+    }
+
+    /// Whether the call may have to wait for fresh overrides. Until their read has ended, later calls do so too.
+    pub(super) fn is_waking(&self, call: &Call) -> bool {
+        let instance = &self.instances[call.instance];
+        let read_time = if instance.is_troubled_since(instance.woke_at) { 12_000 } else { 2 * WAKE_TIME };
+        instance.woke_at > 0 && call.started_at <= instance.woke_at + read_time
     }
 
     /// The open policy acts as the local one when the instance is overloaded, which a fault can make it seem.

@@ -2,10 +2,10 @@
 
 use redis::Value;
 
-use super::{Checker, InstanceId, Rule, instance::Reply, overrides::Overrides};
+use super::{Checker, InstanceId, Rule, instance::Reply, losses::Marker, overrides::Overrides};
 use crate::{
     coverage::Path,
-    model::{Algorithm, Answer, Name, Store},
+    model::{Algorithm, Answer, Counter, Name, Store},
     server::{self, Bytes},
     setup::DEADLINE,
     wire::{self, Operation, Request, Row, Rows, StoredKey},
@@ -14,11 +14,18 @@ use crate::{
 /// No call can still make use of an answer that is older than this.
 const REPLIES_KEPT: u64 = 3000;
 
+/// The limiter stops waiting for a command other than the script after this long.
+const COMMAND_TIMEOUT: u64 = 1000;
+
+#[derive(Clone)]
 pub struct Command {
     pub words: Vec<Bytes>,
     /// What it asks of the limiter's script, if it is a call of that.
     pub requests: Vec<Request>,
+    pub(super) receipt: Option<u64>,
     pub(super) sent_at: u64,
+    /// Whether it is the `INFO` of a check for lost data.
+    is_eviction_check: bool,
 }
 
 /// What an instance learns from a reply.
@@ -30,14 +37,25 @@ pub enum Received {
         callers: Option<u64>,
     },
     Overrides(Overrides),
-    Marker {
-        exists: bool,
+    Resolved {
+        has_rows: bool,
     },
-    Info,
+    Marker(Marker),
+    Evictions(u64),
+    /// Lines of the log of lifts.
+    Lifts(String),
     Nothing,
 }
 
 impl Command {
+    pub fn has_receipt(&self) -> bool {
+        self.receipt.is_some()
+    }
+
+    fn runs(&self, script: &str) -> bool {
+        self.words[0] == b"EVAL" && self.words[1] == script.as_bytes()
+    }
+
     pub fn key_count(&self) -> usize {
         match &self.words[0][..] {
             b"EVAL" | b"EVALSHA" => String::from_utf8_lossy(&self.words[2]).parse().expect("a count of keys"),
@@ -60,7 +78,12 @@ impl Checker {
             self.block_sent(id, request);
             self.check_horizon(id, request);
         }
-        Command { words, requests, sent_at: self.now() }
+        let receipt = words.last().filter(|_| is_script).and_then(|argument| wire::receipt(argument));
+        let is_eviction_check = words[0] == b"INFO" && self.instances[id].loss_watch.is_checking;
+        let command = Command { words, requests, receipt, sent_at: self.now(), is_eviction_check };
+        self.instances[id].loss_watch.is_checking = command.runs(weir_lua::MARKER);
+        self.receipt_sent(id, &command);
+        command
     }
 
     pub fn ran(&mut self, id: InstanceId, command: &Command, reply: &server::Reply) -> Received {
@@ -74,15 +97,30 @@ impl Checker {
             return self.script_ran(id, command, rows);
         }
         if name != "TIME" {
-            let key = command.words.get(1).map(|key| String::from_utf8_lossy(key));
+            let key =
+                command.words.get(if name == "EVAL" { 3 } else { 1 }).map(|key| String::from_utf8_lossy(key));
             self.record(id, "runs", &(&name, key));
         }
         match &name[..] {
             "DEL" => command.words[1..].iter().for_each(|key| self.deleted(StoredKey::parse(key))),
-            "HSET" => self.last_override_change = self.now(),
             "HGETALL" => return Received::Overrides(Overrides::parse(value, self.now())),
-            "MGET" => return Received::Marker { exists: *value != Value::Array(vec![Value::Nil]) },
-            "INFO" => return Received::Info,
+            "INFO" if command.is_eviction_check => {
+                let info: redis::InfoDict = redis::from_redis_value_ref(value).expect("the reply to INFO");
+                return Received::Evictions(info.get("evicted_keys").expect("a count"));
+            }
+            _ if command.runs(weir_lua::SET_OVERRIDE) => self.last_override_change = self.now(),
+            _ if command.runs(weir_lua::RESTORE_OVERRIDES) => self.reach(Path::OverrideRestored),
+            _ if command.runs(weir_lua::MARKER) => {
+                return Received::Marker(self.marker_ran(id, command, value));
+            }
+            _ if command.runs(weir_lua::RESOLVE) => {
+                return Received::Resolved { has_rows: *value != Value::BulkString(Vec::new()) };
+            }
+            _ if command.runs(weir_lua::LIFTS) => {
+                let (_, lines): (u64, String) = redis::from_redis_value_ref(value).expect("a time and lines");
+                self.lift_logged(&String::from_utf8_lossy(&command.words[6]));
+                return Received::Lifts(lines);
+            }
             _ => {}
         }
         Received::Nothing
@@ -96,6 +134,10 @@ impl Checker {
         for request in &command.requests {
             self.adjustment_ended(id, request);
         }
+        if let Some(number) = command.receipt {
+            self.receipt_delivered(id, number);
+        }
+        let is_in_time = now < command.sent_at + COMMAND_TIMEOUT;
         match received {
             Received::Answers { event, answers, callers } => {
                 self.instances[id].replies.retain(|reply| reply.delivered_at + REPLIES_KEPT > now);
@@ -106,12 +148,12 @@ impl Checker {
                     self.callers_counted(id, callers);
                 }
             }
-            Received::Overrides(overrides) => self.overrides_delivered(id, overrides, command.sent_at),
-            Received::Marker { exists } => {
-                self.instances[id].loss_watch.saw_marker(&command.words[1], exists)
-            }
-            Received::Info => self.instances[id].loss_watch.saw_info(command.sent_at, now),
-            Received::Nothing => {}
+            Received::Overrides(overrides) if is_in_time => self.overrides_delivered(id, overrides),
+            Received::Resolved { has_rows } if is_in_time => self.resolution_delivered(id, command, has_rows),
+            Received::Marker(marker) => self.marker_delivered(id, &command.words[3], marker, is_in_time),
+            Received::Evictions(evicted) => self.evictions_delivered(id, evicted, is_in_time),
+            Received::Lifts(lines) => self.lifts_delivered(id, &lines, command.sent_at, is_in_time),
+            Received::Overrides(_) | Received::Resolved { .. } | Received::Nothing => {}
         }
         self.forget_after_lifted_blocks(id);
         self.review_open_calls(id);
@@ -166,7 +208,8 @@ impl Checker {
         self.last_override_change = 0;
         let counters = self.instances.iter().flat_map(|instance| instance.counters.keys());
         self.damaged.extend(counters);
-        self.data_lost();
+        self.lifts_lost();
+        self.data_lost(false);
     }
 
     pub fn evicted(&mut self, name: &[u8]) {
@@ -176,7 +219,12 @@ impl Checker {
         if let StoredKey::Counter(counter) = key {
             self.damaged.insert(counter);
         }
-        self.data_lost();
+        if name.ends_with(b"}:lifts") {
+            self.lifts_lost();
+        }
+        self.store.ids.remove(name);
+        self.receipt_evicted(name);
+        self.data_lost(true);
     }
 
     fn refused(&mut self, id: InstanceId, error: &str) -> Received {
@@ -187,6 +235,7 @@ impl Checker {
             ("OOM", Path::FullRedis),
             ("LOADING", Path::Loading),
             ("TRYAGAIN", Path::TryAgain),
+            ("is void", Path::VoidCallArrives),
         ];
         match codes.into_iter().find(|(code, _)| error.contains(code)) {
             Some((_, path)) => self.reach(path),
@@ -196,21 +245,24 @@ impl Checker {
     }
 
     fn deleted(&mut self, key: StoredKey) {
-        self.store.remove(key);
         if let StoredKey::Counter(counter) = key {
-            self.block_lifted(counter);
+            self.block_lifted(counter, self.store.blocked_until(counter));
             self.counter_deleted(counter);
         }
+        self.store.remove(key);
     }
 
     fn script_ran(&mut self, id: InstanceId, command: &Command, reply: &[u8]) -> Received {
         let mut rows = Rows::new(reply);
         let mut answers = Vec::new();
         let mut callers = None;
+        let mut counted = Vec::new();
         for request in &command.requests {
             let rows = rows.read(request);
             match request.parts[0].key {
-                StoredKey::Counter(_) => answers.push(self.request_ran(id, command, request, &rows)),
+                StoredKey::Counter(_) => {
+                    answers.push(self.request_ran(id, command, request, &rows, &mut counted))
+                }
                 StoredKey::Tenant(..) => {
                     self.store.restate_tenant(&request.parts[0], id, self.now());
                     answers.push(Vec::new());
@@ -221,19 +273,26 @@ impl Checker {
                 }
             }
         }
+        if let Some(number) = command.receipt {
+            self.receipt_ran(id, number, &answers, counted);
+        }
         Received::Answers { event: self.events, answers, callers }
     }
 
-    /// Runs the equal requests one by one on the model, and returns the answers to all their parts.
+    /// Runs the equal requests one by one on the model, and returns the answers to all their parts. It adds
+    /// to `counted` what a receipt stands for.
     fn request_ran(
         &mut self,
         id: InstanceId,
         command: &Command,
         request: &Request,
         rows: &[Vec<(usize, Row)>],
+        counted: &mut Vec<(Counter, usize, i64)>,
     ) -> Vec<Answer> {
         let mut all = Vec::new();
         for index in 0..request.count {
+            let blocked_until =
+                request.parts[0].counter().map_or(0, |counter| self.store.blocked_until(counter));
             let answers = self.store.run(request, id, self.now());
             for ((answer, part), rows) in answers.iter().zip(&request.parts).zip(rows) {
                 self.record(id, "gets from Redis", answer);
@@ -245,10 +304,14 @@ impl Checker {
                         format!("Redis said {row:?}, and the model {answer:?}"),
                     );
                 }
-                if matches!(answer.operation, Operation::Unblock | Operation::Restart) {
-                    self.block_lifted(answer.counter);
+                self.block_changed(id, answer, blocked_until);
+                if let Some(owner) = self.counts_for(id, request)
+                    && let Some((window, units)) = self.units_counted(owner, part, answer, command.sent_at)
+                    && answer.quota.is_billing()
+                    && request.once.is_none()
+                {
+                    counted.push((answer.counter, window, units));
                 }
-                self.units_counted(id, part, answer, command.sent_at);
                 self.check_slot_grant(id, answer);
                 self.cover(answer);
             }
@@ -275,16 +338,46 @@ impl Checker {
                 is_claimed: false,
             };
             let is_last = index + request.parts.len() >= answers.len();
-            self.units_confirmed(id, &request.parts[index % request.parts.len()], &reply);
-            self.local_policy_hears(id, answer, is_last);
+            if self.confirms(id, request) {
+                self.units_confirmed(
+                    id,
+                    &request.parts[index % request.parts.len()],
+                    answer,
+                    command.sent_at,
+                );
+            }
+            if answer.has_changed && answer.operation != Operation::Charge || answer.row.admitted {
+                self.instances[id].loss_watch.written_at.get_or_insert(reply.delivered_at);
+            }
+            self.local_policy_hears(id, answer, command.sent_at, is_last);
             self.block_delivered(id, answer, ran);
             self.instances[id].replies.push(reply);
+        }
+    }
+
+    /// An instance takes only the billing periods' answers from a receipt.
+    fn resolution_delivered(&mut self, id: InstanceId, resolve: &Command, has_rows: bool) {
+        let number = String::from_utf8_lossy(&resolve.words[4]).parse().expect("the number of a receipt");
+        self.record(id, "resolves", &(number, has_rows));
+        let Some((command, answers)) = self.resolved(id, number, has_rows) else { return };
+        for (request, answers) in command.requests.iter().zip(answers) {
+            for (part, answer) in
+                request.parts.iter().cycle().zip(&answers).filter(|(part, _)| part.quota.is_billing())
+            {
+                if self.confirms(id, request) {
+                    self.units_confirmed(id, part, answer, command.sent_at);
+                }
+                self.local_policy_resolves(id, answer, command.sent_at);
+            }
         }
     }
 
     fn cover(&mut self, answer: &Answer) {
         if answer.counter.name == Name::Shadow {
             return self.reach(Path::Shadow);
+        }
+        if answer.operation == Operation::Restore && answer.has_changed {
+            return self.reach(Path::CountRestored);
         }
         if answer.credits_taken != 0 {
             self.reach(if answer.credits_taken > 0 { Path::SpendsCredits } else { Path::RefundsCredits });

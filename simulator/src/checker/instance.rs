@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Checker, alarms::LossWatch, blocks::KnownBlock, invoice::Ledger, local::LocalState, overrides::Overrides,
-    slots::Permit,
+    Checker, blocks::KnownBlock, invoice::Ledger, local::LocalState, losses::LossWatch, overrides::Overrides,
+    receipts::Receipts, slots::Permit,
 };
 use crate::model::{Answer, Counter};
 
@@ -14,7 +14,10 @@ pub type InstanceId = usize;
 /// The manual promises that Redis decides requests again within this time of the end of a fault.
 const RECOVERY: u64 = 1000;
 /// The manual promises that an instance learns of a change in Redis within this time.
-const PROPAGATION: u64 = 2000;
+pub(super) const PROPAGATION: u64 = 2000;
+/// After this long without a call, an instance may poll only once in the second time.
+const IDLE_AFTER: u64 = 10_000;
+const IDLE_POLL: u64 = 5000;
 
 #[derive(Default)]
 pub(super) struct Instance {
@@ -37,6 +40,10 @@ pub(super) struct Instance {
     /// The fewest and the most instances that it can believe to be making outbound calls.
     pub callers: [u64; 2],
     pub loss_watch: LossWatch,
+    pub receipts: Receipts,
+    /// When its latest call began, and the latest call that followed a long pause.
+    pub last_call_at: u64,
+    pub woke_at: u64,
 }
 
 /// An answer that has reached the instance.
@@ -78,7 +85,15 @@ impl Instance {
 
     /// Whether it has had the time to learn of what happened in Redis at this `time`.
     pub fn must_know_of(&self, time: u64, now: u64) -> bool {
-        time.max(self.started_at).max(self.troubled_until.unwrap_or(0)) + PROPAGATION <= now
+        let pause = if self.may_be_idle(now) { IDLE_POLL } else { 0 };
+        time.max(self.started_at).max(self.woke_at).max(self.troubled_until.unwrap_or(0))
+            + pause
+            + PROPAGATION
+            <= now
+    }
+
+    pub fn may_be_idle(&self, now: u64) -> bool {
+        now >= self.last_call_at.max(self.started_at) + IDLE_AFTER
     }
 
     pub fn of(&mut self, counter: Counter) -> &mut Knowledge {
@@ -106,6 +121,11 @@ impl Checker {
     pub fn stopping(&mut self, id: InstanceId) {
         self.record(id, "flushes", &());
         self.instances[id].is_stopping = true;
+    }
+
+    /// An operator's command exits with so many things `pending`, and gives those up.
+    pub fn command_ends(&mut self, pending: usize) {
+        self.alarms.may_give_up |= pending > 0;
     }
 
     pub fn ended(&mut self, id: InstanceId) {

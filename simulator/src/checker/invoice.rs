@@ -3,7 +3,6 @@
 use super::{
     Checker, InstanceId, Rule,
     calls::{Payment, Source},
-    instance::Reply,
     window,
 };
 use crate::{
@@ -21,7 +20,7 @@ pub(super) const LEASE_TERM: u64 = 1000;
 #[derive(Debug, Default)]
 pub(super) struct Ledger {
     /// What was served and settled, less what Redis has counted.
-    unsent: [i64; 2],
+    pub unsent: [i64; 2],
     /// The same, as far as the replies have told the instance.
     pub unconfirmed: [i64; 2],
     /// The settlements that the instance tries to send at once, and counts only when that has failed.
@@ -119,10 +118,16 @@ impl Checker {
 
     /// An instance has flushed and exits, or is killed while it reports that nothing is pending.
     pub fn check_ledgers(&mut self, id: InstanceId, logged: &[LoggedUsage]) {
+        self.check_doubts(id, logged);
         for usage in logged {
+            self.record(id, "logs", &(usage.counter, usage.units, usage.is_in_doubt));
             self.reach(Path::UsageLogged);
             self.alarms.may_give_up = true;
-            self.instances[id].of(usage.counter).ledger.unsent[window(usage.window_start)] -= usage.units;
+            let window = self.window_of(usage.counter, usage.time);
+            let units = if self.is_counted_already(usage) { 0 } else { usage.units };
+            let ledger = &mut self.instances[id].of(usage.counter).ledger;
+            ledger.unsent[window] -= units;
+            ledger.is_approximate |= usage.is_in_doubt;
         }
         let instance = &self.instances[id];
         let mut wrong = Vec::new();
@@ -134,7 +139,7 @@ impl Checker {
             let is_exact = match counter.name {
                 Name::Slots | Name::Shadow | Name::PerInstance => false,
                 _ if quota.is_billing() => true,
-                _ if quota.is_long() => !is_approximate,
+                _ if quota.catches_up() => !is_approximate,
                 // A short rate's settlements from an outage are not sent later.
                 _ => !is_approximate && instance.troubled_until.is_none(),
             };
@@ -179,10 +184,13 @@ impl Checker {
         let part = &request.parts[0];
         let (Some(counter), Some(units)) = (part.counter(), request.adjustment(part)) else { return };
         let now = self.now();
+        if counter.name == Name::Slow && self.instances[id].of(counter).local.has_counted_in_memory {
+            self.reach(Path::RateCatchUp);
+        }
         let ledger = &self.instances[id].of(counter).ledger;
         let is_catch_up = part.dated.is_some()
             && !ledger.recent.iter().any(|one| one.is_dated && one.units == units && one.until >= now);
-        if !is_catch_up || units < 0 || counter.name == Name::Leased {
+        if !is_catch_up || units < 0 || request.once.is_some() || counter.name == Name::Leased {
             return;
         }
         if part.quota.credits > 0 && ledger.newest_quota.is_some_and(|newest| newest != part.quota) {
@@ -215,19 +223,24 @@ impl Checker {
         }
     }
 
-    /// Redis has run one part of one request.
-    pub(super) fn units_counted(&mut self, id: InstanceId, part: &Part, answer: &Answer, sent_at: u64) {
+    /// Redis has run one part of one request. Returns the window and the units by which that has changed its counter.
+    pub(super) fn units_counted(
+        &mut self,
+        id: InstanceId,
+        part: &Part,
+        answer: &Answer,
+        sent_at: u64,
+    ) -> Option<(usize, i64)> {
         if answer.shortfall > 0 && !self.damaged.contains(&answer.counter) {
             self.fail(Rule::Invoice, format!("a refund has not found all its units: {answer:?}"));
         }
-        if let Some((window, units)) = self.units_of(id, part, answer, sent_at, Stage::Counted) {
-            self.instances[id].of(answer.counter).ledger.unsent[window] -= units;
-        }
+        let (window, units) = self.units_of(id, part, answer, sent_at, Stage::Counted)?;
+        self.instances[id].of(answer.counter).ledger.unsent[window] -= units;
+        Some((window, units))
     }
 
     /// The instance has learned that Redis has run it.
-    pub(super) fn units_confirmed(&mut self, id: InstanceId, part: &Part, reply: &Reply) {
-        let answer = &reply.answer;
+    pub(super) fn units_confirmed(&mut self, id: InstanceId, part: &Part, answer: &Answer, sent_at: u64) {
         if let Some([first, last]) =
             part.dated.filter(|_| answer.operation == Operation::Force && answer.quota.is_billing())
             && window(answer.ran_at) < window(first)
@@ -237,7 +250,7 @@ impl Checker {
         // What an hour's counter grants and no caller gets is not given back, so the instance has nothing to remember.
         let is_forgotten = answer.row.admitted && !answer.quota.is_billing();
         if let Some((window, units)) =
-            self.units_of(id, part, answer, reply.sent_at, Stage::Confirmed).filter(|_| !is_forgotten)
+            self.units_of(id, part, answer, sent_at, Stage::Confirmed).filter(|_| !is_forgotten)
         {
             self.instances[id].of(answer.counter).ledger.unconfirmed[window] -= units;
         }
@@ -255,6 +268,13 @@ impl Checker {
                 knowledge.ledger.is_approximate = true;
                 knowledge.local.in_doubt[payment.window] += units;
             }
+            Source::Unanswered(index) => self.serve_unanswered(id, index, payment.window, units),
+            Source::Guess => {
+                knowledge.ledger.add(payment.window, units);
+                knowledge.local.guessed[payment.window] += units;
+                knowledge.local.without_plan += units;
+            }
+            Source::Memory { is_sent_later: true, .. } => knowledge.ledger.add(0, units),
             Source::Memory { .. } => {}
         }
     }
@@ -272,16 +292,36 @@ impl Checker {
     fn correct(&mut self, id: InstanceId, payment: &Payment, units: i64) {
         let Payment { counter, source, .. } = *payment;
         let mut window = if units < 0 { payment.window } else { self.window_of(counter, self.clock(id)) };
-        if matches!(source, Source::Pending)
+        let is_pending = match source {
+            Source::Unanswered(index) => self.instances[id].receipts.charges[index].counted_in.is_none(),
+            _ => matches!(source, Source::Pending),
+        };
+        if is_pending
             && units < 0
             && self.instances[id].of(counter).ledger.counted_early_until >= Some(payment.clock)
         {
             window = 0;
         }
         match source {
-            Source::Memory { .. } => self.settled_in_memory(id, payment, units),
+            Source::Memory { is_sent_later, .. } => {
+                self.settled_in_memory(id, payment, units);
+                if is_sent_later {
+                    self.instances[id].of(counter).ledger.add(0, units);
+                }
+            }
+            Source::Unanswered(index) if units < 0 && window == payment.window => {
+                self.serve_unanswered(id, index, window, units)
+            }
+            Source::Guess => {
+                let knowledge = self.instances[id].of(counter);
+                knowledge.ledger.add(window, units);
+                knowledge.local.guessed[window] += units;
+                knowledge.local.without_plan += units.abs();
+            }
             Source::InDoubt if units < 0 => self.instances[id].of(counter).local.refund_in_doubt(units),
-            Source::InDoubt | Source::Pending => self.instances[id].of(counter).ledger.add(window, units),
+            Source::InDoubt | Source::Pending | Source::Unanswered(_) => {
+                self.instances[id].of(counter).ledger.add(window, units)
+            }
             Source::Redis => self.send_soon(id, counter, units, window, units < 0),
             Source::Lease => {
                 self.send_soon(id, counter, units, window, units < 0);
@@ -297,7 +337,7 @@ impl Checker {
 
     fn send_soon(&mut self, id: InstanceId, counter: Counter, units: i64, window: usize, is_dated: bool) {
         let now = self.now();
-        let is_long = self.setup.limits[&counter.name].quota.is_long();
+        let is_long = self.setup.limits[&counter.name].quota.catches_up();
         // A refund can go back into its lease, and reaches Redis when that ends.
         let held_for = if counter.name == Name::Leased && units < 0 { LEASE_TERM } else { 0 };
         let ledger = &mut self.instances[id].of(counter).ledger;

@@ -24,6 +24,17 @@ use crate::{
 pub(super) struct LocalState {
     /// For a long window, what Redis last said, and of which window.
     last_known: Option<(Balance, usize)>,
+    /// When the call was sent that said so, and when its answer came.
+    asked_at: u64,
+    heard_at: u64,
+    /// For a slow rate, the units that were used then, and until when that holds.
+    rate_used: Option<(u64, u64)>,
+    pub has_counted_in_memory: bool,
+    /// For each window, the units that were admitted under the rule's own quota. Until the plan is known, they do not
+    /// count under any other.
+    pub guessed: [i64; 2],
+    pub without_plan: i64,
+    may_have_forgotten_guesses: bool,
     /// The application has reset the key since. Or the answer was under a block, and so did not say which hour its count is of.
     may_be_forgotten: bool,
     /// For each window, the units that Redis may have had, and that count here until its next answer.
@@ -118,6 +129,7 @@ impl Checker {
     pub(super) fn local_verdict(&mut self, id: InstanceId, call: u64, ask: &Ask, quota: &Quota) -> Verdict {
         let [may_admit, must_admit] = match quota.algorithm {
             Algorithm::Slots => self.slots_fit(id, call, ask, quota),
+            _ if ask.is_guess => self.guess_fits(id, call, ask, quota),
             _ if quota.is_long() => self.long_window_fits(id, call, ask, quota),
             _ => self.rate_fits(id, ask, quota),
         };
@@ -138,27 +150,35 @@ impl Checker {
     }
 
     /// Counts a short rate's charge in the instance's memory, and returns where it went.
-    pub(super) fn admit_in_memory(&mut self, id: InstanceId, ask: &Ask, quota: &Quota) -> Source {
+    pub(super) fn admit_in_memory(
+        &mut self,
+        id: InstanceId,
+        ask: &Ask,
+        quota: &Quota,
+        is_in_doubt: bool,
+    ) -> Source {
         let clock = self.clock(id);
         let [fewest, most] = self.instances_that_divide(id, ask);
+        let is_sent_later = quota.catches_up() && !is_in_doubt;
         let quota = quota.divided_by(fewest);
         let charge = ask.charge;
         let local = &mut self.instances[id].of(charge.counter).local;
+        local.has_counted_in_memory = true;
         if charge.counter.name == Name::Partner && most > 1 {
             if fewest == most {
                 let paced = paced(&ask.plan, most, charge.cost);
                 local.paced.entry(most).or_default().take(&paced, clock, charge.cost, None);
             }
             self.reach(Path::PacesOutboundCalls);
-            return Source::Memory { quota, refund_tags: [0, 0] };
+            return Source::Memory { quota, refund_tags: [0, 0], is_sent_later };
         }
         let refund_tags = [&mut local.min_usage, &mut local.max_usage]
             .map(|usage| usage.take(&quota, clock, charge.cost, charge.tenant));
-        Source::Memory { quota, refund_tags }
+        Source::Memory { quota, refund_tags, is_sent_later }
     }
 
     pub(super) fn settled_in_memory(&mut self, id: InstanceId, payment: &Payment, units: i64) {
-        let Source::Memory { quota, refund_tags } = payment.source else { return };
+        let Source::Memory { quota, refund_tags, .. } = payment.source else { return };
         let clock = self.clock(id);
         let local = &mut self.instances[id].of(payment.counter).local;
         for (usage, refund_tag) in [&mut local.min_usage, &mut local.max_usage].into_iter().zip(refund_tags) {
@@ -171,12 +191,30 @@ impl Checker {
     }
 
     /// Of equal requests that travel as one, the instance need only take in the last.
-    pub(super) fn local_policy_hears(&mut self, id: InstanceId, answer: &Answer, is_last: bool) {
+    pub(super) fn local_policy_hears(
+        &mut self,
+        id: InstanceId,
+        answer: &Answer,
+        sent_at: u64,
+        is_last: bool,
+    ) {
         let now = self.now();
         let was_blocked = self.may_be_blocked(id, answer.counter, now, 1);
         let local = &mut self.instances[id].of(answer.counter).local;
         if answer.operation == Operation::Spent || answer.quota.algorithm == Algorithm::Slots {
             return;
+        }
+        local.asked_at = sent_at;
+        local.heard_at = now;
+        if answer.counter.name == Name::Slow && answer.row.blocked == 0 {
+            let is_denial = answer.operation == Operation::Charge && !answer.fits;
+            let lasts = answer.row.retry.filter(|_| is_denial).unwrap_or(answer.reset);
+            local.rate_used = Some((answer.row.used.min(answer.quota.burst), now + lasts));
+            local.may_be_forgotten = false;
+        }
+        // The instance forgets its own count once Redis has all of it.
+        if answer.quota.catches_up() && matches!(answer.operation, Operation::Force | Operation::Refund) {
+            local.min_usage.clear();
         }
         if answer.quota.is_long() {
             local.last_known = Some((answer.balance(), window(answer.ran_at)));
@@ -197,6 +235,27 @@ impl Checker {
         local.hear(answer, answer.tenant.map(|tenant| tenant.id), now, is_last);
     }
 
+    /// An answer from a receipt counts unless a later call has been answered.
+    pub(super) fn local_policy_resolves(&mut self, id: InstanceId, answer: &Answer, sent_at: u64) {
+        if sent_at >= self.instances[id].of(answer.counter).local.asked_at {
+            self.local_policy_hears(id, answer, sent_at, true);
+        }
+    }
+
+    /// An instance has read that a key was reset at this `time`.
+    pub(super) fn reset_read(&mut self, id: InstanceId, counter: Counter, time: u64, is_in_time: bool) {
+        let local = &mut self.instances[id].of(counter).local;
+        local.may_be_forgotten = true;
+        local.may_have_forgotten_guesses = true;
+        local.maybe_in_doubt += std::mem::take(&mut local.in_doubt).iter().sum::<i64>();
+        local.min_usage.clear();
+        local.certain_denials.clear();
+        if is_in_time && local.heard_at < time {
+            local.last_known = local.last_known.map(|(known, window)| (Balance { used: 0, ..known }, window));
+            local.rate_used = None;
+        }
+    }
+
     /// The application has asked its own instance to reset a key, which then starts afresh there, even in an outage.
     pub fn reset_called(&mut self, id: InstanceId, counter: Counter) {
         self.unblock_called(id, counter);
@@ -206,6 +265,7 @@ impl Checker {
         local.maybe_reset += ledger.unconfirmed.iter().map(|units| units.abs()).sum::<i64>() + undecided;
         local.maybe_in_doubt += std::mem::take(&mut local.in_doubt).iter().sum::<i64>();
         local.may_be_forgotten = true;
+        local.may_have_forgotten_guesses = true;
         local.may_forget_until = now + 4 * DEADLINE;
         ledger.is_approximate = true;
         self.forget_after_lifted_blocks(id);
@@ -241,6 +301,7 @@ impl Checker {
 
     /// Whether the charge fits the least and the most that the instance can have counted.
     fn rate_fits(&mut self, id: InstanceId, ask: &Ask, quota: &Quota) -> [bool; 2] {
+        let now = self.now();
         let clock = self.clock(id);
         let [fewest, most] = self.instances_that_divide(id, ask);
         let charge = ask.charge;
@@ -250,9 +311,29 @@ impl Checker {
             let may_fit = fewest < most || local.paced.get(&most).is_none_or(fits);
             return [may_fit && quota.could_fit(charge.cost), false];
         }
-        let quota = quota.divided_by(fewest);
-        [&local.min_usage, &local.max_usage]
-            .map(|usage| usage.fits(&quota, clock, charge.cost, charge.tenant))
+        let known = local.rate_used.filter(|(_, until)| now < *until);
+        let room = known.map(|(used, _)| quota.burst.saturating_sub(used).div_ceil(fewest));
+        let fits = [(&local.min_usage, room.filter(|_| !local.may_be_forgotten)), (&local.max_usage, room)]
+            .map(|(usage, room)| {
+                let quota = quota.divided_by(fewest).with_room_for(room.unwrap_or(u64::MAX));
+                quota.could_fit(charge.cost) && usage.fits(&quota, clock, charge.cost, charge.tenant)
+            });
+        if room.is_some_and(|room| room < charge.cost) && self.is_troubled(id) {
+            self.reach(Path::RateStartsFromLastKnown);
+        }
+        fits
+    }
+
+    fn guess_fits(&mut self, id: InstanceId, call: u64, ask: &Ask, quota: &Quota) -> [bool; 2] {
+        let current = window(self.clock(id));
+        let quota = quota.divided_by(self.setup.divisor);
+        let asked = self.asked_by_others(id, call, ask.charge.counter);
+        let local = &self.instances[id].of(ask.charge.counter).local;
+        let used = local.guessed[current].max(0) as u64;
+        // A refund of units from before a reset does not come off what the instance has counted since.
+        let [least, most] =
+            if local.may_have_forgotten_guesses { [0, local.without_plan as u64] } else { [used, used] };
+        [least, most + asked].map(|used| quota.could_fit(used + ask.charge.cost))
     }
 
     fn slots_fit(&self, id: InstanceId, call: u64, ask: &Ask, quota: &Quota) -> [bool; 2] {
@@ -285,16 +366,23 @@ impl Checker {
         let divisor = self.setup.divisor;
         let knowledge = self.instances[id].of(counter);
         let [below, above] = knowledge.ledger.undecided(now);
-        let LocalState { last_known, may_be_forgotten, in_doubt, maybe_in_doubt, maybe_reset, .. } =
-            knowledge.local;
+        let LocalState {
+            last_known,
+            may_be_forgotten,
+            in_doubt,
+            maybe_in_doubt,
+            maybe_reset,
+            without_plan,
+            ..
+        } = knowledge.local;
         let in_doubt = in_doubt[current];
         let (known, known_window) = last_known.unwrap_or_default();
         let surely_known = if may_be_forgotten { Balance::default() } else { known };
         let [earlier, later] = knowledge.ledger.unconfirmed;
 
         [
-            (surely_known, in_doubt - below - maybe_reset),
-            (known, in_doubt + maybe_in_doubt + above + unclaimed + maybe_reset),
+            (surely_known, in_doubt - below - maybe_reset - without_plan),
+            (known, in_doubt + maybe_in_doubt + above + unclaimed + maybe_reset + without_plan),
         ]
         .map(|(known, more)| {
             let usage_in =

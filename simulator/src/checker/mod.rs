@@ -9,7 +9,8 @@
 //! | `calls`, `admissions`, `refusals` | Each result that a caller gets, against the replies that its instance had |
 //! | `local` | What the local policy decides |
 //! | `invoice` | That what was served is what Redis holds |
-//! | `blocks`, `slots`, `alarms` | The last three rules |
+//! | `receipts` | The calls on billing periods whose replies are lost, and the records that have an id |
+//! | `blocks`, `slots`, `alarms`, `losses` | The last three rules |
 
 mod admissions;
 mod alarms;
@@ -19,7 +20,9 @@ mod commands;
 mod instance;
 mod invoice;
 mod local;
+mod losses;
 mod overrides;
+mod receipts;
 mod refusals;
 mod slots;
 
@@ -34,7 +37,7 @@ use std::{
 use siphasher::sip::SipHasher13;
 use tokio::time::Instant;
 
-use self::{alarms::Alarms, calls::Call, instance::Instance};
+use self::{alarms::Alarms, calls::Call, instance::Instance, receipts::OnceRecord};
 pub use self::{
     calls::{Ask, Outcome, Payment, Seen},
     commands::{Command, Received},
@@ -82,6 +85,10 @@ pub struct Checker {
     events: u64,
     /// For each counter, the event in which Redis last lifted its block.
     lifts: BTreeMap<Counter, u64>,
+    /// The ends of the blocks that have been lifted.
+    lifted_blocks: BTreeSet<(Counter, u64)>,
+    /// The records that have an id, by that id.
+    once: Vec<OnceRecord>,
     /// The counters of which Redis may have lost data, and when it last lost any.
     damaged: BTreeSet<Counter>,
     last_loss: u64,
@@ -106,6 +113,8 @@ impl Checker {
             calls: BTreeMap::new(),
             events: 0,
             lifts: BTreeMap::new(),
+            lifted_blocks: BTreeSet::new(),
+            once: Vec::new(),
             damaged: BTreeSet::new(),
             last_loss: 0,
             last_override_change: 0,
@@ -148,7 +157,8 @@ impl Checker {
             if self.instances[id].is_serving() {
                 self.check_holdings(id);
                 self.check_overrides_are_fresh(id);
-                self.check_loss_was_reported(id);
+                self.check_markers(id);
+                self.check_revived_blocks(id);
             }
         }
     }

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use redis::Value;
 
-use super::{Checker, InstanceId, Rule};
+use super::{
+    Checker, InstanceId, Rule,
+    calls::{Asked, Call, Outcome},
+    instance::PROPAGATION,
+};
 use crate::model::{Counter, Name, Quota};
-
-/// The limiter stops waiting for a command other than the script after this long.
-const COMMAND_TIMEOUT: u64 = 1000;
 
 #[derive(Debug, Default)]
 pub struct Overrides {
@@ -16,6 +17,9 @@ pub struct Overrides {
     quotas: BTreeMap<Counter, (u64, Option<u64>)>,
     /// When each block ends. One that was lifted ends at 0.
     blocks: BTreeMap<Counter, u64>,
+    /// When each override and each block was set.
+    quota_stamps: BTreeMap<Counter, u64>,
+    block_stamps: BTreeMap<Counter, u64>,
     read_at: u64,
 }
 
@@ -30,10 +34,13 @@ impl Overrides {
             let counter = Counter { name: Name::parse(name).expect("a limit of the simulator's"), key };
             let value: serde_json::Value = value.parse().expect("JSON");
             let ends = value["ends_ms"].as_u64();
+            let stamp = value["at_ms"].as_u64().expect("a stamp");
             if let Some(quota) = value["quota"].as_str() {
                 let limit = quota.split(['/', ' ']).next().and_then(|limit| limit.parse().ok());
+                overrides.quota_stamps.insert(counter, stamp);
                 overrides.quotas.insert(counter, (limit.expect("a limit"), ends));
             } else {
+                overrides.block_stamps.insert(counter, stamp);
                 overrides.blocks.insert(counter, ends.filter(|_| value["lifted"] == false).unwrap_or(0));
             }
         }
@@ -66,18 +73,44 @@ impl Checker {
         Quota { debt_cap: (can_be_in_debt && since_end < counts_for).then_some(plan.burst), ..plan }
     }
 
-    pub(super) fn overrides_delivered(&mut self, id: InstanceId, mut new: Overrides, sent_at: u64) {
-        if self.now() >= sent_at + COMMAND_TIMEOUT {
-            return;
+    pub(super) fn overrides_delivered(&mut self, id: InstanceId, mut new: Overrides) {
+        // What is missing or has an earlier stamp was lost. It goes on holding.
+        let known = &self.instances[id].overrides;
+        for (&counter, &stamp) in &known.block_stamps {
+            if new.block_stamps.get(&counter).is_none_or(|theirs| *theirs < stamp) {
+                new.block_stamps.insert(counter, stamp);
+                new.blocks.insert(counter, known.blocks[&counter]);
+            }
         }
-        // A lifted block stays stored, so one that is missing was lost. It goes on holding.
-        for (&counter, &ends) in &self.instances[id].overrides.blocks {
-            if ends > self.clock(id) {
-                new.blocks.entry(counter).or_insert(ends);
+        for (&counter, &stamp) in &known.quota_stamps {
+            if new.quota_stamps.get(&counter).is_none_or(|theirs| *theirs < stamp) {
+                new.quota_stamps.insert(counter, stamp);
+                new.quotas.insert(counter, known.quotas[&counter]);
             }
         }
         self.trace(format_args!("instance {id} reads {new:?}"));
         self.instances[id].overrides = new;
+    }
+
+    /// A call obeys a block that is 2 s old, even if its instance has been idle.
+    pub(super) fn check_overrides_were_fresh(&mut self, call: &Call, outcome: &Outcome) {
+        let instance = &self.instances[call.instance];
+        let since =
+            self.last_override_change.max(instance.started_at).max(instance.troubled_until.unwrap_or(0));
+        if since + PROPAGATION > call.started_at
+            || !matches!(outcome, Outcome::Allowed { .. })
+            || self.last_loss > 0
+        {
+            return;
+        }
+        let clock = self.clock(call.instance);
+        let is_blocked = |asked: &Asked| instance.overrides.blocks(asked.ask.charge.counter, clock);
+        if instance.overrides.read_at < self.last_override_change || call.limits.iter().any(is_blocked) {
+            self.fail(
+                Rule::Blocks,
+                format!("instance {} admits call {} by old overrides", call.instance, call.event),
+            );
+        }
     }
 
     pub(super) fn check_overrides_are_fresh(&mut self, id: InstanceId) {

@@ -28,7 +28,7 @@ impl Checker {
             self.reach(Path::BlockDenies);
         }
         let is_justified = match seen.decided_by {
-            _ if asked.is_blocked_by_name => true,
+            _ if asked.may_be_blocked_by_name => true,
             DecidedBy::Redis => self.has_denial(call, asked, seen),
             _ => self.is_behind_other_waiters(call, asked) || self.refuse_locally(call, asked, seen),
         };

@@ -9,7 +9,7 @@ mod slots;
 mod store;
 
 pub use self::{
-    billing::Balance,
+    billing::{Balance, Restoration},
     quota::{Algorithm, Counter, Name, Quota, Tenant},
     rate::{LATEST, Rate},
     slots::{Statement, tenant_fits},

@@ -18,10 +18,12 @@ pub enum Name {
     Partner,
     PerInstance,
     Shadow,
+    /// A rate of minutes or hours that is no fixed window.
+    Slow,
 }
 
 impl Name {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Rate,
         Self::Pool,
         Self::Hour,
@@ -31,10 +33,11 @@ impl Name {
         Self::Partner,
         Self::PerInstance,
         Self::Shadow,
+        Self::Slow,
     ];
 
     pub fn text(self) -> &'static str {
-        ["rate", "pool", "hour", "plan", "leased", "slots", "partner", "per-instance", "shadow"]
+        ["rate", "pool", "hour", "plan", "leased", "slots", "partner", "per-instance", "shadow", "slow"]
             [self as usize]
     }
 
@@ -97,6 +100,11 @@ impl Quota {
     }
 
     /// Whether usage from an outage must reach Redis afterwards.
+    pub fn catches_up(&self) -> bool {
+        self.is_billing() || self.period >= 3_600_000
+    }
+
+    /// Whether it also has to reach the window in which it was admitted.
     pub fn is_long(&self) -> bool {
         self.is_billing() || self.algorithm == Algorithm::FixedWindow && self.period >= 3_600_000
     }
@@ -109,6 +117,17 @@ impl Quota {
     /// The same quota with so many times the limit and the burst.
     pub fn times(self, factor: u64) -> Self {
         Self { limit: self.limit * factor, burst: self.burst * factor, ..self }
+    }
+
+    /// The quota of a key that has room for only so many units. A bucket still refills as fast.
+    pub fn with_room_for(self, units: u64) -> Self {
+        let burst = self.burst.min(units);
+        Self {
+            limit: if self.is_bucket() { self.limit } else { burst },
+            burst,
+            debt_cap: self.debt_cap.map(|_| burst),
+            ..self
+        }
     }
 
     /// One instance's part of the quota in an outage.

@@ -1,9 +1,9 @@
 //! All the counters in Redis, and what each of the script's operations does to them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    Algorithm, Balance, Counter, Quota, Rate, Tenant,
+    Algorithm, Balance, Counter, Name, Quota, Rate, Tenant,
     billing::Billing,
     slots::{Holding, Slots, tenant_fits},
 };
@@ -17,6 +17,10 @@ pub struct Store {
     /// When every long window ends.
     boundary: u64,
     counters: BTreeMap<Counter, State>,
+    /// The keys of the ids that have been seen.
+    pub ids: BTreeSet<Vec<u8>>,
+    /// Each marker's epoch and number, by its key.
+    pub markers: BTreeMap<Vec<u8>, (u128, u64)>,
 }
 
 /// Only the fields for the counter's kind of quota are ever set.
@@ -24,6 +28,8 @@ pub struct Store {
 struct State {
     /// The quota of the last operation.
     quota: Option<Quota>,
+    /// When it last changed, or 0 if it does not exist.
+    written: u64,
     blocked_until: u64,
     rate: Rate,
     billing: Billing,
@@ -47,6 +53,9 @@ pub struct Answer {
     pub shortfall: u64,
     /// By how much the operation has changed the credits that are spent.
     pub credits_taken: i64,
+    /// For a rate, how long it takes until more units are left.
+    pub reset: u64,
+    pub has_changed: bool,
 }
 
 impl Answer {
@@ -65,7 +74,7 @@ impl Answer {
 
 impl Store {
     pub fn new(boundary: u64) -> Self {
-        Self { boundary, counters: BTreeMap::new() }
+        Self { boundary, counters: BTreeMap::new(), ids: BTreeSet::new(), markers: BTreeMap::new() }
     }
 
     /// Runs one of an instance's equal requests, and answers each of its parts.
@@ -82,13 +91,14 @@ impl Store {
         let admitted =
             request.operation == Operation::Charge && !request.must_deny && steps.iter().all(Step::fits);
 
+        let is_repeat = request.once.as_ref().is_some_and(|id| !self.ids.insert(id.clone()));
         let mut answers = Vec::new();
         for mut step in steps {
-            let (answer, has_changed) = step.apply(request.operation, admitted);
-            if has_changed {
-                self.counters.insert(step.counter, step.state);
+            let answer = step.apply(if is_repeat { Operation::Peek } else { request.operation }, admitted);
+            if answer.has_changed {
+                self.counters.insert(step.counter, State { written: now, ..step.state });
             }
-            answers.push(answer);
+            answers.push(Answer { operation: request.operation, ..answer });
         }
         answers
     }
@@ -106,6 +116,7 @@ impl Store {
         match key {
             StoredKey::Counter(counter) => {
                 let state = self.counters.entry(counter).or_default();
+                state.written = 0;
                 state.blocked_until = 0;
                 state.rate.clear();
                 state.billing = Billing::default();
@@ -133,6 +144,10 @@ impl Store {
             _ => state.rate.used(quota, now) > 0,
         };
         is_in_use || state.blocked_until > now
+    }
+
+    pub fn blocked_until(&self, counter: Counter) -> u64 {
+        self.counters.get(&counter).map_or(0, |state| state.blocked_until)
     }
 
     pub fn holdings(&self, key: StoredKey) -> &[Holding] {
@@ -196,8 +211,7 @@ impl Step<'_> {
         }
     }
 
-    /// Returns the answer, and whether the counter has changed.
-    fn apply(&mut self, operation: Operation, admitted: bool) -> (Answer, bool) {
+    fn apply(&mut self, operation: Operation, admitted: bool) -> Answer {
         let Part { quota, cost, tenant, .. } = *self.part;
         let fits = self.fits();
         let had_room = self.has_room();
@@ -215,12 +229,17 @@ impl Step<'_> {
                 has_changed = false;
             }
             Operation::Force => _ = self.take(),
-            Operation::Refund => shortfall = self.refund(),
+            Operation::Refund => {
+                shortfall = self.refund();
+                has_changed = self.state.written > 0;
+            }
+            Operation::Restore => has_changed = self.restore(),
             Operation::Block => self.block_until(self.state.blocked_until.max(self.now + cost)),
             Operation::Unblock if self.blocked() > 0 => self.block_until(0),
             Operation::Restart => {
                 self.state.billing.reset();
                 self.block_until(0);
+                has_changed = self.state.written > 0;
             }
             Operation::Restate => {}
             Operation::Peek | Operation::Spent | Operation::Unblock => has_changed = false,
@@ -229,10 +248,33 @@ impl Step<'_> {
         let counter = self.counter;
         let credits_taken = self.state.billing.credits_spent() as i64 - credits_before as i64;
         let ran_at = self.now;
-        (
-            Answer { operation, counter, tenant, quota, cost, ran_at, fits, row, shortfall, credits_taken },
+        let is_rate = !matches!(quota.algorithm, Algorithm::Billing | Algorithm::Slots) && row.used > 0;
+        let more = quota.burst.saturating_sub(row.used) + 1;
+        let reset = if is_rate && counter.name == Name::Slow {
+            self.state.rate.wait(&quota, self.now, more)
+        } else {
+            0
+        };
+        Answer {
+            operation,
+            counter,
+            tenant,
+            quota,
+            cost,
+            ran_at,
+            fits,
+            row,
+            shortfall,
+            credits_taken,
+            reset,
             has_changed,
-        )
+        }
+    }
+
+    fn restore(&mut self) -> bool {
+        let restoration = self.part.restoration.expect("the details of a restoration");
+        let times = [self.times_of_units()[0], self.state.written, self.now];
+        self.state.billing.restore(self.window_of_units(), self.part.cost, restoration, times)
     }
 
     fn describe(&self, row: &mut Row, operation: Operation, had_room: bool) {

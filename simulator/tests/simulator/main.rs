@@ -37,7 +37,7 @@ fn each_known_fault_still_breaks_its_rule() {
 
 #[test]
 fn a_failure_shrinks_to_a_few_steps() {
-    let fault = KnownFault::DroppedRefund;
+    let fault = KnownFault::ResetSlots;
     let mut redis = Redis::start();
     let case = Case::new(fault.example().0, Some(fault));
     let violation = case.run(&mut redis, false).violation.unwrap();

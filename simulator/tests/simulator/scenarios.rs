@@ -133,7 +133,7 @@ fn a_settlement_that_waits_for_a_connection_at_exit_is_logged() {
         (0, reserve(PLAN, 3, 2000, 1)),
         (1000, fault(Fault::Refuse, 100)),
         (1050, fault(Fault::Partition, 3000)),
-        (1100, Action::Stop { machine: 0 }),
+        (1100, Action::Stop { machine: 0, patience: Some(300) }),
     ];
     assert_eq!(run(month(100), steps).count(Path::UsageLogged), 1);
 }

@@ -5,6 +5,8 @@ use std::{
     time::Duration,
 };
 
+use bytesize::ByteSize;
+
 use super::document::{Field, Table, read_file};
 use crate::{
     limiter::{Limiter, LimiterBuilder},
@@ -12,7 +14,7 @@ use crate::{
     store::redis::RedisConfig,
 };
 
-const KEYS: [&str; 16] = [
+const KEYS: [&str; 17] = [
     "url",
     "cluster",
     "sentinel",
@@ -27,6 +29,7 @@ const KEYS: [&str; 16] = [
     "timeout",
     "on_failure",
     "instances",
+    "max_memory",
     "clock",
     "overrides",
 ];
@@ -45,6 +48,7 @@ pub(crate) struct Store {
     timeout: Option<Duration>,
     on_failure: Option<FailurePolicy>,
     instances: Option<u32>,
+    max_memory: Option<usize>,
     system_clock: bool,
     without_overrides: bool,
 }
@@ -97,6 +101,7 @@ impl Store {
             on_failure: table.read("on_failure", Field::parsed)?,
             instances: table
                 .read("instances", |field| checked(field, field.number()?, LimiterBuilder::instances))?,
+            max_memory: table.read("max_memory", |field| field.with(memory))?,
             without_overrides: table.read("overrides", Field::flag)? == Some(false),
             system_clock: table.read("clock", clock)?.unwrap_or(false),
         };
@@ -133,6 +138,9 @@ impl Store {
         if let Some(instances) = self.instances {
             builder = builder.instances(instances);
         }
+        if let Some(bytes) = self.max_memory {
+            builder = builder.max_memory(bytes);
+        }
         if self.without_overrides {
             builder = builder.without_live_overrides();
         }
@@ -159,6 +167,7 @@ impl Store {
                 store.timeout,
                 store.on_failure,
                 store.instances,
+                store.max_memory,
                 store.system_clock,
                 store.without_overrides,
             )
@@ -218,6 +227,18 @@ impl Store {
 #[cfg(not(all(feature = "cluster", feature = "sentinel", feature = "tls")))]
 fn needs(feature: &str) -> ConfigError {
     ConfigError::new(format!("this needs tower-weir's `{feature}` feature; enable it in Cargo.toml"))
+}
+
+fn memory(text: &str) -> Result<usize, ConfigError> {
+    let size = text
+        .trim()
+        .parse::<ByteSize>()
+        .ok()
+        .filter(|size| (ByteSize::mib(16)..=ByteSize::gib(64)).contains(size));
+    let bytes = size.and_then(|size| usize::try_from(size.as_u64()).ok());
+    bytes.ok_or_else(|| {
+        ConfigError::invalid("size", text, r#"write from "16 MiB" to "64 GiB", with the unit"#)
+    })
 }
 
 /// Has the builder judge one `value` alone, so that an error gets that value's line.

@@ -68,7 +68,7 @@ pub(super) fn admit(shared: &Arc<Shared>, rules: &Rules, head: &Parts) -> Progre
     }
 }
 
-/// For rules with extractors or lookups. The request's head comes back with the verdict.
+/// For rules with extractors or lookups, and for a limiter that has been idle. The request's head comes back with the verdict.
 pub(super) async fn look_up_and_admit(
     shared: Arc<Shared>,
     rules: Rules,
@@ -76,7 +76,12 @@ pub(super) async fn look_up_and_admit(
 ) -> (Parts, Verdict) {
     let (begun, rest) =
         match rules.select(&mut head, Occasion::Traffic, shared.limiter.default_policy()).await {
-            Ok(selection) => begin(&shared, selection, &head),
+            Ok(selection) => {
+                if !selection.charges.is_empty() {
+                    shared.limiter.wake().await;
+                }
+                begin(&shared, selection, &head)
+            }
             Err(error) => return (head, Err(error.into())),
         };
     (head, rest.verdict(begun.finish().await))

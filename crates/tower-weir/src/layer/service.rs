@@ -74,7 +74,7 @@ where
         let take = |polled: &mut S| {
             if rules.has_max_wait() { Inner::take(polled).release() } else { Inner::take(polled) }
         };
-        if rules.has_async_steps() {
+        if rules.has_async_steps() || self.shared.limiter.is_asleep() && !rules.is_empty() {
             let verdict = Box::pin(look_up_and_admit(self.shared.clone(), Rules::clone(&rules), head));
             let state = State::LookingUp { verdict, inner: take(&mut self.inner), body };
             return ResponseFuture::new(state, responder);

@@ -101,7 +101,7 @@ impl<'a> Attempt<'a> {
                 engine.problems.store_error(error);
                 metrics::uncounted(error.kind().label());
             });
-            let started = counts.map(|counts| {
+            let started = counts.and_then(|counts| {
                 engine.adjust(operation, &charge.clone().cost(charge.cost * u64::from(counts)))
             });
             async move {
@@ -134,7 +134,7 @@ fn date(charge: &mut Charge, now: u64) -> Result<bool, StoreError> {
         );
         return Err(StoreError::new(StoreErrorKind::Invalid, problem));
     }
-    charge.made = Some(Box::new(Made::at(at)));
+    charge.made = Some(Box::new(Made { credits: made.credits, ..Made::at(at) }));
     Ok(true)
 }
 
@@ -157,6 +157,9 @@ fn after_lookup(engine: &Engine, charge: Charge) -> Charge {
     match &charge.lookup {
         LookupState::FoundQuota => {
             engine.plans.remember(&charge);
+            if let Some(remote) = &engine.remote {
+                remote.local_state.note_plan(&charge, charge.quota());
+            }
             charge
         }
         LookupState::QuotaFailed(_) if is_local => match engine.plans.recall(&charge) {

@@ -12,6 +12,7 @@ use super::{
     plans::Plans,
     queues::WaitQueues,
     remote::{LocalState, Remote},
+    seen_ids::SeenIds,
     slots::{Holdings, Slots},
     tasks::Tasks,
 };
@@ -129,7 +130,7 @@ impl LimiterBuilder {
     /// first, and blocks last.
     ///
     /// In memory the default is 64 MiB, about 300,000 keys, and the minimum is 8 MiB. With Redis both are twice that,
-    /// because half is set aside for outages: for each key's last known state, and for the usage that Redis has not
+    /// because over half is set aside for outages: for each key's last known state, and for the usage that Redis has not
     /// received yet.
     pub fn max_memory(mut self, bytes: usize) -> Self {
         self.max_memory = Some(bytes);
@@ -174,10 +175,10 @@ impl LimiterBuilder {
     pub fn redis(self, redis: impl Into<RedisConfig>) -> Result<Limiter, ConfigError> {
         self.check()?;
         let problems = Arc::new(Problems::new());
-        let half = self.max_memory.map_or(64 << 20, |bytes| MIN_MEMORY.max(bytes / 2));
-        let memory = self.memory_store(half, &problems);
+        let sixteenth = self.max_memory.unwrap_or(128 << 20).max(2 * MIN_MEMORY) / 16;
+        let memory = self.memory_store(6 * sixteenth, &problems);
         let local_state = Arc::new(LocalState::new(
-            half - half / 8,
+            9 * sixteenth,
             memory.clone(),
             self.on_failure,
             self.clock.clone(),
@@ -191,7 +192,7 @@ impl LimiterBuilder {
             local_state.clone(),
         );
         let remote = Remote::new(RedisStore::new(&redis.into(), options)?, local_state);
-        Ok(self.build(memory, half / 8, Some(Arc::new(remote)), problems))
+        Ok(self.build(memory, sixteenth, Some(Arc::new(remote)), problems))
     }
 
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
@@ -234,6 +235,7 @@ impl LimiterBuilder {
             slots: Arc::new(Slots { memory: memory.clone(), holdings, queues: queues.clone() }),
             memory,
             leases: remote.clone().map(|remote| Leases::new(remote, tasks.clone())),
+            seen_ids: SeenIds::new(&self.clock, &problems),
             tasks,
             overrides,
             queues,

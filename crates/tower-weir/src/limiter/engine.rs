@@ -1,25 +1,26 @@
 //! The stores behind a limiter, and what is done to one counter outside a decision.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::{
-    account::Account,
+    account::{Account, CatchUp},
     lease::Leases,
     maintenance::Maintenance,
     names::Names,
     overrides::Overrides,
     plans::Plans,
     queues::WaitQueues,
-    remote::{FirstTry, Remote},
+    remote::{FirstTry, Remote, refund_of},
+    seen_ids::SeenIds,
     slots::Slots,
     tasks::Tasks,
 };
 use crate::{
-    algorithm::{Balance, Reading},
-    model::{Charge, Clock, FailurePolicy, Kind, Limit, MAX_UNITS, Made, StoreError, StoreErrorKind, Window},
+    algorithm::Reading,
+    model::{Charge, Clock, FailurePolicy, Kind, Limit, MAX_UNITS, StoreError, StoreErrorKind, Window},
     observe::Problems,
     store::{Operation, memory::MemoryStore},
 };
@@ -37,6 +38,7 @@ pub(crate) struct Engine {
     pub(super) on_failure: FailurePolicy,
     pub(super) instances: u64,
     pub(super) plans: Plans,
+    pub(super) seen_ids: SeenIds,
     pub(super) clock: Clock,
     pub(super) problems: Arc<Problems>,
     pub(super) names: Names,
@@ -46,7 +48,7 @@ pub(crate) struct Engine {
 
 /// How far a settlement has come when it is handed over.
 pub(crate) enum Settling {
-    /// The store already holds the right amount.
+    /// Nothing is on its way to a store: either that holds the right amount, or the backlog has the change.
     Unneeded,
     Done(Reading),
     Sent(FirstTry),
@@ -85,6 +87,21 @@ impl Engine {
         }
     }
 
+    /// Whether the instance has been idle, so that its overrides can be several seconds old.
+    #[inline]
+    pub(crate) fn is_asleep(&self) -> bool {
+        self.remote.as_ref().is_some_and(|remote| remote.local_state.activity.is_asleep())
+    }
+
+    /// Waits for fresh overrides if the instance has been idle.
+    #[inline]
+    pub(crate) async fn wake(&self) {
+        if let Some(remote) = self.remote.as_ref().filter(|_| self.is_asleep()) {
+            self.keep_maintaining();
+            Box::pin(remote.local_state.activity.wake(remote.max_wake_time())).await;
+        }
+    }
+
     /// Corrects a charge that was `paid` to its real `cost`, without waiting.
     pub(super) fn settle(&self, paid: &Charge, reading: &Reading, account: &Account, cost: u64) -> Settling {
         let cost = cost.min(MAX_UNITS);
@@ -98,42 +115,61 @@ impl Engine {
         {
             return Settling::Unneeded;
         }
-        let tag = match (account, &self.remote) {
-            (Account::InBacklog, Some(remote)) => remote.local_state.time_in_redis(paid, reading.refund_tag),
-            _ => reading.refund_tag,
+        let correct = |reading: &Reading| match is_refund {
+            true => refund_of(paid, reading, difference),
+            false => (Operation::Force, paid.clone().cost(difference).made(None)),
         };
-        let operation = if is_refund { Operation::Refund { tag } } else { Operation::Force };
-        let made = (is_refund && reading.credits_taken > 0).then(|| Made {
-            credits: Balance::credits_back(reading, &paid.quota(), paid.cost, difference),
-            ..Made::at(tag)
-        });
-        let correction = paid.clone().cost(difference).made(made);
-
+        let (operation, correction) = correct(reading);
         let in_memory = |charge: &Charge| Settling::Done(self.memory.run_one(operation, charge).1);
         let Some(remote) = self.remote_for(paid) else { return in_memory(&correction) };
         self.keep_maintaining();
         let local_state = &remote.local_state;
+        let units = cost as i64 - paid.cost as i64;
         match account {
-            Account::Memory => {
+            Account::Memory => in_memory(&correction),
+            Account::Local(count) => {
                 local_state.counts_in_memory(paid);
-                in_memory(&correction)
+                count.catch_up.iter().for_each(|catch_up| self.catch_up_later(paid, catch_up, units));
+                in_memory(&correction.under(count.limit.clone()))
             }
-            Account::Paced(limit) => in_memory(&correction.under(limit.clone())),
             Account::Redis | Account::Lease(_) => Settling::Sent(remote.adjust(operation, &correction)),
             // Redis may never have had these units, so sending the refund could take off another request's units.
             Account::Unsent if is_refund => {
-                local_state.count_unsent(paid, -(difference as i64));
-                Settling::Done(local_state.peek_long_window(paid))
+                local_state.count_unsent(paid, units);
+                Settling::Unneeded
             }
-            Account::InBacklog | Account::Unsent => {
+            Account::Unconfirmed(charge) if is_refund && charge.refund(local_state, difference) => {
+                Settling::Unneeded
+            }
+            Account::InBacklog | Account::Unconfirmed(_) | Account::Unsent => {
+                let in_redis =
+                    if let Account::Unconfirmed(charge) = account { charge.reading() } else { None };
+                let refund_tag = local_state.time_in_redis(paid, reading.refund_tag);
+                let (operation, correction) =
+                    correct(in_redis.unwrap_or(&Reading { refund_tag, ..*reading }));
                 local_state.add_pending(operation, &correction);
-                Settling::Done(local_state.peek_long_window(paid))
+                Settling::Unneeded
             }
         }
     }
 
+    /// Queues `units` that the local policy has counted in memory. A refund has negative units.
+    pub(super) fn catch_up_later(&self, charge: &Charge, catch_up: &CatchUp, units: i64) {
+        let Some(remote) = self.remote.as_ref().filter(|_| units != 0) else { return };
+        remote.local_state.activity.start_writing();
+        remote.local_state.catch_up_later(charge, catch_up, units);
+        // Another request's lookup may have found the plan since this request's failed.
+        if let Some(plan) = catch_up.awaits_plan.then(|| self.plans.recall(charge)).flatten() {
+            remote.local_state.note_plan(charge, plan);
+        }
+    }
+
     /// Forces or refunds a charge that belongs to no admitted request, without waiting.
-    pub(super) fn adjust(&self, operation: Operation, charge: &Charge) -> (Account, Settling) {
+    pub(super) fn adjust(
+        &self,
+        operation: Operation,
+        charge: &Charge,
+    ) -> Result<(Account, Settling), StoreError> {
         let quota = charge.quota();
         let remote = self.remote_for(charge);
         let can_count = match quota.kind() {
@@ -147,9 +183,10 @@ impl Engine {
         let settling = match remote {
             _ if charge.cost == 0 || !can_count => Settling::Unneeded,
             Some(remote) => Settling::Sent(remote.adjust(operation, charge)),
+            None if self.seen_ids.is_repeat(operation, charge)? => Settling::Unneeded,
             None => Settling::Done(self.memory.run_one(operation, charge).1),
         };
-        (if remote.is_some() { Account::Redis } else { Account::Memory }, settling)
+        Ok((if remote.is_some() { Account::Redis } else { Account::Memory }, settling))
     }
 
     /// Blocks a counter for as many milliseconds as the charge's cost.
@@ -159,7 +196,12 @@ impl Engine {
             return Ok(());
         };
         remote.local_state.start_block(charge, charge.cost);
-        remote.request(Operation::Block, charge).await.map(drop)
+        remote.request(Operation::Block, charge).await?;
+        // The next poll would do this too, but a block that is lost before then would be taken for lifted.
+        if let Some(primary) = remote.store.known_primary_for(&charge.key) {
+            let _ = tokio::time::timeout(remote.store.timeout(), primary.raise_marker()).await;
+        }
+        Ok(())
     }
 
     /// Reads a counter once `settling` is done.
@@ -170,13 +212,24 @@ impl Engine {
         settling: Settling,
     ) -> Result<Reading, StoreError> {
         let reading = match (settling, account, &self.remote) {
+            (_, Account::InBacklog | Account::Unconfirmed(_), Some(remote)) => {
+                remote.read_when_sent(charge).await?
+            }
+            (_, Account::Unsent, Some(_)) => {
+                let problem = "the request was admitted without Redis, and its usage will not be sent there";
+                return Err(StoreError::new(StoreErrorKind::Overloaded, problem));
+            }
+            (_, Account::Local(count), Some(remote)) if count.catch_up.is_some() => {
+                let limit = count.catch_up.as_ref().map_or(&count.limit, |catch_up| &catch_up.limit);
+                let in_redis = charge.clone().under(limit.clone());
+                // While the plan is not known, neither is the counter.
+                in_redis.check_counter()?;
+                remote.read_when_sent(&in_redis).await?
+            }
             (Settling::Done(reading), ..) => reading,
             (Settling::Sent(first_try), _, Some(remote)) => first_try.wait(remote.store.timeout()).await?,
-            (_, Account::InBacklog | Account::Unsent, Some(remote)) => {
-                remote.local_state.peek_long_window(charge)
-            }
-            (_, Account::Paced(limit), _) => {
-                self.memory.run_one(Operation::Peek, &charge.clone().under(limit.clone())).1
+            (_, Account::Local(count), _) => {
+                self.memory.run_one(Operation::Peek, &charge.clone().under(count.limit.clone())).1
             }
             (_, Account::Memory, _) if !charge.quota().is_unlimited() => {
                 self.memory.run_one(Operation::Peek, charge).1
@@ -215,9 +268,21 @@ impl Engine {
         match self.run_clearing(charge, operation).await {
             // A reset is also the way to get rid of a key that the script cannot read.
             Err(error) if operation == Operation::Restart && error.kind() == StoreErrorKind::BadKey => {
-                self.run_clearing(charge, Operation::Reset).await
+                self.run_clearing(charge, Operation::Reset).await?;
             }
-            result => result,
+            result => result?,
+        }
+        // Erasing a key must not leave its name behind.
+        let Some(remote) = self.remote_for(charge).filter(|_| what != Clear::Everything) else {
+            return Ok(());
+        };
+        match remote.lifts.add(charge, what == Clear::Usage).await {
+            // A reset must still work on a full Redis, as it is a way to free memory.
+            Err(error) if error.kind() != StoreErrorKind::OutOfMemory => {
+                self.problems.store_error(&error);
+                Err(error)
+            }
+            _ => Ok(()),
         }
     }
 
@@ -237,48 +302,12 @@ impl Engine {
             Operation::Restart => remote.local_state.restart(charge),
             _ => remote.local_state.unblock(charge),
         }
-        remote.block_checks.note_reset(charge).await.inspect_err(|error| self.problems.store_error(error))?;
         let cancel = || (operation != Operation::Unblock).then(|| leases.cancel(charge));
         cancel();
         let result = remote.request(operation, charge).await;
         // Another thread may have bought a lease just ahead of the reset.
         cancel();
         result.map(drop)
-    }
-
-    /// Sends all that is [pending](Self::pending). It gives up when nothing has arrived for one timeout.
-    pub(super) async fn flush(&self) {
-        const CHECK_INTERVAL: Duration = Duration::from_millis(2);
-        const RETRY_INTERVAL: Duration = Duration::from_millis(10);
-        let (Some(remote), Some(holdings)) = (&self.remote, &self.slots.holdings) else { return };
-        let _flushing = self.tasks.start_flush();
-        holdings.prepare_to_leave();
-
-        let send = async {
-            loop {
-                if !tokio::join!(remote.catch_up(), holdings.renew_due()).0 {
-                    sleep(RETRY_INTERVAL).await;
-                }
-            }
-        };
-        let wait = async {
-            let mut fewest = usize::MAX;
-            let mut deadline = remote.store.deadline();
-            while let pending @ 1.. = self.pending() {
-                if pending < fewest {
-                    fewest = pending;
-                    deadline = remote.store.deadline();
-                } else if Instant::now() > deadline {
-                    return;
-                }
-                sleep(CHECK_INTERVAL).await;
-            }
-        };
-        tokio::select! {
-            biased;
-            () = wait => {}
-            () = send => {}
-        }
     }
 
     /// How many background tasks, slot holdings, adjustments and blocks have not reached Redis yet.

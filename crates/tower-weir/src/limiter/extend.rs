@@ -36,6 +36,7 @@ impl Reservation {
         let extend = async move {
             let mut receipts: Vec<Receipt> = Vec::new();
             for (engine, charges) in reservation.extension_charges(units) {
+                engine.wake().await;
                 let decided = Attempt::start(&engine, charges).merged().decide_alone().await;
                 let receipt =
                     decided.inspect_err(|_| receipts.iter().for_each(|paid| paid.settle(None, 0)))?;

@@ -47,7 +47,7 @@ impl Limiter {
     /// # Errors
     ///
     /// If the key is over its quota, or the store failed and the policy is closed. A request that
-    /// is over its quota is charged nothing. One that timed out may have been charged, once.
+    /// is over its quota is charged nothing. One that timed out may have been charged once, except under a billing period.
     pub async fn check(&self, limit: &Limit, key: &Key) -> Result<Allowed, Denied> {
         self.check_all([Charge::new(limit, key)]).await
     }
@@ -73,8 +73,12 @@ impl Limiter {
         &self,
         charges: I,
     ) -> impl Future<Output = Result<Allowed, Denied>> + Send + use<'_, I> {
-        let attempt = self.attempt(charges.into_iter().collect()).merged();
-        async move { attempt.decide(Related::default()).finish().await }
+        let charges = charges.into_iter().collect();
+        async move {
+            self.wake().await;
+            let begun = self.attempt(charges).merged().decide(Related::default());
+            begun.finish().await
+        }
     }
 
     /// Takes one of `key`'s slots under a [concurrent](crate::Quota::concurrent) `limit`.
@@ -127,8 +131,8 @@ impl Limiter {
     ///
     /// # Errors
     ///
-    /// If Redis did not confirm a charge within the deadline. Do not record it again: one that was certainly not
-    /// made is kept and sent later.
+    /// If Redis did not confirm a charge within the deadline. The limiter keeps the charge and sends it later, so
+    /// record it again only if it has [an id](Charge::once). It is also an error if that id was used with other units.
     pub fn record<I: IntoIterator<Item = Charge>>(
         &self,
         charges: I,
@@ -157,6 +161,7 @@ impl Limiter {
     ///
     /// If the store fails. No failure policy applies.
     pub async fn peek(&self, limit: &Limit, key: &Key) -> Result<Usage, StoreError> {
+        self.wake().await;
         let attempt = self.attempt([Charge::new(limit, key)].into());
         attempt.peek(&attempt.charges[0]).await
     }
@@ -209,19 +214,6 @@ impl Limiter {
         Ok(())
     }
 
-    /// Waits until all [pending work](Health::owed) has reached Redis. It gives up when nothing has arrived for one
-    /// timeout. Call it before the process exits.
-    ///
-    /// That is the usage and the blocks from an outage, settlements and refunds, the charges of shadow rules, freed slots, and
-    /// the unspent part of every lease. Slots that are still held stay taken while the process lives, and are free half a second
-    /// after it exits.
-    pub async fn flush(&self) {
-        self.engine.flush().await;
-        if let pending @ 1.. = self.engine.pending() {
-            tracing::warn!(pending, "some pending work has not reached Redis");
-        }
-    }
-
     /// Frees the slots of requests that are about to be cut off.
     #[cfg(feature = "toml")]
     pub(crate) async fn abandon_slots(&self) {
@@ -230,12 +222,14 @@ impl Limiter {
         }
     }
 
-    /// Empties the backlog into the log.
-    #[cfg(feature = "toml")]
-    pub(crate) fn give_up(&self) {
-        if let Some(remote) = &self.engine.remote {
-            remote.local_state.give_up();
-        }
+    /// Whether a request must call [`wake`](Self::wake) before it is decided.
+    #[inline]
+    pub(crate) fn is_asleep(&self) -> bool {
+        self.engine.is_asleep()
+    }
+
+    pub(crate) async fn wake(&self) {
+        self.engine.wake().await;
     }
 
     #[inline(always)]

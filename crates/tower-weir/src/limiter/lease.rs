@@ -118,6 +118,10 @@ impl Leases {
 
     async fn ask(&self, operation: Operation, charge: &Charge) -> Option<Answer> {
         let result = self.remote.run(operation, charge.clone().into(), Caller::Background).await;
+        if let Err(failure) = &result {
+            // No caller is served from a lease whose answer is lost, so a billing period gets it all back.
+            self.remote.doubt(charge, 0, failure);
+        }
         result.map_err(|failure| self.remote.report(failure)).ok()
     }
 

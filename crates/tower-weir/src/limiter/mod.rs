@@ -10,6 +10,7 @@ mod builder;
 mod decide;
 mod engine;
 mod extend;
+mod flush;
 mod handle;
 mod health;
 mod lease;
@@ -18,14 +19,18 @@ mod names;
 mod operate;
 mod outcome;
 mod overrides;
+mod pending_usage;
 mod plans;
 mod queues;
 mod remote;
 mod resolved;
+mod seen_ids;
 mod slots;
 mod tasks;
 mod wait;
 
+#[cfg(feature = "toml")]
+pub use self::pending_usage::USAGE_TARGET;
 pub(crate) use self::{
     attempt::Attempt,
     decide::Begun,
@@ -40,4 +45,5 @@ pub use self::{
     health::Health,
     outcome::{Allowed, DecidedBy, Denied, Permit, Reservation, Usage},
     overrides::Override,
+    pending_usage::{FlushError, PendingUsage},
 };

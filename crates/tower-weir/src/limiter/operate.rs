@@ -100,15 +100,14 @@ impl Limiter {
         Ok(live.write(Entry::Block(block)).await?)
     }
 
-    /// Records the charges under their own quotas, whatever overrides say. One that costs nothing only reads its counter.
+    /// Records or refunds the charges under their own quotas, whatever overrides say. One that costs nothing only reads its counter.
     #[cfg(feature = "toml")]
-    pub(crate) async fn record_as_given(
+    pub(crate) async fn adjust_as_given(
         &self,
+        operation: crate::store::Operation,
         charges: Vec<Charge>,
     ) -> Result<Vec<super::Usage>, StoreError> {
-        super::attempt::Attempt::as_given(&self.engine, charges.into_iter().collect())
-            .adjust(crate::store::Operation::Force)
-            .await
+        super::attempt::Attempt::as_given(&self.engine, charges.into_iter().collect()).adjust(operation).await
     }
 
     /// The operators' blocks that hold, as each one's limit, key and time left.

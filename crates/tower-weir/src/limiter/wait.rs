@@ -66,6 +66,7 @@ impl Limiter {
             charges
         };
         async move {
+            self.wake().await;
             let receipt = wait(&self.engine, terms(), &terms, MaxWait::Endless).await?;
             let allowed = Allowed::new(receipt, Related::default());
             if !allowed.delay().is_zero() {

@@ -10,6 +10,7 @@ use super::{
     identity::CounterId,
     key::Key,
     limit::{Limit, Scope},
+    once::OnceId,
     quota::{Algorithm, MAX_UNITS, Quota},
 };
 
@@ -22,11 +23,12 @@ pub struct Charge {
     pub(crate) cost: u64,
     pub(crate) counter: CounterId,
     pub(crate) lookup: LookupState,
-
     /// Set for units that are recorded or refunded later than they were used.
     pub(crate) made: Option<Box<Made>>,
     /// Set if the key is a pool that tenants share.
     pub(crate) tenant: Option<Box<Tenant>>,
+    /// Set if a repeat of this record or refund must change nothing.
+    pub(crate) once: Option<Box<OnceId>>,
 }
 
 /// When units were used, in milliseconds since the epoch. Both times are in one window.
@@ -110,6 +112,26 @@ impl Charge {
         self.made(Some(Made::at(since_epoch(time))))
     }
 
+    /// Makes a [`record`](crate::Limiter::record) or a [`refund`](crate::Limiter::refund) safe to repeat. For 7 days,
+    /// another with the same `id`, limit name, key and direction changes nothing. If that one has other units, it is an
+    /// error. A check or a reservation that has an id is refused.
+    ///
+    /// ```
+    /// # use tower_weir::{Charge, Key, Limit, Limiter, Quota};
+    /// # #[tokio::main] async fn main() -> Result<(), tower_weir::StoreError> {
+    /// # let limiter = Limiter::in_memory();
+    /// let (tokens, key) = (Limit::new("tokens", Quota::per_day(1000)), Key::id("acme"));
+    /// let event = || [Charge::new(&tokens, &key).cost(100).once("event-17")];
+    ///
+    /// limiter.record(event()).await?;
+    /// assert_eq!(limiter.record(event()).await?[0].used(), 100);
+    /// # Ok(()) }
+    /// ```
+    #[must_use]
+    pub fn once(self, id: impl std::fmt::Display) -> Self {
+        Self { once: Some(Box::new(OnceId::new(&id.to_string()))), ..self }
+    }
+
     pub(crate) fn made(self, made: Option<Made>) -> Self {
         Self { made: made.map(Box::new), ..self }
     }
@@ -122,16 +144,16 @@ impl Charge {
             key,
             cost: 1,
             lookup: LookupState::Unneeded,
-
             made: None,
             tenant: None,
+            once: None,
         }
     }
 
     /// The same charge under another `limit`, which may have another counter.
     pub(crate) fn under(self, limit: Limit) -> Self {
-        let Self { key, cost, lookup, made, tenant, .. } = self;
-        let charge = Self { cost, lookup, made, tenant: tenant.clone(), ..Self::of(limit, key) };
+        let Self { key, cost, lookup, made, tenant, once, .. } = self;
+        let charge = Self { cost, lookup, made, once, tenant: tenant.clone(), ..Self::of(limit, key) };
         match tenant {
             Some(tenant) => charge.fair_to(&tenant.key, tenant.weight),
             None => charge,
@@ -178,6 +200,7 @@ impl Charge {
                 invalid(&self.limit, "one request charges a pool for two tenants; make a request for each");
         }
         self.limit = self.limit.stricter(&other.limit);
+        self.once = self.once.or_else(|| other.once.clone());
         let cost = self.cost + other.cost;
         self.cost(cost)
     }

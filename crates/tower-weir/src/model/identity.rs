@@ -43,11 +43,7 @@ pub(crate) struct CounterId(u64, u64);
 
 impl Series {
     pub(crate) fn new(name: &str, quota: Quota) -> Self {
-        let escaped = key::escape(name).to_string();
-        if escaped.len() > LONGEST_NAME {
-            return Self::with_stored_name(&format!("#{}", key::digest(name.as_bytes())), quota);
-        }
-        Self::with_stored_name(&escaped, quota)
+        Self::with_stored_name(&stored_name(name), quota)
     }
 
     /// The series of the same name for another quota.
@@ -126,6 +122,19 @@ impl Series {
         out.truncate(out.len() - (self.text.len() - self.name_length - 1));
         out.extend_from_slice(tag.as_bytes());
     }
+}
+
+/// A limit's name, as keys have it.
+pub(crate) fn stored_name(name: &str) -> String {
+    let escaped = key::escape(name).to_string();
+    if escaped.len() > LONGEST_NAME { format!("#{}", key::digest(name.as_bytes())) } else { escaped }
+}
+
+/// The id of the shared counter that has this `series` in Redis.
+pub(crate) fn counter_id(series: &str, key: &Key) -> CounterId {
+    let mut hasher = secret_hasher();
+    hasher.write(series.as_bytes());
+    CounterId::after(hasher, key, false)
 }
 
 /// The name of something other than a counter, in the Cluster slot of `key`. A counter's name has a colon in what

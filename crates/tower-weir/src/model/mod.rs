@@ -7,8 +7,9 @@ mod error;
 mod holding;
 pub(crate) mod identity;
 mod interner;
-mod key;
+pub(crate) mod key;
 mod limit;
+mod once;
 mod policy;
 pub(crate) mod quota;
 pub(crate) mod random;
@@ -36,6 +37,7 @@ pub(crate) use self::{
     interner::Interner,
     key::{Prefixes, embedded_ipv4},
     limit::Scope,
+    once::{ONCE_KEPT_MS, OnceId},
     quota::{Bounds, Kind, MAX_DRAIN_MS, MAX_UNITS, Window},
     words::Word,
 };

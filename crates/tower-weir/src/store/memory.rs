@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     algorithm::{Counter, Holding, Reading},
-    model::{Algorithm, Charge, Clock, Now, Quota},
+    model::{Algorithm, Charge, Clock, CounterId, Now, Quota},
     observe::Problems,
 };
 
@@ -123,6 +123,12 @@ impl MemoryStore {
         self.apply(&mut shard, operation, None, charge, now)
     }
 
+    /// Forgets a counter that is known only by its id.
+    pub(crate) fn remove(&self, id: CounterId) {
+        self.counters.lock(id).remove(id);
+        self.blocks.lock(id).remove(id);
+    }
+
     /// `admitted` is the verdict on the whole request, or `None` if this counter has the only say.
     fn apply(
         &self,
@@ -169,7 +175,7 @@ impl MemoryStore {
                     return (false, Reading { used: counter.spent(window), ..Reading::default() });
                 }
                 Operation::Peek | Operation::Reset => {}
-                Operation::Deny | Operation::Restate => {
+                Operation::Deny | Operation::Restate | Operation::Restore => {
                     debug_assert!(false, "{operation:?} is only for Redis")
                 }
             }

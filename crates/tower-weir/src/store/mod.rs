@@ -6,5 +6,5 @@ pub(crate) mod redis;
 pub(crate) mod table;
 
 pub(crate) use self::operation::{
-    Answer, AnswerTime, Detail, Listener, Operation, Part, Parts, SlotStatements,
+    Answer, AnswerTime, Detail, Listener, Loss, Operation, Part, Parts, Restoration, SlotStatements,
 };

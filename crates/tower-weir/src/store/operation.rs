@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use crate::{
     algorithm::Reading,
-    model::{Charge, Made, Statement, Window},
+    model::{Charge, Key, Made, Statement, Window},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,13 +31,19 @@ pub(crate) enum Operation {
     Restart,
     /// Read what a billing period has spent in this window, as the reading's `used`.
     Spent(Window),
+    /// Put back what a billing period lacks of the cost, which is a count from before Redis lost data.
+    Restore,
 }
 
 impl Operation {
+    pub(crate) fn is_refund(self) -> bool {
+        matches!(self, Self::Refund { .. })
+    }
+
     /// When the units that this does to `charge` were used, unless that is now.
     pub(crate) fn made(self, charge: &Charge) -> Option<Made> {
         match (self, &charge.made) {
-            (Self::Force | Self::Refund { .. }, Some(made)) => Some(**made),
+            (Self::Force | Self::Refund { .. } | Self::Restore, Some(made)) => Some(**made),
             (Self::Refund { tag }, None) if tag != Reading::LATEST => Some(Made::at(tag)),
             _ => None,
         }
@@ -63,6 +69,17 @@ pub(crate) enum Detail {
     Adjustment {
         serial: u64,
     },
+    Restoration(Restoration),
+}
+
+/// What an instance knows of the loss that it restores a count after.
+#[derive(Clone, Copy)]
+pub(crate) struct Restoration {
+    /// How long ago Redis was last seen to have all its data.
+    pub(crate) whole_ms_ago: u32,
+    /// Whether the count is from before then. A later one may be from after the loss.
+    pub(crate) is_from_before: bool,
+    pub(crate) is_eviction: bool,
 }
 
 /// What this instance holds of a counter's slots and, for a fair charge, of its tenant's.
@@ -81,7 +98,7 @@ impl Part {
     pub(crate) fn statements(&self) -> Option<&SlotStatements> {
         match &self.detail {
             Detail::Slots(statements) => Some(statements),
-            Detail::None | Detail::Adjustment { .. } => None,
+            Detail::None | Detail::Adjustment { .. } | Detail::Restoration(_) => None,
         }
     }
 }
@@ -97,6 +114,25 @@ impl From<Charge> for Part {
 /// caller. When equal requests were sent as one, it is told of the last.
 pub(crate) trait Listener: Send + Sync {
     fn on_answer(&self, operation: Operation, parts: &[Part], answer: &Answer, time: AnswerTime);
+
+    /// Is told of an answer that was read from its receipt. Later answers may have come first.
+    fn on_resolved(&self, operation: Operation, parts: &[Part], answer: &Answer, time: AnswerTime);
+
+    /// The `cause` says what happened, and names the fix.
+    fn on_loss(&self, loss: &Loss<'_>, cause: &str);
+
+    /// How many losses it has been told of.
+    fn losses(&self) -> u64;
+}
+
+/// Redis has lost data.
+pub(crate) struct Loss<'a> {
+    /// Whether it has only evicted keys.
+    pub(crate) is_eviction: bool,
+    /// When it was last seen to have all its data, by this instance's steady clock.
+    pub(crate) whole_at: u64,
+    /// Whether a key is on the server that has lost data.
+    pub(crate) may_affect: &'a dyn Fn(&Key) -> bool,
 }
 
 /// The span of this instance's steady clock within which Redis gave an answer.
@@ -106,7 +142,7 @@ pub(crate) struct AnswerTime {
     pub(crate) latest: u64,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Answer {
     pub(crate) admitted: bool,
     /// One for each charge, except after a reset.

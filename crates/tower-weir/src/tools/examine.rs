@@ -163,12 +163,18 @@ impl Trial<'_> {
             }
             if let Some(limit) = long
                 && facts.get("aof_enabled") == Some("0")
-                && primary
-                    .query::<HashMap<String, String>>(redis::cmd("CONFIG").arg("GET").arg("save"))
-                    .await
-                    .is_ok_and(|found| found.get("save").is_some_and(String::is_empty))
             {
-                report.warn(format!("{server} has no persistence, so a restart would refill limit {} early; set appendonly to yes", quote(limit.name())));
+                let name = quote(limit.name());
+                let saves = primary
+                    .query::<HashMap<String, String>>(redis::cmd("CONFIG").arg("GET").arg("save"))
+                    .await;
+                report.warn(match saves.ok().and_then(|mut found| found.remove("save")).as_deref() {
+                    Some("") => format!("{server} has no persistence, so a restart would lose all usage of limit {name}; set appendonly to yes"),
+                    _ => format!(
+                        "{server} keeps only snapshots, so a crash would lose the usage of limit {name} since the last one, \
+                         which can be an hour old or more; set appendonly to yes"
+                    ),
+                });
             }
             let theirs =
                 facts.get("server_time_usec").and_then(|time| time.parse().ok()).map(Duration::from_micros);

@@ -7,6 +7,7 @@ pub(crate) mod explain;
 pub(crate) mod inspect;
 mod note;
 pub(crate) mod overrides;
+pub(crate) mod recover;
 pub(crate) mod replay;
 pub(crate) mod reset;
 mod target;

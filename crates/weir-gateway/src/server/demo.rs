@@ -31,6 +31,5 @@ pub(crate) async fn run(listen: &str) -> Result<(), BoxError> {
         "Each client gets 10 requests a minute. Run this 11 times:\n\n    curl -i http://{}/\n",
         gateway.frontends.addresses[0]
     );
-    gateway.run_until_stopped(Duration::ZERO, Duration::from_secs(1)).await;
-    Ok(())
+    gateway.run_until_stopped(Duration::ZERO, Duration::from_secs(1)).await
 }

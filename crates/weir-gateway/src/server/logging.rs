@@ -1,4 +1,5 @@
-//! The log, on standard error. It never holds a request up: lines that nobody reads in time are dropped.
+//! The log, on standard error. It never holds a request up: lines that nobody reads in time are dropped. Only lines with
+//! usage in them are written directly, as they are the sole record of what a customer was served.
 
 use std::{
     io::{IsTerminal, stderr},
@@ -7,9 +8,16 @@ use std::{
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use tracing::{Event, Level, Subscriber, callsite::Identifier};
+use tower_weir::internal::USAGE_TARGET;
+use tracing::{Event, Level, Metadata, Subscriber, callsite::Identifier, subscriber::Interest};
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
-use tracing_subscriber::{EnvFilter, Layer, filter::LevelFilter, layer::Context, prelude::*};
+use tracing_subscriber::{
+    EnvFilter, Layer,
+    filter::{FilterExt, LevelFilter, filter_fn},
+    fmt,
+    layer::{Context, Filter},
+    prelude::*,
+};
 
 const QUEUED_LINES: usize = 4096;
 /// For each statement that logs at INFO or above.
@@ -26,14 +34,21 @@ pub(crate) fn start(format: Format) -> WorkerGuard {
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
     let (writer, guard) = NonBlockingBuilder::default().buffered_lines_limit(QUEUED_LINES).finish(stderr());
     // The subscriber would report a full queue with `eprintln!`, which can block or panic.
-    let lines = tracing_subscriber::fmt::layer().with_writer(writer).log_internal_errors(false);
-    let log = tracing_subscriber::registry()
-        .with(filter)
-        .with(Cap { start: Instant::now(), counts: Mutex::default() });
-    match format {
-        Format::Text => log.with(lines.with_ansi(stderr().is_terminal()).with_target(false)).init(),
-        Format::Json => log.with(lines.json().flatten_event(true)).init(),
-    }
+    let lines = fmt::layer().with_writer(writer).log_internal_errors(false);
+    let usage = fmt::layer().with_writer(stderr).log_internal_errors(false);
+    let (lines, usage) = match format {
+        Format::Text => (
+            lines.with_ansi(stderr().is_terminal()).with_target(false).boxed(),
+            usage.with_ansi(false).boxed(),
+        ),
+        Format::Json => (lines.json().flatten_event(true).boxed(), usage.json().flatten_event(true).boxed()),
+    };
+    let is_usage = |metadata: &Metadata<'_>| metadata.target() == USAGE_TARGET;
+    let is_other = filter_fn(move |metadata| !is_usage(metadata)).with_max_level_hint(LevelFilter::TRACE);
+    let cap = Cap { start: Instant::now(), counts: Mutex::default() };
+    let lines = lines.with_filter(is_other.and(filter).and(cap));
+    let usage = usage.with_filter(filter_fn(is_usage).with_max_level_hint(LevelFilter::ERROR));
+    tracing_subscriber::registry().with(vec![lines.boxed(), usage.boxed()]).init();
     guard
 }
 
@@ -44,8 +59,21 @@ struct Cap {
     counts: Mutex<HashMap<Identifier, (u64, u32)>>,
 }
 
-impl<S: Subscriber> Layer<S> for Cap {
-    fn event_enabled(&self, event: &Event<'_>, _: Context<'_, S>) -> bool {
+impl<S: Subscriber> Filter<S> for Cap {
+    fn enabled(&self, _: &Metadata<'_>, _: &Context<'_, S>) -> bool {
+        true
+    }
+
+    fn callsite_enabled(&self, _: &'static Metadata<'static>) -> Interest {
+        Interest::always()
+    }
+
+    /// Without this, the other filters' levels would not be known, and every request would ask whether to log.
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(LevelFilter::TRACE)
+    }
+
+    fn event_enabled(&self, event: &Event<'_>, _: &Context<'_, S>) -> bool {
         // Whoever asks for DEBUG wants all of it.
         if *event.metadata().level() > Level::INFO {
             return true;

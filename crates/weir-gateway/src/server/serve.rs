@@ -13,7 +13,7 @@ use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     time::{sleep, timeout},
 };
-use tower_weir::{BoxError, Limiter};
+use tower_weir::{BoxError, Limiter, internal};
 
 use super::{admin, open_frontends::Frontends, reload::Reloader, settings::Settings, workers::Workers};
 use crate::lifetime::Lifetime;
@@ -27,8 +27,7 @@ pub(crate) async fn file(
     let settings = Settings::load(&path)?;
     let gateway = Gateway::start(&settings).await?;
     tokio::spawn(reloader.run(settings, gateway.frontends.clone()));
-    gateway.run_until_stopped(drain_delay, drain_timeout).await;
-    Ok(())
+    gateway.run_until_stopped(drain_delay, drain_timeout).await
 }
 
 pub(crate) struct Gateway {
@@ -59,7 +58,12 @@ impl Gateway {
         Ok(Self { frontends, limiter, is_ready, lifetime, stop_signals, _workers: workers })
     }
 
-    pub(crate) async fn run_until_stopped(mut self, drain_delay: Duration, drain_timeout: Duration) {
+    /// Fails if it had to give up usage.
+    pub(crate) async fn run_until_stopped(
+        mut self,
+        drain_delay: Duration,
+        drain_timeout: Duration,
+    ) -> Result<(), BoxError> {
         let [terminate, interrupt] = &mut self.stop_signals;
         let mut stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
         stop().await;
@@ -72,14 +76,10 @@ impl Gateway {
             let start = Instant::now();
             let is_drained = timeout(drain_timeout, self.lifetime.drain()).await.is_ok();
             if !is_drained {
-                tower_weir::internal::abandon_slots(&self.limiter).await;
+                internal::abandon_slots(&self.limiter).await;
             }
-            self.limiter.flush().await;
-            // Pending usage from an outage would be lost with the process, so Redis gets the rest of the time to come
-            // back.
-            while self.limiter.health().owed() > 0 && start.elapsed() < drain_timeout {
-                sleep(Duration::from_millis(50)).await;
-            }
+            // Redis gets the rest of the time to come back, so that pending usage need not be recovered from the log.
+            internal::send_pending(&self.limiter, drain_timeout.saturating_sub(start.elapsed())).await;
             is_drained
         };
         tokio::select! {
@@ -89,6 +89,12 @@ impl Gateway {
             },
             () = stop() => tracing::warn!("stopped at once on a second signal"),
         }
-        tower_weir::internal::give_up(&self.limiter);
+        match internal::give_up(&self.limiter).await {
+            0 => Ok(()),
+            sums => Err(format!(
+                "{sums} sums of usage have not reached Redis; load them from this log with `weir recover`"
+            )
+            .into()),
+        }
     }
 }

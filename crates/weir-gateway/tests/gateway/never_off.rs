@@ -128,6 +128,10 @@ async fn a_stop_in_an_outage_waits_for_redis_or_logs_the_usage() {
             fleet.iter_mut().all(|gateway| gateway.process.exit_status().is_some())
         })
     });
+    assert_eq!(
+        fleet.each_mut().map(|gateway| gateway.process.exit_status().unwrap().code()),
+        [Some(1), Some(0)]
+    );
     let api = tower_weir::Limit::new("api", tower_weir::Quota::per_month(10));
     assert_eq!(redis.limiter().peek(&api, &tower_weir::Key::ip([127, 0, 0, 1])).await.unwrap().used(), 1);
 }

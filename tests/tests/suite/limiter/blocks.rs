@@ -84,7 +84,7 @@ async fn an_operators_block_outlasts_an_outage_and_an_empty_redis_and_ends_at_it
     let (mut redis, clock, limit) = (Redis::start(), clock(), Limit::new("a", Quota::per_day(9)));
     let server = redis.limiter_at(&clock);
     block_by_name(&server, &limit, &key(), ms(DAY)).await.unwrap();
-    let stored = r#"{"counters":["9/d"],"ends_ms":1790121600000,"lifted":false}"#;
+    let stored = r#"{"at_ms":1790035200000,"counters":["9/d"],"ends_ms":1790121600000,"lifted":false}"#;
     let has_it = |redis: &Redis| {
         redis
             .get::<HashMap<String, String>>("HGETALL rl:v1:{global}:overrides")

@@ -111,7 +111,7 @@ async fn usage_from_an_outage_arrives_in_its_own_window_and_takes_credits_as_it_
     relay.set(Fault::Down);
     crate::outages::knows_of_outage(&limiter).await;
     reservation.settle(12);
-    limiter.flush().await;
+    limiter.flush_for(ms(100)).await.unwrap_err();
     assert_eq!(burst(&limiter, &limit, &key(), 20).await, 9);
     assert_eq!(burst(&limiter, &topped_up, &key(), 2).await, 2);
     clock.set(ms(OCTOBER));

@@ -79,17 +79,18 @@ async fn an_override_wins_over_every_other_quota() {
 }
 
 #[tokio::test]
-async fn overrides_outlast_an_outage_and_are_dropped_with_a_warning_if_redis_comes_back_empty() {
+async fn overrides_outlast_an_outage_and_are_put_back_if_redis_comes_back_empty() {
     let (mut redis, logs) = (Redis::start(), Logs::capture());
     let limiter = instance(RedisConfig::url(redis.url()));
     limiter.set_override(&api(), &key(), Quota::per_day(8), None).await.unwrap();
+    crate::outages::is_marked(&redis).await;
     redis.process.kill();
     until("a poll has failed", async || logs.count("cannot read the live overrides") > 0).await;
     assert_eq!(burst(&limiter, &api().on_failure(tower_weir::FailurePolicy::Local), &key(), 10).await, 8);
 
     redis.restart();
-    learns(&limiter, 3).await;
-    assert_eq!(logs.count("has lost its live overrides"), 1);
+    until("it is back", async || redis.limiter().overrides().await.unwrap().len() == 1).await;
+    assert_eq!(logs.count("they are put back"), 1);
 }
 
 #[tokio::test]
@@ -113,7 +114,7 @@ async fn the_stored_form_is_read_and_written_as_the_manual_says() {
     limiter.set_override(&limit, &key(), "10/s burst 20".parse().unwrap(), Some(ms(DAY))).await.unwrap();
     let mut fields: std::collections::BTreeMap<String, String> = redis.get(&format!("HGETALL {name}"));
     assert!(fields.remove("version").is_some());
-    let value = r#"{"ends_ms":1790121600000,"quota":"10/s burst 20"}"#;
+    let value = r#"{"at_ms":1790035200000,"ends_ms":1790121600000,"quota":"10/s burst 20"}"#;
     assert_eq!(Vec::from_iter(fields), [("id:alice a b".to_owned(), value.to_owned())]);
 
     // A later release may add to the value, and a stranger may write anything.

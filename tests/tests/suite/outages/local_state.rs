@@ -86,7 +86,8 @@ async fn what_was_admitted_and_settled_in_an_outage_reaches_redis() {
     assert_eq!(burst(limiter, &month(), &key(), 3).await, 3);
     let during = limiter.reserve(&month(), &key(), 5).await.unwrap();
     assert!(charge(limiter, &month(), 1).await.is_err());
-    assert_eq!(during.settle_and_wait(2).await.unwrap()[0].used(), 7);
+    during.settle_and_wait(2).await.unwrap_err();
+    assert_eq!(charge(limiter, &month(), 4).await.unwrap_err().usages().next().unwrap().used(), 7);
     before.settle(3);
     limiter.record([Charge::new(&month(), &key())]).await.unwrap_err();
     assert_eq!(charge(limiter, &month(), 2).await.unwrap_err().usages().next().unwrap().used(), 9);

@@ -61,17 +61,29 @@ async fn a_key_keeps_its_last_quota_and_is_counted_in_redis() {
 }
 
 #[tokio::test]
-async fn a_key_with_no_known_quota_gets_the_rules_own_and_its_month_is_left_alone() {
+async fn usage_under_an_unknown_plan_waits_for_the_plan() {
     let (bench, (plan, database)) = (Bench::new(), plans());
     let paid = Limit::new("plan", Quota::per_month(20));
     bench.limiter.reserve(&paid, &Key::id("acme"), 10).await.unwrap();
-    let stored = || bench.redis.get::<Vec<u8>>("GET rl:v1:{id:acme}:plan:cm");
-    let before = stored();
+    let app = bench.app(plan);
+    let working = database.swap(FAILS, SeqCst);
+    assert_eq!(budget(&app, "/", &["x-tenant: acme"]).await, 3);
+    assert_eq!((used(&bench, "acme").await, bench.limiter.health().owed()), (10, 1));
+
+    database.store(working, SeqCst);
+    assert_eq!(budget(&app, "/", &["x-tenant: acme"]).await, 7);
+    has_caught_up(&bench.limiter).await;
+    assert_eq!(used(&bench, "acme").await, 20);
+}
+
+#[tokio::test]
+async fn usage_whose_plan_never_comes_is_sent_under_the_rules_own_quota() {
+    let (bench, (plan, database)) = (Bench::new(), plans());
     database.store(FAILS, SeqCst);
     assert_eq!(budget(&bench.app(plan), "/", &["x-tenant: acme"]).await, 3);
+    bench.clock.advance(weir_tests::ms(30_000));
     has_caught_up(&bench.limiter).await;
-    // A charge under the rule's calendar month would erase a month that runs from the 15th.
-    assert_eq!((used(&bench, "acme").await, stored()), (10, before));
+    assert_eq!(used(&bench, "acme").await, 3);
 }
 
 #[tokio::test]

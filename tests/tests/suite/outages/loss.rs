@@ -16,7 +16,7 @@ fn api() -> Limit {
 
 /// Waits until an instance has made a marker and read it back.
 pub async fn is_marked(redis: &Redis) {
-    until("there is a marker", async || !redis.get::<Vec<String>>("KEYS *:marker").is_empty()).await;
+    until("there is a marker", async || !redis.get::<Vec<String>>("KEYS *:epoch").is_empty()).await;
     let reads = redis.calls("mget");
     until("it has been read", async || redis.calls("mget") > reads + 2).await;
 }
@@ -45,7 +45,7 @@ async fn a_restart_with_its_data_is_no_loss() {
     let limiter = redis.limiter();
     limiter.check(&api(), &key()).await.unwrap();
     is_marked(&redis).await;
-    assert_eq!(redis.get::<i64>("PTTL rl:v1:{global}:marker"), -1);
+    assert_eq!(redis.get::<i64>("PTTL rl:v1:{global}:epoch"), -1);
     redis.restart();
     is_marked(&redis).await;
     assert_eq!(logs.count("store_lost"), 0);

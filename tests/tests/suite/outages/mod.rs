@@ -27,6 +27,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
+pub use loss::is_marked;
 use parking_lot::Mutex;
 pub use policies::without_redis;
 use tokio::task::JoinHandle;

@@ -19,6 +19,10 @@ fn documented() -> BTreeSet<&'static str> {
     rows.map(|row| row.split('`').nth(1).unwrap()).collect()
 }
 
+fn short() -> tower_weir::Limit {
+    limit().with_quota(tower_weir::Quota::per_minute(10))
+}
+
 async fn through_layer(rules: impl Into<Rules>, requests: usize) -> Limiter {
     let limiter = Limiter::in_memory();
     let app = echo().layer(RateLimitLayer::new(limiter.clone(), rules));
@@ -42,7 +46,7 @@ async fn provoke(reason: &str) -> Limiter {
         "timeout" => {
             relay.set(Fault::Silence);
             limiter = hasty(relay.url());
-            let kind = async || limiter.check(&limit(), &key()).await.unwrap().store_error().unwrap().kind();
+            let kind = async || limiter.check(&short(), &key()).await.unwrap().store_error().unwrap().kind();
             until("Redis is to blame", async || kind().await == tower_weir::StoreErrorKind::Timeout).await;
         }
         "auth" => redis.run("CONFIG SET requirepass secret"),
@@ -52,7 +56,7 @@ async fn provoke(reason: &str) -> Limiter {
         "bad_key" => redis.run("SET rl:v1:{id:alice}:traffic:sw86400000 other"),
         "overloaded" => {
             limiter = patient().queue_capacity(1).redis(redis.url()).unwrap();
-            burst(&limiter, &limit(), &key(), 3).await;
+            burst(&limiter, &short(), &key(), 3).await;
         }
         "settlement_lost" => {
             let reservation = limiter.reserve(&limit(), &key(), 1).await.unwrap();
@@ -91,7 +95,10 @@ async fn provoke(reason: &str) -> Limiter {
         "no_limits" => return through_layer(Rules::builder().build().unwrap(), 1).await,
         other => panic!("the manual lists {other}, which no test provokes"),
     }
-    assert!(limiter.check(&limit(), &key()).await.is_ok());
+    // A longer quota would leave pending usage, whose loss is logged when the limiter is dropped.
+    let limit =
+        if reason == "bad_key" { limit().on_failure(tower_weir::FailurePolicy::Open) } else { short() };
+    assert!(limiter.check(&limit, &key()).await.is_ok());
     limiter
 }
 

@@ -85,7 +85,7 @@ async fn a_settlement_that_may_have_run_is_counted_and_never_sent_again() {
     limiter.flush().await;
     assert_eq!(remaining(&redis.limiter(), &tokens()).await, 400);
     assert!(recorder.handle().render().contains("weir_settlements_lost_total 1\n"));
-    assert_eq!(logs.count("not sent again"), 1);
+    assert_eq!(logs.count("in_doubt=true"), 1);
 }
 
 #[tokio::test]
@@ -98,7 +98,7 @@ async fn a_settlement_is_given_up_when_its_window_has_ended() {
     reservation.settle(900);
     clock.advance(ms(DAY));
     limiter.flush().await;
-    assert_eq!(logs.count("its window ended first"), 1);
+    assert_eq!((limiter.health().owed(), logs.count("settlement_lost")), (0, 0));
     redis.restart();
     is_exact(&hasty(redis.url())).await;
     assert_eq!(remaining(&redis.limiter_at(&clock), &tokens()).await, 1000);

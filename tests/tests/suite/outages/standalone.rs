@@ -113,7 +113,7 @@ async fn a_handshake_slower_than_the_deadline() {
 async fn a_request_that_expired_in_the_queue_is_never_sent() {
     let redis = Redis::start();
     let relay = Relay::start(redis.port, Fault::SlowHandshake(ms(3000)));
-    let (limiter, limit) = (hasty(relay.url() + "/1"), Limit::new("day", Quota::per_day(10)));
+    let (limiter, limit) = (hasty(relay.url() + "/1"), Limit::new("minute", Quota::per_minute(10)));
     assert!(charge(&limiter, &limit, 1).await.unwrap().store_error().is_some());
     super::is_exact(&limiter).await;
     assert_eq!(remaining(&limiter, &limit).await, 10);

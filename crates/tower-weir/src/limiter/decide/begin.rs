@@ -75,7 +75,7 @@ fn is_plain(charge: &Charge) -> bool {
         }
         Kind::Slots => false,
     };
-    takes_one_operation && charge.lookup.error().is_none()
+    takes_one_operation && charge.lookup.error().is_none() && charge.once.is_none()
 }
 
 #[inline(always)]
@@ -95,9 +95,7 @@ fn begin_plain(engine: &Arc<Engine>, charge: ResolvedCharge, related: Related) -
     let remote = remote.clone();
     let decided = async move {
         let parts = || [charge.clone_in_force().into()].into();
-        match remote
-            .send(Operation::Charge, once(&*charge), parts, remote.store.deadline(), Caller::Request)
-            .await
+        match remote.send(Operation::Charge, once(&*charge), parts, remote.deadline(), Caller::Request).await
         {
             Ok(answer) if answer.admitted => {
                 Ok(admit(engine, charge, answer.first(), Account::Redis, related))

@@ -19,7 +19,7 @@ use crate::{
         resolved::{ResolvedCharge, ResolvedCharges},
         slots::Slot,
     },
-    model::{Algorithm, Charge, FailurePolicy, LookupState, Quota, Scope},
+    model::{Algorithm, Charge, FailurePolicy, LookupState, Quota, Scope, StoreError, StoreErrorKind},
     observe::{Outcome, metrics},
     store::{Answer, Operation},
 };
@@ -67,7 +67,7 @@ impl Decision {
         if !is_denied {
             return Ok(self.into_receipt());
         }
-        let is_in_doubt = self.pending.iter().any(|pending| pending.is_in_doubt);
+        let is_in_doubt = self.pending.iter().any(Pending::is_in_doubt);
         // If a quota is known to be exceeded, the denial reports that and not the outage.
         let mut denying = self.pending.iter().filter(|pending| pending.denies());
         if denying.clone().all(|pending| matches!(pending.state, State::FailedClosed))
@@ -82,8 +82,8 @@ impl Decision {
     /// Each charge of an admitted request was paid, unlimited, or let through by the open policy.
     fn into_receipt(self) -> Receipt {
         let mut receipt = Receipt::new(self.engine);
-        for Pending { charge, state, error, is_in_doubt, slot } in self.pending {
-            receipt.is_in_doubt |= is_in_doubt;
+        receipt.is_in_doubt = self.pending.iter().any(Pending::is_in_doubt);
+        for Pending { charge, state, error, slot, .. } in self.pending {
             receipt.slots.extend(slot);
             receipt.error = receipt.error.or(error);
             match state {
@@ -181,6 +181,12 @@ fn first_state(engine: &Engine, mut charge: ResolvedCharge, purpose: Purpose) ->
             charge.replace(charge.clone_in_force().with_known_quota(Quota::per_second(0)));
         }
         return Pending::new(charge, State::Read(Reading::default().blocked_for(blocked), DecidedBy::Local));
+    }
+    if charge.once.is_some() {
+        let problem = "a check or a reservation cannot have an id; give `once` only to `record` and `refund`";
+        let error = StoreError::new(StoreErrorKind::Invalid, problem);
+        engine.problems.store_error(&error);
+        return Pending { error: Some(error), ..Pending::new(charge, State::FailedClosed) };
     }
     if let Some(error) = charge.lookup.error().cloned() {
         engine.problems.store_error(&error);

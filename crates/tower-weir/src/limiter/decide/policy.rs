@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use super::step::{Pending, Purpose, State, Turn};
+use super::step::{Fallback, Pending, Purpose, State, Turn};
 use crate::{
     algorithm::{Counter, Portion, Reading},
     limiter::{
-        account::Account,
+        account::{Account, CatchUp, LocalCount},
         engine::Engine,
         outcome::DecidedBy,
-        remote::{LocalState, Recorded},
+        remote::{Doubt, LocalState},
         slots::{Holdings, Slot},
     },
-    model::{Charge, FailurePolicy, StoreError, StoreErrorKind},
+    model::{Charge, FailurePolicy, LookupState, StoreError, StoreErrorKind},
     store::Operation,
 };
 
@@ -38,7 +38,7 @@ pub(super) fn apply(engine: &Engine, pending: &mut Pending, error: StoreError, p
 /// The local policy.
 fn locally(
     engine: &Engine,
-    Pending { charge, is_in_doubt, slot, .. }: &mut Pending,
+    Pending { charge, doubt, fallback, slot, .. }: &mut Pending,
     purpose: Purpose,
 ) -> State {
     let quota = charge.quota();
@@ -53,42 +53,85 @@ fn locally(
         return State::FailedClosed;
     }
 
-    if let Some(remote) = remote {
-        let local_state = &remote.local_state;
-        // After a failed lookup the quota is only a guess. The key's real usage must not be compared with it. Its
-        // usage is not sent to Redis either, where it could start a new window in the middle of the real one.
-        if quota.is_long_window() && !charge.lookup.has_failed() {
-            // An outbound limit belongs to another service and must not be passed, so each instance's part is rounded
-            // down.
-            let part = |left: u64| if is_outbound { left / instances } else { left.div_ceil(instances) };
-            return match local_state.charge_long_window(charge, part, *is_in_doubt) {
-                (Some(Recorded::InBacklog), reading) => State::Paid(reading, Account::InBacklog),
-                (Some(Recorded::Unsent), reading) => State::Paid(reading, Account::Unsent),
-                (None, reading) => State::Read(reading, DecidedBy::Local),
-            };
-        }
-        if let Some(reading) = local_state.refusal(charge) {
-            return State::Read(reading, DecidedBy::Local);
-        }
-        if cost > 0 && quota.is_concurrent() && reports_slots(engine, charge) {
-            charge.replace_limit(charge.limit.with_quota(local_quota));
-            return slots_locally(engine, local_state, charge, slot);
-        }
-        local_state.counts_in_memory(charge);
-    }
-    if is_outbound && instances > 1 && quota.could_fit(cost) && !quota.is_concurrent() {
-        let paced = charge.limit.with_quota(quota.paced(instances, cost));
-        let (admitted, reading) =
-            engine.memory.run_one(Operation::Charge, &charge.clone_in_force().under(paced.clone()));
-        let reading = Reading { taken: 0, ..reading };
-        return if admitted {
-            State::Paid(reading, Account::Paced(paced))
-        } else {
-            State::Read(reading, DecidedBy::Local)
+    let Some(local_state) = remote.map(|remote| &*remote.local_state) else {
+        charge.replace_limit(charge.limit.with_quota(local_quota));
+        return State::Waiting(Turn::Memory);
+    };
+    // An outbound limit belongs to another service and must not be passed, so each instance's part is rounded down.
+    let part = |left: u64| if is_outbound { left / instances } else { left.div_ceil(instances) };
+    // After a failed lookup the quota is only a guess, so the key's real usage must not be compared with it.
+    let is_guess = charge.lookup.has_failed();
+    if quota.is_long_window() && !is_guess {
+        return match local_state.charge_long_window(charge, part, doubt) {
+            (Some(account), reading) => State::Paid(reading, account),
+            (None, reading) => State::Read(reading, DecidedBy::Local),
         };
     }
-    charge.replace_limit(charge.limit.with_quota(local_quota));
+    if let Some(reading) = local_state.refusal(charge) {
+        return State::Read(reading, DecidedBy::Local);
+    }
+    if cost > 0 && quota.is_concurrent() && reports_slots(engine, charge) {
+        charge.replace_limit(charge.limit.with_quota(local_quota));
+        return slots_locally(engine, local_state, charge, slot);
+    }
+    local_state.counts_in_memory(charge);
+
+    let is_remembered = quota.is_remembered() && quota.could_fit(cost) && !is_guess;
+    let room = is_remembered.then(|| local_state.last_known.rate_room(charge)).flatten();
+    if let Some((left, lasts)) = room.filter(|(left, _)| part(*left) < cost) {
+        return State::Read(refuse_as_redis_would(local_state, charge, left, lasts), DecidedBy::Local);
+    }
+    let catch_up = catch_up(engine, charge, doubt);
+    if is_outbound && instances > 1 && quota.could_fit(cost) && !quota.is_concurrent() {
+        return paced(engine, charge, instances, catch_up);
+    }
+    let shown = charge.limit.with_quota(local_quota);
+    // A cost of 0 is denied only in debt, and a quota of 0 would deny it.
+    let in_memory = room.map_or(local_quota, |(left, _)| local_quota.with_room_for(part(left).max(1)));
+    charge.replace_limit(shown.with_quota(in_memory));
+    *fallback = Some(Box::new(Fallback { shown, cut_for: room.map(|(_, lasts)| lasts), catch_up }));
     State::Waiting(Turn::Memory)
+}
+
+/// Says how a charge that is counted in memory reaches Redis afterwards, if it does.
+fn catch_up(engine: &Engine, charge: &Charge, doubt: &Doubt) -> Option<CatchUp> {
+    let quota = charge.quota();
+    let awaits_plan = matches!(charge.lookup, LookupState::QuotaFailed(_)) && !quota.is_concurrent();
+    // After any other failed lookup, it is not known whose usage this is.
+    let is_sent =
+        awaits_plan || quota.catches_up() && !charge.lookup.has_failed() && matches!(doubt, Doubt::None);
+    is_sent.then(|| CatchUp { limit: charge.limit.clone(), admitted_at: engine.clock.wall_ms(), awaits_plan })
+}
+
+/// Refuses a charge that does not fit this instance's part of what Redis had `left`, which holds for so many ms more.
+fn refuse_as_redis_would(local_state: &LocalState, charge: &Charge, left: u64, lasts: u64) -> Reading {
+    let used = charge.quota().burst().saturating_sub(left);
+    let reading = Reading { used, reset: lasts, retry: lasts, ..Reading::default() };
+    match charge.limit.block_ms() {
+        block_ms @ 1.. if left < charge.cost => {
+            local_state.start_block(charge, block_ms);
+            reading.blocked_for(block_ms)
+        }
+        _ => reading,
+    }
+}
+
+/// Counts an outbound call under this instance's part of the rate.
+fn paced(engine: &Engine, charge: &Charge, instances: u64, catch_up: Option<CatchUp>) -> State {
+    let limit = charge.limit.with_quota(charge.quota().paced(instances, charge.cost));
+    let (admitted, reading) = engine.memory.run_one(Operation::Charge, &charge.clone().under(limit.clone()));
+    let reading = Reading { taken: 0, ..reading };
+    if !admitted {
+        return State::Read(reading, DecidedBy::Local);
+    }
+    State::Paid(reading, open_account(engine, charge, LocalCount { limit, catch_up }))
+}
+
+fn open_account(engine: &Engine, charge: &Charge, count: LocalCount) -> Account {
+    if let Some(catch_up) = &count.catch_up {
+        engine.catch_up_later(charge, catch_up, charge.cost as i64);
+    }
+    Account::Local(Arc::new(count))
 }
 
 /// Whether slots that a policy grants are reported to Redis. They are not after a failed lookup, as the counter is
@@ -136,15 +179,26 @@ fn slots_locally(
     State::Read(as_seen(counter.peek(0, bounds, charge.cost), 0), DecidedBy::Local)
 }
 
-/// Queues a block that the local policy has started in memory, so that it reaches Redis after the outage.
-pub(super) fn after_memory(engine: &Engine, Pending { charge, state, error, .. }: &Pending) {
-    // A block under a guessed quota stays here, or a failed lookup would lock a paying customer out everywhere.
-    if let State::Read(reading, _) = state
-        && reading.blocked > 0
-        && error.is_some()
-        && !charge.lookup.has_failed()
-        && let Some(remote) = engine.remote_for(charge)
-    {
-        remote.local_state.start_block(charge, reading.blocked);
+/// Finishes a charge that the local policy has had the memory store decide.
+pub(super) fn after_memory(engine: &Engine, Pending { charge, state, fallback, .. }: &mut Pending) {
+    let Some(Fallback { shown, cut_for, catch_up }) = fallback.take().map(|fallback| *fallback) else {
+        return;
+    };
+    let limit = charge.limit.clone();
+    charge.replace_limit(shown);
+    if let (State::Paid(reading, _) | State::Read(reading, _), Some(cut_for)) = (&mut *state, cut_for) {
+        let longest_wait = cut_for.max(reading.blocked);
+        reading.reset = reading.reset.min(longest_wait);
+        reading.retry = reading.retry.min(longest_wait);
+    }
+    match (state, &engine.remote) {
+        (State::Paid(_, account), _) => {
+            *account = open_account(engine, charge, LocalCount { limit, catch_up })
+        }
+        // A block under a guessed quota stays here, or a failed lookup would lock a paying customer out everywhere.
+        (State::Read(reading, _), Some(remote)) if reading.blocked > 0 && !charge.lookup.has_failed() => {
+            remote.local_state.start_block(charge, reading.blocked);
+        }
+        _ => {}
     }
 }

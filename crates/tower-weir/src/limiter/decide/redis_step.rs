@@ -62,7 +62,7 @@ impl Decision {
         let Some(remote) = self.engine.remote.clone().filter(|_| self.needs_redis()) else {
             return self.conclude();
         };
-        let deadline = remote.store.deadline();
+        let deadline = remote.deadline();
         self.take_redis_step(&remote, deadline, &mut None).await;
         if !self.needs_redis() {
             return self.conclude();
@@ -73,7 +73,7 @@ impl Decision {
 
     async fn finish_steps(mut self, deadline: Option<Instant>) -> Result<Receipt, Denied> {
         let Some(remote) = self.engine.remote.clone() else { return self.conclude() };
-        let mut deadline = deadline.unwrap_or_else(|| remote.store.deadline());
+        let mut deadline = deadline.unwrap_or_else(|| remote.deadline());
         let mut slot_retry = None;
         while self.needs_redis() {
             if self.take_redis_step(&remote, deadline, &mut slot_retry).await
@@ -182,10 +182,13 @@ impl Decision {
             Ok(answer) => step::record(&mut self.pending, group, &answer, &Account::Redis),
             Err(Failure::Split) if group.len() > 1 => self.set_turn(group, Turn::RedisAlone),
             Err(failure) => {
-                let error = failure.into_error();
+                let error = failure.clone().into_error();
                 self.engine.problems.store_error(&error);
-                for &index in group {
-                    self.pending[index].is_in_doubt = reply == Reply::MayHaveRun;
+                for (position, &index) in group.iter().enumerate() {
+                    if let Some(remote) = &self.engine.remote {
+                        self.pending[index].doubt =
+                            remote.doubt(&self.pending[index].charge, position, &failure);
+                    }
                     policy::apply(&self.engine, &mut self.pending[index], error.clone(), self.purpose);
                 }
             }

@@ -10,12 +10,13 @@ use smallvec::{SmallVec, smallvec};
 use crate::{
     algorithm::Reading,
     limiter::{
-        account::Account,
+        account::{Account, CatchUp},
         outcome::{DecidedBy, Usage},
+        remote::Doubt,
         resolved::ResolvedCharge,
         slots::Slot,
     },
-    model::{Algorithm, Charge, StoreError},
+    model::{Algorithm, Charge, Limit, StoreError},
     observe::Outcome,
     store::Answer,
 };
@@ -47,9 +48,20 @@ pub(super) struct Pending {
     /// Why the charge went to its failure policy, if it did.
     pub(super) error: Option<StoreError>,
     /// Whether Redis may have charged it without answering.
-    pub(super) is_in_doubt: bool,
+    pub(super) doubt: Doubt,
+    /// Set while the local policy has it wait for the memory store.
+    pub(super) fallback: Option<Box<Fallback>>,
     /// The slots that it has asked for or holds.
     pub(super) slot: Option<Box<Slot>>,
+}
+
+/// What the local policy needs once the memory store has decided a charge.
+pub(super) struct Fallback {
+    /// The limit that the caller is told of.
+    pub(super) shown: Limit,
+    /// For how many milliseconds the quota in memory is cut to what Redis had left.
+    pub(super) cut_for: Option<u64>,
+    pub(super) catch_up: Option<CatchUp>,
 }
 
 pub(super) enum State {
@@ -77,7 +89,11 @@ pub(super) enum Turn {
 
 impl Pending {
     pub(super) fn new(charge: ResolvedCharge, state: State) -> Self {
-        Self { charge, state, error: None, is_in_doubt: false, slot: None }
+        Self { charge, state, error: None, doubt: Doubt::None, fallback: None, slot: None }
+    }
+
+    pub(super) fn is_in_doubt(&self) -> bool {
+        !matches!(self.doubt, Doubt::None)
     }
 
     pub(super) fn takes_slots(&self) -> bool {
@@ -244,7 +260,7 @@ impl Refund {
 mod tests {
     use super::*;
     use crate::{
-        Key, Limit, Quota,
+        Key, Quota,
         algorithm::Reading,
         limiter::{account::Account, decide::step::State},
     };

@@ -207,6 +207,7 @@ impl Payment {
             (quota.algorithm() == Algorithm::FixedWindow).then(|| quota.window(one.usage.reading.refund_tag))
         };
         discriminant(&self.account) == discriminant(&other.account)
+            && !matches!(self.account, Account::Unconfirmed(_))
             && self.usage.limit().is_like(other.usage.limit())
             && window(self) == window(other)
     }

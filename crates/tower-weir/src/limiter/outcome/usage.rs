@@ -175,7 +175,11 @@ impl Usage {
 impl DecidedBy {
     pub(crate) fn of(account: &Account) -> Self {
         match account {
-            Account::Memory | Account::InBacklog | Account::Unsent | Account::Paced(_) => Self::Local,
+            Account::Memory
+            | Account::InBacklog
+            | Account::Unconfirmed(_)
+            | Account::Unsent
+            | Account::Local(_) => Self::Local,
             Account::Redis => Self::Redis,
             Account::Lease(_) => Self::Lease,
         }

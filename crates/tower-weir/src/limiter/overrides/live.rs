@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+    atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
 };
 
 use arc_swap::ArcSwap;
@@ -10,16 +10,18 @@ use redis::Cmd;
 use tokio::sync::Mutex;
 
 use super::{
-    snapshot::{Entry, NamedBlock, Snapshot},
-    stored::{Stored, VersionPoll},
+    lost,
+    snapshot::{Entry, Snapshot},
+    stored::{Stored, VersionPoll, to_snapshot},
 };
 use crate::{
     limiter::remote::Remote,
-    model::{Charge, Clock, StoreError},
+    model::{Charge, Clock, StoreError, StoreErrorKind},
+    store::{Listener, redis::Replies},
 };
 
-/// A block with no more than this left may have been removed as over, by a clock that is a little ahead.
-const CLOCKS_APART_MS: u64 = 1000;
+/// An entry is deleted only this long after it has stopped mattering, so that every instance has seen it end.
+const KEPT_MS: u64 = 3_600_000;
 
 pub(crate) struct Overrides {
     pub(crate) snapshot: ArcSwap<Snapshot>,
@@ -29,6 +31,8 @@ pub(crate) struct Overrides {
     /// Whether the snapshot has any. Usually it has none, and then requests skip it.
     has_any: AtomicBool,
     has_blocks: AtomicBool,
+    /// How often Redis had lost data when the snapshot was last known to be current.
+    losses: AtomicU64,
     /// Orders the changes to a snapshot in memory.
     writing: parking_lot::Mutex<()>,
 }
@@ -41,6 +45,7 @@ impl Overrides {
             clock,
             has_any: AtomicBool::new(false),
             has_blocks: AtomicBool::new(false),
+            losses: AtomicU64::new(0),
             writing: parking_lot::Mutex::default(),
         }
     }
@@ -56,7 +61,17 @@ impl Overrides {
 
     /// Adds a command to a pipeline, whose reply shows whether the snapshot is current.
     pub(crate) fn start_poll(&self, prefix: &str, commands: &mut Vec<Cmd>) -> VersionPoll {
-        VersionPoll::start(prefix, self.snapshot.load().version.clone(), commands)
+        let losses = self.redis.as_ref().map_or(0, |(remote, _)| remote.local_state.losses());
+        VersionPoll::start(prefix, self.snapshot.load().version.clone(), losses, commands)
+    }
+
+    /// Takes in that reply, and returns whether the snapshot is current.
+    pub(crate) fn finish_poll(&self, poll: &VersionPoll, replies: &mut Replies) -> bool {
+        let is_current = poll.is_confirmed_by(replies);
+        if is_current {
+            self.losses.fetch_max(poll.losses, Relaxed);
+        }
+        is_current
     }
 
     /// Whether Redis had any overrides when they were last read.
@@ -79,37 +94,39 @@ impl Overrides {
     pub(crate) async fn refresh(&self) -> Result<(), StoreError> {
         let Some((remote, stored)) = &self.redis else { return Ok(()) };
         let mut stored = stored.lock().await;
-        let known = self.snapshot.load_full();
-        let now = self.clock.wall_ms();
-        if stored.version(&remote.store).await? == known.version {
+        let known_version = self.snapshot.load().version.clone();
+        let losses = remote.local_state.losses();
+        if stored.version(&remote.store).await? == known_version {
             return Ok(());
         }
-        let mut snapshot = stored.read(&remote.store).await?;
-        let live = |snapshot: &Snapshot| snapshot.overrides().filter(|one| one.is_live(now)).count();
-        match (&snapshot.version, live(&known)) {
-            (None, lost @ 1..) => tracing::warn!(
-                lost,
-                "Redis has lost its live overrides, so they no longer apply; set them again"
-            ),
-            _ => tracing::info!(live = live(&snapshot), "the live overrides have changed"),
-        }
-        let is_lost =
-            |block: &&NamedBlock| block.left(now) > 0 && snapshot.block(&block.limit, &block.key).is_none();
-        let lost = Vec::from_iter(known.blocks().filter(is_lost).cloned());
-        if !lost.is_empty() {
-            let still_holding = lost.iter().cloned().map(Entry::Block);
-            snapshot =
-                Snapshot::new(snapshot.version.clone(), snapshot.entries().cloned().chain(still_holding));
-        }
-        self.note(&snapshot);
-        self.snapshot.store(Arc::new(snapshot));
+        let (version, mut fields) = stored.read(&remote.store).await?;
+        let lost = lost::find(remote, &stored, &fields, self.losses.load(Relaxed)).await?;
+        let revived = Vec::from_iter(lost.keys().filter(|field| fields.contains_key(*field)).cloned());
+        fields.extend(lost.clone());
+        // No stored version is empty, so the next poll reads the hash again, even if it could not be put back.
+        self.set(to_snapshot(if lost.is_empty() { version.clone() } else { Some(String::new()) }, &fields));
+        stored.known = fields;
+        stored.has_unsaved = !lost.is_empty();
+        self.losses.fetch_max(losses, Relaxed);
+        // The loss of a change can only be noticed if the marker is raised after it.
+        remote.local_state.activity.start_writing();
+        remote.local_state.activity.note_write();
 
-        for block in lost.into_iter().filter(|block| block.left(now) > CLOCKS_APART_MS) {
-            // It goes on holding here, and is tried again at the next change.
-            if let Err(error) = stored.put_back(&remote.store, &Entry::Block(block)).await {
-                tracing::warn!(%error, "Redis has lost some blocks, and they cannot be put back");
-                break;
+        if lost.is_empty() {
+            let now = self.clock.wall_ms();
+            let live = self.snapshot.load().overrides().filter(|one| one.is_live(now)).count();
+            tracing::info!(live, "the live overrides have changed");
+            return Ok(());
+        }
+        let count = lost.len();
+        match lost::put_back(remote, &stored, lost, &revived).await {
+            Ok(()) => tracing::warn!(count, "Redis had lost live overrides or blocks, and they are put back"),
+            Err(error) if error.kind() == StoreErrorKind::Auth => {
+                tracing::warn!(count, %error, "Redis has lost live overrides or blocks; they still apply in this instance");
+                // Trying again before the next change would not help.
+                self.set(to_snapshot(version, &stored.known));
             }
+            Err(error) => return Err(error),
         }
         Ok(())
     }
@@ -130,22 +147,22 @@ impl Overrides {
             let _one_at_a_time = self.writing.lock();
             let old = self.snapshot.load();
             let kept = old.entries().filter(|one| !one.is_forgotten(now) && !new.replaces(one));
-            let snapshot = Snapshot::new(None, kept.chain([&new]).cloned());
-            self.note(&snapshot);
-            self.snapshot.store(Arc::new(snapshot));
+            self.set(Snapshot::new(None, kept.chain([&new]).cloned()));
             return Ok(());
         };
         let stored = stored.lock().await;
-        for old in self.snapshot.load_full().entries().filter(|one| one.is_forgotten(now)) {
-            stored.forget(&remote.store, old, now).await?;
+        let long_ago = now.saturating_sub(KEPT_MS);
+        for old in self.snapshot.load_full().entries().filter(|one| one.is_forgotten(long_ago)) {
+            stored.forget(&remote.store, old, long_ago).await?;
         }
-        stored.write(&remote.store, &new).await?;
+        stored.write(&remote.store, &new, self.clock.supplied_ms()).await?;
         drop(stored);
         self.refresh().await
     }
 
-    fn note(&self, snapshot: &Snapshot) {
+    fn set(&self, snapshot: Snapshot) {
         self.has_any.store(snapshot.overrides().next().is_some(), Relaxed);
         self.has_blocks.store(snapshot.blocks().any(|block| !block.is_lifted), Relaxed);
+        self.snapshot.store(Arc::new(snapshot));
     }
 }

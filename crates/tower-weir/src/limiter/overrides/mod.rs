@@ -1,9 +1,10 @@
 //! What is set for single keys while the service runs: quotas, and an operator's `block`.
 //!
 //! They are `stored` in Redis. Each instance polls for changes, and decides by a `snapshot` of its own, which costs
-//! a request no call and outlasts an outage.
+//! a request no call and outlasts an outage. What Redis has `lost`, the instances put back.
 
 mod live;
+mod lost;
 mod snapshot;
 mod stored;
 

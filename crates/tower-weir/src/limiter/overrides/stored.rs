@@ -14,23 +14,31 @@ use crate::{
 const VERSION: &str = "version";
 /// No key starts with this text, so a block's field cannot clash with an override's.
 const BLOCK: &str = "block ";
+/// A value starts with this if it has a stamp. The scripts look for the same text.
+const STAMP: &str = r#"{"at_ms":"#;
 /// Another operator may have set the field again since it was read.
 const DELETE_IF_UNCHANGED: &str =
     "if redis.call('HGET', KEYS[1], ARGV[1]) == ARGV[2] then redis.call('HDEL', KEYS[1], ARGV[1]) end";
 
-/// Another instance may have put the field back already, and an operator may have changed it since.
-const SET_IF_MISSING: &str =
-    "if not redis.call('HGET', KEYS[1], ARGV[1]) then redis.call('HSET', KEYS[1], unpack(ARGV)) end";
+/// So many fields are put back in one call.
+const PAGE: usize = 500;
+
+/// The hash's fields as they are stored, without the version.
+pub(super) type Fields = BTreeMap<String, String>;
 
 pub(super) struct Stored {
     name: String,
     /// Whether the hash existed at the last poll.
     pub(super) exists: bool,
+    /// What the snapshot was made from.
+    pub(super) known: Fields,
+    /// Whether some of those were lost, and could not be put back.
+    pub(super) has_unsaved: bool,
 }
 
 impl Stored {
     pub(super) fn new(store: &RedisStore) -> Self {
-        Self { name: hash_name(store.prefix()), exists: false }
+        Self { name: hash_name(store.prefix()), exists: false, known: Fields::new(), has_unsaved: false }
     }
 
     /// Until there is a hash this asks only whether there is one, which the minimal ACL allows.
@@ -52,30 +60,34 @@ impl Stored {
         version
     }
 
-    pub(super) async fn read(&self, store: &RedisStore) -> Result<Snapshot, StoreError> {
-        let mut fields: BTreeMap<String, String> = self.query(store, cmd("HGETALL").arg(&self.name)).await?;
-        let version = fields.remove(VERSION);
-        let read = |(field, value): (&String, &String)| {
-            let one = decode(field, value);
-            if one.is_none() {
-                tracing::warn!(
-                    ?field,
-                    ?value,
-                    "ignoring a live override that this build cannot read; does it lack a feature?"
-                );
-            }
-            one
-        };
-        Ok(Snapshot::new(version, fields.iter().filter_map(read)))
+    /// The version and the fields.
+    pub(super) async fn read(&self, store: &RedisStore) -> Result<(Option<String>, Fields), StoreError> {
+        let mut fields: Fields = self.query(store, cmd("HGETALL").arg(&self.name)).await?;
+        Ok((fields.remove(VERSION), fields))
     }
 
-    pub(super) async fn write(&self, store: &RedisStore, one: &Entry) -> Result<(), StoreError> {
-        self.query(store, cmd("HSET").arg(&self.name).arg(&encode(one)).arg(&new_version())).await
+    /// `now` is the time to stamp it with, unless that is Redis's.
+    pub(super) async fn write(
+        &self,
+        store: &RedisStore,
+        one: &Entry,
+        now: Option<u64>,
+    ) -> Result<(), StoreError> {
+        let [field, value] = encode(one);
+        let mut command = cmd("EVAL");
+        command.arg(weir_lua::SET_OVERRIDE).arg(1).arg(&self.name).arg(now.map_or(-1, |now| now as i64));
+        command.arg(self.known.get(&field).and_then(|value| stamp(value)).unwrap_or(0));
+        self.query(store, command.arg(new_version()).arg(field).arg(value)).await
     }
 
-    pub(super) async fn put_back(&self, store: &RedisStore, one: &Entry) -> Result<(), StoreError> {
-        let fields = [encode(one), new_version()].concat();
-        self.query(store, cmd("EVAL").arg(SET_IF_MISSING).arg(1).arg(&self.name).arg(fields)).await
+    /// Sets those of the `fields` that Redis lacks, or has with an earlier stamp.
+    pub(super) async fn put_back(&self, store: &RedisStore, fields: &Fields) -> Result<(), StoreError> {
+        for page in Vec::from_iter(fields).chunks(PAGE) {
+            let mut command = cmd("EVAL");
+            command.arg(weir_lua::RESTORE_OVERRIDES).arg(1).arg(&self.name).arg(new_version()).arg(page);
+            self.query::<()>(store, &command).await?;
+        }
+        Ok(())
     }
 
     /// Deletes the entry's field, if what it holds now is no longer needed.
@@ -100,19 +112,23 @@ impl Stored {
 }
 
 /// A cheap question in a pipeline: is the stored version still the known one?
-pub(crate) struct VersionPoll(Option<String>);
+pub(crate) struct VersionPoll {
+    known: Option<String>,
+    /// How often Redis had been seen to lose data when it was asked.
+    pub(super) losses: u64,
+}
 
 impl VersionPoll {
-    pub(super) fn start(prefix: &str, known: Option<String>, commands: &mut Vec<Cmd>) -> Self {
+    pub(super) fn start(prefix: &str, known: Option<String>, losses: u64, commands: &mut Vec<Cmd>) -> Self {
         commands.push(match known {
             Some(_) => cmd("HGET").arg(hash_name(prefix)).arg(VERSION).take(),
             None => cmd("EXISTS").arg(hash_name(prefix)).take(),
         });
-        Self(known)
+        Self { known, losses }
     }
 
-    pub(crate) fn is_confirmed_by(&self, replies: &mut Replies) -> bool {
-        match &self.0 {
+    pub(super) fn is_confirmed_by(&self, replies: &mut Replies) -> bool {
+        match &self.known {
             Some(known) => replies.take::<String>().as_ref() == Some(known),
             None => replies.take() == Some(false),
         }
@@ -123,8 +139,34 @@ fn hash_name(prefix: &str) -> String {
     identity::redis_key_beside(prefix, &Key::global(), "overrides")
 }
 
-fn new_version() -> [String; 2] {
-    [VERSION.to_owned(), format!("{:032x}", fastrand::u128(..))]
+fn new_version() -> String {
+    format!("{:032x}", fastrand::u128(..))
+}
+
+pub(super) fn to_snapshot(version: Option<String>, fields: &Fields) -> Snapshot {
+    let read = |(field, value): (&String, &String)| {
+        let one = decode(field, value);
+        if one.is_none() {
+            tracing::warn!(
+                ?field,
+                ?value,
+                "ignoring a live override that this build cannot read; does it lack a feature?"
+            );
+        }
+        one
+    };
+    Snapshot::new(version, fields.iter().filter_map(read))
+}
+
+/// When a field was set, by Redis's clock. State format 2 had no stamps.
+pub(super) fn stamp(value: &str) -> Option<u64> {
+    value.strip_prefix(STAMP)?.split_once(',')?.0.parse().ok()
+}
+
+/// The entry's field, and its value with this `stamp`.
+pub(super) fn encode_stamped(entry: &Entry, stamp: u64) -> (String, String) {
+    let [field, value] = encode(entry);
+    (field, value.replacen('{', &format!("{STAMP}{stamp},"), 1))
 }
 
 fn encode(entry: &Entry) -> [String; 2] {
@@ -143,7 +185,7 @@ fn encode(entry: &Entry) -> [String; 2] {
     [field, value.to_string()]
 }
 
-fn decode(field: &str, value: &str) -> Option<Entry> {
+pub(super) fn decode(field: &str, value: &str) -> Option<Entry> {
     let (key, limit) = field.strip_prefix(BLOCK).unwrap_or(field).split_once(' ')?;
     let key = Key::from_stored(key).ok()?;
     let limit = limit.to_owned();

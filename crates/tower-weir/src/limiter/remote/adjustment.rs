@@ -4,8 +4,8 @@
 use tokio::sync::oneshot;
 
 use crate::{
-    algorithm::Reading,
-    model::{Algorithm, Charge, Key, Limit, MAX_UNITS, Made, Quota, StoreError, charge::Tenant},
+    algorithm::{Balance, Reading},
+    model::{Algorithm, Charge, Key, Limit, MAX_UNITS, Made, OnceId, Quota, StoreError, charge::Tenant},
     store::Operation,
 };
 
@@ -30,6 +30,14 @@ pub(super) struct Adjustment {
     /// A billing period's units from before a reset are still sent for the invoice, but they no longer count against
     /// the limit in this instance.
     pub(super) is_reset: bool,
+    /// With an id, it is safe to send again. It is then never merged, as its units must stay the same.
+    pub(super) once: Option<Box<OnceId>>,
+    /// Whether Redis has never told this instance of the key, so that it may be one of a flood.
+    pub(super) is_new_key: bool,
+    /// Whether the log has it already.
+    pub(super) is_logged: bool,
+    /// For a charge whose call is unconfirmed, the units of its cost that no caller was served.
+    pub(super) unserved: u64,
     /// This is `None` after the first try. An adjustment is not merged before, as its waiter needs its own reading.
     pub(super) waiter: Option<Waiter>,
 }
@@ -52,7 +60,30 @@ impl Adjustment {
             refund_tag,
             waits_for_usage: refund_tag == Reading::LATEST,
             is_reset: false,
+            once: charge.once.clone(),
+            is_new_key: false,
+            is_logged: false,
+            unserved: 0,
             waiter: None,
+        }
+    }
+
+    /// The same for units that the local policy admitted at this `time`, in memory.
+    pub(super) fn of_local_units(units: i64, charge: &Charge, time: u64) -> Self {
+        let refund_tag = if units < 0 { Reading::LATEST } else { 0 };
+        Self { units, refund_tag, ..Self::new(Operation::Force, charge, time) }
+    }
+
+    /// The same adjustment, without its waiter.
+    pub(super) fn copy(&self) -> Self {
+        let Self { limit, key, tenant, once, .. } = self;
+        Self {
+            limit: limit.clone(),
+            key: key.clone(),
+            tenant: tenant.clone(),
+            once: once.clone(),
+            waiter: None,
+            ..*self
         }
     }
 
@@ -73,7 +104,7 @@ impl Adjustment {
         let tag = made.map_or(self.refund_tag, |made| self.limit.quota().window(made.first).start);
         let operation = if self.units < 0 { Operation::Refund { tag } } else { Operation::Force };
         let charge = Charge::of(self.limit.clone(), self.key.clone());
-        let charge = Charge { tenant: self.tenant.clone(), ..charge };
+        let charge = Charge { tenant: self.tenant.clone(), once: self.once.clone(), ..charge };
         (operation, charge.cost(self.units.unsigned_abs()).made(made))
     }
 
@@ -103,11 +134,12 @@ impl Adjustment {
 
     /// Whether one sum does the same as this adjustment followed by a `later` one in the same place.
     pub(super) fn can_merge(&self, later: &Self) -> bool {
-        if self.waiter.is_some() || later.waiter.is_some() {
+        if [self, later].iter().any(|one| one.waiter.is_some() || one.once.is_some()) {
             return false;
         }
         if !self.limit.quota().is_long_window() {
-            return self.units.signum() == later.units.signum() && self.refund_tag == later.refund_tag;
+            let is_alike = self.units.signum() == later.units.signum() && self.refund_tag == later.refund_tag;
+            return is_alike || self.units > 0 && later.refund_tag == Reading::LATEST;
         }
         // A refund of the latest units may be more than the key has used, and must not cancel later usage.
         self.refund_tag != Reading::LATEST || later.units < 0
@@ -125,4 +157,11 @@ impl Adjustment {
             self.refund_tag = Reading::LATEST;
         }
     }
+}
+
+/// The call that gives back `units` of a charge that was `paid`, and got this `reading`.
+pub(crate) fn refund_of(paid: &Charge, reading: &Reading, units: u64) -> (Operation, Charge) {
+    let credits = Balance::credits_back(reading, &paid.quota(), paid.cost, units);
+    let made = (credits > 0).then(|| Made { credits, ..Made::at(reading.refund_tag) });
+    (Operation::Refund { tag: reading.refund_tag }, paid.clone().cost(units).made(made))
 }

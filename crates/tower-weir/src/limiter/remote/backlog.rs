@@ -13,7 +13,9 @@ use crate::{
 };
 
 /// The memory that an entry takes, including its part of the tree.
-const ENTRY_BYTES: usize = 240;
+const ENTRY_BYTES: usize = 256;
+/// This fraction of the room is kept for keys that Redis has told of, so that a flood of new keys cannot take it all.
+const RESERVE_DIVISOR: usize = 8;
 /// Adjustments that are sent at once take none of the backlog's bytes, so their number is bounded instead.
 const MAX_IN_FLIGHT: usize = 32_768;
 /// A search for an entry to merge with looks at so many of the counter's entries.
@@ -26,6 +28,12 @@ pub(super) struct Backlog {
     waiting: BTreeMap<Id, Entry>,
     /// These stay until Redis answers, because they still count if the call fails.
     in_flight: BTreeMap<Id, Entry>,
+    /// Usage under a quota that is only a guess, by the limit's name and the key. It is not sent while it is here.
+    without_plan: BTreeMap<Id, Entry>,
+    /// How many of those have a short quota. Unless the real plan has a long one, they are never sent.
+    short_without_plan: usize,
+    /// How many callers have asked that nothing more be sent, so that they can log what is left.
+    pub(super) pauses: usize,
     limits: Interner,
     bytes: usize,
     max_bytes: usize,
@@ -43,6 +51,14 @@ struct Entry {
     adjustment: Adjustment,
     /// This is 0 until the entry has had to wait.
     bytes: u32,
+    /// Whether its call has failed without an answer, and is being resolved.
+    is_unconfirmed: bool,
+}
+
+impl Entry {
+    fn new(adjustment: Adjustment) -> Self {
+        Self { adjustment, bytes: 0, is_unconfirmed: false }
+    }
 }
 
 /// Usage that Redis has counted in the window before the one in which this instance admitted it. A refund must follow
@@ -69,6 +85,9 @@ impl Backlog {
         Self {
             waiting: BTreeMap::new(),
             in_flight: BTreeMap::new(),
+            without_plan: BTreeMap::new(),
+            short_without_plan: 0,
+            pauses: 0,
             limits: Interner::default(),
             bytes: 0,
             max_bytes,
@@ -80,11 +99,15 @@ impl Backlog {
     }
 
     pub(super) fn len(&self) -> usize {
-        self.waiting.len() + self.in_flight.len()
+        self.waiting.len() + self.in_flight.len() + self.without_plan.len() - self.short_without_plan
     }
 
     pub(super) fn waiting(&self) -> usize {
         self.waiting.len()
+    }
+
+    pub(super) fn without_plan(&self) -> usize {
+        self.without_plan.len()
     }
 
     pub(super) fn postponed(&self) -> usize {
@@ -93,6 +116,34 @@ impl Backlog {
 
     pub(super) fn has(&self, counter: CounterId) -> bool {
         self.of_counter(counter).next().is_some()
+    }
+
+    /// The serial number of the newest adjustment.
+    pub(super) fn serial(&self) -> u64 {
+        self.serial
+    }
+
+    /// Whether the counter has an adjustment with this serial number, or an earlier one.
+    pub(super) fn has_up_to(&self, (counter, serial): Id) -> bool {
+        self.of_counter(counter).any(|(id, _)| id.1 <= serial)
+    }
+
+    /// Whether any adjustment is in a call that has not ended, or in the queue for one.
+    pub(super) fn is_sending(&self) -> bool {
+        self.in_flight.values().any(|entry| !entry.is_unconfirmed)
+    }
+
+    /// Every adjustment, with its serial number and whether it is in flight.
+    pub(super) fn all(&mut self) -> impl Iterator<Item = (u64, &mut Adjustment, bool)> {
+        let in_flight = self.in_flight.iter_mut().map(|(id, entry)| (id.1, &mut entry.adjustment, true));
+        let without_plan =
+            self.without_plan.iter_mut().filter(|(_, entry)| entry.adjustment.limit.quota().catches_up());
+        let others = self.waiting.iter_mut().chain(without_plan);
+        in_flight.chain(others.map(|(id, entry)| (id.1, &mut entry.adjustment, false)))
+    }
+
+    pub(super) fn in_flight(&mut self, id: Id) -> Option<&mut Adjustment> {
+        self.in_flight.get_mut(&id).map(|entry| &mut entry.adjustment)
     }
 
     /// The counter's adjustments that count against its limit, in the order in which they were made.
@@ -110,13 +161,13 @@ impl Backlog {
         now: u64,
     ) -> Result<Option<Outgoing>, Full> {
         let id = self.next_id(counter);
-        if self.in_flight.len() >= MAX_IN_FLIGHT {
+        if self.in_flight.len() >= MAX_IN_FLIGHT || self.pauses > 0 {
             let problem = "too many adjustments are on their way to Redis, so this one is sent later";
             adjustment.postpone(Some(&StoreError::new(StoreErrorKind::Overloaded, problem)));
         } else if !self.is_held(id, &adjustment) {
-            return Ok(Some(self.start(id, Entry { adjustment, bytes: 0 }, now)));
+            return Ok(Some(self.start(id, Entry::new(adjustment), now)));
         }
-        self.store(id, Entry { adjustment, bytes: 0 }).map(|()| None)
+        self.store(id, Entry::new(adjustment)).map(|()| None)
     }
 
     /// Adds an adjustment that waits until Redis is available again.
@@ -125,7 +176,56 @@ impl Backlog {
         adjustment.postpone(None);
         // It may refund usage that is itself still here.
         adjustment.waits_for_usage = adjustment.units < 0;
-        self.store(id, Entry { adjustment, bytes: 0 })
+        self.store(id, Entry::new(adjustment))
+    }
+
+    /// Adds a request's charge whose call has had no answer. It stays in flight until the call is resolved.
+    pub(super) fn add_unconfirmed(&mut self, counter: CounterId, adjustment: Adjustment) -> Id {
+        let id = self.next_id(counter);
+        self.in_flight.insert(id, Entry { is_unconfirmed: true, ..Entry::new(adjustment) });
+        id
+    }
+
+    /// Notes that an adjustment's call has had no answer, and ends its first try.
+    pub(super) fn mark_unconfirmed(&mut self, id: Id, error: &StoreError) {
+        if let Some(entry) = self.in_flight.get_mut(&id) {
+            entry.is_unconfirmed = true;
+            entry.adjustment.postpone(Some(error));
+        }
+    }
+
+    /// Adds usage that waits until its key's plan is known. `name` stands for the key under the limit's name.
+    pub(super) fn add_without_plan(&mut self, name: CounterId, adjustment: Adjustment) -> Result<(), Full> {
+        let latest =
+            self.without_plan.range_mut(ids_of(name)).next_back().map(|(_, entry)| &mut entry.adjustment);
+        // The real window is not known, so only usage of the same minute is certain enough to share one.
+        let is_close = |one: &Adjustment| one.made.first / 60_000 == adjustment.made.first / 60_000;
+        if let Some(latest) = latest.filter(|one| is_close(one) && one.units > 0 && one.once.is_none()) {
+            latest.merge(&adjustment);
+            return Ok(());
+        }
+        let id = self.next_id(name);
+        let entry = self.take_room(Entry::new(adjustment))?;
+        self.short_without_plan += usize::from(!entry.adjustment.limit.quota().catches_up());
+        self.without_plan.insert(id, entry);
+        Ok(())
+    }
+
+    /// Removes the usage that has waited for one key's plan, or else all that `is_due`.
+    pub(super) fn take_without_plan(
+        &mut self,
+        name: Option<CounterId>,
+        is_due: impl Fn(&Adjustment) -> bool,
+    ) -> Vec<Adjustment> {
+        let entries = match name {
+            Some(name) => self.without_plan.range(ids_of(name)),
+            None => self.without_plan.range(..),
+        };
+        let ids = Vec::from_iter(entries.filter(|(_, entry)| is_due(&entry.adjustment)).map(|(id, _)| *id));
+        let entries = Vec::from_iter(ids.iter().filter_map(|id| self.without_plan.remove(id)));
+        self.short_without_plan -=
+            entries.iter().filter(|entry| !entry.adjustment.limit.quota().catches_up()).count();
+        entries.into_iter().map(|entry| self.release(entry)).collect()
     }
 
     /// Marks the counter's waiting adjustments as in flight, and returns them in order.
@@ -139,7 +239,8 @@ impl Backlog {
         let after_cursor = (self.cursor.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
         let from_cursor = self.waiting.range(after_cursor).chain(&self.waiting);
         let ids = Vec::from_iter(from_cursor.take(max_count.min(self.waiting.len())).map(|(id, _)| *id));
-        self.cursor = ids.last().copied();
+        // A page never starts among a counter's adjustments, as their order decides which of them take credits.
+        self.cursor = ids.last().map(|(counter, _)| (*counter, u64::MAX));
         self.take_each(ids, now)
     }
 
@@ -152,7 +253,11 @@ impl Backlog {
     /// Takes back an adjustment that certainly did not run. The refunds that were held behind it fail their first try
     /// with it. Returns the adjustments that there is no room for.
     pub(super) fn put_back(&mut self, id: Id, error: &StoreError) -> Vec<Full> {
-        let Some(failed) = self.in_flight.remove(&id) else { return Vec::new() };
+        let Some(mut failed) = self.in_flight.remove(&id) else { return Vec::new() };
+        failed.is_unconfirmed = false;
+        failed.adjustment.unserved = 0;
+        // If the log has it, that is as a call in doubt, which is not recovered.
+        failed.adjustment.is_logged = false;
         let later = self.waiting.range(id..=(id.0, u64::MAX));
         let held = later.filter(|(_, entry)| entry.adjustment.waiter.is_some()).map(|(id, _)| *id);
         let held = Vec::from_iter(held);
@@ -181,10 +286,14 @@ impl Backlog {
     }
 
     /// Empties the backlog.
-    pub(super) fn drain(&mut self) -> Vec<Adjustment> {
+    pub(super) fn drain(&mut self) {
         let mut entries = std::mem::take(&mut self.in_flight);
         entries.append(&mut self.waiting);
-        entries.into_values().map(|entry| self.release(entry)).collect()
+        entries.append(&mut self.without_plan);
+        self.short_without_plan = 0;
+        for entry in entries.into_values() {
+            self.release(entry);
+        }
     }
 
     /// Notes the time at which Redis counted an adjustment. If this machine's clock is fast, that time can be before
@@ -207,9 +316,13 @@ impl Backlog {
         early.map_or(time, |early| early.counted_at)
     }
 
-    fn next_id(&mut self, counter: CounterId) -> Id {
+    pub(super) fn next_serial(&mut self) -> u64 {
         self.serial += 1;
-        (counter, self.serial)
+        self.serial
+    }
+
+    fn next_id(&mut self, counter: CounterId) -> Id {
+        (counter, self.next_serial())
     }
 
     fn of_counter(&self, counter: CounterId) -> impl Iterator<Item = (&Id, &Entry)> {
@@ -223,6 +336,9 @@ impl Backlog {
     }
 
     fn take_each(&mut self, ids: Vec<Id>, now: u64) -> Vec<Outgoing> {
+        if self.pauses > 0 {
+            return Vec::new();
+        }
         let take = |id: Id| {
             self.waiting.get(&id).filter(|entry| !self.is_held(id, &entry.adjustment))?;
             let entry = self.waiting.remove(&id)?;
@@ -240,7 +356,7 @@ impl Backlog {
     }
 
     /// Makes an entry wait, as part of an earlier one if the two can be merged.
-    fn store(&mut self, id: Id, mut entry: Entry) -> Result<(), Full> {
+    fn store(&mut self, id: Id, entry: Entry) -> Result<(), Full> {
         if let Some(earlier_id) = self.find_merge_target(id, &entry.adjustment)
             && let Some(mut earlier) = self.waiting.remove(&earlier_id)
         {
@@ -256,18 +372,27 @@ impl Backlog {
             self.release(entry);
             return Ok(());
         }
-        if entry.bytes == 0 {
-            if self.bytes >= self.max_bytes {
-                return Err(Full(Box::new(entry.adjustment)));
-            }
-            let (limit, heap_size) = self.limits.intern(&entry.adjustment.limit);
-            entry.adjustment.limit = limit;
-            entry.bytes = (ENTRY_BYTES + heap_size) as u32;
-            self.bytes += entry.bytes as usize;
-            self.postponed += 1;
-        }
+        let entry = self.take_room(entry)?;
         self.waiting.insert(id, entry);
         Ok(())
+    }
+
+    /// Counts an entry's memory, unless that is counted already.
+    fn take_room(&mut self, mut entry: Entry) -> Result<Entry, Full> {
+        if entry.bytes > 0 {
+            return Ok(entry);
+        }
+        let reserve = if entry.adjustment.is_new_key { self.max_bytes / RESERVE_DIVISOR } else { 0 };
+        if self.bytes + reserve >= self.max_bytes {
+            return Err(Full(Box::new(entry.adjustment)));
+        }
+        let (limit, limit_size) = self.limits.intern(&entry.adjustment.limit);
+        let id_size = entry.adjustment.once.as_deref().map_or(0, size_of_val);
+        entry.adjustment.limit = limit;
+        entry.bytes = (ENTRY_BYTES + limit_size + id_size) as u32;
+        self.bytes += entry.bytes as usize;
+        self.postponed += 1;
+        Ok(entry)
     }
 
     fn find_merge_target(&self, id: Id, adjustment: &Adjustment) -> Option<Id> {
@@ -285,7 +410,7 @@ impl Backlog {
         }
     }
 
-    /// Frees the room of an entry that is in neither map any more.
+    /// Frees the room of an entry that is in no map any more.
     fn release(&mut self, entry: Entry) -> Adjustment {
         self.bytes -= entry.bytes as usize;
         self.postponed -= usize::from(entry.bytes > 0);

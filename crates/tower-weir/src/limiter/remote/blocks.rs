@@ -10,17 +10,25 @@ use parking_lot::Mutex;
 use crate::{
     model::{Charge, Clock, CounterId, Interner, Key, Limit, Now},
     observe::Problems,
-    store::table::{Expiring, Horizon, SHARDS, Table},
+    store::{
+        AnswerTime,
+        table::{Expiring, Horizon, SHARDS, Table},
+    },
 };
 
 /// Redis's clock and ours each round down to a millisecond, and can run at slightly different rates.
 const ROUNDING_MS: u64 = 3;
+/// A block that is put back ends a little later than it would have, as the call takes time.
+const SAME_END_MS: u64 = 100;
+/// An unblock is added to the log after it is made, so a block that was sent this long before can still have undone it.
+const LOG_DELAY_MS: u64 = 2000;
 
 pub(super) struct Blocks {
     table: Table<Block>,
     limits: Mutex<Interner>,
     horizon: Horizon,
-    may_have_pending: AtomicBool,
+    /// Whether any block may be pending, or marked for a check.
+    may_have_due: AtomicBool,
     searching: Mutex<()>,
     /// Numbers the checks against Redis, so that every block gets its turn.
     checks: AtomicU64,
@@ -34,7 +42,13 @@ pub(super) struct Block {
     heap_size: usize,
     /// By the steady clock.
     until: u64,
+    /// When this instance learned of it or started it.
+    since: u64,
+    /// When this instance last sent it to Redis late, after an outage or a loss of data.
+    sent_at: Option<u64>,
     pub(super) source: Source,
+    /// Whether it is to be compared with Redis at once.
+    needs_check: bool,
     last_check: u64,
 }
 
@@ -45,6 +59,9 @@ pub(super) enum Source {
     Redis { losses: u64, round_trip_ms: u64 },
     /// Redis does not have it yet.
     Pending,
+    /// It was lifted, and is kept so that it can be lifted again if it comes back. That can happen if Redis has lost data
+    /// more often than `losses`, or if this instance `may_have_undone` the lift by sending the block.
+    Lifted { losses: u64, may_have_undone: bool },
 }
 
 impl Expiring for Block {
@@ -64,7 +81,7 @@ impl Expiring for Block {
 impl Block {
     /// A charge on the blocked counter.
     pub(super) fn charge(&self) -> Charge {
-        Charge::new(&self.limit, &self.key)
+        Charge::of(self.limit.clone(), self.key.clone())
     }
 
     pub(super) fn left(&self, clock: &Clock) -> u64 {
@@ -79,9 +96,21 @@ impl Block {
     fn earliest_end(&self) -> u64 {
         let uncertainty = match self.source {
             Source::Redis { round_trip_ms, .. } => round_trip_ms + ROUNDING_MS,
-            Source::Pending => ROUNDING_MS,
+            Source::Pending | Source::Lifted { .. } => ROUNDING_MS,
         };
         self.until.saturating_sub(uncertainty)
+    }
+
+    pub(super) fn is_lifted(&self) -> bool {
+        matches!(self.source, Source::Lifted { .. })
+    }
+
+    fn is_due(&self) -> bool {
+        self.needs_check || self.source == Source::Pending
+    }
+
+    fn ends_about(&self, until: u64, round_trip_ms: u64) -> bool {
+        self.until.abs_diff(until) <= SAME_END_MS + round_trip_ms
     }
 }
 
@@ -91,7 +120,7 @@ impl Blocks {
             table: Table::reporting_evictions(bytes, clock, Some(problems.clone())),
             limits: Mutex::default(),
             horizon: Horizon::default(),
-            may_have_pending: AtomicBool::new(false),
+            may_have_due: AtomicBool::new(false),
             searching: Mutex::default(),
             checks: AtomicU64::new(0),
             clock: clock.clone(),
@@ -103,7 +132,13 @@ impl Blocks {
         !self.horizon.is_ahead(&self.clock)
     }
 
+    /// The block that holds for this counter, if there is one.
     pub(super) fn get(&self, counter: CounterId) -> Option<Block> {
+        self.get_any(counter).filter(|block| !block.is_lifted())
+    }
+
+    /// The same, but also one that was lifted.
+    pub(super) fn get_any(&self, counter: CounterId) -> Option<Block> {
         if self.is_empty() {
             return None;
         }
@@ -113,61 +148,122 @@ impl Blocks {
             .filter(|block| block.left(&self.clock) > 0)
     }
 
-    /// Notes a block that holds `until` then. A block from Redis replaces the known one, unless the known one is longer. A
-    /// longer block either has not been sent to Redis yet, or is checked later to see whether Redis has lost it.
-    pub(super) fn set(&self, charge: &Charge, until: u64, source: Source) {
-        self.horizon.extend(until);
-        let mut shard = self.table.lock(charge.counter);
-        let update = |known: &mut Block| {
-            let stays = match source {
-                Source::Pending => known.until >= until,
-                Source::Redis { .. } => known.earliest_end() > until,
+    /// Starts a block that Redis does not have yet, unless a longer one is known.
+    pub(super) fn start(&self, charge: &Charge, ms: u64) {
+        let now = self.clock.steady_ms();
+        let until = now + ms;
+        self.set(charge, until, Source::Pending, now, |known| known.until >= until && !known.is_lifted());
+        self.may_have_due.store(true, Relaxed);
+    }
+
+    /// Notes a block that had `ms` left in Redis. It replaces the known one, unless the known one is longer. A longer block
+    /// either has not been sent to Redis yet, or is checked later to see whether Redis has lost it.
+    pub(super) fn note_answer(&self, charge: &Charge, ms: u64, time: AnswerTime, losses: u64) {
+        let until = time.latest + ms;
+        let round_trip_ms = time.latest.saturating_sub(time.earliest);
+        let stays = |known: &mut Block| {
+            let Source::Lifted { losses: earlier_losses, may_have_undone } = known.source else {
+                return known.earliest_end() > until;
             };
-            if !stays {
-                (known.until, known.source) = (until, source);
+            let has_come_back =
+                (may_have_undone || losses > earlier_losses) && known.ends_about(until, round_trip_ms);
+            if has_come_back {
+                known.needs_check = true;
+                self.may_have_due.store(true, Relaxed);
             }
-            // The block is checked against Redis under this limit. So it takes the newest one, as an old override's
-            // limit would hide usage above its quota.
-            if !known.limit.is_like(&charge.limit) {
-                known.limit = self.limits.lock().intern(&charge.limit).0;
-            }
+            has_come_back
         };
-        if shard.update(charge.counter, update).is_none() {
-            let (limit, heap_size) = self.limits.lock().intern(&charge.limit);
-            shard.insert(
-                charge.counter,
-                Block { limit, key: charge.key.clone(), heap_size, until, source, last_check: 0 },
-            );
-        }
-        if source == Source::Pending {
-            self.may_have_pending.store(true, Relaxed);
-        }
+        self.set(charge, until, Source::Redis { losses, round_trip_ms }, time.latest, stays);
     }
 
-    /// Marks a block that Redis has lost, so that it is sent again.
-    pub(super) fn mark_pending(&self, counter: CounterId) {
-        self.table.lock(counter).update(counter, |block| block.source = Source::Pending);
-        self.may_have_pending.store(true, Relaxed);
+    /// Marks a block as being sent to Redis. It stays pending until Redis has answered.
+    pub(super) fn mark_sent(&self, counter: CounterId) {
+        self.table.lock(counter).update(counter, |block| {
+            block.source = Source::Pending;
+            block.sent_at = Some(self.clock.steady_ms());
+        });
+        self.may_have_due.store(true, Relaxed);
     }
 
-    /// Forgets a block. If the caller names the block that it has `seen`, a newer block on the same counter is kept.
-    pub(super) fn remove(&self, counter: CounterId, seen: Option<&Block>) {
-        let mut shard = self.table.lock(counter);
-        if seen.is_none_or(|seen| {
-            shard.peek(counter).is_some_and(|block| (block.until, block.source) == (seen.until, seen.source))
-        }) {
-            shard.remove(counter);
+    /// Notes that the block is lifted. `losses` is how often Redis has lost data so far.
+    pub(super) fn lift(&self, counter: CounterId, losses: u64) {
+        self.table.lock(counter).update(counter, |block| {
+            block.source = Source::Lifted { losses, may_have_undone: false };
+            block.needs_check = false;
+        });
+    }
+
+    /// Does the same, unless a newer block has replaced the one that the caller has `seen`.
+    pub(super) fn lift_if_unchanged(&self, seen: &Block, losses: u64) {
+        let counter = seen.charge().counter;
+        self.table.lock(counter).update(counter, |block| {
+            if (block.until, block.source) == (seen.until, seen.source) {
+                block.source = Source::Lifted { losses, may_have_undone: false };
+            }
+        });
+    }
+
+    /// Takes in a lift that another instance made at this `time`. If it ends a block, returns a charge on its counter.
+    /// Redis is asked afterwards, in case the key was blocked again in the same moment.
+    pub(super) fn note_lift(&self, counter: CounterId, time: AnswerTime, losses: u64) -> Option<Charge> {
+        self.table.lock(counter).update(counter, |block| {
+            let is_older = match block.source {
+                Source::Redis { .. } => block.since <= time.latest,
+                Source::Pending => block.since < time.earliest,
+                Source::Lifted { .. } => false,
+            };
+            is_older.then(|| {
+                let may_have_undone =
+                    block.sent_at.is_some_and(|sent_at| sent_at + LOG_DELAY_MS >= time.earliest);
+                block.source = Source::Lifted { losses, may_have_undone };
+                block.needs_check = true;
+                self.may_have_due.store(true, Relaxed);
+                block.charge()
+            })
+        })?
+    }
+
+    /// Has every block compared with Redis, which has lost data.
+    pub(super) fn check_all_soon(&self) {
+        for (_, counter) in self.find(|_| true) {
+            self.table.lock(counter).update(counter, |block| block.needs_check = true);
         }
+        self.may_have_due.store(true, Relaxed);
+    }
+
+    /// Notes that a check has succeeded.
+    pub(super) fn checked(&self, counter: CounterId) {
+        self.table.lock(counter).update(counter, |block| block.needs_check = false);
     }
 
     pub(super) fn pending(&self) -> usize {
-        self.find(true).len()
+        let _one_at_a_time = self.searching.lock();
+        if self.may_have_due.load(Relaxed) {
+            self.find(|block| block.source == Source::Pending).len()
+        } else {
+            0
+        }
     }
 
-    /// The `max_count` blocks that were checked against Redis longest ago, either among the pending blocks or among
-    /// the others.
-    pub(super) fn next_to_check(&self, is_pending: bool, max_count: usize) -> Vec<Block> {
-        let mut found = self.find(is_pending);
+    /// Up to `max_count` of the blocks that are pending or marked for a check.
+    pub(super) fn next_due(&self, max_count: usize) -> Vec<Block> {
+        // The lock keeps one search from clearing the flag while another trusts it.
+        let _one_at_a_time = self.searching.lock();
+        if !self.may_have_due.swap(false, Relaxed) {
+            return Vec::new();
+        }
+        let found = self.find(Block::is_due);
+        self.may_have_due.fetch_or(!found.is_empty(), Relaxed);
+        self.take_turns(found, max_count)
+    }
+
+    /// Up to `max_count` of the blocks that Redis had.
+    pub(super) fn next_known(&self, max_count: usize) -> Vec<Block> {
+        self.take_turns(self.find(|block| matches!(block.source, Source::Redis { .. })), max_count)
+    }
+
+    /// Picks the blocks that were checked against Redis longest ago.
+    fn take_turns(&self, mut found: Vec<(u64, CounterId)>, max_count: usize) -> Vec<Block> {
         found.sort_unstable();
         let check = self.checks.fetch_add(1, Relaxed) + 1;
         let take = |&(_, counter): &(u64, CounterId)| {
@@ -179,23 +275,58 @@ impl Blocks {
         found.iter().take(max_count).filter_map(take).collect()
     }
 
-    fn find(&self, is_pending: bool) -> Vec<(u64, CounterId)> {
-        // The lock keeps one search from clearing the flag while another trusts it.
-        let _one_at_a_time = self.searching.lock();
-        if self.is_empty() || is_pending && !self.may_have_pending.swap(false, Relaxed) {
-            return Vec::new();
+    /// Notes a block that holds `until` then, unless the known one `stays`.
+    fn set(
+        &self,
+        charge: &Charge,
+        until: u64,
+        source: Source,
+        now: u64,
+        stays: impl FnOnce(&mut Block) -> bool,
+    ) {
+        self.horizon.extend(until);
+        let mut shard = self.table.lock(charge.counter);
+        let update = |known: &mut Block| {
+            if !stays(known) {
+                if known.is_lifted() || source == Source::Pending || !known.ends_about(until, 0) {
+                    known.since = now;
+                    known.sent_at = None;
+                }
+                known.until = until;
+                known.source = source;
+            }
+            // The block is checked against Redis under this limit. So it takes the newest one, as an old override's
+            // limit would hide usage above its quota.
+            if !known.limit.is_like(&charge.limit) {
+                known.limit = self.limits.lock().intern(&charge.limit).0;
+            }
+        };
+        if shard.update(charge.counter, update).is_none() {
+            let (limit, heap_size) = self.limits.lock().intern(&charge.limit);
+            let key = charge.key.clone();
+            let block = Block {
+                limit,
+                key,
+                heap_size,
+                until,
+                since: now,
+                sent_at: None,
+                source,
+                needs_check: false,
+                last_check: 0,
+            };
+            shard.insert(charge.counter, block);
         }
-        let now = self.clock.steady_ms();
+    }
+
+    /// The blocks that have not ended and are wanted, each with the number of its last check.
+    fn find(&self, is_wanted: impl Fn(&Block) -> bool) -> Vec<(u64, CounterId)> {
         let mut found = Vec::new();
+        let Some(now) = self.horizon.time_if_ahead(&self.clock) else { return found };
         for index in 0..SHARDS {
             let shard = self.table.lock_shard(index);
-            let wanted = shard
-                .iter()
-                .filter(|(_, block)| block.until > now && (block.source == Source::Pending) == is_pending);
+            let wanted = shard.iter().filter(|(_, block)| block.until > now && is_wanted(block));
             found.extend(wanted.map(|(counter, block)| (block.last_check, counter)));
-        }
-        if is_pending && !found.is_empty() {
-            self.may_have_pending.store(true, Relaxed);
         }
         found
     }

@@ -1,59 +1,72 @@
 //! Every call that the limiter makes on a counter in Redis. The counter's pending usage and its block go first.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
-};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::try_join_all;
 use smallvec::SmallVec;
-use tokio::{sync::Notify, time::Instant};
+use tokio::time::{Instant, sleep};
 
 use super::{
     block_checks::BlockChecks,
     blocks::Block,
     callers::Callers,
+    lifts::Lifts,
     local_state::LocalState,
-    loss::Loss,
+    outage::Doubt,
     sender::{FirstTry, PAGE, Sender},
 };
 use crate::{
     algorithm::Reading,
-    model::{Charge, Clock, StoreError},
+    model::{Charge, Clock, StoreError, StoreErrorKind},
     store::{
         Answer, Operation, Part, Parts,
         redis::{Caller, Failure, RedisStore},
     },
 };
 
+const CHECK_INTERVAL: Duration = Duration::from_millis(5);
+
 pub(crate) struct Remote {
     pub(crate) store: Arc<RedisStore>,
     pub(crate) local_state: Arc<LocalState>,
-    pub(crate) loss: Arc<Loss>,
+    pub(crate) lifts: Arc<Lifts>,
     pub(crate) block_checks: BlockChecks,
     pub(crate) callers: Callers,
     pub(crate) clock: Clock,
     sender: Sender,
-    has_written: AtomicBool,
-    /// Is notified when the limiter first does more than read.
-    pub(crate) first_write: Notify,
 }
 
 impl Remote {
     pub(crate) fn new(store: RedisStore, local_state: Arc<LocalState>) -> Self {
         let store = Arc::new(store);
-        let loss = Arc::new(Loss::new(store.clone(), local_state.clone()));
+        let lifts = Arc::new(Lifts::new(store.clone(), local_state.clone()));
         Self {
-            block_checks: BlockChecks::new(store.clone(), local_state.clone(), loss.clone()),
+            block_checks: BlockChecks {
+                store: store.clone(),
+                local_state: local_state.clone(),
+                lifts: lifts.clone(),
+            },
             sender: Sender { store: store.clone(), local_state: local_state.clone() },
             callers: Callers::new(),
             clock: local_state.clock.clone(),
-            has_written: AtomicBool::new(false),
-            first_write: Notify::new(),
             store,
             local_state,
-            loss,
+            lifts,
         }
+    }
+
+    /// The deadline of a decision that starts now. If the instance is still asleep, its request has waited for that in vain.
+    #[inline]
+    pub(crate) fn deadline(&self) -> Instant {
+        let waited =
+            if self.local_state.activity.is_asleep() { self.max_wake_time() } else { Duration::ZERO };
+        self.store.deadline() - waited
+    }
+
+    /// The part of its deadline for which a request waits for fresh overrides. It is under half, because a shorter silence
+    /// is not blamed on Redis.
+    pub(crate) fn max_wake_time(&self) -> Duration {
+        self.store.timeout() * 2 / 5
     }
 
     /// Runs an operation on one counter, outside any request's decision.
@@ -83,7 +96,7 @@ impl Remote {
         caller: Caller,
     ) -> Result<Answer, Failure> {
         if operation != Operation::Peek {
-            self.note_write();
+            self.local_state.activity.start_writing();
         }
         loop {
             charges.clone().for_each(|charge| self.sender.send_ahead_of(charge, deadline));
@@ -107,20 +120,68 @@ impl Remote {
 
     /// Forces or refunds a charge, without waiting for it.
     pub(crate) fn adjust(&self, operation: Operation, charge: &Charge) -> FirstTry {
-        self.note_write();
+        self.local_state.activity.start_writing();
         self.sender.submit(operation, charge)
     }
 
-    /// Sends one page of the pending adjustments and blocks, and returns whether that has made progress.
-    pub(crate) async fn catch_up(&self) -> bool {
-        let (blocks, adjustments) =
-            tokio::join!(self.block_checks.send_pending(PAGE), self.sender.send_page());
-        blocks || adjustments
+    /// Finds out whether Redis has a charge that had this `position` in a call which ended in `failure`.
+    pub(crate) fn doubt(&self, charge: &Charge, position: usize, failure: &Failure) -> Doubt {
+        match failure.confirmation() {
+            Some(confirmation) if charge.quota().is_billing_period() && charge.cost > 0 => {
+                let error = failure.clone().into_error();
+                Doubt::Unconfirmed(self.sender.follow_charge(charge, position, confirmation.clone(), error))
+            }
+            _ if failure.may_have_run() => Doubt::Lasting,
+            _ => Doubt::None,
+        }
     }
 
-    /// Whether the limiter has done more than read. A command that only reads must leave no marker behind.
-    pub(crate) fn has_written(&self) -> bool {
-        self.has_written.load(Relaxed)
+    /// Sends one page of the restorations, the blocks and the adjustments, and returns whether that has made progress.
+    pub(crate) async fn catch_up(&self) -> bool {
+        self.local_state.look_for_evicted();
+        self.local_state.stop_waiting_for_plans(false);
+        let (counts, blocks, adjustments) = tokio::join!(biased; self.sender.restore_page(), self.block_checks.check_due(PAGE), self.sender.send_page());
+        counts || blocks || adjustments
+    }
+
+    /// Waits until Redis has the counter's usage that is pending now, and then reads the counter.
+    pub(crate) async fn read_when_sent(&self, charge: &Charge) -> Result<Reading, StoreError> {
+        let deadline = self.store.deadline();
+        let newest = (charge.counter, self.local_state.with_backlog(|backlog| backlog.serial()));
+        let is_pending = || self.local_state.with_backlog(|backlog| backlog.has_up_to(newest));
+        loop {
+            let reading = self.request(Operation::Peek, charge).await?.first();
+            if !is_pending() {
+                return Ok(reading);
+            }
+            if Instant::now() >= deadline {
+                return Err(StoreError::new(
+                    StoreErrorKind::Timeout,
+                    "Redis did not confirm the settlement in time",
+                ));
+            }
+            sleep(CHECK_INTERVAL).await;
+        }
+    }
+
+    /// Calls `report` while no adjustment is in the queue for Redis, so that only those that were sent are in doubt. It
+    /// waits for that for one deadline at most.
+    pub(crate) async fn while_paused<T>(&self, report: impl FnOnce(&LocalState) -> T) -> T {
+        struct Pause<'a>(&'a LocalState);
+
+        impl Drop for Pause<'_> {
+            fn drop(&mut self) {
+                self.0.with_backlog(|backlog| backlog.pauses -= 1);
+            }
+        }
+
+        self.local_state.with_backlog(|backlog| backlog.pauses += 1);
+        let pause = Pause(&self.local_state);
+        let deadline = self.store.deadline() + CHECK_INTERVAL;
+        while pause.0.with_backlog(|backlog| backlog.is_sending()) && Instant::now() <= deadline {
+            sleep(CHECK_INTERVAL).await;
+        }
+        report(pause.0)
     }
 
     /// Counts and logs a failure.
@@ -128,14 +189,6 @@ impl Remote {
         let error = failure.into_error();
         self.local_state.problems.store_error(&error);
         error
-    }
-
-    #[inline]
-    fn note_write(&self) {
-        if !self.has_written() {
-            self.has_written.store(true, Relaxed);
-            self.first_write.notify_one();
-        }
     }
 
     async fn is_any_blocked(

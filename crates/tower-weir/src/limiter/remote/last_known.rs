@@ -1,13 +1,15 @@
 //! What Redis last said of each counter. The local policy starts from it, and a flood is denied by it without a call.
 
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::counts::{Answers, Count, CountSource};
 use crate::{
     algorithm::{Balance, Reading},
-    model::{Bounds, Charge, Clock, CounterId, Now},
+    model::{Bounds, Charge, Clock, CounterId, Interner, Now, Window},
     store::{
         AnswerTime,
-        table::{Expiring, Horizon, Table},
+        table::{Expiring, Horizon, SHARDS, Table},
     },
 };
 
@@ -26,6 +28,7 @@ pub(crate) struct LastKnown {
     table: Table<Entry>,
     /// Usually no denial is being repeated, and then requests skip the table.
     repeats: Horizon,
+    limits: Mutex<Interner>,
     clock: Clock,
 }
 
@@ -33,6 +36,8 @@ pub(crate) struct LastKnown {
 struct Entry {
     state: State,
     repeat: Option<Box<Repeat>>,
+    /// For a billing period, what it takes to restore the count.
+    answers: Option<Box<Answers>>,
 }
 
 #[derive(Default)]
@@ -41,7 +46,9 @@ enum State {
     Unknown,
     /// A long window's usage. The time is by the wall clock, and the others' are by the steady clock.
     Usage { usage: Usage, until: u64 },
-    /// Any other rate's denial. The quota's limit and burst show whether the plan has changed since.
+    /// Any other remembered rate's usage, until the reset time that came with it.
+    Rate { used: u64, until: u64 },
+    /// Any rate's denial, except for a long window's. The quota's limit and burst show whether the plan has changed since.
     Denial { cost: u64, remaining: u64, until: u64, limit: u64, burst: u64, is_over_share: bool },
     /// Slots that were still refused at their last retry.
     SlotsRefused { until: u64 },
@@ -55,6 +62,8 @@ pub(super) struct Usage {
     /// The units that this instance has admitted since then and will never send, because Redis may have them already
     /// or the backlog was full.
     pub(super) unsent: u64,
+    /// Whether Redis has told of the key at all.
+    is_from_redis: bool,
 }
 
 /// The counter's part in a request that Redis has just denied. An equal request gets the same answer.
@@ -80,13 +89,22 @@ impl Expiring for Entry {
         let is_state_stale = match self.state {
             State::Unknown => true,
             State::Usage { usage, until } => now.wall >= until && usage.in_redis.credits_spent == 0,
-            State::Denial { until, .. } | State::SlotsRefused { until } => now.steady >= until,
+            State::Rate { until, .. } | State::Denial { until, .. } | State::SlotsRefused { until } => {
+                now.steady >= until
+            }
         };
         is_state_stale && !self.repeat.as_ref().is_some_and(|repeat| repeat.holds_at(now.steady))
     }
 
     fn heap_size(&self) -> usize {
-        if self.repeat.is_some() { size_of::<Repeat>() } else { 0 }
+        self.repeat.as_deref().map_or(0, size_of_val) + self.answers.as_deref().map_or(0, Answers::heap_size)
+    }
+}
+
+impl State {
+    fn usage(in_redis: Balance, window: Window) -> Self {
+        let usage = Usage { in_redis, since: window.start, unsent: 0, is_from_redis: true };
+        Self::Usage { usage, until: window.end }
     }
 }
 
@@ -112,31 +130,113 @@ impl Repeat {
 
 impl LastKnown {
     pub(super) fn new(bytes: usize, clock: &Clock) -> Self {
-        Self { table: Table::new(bytes, clock), repeats: Horizon::default(), clock: clock.clone() }
+        Self {
+            table: Table::new(bytes, clock),
+            repeats: Horizon::default(),
+            limits: Mutex::default(),
+            clock: clock.clone(),
+        }
     }
 
-    pub(super) fn set_usage(&self, charge: &Charge, reading: &Reading, used: u64) {
-        let in_redis = Balance { used, credits_spent: reading.credits_spent };
-        if in_redis == Balance::default() {
-            return self.forget(charge);
+    /// Takes in an answer for a fixed window of an hour or more.
+    pub(super) fn set_window_usage(&self, charge: &Charge, reading: &Reading, used: u64) {
+        if used == 0 {
+            return self.forget(charge.counter);
         }
-        let quota = charge.quota();
         let now = self.clock.wall_ms();
         // Near a boundary, Redis's clock and ours can be in different windows, and the count is of Redis's.
-        let time_in_window = if quota.is_billing_period() {
-            reading.refund_tag
-        } else if reading.blocked == 0 {
-            (now + reading.reset).saturating_sub(quota.period_ms() / 2)
+        let time_in_window = if reading.blocked == 0 {
+            (now + reading.reset).saturating_sub(charge.quota().period_ms() / 2)
         } else {
             // Under a block the reset time does not show which window the count belongs to. The earlier window is the
             // safe guess, because a count from it must never be held against the client for the whole of the next
             // one.
             now.saturating_sub(MAX_SKEW_MS)
         };
-        let window = quota.window(time_in_window);
-        let usage = Usage { in_redis, since: window.start, unsent: 0 };
-        let state = State::Usage { usage, until: window.end };
-        self.table.put_soon(charge.counter, Entry { state, repeat: None });
+        let state = State::usage(Balance { used, credits_spent: 0 }, charge.quota().window(time_in_window));
+        self.table.put_soon(charge.counter, Entry { state, ..Entry::default() });
+    }
+
+    /// Takes in an answer for a billing period. One that was read from a receipt is ignored if a later call has been
+    /// answered.
+    pub(super) fn set_billing_usage(&self, charge: &Charge, count: Count, source: CountSource) {
+        let window = charge.quota().window(count.redis_time);
+        let state = || State::usage(count.balance, window);
+        let intern = || self.limits.lock().intern(&charge.limit);
+        let mut shard = self.table.lock(charge.counter);
+        let known = shard.update(charge.counter, |entry| {
+            let answers =
+                entry.answers.get_or_insert_with(|| Box::new(Answers::new(intern(), &charge.key, count)));
+            if answers.add(count, window, source) {
+                answers.set_limit(&charge.limit, intern);
+                entry.state = state();
+                entry.repeat = None;
+            }
+        });
+        if known.is_none() && count.balance != Balance::default() {
+            let answers = Some(Box::new(Answers::new(intern(), &charge.key, count)));
+            shard.insert(charge.counter, Entry { state: state(), repeat: None, answers });
+        }
+    }
+
+    /// Forgets the usage of a key that was reset by the time `before`, but not its spent credits. For a billing period,
+    /// it returns a charge with which to read the key again.
+    pub(super) fn clear_usage(&self, counter: CounterId, before: u64) -> Option<Charge> {
+        let mut shard = self.table.lock(counter);
+        let charge = shard.update(counter, |entry| {
+            let answers = entry.answers.as_mut()?;
+            if let State::Usage { usage, .. } = &mut entry.state
+                && answers.reset(before)
+            {
+                usage.in_redis.used = 0;
+                usage.unsent = 0;
+            }
+            entry.repeat = None;
+            Some(answers.charge())
+        })?;
+        if charge.is_none() {
+            shard.remove(counter);
+        }
+        charge
+    }
+
+    /// Calls `visit` for every billing period that is known.
+    pub(super) fn for_each_billing_period(&self, mut visit: impl FnMut(CounterId, &Answers)) {
+        for index in 0..SHARDS {
+            for (counter, entry) in self.table.lock_shard(index).iter() {
+                entry.answers.as_deref().inspect(|answers| visit(counter, answers));
+            }
+        }
+    }
+
+    /// Whether Redis has told of the key's usage.
+    pub(super) fn knows(&self, charge: &Charge) -> bool {
+        self.table.lock(charge.asker()).peek(charge.asker()).is_some_and(|entry| match entry.state {
+            State::Usage { usage, .. } => usage.is_from_redis,
+            State::Rate { .. } | State::Denial { .. } => true,
+            State::Unknown | State::SlotsRefused { .. } => false,
+        })
+    }
+
+    /// Takes in an answer for a rate that is remembered, and is no long window.
+    pub(super) fn set_rate_usage(&self, charge: &Charge, reading: &Reading, time: AnswerTime) {
+        let used = charge.quota().burst().saturating_sub(reading.remaining);
+        let state = State::Rate { used, until: time.latest + reading.reset };
+        self.table.put_soon(charge.asker(), Entry { state, ..Entry::default() });
+    }
+
+    /// The units that such a rate had left, and for how many milliseconds more that holds.
+    pub(crate) fn rate_room(&self, charge: &Charge) -> Option<(u64, u64)> {
+        let (used, until) =
+            self.table.lock(charge.asker()).update(charge.asker(), |entry| match entry.state {
+                State::Rate { used, until } => Some((used, until)),
+                State::Denial { remaining, burst, until, .. } => {
+                    Some((burst.saturating_sub(remaining), until))
+                }
+                State::Unknown | State::Usage { .. } | State::SlotsRefused { .. } => None,
+            })??;
+        let lasts = until.checked_sub(self.clock.steady_ms()).filter(|lasts| *lasts > 0)?;
+        Some((charge.quota().burst().saturating_sub(used), lasts))
     }
 
     pub(super) fn usage(&self, charge: &Charge, now: u64) -> Usage {
@@ -153,8 +253,12 @@ impl LastKnown {
         self.change(charge.counter, |entry| {
             let mut usage = entry.usage(charge, now);
             if usage.since < window.start {
-                usage =
-                    Usage { in_redis: Balance { used: 0, ..usage.in_redis }, since: window.start, unsent: 0 };
+                usage = Usage {
+                    in_redis: Balance { used: 0, ..usage.in_redis },
+                    since: window.start,
+                    unsent: 0,
+                    ..usage
+                };
             }
             usage.unsent = usage.unsent.saturating_add_signed(units);
             entry.state = State::Usage { usage, until: window.end };
@@ -272,8 +376,8 @@ impl LastKnown {
         self.table.lock(charge.asker()).peek(charge.asker()).is_some_and(is_recent)
     }
 
-    pub(super) fn forget(&self, charge: &Charge) {
-        self.table.lock(charge.asker()).remove(charge.asker());
+    pub(super) fn forget(&self, counter: CounterId) {
+        self.table.lock(counter).remove(counter);
     }
 
     fn look_up(&self, charge: &Charge, now: u64, must_renew: &mut bool) -> Option<Reading> {

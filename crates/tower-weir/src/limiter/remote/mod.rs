@@ -1,24 +1,35 @@
 //! Redis as the limiter uses it, and what this instance knows without it.
 //!
-//! Every call goes through the `client`. `local_state` is told of every answer. It holds each counter's `last_known`
-//! state and the `blocks`, which the local policy starts from. It also holds the `backlog` of adjustments, which the
-//! `sender` brings to Redis. `loss` notices a Redis that has lost data, and `block_checks` then restores its blocks.
-//! `callers` counts the instances that make outbound calls under one limit.
+//! | Files | Job |
+//! |---|---|
+//! | `client` | Every call on a counter goes through it. |
+//! | `local_state`, `answers`, `last_known`, `blocks` | What Redis last said of each counter, which the local policy starts from |
+//! | `outage`, `backlog`, `adjustment`, `sender` | The usage that Redis does not have yet, and how it gets there |
+//! | `unconfirmed`, `give_up` | A charge whose call had no answer, and usage that will not be sent |
+//! | `counts`, `frozen`, `restore`, `block_checks`, `lifts` | What an instance puts back after Redis has lost data |
+//! | `activity` | Whether the instance is idle |
+//! | `callers` | How many instances make outbound calls under one limit |
 
+mod activity;
 mod adjustment;
+mod answers;
 mod backlog;
 mod block_checks;
 mod blocks;
 mod callers;
 mod client;
+mod counts;
+mod frozen;
+mod give_up;
 mod last_known;
+mod lifts;
 mod local_state;
-mod loss;
+mod outage;
+mod restore;
 mod sender;
+mod unconfirmed;
 
 pub(crate) use self::{
-    client::Remote,
-    last_known::Need,
-    local_state::{LocalState, Recorded},
-    sender::FirstTry,
+    adjustment::refund_of, client::Remote, last_known::Need, local_state::LocalState, outage::Doubt,
+    sender::FirstTry, unconfirmed::UnconfirmedCharge,
 };

@@ -1,10 +1,14 @@
 //! Brings the backlog's adjustments to Redis.
 //!
 //! An adjustment that certainly did not run goes back to the backlog, and is tried again for as long as its units count.
-//! One that was sent has no deadline, so even a late reply confirms it. If no reply can come, it may have run. It is then never
-//! sent again, because running it twice would be worse than losing it.
+//! One that was sent has no deadline, so even a late reply confirms it. If no reply can come, a billing
+//! period's receipt shows whether it ran, and one with an id is sent again. Any other is given up, because running it
+//! twice would be worse than losing it.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use futures_util::future::{BoxFuture, join_all};
 use tokio::{sync::oneshot, time::Instant};
@@ -12,6 +16,7 @@ use tokio::{sync::oneshot, time::Instant};
 use super::{
     adjustment::Adjustment,
     backlog::{Id, Outgoing},
+    give_up::UNKNOWN_RESULT,
     local_state::LocalState,
 };
 use crate::{
@@ -20,7 +25,7 @@ use crate::{
     model::{Charge, CounterId, StoreError, StoreErrorKind},
     store::{
         Detail, Operation, Part,
-        redis::{Caller, Failure, RedisStore},
+        redis::{Caller, Confirmation, Failure, RedisStore, Resolution},
     },
 };
 
@@ -32,6 +37,15 @@ pub(super) const PAGE: usize = 512;
 pub(super) struct Sender {
     pub(super) store: Arc<RedisStore>,
     pub(super) local_state: Arc<LocalState>,
+}
+
+/// A task that waits for a call to be resolved must not keep the limiter alive, as that logs its backlog when it ends.
+pub(super) struct WeakSender(Weak<RedisStore>, Weak<LocalState>);
+
+impl WeakSender {
+    pub(super) fn upgrade(&self) -> Option<Sender> {
+        Some(Sender { store: self.0.upgrade()?, local_state: self.1.upgrade()? })
+    }
 }
 
 /// The result of an adjustment's first try. Later tries go on whether or not anybody waits.
@@ -65,11 +79,12 @@ impl Sender {
         FirstTry(result)
     }
 
-    /// Queues a long window's waiting adjustments, so that Redis runs them before the next operation on the counter.
-    /// Without this, a key that was spent during an outage would be admitted again until its page was sent.
+    /// Queues a counter's restoration and its usage from an outage, so that Redis runs them before the next operation on
+    /// it. Without this, a key that is spent would be admitted again until its page was sent.
     #[inline]
     pub(super) fn send_ahead_of(&self, charge: &Charge, deadline: Instant) {
-        if self.local_state.has_waiting_adjustments() && charge.quota().is_long_window() {
+        self.restore_ahead_of(charge.counter, deadline);
+        if self.local_state.has_waiting_adjustments() && charge.quota().catches_up() {
             self.send_waiting(charge.counter, deadline);
         }
     }
@@ -91,7 +106,38 @@ impl Sender {
         tokio::spawn(sending).await.is_ok_and(|have_left| have_left.contains(&true))
     }
 
-    fn send_waiting(&self, counter: CounterId, deadline: Instant) {
+    pub(super) fn downgrade(&self) -> WeakSender {
+        WeakSender(Arc::downgrade(&self.store), Arc::downgrade(&self.local_state))
+    }
+
+    /// Takes back an adjustment that is to be sent again.
+    pub(super) fn put_back(&self, id: Id, error: &StoreError) {
+        let without_room = self.local_state.with_backlog(|backlog| backlog.put_back(id, error));
+        without_room.into_iter().for_each(|full| self.local_state.report_full(full));
+    }
+
+    /// Concludes an adjustment once its call is resolved. If that stays unknown, the customer gets the benefit.
+    fn follow_adjustment(&self, id: Id, is_refund: bool, confirmation: Confirmation, error: StoreError) {
+        self.local_state.with_backlog(|backlog| backlog.mark_unconfirmed(id, &error));
+        let sender = self.downgrade();
+        let conclude = async move {
+            let resolution = confirmation.await;
+            let Some(sender) = sender.upgrade() else { return };
+            match resolution {
+                // The listener has taken it out of the backlog.
+                Resolution::Ran(_) => {}
+                Resolution::NotRun => sender.put_back(id, &error),
+                Resolution::Unknown if is_refund => {
+                    sender.local_state.report_doubt(id);
+                    sender.put_back(id, &error);
+                }
+                Resolution::Unknown => sender.local_state.give_up_in_flight(id, true, None, UNKNOWN_RESULT),
+            }
+        };
+        tasks::start(conclude, || self.store.runtime());
+    }
+
+    pub(super) fn send_waiting(&self, counter: CounterId, deadline: Instant) {
         let now = self.local_state.clock.wall_ms();
         self.start(self.local_state.with_backlog(|backlog| backlog.take(counter, now)), deadline);
     }
@@ -127,13 +173,15 @@ impl InFlight {
             return true;
         }
 
+        self.sender.restore_ahead_of(charge.counter, deadline);
         let part = Part { charge, detail: Detail::Adjustment { serial: id.1 } };
         let result = store
             .run_following_cluster(operation, || [part.clone()].into(), deadline, Caller::Background)
             .await;
         self.is_concluded = true;
         // `LocalState::on_answer` has already taken an adjustment that ran out of the backlog.
-        let has_left = result.map_or_else(|failure| self.on_failure(failure, is_first_try), |_| true);
+        let has_left = result
+            .map_or_else(|failure| self.on_failure(failure, operation, &part.charge, is_first_try), |_| true);
         // A refund may have been held behind this adjustment.
         if has_left && local_state.has_waiting_adjustments() {
             self.sender.send_waiting(id.0, store.deadline());
@@ -142,23 +190,44 @@ impl InFlight {
     }
 
     /// Returns whether the adjustment is given up.
-    fn on_failure(&self, failure: Failure, is_first_try: bool) -> bool {
+    fn on_failure(
+        &self,
+        failure: Failure,
+        operation: Operation,
+        charge: &Charge,
+        is_first_try: bool,
+    ) -> bool {
         let local_state = &self.sender.local_state;
-        let may_have_run = failure.may_have_run();
+        let confirmation = failure.confirmation().cloned();
+        let is_in_doubt = failure.may_have_run() && charge.once.is_none();
         let error = failure.into_error();
         // Only the first failure is counted, as the later tries are Weir's and not the application's.
         if is_first_try {
             local_state.problems.store_error(&error);
         }
-        if may_have_run {
-            let cause = format_args!("it may have run, so it is not sent again: {error}");
-            local_state.give_up_in_flight(self.id, Some(&error), cause);
-        } else if error.kind() == StoreErrorKind::BadKey {
-            local_state.give_up_in_flight(self.id, Some(&error), &error);
-        } else {
-            let without_room = local_state.with_backlog(|backlog| backlog.put_back(self.id, &error));
-            without_room.into_iter().for_each(|full| local_state.report_full(full));
+        if let Some(confirmation) = confirmation {
+            self.sender.follow_adjustment(self.id, operation.is_refund(), confirmation, error);
             return false;
+        }
+        match error.kind() {
+            _ if is_in_doubt => local_state.give_up_in_flight(self.id, true, Some(&error), UNKNOWN_RESULT),
+            StoreErrorKind::BadKey => {
+                let cause = "its key in Redis is not Weir's; reset or delete that";
+                local_state.give_up_in_flight(self.id, false, Some(&error), cause);
+            }
+            // Redis has its id already, with other units. It is refused, so nothing is lost.
+            StoreErrorKind::Invalid => {
+                if !is_first_try {
+                    local_state.problems.store_error(&error);
+                }
+                if let Some(mut refused) = local_state.with_backlog(|backlog| backlog.finish(self.id)) {
+                    refused.postpone(Some(&error));
+                }
+            }
+            _ => {
+                self.sender.put_back(self.id, &error);
+                return false;
+            }
         }
         true
     }
@@ -168,7 +237,7 @@ impl Drop for InFlight {
     fn drop(&mut self) {
         if !self.is_concluded {
             let cause = "its runtime ended; call `Limiter::flush` before the process exits";
-            self.sender.local_state.give_up_in_flight(self.id, None, cause);
+            self.sender.local_state.give_up_in_flight(self.id, true, None, cause);
         }
     }
 }

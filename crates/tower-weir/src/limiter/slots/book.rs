@@ -171,6 +171,10 @@ impl Book {
         self.entries.get(&counter).map_or(0, |entry| entry.lines.iter().map(|line| line.holding.held()).sum())
     }
 
+    pub(super) fn holds_any(&self) -> bool {
+        self.entries.values().flat_map(|entry| &entry.lines).any(|line| line.holding.held() > 0)
+    }
+
     /// How many holdings have a change that has not reached Redis.
     pub(super) fn pending(&self) -> usize {
         self.entries.values().flat_map(|entry| &entry.lines).filter(|line| line.is_pending()).count()

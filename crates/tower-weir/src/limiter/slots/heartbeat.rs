@@ -44,6 +44,12 @@ impl Heartbeats {
         self.has_used_slots.store(true, Relaxed);
     }
 
+    /// An idle instance stops reading the clocks. It forgets its readings, as the pause would look like an outage.
+    pub(crate) fn stop(&self) {
+        self.has_used_slots.store(false, Relaxed);
+        self.by_primary.lock().clear();
+    }
+
     /// Whether each primary's clock must be read every [`BEAT_INTERVAL`].
     pub(crate) fn is_needed(&self) -> bool {
         self.has_used_slots.load(Relaxed) && self.counts_gaps()

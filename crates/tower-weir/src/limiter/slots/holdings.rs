@@ -30,7 +30,7 @@ use crate::{
     },
     model::{Charge, Statement, StoreErrorKind, random},
     store::{
-        Operation, Part,
+        Listener, Operation, Part,
         redis::{Caller, Failure},
     },
 };
@@ -125,6 +125,10 @@ impl Holdings {
     /// Notes a refusal that has stood for longer than any release takes.
     pub(crate) fn refused_for_certain(&self, charge: &Charge) {
         self.remote.local_state.last_known.note_failed_slot_retry(charge);
+    }
+
+    pub(crate) fn holds_any(&self) -> bool {
+        self.book.lock().holds_any()
     }
 
     pub(crate) fn pending(&self) -> usize {

@@ -256,8 +256,19 @@ impl Quota {
         matches!(self.kind, Kind::BillingPeriod { .. })
     }
 
-    /// Whether the usage is followed through an outage, and recorded afterwards. Under any other quota that would
-    /// charge units at the wrong time, or not matter for long.
+    /// Whether an outage starts from what Redis last said of a key. Under a shorter period, starting from zero gives
+    /// little away.
+    pub(crate) fn is_remembered(&self) -> bool {
+        self.is_billing_period() || !self.is_concurrent() && self.period_ms > 60_000
+    }
+
+    /// Whether usage from an outage reaches Redis afterwards. Under a shorter period, charging it late could deny a
+    /// client that kept to its limit.
+    pub(crate) fn catches_up(&self) -> bool {
+        self.is_billing_period() || !self.is_concurrent() && self.period_ms >= 3_600_000
+    }
+
+    /// Whether such usage can also be dated, as it counts until a window ends.
     pub(crate) fn is_long_window(&self) -> bool {
         match self.kind {
             Kind::Rate(algorithm) => algorithm == Algorithm::FixedWindow && self.period_ms >= 3_600_000,
@@ -329,6 +340,12 @@ impl Quota {
         let burst = if self.algorithm() == Algorithm::TokenBucket { self.burst / instances } else { 0 };
         let period_ms = self.period_ms * instances;
         Self { period_ms, burst: burst.max(cost).max(1), kind: Kind::Rate(Algorithm::TokenBucket), ..self }
+    }
+
+    /// The same rate for a key that has room for only so many `units`. A bucket still refills as fast.
+    pub(crate) fn with_room_for(self, units: u64) -> Self {
+        let limit = if self.algorithm().is_bucket() { self.limit } else { self.limit.min(units) };
+        Self { limit, burst: self.burst.min(units), ..self }
     }
 
     /// One instance's part of the quota, rounded up.

@@ -1,17 +1,24 @@
 //! What Redis's errors mean for a job. A new kind of error is told apart in [`store_error`], and may be sent
 //! again only if it is in [`BEFORE_ANY_WRITE`].
 
+use futures_util::future::{BoxFuture, FutureExt, Shared};
 use redis::{ErrorKind, RedisError};
+use tokio::sync::oneshot;
 
-use crate::model::{StoreError, StoreErrorKind};
+use crate::{
+    model::{StoreError, StoreErrorKind},
+    store::Answer,
+};
 
 /// Each version of Redis words an ACL's refusal differently inside a script.
 const ACL_REFUSALS: [&str; 3] = ["NOPERM", "user executing the script", "ACL failure"];
 /// Redis gives these before a script has written anything. The first two are a proxy's, for a shard that is
-/// unavailable.
-const BEFORE_ANY_WRITE: [&str; 13] = [
+/// unavailable. The next two are Upstash's, for an account that has used up its commands.
+const BEFORE_ANY_WRITE: [&str; 15] = [
     "Connection refused",
     "no upstream host",
+    "max requests limit exceeded",
+    "max daily request limit exceeded",
     "max number of clients",
     "BUSY",
     "CLUSTERDOWN",
@@ -36,8 +43,10 @@ pub(crate) enum Failure {
     NotRun(StoreError),
     /// Redis may have run the job, so it must never be sent again.
     MayHaveRun(StoreError),
+    /// The same, but the job has a receipt, so it will be known later whether it ran.
+    Unconfirmed(StoreError, Confirmation),
     /// The driver's runtime did not run until after the deadline. The job may have run.
-    DriverStalled,
+    DriverStalled(Option<Confirmation>),
     /// The job did not run, because its charges cannot share a script. Send them one by one.
     Split,
     /// The job did not run, because the store has just found out that it is a Cluster. Send it again.
@@ -48,9 +57,34 @@ pub(crate) enum Failure {
     Ask(Address),
 }
 
+/// What became of a job that had no answer in time.
+#[derive(Clone, Debug)]
+pub(crate) enum Resolution {
+    Ran(Answer),
+    /// It changed nothing, and never will.
+    NotRun,
+    /// Its receipt may have expired or been lost, or its runtime has ended.
+    Unknown,
+}
+
+pub(crate) type Confirmation = Shared<BoxFuture<'static, Resolution>>;
+
+/// Waits for the `result` of a job whose caller has already been told that it failed.
+pub(super) fn confirmation(result: oneshot::Receiver<Result<Answer, Failure>>) -> Confirmation {
+    let resolve = async {
+        match result.await {
+            Ok(Ok(answer)) => Resolution::Ran(answer),
+            Ok(Err(Failure::Unconfirmed(_, confirmation))) => confirmation.await,
+            Ok(Err(failure)) if !failure.may_have_run() => Resolution::NotRun,
+            Ok(Err(_)) | Err(_) => Resolution::Unknown,
+        }
+    };
+    resolve.boxed().shared()
+}
+
 impl Failure {
-    /// Reads Redis's refusal of a command that named `keys` keys.
-    pub(super) fn from_reply(server: &str, error: &RedisError, keys: usize) -> Self {
+    /// Reads Redis's refusal of a command. If the command `can_split`, its keys could also be sent in smaller groups.
+    pub(super) fn from_reply(server: &str, error: &RedisError, can_split: bool) -> Self {
         let address = error.redirect_node().and_then(|(node, _)| {
             let (host, port) = node.rsplit_once(':')?;
             Some((host.trim_matches(['[', ']']).to_owned(), port.parse().ok()?))
@@ -58,7 +92,7 @@ impl Failure {
         match (error.code(), address) {
             (Some("MOVED"), Some(address)) => Self::Moved(address),
             // Redis 6.2 answers ASK if any key is missing, though others may still be here.
-            (Some("ASK" | "TRYAGAIN" | "CROSSSLOT"), _) if keys > 1 => Self::Split,
+            (Some("ASK" | "TRYAGAIN" | "CROSSSLOT"), _) if can_split => Self::Split,
             (Some("ASK"), Some(address)) => Self::Ask(address),
             _ if mentions(error, &BEFORE_ANY_WRITE) => Self::NotRun(store_error(server, error)),
             _ => Self::MayHaveRun(store_error(server, error)),
@@ -66,15 +100,25 @@ impl Failure {
     }
 
     pub(crate) fn may_have_run(&self) -> bool {
-        matches!(self, Self::MayHaveRun(_) | Self::DriverStalled)
+        matches!(self, Self::MayHaveRun(_) | Self::Unconfirmed(..) | Self::DriverStalled(_))
+    }
+
+    /// Gives a way to find out whether the job ran, if it has a receipt.
+    pub(crate) fn confirmation(&self) -> Option<&Confirmation> {
+        match self {
+            Self::Unconfirmed(_, confirmation) | Self::DriverStalled(Some(confirmation)) => {
+                Some(confirmation)
+            }
+            _ => None,
+        }
     }
 
     /// The error to report, once no redirection is followed any further.
     pub(crate) fn into_error(self) -> StoreError {
         match self {
-            Self::NotRun(error) | Self::MayHaveRun(error) => error,
+            Self::NotRun(error) | Self::MayHaveRun(error) | Self::Unconfirmed(error, _) => error,
             // This says nothing about Redis, so it must not fail open.
-            Self::DriverStalled => StoreError::new(
+            Self::DriverStalled(_) => StoreError::new(
                 StoreErrorKind::Overloaded,
                 "the runtime that talked to Redis is too busy, or not running",
             ),

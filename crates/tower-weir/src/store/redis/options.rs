@@ -9,6 +9,10 @@ use std::{
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
+use super::{
+    driver::{Lanes, LostCalls},
+    markers::Markers,
+};
 use crate::{model::Clock, store::Listener};
 
 /// What all the servers of one store share.
@@ -18,10 +22,14 @@ pub(crate) struct Options {
     pub(super) queue_capacity: usize,
     pub(super) clock: Clock,
     pub(super) listener: Arc<dyn Listener>,
+    pub(super) lanes: Arc<Lanes>,
+    pub(super) lost_calls: Arc<LostCalls>,
+    pub(super) markers: Markers,
     /// The runtime that a driver last started on, and how many have started.
     runtime: Mutex<Option<Handle>>,
     driver_starts: AtomicU64,
     sharded: AtomicBool,
+    is_cluster: AtomicBool,
     evicts: AtomicBool,
 }
 
@@ -39,6 +47,10 @@ impl Options {
             queue_capacity,
             clock,
             listener,
+            lanes: Arc::new(Lanes::new()),
+            lost_calls: Arc::default(),
+            markers: Markers::default(),
+            is_cluster: AtomicBool::new(false),
             driver_starts: AtomicU64::new(0),
             evicts: AtomicBool::new(false),
             runtime: Mutex::new(None),
@@ -51,12 +63,18 @@ impl Options {
         self.sharded.load(Relaxed)
     }
 
-    /// Whether a server may evict our keys.
-    pub(super) fn evicts(&self) -> bool {
-        self.evicts.load(Relaxed)
+    /// Whether it has shards that it does not name, as a proxy has.
+    pub(super) fn hides_shards(&self) -> bool {
+        self.is_sharded() && !self.is_cluster.load(Relaxed)
     }
 
-    /// Says whether that is news.
+    #[cfg(feature = "cluster")]
+    pub(super) fn set_cluster(&self) {
+        self.is_cluster.store(true, Relaxed);
+        self.set_sharded();
+    }
+
+    /// Notes that a server may evict our keys, and says whether that is news.
     pub(super) fn set_evicts(&self) -> bool {
         !self.evicts.swap(true, Relaxed)
     }

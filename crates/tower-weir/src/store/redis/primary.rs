@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use redis::{Cmd, FromRedisValue, Value};
+use redis::Cmd;
 
 #[cfg(feature = "toml")]
 use super::connect::facts::Facts;
 use super::{
-    connect::{Connector, facts::Info},
-    driver::Server,
+    connect::facts::Info,
+    driver::{LossCheck, Server},
     failure::Failure,
+    replies::Replies,
 };
 use crate::model::{Clock, Key, StoreError, identity};
 
@@ -25,13 +26,9 @@ impl Primary {
         self.0.shared.probe_key.lock().clone()
     }
 
-    /// Whether its connections come from the application's pool.
-    pub(crate) fn borrows_connections(&self) -> bool {
-        matches!(*self.0.connector, Connector::Lent(_))
-    }
-
     /// The command must be safe to send twice.
-    pub(crate) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, StoreError> {
+    #[cfg(feature = "toml")]
+    pub(crate) async fn query<T: redis::FromRedisValue>(&self, command: &Cmd) -> Result<T, StoreError> {
         self.0.query(command, false).await.map_err(Failure::into_error)
     }
 
@@ -39,7 +36,7 @@ impl Primary {
     /// not if it refuses one of them.
     pub(crate) async fn query_all(&self, commands: Vec<Cmd>) -> Result<Replies, StoreError> {
         let replies = self.0.query_all(commands).await.map_err(Failure::into_error)?;
-        Ok(Replies(replies.into_iter()))
+        Ok(Replies::new(replies))
     }
 
     /// The command whose reply [`Replies::take_time_ms`] reads.
@@ -56,36 +53,35 @@ impl Primary {
         }
     }
 
-    /// Whether the server has been used, and has not withheld `INFO`.
-    pub(crate) fn answers_info(&self) -> bool {
-        *self.0.shared.info.lock() == Info::Answered
+    /// Adds the commands that check for lost data to a pipeline. With `raise`, they also note that this instance has
+    /// written since the last check.
+    pub(crate) fn start_loss_check(&self, raise: bool, commands: &mut Vec<Cmd>) -> LossCheck<'_> {
+        LossCheck::start(&self.0.shared, raise, commands)
+    }
+
+    /// Reports whatever the server has lost since the last check.
+    pub(crate) async fn check_for_loss(&self) -> Result<(), StoreError> {
+        self.check(false).await
+    }
+
+    /// Does the same, and makes sure that the loss of all that has been written so far would be noticed.
+    pub(crate) async fn raise_marker(&self) -> Result<(), StoreError> {
+        self.check(true).await
+    }
+
+    async fn check(&self, raise: bool) -> Result<(), StoreError> {
+        let mut commands = Vec::new();
+        let check = self.start_loss_check(raise, &mut commands);
+        check.finish(&mut self.query_all(commands).await?);
+        Ok(())
     }
 
     /// The reply to `INFO`, if the server gives one.
     #[cfg(feature = "toml")]
     pub(crate) async fn facts(&self) -> Result<Option<Facts>, StoreError> {
-        if !self.answers_info() {
+        if *self.0.shared.info.lock() != Info::Answered {
             return Ok(None);
         }
         self.query(&redis::cmd("INFO")).await.map(|text| Some(Facts(text)))
-    }
-}
-
-/// The replies to a pipeline, which are taken in the order of their commands.
-pub(crate) struct Replies(std::vec::IntoIter<Value>);
-
-impl Replies {
-    /// The next reply, unless its command was refused.
-    pub(crate) fn take<T: FromRedisValue>(&mut self) -> Option<T> {
-        redis::from_redis_value(self.0.next()?.extract_error().ok()?).ok()
-    }
-
-    /// The time that the script would count by.
-    pub(crate) fn take_time_ms(&mut self, clock: &Clock) -> Option<u64> {
-        if clock.supplied_ms().is_some() {
-            return self.take::<bool>().map(|_| clock.wall_ms());
-        }
-        let (seconds, micros): (u32, u32) = self.take()?;
-        Some(u64::from(seconds) * 1000 + u64::from(micros) / 1000)
     }
 }

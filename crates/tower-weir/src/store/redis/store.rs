@@ -13,7 +13,7 @@ use super::topology::Cluster;
 #[cfg(feature = "sentinel")]
 use super::topology::Sentinel;
 use super::{
-    connect::{Connector, Endpoint, Location, RedisConfig, facts::Info},
+    connect::{Connector, Endpoint, Location, RedisConfig},
     driver::{Caller, Job, Server, ServerHealth, probe},
     failure::Failure,
     options::Options,
@@ -36,7 +36,7 @@ pub(crate) struct RedisStore {
     #[cfg(feature = "cluster")]
     found_cluster: OnceLock<Arc<Cluster>>,
     cluster_error: LogInterval,
-    options: Arc<Options>,
+    pub(super) options: Arc<Options>,
 }
 
 enum Topology {
@@ -95,16 +95,6 @@ impl RedisStore {
 
     pub(crate) fn driver_starts(&self) -> u64 {
         self.options.driver_starts()
-    }
-
-    /// Whether a server evicts keys, or none has been asked yet.
-    pub(crate) fn may_evict(&self) -> bool {
-        self.options.evicts()
-            || self.servers().iter().all(|server| *server.shared.info.lock() == Info::Unasked)
-    }
-
-    pub(crate) fn set_evicts(&self) {
-        self.options.set_evicts();
     }
 
     /// Whether charges can share a script only if they have the same key.

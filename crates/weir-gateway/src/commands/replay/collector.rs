@@ -103,7 +103,7 @@ fn bare(text: Cow<'_, str>) -> Cow<'_, str> {
     }
 }
 
-fn without_colours(text: &str) -> String {
+pub(crate) fn without_colours(text: &str) -> String {
     let mut parts = text.split("\u{1b}[");
     let first = parts.next().unwrap_or_default();
     let after_code = |part| str::trim_start_matches(part, |c: char| c.is_ascii_digit() || c == ';');

@@ -18,6 +18,10 @@ use std::path::{Path, PathBuf};
 
 use tower_weir::{BoxError, config::Config, replay::Replay};
 
+pub(super) use self::{
+    collector::without_colours,
+    source::{decode, open},
+};
 use self::{line::Reader, merge::Merge, outcome::Outcome, source::Source};
 use super::note::note;
 

@@ -42,26 +42,38 @@ pub(super) struct Source {
     without_client: Option<(u64, u64)>,
 }
 
+/// Opens a log, where `-` is the standard input. Returns its name in messages, and its bytes.
+pub(crate) fn open(path: &Path) -> Result<(String, Box<dyn Read + Send>), String> {
+    if path == Path::new("-") {
+        return Ok(("standard input".to_owned(), Box::new(io::stdin())));
+    }
+    let name = path.display().to_string();
+    let file = File::open(path).map_err(|error| format!("cannot read {name}: {error}"))?;
+    Ok((name, Box::new(file)))
+}
+
+/// Turns a log's bytes into UTF-8, whether they are gzipped or not.
+pub(crate) fn decode(
+    name: &str,
+    raw: Box<dyn Read + Send>,
+) -> Result<BufReader<Box<dyn Read + Send>>, String> {
+    let mut raw = BufReader::new(raw);
+    let is_gzip =
+        raw.fill_buf().map_err(|error| format!("cannot read {name}: {error}"))?.starts_with(&[0x1f]);
+    let plain: Box<dyn Read + Send> =
+        if is_gzip { Box::new(MultiGzDecoder::new(raw)) } else { Box::new(raw) };
+    let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain);
+    Ok(BufReader::with_capacity(1 << 16, Box::new(text)))
+}
+
 impl Source {
     pub(super) fn open(path: &Path) -> Result<Self, String> {
-        let name =
-            if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() };
-        let raw: Box<dyn Read + Send> = if path == Path::new("-") {
-            Box::new(io::stdin())
-        } else {
-            Box::new(File::open(path).map_err(|error| format!("cannot read {name}: {error}"))?)
-        };
+        let (name, raw) = open(path)?;
         Self::new(name, raw)
     }
 
     pub(super) fn new(name: String, raw: Box<dyn Read + Send>) -> Result<Self, String> {
-        let mut raw = BufReader::new(raw);
-        let is_gzip =
-            raw.fill_buf().map_err(|error| format!("cannot read {name}: {error}"))?.starts_with(&[0x1f]);
-        let plain: Box<dyn Read + Send> =
-            if is_gzip { Box::new(MultiGzDecoder::new(raw)) } else { Box::new(raw) };
-        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain);
-        let bytes = BufReader::with_capacity(1 << 16, Box::new(text) as _);
+        let bytes = decode(&name, raw)?;
         Ok(Self {
             name,
             bytes,

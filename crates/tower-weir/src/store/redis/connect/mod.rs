@@ -8,10 +8,10 @@ mod login;
 mod url;
 
 #[cfg(any(feature = "cluster", feature = "sentinel"))]
-pub(crate) use self::endpoint::{CONNECT_TIMEOUT, Node};
+pub(crate) use self::endpoint::Node;
 pub(crate) use self::{
     config::Location,
     connector::{Connection, Connector},
-    endpoint::Endpoint,
+    endpoint::{CONNECT_TIMEOUT, Endpoint},
 };
 pub use self::{config::RedisConfig, login::Credentials};

@@ -8,16 +8,14 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{
     job::{Job, Queued, Sharing},
-    script::{self, Argument, Asked, ChargeRecord, Details, QuotaRecord, Rows, Tag},
+    receipt::Receipt,
+    script::{self, Argument, Asked, ChargeRecord, Details, QuotaRecord, Refusal, Rows, Tag},
 };
 use crate::{
-    model::{Charge, Clock, CounterId, StoreError, charge::Tenant},
+    model::{Charge, Clock, CounterId, OnceId, StoreError, charge::Tenant, identity},
     store::{
         Answer, AnswerTime, Detail, Operation, Part,
-        redis::{
-            failure::{Failure, bad_key},
-            options::Options,
-        },
+        redis::failure::{Failure, bad_key},
     },
 };
 
@@ -35,6 +33,7 @@ pub(super) struct Batch {
     details: Details,
     runs: Vec<Run>,
     counters: HashMap<CounterId, Named>,
+    pub(super) receipt: Option<Receipt>,
 }
 
 /// Equal jobs, which travel as one with a count.
@@ -68,6 +67,7 @@ impl Batch {
             details: Details::default(),
             runs: Vec::with_capacity(jobs),
             counters: HashMap::with_capacity(jobs),
+            receipt: None,
         }
     }
 
@@ -112,6 +112,7 @@ impl Batch {
     fn record(&mut self, operation: Operation, part: &Part, position: usize, prefix: &str) -> ChargeRecord {
         let charge = &part.charge;
         let series = charge.limit.series();
+        let once_key = charge.once.as_deref().map(|id| self.once_key(id, charge, operation, prefix));
         let key = self.name(charge.counter, |names| series.write_redis_key(names, prefix, &charge.key));
         let tenant = self.tenant(charge);
         let wanted = QuotaRecord::new(charge, position, tenant.is_some());
@@ -129,12 +130,18 @@ impl Batch {
             (_, Some(statements)) => self.details.of_slots(&statements.own),
             _ if wanted.bounds.quota.is_billing_period() => {
                 let old_key = self.old_key(charge, prefix);
-                self.details.of_billing_period(operation, charge, old_key)
+                self.details.of_billing_period(operation, part, old_key)
             }
             _ => Tag::plain(operation, charge),
         };
         let tenant = tenant.map(|tenant| (tenant.counter, tenant.weight));
-        ChargeRecord { key, quota, tag, tenant, cost: charge.cost }
+        ChargeRecord { key, once_key, quota, tag, tenant, cost: charge.cost }
+    }
+
+    fn once_key(&mut self, id: &OnceId, charge: &Charge, operation: Operation, prefix: &str) -> usize {
+        let Charge { limit, key, .. } = charge;
+        let name = identity::redis_key_beside(prefix, key, &id.name(limit, operation.is_refund()));
+        self.name(id.counter(limit, key, operation.is_refund()), |names| names.extend(name.bytes()))
     }
 
     /// Gives the index of a counter's key, which the next run touches. If it is new, `write` appends its name.
@@ -168,8 +175,13 @@ impl Batch {
         })
     }
 
-    pub(super) fn key_count(&self) -> usize {
-        self.keys.len() + self.old_keys.len()
+    fn key_count(&self) -> usize {
+        self.keys.len() + self.old_keys.len() + usize::from(self.receipt.is_some())
+    }
+
+    /// Whether its jobs could be sent with fewer keys. A job never goes without its receipt or its id.
+    pub(super) fn can_split(&self) -> bool {
+        self.sharing == Sharing::Any && self.key_count() > 1
     }
 
     pub(super) fn runs_script(&self) -> bool {
@@ -179,6 +191,16 @@ impl Batch {
     /// The indices of the jobs in the batch.
     pub(crate) fn jobs(&self) -> impl Iterator<Item = usize> {
         self.runs.iter().flat_map(|run| run.jobs.iter().copied())
+    }
+
+    /// Takes the batch's own jobs out of those of its call. From then on, its indices are among these.
+    pub(super) fn take_jobs(&mut self, jobs: &mut [Queued]) -> Vec<Queued> {
+        let mut own = Vec::new();
+        for index in self.runs.iter_mut().flat_map(|run| &mut run.jobs) {
+            own.push(jobs[*index].take());
+            *index = own.len() - 1;
+        }
+        own
     }
 
     /// With the script's body, the command also caches the script on the server that it reaches.
@@ -197,6 +219,7 @@ impl Batch {
             &self.details,
             self.keys.len(),
             self.runs.len(),
+            self.receipt.as_ref().map_or(0, |receipt| receipt.number),
         );
         for run in &self.runs {
             argument.add_request(run.operation, &run.charges, run.jobs.len());
@@ -206,23 +229,24 @@ impl Batch {
         for key in keys {
             command.arg(key);
         }
+        if let Some(receipt) = &self.receipt {
+            command.arg(&receipt.name);
+        }
         command.arg(argument.bytes());
         command
     }
 
-    /// Answers the batch's jobs from Redis's `reply`. Gives `None` if that is not the script's.
+    /// Answers the batch's jobs from Redis's `reply`, and tells `on_answer` first. Gives `None` if the reply is not the
+    /// script's.
     pub(super) fn deliver(
         &self,
         reply: &Value,
         jobs: &mut [Queued],
-        options: &Options,
-        round_trip: Duration,
+        on_answer: impl Fn(Operation, &[Part], &Answer),
     ) -> Option<()> {
-        let listener = &*options.listener;
-        let time = self.answer_time(&options.clock, round_trip);
         if self.is_reset {
             for index in self.jobs() {
-                listener.on_answer(Operation::Reset, &jobs[index].job.parts, &Answer::default(), time);
+                on_answer(Operation::Reset, &jobs[index].job.parts, &Answer::default());
                 jobs[index].reply(Ok(Answer::default()));
             }
             return Some(());
@@ -233,8 +257,9 @@ impl Batch {
             answers.clear();
             answers.resize_with(run.jobs.len(), Answer::default);
             let result = self.read_answers(run, &mut rows, &mut answers)?;
+            let result = result.map_err(|refusal| self.error(refusal, run, jobs, rows.problem));
             if let (Ok(()), Some(&index), Some(answer)) = (&result, run.jobs.last(), answers.last()) {
-                listener.on_answer(run.operation, &jobs[index].job.parts, answer, time);
+                on_answer(run.operation, &jobs[index].job.parts, answer);
             }
             for (&index, answer) in run.jobs.iter().zip(answers.drain(..)) {
                 jobs[index].reply(result.clone().map(|()| answer).map_err(Failure::NotRun));
@@ -243,7 +268,7 @@ impl Batch {
         Some(())
     }
 
-    fn answer_time(&self, clock: &Clock, round_trip: Duration) -> AnswerTime {
+    pub(super) fn answer_time(&self, clock: &Clock, round_trip: Duration) -> AnswerTime {
         // Under a manual clock Redis decided at the batch's time, whatever the clock says by now.
         if let Some(time) = self.manual_time {
             return AnswerTime { earliest: time, latest: time };
@@ -258,7 +283,7 @@ impl Batch {
         run: &Run,
         rows: &mut Rows<'_>,
         answers: &mut [Answer],
-    ) -> Option<Result<(), StoreError>> {
+    ) -> Option<Result<(), Refusal>> {
         for charge in run.charges.iter().rev() {
             let asked = Asked {
                 operation: run.operation,
@@ -266,14 +291,19 @@ impl Batch {
                 cost: charge.cost,
                 weight: charge.tenant.map(|(_, weight)| weight),
             };
-            if rows.read(asked, answers)?.is_err() {
-                return Some(Err(self.bad_key(run, rows.problem)));
+            if let Err(refusal) = rows.read(asked, answers)? {
+                return Some(Err(refusal));
             }
         }
         Some(Ok(()))
     }
 
-    fn bad_key(&self, run: &Run, problem: &[u8]) -> StoreError {
+    fn error(&self, refusal: Refusal, run: &Run, jobs: &[Queued], problem: &[u8]) -> StoreError {
+        let first = run.jobs.first().and_then(|&index| jobs[index].job.charges().next());
+        if let (Refusal::OtherUnits, Some(Charge { limit, key, cost, once: Some(id), .. })) = (refusal, first)
+        {
+            return id.has_other_units(limit, key, *cost);
+        }
         let name =
             |charge: &ChargeRecord| String::from_utf8_lossy(&self.names[self.keys[charge.key].clone()]);
         let keys = run.charges.iter().map(name).collect::<Vec<_>>().join(" or ");

@@ -1,5 +1,7 @@
 //! One round trip: the jobs that go in one write, and what becomes of each.
 
+use std::sync::Arc;
+
 use foldhash::{HashMap, HashMapExt};
 use redis::{Pipeline, RedisError, Value};
 use tokio::time::Instant;
@@ -7,11 +9,12 @@ use tokio::time::Instant;
 use super::{
     batch::Batch,
     job::{Job, Queued, Sharing, Stall},
+    lost_calls::LostCalls,
 };
 use crate::{
-    model::StoreError,
+    model::{Key, StoreError},
     store::redis::{
-        failure::{Failure, unreadable},
+        failure::{Failure, driver_ended, timed_out, unreadable},
         options::Options,
     },
 };
@@ -22,6 +25,7 @@ pub(super) struct Call {
     /// Usually one. On a sharded server there is one for each key.
     pub(super) batches: Vec<Batch>,
     first_deadline: Option<Instant>,
+    lost_calls: Arc<LostCalls>,
 }
 
 /// What the replies to a call leave for the driver to do.
@@ -38,7 +42,9 @@ pub(super) struct Delivered {
 
 impl Call {
     pub(super) fn new(jobs: Vec<Queued>, options: &Options, now: Instant) -> Self {
-        let mut call = Self { sent: now, batches: pack(&jobs, options), jobs, first_deadline: None };
+        let lost_calls = options.lost_calls.clone();
+        let mut call =
+            Self { sent: now, batches: pack(&jobs, options), jobs, first_deadline: None, lost_calls };
         call.find_first_deadline();
         call
     }
@@ -71,16 +77,16 @@ impl Call {
     pub(super) fn expire(&mut self, now: Instant, error: &StoreError) {
         for queued in &mut self.jobs {
             if deadline_in_flight(queued).is_some_and(|deadline| deadline <= now) {
-                queued.reply(Err(Failure::MayHaveRun(error.clone())));
+                queued.stop_waiting(error);
             }
         }
         self.find_first_deadline();
     }
 
     /// Fails every job, because no reply will come.
-    pub(super) fn abandon(self, error: &StoreError) {
-        for mut queued in self.jobs {
-            queued.reply(Err(Failure::MayHaveRun(error.clone())));
+    pub(super) fn abandon(&mut self, error: &StoreError) {
+        for batch in self.batches.drain(..) {
+            self.lost_calls.add(batch, &mut self.jobs, self.sent, error);
         }
     }
 
@@ -92,46 +98,65 @@ impl Call {
         options: &Options,
         now: Instant,
     ) -> Delivered {
-        let round_trip = now - self.sent;
         let mut delivered = Delivered::default();
         let mut any_served = false;
         let mut replies = replies.into_iter();
-        for batch in &self.batches {
+        for batch in std::mem::take(&mut self.batches) {
             if batch.sharing == Sharing::Asking {
                 replies.next();
             }
-            let failure = match replies.next() {
+            let time = batch.answer_time(&options.clock, now - self.sent);
+            let on_answer =
+                |operation, parts: &_, answer: &_| options.listener.on_answer(operation, parts, answer, time);
+            let (failure, is_cross_slot) = match replies.next() {
                 Some(Value::ServerError(error)) if error.code() == "NOSCRIPT" => {
                     delivered.script_is_missing = true;
                     continue;
                 }
                 Some(Value::ServerError(error)) => {
-                    delivered.hides_shards |= error.code() == "CROSSSLOT";
-                    Failure::from_reply(server, &RedisError::from(error), batch.key_count())
+                    // A slot that is being moved says nothing against its server.
+                    any_served |= error.code() == "TRYAGAIN";
+                    let is_cross_slot = error.code() == "CROSSSLOT";
+                    (Failure::from_reply(server, &RedisError::from(error), batch.can_split()), is_cross_slot)
                 }
-                Some(reply) if batch.deliver(&reply, &mut self.jobs, options, round_trip).is_some() => {
+                Some(reply) if batch.deliver(&reply, &mut self.jobs, on_answer).is_some() => {
                     any_served = true;
                     continue;
                 }
-                _ => Failure::MayHaveRun(unreadable(server)),
+                _ => (Failure::MayHaveRun(unreadable(server)), false),
             };
-            for index in batch.jobs() {
-                let queued = &mut self.jobs[index];
-                match failure {
-                    // Only the other jobs in its script were in its way.
-                    Failure::Split if queued.job.parts.len() == 1 => queued.job.sharing = Sharing::Alone,
-                    _ => queued.reply(Err(failure.clone())),
-                }
+            if let Failure::NotRun(error) | Failure::MayHaveRun(error) = &failure {
+                delivered.error = Some(error.clone());
             }
-            if let Failure::NotRun(error) | Failure::MayHaveRun(error) = failure {
-                delivered.error = Some(error);
-            }
+            delivered.hides_shards |= is_cross_slot;
+            self.fail(batch, &failure, is_cross_slot && !options.is_sharded());
         }
         if any_served {
             delivered.error = None;
         }
-        self.jobs.retain(|queued| !queued.is_answered());
-        Delivered { again: self.jobs, ..delivered }
+        delivered.again = std::mem::take(&mut self.jobs);
+        for queued in delivered.again.iter_mut().filter(|queued| queued.is_unconfirmed) {
+            // Its caller has gone on without it, so it is too late to send it again.
+            queued.reply(Err(Failure::NotRun(timed_out(server))));
+        }
+        delivered.again.retain(|queued| !queued.is_answered());
+        delivered
+    }
+
+    /// If the failure `reveals_shards`, the batch was packed for one server, and packing its jobs again is enough.
+    fn fail(&mut self, batch: Batch, failure: &Failure, reveals_shards: bool) {
+        if let Failure::MayHaveRun(error) = failure {
+            return self.lost_calls.add(batch, &mut self.jobs, self.sent, error);
+        }
+        for index in batch.jobs() {
+            let queued = &mut self.jobs[index];
+            match failure {
+                Failure::Split if reveals_shards && !queued.job.has_several_keys() => {}
+                // Only the other jobs in its script were in its way.
+                Failure::Split if queued.job.parts.len() == 1 => queued.job.sharing = Sharing::Alone,
+                _ => queued.reply(Err(failure.clone())),
+            }
+        }
     }
 
     fn find_first_deadline(&mut self) {
@@ -139,9 +164,19 @@ impl Call {
     }
 }
 
-/// An adjustment has no deadline once it is sent. It cannot be sent again, so even a late reply helps.
+/// A call is only dropped with its batches when its driver ends.
+impl Drop for Call {
+    fn drop(&mut self) {
+        if !self.batches.is_empty() {
+            self.abandon(&driver_ended());
+        }
+    }
+}
+
+/// An adjustment has no deadline once it is sent. No request waits for it, so even a late reply helps.
 fn deadline_in_flight(queued: &Queued) -> Option<Instant> {
-    (!queued.is_answered() && !queued.job.is_adjustment()).then_some(queued.job.deadline)
+    let is_waited_for = !queued.is_answered() && !queued.is_unconfirmed && !queued.job.is_adjustment();
+    is_waited_for.then_some(queued.job.deadline)
 }
 
 /// Sorts `jobs` into as few batches as the server allows.
@@ -161,7 +196,16 @@ fn pack(jobs: &[Queued], options: &Options) -> Vec<Batch> {
             let expected_jobs = if batches.is_empty() && !sharded { jobs.len() } else { 1 };
             batches.push(Batch::new(job, expected_jobs));
         }
-        batches[batch].add(job, index, &options.prefix);
+        let batch = &mut batches[batch];
+        batch.add(job, index, &options.prefix);
+        if job.needs_receipt && batch.receipt.is_none() {
+            let tag = job
+                .charges()
+                .next()
+                .filter(|_| sharded)
+                .map_or_else(Key::global, |charge| charge.key.clone());
+            batch.receipt = Some(options.lanes.receipt(&options.prefix, tag, options.listener.losses()));
+        }
     }
     batches
 }

@@ -3,8 +3,11 @@
 use tokio::{sync::oneshot, time::Instant};
 
 use crate::{
-    model::{Charge, Clock},
-    store::{Answer, Operation, Parts, redis::failure::Failure},
+    model::{Charge, Clock, StoreError},
+    store::{
+        Answer, Operation, Parts,
+        redis::failure::{Failure, confirmation},
+    },
 };
 
 /// Who waits for a job.
@@ -25,6 +28,8 @@ pub(crate) struct Job {
     /// A manual clock's time when the job was made, so that tests do not race the queue.
     pub(super) manual_time: Option<u64>,
     pub(crate) sharing: Sharing,
+    /// Whether it changes a billing period, so that it must be known whether it ran.
+    pub(super) needs_receipt: bool,
 }
 
 /// Which other jobs may go in the same script. The last two are for a Cluster slot that is being moved.
@@ -46,7 +51,21 @@ impl Job {
         caller: Caller,
         clock: &Clock,
     ) -> Self {
-        Self { operation, parts, deadline, caller, manual_time: clock.manual_ms(), sharing: Sharing::Any }
+        let changes_usage =
+            matches!(operation, Operation::Charge | Operation::Force | Operation::Refund { .. });
+        // A charge with an id is its own receipt, as it is safe to send again.
+        let is_billed =
+            |charge: &Charge| charge.quota().is_billing_period() && charge.cost > 0 && charge.once.is_none();
+        let needs_receipt = changes_usage && parts.iter().any(|part| is_billed(&part.charge));
+        Self {
+            operation,
+            parts,
+            deadline,
+            caller,
+            manual_time: clock.manual_ms(),
+            sharing: Sharing::Any,
+            needs_receipt,
+        }
     }
 
     /// Whether this corrects an earlier charge, and so matters even if nobody waits for it.
@@ -80,6 +99,8 @@ pub(crate) struct Queued {
     pub(crate) job: Job,
     /// `None` once the caller has its result.
     sender: Option<oneshot::Sender<Result<Answer, Failure>>>,
+    /// Whether the caller has stopped waiting, so that the result goes to its confirmation.
+    pub(super) is_unconfirmed: bool,
     postponed: bool,
     /// Orders the jobs that have equal deadlines. The queue sets it.
     pub(super) serial: u64,
@@ -88,7 +109,7 @@ pub(crate) struct Queued {
 impl Queued {
     pub(crate) fn new(job: Job) -> (Self, Reply) {
         let (sender, reply) = oneshot::channel();
-        (Self { job, sender: Some(sender), postponed: false, serial: 0 }, reply)
+        (Self { job, sender: Some(sender), is_unconfirmed: false, postponed: false, serial: 0 }, reply)
     }
 
     /// Gives the caller its result, unless it already has one.
@@ -96,6 +117,23 @@ impl Queued {
         if let Some(sender) = self.sender.take() {
             let _ = sender.send(result);
         }
+    }
+
+    /// Tells the caller that the job was sent and has no answer. A job with a receipt still gets its result later.
+    pub(super) fn stop_waiting(&mut self, error: &StoreError) {
+        if !self.job.needs_receipt {
+            self.reply(Err(Failure::MayHaveRun(error.clone())));
+        } else if !self.is_answered() && !self.is_unconfirmed {
+            let (sender, result) = oneshot::channel();
+            self.reply(Err(Failure::Unconfirmed(error.clone(), confirmation(result))));
+            self.sender = Some(sender);
+            self.is_unconfirmed = true;
+        }
+    }
+
+    /// Moves the way back to the caller into a copy of the job.
+    pub(super) fn take(&mut self) -> Self {
+        Self { job: self.job.clone(), sender: self.sender.take(), ..*self }
     }
 
     pub(super) fn is_answered(&self) -> bool {

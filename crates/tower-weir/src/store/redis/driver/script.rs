@@ -8,10 +8,13 @@ use smallvec::SmallVec;
 use crate::{
     algorithm::{Balance, Moment, Portion, Reading},
     model::{Algorithm, Bounds, Charge, Clock, CounterId, Kind, Made, Quota, Statement, charge::Tenant},
-    store::{Answer, Operation, SlotStatements},
+    store::{Answer, Detail, Operation, Part, Restoration, SlotStatements},
 };
 
 static SHA: LazyLock<String> = LazyLock::new(|| redis::Script::new(weir_lua::SCRIPT).get_hash().to_owned());
+
+/// The operation of a part that names an id.
+const ONCE: u8 = 11;
 
 /// The algorithm's number, as `prelude.lua` names it.
 fn number(quota: Quota, is_fair: bool) -> u8 {
@@ -54,6 +57,7 @@ impl Argument {
         details: &Details,
         counters: usize,
         charges: usize,
+        receipt_number: u64,
     ) -> Self {
         let now = manual_time.or_else(|| clock.supplied_ms());
         // A manual clock says nothing about how long a test really takes.
@@ -64,6 +68,7 @@ impl Argument {
         let first_charge_at = argument.bytes.len();
         argument.bytes.extend([0; 4]);
         argument.bytes.extend((counters as u16).to_le_bytes());
+        argument.add_numbers([receipt_number as f64]);
 
         for quota in quotas {
             argument.add_quota(quota, || now.unwrap_or_else(|| clock.wall_ms()));
@@ -104,18 +109,26 @@ impl Argument {
             Operation::Restart => 7,
             Operation::Spent(_) => 8,
             Operation::Deny => 9,
+            Operation::Restore => 10,
         };
         for (count, charge) in (1..).zip(charges) {
-            let tag = match charge.tag {
-                Tag::Number(number) => number,
-                Tag::Details(index) => u64::from(self.first_detail) + 8 * index as u64,
-            };
-            self.bytes.extend([code, (count == charges.len()).into()]);
-            self.bytes.extend((charge.key as u16 + 1).to_le_bytes());
-            self.bytes.extend(self.quotas[charge.quota].to_le_bytes());
-            self.bytes.extend((requests as u16).to_le_bytes());
-            self.add_numbers([charge.cost as f64, tag as f64]);
+            if let Some(once_key) = charge.once_key {
+                self.add_part([ONCE, 0], once_key, charge, requests);
+            }
+            self.add_part([code, (count == charges.len()).into()], charge.key, charge, requests);
         }
+    }
+
+    fn add_part(&mut self, code_and_is_last: [u8; 2], key: usize, charge: &ChargeRecord, requests: usize) {
+        let tag = match charge.tag {
+            Tag::Number(number) => number,
+            Tag::Details(index) => u64::from(self.first_detail) + 8 * index as u64,
+        };
+        self.bytes.extend(code_and_is_last);
+        self.bytes.extend((key as u16 + 1).to_le_bytes());
+        self.bytes.extend(self.quotas[charge.quota].to_le_bytes());
+        self.bytes.extend((requests as u16).to_le_bytes());
+        self.add_numbers([charge.cost as f64, tag as f64]);
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
@@ -148,6 +161,7 @@ impl QuotaRecord {
 /// One charge of a request. `key` and `quota` are indices in its batch, from 0.
 pub(super) struct ChargeRecord {
     pub(crate) key: usize,
+    pub(super) once_key: Option<usize>,
     pub(super) quota: usize,
     pub(super) tag: Tag,
     /// For a fair charge, its tenant's counter and weight.
@@ -204,7 +218,8 @@ impl Details {
     }
 
     /// `old_key` counts the batch's keys of format 1 from 1, and is 0 for none.
-    pub(super) fn of_billing_period(&mut self, operation: Operation, charge: &Charge, old_key: usize) -> Tag {
+    pub(super) fn of_billing_period(&mut self, operation: Operation, part: &Part, old_key: usize) -> Tag {
+        let charge = &part.charge;
         let numbers = match (operation, operation.made(charge)) {
             (Operation::Spent(window), _) => [0, 0, window.start, window.end, 0].map(|number| number as f64),
             (_, Some(Made { first, last, credits })) => {
@@ -215,6 +230,9 @@ impl Details {
         };
         let tag = self.add([old_key as f64]);
         self.add(numbers);
+        if let Detail::Restoration(Restoration { whole_ms_ago, is_from_before, is_eviction }) = part.detail {
+            self.add([whole_ms_ago, is_from_before.into(), is_eviction.into()].map(f64::from));
+        }
         tag
     }
 
@@ -240,7 +258,13 @@ pub(super) struct Asked<'a> {
     pub(super) weight: Option<u32>,
 }
 
-pub(super) struct BadKey;
+/// Why the script did not run one request.
+#[derive(Clone, Copy)]
+pub(super) enum Refusal {
+    BadKey,
+    /// Its id was used before with other units.
+    OtherUnits,
+}
 
 impl<'a> Rows<'a> {
     pub(super) fn new(reply: &'a Value) -> Option<Self> {
@@ -257,11 +281,11 @@ impl<'a> Rows<'a> {
         &mut self,
         asked: Asked<'_>,
         mut answers: &mut [Answer],
-    ) -> Option<Result<(), BadKey>> {
+    ) -> Option<Result<(), Refusal>> {
         while !answers.is_empty() {
             let [admitted, row @ ..] = self.take::<5>()?;
             if admitted < 0.0 {
-                return Some(Err(BadKey));
+                return Some(Err(if admitted == -2.0 { Refusal::OtherUnits } else { Refusal::BadKey }));
             }
             // A row that admits none holds for all the requests that are left.
             let is_admitted = admitted >= 1.0;

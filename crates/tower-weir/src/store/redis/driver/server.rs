@@ -8,15 +8,14 @@ use tokio::time::{Instant, timeout_at};
 use super::{
     job::{Caller, Job, Queued, Reply},
     shared::Shared,
-    side::SideConnection,
-    task,
+    side, task,
 };
 use crate::store::{
     Answer,
     redis::{
         background::{Background, Host},
         connect::Connector,
-        failure::{Failure, driver_ended},
+        failure::{Failure, confirmation, driver_ended},
         options::Options,
     },
 };
@@ -28,24 +27,19 @@ pub(crate) struct Server {
     pub(crate) shared: Arc<Shared>,
     pub(crate) connector: Arc<Connector>,
     driver: Background,
-    side: SideConnection,
 }
 
 impl Server {
     pub(crate) fn new(connector: Connector, options: Arc<Options>) -> Self {
         let shared = Arc::new(Shared::new(connector.to_string(), options));
-        Self {
-            shared,
-            connector: Arc::new(connector),
-            driver: Background::default(),
-            side: SideConnection::default(),
-        }
+        Self { shared, connector: Arc::new(connector), driver: Background::default() }
     }
 
     /// Queues the job at once, so that the future does not have to hold it.
     pub(crate) fn run(&self, job: Job) -> impl Future<Output = Result<Answer, Failure>> {
         let deadline = job.deadline;
         let caller = job.caller;
+        let needs_receipt = job.needs_receipt;
         let submitted = self.driver.ensure(|| self.new_driver()).and_then(|host| {
             let (queued, reply) = Queued::new(job);
             self.shared.submit(queued, host, Instant::now).map(|()| (host, reply))
@@ -53,10 +47,10 @@ impl Server {
         async move {
             match submitted.map_err(Failure::NotRun)? {
                 (Host::OtherRuntime, reply) => {
-                    Box::pin(self.wait_on_other_runtime(reply, deadline, caller)).await
+                    Box::pin(self.wait_on_other_runtime(reply, deadline, caller, needs_receipt)).await
                 }
                 // The driver keeps the deadline, which spares each request a timer.
-                (Host::CallersRuntime | Host::Unknown, reply) => received(reply).await,
+                (Host::CallersRuntime | Host::Unknown, mut reply) => received(&mut reply).await,
             }
         }
     }
@@ -67,7 +61,7 @@ impl Server {
         command: &Cmd,
         is_asking: bool,
     ) -> Result<T, Failure> {
-        self.side.query(&self.shared, &self.connector, command, is_asking).await
+        side::query(&self.shared, &self.connector, command, is_asking).await
     }
 
     /// Sends several such commands in one pipeline.
@@ -76,33 +70,33 @@ impl Server {
         for command in commands {
             pipeline.add_command(command);
         }
-        self.side.query_all(&self.shared, &self.connector, &pipeline).await
+        side::query_all(&self.shared, &self.connector, &pipeline).await
     }
 
     /// Leaves the deadline to the driver for as long as that shows signs of life. If its runtime stands
     /// still, the driver moves to this one, so that only the requests until then are affected.
     async fn wait_on_other_runtime(
         &self,
-        reply: Reply,
+        mut reply: Reply,
         deadline: Instant,
         caller: Caller,
+        needs_receipt: bool,
     ) -> Result<Answer, Failure> {
         if caller == Caller::Background {
             // The first poll may be in a destructor, on a runtime that is ending and has no timers left.
             tokio::task::yield_now().await;
         }
-        let mut reply = std::pin::pin!(received(reply));
-        if let Ok(result) = timeout_at(deadline, &mut reply).await {
+        if let Ok(result) = timeout_at(deadline, received(&mut reply)).await {
             return result;
         }
         loop {
             let turns = self.shared.poke_driver();
-            if let Ok(result) = timeout_at(Instant::now() + SIGN_OF_LIFE, &mut reply).await {
+            if let Ok(result) = timeout_at(Instant::now() + SIGN_OF_LIFE, received(&mut reply)).await {
                 return result;
             }
             if self.shared.poke_driver() == turns {
                 self.driver.take_over(|| self.new_driver());
-                return Err(Failure::DriverStalled);
+                return Err(Failure::DriverStalled(needs_receipt.then(|| confirmation(reply))));
             }
         }
     }
@@ -112,7 +106,7 @@ impl Server {
     }
 }
 
-async fn received(reply: Reply) -> Result<Answer, Failure> {
+async fn received(reply: &mut Reply) -> Result<Answer, Failure> {
     reply.await.unwrap_or_else(|_| Err(Failure::MayHaveRun(driver_ended())))
 }
 

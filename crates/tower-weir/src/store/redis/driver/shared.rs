@@ -4,6 +4,7 @@ use std::{sync::Arc, task::Context};
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
+use redis::aio::MultiplexedConnection;
 use tokio::time::Instant;
 
 use super::{breaker::Breaker, job::Queued, queue::Queue};
@@ -12,14 +13,20 @@ use crate::{
     store::redis::{background::Host, connect::facts::Info, failure::overloaded, options::Options},
 };
 
+type KeyFilter = Arc<dyn Fn(&Key) -> bool + Send + Sync>;
+
 pub(crate) struct Shared {
     pub(crate) name: String,
     pub(crate) breaker: Breaker,
     /// A key that this server holds, for probes to write under.
     pub(crate) probe_key: Mutex<Key>,
+    /// Whether a key is on this server. Only a Cluster knows of keys that are not.
+    pub(crate) holds: Mutex<KeyFilter>,
     pub(crate) info: Mutex<Info>,
     pub(super) options: Arc<Options>,
     pub(super) queue: Mutex<Queue>,
+    /// The connection for commands other than the script, once there is one.
+    pub(super) side_connection: Mutex<Option<MultiplexedConnection>>,
 }
 
 impl Shared {
@@ -28,9 +35,11 @@ impl Shared {
             breaker: Breaker::new(name.clone()),
             name,
             probe_key: Mutex::new(Key::global()),
+            holds: Mutex::new(Arc::new(|_| true)),
             info: Mutex::new(Info::Unasked),
             options,
             queue: Mutex::default(),
+            side_connection: Mutex::default(),
         }
     }
 

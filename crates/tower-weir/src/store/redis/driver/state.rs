@@ -361,7 +361,7 @@ impl State {
     }
 
     fn abandon_calls(&mut self, error: &StoreError) {
-        for call in self.calls.drain(..) {
+        for mut call in self.calls.drain(..) {
             call.abandon(error);
             self.link = Link::Closing;
         }

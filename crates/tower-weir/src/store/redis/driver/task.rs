@@ -26,7 +26,10 @@ use super::{
 use crate::{
     model::StoreError,
     store::redis::{
-        connect::{Connection, Connector, facts},
+        connect::{
+            Connection, Connector,
+            facts::{self, Info},
+        },
         failure::store_error,
     },
 };
@@ -41,6 +44,8 @@ struct Task {
     connection: Option<Connection>,
     /// Whether replies are waiting for their turn.
     has_yielded: bool,
+    /// Whether the last connection broke or was given up, so that the next one may lead to another server.
+    has_disconnected: bool,
     attempts: FuturesUnordered<BoxFuture<'static, Result<Connection, StoreError>>>,
     /// Oldest first. `FuturesOrdered` would wake this task after each push, for which tokio rouses
     /// another thread.
@@ -58,6 +63,7 @@ pub(crate) fn run(shared: Arc<Shared>, connector: Arc<Connector>) -> impl Future
         connector,
         connection: None,
         has_yielded: false,
+        has_disconnected: true,
         attempts,
         calls,
     };
@@ -89,6 +95,9 @@ impl Task {
                 Action::Disconnect => {
                     self.calls.clear();
                     self.connection = None;
+                    self.has_disconnected = true;
+                    // After a failover behind one name, the other connection would go on polling the old primary.
+                    *self.shared.side_connection.lock() = None;
                 }
                 Action::EvictIdle => self.connector.evict_idle(),
                 Action::Stop => return,
@@ -161,17 +170,25 @@ impl Task {
         }
     }
 
+    /// A proxy can accept a connection and then close it, so no job goes on one before Redis has answered there.
     fn connect(&mut self) {
         if self.connector.is_exhausted() {
             self.state.pool_is_exhausted();
         }
         let shared = self.shared.clone();
         let connector = self.connector.clone();
+        let has_disconnected = self.has_disconnected;
         self.attempts.push(Box::pin(async move {
+            let is_first = *shared.info.lock() == Info::Unasked;
             let mut connection = facts::connect(&connector, &shared.info, &shared.options).await?;
             if shared.breaker.is_open() {
                 let key = shared.probe_key.lock().clone();
                 probe::write(&mut connection.client, key, &shared.name, &shared.options).await?;
+            }
+            if !shared.options.markers.is_empty() && has_disconnected {
+                probe::check_for_loss(&mut connection.client, &shared).await?;
+            } else if !is_first && !connection.is_borrowed() && !shared.breaker.is_open() {
+                probe::read(&mut connection.client, &shared).await?;
             }
             Ok(connection)
         }));
@@ -179,6 +196,7 @@ impl Task {
 
     fn adopt(&mut self, connection: Connection) {
         self.attempts.clear();
+        self.has_disconnected = false;
         self.state.connected(connection.is_borrowed(), Instant::now());
         self.connection = Some(connection);
     }

@@ -53,7 +53,7 @@ pub(crate) struct Cluster {
 
 impl Cluster {
     pub(crate) fn new(template: &Endpoint, seeds: &[Endpoint], options: Arc<Options>) -> Arc<Self> {
-        options.set_sharded();
+        options.set_cluster();
         Arc::new(Self {
             seeds: seeds.to_vec(),
             template: template.clone(),
@@ -167,7 +167,12 @@ impl Cluster {
         shards.sort_by_key(|shard| shard.slots.len());
         let widest: BTreeMap<&Node, &Shard> = shards.iter().map(|shard| (&shard.primary, shard)).collect();
         for (node, shard) in widest {
-            *self.server(node).shared.probe_key.lock() = shard.some_key();
+            let server = self.server(node);
+            *server.shared.probe_key.lock() = shard.some_key();
+            let its_shards = shards.iter().filter(|shard| shard.primary == *node);
+            let slots = Vec::from_iter(its_shards.map(|shard| shard.slots.clone()));
+            let holds = move |key: &Key| slots.iter().any(|range| range.contains(&hash_slots::slot(key)));
+            *server.shared.holds.lock() = Arc::new(holds);
         }
 
         shards.sort_by_key(|shard| *shard.slots.start());
@@ -186,7 +191,9 @@ impl Cluster {
 fn suggests_a_new_map(result: &Result<Answer, Failure>) -> bool {
     match result {
         Err(Failure::Moved(_)) => true,
-        Err(Failure::NotRun(error) | Failure::MayHaveRun(error)) => error.kind().blames_server(),
+        Err(Failure::NotRun(error) | Failure::MayHaveRun(error) | Failure::Unconfirmed(error, _)) => {
+            error.kind().blames_server()
+        }
         _ => false,
     }
 }

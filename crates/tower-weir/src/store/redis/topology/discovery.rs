@@ -89,7 +89,7 @@ impl<T> Discovered<T> {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        if let Err(Failure::DriverStalled) = result {
+        if let Err(Failure::DriverStalled(_)) = result {
             self.watcher.take_over(watcher);
         }
     }

@@ -41,6 +41,14 @@ struct Deaf;
 
 impl crate::store::Listener for Deaf {
     fn on_answer(&self, _: Operation, _: &[Part], _: &Answer, _: crate::store::AnswerTime) {}
+
+    fn on_resolved(&self, _: Operation, _: &[Part], _: &Answer, _: crate::store::AnswerTime) {}
+
+    fn on_loss(&self, _: &crate::store::Loss<'_>, _: &str) {}
+
+    fn losses(&self) -> u64 {
+        0
+    }
 }
 
 impl Bench {

@@ -1,0 +1,145 @@
+//! Loads the usage that instances have written to their logs. Each line has an id, so loading it twice changes nothing.
+
+mod line;
+
+use std::{
+    collections::HashSet,
+    io::{BufRead, Read, Write},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use tower_weir::{BoxError, Charge, Limiter, StoreError, StoreErrorKind, internal};
+
+use self::line::UsageLine;
+use super::{catalog::Catalog, replay};
+
+/// Redis remembers an id for 7 days from when it was first loaded, which is after it was logged.
+const MAX_AGE: Duration = Duration::from_secs(7 * 86_400);
+/// A line of usage is far shorter, so a longer one is skipped unread.
+const MAX_LINE: u64 = 1 << 16;
+const PAGE: usize = 512;
+const MAX_LISTED: usize = 10;
+
+#[derive(Default)]
+struct Found {
+    /// Each line with its file and number.
+    usage: Vec<(String, UsageLine)>,
+    in_doubt: usize,
+    /// Where Weir's target stands in a line that is not Weir's own.
+    mentions: Vec<String>,
+    refusals: Vec<String>,
+}
+
+pub(crate) async fn run(file: &Path, logs: &[PathBuf]) -> Result<String, BoxError> {
+    let limiter = Catalog::load(file)?.limiter()?;
+    let mut found = Found::default();
+    logs.iter().try_for_each(|log| found.read(log))?;
+    // One line can be in two of the logs.
+    let mut seen = HashSet::new();
+    found.usage.retain(|(_, line)| {
+        seen.insert((line.id.clone(), line.limit.name().to_owned(), line.key.clone(), line.units))
+    });
+    limiter.ping().await?;
+
+    // Redis stops a refund at zero, so refunds go after all the usage.
+    let (charges, refunds): (Vec<_>, Vec<_>) = found.usage.iter().partition(|(_, line)| line.units > 0);
+    let mut loaded = Vec::new();
+    for page in charges.chunks(PAGE).chain(refunds.chunks(PAGE)) {
+        let results = join_all(page.iter().map(|(_, line)| load(&limiter, line))).await;
+        for ((place, line), result) in page.iter().zip(results) {
+            match result {
+                Ok(()) => loaded.push(line.units),
+                Err(error) if matches!(error.kind(), StoreErrorKind::Invalid | StoreErrorKind::BadKey) => {
+                    found.refusals.push(format!("{place}: {error}"));
+                }
+                Err(error) => {
+                    return Err(format!("{error}; run this again, which loads nothing twice").into());
+                }
+            }
+        }
+    }
+    found.report(&loaded)
+}
+
+async fn load(limiter: &Limiter, line: &UsageLine) -> Result<(), StoreError> {
+    let charge =
+        Charge::new(&line.limit, &line.key).cost(line.units.unsigned_abs()).made_at(line.time).once(&line.id);
+    let result = match line.units {
+        0.. => internal::record_as_given(limiter, vec![charge]).await,
+        _ => {
+            internal::refund_as_given(limiter, vec![internal::refunding_credits(charge, line.credits)]).await
+        }
+    };
+    result.map(drop)
+}
+
+impl Found {
+    fn read(&mut self, log: &Path) -> Result<(), String> {
+        let (name, raw) = replay::open(log)?;
+        let mut bytes = replay::decode(&name, raw)?;
+        let mut buffer = Vec::new();
+        for number in 1u64.. {
+            let unreadable = |error| format!("{name}:{number}: cannot read on: {error}; is the file whole?");
+            buffer.clear();
+            match (&mut bytes).take(MAX_LINE).read_until(b'\n', &mut buffer).map_err(unreadable)? as u64 {
+                0 => break,
+                MAX_LINE if !buffer.ends_with(b"\n") => _ = bytes.skip_until(b'\n').map_err(unreadable)?,
+                _ => self.add(&String::from_utf8_lossy(&buffer), || format!("{name}:{number}"))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, text: &str, place: impl Fn() -> String) -> Result<(), String> {
+        if !text.contains(internal::USAGE_TARGET) {
+            return Ok(());
+        }
+        if text.trim().contains('\r') && !text.ends_with('\n') {
+            return Err(format!("{}: its lines end in CR alone; convert them to LF", place()));
+        }
+        match line::read(text) {
+            None => self.mentions.push(place()),
+            Some(Err(problem)) => self.refusals.push(format!("{}: {problem}; is the line whole?", place())),
+            Some(Ok(line)) if line.is_in_doubt => self.in_doubt += 1,
+            Some(Ok(line)) if line.logged_at.elapsed().is_ok_and(|age| age >= MAX_AGE) => self.refusals.push(format!(
+                "{}: the line is over 7 days old, so Redis no longer knows whether it was loaded; correct that invoice by hand",
+                place()
+            )),
+            Some(Ok(line)) => self.usage.push((place(), line)),
+        }
+        Ok(())
+    }
+
+    fn report(&self, loaded: &[i64]) -> Result<String, BoxError> {
+        let sum = |sign: i64| -> u128 {
+            loaded
+                .iter()
+                .filter(|units| units.signum() == sign)
+                .map(|units| u128::from(units.unsigned_abs()))
+                .sum()
+        };
+        let lines = loaded.len();
+        let mut report = format!("{lines} lines are in Redis: {} units used, {} refunded\n", sum(1), sum(-1));
+        if self.in_doubt > 0 {
+            report += &format!(
+                "{} lines in doubt are skipped, as Redis may have their units already\n",
+                self.in_doubt
+            );
+        }
+        if let [first, ..] = &self.mentions[..] {
+            report += &format!(
+                "{} lines are skipped that name {} and are not its own, the first at {first}; if they are, take off what stands before their time\n",
+                self.mentions.len(),
+                internal::USAGE_TARGET,
+            );
+        }
+        if self.refusals.is_empty() {
+            return Ok(report);
+        }
+        let _ = std::io::stdout().write_all(report.as_bytes());
+        let listed = &self.refusals[..self.refusals.len().min(MAX_LISTED)];
+        Err(format!("{} lines are refused:\n{}", self.refusals.len(), listed.join("\n")).into())
+    }
+}
