@@ -5,6 +5,7 @@ mod commands;
 mod compare;
 mod contenders;
 mod envoy;
+mod exactly_once;
 mod fair;
 mod faults;
 #[cfg(feature = "peers")]
@@ -19,6 +20,7 @@ mod outage;
 #[cfg(feature = "peers")]
 mod peers;
 mod plot;
+mod release_race;
 mod scale;
 mod slots;
 mod svg;
@@ -51,6 +53,12 @@ enum Benchmark {
     Remembering,
     /// Three instances and 100,000 monthly keys, through an outage of a minute
     CatchUp,
+    /// Catching up on 100,000 keys, beside the last release
+    CatchUpRace,
+    /// Three gateways bill 5,000 keys through flaps, a reshard and a failover
+    ExactlyOnce,
+    /// What receipts cost Redis, beside the last release
+    Receipts,
     /// Three gateways for a minute, with random pauses and kills of Redis
     Faults,
     /// How decisions spread over three shards
@@ -95,6 +103,9 @@ async fn main() {
         Benchmark::OutageMemory => outage::memory().await,
         Benchmark::Remembering => last_known::cost().await,
         Benchmark::CatchUp => last_known::catch_up().await,
+        Benchmark::CatchUpRace => release_race::catch_up(),
+        Benchmark::ExactlyOnce => exactly_once::run().await,
+        Benchmark::Receipts => release_race::receipts(),
         Benchmark::Faults => faults::run().await,
         Benchmark::Cluster => cluster::run().await,
         Benchmark::Leases => leases::run().await,

@@ -65,6 +65,20 @@ impl Cluster {
         self.nodes[2].get(&format!("CLUSTER KEYSLOT {key}"))
     }
 
+    /// Moves a slot and its keys from one primary to another, one key at a time.
+    pub fn move_slot(&self, slot: usize, from: usize, to: usize) {
+        let [from, to] = [from, to].map(|index| &self.nodes[index]);
+        let id = |node: &Redis| node.get::<String>("CLUSTER MYID");
+        to.run(&format!("CLUSTER SETSLOT {slot} IMPORTING {}", id(from)));
+        from.run(&format!("CLUSTER SETSLOT {slot} MIGRATING {}", id(to)));
+        while let [name] = &from.get::<Vec<String>>(&format!("CLUSTER GETKEYSINSLOT {slot} 1"))[..] {
+            from.run(&format!("MIGRATE 127.0.0.1 {} {name} 0 30000", to.port));
+        }
+        for node in [to, from] {
+            node.run(&format!("CLUSTER SETSLOT {slot} NODE {}", id(to)));
+        }
+    }
+
     /// New keys whose slots this shard had at the start.
     pub fn keys_on(&self, shard: usize, count: usize) -> Vec<Key> {
         let slots = shard * 16384 / 3..(shard + 1) * 16384 / 3;

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 type Sender = mpsc::Sender<(Instant, Vec<u8>)>;
 
-/// What a [`Relay`] does. All but the last three touch only the server's replies.
+/// What a [`Relay`] does. All but the last four touch only the server's replies.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     None,
@@ -30,6 +30,8 @@ pub enum Fault {
     Freeze,
     /// Hangs up on every connection, old or new, before it passes anything on.
     Down,
+    /// Answers every command with this error, as a host does that counts commands.
+    Refuse(&'static str),
 }
 
 /// A TCP proxy in front of a real server. It runs on threads, whose timers are finer than tokio's.
@@ -81,8 +83,8 @@ fn connect(client: Arc<TcpStream>, port: u16, fault: Arc<Mutex<Fault>>) -> io::R
     server.set_nodelay(true)?;
     let (requests, to_server, its_fault) =
         (client.clone(), write_when_due(server.try_clone()?.into()), fault.clone());
-    thread::spawn(move || forward(&requests, &to_server, &its_fault));
     let sender = write_when_due(client);
+    thread::spawn(move || forward(&requests, &to_server, &its_fault));
 
     let (mut buffer, mut first, mut silenced) = (vec![0; 1 << 16], true, false);
     loop {
@@ -128,6 +130,14 @@ fn forward(mut client: &TcpStream, server: &Sender, fault: &Mutex<Fault>) -> io:
     while let read @ 1.. = client.read(&mut buffer)? {
         while *fault.lock() == Fault::Freeze {
             thread::sleep(Duration::from_millis(1));
+        }
+        if let Fault::Refuse(error) = { *fault.lock() } {
+            let mut commands = &buffer[..read];
+            let mut parser = redis::Parser::new();
+            while parser.parse_value(&mut commands).is_ok() {
+                client.write_all(format!("-{error}\r\n").as_bytes())?;
+            }
+            continue;
         }
         let delay = if let Fault::Distance(delay) = *fault.lock() { delay } else { Duration::ZERO };
         let _ = server.send((Instant::now() + delay, buffer[..read].to_vec()));

@@ -52,6 +52,13 @@ impl Redis {
         self.wait_until_ready();
     }
 
+    /// Stops it as a service manager does, so that it saves its data, and starts it again.
+    pub fn restart_cleanly(&mut self) {
+        self.process.signal("TERM");
+        block_until("Redis has stopped", || self.process.exit_status().is_some());
+        self.restart();
+    }
+
     pub fn url(&self) -> String {
         format!("redis://127.0.0.1:{}", self.port)
     }
@@ -120,6 +127,25 @@ impl Redis {
         let is_bookkeeping =
             |key: &String| ["}:epoch", "}:receipt=", "}:lifts"].iter().any(|name| key.contains(name));
         self.get::<Vec<String>>("KEYS *").into_iter().filter(|key| !is_bookkeeping(key)).collect()
+    }
+
+    /// These string keys as a fixture has them: in order, each with its bytes in hexadecimal.
+    pub fn dump(&self, mut names: Vec<String>) -> String {
+        names.sort();
+        let line = |name: &String| {
+            let bytes: Vec<u8> = self.get(&format!("GET {name}"));
+            format!("{name} {}\n", String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}"))))
+        };
+        names.iter().map(line).collect()
+    }
+
+    /// Sets the keys of a fixture.
+    pub fn load(&self, fixture: &str) {
+        for (name, hex) in fixture.lines().map(|line| line.split_once(' ').unwrap()) {
+            let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
+            let bytes = Vec::from_iter((0..hex.len()).step_by(2).map(byte));
+            redis::cmd("SET").arg(name).arg(bytes).exec(&mut self.connection().unwrap()).unwrap();
+        }
     }
 
     /// Whether the server knows this setting, which tells its version apart.

@@ -6,7 +6,7 @@ use crate::{Process, Redis, block_until, free_port};
 
 /// A real twemproxy in front of three shards.
 pub struct Twemproxy {
-    port: u16,
+    pub port: u16,
     _process: Process,
     pub shards: Vec<Redis>,
     _folder: TempDir,

@@ -291,9 +291,9 @@ fn refunds_keep_their_order_when_redis_asks_for_them_again() {
     let quota = Quota { credits: 35, ..Quota::new(Algorithm::Billing, 14, 0) };
     let mut setup = Setup { is_sharded: true, period: Period::Between, ..setup(Name::Plan, quota) };
     setup.machines[0].max_latency = 3;
-    let extended = Request { extension: Some(4), true_cost: Some(0), ..request(0, PLAN, 3) };
+    let extended = Request { extension: Some(4), true_cost: Some(0), duration: 200, ..request(0, PLAN, 3) };
     let steps =
-        [(0, check(0, PLAN, 9)), (1000, fault(Fault::TryAgain, 60)), (1010, Action::Request(extended))];
+        [(0, check(0, PLAN, 9)), (1000, Action::Request(extended)), (1180, fault(Fault::TryAgain, 60))];
     assert_eq!(run(setup, steps).count(Path::RefundsCredits), 1);
 }
 

@@ -146,7 +146,7 @@ impl LimiterBuilder {
 
     /// Ignores [live overrides](Limiter::set_override), and never asks for them.
     ///
-    /// By default the limiter obeys them, which takes two reads a second. Once there is one, the ACL needs `+hget +hgetall`,
+    /// By default the limiter obeys them, which takes two reads a second while it has traffic. Once there is one, the ACL needs `+hget +hgetall`,
     /// and to set one `+hset +hdel`.
     pub fn without_live_overrides(mut self) -> Self {
         self.live_overrides = false;

@@ -1,6 +1,5 @@
 //! The limiter's periodic jobs, in one task: it polls each primary, resolves lost calls, catches up after an outage,
-//! and renews slots. The
-//! store has tasks of its own, which send the calls and follow a Cluster or a Sentinel.
+//! and renews slots. The store has tasks of its own, which send the calls and follow a Cluster or a Sentinel.
 
 use std::{
     collections::BTreeMap,

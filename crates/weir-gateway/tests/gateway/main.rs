@@ -23,6 +23,7 @@ mod protocols;
 #[cfg(target_os = "linux")]
 mod proxies;
 mod proxying;
+mod recover;
 mod released;
 mod replay;
 mod same_everywhere;

@@ -240,9 +240,9 @@ async fn a_batch_gives_the_results_of_its_requests_one_by_one() {
                     limits[..=rng.usize(..2)].iter().map(|limit| Charge::new(limit, &key).cost(cost));
                 batch.extend(std::iter::repeat_n(charges.collect(), rng.usize(1..12)));
             }
-            let (batched, before) = (redis.limiter_at(&clock), redis.script_calls());
+            let (batched, before) = (redis.limiter_at(&clock), redis.calls("evalsha"));
             let results = join_all(batch.iter().map(|charges| batched.check_all(charges.clone()))).await;
-            (requests, calls) = (requests + batch.len() as u64, calls + redis.script_calls() - before);
+            (requests, calls) = (requests + batch.len() as u64, calls + redis.calls("evalsha") - before);
             for (charges, result) in batch.into_iter().zip(results) {
                 assert_eq!(Seen::of(&result), Seen::of(&one_by_one.check_all(charges).await), "seed {seed}");
             }

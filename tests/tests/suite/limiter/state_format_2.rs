@@ -48,7 +48,7 @@ async fn an_old_key_that_version_2_left_in_place_adds_only_what_changed_since() 
     {
         let (redis, clock) = (Redis::start(), clock());
         let limiter = redis.limiter_at(&clock);
-        load_version_2(&redis);
+        redis.load(VERSION_2);
         old(&redis, operation, cost, START).unwrap_err();
         assert_eq!(used(&limiter, &month()).await, expected);
         charge(&limiter, &month(), 1).await.unwrap();
@@ -89,14 +89,6 @@ async fn an_old_count_of_the_cycle_before_stays_on_that_invoice() {
     assert_eq!([spent(&limiter, &longer, start, START).await, used(&limiter, &longer).await], [500, 900]);
 }
 
-fn load_version_2(redis: &Redis) {
-    for (name, hex) in VERSION_2.lines().map(|line| line.split_once(' ').unwrap()) {
-        let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
-        let bytes = Vec::from_iter((0..hex.len()).step_by(2).map(byte));
-        redis::cmd("SET").arg(name).arg(bytes).exec(&mut redis.connection().unwrap()).unwrap();
-    }
-}
-
 fn plans() -> [(Limit, Key); 2] {
     ["900/month in Europe/Berlin starts 15", "400/month credits 300 overage unlimited"]
         .map(|rate| (Limit::new("tokens", rate.parse().unwrap()), Key::id(rate.len())))
@@ -122,18 +114,12 @@ async fn version_2_state_is_written_as_it_was_and_read_whole() {
     let (redis, clock) = (Redis::start(), clock());
     let (limiter, witness) = (redis.limiter_at(&clock), patient().clock(clock.clone()).in_memory());
     history(&limiter, &clock).await;
-    let line = |name: &String| {
-        let bytes: Vec<u8> = redis.get(&format!("GET {name}"));
-        format!("{name} {}\n", String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}"))))
-    };
-    let mut lines = Vec::from_iter(redis.keys().iter().map(line));
-    lines.sort();
     // The fixture's other lines are a count in mid-migration, which this release finishes at once.
     let histories = VERSION_2.split_inclusive('\n').filter(|line| !line.contains("alice"));
-    assert_eq!(lines, Vec::from_iter(histories));
+    assert_eq!(redis.dump(redis.keys()), String::from_iter(histories));
 
     redis.run("FLUSHALL");
-    load_version_2(&redis);
+    redis.load(VERSION_2);
     history(&witness, &clock).await;
     for (limit, key) in plans() {
         let read = async |limiter: &Limiter| {

@@ -85,8 +85,8 @@ impl Allowed {
         self.0.receipt.error.as_ref()
     }
 
-    /// Whether a call went to Redis and got no answer, so that Redis may or may not have charged the request. Weir does
-    /// not charge it again.
+    /// Whether a call went to Redis and got no answer, so that Redis may or may not have charged the request. A billing
+    /// period is corrected once that is known. Any other limit is not charged again.
     pub fn is_in_doubt(&self) -> bool {
         self.0.receipt.is_in_doubt
     }

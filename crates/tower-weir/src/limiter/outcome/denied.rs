@@ -36,7 +36,8 @@ impl Denied {
         Self { is_in_doubt, ..self }
     }
 
-    /// Whether a call went to Redis and got no answer, so that Redis may have charged the request all the same.
+    /// Whether a call went to Redis and got no answer, so that Redis may have charged the request all the same. A billing
+    /// period then gets the units back.
     pub fn is_in_doubt(&self) -> bool {
         self.is_in_doubt
     }

@@ -75,8 +75,8 @@ impl Reservation {
     ///
     /// # Errors
     ///
-    /// If Redis did not confirm the change within the deadline. Do not settle again: a change that was
-    /// certainly not made is still kept and sent later.
+    /// If Redis did not confirm the change within the deadline. For a reservation from an outage, that includes the
+    /// estimate itself. Do not settle again, as the limiter keeps the change and sends it later.
     pub async fn settle_and_wait(&self, cost: u64) -> Result<Vec<Usage>, StoreError> {
         let layers = self.allowed.layers();
         let settling = Vec::from_iter(

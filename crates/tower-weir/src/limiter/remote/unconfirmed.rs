@@ -83,9 +83,9 @@ impl Sender {
                     sender.refund_unserved(&shared, &charge, answer.readings.get(position).copied());
                 }
                 Resolution::Ran(_) | Resolution::NotRun => {
- let _ = shared.result.set(None);
- sender.put_back(id, &error);
-}
+                    let _ = shared.result.set(None);
+                    sender.put_back(id, &error);
+                }
                 Resolution::Unknown => {
                     sender.local_state.report_doubt(id);
                     sender.refund_unserved(&shared, &charge, None);
