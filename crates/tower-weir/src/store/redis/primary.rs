@@ -27,7 +27,6 @@ impl Primary {
     }
 
     /// The command must be safe to send twice.
-    #[cfg(feature = "toml")]
     pub(crate) async fn query<T: redis::FromRedisValue>(&self, command: &Cmd) -> Result<T, StoreError> {
         self.0.query(command, false).await.map_err(Failure::into_error)
     }
