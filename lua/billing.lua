@@ -5,9 +5,12 @@
 -- the old key. Format 2 left the old key in place, with a migration checkpoint that says how much of it was moved.
 -- That has the number of the old key's tag, the time and the count that were last seen in it, and their window's end.
 local function billing_period()
-  local DAY = 86400000
   local usage = history()
   local restored = restorations()
+  -- The history of credits, if the part names its key. `any_credits` keeps it for the next part that does.
+  local credits, any_credits
+  -- Buckets are dropped when they are this old.
+  local keep
   local quota, terms, written, at, window_start, window_end, kept_until, boundaries, checkpoints
   -- The index of the key of format 1, if that exists.
   local old_key
@@ -21,13 +24,13 @@ local function billing_period()
   -- The balance that the previous row showed.
   local used_before, credits_spent_before
   -- The part's MADE record, and the offset after it.
-  local made_first, made_last, made_window_start, made_window_end, made_credits, after_made
+  local made_first, made_last, made_window_start, made_window_end, after_made
 
   local function terms_of(its_quota)
     if not its_quota.terms then
-      local first, second, third, fourth, credits, min_spent, old_tag = read(TERMS, batch, its_quota.terms_at)
+      local first, second, third, fourth, bought, min_spent, old_tag = read(TERMS, batch, its_quota.terms_at)
       local edges = { first, second, third, fourth }
-      its_quota.terms = { edges = edges, credits = credits, min_spent = min_spent, old_tag = old_tag }
+      its_quota.terms = { edges = edges, credits = bought, min_spent = min_spent, old_tag = old_tag }
     end
     return its_quota.terms
   end
@@ -50,13 +53,13 @@ local function billing_period()
   end
 
   local function keep_history()
-    -- The history is kept for one more window, because a period's end can be moved later and its invoice is written
-    -- after it.
-    kept_until = math.max(kept_until, window_end + window_end - window_start)
+    -- The history is kept for at least one more window, because a period's end can be moved later and its invoice is
+    -- written after it.
+    kept_until = math.max(kept_until, window_end + window_end - window_start, at - at % DAY + DAYS_KEPT)
   end
 
   local function add(first, last, units, from, to)
-    usage.add(first, last, units, from, to, math.max(400 * DAY, 2 * quota.period))
+    usage.add(first, last, units, from, to, keep)
     keep_history()
   end
 
@@ -107,6 +110,7 @@ local function billing_period()
     written = 0
     quota = its_quota
     terms = terms_of(quota)
+    keep = math.max(400 * DAY, 2 * quota.period)
     stored_credits_spent = 0
     credits_peak = 0
     kept_until = 0
@@ -119,8 +123,8 @@ local function billing_period()
       local buckets_size = #raw + 1 - buckets_at
       if magic ~= MAGIC or buckets_size < 0 or buckets_size % USAGE_SIZE ~= 0 then error(FOREIGN, 0) end
     end
-    local old_place
-    old_place, made_first, made_last, made_window_start, made_window_end, made_credits, after_made =
+    local old_place, credits_place
+    old_place, credits_place, made_first, made_last, made_window_start, made_window_end, after_made =
       read(MADE, batch, details)
     old_key = old_place > 0 and counter_count + old_place
     local old_written, old_block, old_count = read_old_key()
@@ -129,8 +133,13 @@ local function billing_period()
     window_start, window_end = window(at)
     usage.open(raw and sub(raw, buckets_at) or '', at, boundaries, since_boundary, window_start)
     local records = raw and sub(raw, BILLING_SIZE + 1, buckets_at - 1) or ''
-    local checkpoint = read_checkpoints(restored.open(records, at - math.max(400 * DAY, 2 * quota.period)))
+    local checkpoint = read_checkpoints(restored.open(records, at - keep))
     if old_count then migrate(old_written, old_count, checkpoint) else old_key = false end
+    credits = credits_place > 0 and (any_credits or credit_history())
+    if credits then
+      any_credits = credits
+      credits.open(counter_count + credits_place, at, boundaries, window_start, stored_credits_spent, written)
+    end
 
     credits_spent = terms.min_spent > credits_peak and terms.min_spent or stored_credits_spent
     used_before = used_in(window_start, window_end)
@@ -149,10 +158,10 @@ local function billing_period()
     return math.min(made_first, at), last, window_start, window_end
   end
 
-  local function set_credits_spent(credits)
-    credits_peak = math.max(credits_peak, credits_spent, credits)
-    credits_spent = credits
-    stored_credits_spent = credits
+  local function set_credits_spent(spent)
+    credits_peak = math.max(credits_peak, credits_spent, spent)
+    credits_spent = spent
+    stored_credits_spent = spent
   end
 
   local function take(units)
@@ -161,37 +170,49 @@ local function billing_period()
     local beyond_limit = math.max(units - math.max(quota.limit - used, 0), 0)
     local from_credits = math.min(beyond_limit, credits_left())
     set_credits_spent(credits_spent + from_credits)
+    if from_credits > 0 then credits.add(first, last, from_credits, from, to, keep) end
     add(first, last, math.min(units - from_credits, MAX_USED - used), from, to)
     taken = taken + units
     return taken
   end
 
+  -- `History::give_back` in `billing.rs` explains the steps.
   local function refund(units)
     local _, time, from, to = made()
-    set_credits_spent(math.max(credits_spent - made_credits, 0))
-    units = units - made_credits
+    local credits_back = credits and credits.remove_at(time, units) or 0
+    local left = units - credits_back
     -- Units that Redis has lost are in no bucket, and must not come off the usage of later requests.
     if restored.sum(from, to) > 0 and usage.sum_started_by(from, time) == 0 then
-      units = restored.remove(time, units, to)
+      left = restored.remove(time, left, to)
     end
-    usage.remove(time, units, from, to)
+    left = left - usage.remove(time, left, from, to)
+    if credits then
+      credits_back = credits_back + credits.remove(time, left, from, to)
+      local room = quota.limit - used_in(from, to)
+      if room > 0 then
+        credits_back = credits_back + credits.move(math.min(units - credits_back, room), usage, from, to, keep)
+      else
+        credits_back = credits_back - usage.move(math.min(credits_back, -room), credits, from, to, keep)
+      end
+    end
+    set_credits_spent(math.max(credits_spent - credits_back, 0))
   end
 
   -- Takes in the `units` that an instance last knew of. Of all the instances' counts, the newest wins.
   local function restore(units)
     local counted_at, _, from = made()
-    local whole_ms_ago, is_from_before, is_eviction = read(LOSS, batch, after_made)
+    local known_credits, whole_ms_ago, is_from_before, is_eviction = read(LOSS, batch, after_made)
     local loss = restored.first_after(counted_at)
     if not loss then
       local survived = usage.sum_started_by(from, counted_at) + restored.sum(from, counted_at + 1)
       -- A key that was written between the count and the loss knows better than the instance. So does one that has
       -- escaped an eviction, as a key is evicted whole.
       local is_intact = written >= counted_at and written < now - whole_ms_ago or is_eviction == 1 and survived > 0
-      if is_intact or units <= survived and made_credits <= credits_peak then return false end
+      if is_intact or units <= survived and known_credits <= credits_peak then return false end
       loss = restored.add(math.max(at, counted_at + 1), survived, credits_spent)
     end
     local missing = math.max(units - loss.survived, 0)
-    local missing_credits = math.max(made_credits - loss.survived_credits, 0)
+    local missing_credits = math.max(known_credits - loss.survived_credits, 0)
     -- A count that may be from after the loss must not undo what another instance has restored.
     local is_lower = missing < loss.units or missing_credits < loss.credits
     if counted_at < loss.counted_at or is_lower and (is_from_before == 0 or counted_at == loss.counted_at) then
@@ -207,17 +228,24 @@ local function billing_period()
 
   local function restart()
     usage.restart()
+    credits.restart()
     restored.restart()
   end
 
+  local function report_row()
+    local buckets = usage.text() .. credits.text()
+    local restored_units = restored.sum(made_window_start, made_window_end, true)
+    return pack(REPORT_ROW, #usage.text(), #credits.text(), restored_units, credits.undated, credits.undated_until)
+      .. buckets .. string.rep(' ', -#buckets % 8)
+  end
+
   local function row(part, admitted)
-    local is_spent = part.operation == SPENT
-    local used = is_spent and usage.sum(made_window_start, made_window_end, true) or used_in(window_start, window_end)
+    local used = used_in(window_start, window_end)
     local text = pack(BILLING_ROW, admitted, used, window_end - now, at, block_left(part), credits_spent, used_before,
       credits_spent_before)
     used_before = used
     credits_spent_before = credits_spent
-    return text
+    return part.operation == REPORT and text .. report_row() or text
   end
 
   local function dump(block)
@@ -226,6 +254,7 @@ local function billing_period()
       raws[old_key] = false
       lifetimes[old_key] = DELETE
     end
+    if credits and credits_peak > 0 then credits.store(stored_credits_spent) end
     local records = checkpoints .. restored.dump()
     local header = pack(BILLING, MAGIC, at, block, #records / CHECKPOINT_SIZE, stored_credits_spent, credits_peak,
       kept_until, since_boundary, unpack(boundaries))

@@ -58,7 +58,6 @@ local function open_counter(part)
   part.at = at
   part.blocked_until = blocked_until
   part.used = used
-  part.used_before = used
   part.exists = exists
   part.capacity = capacity or quota.capacity
   part.available = part.capacity - used - (reserved or 0)
@@ -118,7 +117,7 @@ local function read_only()
 end
 
 -- What each operation does to a part that is not admitted. Each returns whether the counter has changed.
-local HANDLERS = { [CHARGE] = deny, [DENY] = deny, [PEEK] = read_only, [SPENT] = read_only }
+local HANDLERS = { [CHARGE] = deny, [DENY] = deny, [PEEK] = read_only, [REPORT] = read_only }
 
 HANDLERS[FORCE] = function(part)
   if part.meter.has_ended and part.meter.has_ended(part.tag) then return false end

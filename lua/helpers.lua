@@ -72,7 +72,7 @@ local function rate_row(part, admitted, refund_tag, delay)
   local block = block_left(part)
   local remaining = block > 0 and 0 or math.max(capacity - part.used, 0)
   local reset = remaining < capacity and wait_for(part, remaining + 1) or 0
-  if part.operation == FORCE then return pack(ROW, 0, part.used, reset, part.used_before, block) end
+  if part.operation == FORCE then return pack(ROW, 0, part.used, reset, 0, block) end
   local could_fit = part.cost <= capacity and capacity > 0
   return pack(ROW, 0, part.used, reset, could_fit and wait_for(part, part.cost) or -1, block)
 end

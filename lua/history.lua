@@ -1,9 +1,8 @@
--- A billing period's usage buckets, in the order of their first units. `billing.rs` has the rules. They stay one
--- string, so that the usual change reads only the last of them.
+-- A billing period's usage buckets, in the order of their first units. `usage_history.rs` has the rules. They stay
+-- one string, so that the usual change reads only the last of them.
 local function history()
   local MINUTE = 60000
   local HOUR = 3600000
-  local DAY = 86400000
   -- A longer bucket, which only a count of format 1 makes, is stored as this and its length in seconds.
   local LONG = 3e9
   -- No bucket starts after `at`. `used` is the sum of those since `start`, except for any from before a reset.
@@ -68,7 +67,8 @@ local function history()
       local its_first, its_last, its_units, its_reset = get(index)
       local latest = last and last > its_last and last or its_last
       local age = at - latest
-      local granularity = age < 10 * MINUTE and MINUTE or age < 12 * HOUR and HOUR or age < 35 * DAY and DAY or 30 * DAY
+      local granularity = age < 10 * MINUTE and MINUTE or age < 12 * HOUR and HOUR
+        or age < DAYS_KEPT and DAY or 30 * DAY
       if at - its_last < keep then
         if first and latest - first < granularity and is_reset == its_reset
           and can_merge(first, latest, granularity) then
@@ -142,27 +142,60 @@ local function history()
     if count() > MAX_BUCKETS then compact(keep) end
   end
 
-  function self.remove(time, units, from, to)
-    local was_full = used == MAX_USED
-    local function take_from(index)
-      local first, last, had, is_reset = get(index)
-      local taken = math.min(units, had)
-      splice(index - 1, index + 1, taken < had and encode(first, last, had - taken, is_reset) or '')
-      units = units - taken
-      if first >= start and not is_reset then used = used - taken end
-    end
-    local place = place_of(time)
-    local index = place
+  -- Takes up to so many units from one bucket, and returns how many.
+  local function take_from(index, units)
+    local first, last, had, is_reset = get(index)
+    local taken = math.min(units, had)
+    splice(index - 1, index + 1, taken < had and encode(first, last, had - taken, is_reset) or '')
+    if first >= start and not is_reset then used = used == MAX_USED and sum(start, math.huge) or used - taken end
+    return taken
+  end
+
+  -- The last bucket that covers this time, or 0.
+  local function place_covering(time)
+    local index = place_of(time)
     while index > 0 and select(2, get(index)) < time do index = index - 1 end
-    if index == 0 then index = place end
+    return index
+  end
+
+  -- Takes up to so many units from the bucket that covers this time, and returns how many.
+  function self.remove_at(time, units)
+    local index = place_covering(time)
+    return index > 0 and take_from(index, units) or 0
+  end
+
+  -- Does the same, and takes the rest from the window's earlier buckets, and then from its later ones.
+  function self.remove(time, units, from, to)
+    local left = units
+    local index = place_covering(time)
+    if index == 0 then index = place_of(time) end
     local later = count() - index
-    while units > 0 and index > 0 and select(2, get(index)) >= from do
-      take_from(index)
+    while left > 0 and index > 0 and select(2, get(index)) >= from do
+      left = left - take_from(index, left)
       index = index - 1
     end
     index = count() - later + 1
-    while units > 0 and index <= count() and get(index) < to do take_from(index) end
-    if was_full then used = sum(start, math.huge) end
+    while left > 0 and index <= count() and get(index) < to do left = left - take_from(index, left) end
+    return units - left
+  end
+
+  -- Moves up to so many of the window's latest units since its reset to the `other` history, and returns how many.
+  function self.move(units, other, from, to, keep)
+    local left = units
+    for index = count(), 1, -1 do
+      local first, last, _, is_reset = get(index)
+      if left == 0 or first < from then break end
+      if last < to and not is_reset then
+        local taken = take_from(index, left)
+        other.add(first, last, taken, from, to, keep)
+        left = left - taken
+      end
+    end
+    return units - left
+  end
+
+  function self.text()
+    return buckets
   end
 
   function self.restart()

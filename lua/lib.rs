@@ -10,6 +10,7 @@ pub const SCRIPT: &str = concat!(
     include_str!("fixed_window.lua"),
     include_str!("history.lua"),
     include_str!("restorations.lua"),
+    include_str!("credits.lua"),
     include_str!("billing.lua"),
     include_str!("sliding_counter.lua"),
     include_str!("bucket.lua"),
@@ -35,3 +36,6 @@ pub const SET_OVERRIDE: &str = include_str!("side/set_override.lua");
 
 /// Puts back the live overrides that Redis has lost.
 pub const RESTORE_OVERRIDES: &str = include_str!("side/restore_overrides.lua");
+
+/// Claims the announcement of a threshold, or marks it as done.
+pub const THRESHOLD: &str = include_str!("side/threshold.lua");

@@ -1,7 +1,7 @@
 -- Decides a batch of requests, in order, at one instant. All times are milliseconds.
 --
--- KEYS     Every counter and `once` id that the batch touches, once each. Then the keys that its billing periods had in
---          format 1. Then its receipt, if it has one.
+-- KEYS     Every counter and `once` id that the batch touches, once each. Then its billing periods' extra keys: their
+--          histories of credits, and the keys that they had in format 1. Then its receipt, if it has one.
 -- ARGV[1]  These records, end to end:
 --   HEADER     The time, or a negative number to ask Redis. The shortest expiry to set, the offset of the first PART,
 --              how many of KEYS are counters and ids, and the number of the receipt, or 0 for none.
@@ -10,11 +10,12 @@
 --   TERMS      Follows a billing period's QUOTA: the edges of three windows, its credits, the total of spent credits
 --              that the application saved, and the number of its tag in format 1.
 --   STATEMENT  The details of a charge for slots, as `holding.rs` describes them.
---   MADE       The details of a billing period's charge: the place of its old key or 0, when the first and the last
---              unit were used or a negative number for now, the start and the end of their window, and the credits
---              to give back. For a restoration, the times are those of the count, and the credits are those spent.
---   LOSS       Follows a restoration's MADE: how long ago Redis last had all its data, 1 if the count is from before
---              then, and 1 if Redis has only evicted keys.
+--   MADE       The details of a billing period's charge: the places of its old key and of its history of credits among
+--              the extra keys, or 0 for none. When the first and the last unit were used, or a negative number for
+--              now. The start and the end of their window, or of the time that a report is for.
+--   LOSS       Follows a restoration's MADE, whose times are those of the count: the credits that were spent, how long
+--              ago Redis last had all its data, 1 if the count is from before then, and 1 if Redis has only evicted
+--              keys.
 --   TENANT     The details of a fair charge: the tenant's index in KEYS, its weight, and 1 if the STATEMENT records of
 --              the pool and the tenant follow.
 --   PART       One for each limit of a request: the operation, 1 for the request's last part, the index in KEYS, the
@@ -23,18 +24,22 @@
 --              admission. For a forced charge of a fixed window, it is the end of the window to count it in, or 0.
 --              A part with the operation ONCE names an id. The part after it changes nothing if the id has been seen.
 --
--- Receipt  A call that has one and changes anything stores its number and its rows there, before any counter. Redis
---          refuses a script for want of memory only at its first write, so the two cannot come apart. A call changes
---          nothing if its receipt has its number already, or a higher one. `side/resolve.lua` reads receipts.
+-- Receipt  A call that has one and changes anything stores there its number, when the receipt's expiry was set, and its
+--          rows. It does so before it writes any counter. Redis refuses a script for want of memory only at its first
+--          write, so the two cannot come apart. A call changes nothing if its receipt has its number already, or a
+--          higher one. `side/resolve.lua` reads receipts.
 --
 -- Result   The rows or, if a request failed, { the rows, the last error }. A request has rows for its last part, then
 --          for the part before, and so on.
 --   ROW          For n admitted requests: n, remaining, reset, delay, refund tag, as the last of them saw the counter.
 --                For the rest: 0, used, reset, retry, block left. The retry is 0 if the cost fits, and -1 if it never
---                can. A forced charge has the units that were used before it in place of the retry.
+--                can.
 --                A request with a key that is not Weir's has a single ROW, which starts with -1.
 --                With an id that was seen with other units, that ROW starts with -2.
 --   BILLING_ROW  n or 0, used, window left, time, block left, credits spent, and the used and the credits spent before.
+--   REPORT_ROW   Follows a report's BILLING_ROW: the bytes of the usage buckets of units and of credits, the units that
+--                were restored in its time, the credits that have no date, and the latest time at which those can have
+--                been spent. Then come both lists of buckets as they are stored, padded to a multiple of 8 bytes.
 --   SHARE_ROW    Follows each row of a fair charge: what the tenant uses, how long that takes to fade, and 1 if the
 --                tenant is over its fair share.
 --
@@ -64,8 +69,9 @@ local PART_SIZE = 26
 local TERMS = '<ddddddd'
 local STATEMENT = '<ddddddd'
 local MADE = '<dddddd'
-local LOSS = '<ddd'
+local LOSS = '<dddd'
 local BILLING_ROW = '<dddddddd'
+local REPORT_ROW = '<ddddd'
 local TENANT = '<ddd'
 local SHARE_ROW = '<ddd'
 
@@ -78,7 +84,7 @@ local RESTATE = 4
 local BLOCK = 5
 local UNBLOCK = 6
 local RESTART = 7
-local SPENT = 8
+local REPORT = 8
 local DENY = 9
 local RESTORE = 10
 local ONCE = 11
@@ -139,7 +145,15 @@ local USAGE = '<I5I4I6'
 local USAGE_SIZE = 15
 local RESET = 2 ^ 47
 -- Old buckets are merged when there are more than this.
-local MAX_BUCKETS = 80
+local MAX_BUCKETS = 128
+local DAY = 86400000
+-- A billing period's key, and its buckets' UTC days, are kept for this long after the start of the day of their use.
+local DAYS_KEPT = 71 * DAY
+
+-- Or, for a billing period's history of credits: the credits that were spent at its last write, those that have no
+-- date, and the latest time at which those can have been spent. Then come usage buckets.
+local CREDITS = '<BI6I5I6I6I6'
+local CREDITS_SIZE = 30
 
 -- Or: what a tenant had used of a fair bucket at that write.
 local RECENT = '<BI6I5d'
@@ -181,16 +195,25 @@ end
 -- Each key's string.
 local raws = call('MGET', unpack(KEYS))
 
-local write_receipt
+-- Setting an expiry is slow, so a receipt keeps one that was set in the last five minutes.
+local receipt_head, receipt_keeps_expiry
 if receipt_number > 0 then
   local receipt = raws[#KEYS]
-  if receipt and #receipt >= 8 and read('<d', receipt) >= receipt_number then
-    return redis.error_reply('ERR this call has run already, or is void')
+  local expiry_set_at = now
+  if receipt and #receipt >= 8 then
+    if read('<d', receipt) >= receipt_number then
+      return redis.error_reply('ERR this call has run already, or is void')
+    end
+    local set_at = is_by_redis and #receipt >= 16 and read('<d', receipt, 9)
+    receipt_keeps_expiry = set_at and set_at <= now and now - set_at < 300000
+    if receipt_keeps_expiry then expiry_set_at = set_at end
   end
   raws[#KEYS] = false
-  write_receipt = function(its_rows)
-    call('SET', KEYS[#KEYS], pack('<d', receipt_number) .. its_rows, 'PX', '3600000')
-  end
+  receipt_head = pack('<dd', receipt_number, expiry_set_at)
+end
+local write_receipt = receipt_head and function(its_rows)
+  if receipt_keeps_expiry then return call('SET', KEYS[#KEYS], receipt_head .. its_rows, KEEP_EXPIRY) end
+  call('SET', KEYS[#KEYS], receipt_head .. its_rows, 'PX', '3600000')
 end
 
 -- MGET reports a key of another type as missing. One EXISTS usually clears the whole batch.

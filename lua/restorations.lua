@@ -13,6 +13,7 @@ local function restorations()
 
   -- Takes its own records, except for those from before the time `oldest`. Returns the other checkpoints.
   function self.open(records, oldest)
+    if records == '' and losses and #losses == 0 then return '' end
     local others = ''
     losses = {}
     for offset = 1, #records, CHECKPOINT_SIZE do

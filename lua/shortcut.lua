@@ -9,14 +9,15 @@ do
   local start, period_end, credits, min_spent
   -- The request's earlier parts, which count only if its last is admitted too.
   local staged
-  local has_old_keys = false
-  for index = counter_count + 1, #KEYS do has_old_keys = has_old_keys or raws[index] end
+  local has_extra_keys = false
+  for index = counter_count + 1, #KEYS do has_extra_keys = has_extra_keys or raws[index] end
   while offset < #batch do
     local operation, is_last, index, quota_offset, count, cost, details, _
     operation, is_last, index, quota_offset, count, cost, details, offset = read(PART, batch, offset)
     if quota_offset ~= quota_at then
       local terms_at
-      quota_at, algorithm, _, limit, period, capacity, _, debt_cap, terms_at = quota_offset, read(QUOTA, batch, quota_offset)
+      quota_at = quota_offset
+      algorithm, _, limit, period, capacity, _, debt_cap, terms_at = read(QUOTA, batch, quota_offset)
       if algorithm == BILLING_PERIOD then
         _, start, period_end, _, credits, min_spent = read(TERMS, batch, terms_at)
       end
@@ -130,7 +131,7 @@ do
       if held > 0 then idle = idle + SLOTS_KEPT end
     elseif algorithm == BILLING_PERIOD then -- only with a history, no key of format 1, and no need of credits
       local ends = period_end
-      local old = has_old_keys and read('<d', batch, details) or 0
+      local old = has_extra_keys and read('<d', batch, details) or 0
       if not raw or #raw <= BILLING_SIZE or old > 0 and raws[counter_count + old] then break end
       local magic, written, block, checkpoints, spent, peak, kept, had, boundary, second, third, fourth =
         read(BILLING, raw)
@@ -158,8 +159,10 @@ do
         break
       end
       lifetime = KEEP_EXPIRY
-      if kept < ends + ends - start then
-        kept = ends + ends - start
+      local min_kept = now - now % DAY + DAYS_KEPT
+      if min_kept < ends + ends - start then min_kept = ends + ends - start end
+      if kept < min_kept then
+        kept = min_kept
         lifetime = nil
       end
       idle = kept - now

@@ -21,7 +21,7 @@ groups:
         expr: sum by (job) (increase(weir_uncounted_total{reason="store_lost"}[15m])) > 0
         labels: { severity: critical }
         annotations:
-          summary: "Redis has lost data, so quotas have refilled early."
+          summary: "Redis has lost data, so invoices can be too low."
 
       - alert: WeirUsageLost
         expr: sum by (job) (increase(weir_settlements_lost_total[15m])) > 0

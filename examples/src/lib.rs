@@ -7,12 +7,20 @@ use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
 };
-use tower_weir::{BoxError, ConfigError, Limiter};
+use tower_weir::{BoxError, ConfigError, Limiter, LimiterBuilder};
 
 /// Counts in Redis if `REDIS_URL` is set, and otherwise in memory. Also starts the log.
 pub fn limiter() -> Result<Limiter, ConfigError> {
+    limiter_from(Limiter::builder())
+}
+
+/// The same, with other settings.
+pub fn limiter_from(builder: LimiterBuilder) -> Result<Limiter, ConfigError> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).init();
-    env::var("REDIS_URL").map_or_else(|_| Ok(Limiter::in_memory()), Limiter::redis)
+    match env::var("REDIS_URL") {
+        Ok(url) => builder.redis(url),
+        Err(_) => Ok(builder.in_memory()),
+    }
 }
 
 /// Listens on `PORT`, or on 3000, and prints a command to try with `ADDRESS` filled in.

@@ -71,29 +71,39 @@ async fn llm() {
     assert_eq!(first.send("POST /complete", &trial, "").await.status, 422);
     until("the estimate is refunded", async || used(&trial, 2).await == 0).await;
 
-    let words = async |site: &Site| {
+    let colleague = ["x-api-key: trial-key-2"];
+    let words = async |site: &Site, user: &[&str]| {
         until("the slot is free", async || used(&trial, 1).await == 0).await;
-        site.send("POST /complete", &trial, "a b c d e f").await
+        site.send("POST /complete", user, "a b c d e f").await
     };
-    for (site, sent) in [(&first, 6), (&second, 6), (&first, 6), (&second, 2)] {
-        assert_eq!(words(site).await.body.lines().count(), sent);
+    for (site, sent) in [(&first, 6), (&second, 6), (&first, 2)] {
+        assert_eq!(words(site, &trial).await.body.lines().count(), sent);
     }
-    assert_eq!(words(&first).await.json()["violated-policies"][0], "tokens");
-    assert_eq!((one.output() + &other.output()).matches("80% of this period").count(), 1);
+    assert_eq!(words(&first, &trial).await.json()["violated-policies"][0], "user-tokens");
+    assert_eq!(used(&trial, 2).await, 14, "an extension that one limit refuses costs nothing in the other");
+    assert_eq!(words(&second, &colleague).await.body.lines().count(), 6);
+    assert_eq!(words(&first, &colleague).await.json()["violated-policies"][0], "tokens");
+    let mails = |percent: u32| {
+        (one.output() + &other.output()).matches(&format!("{percent}% of this period")).count()
+    };
+    until("both mails are sent", async || mails(80) > 0 && mails(100) > 0).await;
 
     let admin = async |line: &str| second.send(line, &[], ()).await;
     admin("POST /admin/tryco/top-up/10").await;
-    assert_eq!(words(&second).await.body, "a\nb\nc\nd\ne\nf\n");
+    assert_eq!(words(&second, &colleague).await.body, "a\nb\nc\nd\ne\nf\n");
     assert_eq!(admin("/admin/tryco").await.json()["credits"], 4);
+    assert!(second.send("/usage/days", &trial, ()).await.body.contains("<td>20<td>6</table>"));
+    assert_eq!([mails(80), mails(100)], [1, 1]);
     admin("POST /admin/tryco/plan/pro").await;
     assert_eq!(admin("/admin/tryco").await.json()["used"], 0);
-    assert_eq!(
-        admin("POST /admin/tryco/invoice").await.json(),
-        serde_json::json!({ "tokens": 20, "credits_spent": 6 })
+    let reported = admin("POST /admin/nightly").await.json();
+    assert!(
+        reported.as_object().unwrap().values().any(|day| *day == serde_json::json!([20, 6])),
+        "{reported}"
     );
-    assert_eq!(admin("POST /admin/tryco/invoice").await.json()["tokens"], 0);
+    assert_eq!(admin("POST /admin/nightly").await.json(), reported);
     admin("POST /admin/tryco/plan/cancelled").await;
-    assert_eq!(words(&second).await.status, 429);
+    assert_eq!(words(&second, &colleague).await.status, 429);
 
     let endless = || second.open("POST /complete", &pro, "word ".repeat(100_000));
     let streams = (endless().await, endless().await);

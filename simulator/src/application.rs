@@ -6,13 +6,20 @@ use std::{
     collections::BTreeMap,
     convert::Infallible,
     rc::Rc,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
 use http::{Response, StatusCode};
+use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tower::{Layer, ServiceExt, service_fn};
-use tower_weir::{Allowed, Clock, Denied, Key, Limit, Limiter, RateLimitLayer, RedisConfig, Usage};
+use tower_weir::{
+    Allowed, Clock, Denied, Key, Limit, Limiter, RateLimitLayer, RedisConfig, Report, Threshold, Usage,
+};
 
 use crate::{
     checker::{Ask, Checker, InstanceId, Outcome, Payment, Seen},
@@ -20,7 +27,7 @@ use crate::{
     limits::{self, Carried},
     model::{Counter, Name},
     schedule::{Charge, Request, Route},
-    setup::{BOUNDARY, DAY, PlanUsage, Setup},
+    setup::{BOUNDARY, DAY, Setup},
 };
 
 /// What all the processes of a run share.
@@ -29,6 +36,8 @@ pub struct World {
     pub checker: RefCell<Checker>,
     /// The application's database: each key's plan as a multiple of the smallest.
     pub plans: RefCell<BTreeMap<Counter, u64>>,
+    /// The calls of the hook for thresholds that the checker has not seen yet, and whether each has succeeded.
+    pub hook_calls: Arc<Mutex<Vec<(InstanceId, Threshold, bool)>>>,
 }
 
 pub struct Application {
@@ -40,7 +49,6 @@ pub struct Application {
     rules_changed_at: Cell<u64>,
     /// The plan that the last lookup gave each key.
     looked_up: RefCell<BTreeMap<Counter, u64>>,
-    is_using_plan: Cell<bool>,
 }
 
 impl World {
@@ -54,14 +62,22 @@ impl World {
 }
 
 impl Application {
-    pub fn start(world: Rc<World>, id: InstanceId) -> Self {
+    pub fn start(world: Rc<World>, id: InstanceId, is_service: bool) -> Self {
         let setup = &world.setup;
         let redis = RedisConfig::url(format!("redis://instance-{id}:6379"));
-        let limiter = Limiter::builder()
-            .clock(Clock::simulated(world.checker.borrow().clock(id)))
-            .instances(setup.divisor as u32)
-            .redis(if setup.is_sharded { redis.sharded() } else { redis })
-            .expect("valid settings");
+        let (hook_calls, count) = (world.hook_calls.clone(), AtomicU32::new(0));
+        let fail_at_times = move |event| {
+            let succeeds = count.fetch_add(1, Relaxed) % 3 != 1;
+            hook_calls.lock().push((id, event, succeeds));
+            std::future::ready(if succeeds { Ok(()) } else { Err("the mail server is down") })
+        };
+        let builder = Limiter::builder();
+        let limiter =
+            if is_service && setup.notifies { builder.on_threshold(fail_at_times) } else { builder }
+                .clock(Clock::simulated(world.checker.borrow().clock(id)))
+                .instances(setup.divisor as u32)
+                .redis(if setup.is_sharded { redis.sharded() } else { redis })
+                .expect("valid settings");
         let layer = RateLimitLayer::new(limiter.clone(), limits::rules(setup, 1)).on_denied(|denied| {
             let mut response = Response::new("");
             response.extensions_mut().insert(denied.clone());
@@ -75,7 +91,6 @@ impl Application {
             rules_factor: Cell::new(1),
             rules_changed_at: Cell::new(0),
             looked_up: RefCell::default(),
-            is_using_plan: Cell::new(false),
         }
     }
 
@@ -92,11 +107,6 @@ impl Application {
     }
 
     pub async fn request(&self, request: &Request) {
-        let has_plan = request.charges.iter().any(|charge| charge.counter.name == Name::Plan);
-        let takes_turns = has_plan && self.world.setup.plan_usage == PlanUsage::OneAtATime;
-        if takes_turns && self.is_using_plan.replace(true) {
-            return;
-        }
         if request.charges.len() > 1 {
             self.world.reach(Path::SeveralLimits);
         }
@@ -106,15 +116,9 @@ impl Application {
             }
             Route::Limiter | Route::UntilReady => self.through_limiter(request).await,
         }
-        if takes_turns {
-            self.is_using_plan.set(false);
-        }
     }
 
     pub async fn record(&self, counter: Counter, units: u64, age: Option<u64>, refund: Option<u64>) {
-        if counter.name == Name::Plan && self.is_using_plan.get() {
-            return;
-        }
         let (limit, key) = self.limit(counter);
         let now = self.world.checker.borrow().now();
         let made_at = age.map(|age| self.world.checker.borrow().clock(self.id).min(now) - age);
@@ -144,18 +148,18 @@ impl Application {
             self.world.checker.borrow_mut().check_reading(self.id, counter, usage.used());
         }
         if self.world.setup.limits[&counter.name].quota.is_billing()
-            && let Ok(units) = self.spent(counter, 1).await
+            && let Ok(report) = self.report(counter, 1).await
         {
-            self.world.checker.borrow_mut().check_reading(self.id, counter, units);
+            self.world.checker.borrow_mut().check_reading(self.id, counter, report.units());
         }
     }
 
     /// What a key has spent in the window before the boundary, or in the one after it.
-    pub async fn spent(&self, counter: Counter, window: u64) -> Result<u64, tower_weir::StoreError> {
+    pub async fn report(&self, counter: Counter, window: u64) -> Result<Report, tower_weir::StoreError> {
         let (limit, key) = self.limit(counter);
         let start = BOUNDARY - DAY + window * DAY;
-        self.world.reach(Path::Spent);
-        self.limiter.spent(&limit, &key, limits::time(start)..limits::time(start + DAY)).await
+        self.world.reach(Path::Report);
+        self.limiter.report(&limit, &key, limits::time(start)..limits::time(start + DAY)).await
     }
 
     async fn through_limiter(&self, request: &Request) {
@@ -264,7 +268,14 @@ impl Application {
 
     fn ask(&self, charge: &Charge, factor: u64) -> Ask {
         let plan = self.world.setup.limits[&charge.counter.name].quota.times(factor);
-        Ask { charge: *charge, plan, lookup_failed: false, is_guess: false, max_wait: None }
+        Ask {
+            charge: *charge,
+            plan,
+            lookup_failed: false,
+            is_guess: false,
+            is_extension: false,
+            max_wait: None,
+        }
     }
 
     /// Does the work of an admitted request. Returns, for each limit that it has not settled, the payment and its extensions.
@@ -287,7 +298,7 @@ impl Application {
         // A waiter follows new rules, and it cannot be seen which rules its last try had.
         let has_known_plan = first.max_wait.is_none() || self.rules_changed_at.get() < started_at;
         if let (Some(units), Some(place), true) = (request.extension, place, has_known_plan) {
-            let extension = self.extend(allowed, first, &unsettled[place][0], units).await;
+            let extension = self.extend(allowed, first, units).await;
             unsettled[place].extend(extension);
         }
         pause(request.duration / 2).await;
@@ -298,19 +309,16 @@ impl Application {
         unsettled
     }
 
-    async fn extend(&self, allowed: &Allowed, first: Ask, paid: &Payment, units: u64) -> Vec<Payment> {
-        let setup = &self.world.setup;
+    async fn extend(&self, allowed: &Allowed, first: Ask, units: u64) -> Vec<Payment> {
         let counter = first.charge.counter;
-        // An instance that has decided alone may be wrong about the credits, and its refund would then be misplaced.
-        let may_misplace =
-            counter.name == Name::Plan && setup.plan_usage == PlanUsage::OneAtATime && !paid.is_from_redis();
-        if may_misplace || first.is_guess {
+        if first.is_guess {
             return Vec::new();
         }
         self.world.reach(Path::Extend);
         let ask = Ask {
             charge: Charge { cost: units, ..first.charge },
             lookup_failed: false,
+            is_extension: true,
             max_wait: None,
             ..first
         };

@@ -80,7 +80,8 @@ impl<'a> Fleet<'a> {
             Action::Unblock { by, counter } => self.unblock(by, counter),
             Action::Reset { by, counter } => self.reset(by, counter),
             Action::Override { counter, factor, time } => {
-                let quota = limits::quota(&self.world.setup, counter.name, factor);
+                let quota = factor.map(|factor| limits::quota(&self.world.setup, counter.name, factor));
+                let quota = quota.unwrap_or(tower_weir::Quota::unlimited());
                 self.command(Path::Override, async move |app| {
                     let (limit, key) = app.limit(counter);
                     app.limiter
@@ -106,6 +107,7 @@ impl<'a> Fleet<'a> {
                 self.full_until = self.full_until.max(self.now() + time);
                 (0..self.processes.len()).for_each(|machine| self.trouble(machine, self.full_until, false));
             }
+            Action::Tamper { key } => self.server.delete(key.as_bytes()),
             Action::FlushScripts => self.server.forget_script(),
             Action::Snapshot => {
                 self.snapshot = (self.server.snapshot(), self.world.checker.borrow().snapshot())
@@ -304,7 +306,7 @@ impl<'a> Fleet<'a> {
         let troubled_until = machine.and_then(|machine| self.troubled_until[machine]);
         let id = self.world.checker.borrow_mut().started(machine, troubled_until);
         self.network.borrow_mut().attach(machine);
-        Application::start(self.world.clone(), id)
+        Application::start(self.world.clone(), id, machine.is_some())
     }
 
     fn now(&self) -> u64 {

@@ -8,7 +8,6 @@ mod application;
 mod checker;
 pub mod coverage;
 mod fleet;
-mod known_faults;
 mod limits;
 pub mod model;
 pub mod network;
@@ -23,7 +22,6 @@ mod wire;
 
 pub use self::{
     checker::{Rule, Violation},
-    known_faults::KnownFault,
     run::Report,
     seeds::{Case, Summary, run_seeds},
     server::Process as Redis,

@@ -11,7 +11,7 @@ use tower_weir::{Key, KeyBy, Limit, Mode, Quota, Rule, Rules};
 use crate::{
     model::{self, Algorithm, Name},
     schedule::Charge,
-    setup::{BOUNDARY, DAY, Period, Setup},
+    setup::{BOUNDARY, DAY, Period, Setup, THRESHOLDS},
 };
 
 /// What a request through the layer carries in its extensions, in place of headers.
@@ -63,6 +63,7 @@ fn billing_period(setup: &Setup, factor: u64) -> String {
 pub fn limit(setup: &Setup, name: Name, factor: u64) -> Limit {
     let own = setup.limits[&name];
     let limit = Limit::new(name.text(), quota(setup, name, factor)).on_failure(own.policy);
+    let limit = if name == Name::Plan && setup.notifies { limit.notify_at(THRESHOLDS) } else { limit };
     let limit = match name {
         Name::Leased => limit.leased(),
         Name::Slots => limit.slot_timeout(Duration::from_millis(own.quota.period)),

@@ -8,8 +8,8 @@ use std::{
     thread,
 };
 
-use clap::{Parser, ValueEnum};
-use weir_simulator::{Case, KnownFault, Redis, Summary, run_seeds};
+use clap::Parser;
+use weir_simulator::{Case, Redis, Summary, run_seeds};
 
 /// So many seeds reach every listed path.
 const SEEDS_FOR_COVERAGE: usize = 300;
@@ -21,9 +21,6 @@ struct Arguments {
     /// One seed such as 7, or a range such as 0..500, which leaves out 500
     #[arg(value_parser = parse_seeds, default_value = "0..500")]
     seeds: Range<u64>,
-    /// Also run the schedules that reach this known fault
-    #[arg(long, value_name = "FAULT")]
-    with: Option<KnownFault>,
     /// Print every event of the shrunk schedule of the first seed that fails
     #[arg(long)]
     trace: bool,
@@ -49,7 +46,7 @@ fn main() -> io::Result<ExitCode> {
     let arguments = Arguments::parse();
     let count = arguments.seeds.clone().count();
     let threads = thread::available_parallelism().map_or(1, NonZero::get).min(count);
-    let summary = run_seeds(arguments.seeds.clone(), arguments.with, threads);
+    let summary = run_seeds(arguments.seeds.clone(), threads);
 
     let out = &mut io::stdout().lock();
     print_failures(out, &summary, &arguments)?;
@@ -77,7 +74,7 @@ fn print_failures(out: &mut impl Write, summary: &Summary, arguments: &Arguments
         return Ok(());
     };
     let mut redis = Redis::start();
-    let shrunk = Case::new(*seed, arguments.with).shrink(&mut redis, violation);
+    let shrunk = Case::new(*seed).shrink(&mut redis, violation);
     writeln!(out, "\nseed {seed}, shrunk, with each step's time in ms:\n{shrunk}")?;
     let report = shrunk.run(&mut redis, arguments.trace);
     for event in &report.trace {
@@ -87,9 +84,7 @@ fn print_failures(out: &mut impl Write, summary: &Summary, arguments: &Arguments
         writeln!(out, "{violation}\n")?;
     }
     if !arguments.trace {
-        let fault = arguments.with.and_then(|fault| fault.to_possible_value());
-        let with = fault.map(|fault| format!(" --with {}", fault.get_name())).unwrap_or_default();
-        writeln!(out, "to see its events, run: tests/simulate {seed}{with} --trace")?;
+        writeln!(out, "to see its events, run: tests/simulate {seed} --trace")?;
     }
     Ok(())
 }

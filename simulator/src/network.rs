@@ -21,14 +21,12 @@ use tokio::{
 use tower_weir::simulation::Dial;
 
 use crate::{
-    KnownFault,
     checker::{Checker, Command, InstanceId, Received},
     coverage::Path,
     model::Name,
     resp,
     server::{Bytes, Server},
     setup::Setup,
-    wire::{Operation, Request},
 };
 
 /// The limiter checks a connection before it uses it, once it has been idle for this long.
@@ -81,9 +79,6 @@ struct Packet {
     /// These are set when Redis has run the commands.
     reply: Bytes,
     received: Vec<Received>,
-    /// To lose or delay this packet in either direction would reach a known fault, so no fault touches it.
-    request_is_spared: bool,
-    reply_is_spared: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -254,29 +249,15 @@ impl Network {
         let instance = self.connections[index].instance;
         let commands =
             Vec::from_iter(resp::commands(bytes).into_iter().map(|words| checker.sent(instance, words)));
-        let spared = Vec::from_iter(
-            commands.iter().flat_map(|command| &command.requests).map(|request| self.spares(request)),
-        );
         let packet = Packet {
-            request_is_spared: spared.iter().any(|[request, _]| *request),
-            reply_is_spared: spared.iter().any(|[_, reply]| *reply),
             commands,
             due: checker.now() + self.latency(instance),
             reply: Bytes::new(),
             received: Vec::new(),
         };
-        let is_urgent = packet.request_is_spared && checker.is_troubled(instance);
         let connection = &mut self.connections[index];
         connection.last_used = checker.now();
-        enqueue(&mut connection.requests, packet, is_urgent);
-    }
-
-    /// Whether a fault would reach a known one, on the request's way to Redis and on its reply's way back.
-    fn spares(&self, request: &Request) -> [bool; 2] {
-        // A charge whose answer is lost may have to be refunded, and that refund can overlap other charges.
-        let may_take_credits =
-            request.operation == Operation::Charge && request.parts.iter().any(|part| part.quota.credits > 0);
-        [may_take_credits && self.setup.avoids(KnownFault::MisplacedRefund); 2]
+        connection.requests.push_back(packet);
     }
 
     fn run(&mut self, index: usize, server: &mut Server<'_>, checker: &mut Checker) {
@@ -284,10 +265,9 @@ impl Network {
         let fault = self.fault(instance);
         let latency = self.latency(instance);
         let connection = &mut self.connections[index];
-        let is_protected = connection.is_protected();
         let Some(mut packet) = connection.requests.pop_front() else { return };
         let has_script = packet.commands.iter().any(|command| !command.requests.is_empty());
-        if has_script && fault == Some(Fault::LoseRequests) && !is_protected {
+        if has_script && fault == Some(Fault::LoseRequests) {
             connection.requests.push_front(packet);
             return self.connections.remove(index).close(checker);
         }
@@ -315,8 +295,7 @@ impl Network {
         }
         connection.must_close |= has_script && fault == Some(Fault::LoseReplies);
         packet.due = checker.now() + latency;
-        let is_urgent = packet.reply_is_spared && checker.is_troubled(instance);
-        enqueue(&mut connection.replies, packet, is_urgent);
+        connection.replies.push_back(packet);
     }
 
     fn deliver(&mut self, index: usize, checker: &mut Checker) {
@@ -337,23 +316,24 @@ impl Network {
     fn request_due(&self, connection: &Connection) -> Option<u64> {
         let is_held = self.is_partitioned(connection.instance)
             || self.fault(connection.instance) == Some(Fault::Freeze);
-        let is_spared = connection.requests.iter().any(|packet| packet.request_is_spared);
-        let not_before = if is_spared { 0 } else { connection.silent_until };
-        connection.requests.front().filter(|_| !is_held || is_spared).map(|packet| packet.due.max(not_before))
+        connection.requests.front().filter(|_| !is_held).map(|packet| packet.due.max(connection.silent_until))
     }
 
     fn reply_due(&self, connection: &Connection) -> Option<u64> {
         let is_held = self.is_partitioned(connection.instance)
             || self.fault(connection.instance) == Some(Fault::SlowReplies);
-        let passes = !is_held || connection.replies.iter().any(|packet| packet.reply_is_spared);
-        connection.replies.front().filter(|_| passes && connection.socket.is_some()).map(|packet| packet.due)
+        connection
+            .replies
+            .front()
+            .filter(|_| !is_held && connection.socket.is_some())
+            .map(|packet| packet.due)
     }
 
     fn close_due(&self, connection: &Connection) -> Option<u64> {
         if connection.socket.is_none() {
             return (connection.requests.is_empty() || self.is_partitioned(connection.instance)).then_some(0);
         }
-        if !connection.must_close || connection.is_protected() {
+        if !connection.must_close {
             return None;
         }
         // A call that the limiter writes to a closed connection is in doubt, and the network never sees it. A call that is in
@@ -405,25 +385,11 @@ impl Connection {
         bytes
     }
 
-    /// Whether closing it now would lose a packet that is spared.
-    fn is_protected(&self) -> bool {
-        self.requests.iter().any(|packet| packet.request_is_spared)
-            || self.replies.iter().any(|packet| packet.reply_is_spared)
-    }
-
     fn close(self, checker: &mut Checker) {
         for (packets, path) in [(self.requests, Path::LostRequest), (self.replies, Path::LostReply)] {
             for command in packets.iter().flat_map(|packet| &packet.commands) {
                 checker.lost(self.instance, command, path);
             }
         }
-    }
-}
-
-/// An urgent packet may have little time left of its deadline, so it passes at once, with all that are ahead of it.
-fn enqueue(queue: &mut VecDeque<Packet>, packet: Packet, is_urgent: bool) {
-    queue.push_back(packet);
-    if is_urgent {
-        queue.iter_mut().for_each(|packet| packet.due = 0);
     }
 }

@@ -3,9 +3,12 @@
 //! Only one thing happens at a time: a step starts, or a packet moves. Then every task runs until it has nothing left to do. So
 //! the checker sees the events in the order in which the limiters did.
 
-use std::{cell::RefCell, future::poll_fn, rc::Rc, sync::Arc, task::Poll, time::Duration};
+use std::{
+    cell::RefCell, collections::BTreeMap, future::poll_fn, rc::Rc, sync::Arc, task::Poll, time::Duration,
+};
 
 use fastrand::Rng;
+use futures_util::TryStreamExt;
 use tokio::{
     runtime,
     sync::Notify,
@@ -15,7 +18,6 @@ use tokio::{
 use tracing_subscriber::{filter::LevelFilter, layer::SubscriberExt};
 
 use crate::{
-    KnownFault,
     application::World,
     checker::{Checker, Violation},
     coverage::Coverage,
@@ -24,7 +26,7 @@ use crate::{
     network::Network,
     schedule::Step,
     server::{Process, Server},
-    setup::{DAY, Period, Setup, Storage},
+    setup::{DAY, Setup, Storage},
     telemetry::{Uncounted, UsageLog},
 };
 
@@ -32,6 +34,9 @@ use crate::{
 const TICK: u64 = 250;
 /// After the last fault and the last request, the instances get this long to notice what they must.
 const QUIET: u64 = 2100;
+
+/// By then, another instance has taken over from one that died, and has had time to call a failing hook again.
+const ANNOUNCED_WITHIN: u64 = 30_000;
 
 pub struct Report {
     pub digest: u64,
@@ -65,7 +70,7 @@ pub fn run(redis: &mut Process, setup: &Setup, steps: &[Step], is_tracing: bool)
         let server =
             Server::new(redis, setup.storage != Storage::Snapshots, setup.storage == Storage::Evicting);
         let checker = RefCell::new(Checker::new(setup.clone(), is_tracing));
-        let world = Rc::new(World { setup, checker, plans: RefCell::default() });
+        let world = Rc::new(World { setup, checker, plans: RefCell::default(), hook_calls: Arc::default() });
         let fleet = Fleet::start(world.clone(), network, server, log);
         Simulation { world: world.clone(), fleet, idle, dialled, uncounted: &uncounted }.run(steps).await;
 
@@ -103,17 +108,40 @@ impl Simulation<'_> {
         let last_fault_ends = self.fleet.troubled_until.iter().flatten().copied().max().unwrap_or(0);
         self.run_until(self.now().max(last_fault_ends) + QUIET).await?;
 
+        if self.world.setup.notifies {
+            let deadline = self.now() + ANNOUNCED_WITHIN;
+            while self.world.checker.borrow().missing_threshold().is_some() && self.now() < deadline {
+                self.run_until(self.now() + TICK).await?;
+            }
+            self.world.checker.borrow_mut().check_thresholds_are_announced();
+        }
+
         self.fleet.stop_all();
         self.run_while(|fleet| has_tasks(&mut fleet.background)).await?;
         self.world.checker.borrow_mut().check_alarms(self.uncounted);
         self.read_invoices().await
     }
 
-    /// Lets a weekend pass, and then reads every billing period as a billing job would.
+    /// Reads the credits that each key has spent. The model knows no later window, so this comes before the time leaps.
+    async fn read_credits(&mut self) -> Option<BTreeMap<Counter, u64>> {
+        let credits = Rc::new(RefCell::new(BTreeMap::new()));
+        let counters = self.billing_counters();
+        let found = credits.clone();
+        self.fleet.on(None, async move |app| {
+            for counter in counters {
+                let (limit, key) = app.limit(counter);
+                let usage = app.limiter.peek(&limit, &key).await.expect("a reading");
+                found.borrow_mut().insert(counter, usage.credits_spent());
+            }
+        });
+        self.run_while(|fleet| has_tasks(&mut fleet.background)).await?;
+        Some(credits.take())
+    }
+
+    /// Lets two months pass, and then reads every billing period as a billing job would.
     async fn read_invoices(&mut self) -> Option<()> {
-        let setup = self.world.setup.clone();
-        let is_too_long = setup.period == Period::Day && setup.avoids(KnownFault::ExpiredHistory);
-        let later = self.now() + if is_too_long { DAY / 2 } else { 3 * DAY };
+        let credits = self.read_credits().await?;
+        let later = self.now() + 69 * DAY;
         let world = self.world.clone();
         // Nothing runs meanwhile, so the time can leap.
         self.run_until(self.now() + 2 * TICK).await?;
@@ -123,16 +151,21 @@ impl Simulation<'_> {
         world.checker.borrow_mut().check_keys_have_expired(&self.fleet.server.keys());
 
         self.fleet.on(None, async move |app| {
-            let billing = setup.limits.iter().filter(|(_, limit)| limit.quota.is_billing());
-            for counter in billing.flat_map(|(&name, _)| (0..3).map(move |key| Counter { name, key })) {
+            for (counter, credits_spent) in credits {
                 let (limit, key) = app.limit(counter);
-                let credits_spent = app.limiter.peek(&limit, &key).await.expect("a reading").credits_spent();
-                let before = app.spent(counter, 0).await.expect("a reading");
-                let after = app.spent(counter, 1).await.expect("a reading");
-                world.checker.borrow_mut().check_invoice(counter, [before, after], credits_spent);
+                let listed: Vec<_> = app.limiter.keys(&limit).try_collect().await.expect("a list of keys");
+                let before = app.report(counter, 0).await.expect("a report");
+                let after = app.report(counter, 1).await.expect("a report");
+                let is_listed = listed.contains(&key);
+                world.checker.borrow_mut().check_invoice(counter, [before, after], credits_spent, is_listed);
             }
         });
         self.run_while(|fleet| has_tasks(&mut fleet.background)).await
+    }
+
+    fn billing_counters(&self) -> Vec<Counter> {
+        let limits = self.world.setup.limits.iter().filter(|(_, limit)| limit.quota.is_billing());
+        limits.flat_map(|(&name, _)| (0..3).map(move |key| Counter { name, key })).collect()
     }
 
     async fn run_while(&mut self, is_busy: impl Fn(&mut Fleet<'_>) -> bool) -> Option<()> {
@@ -150,6 +183,9 @@ impl Simulation<'_> {
         let mut last_served = None;
         loop {
             self.idle.notified().await;
+            for (instance, event, has_succeeded) in std::mem::take(&mut *self.world.hook_calls.lock()) {
+                self.world.checker.borrow_mut().threshold_announced(instance, &event, has_succeeded);
+            }
             if let Some(instance) = last_served {
                 let mut checker = self.world.checker.borrow_mut();
                 checker.check_loss_reports(instance, self.uncounted);

@@ -3,10 +3,9 @@
 use fastrand::Rng;
 
 use crate::{
-    KnownFault,
     model::{Algorithm, Counter, Name, Tenant},
     network::Fault,
-    setup::{PlanUsage, Setup, Storage, TENANTS, one_in, pick},
+    setup::{BOUNDARY, Setup, Storage, TENANTS, one_in, pick},
 };
 
 #[derive(Clone, Debug)]
@@ -56,9 +55,10 @@ pub enum Action {
         by: Option<usize>,
         counter: Counter,
     },
+    /// Without a factor, it is `unlimited`.
     Override {
         counter: Counter,
-        factor: u64,
+        factor: Option<u64>,
         time: Option<u64>,
     },
     ClearOverride {
@@ -100,6 +100,10 @@ pub enum Action {
     },
     Kill {
         machine: usize,
+    },
+    /// Deletes a key without telling the checker. No seed picks this; it shows that a run can fail.
+    Tamper {
+        key: &'static str,
     },
 }
 
@@ -206,7 +210,7 @@ impl Generator<'_> {
         let action = match pick(self.rng, &self.kinds) {
             Kind::Requests => return self.add_requests(machine),
             Kind::Record => self.record(machine),
-            Kind::Peek => Some(Action::Peek { machine, counter: self.counter(machine) }),
+            Kind::Peek => Some(Action::Peek { machine, counter: self.counter() }),
             Kind::Change => self.change(machine),
             Kind::NetworkFault => return self.add_faults(machine),
             Kind::ServerEvent => self.server_event(),
@@ -221,7 +225,7 @@ impl Generator<'_> {
     /// Only an operator acts meanwhile.
     fn add_idle_time(&mut self) {
         self.now += self.rng.u64(11_000..17_000);
-        let counter = self.counter(0);
+        let counter = self.counter();
         if self.setup.limits[&counter.name].max_wait.is_none() && counter.name != Name::Partner {
             self.steps.push(Step { at: self.now, action: Action::BlockByName { counter, time: 8000 } });
         }
@@ -240,18 +244,15 @@ impl Generator<'_> {
     }
 
     fn request(&mut self, machine: usize) -> Request {
-        let mut charges = vec![self.charge(machine)];
+        let mut charges = vec![self.charge()];
         while one_in(self.rng, 3) {
-            let another = self.charge(machine);
+            let another = self.charge();
             if self.can_join(&charges, &another) {
                 charges.push(another);
             }
         }
         let first = charges[0];
-        let quota = self.setup.limits[&first.counter.name].quota;
         let has = |name| charges.iter().any(|charge| charge.counter.name == name);
-        let usage = if has(Name::Plan) { self.setup.plan_usage } else { PlanUsage::Free };
-        let may_refund = usage != PlanUsage::NoRefunds;
 
         // The layer and `extend` sleep through a leaky bucket's delay, which would hide when the decision was made.
         let has_delay = charges
@@ -263,32 +264,28 @@ impl Generator<'_> {
         } else if has_delay || waits && charges.len() > 1 || self.rng.bool() {
             Route::Limiter
         } else {
-            let handler_fails = may_refund && one_in(self.rng, 4);
+            let handler_fails = one_in(self.rng, 4);
             Route::Layer { handler_fails, lookup_fails: has(Name::Plan) && one_in(self.rng, 8) }
         };
 
         let can_settle = !matches!(first.counter.name, Name::Slots | Name::Partner);
-        let can_extend = can_settle
-            && !has_delay
-            && !matches!(first.counter.name, Name::Hour | Name::Slow)
-            && usage != PlanUsage::NoRefunds;
-        let min_cost = if may_refund || !quota.is_billing() { 0 } else { first.cost };
-        let is_brief = usage == PlanUsage::OneAtATime || self.rng.bool() && !has(Name::Slots);
+        let can_extend = can_settle && !has_delay && !matches!(first.counter.name, Name::Hour | Name::Slow);
+        let is_brief = self.rng.bool() && !has(Name::Slots);
         let longest = pick(self.rng, &[50, 500, 2000, 6000]);
         Request {
             machine,
             route,
-            patience: self.patience(&charges, route, usage),
+            patience: self.patience(&charges, route),
             duration: if is_brief { 0 } else { self.rng.u64(..longest) },
             extension: (can_extend && one_in(self.rng, 6)).then(|| self.rng.u64(1..5)),
-            true_cost: (can_settle && one_in(self.rng, 3)).then(|| self.rng.u64(min_cost..first.cost + 5)),
+            true_cost: (can_settle && one_in(self.rng, 3)).then(|| self.rng.u64(..first.cost + 5)),
             charges,
         }
     }
 
     /// The checker cannot see what the local policy decides for a caller that has gone. So a caller hangs up only where such a
     /// decision leaves nothing behind.
-    fn patience(&mut self, charges: &[Charge], route: Route, usage: PlanUsage) -> Option<u64> {
+    fn patience(&mut self, charges: &[Charge], route: Route) -> Option<u64> {
         if route == Route::UntilReady {
             return Some(self.rng.u64(..3000));
         }
@@ -297,7 +294,7 @@ impl Generator<'_> {
             quota.block == 0
                 && (charges.len() == 1 || quota.is_billing() || quota.algorithm == Algorithm::Slots)
         };
-        let can_hang_up = usage == PlanUsage::Free && (charges.iter().all(leaves_nothing) || self.is_calm());
+        let can_hang_up = charges.iter().all(leaves_nothing) || self.is_calm();
         let longest = pick(self.rng, &[0, 10, 300]);
         (can_hang_up && one_in(self.rng, 10)).then(|| self.rng.u64(..=longest))
     }
@@ -313,8 +310,6 @@ impl Generator<'_> {
         let goes_alone = |name| match name {
             Name::Partner | Name::PerInstance => true,
             Name::Hour | Name::Slow => self.setup.is_sharded,
-            // With shards, a request that is denied gives back what its other scripts took.
-            Name::Plan => self.setup.is_sharded && self.setup.plan_usage == PlanUsage::NoRefunds,
             _ => false,
         };
         let is_rate = |name: &Name| {
@@ -324,8 +319,8 @@ impl Generator<'_> {
         is_new && !all().any(goes_alone) && (!self.setup.is_sharded || all().filter(is_rate).count() <= 1)
     }
 
-    fn charge(&mut self, machine: usize) -> Charge {
-        let counter = self.counter(machine);
+    fn charge(&mut self) -> Charge {
+        let counter = self.counter();
         let limit = self.setup.limits[&counter.name];
         let unit = if counter.name == Name::Rate { (limit.quota.limit / 10).max(1) } else { 1 };
         let cost = match counter.name {
@@ -341,11 +336,10 @@ impl Generator<'_> {
         }
     }
 
-    fn counter(&mut self, machine: usize) -> Counter {
+    fn counter(&mut self) -> Counter {
         let names = Vec::from_iter(self.setup.limits.keys().copied().filter(|name| *name != Name::Shadow));
         let name = pick(self.rng, &names);
         let key = match name {
-            Name::Plan if self.setup.plan_usage == PlanUsage::OneAtATime => machine as u8,
             Name::Pool | Name::Partner | Name::Leased => 0,
             _ => self.rng.u8(..2),
         };
@@ -353,18 +347,16 @@ impl Generator<'_> {
     }
 
     fn record(&mut self, machine: usize) -> Option<Action> {
-        let counter = self.counter(machine);
+        let counter = self.counter();
         let is_billing = self.setup.limits[&counter.name].quota.is_billing();
-        let may_refund = counter.name == Name::Rate
-            || is_billing && (counter.name != Name::Plan || self.setup.plan_usage == PlanUsage::Free);
+        let may_refund = counter.name == Name::Rate || is_billing;
         let units = self.rng.u64(1..8);
         let refund = (may_refund && one_in(self.rng, 2)).then(|| self.rng.u64(1..=units));
         // Some refunds are for a key that no request has created in Redis.
         let is_new_key = is_billing && refund.is_some() && units % 2 == 1;
         let counter = if is_new_key { Counter { key: 2, ..counter } } else { counter };
         if is_billing && refund.is_none() && one_in(self.rng, 3) {
-            return Some(Action::RecordOnce { machine, counter, units, repeat_after: self.rng.u64(..3000) })
-                .filter(|_| self.setup.plan_usage != PlanUsage::OneAtATime);
+            return Some(Action::RecordOnce { machine, counter, units, repeat_after: self.rng.u64(..3000) });
         }
         let age = (is_billing && (refund.is_some() || self.rng.bool())).then(|| self.rng.u64(..8000));
         matches!(counter.name, Name::Rate | Name::Hour | Name::Slow | Name::Plan | Name::Leased)
@@ -374,24 +366,21 @@ impl Generator<'_> {
     /// Something that an operator, a customer's upgrade or a deploy changes.
     fn change(&mut self, machine: usize) -> Option<Action> {
         let setup = self.setup;
-        let counter = self.counter(machine);
+        let counter = self.counter();
         let limit = setup.limits[&counter.name];
         let by = self.rng.bool().then_some(machine);
         let time = self.rng.u64(300..8000);
         let is_plan = counter.name == Name::Plan;
-        let is_fixed = is_plan && setup.plan_usage == PlanUsage::OneAtATime;
-        let may_be_stale =
-            is_plan && setup.has_credits() && !self.is_calm() && setup.avoids(KnownFault::StalePlan);
-        let can_change_quota = !is_fixed && !may_be_stale && counter.name != Name::Partner;
+        // The model of the local policy splits all pending usage under one plan. The limiter does not do so for a window that has
+        // ended, nor for what `unlimited` has admitted.
+        let splits_credits = is_plan && setup.has_credits() && !self.is_calm();
+        let can_change_quota = !(splits_credits && setup.start < BOUNDARY) && counter.name != Name::Partner;
+        let can_lift_cap = is_plan && !splits_credits;
         let can_block = matches!(counter.name, Name::Rate | Name::Hour | Name::Plan | Name::Partner);
         let can_reset = match counter.name {
-            Name::Slots => !setup.avoids(KnownFault::ResetSlots),
-            Name::Leased => {
-                by.is_none() || !limit.quota.is_billing() || !setup.avoids(KnownFault::InvoicedLease)
-            }
             Name::Pool | Name::Partner => by.is_none(),
             Name::PerInstance => false,
-            _ => !is_fixed,
+            _ => true,
         };
         Some(match self.rng.u32(..12) {
             0 | 1 if can_block => Action::Block { by, counter, time },
@@ -402,7 +391,7 @@ impl Generator<'_> {
             5 if can_reset => Action::Reset { by, counter },
             6 | 7 if can_change_quota => Action::Override {
                 counter,
-                factor: pick(self.rng, &[1, 3]),
+                factor: pick(self.rng, &[Some(1), Some(3), (!can_lift_cap).then_some(2)]),
                 time: self.rng.bool().then_some(time),
             },
             8 if can_change_quota => Action::ClearOverride { counter },

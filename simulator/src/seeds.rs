@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use siphasher::sip::SipHasher13;
 
 use crate::{
-    KnownFault, Redis, Violation,
+    Redis, Violation,
     coverage::Coverage,
     run::{Report, run},
     schedule::{self, Step},
@@ -37,9 +37,9 @@ pub struct Summary {
 }
 
 impl Case {
-    pub fn new(seed: u64, known_fault: Option<KnownFault>) -> Self {
+    pub fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let setup = Setup::new(seed, known_fault, &mut rng);
+        let setup = Setup::new(seed, &mut rng);
         Self { steps: schedule::generate(&setup, &mut rng), setup }
     }
 
@@ -82,7 +82,7 @@ impl fmt::Display for Case {
 }
 
 /// Runs the seeds on so many threads, each with a Redis of its own. The result does not depend on the threads.
-pub fn run_seeds(seeds: Range<u64>, known_fault: Option<KnownFault>, threads: usize) -> Summary {
+pub fn run_seeds(seeds: Range<u64>, threads: usize) -> Summary {
     let seeds = Mutex::new(seeds);
     let summary = Mutex::new(Summary::default());
     let next_seed = || seeds.lock().next();
@@ -91,7 +91,7 @@ pub fn run_seeds(seeds: Range<u64>, known_fault: Option<KnownFault>, threads: us
             scope.spawn(|| {
                 let mut redis = Redis::start();
                 while let Some(seed) = next_seed() {
-                    let report = Case::new(seed, known_fault).run(&mut redis, false);
+                    let report = Case::new(seed).run(&mut redis, false);
                     summary.lock().add(seed, report);
                 }
             });

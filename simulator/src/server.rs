@@ -193,7 +193,7 @@ impl<'a> Server<'a> {
         }
     }
 
-    fn delete(&mut self, key: &[u8]) {
+    pub fn delete(&mut self, key: &[u8]) {
         self.expiries.remove(key);
         self.process.query::<()>(cmd("DEL").arg(key));
     }

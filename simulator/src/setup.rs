@@ -6,23 +6,19 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use tower_weir::FailurePolicy;
 
-use crate::{
-    KnownFault,
-    model::{Algorithm, Name, Quota},
-};
+use crate::model::{Algorithm, Name, Quota};
 
 /// Midnight on 1 January 2026, when every long window ends and the next one begins.
 pub const BOUNDARY: u64 = 1_767_225_600_000;
 /// How long a request waits for Redis. This is the limiter's default.
 pub const DEADLINE: u64 = 250;
+pub const THRESHOLDS: [u32; 2] = [50, 100];
 pub const TENANTS: u8 = 3;
 pub const DAY: u64 = 86_400_000;
 
 #[derive(Clone, Debug)]
 pub struct Setup {
     pub seed: u64,
-    /// The known fault whose schedules are let in.
-    pub known_fault: Option<KnownFault>,
     pub start: u64,
     pub machines: Vec<Machine>,
     /// The limiter's `instances` setting.
@@ -32,7 +28,8 @@ pub struct Setup {
     pub storage: Storage,
     pub period: Period,
     pub limits: BTreeMap<Name, LimitSetup>,
-    pub plan_usage: PlanUsage,
+    /// Whether the limit `Plan` has thresholds.
+    pub notifies: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -75,24 +72,14 @@ pub struct LimitSetup {
     pub max_wait: Option<u64>,
 }
 
-/// How callers use the limit `Plan`. Only `Free` can reach `KnownFault::MisplacedRefund`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PlanUsage {
-    Free,
-    /// Each key has one request at a time on one instance, and nothing else changes its count or its plan.
-    OneAtATime,
-    NoRefunds,
-}
-
 impl Setup {
-    pub fn new(seed: u64, known_fault: Option<KnownFault>, rng: &mut Rng) -> Self {
+    pub fn new(seed: u64, rng: &mut Rng) -> Self {
         use Storage::*;
         let crosses_boundary = rng.bool();
         let periods = [Period::Day, Period::Month, Period::Between, Period::ByPlan];
         let machines = Vec::from_iter((0..rng.usize(2..=3)).map(|_| Machine::new(rng)));
         let mut setup = Self {
             seed,
-            known_fault,
             start: if crosses_boundary {
                 BOUNDARY - rng.u64(1000..12_000)
             } else {
@@ -105,7 +92,7 @@ impl Setup {
             storage: pick(rng, &[Durable, Durable, Durable, Replaceable, Snapshots, Evicting]),
             period: pick(rng, if crosses_boundary { &periods[..3] } else { &periods }),
             limits: BTreeMap::new(),
-            plan_usage: PlanUsage::Free,
+            notifies: one_in(rng, 3),
         };
         while setup.limits.keys().all(|name| *name == Name::Shadow) {
             for name in Name::ALL {
@@ -119,17 +106,7 @@ impl Setup {
                 }
             }
         }
-        if setup.has_credits() && setup.avoids(KnownFault::MisplacedRefund) {
-            setup.plan_usage = pick(rng, &[PlanUsage::OneAtATime, PlanUsage::NoRefunds]);
-        }
-        if setup.plan_usage == PlanUsage::OneAtATime {
-            setup.storage = Durable;
-        }
         setup
-    }
-
-    pub fn avoids(&self, fault: KnownFault) -> bool {
-        self.known_fault != Some(fault)
     }
 
     pub fn has_credits(&self) -> bool {

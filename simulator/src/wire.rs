@@ -1,6 +1,9 @@
 //! Reads the script's calls and replies off the network. `lua/prelude.lua` states their format.
 
-use crate::model::{Algorithm, Counter, LATEST, Name, Quota, Restoration, Statement, Tenant};
+use crate::{
+    model::{Algorithm, Counter, LATEST, Name, Quota, Restoration, Statement, Tenant},
+    setup::DAY,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Operation {
@@ -12,7 +15,7 @@ pub enum Operation {
     Block,
     Unblock,
     Restart,
-    Spent,
+    Report,
     Restore,
 }
 
@@ -150,7 +153,7 @@ pub fn requests(keys: &[Vec<u8>], argument: &[u8]) -> Vec<Request> {
         let [code, is_last] = reader.take();
         let name = &keys[usize::from(u16::from_le_bytes(reader.take())) - 1];
         let operations =
-            [Charge, Peek, Force, Refund, Restate, Block, Unblock, Restart, Spent, Charge, Restore];
+            [Charge, Peek, Force, Refund, Restate, Block, Unblock, Restart, Report, Charge, Restore];
         let Some(&operation) = operations.get(usize::from(code)) else {
             once = Some(name.clone());
             reader.take::<22>();
@@ -176,9 +179,9 @@ pub fn requests(keys: &[Vec<u8>], argument: &[u8]) -> Vec<Request> {
         } else if quota.algorithm == Algorithm::Slots && tag > 0 {
             part.statements.push(Reader::at(argument, tag).statement());
         } else if quota.is_billing() {
-            let [_, first, last, from, _] = Reader::at(argument, tag).doubles();
+            let [_, _, first, last, from] = Reader::at(argument, tag).doubles();
             if operation == Restore {
-                let [_, _, _, _, _, credits, whole_ms_ago, is_from_before, is_eviction] =
+                let [_, _, _, _, _, _, credits, whole_ms_ago, is_from_before, is_eviction] =
                     Reader::at(argument, tag).wholes();
                 part.restoration = Some(Restoration {
                     credits,
@@ -187,7 +190,7 @@ pub fn requests(keys: &[Vec<u8>], argument: &[u8]) -> Vec<Request> {
                     is_eviction: is_eviction == 1,
                 });
             }
-            let times = if operation == Spent { [from, from] } else { [first, last] };
+            let times = if operation == Report { [from, from] } else { [first, last] };
             part.dated = (first >= 0.0).then(|| times.map(|time| time as u64));
         } else if quota.is_long() && tag > 0 && tag != LATEST {
             // A late charge gives the end of its window, and a refund gives the start.
@@ -262,6 +265,21 @@ impl<'a> Rows<'a> {
         parts
     }
 
+    /// Reads a report's row, and returns the units of the day that begins at `start`. `now` is Redis's time.
+    fn units_of_day(&mut self, start: u64, now: u64) -> u64 {
+        let [units_size, credits_size, _, _, _] = self.0.wholes().map(|number| number as usize);
+        let buckets;
+        (buckets, self.0.0) = self.0.0.split_at((units_size + credits_size).next_multiple_of(8));
+        let number = |bytes: &[u8]| bytes.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte));
+        let is_of_day =
+            |bucket: &&[u8]| (start..start + DAY).contains(&(now - (now - number(&bucket[..5])) % (1 << 40)));
+        buckets[..units_size]
+            .chunks(15)
+            .filter(is_of_day)
+            .map(|bucket| number(&bucket[9..]) % (1 << 47))
+            .sum()
+    }
+
     fn of_part(&mut self, request: &Request, part: &Part) -> Vec<(usize, Row)> {
         let mut rows = Vec::new();
         let mut covered = 0;
@@ -274,6 +292,9 @@ impl<'a> Rows<'a> {
                 [row.credits_spent, _, _] = self.0.wholes();
                 row.refund_tag = if row.admitted { fourth as u64 } else { 0 };
                 row.blocked = fifth as u64;
+                if let (Operation::Report, Some([start, _])) = (request.operation, part.dated) {
+                    row.used = self.units_of_day(start, fourth as u64);
+                }
             } else if row.admitted {
                 row.used = part.quota.burst - amount as u64;
                 row.delay = fourth as u64;

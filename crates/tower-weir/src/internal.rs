@@ -195,14 +195,6 @@ pub async fn give_up(limiter: &Limiter) -> usize {
     limiter.give_up().await
 }
 
-/// The same refund, of which so many units go back to the credits.
-pub fn refunding_credits(mut charge: crate::Charge, credits: u64) -> crate::Charge {
-    if let Some(made) = &mut charge.made {
-        made.credits = credits;
-    }
-    charge
-}
-
 /// As [`Limiter::refund`], but no override changes a charge's quota.
 pub async fn refund_as_given(
     limiter: &Limiter,
@@ -261,3 +253,22 @@ pub async fn stored_keys(
     }
     Ok(found)
 }
+
+/// Fails if the `layer` would refuse these `rules`.
+pub fn check_new_rules(layer: &RateLimitLayer, rules: &Rules) -> Result<(), ConfigError> {
+    layer.check_new_rules(rules)
+}
+
+/// Whether the limit gives any key credits.
+pub fn has_credits(limit: &Limit) -> bool {
+    let for_keys = limit.key_quotas().into_iter().flat_map(|quotas| quotas.fixed.values().copied());
+    for_keys.chain([limit.quota()]).any(|quota| quota.credits() > 0)
+}
+
+/// Whether the quota is a billing period under the override `unlimited`.
+pub fn is_uncapped(quota: Quota) -> bool {
+    quota.is_uncapped()
+}
+
+/// A billing period's key that is no longer used is kept for at least this long.
+pub const HISTORY_KEPT: Duration = Duration::from_millis(crate::limiter::KEPT_MS);

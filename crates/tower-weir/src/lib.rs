@@ -41,7 +41,7 @@
 //! | `tls` | `rediss://`, through rustls. |
 //! | `cluster` (default), `sentinel` | Those kinds of [`RedisConfig`]. |
 //! | `metrics` | Counters and histograms, through version 0.25 of the `metrics` crate. |
-//! | `serde` | Quotas, algorithms, policies and modes in your own settings, and `Usage` as JSON. |
+//! | `serde` | Quotas, algorithms, policies and modes in your own settings, and `Usage` and `Report` as JSON. |
 //! | `toml` | The rules file, in the `config` module. |
 
 // On docs.rs, this labels each item with the features that it needs.
@@ -91,8 +91,8 @@ pub use self::{
     extract::{BoxError, ClientIp, KeyBy, KeyExtractor, PeerAddr},
     layer::{AnyResponse, HookResponse, RateLimit, RateLimitLayer, Rejection, ResponseBody, ResponseFuture},
     limiter::{
-        Allowed, DecidedBy, Denied, FlushError, Health, Limiter, LimiterBuilder, Override, PendingUsage,
-        Permit, Reservation, Usage,
+        Allowed, Day, DecidedBy, Denied, FlushError, Health, HookResult, Limiter, LimiterBuilder, Override,
+        PendingUsage, Permit, Report, Reservation, Threshold, Usage,
     },
     model::{
         Algorithm, ChangeError, Charge, Clock, ConfigError, Diagnostic, FailurePolicy, Key, Level, Limit,

@@ -8,7 +8,7 @@ use serde::{
 };
 
 use crate::{
-    limiter::Usage,
+    limiter::{Day, Report, Usage},
     model::{Algorithm, ConfigError, FailurePolicy, Quota, Word},
     rules::{HeaderStyle, MissingKey, Mode},
 };
@@ -85,12 +85,63 @@ impl Serialize for Usage {
             limit: self.limit().name(),
             quota,
             used: self.used(),
-            remaining: (!quota.is_unlimited()).then(|| self.remaining()),
+            remaining: (!quota.is_unlimited() && !quota.is_uncapped()).then(|| self.remaining()),
             reset_ms: self.reset().as_millis() as u64,
             blocked_ms: self.blocked_for().map(|time| time.as_millis() as u64),
             credits: quota.has_extras().then(|| self.credits()),
             overage: quota.has_extras().then(|| self.overage()),
         };
         usage.serialize(serializer)
+    }
+}
+
+/// `undated_credits` is left out if it is 0.
+///
+/// ```json
+/// { "key": "id:acme", "from": "2026-01-01T00:00:00Z", "to": "2026-02-01T00:00:00Z", "units": 1000, "credits": 200,
+///   "restored": 0, "days": [{ "date": "2026-01-15", "units": 1000, "credits": 200 }] }
+/// ```
+impl Serialize for Report {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Report<'a> {
+            key: &'a str,
+            from: String,
+            to: String,
+            units: u64,
+            credits: u64,
+            restored: u64,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            undated_credits: Option<u64>,
+            days: Vec<&'a Day>,
+        }
+        let text = |time| humantime::format_rfc3339_millis(time).to_string().replace(".000Z", "Z");
+        let report = Report {
+            key: self.key().as_str(),
+            from: text(self.time().start),
+            to: text(self.time().end),
+            units: self.units(),
+            credits: self.credits(),
+            restored: self.restored(),
+            undated_credits: Some(self.undated_credits()).filter(|credits| *credits > 0),
+            days: self.days().collect(),
+        };
+        report.serialize(serializer)
+    }
+}
+
+/// Merged days add their `length`.
+impl Serialize for Day {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Day {
+            date: String,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            length: Option<u64>,
+            units: u64,
+            credits: u64,
+        }
+        let length = Some(self.length()).filter(|length| *length > 1);
+        Day { date: self.date(), length, units: self.units(), credits: self.credits() }.serialize(serializer)
     }
 }

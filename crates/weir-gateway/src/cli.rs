@@ -1,8 +1,17 @@
 //! The command line.
 
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+use std::{
+    ffi::OsString,
+    path::PathBuf,
+    time::{Duration, SystemTime},
+};
 
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
+use jiff::{
+    Timestamp,
+    civil::{Date, DateTime},
+    tz::TimeZone,
+};
 use tower_weir::internal::parse_duration;
 
 use crate::server::{DEFAULT_LISTEN, Format};
@@ -61,7 +70,15 @@ pub(crate) enum Command {
         ip: Option<std::net::IpAddr>,
     },
     /// Show what a key has left under a limit, without charging it
-    Inspect(Counter),
+    Inspect {
+        #[command(flatten)]
+        counter: Counter,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List what every key, or one KEY, has used of a billing period, for invoices
+    Usage(Usage),
     /// Forget what a key has used under a limit, and lift its block
     Reset(Counter),
     /// Lift a key's block under a limit, and leave its usage
@@ -138,6 +155,58 @@ pub(crate) struct Counter {
     /// Take KEY as `top` and the log show it, such as id:acme
     #[arg(long)]
     pub(crate) stored: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Usage {
+    #[command(flatten)]
+    pub(crate) counter: Counter,
+    /// Which of each key's billing periods; the default is the current one
+    #[arg(long, value_enum, ignore_case = true, conflicts_with_all = ["from", "to"])]
+    pub(crate) period: Option<Period>,
+    /// The first UTC day, such as 2026-01-01, or a time such as 2026-01-01T00:00:00+01:00
+    #[arg(long, value_name = "DATE", requires = "to", value_parser = parse_date)]
+    pub(crate) from: Option<SystemTime>,
+    /// The day after the last one, or the time at which to stop
+    #[arg(long, value_name = "DATE", requires = "from", value_parser = parse_date)]
+    pub(crate) to: Option<SystemTime>,
+    /// Also list each UTC day
+    #[arg(long, value_enum, ignore_case = true)]
+    pub(crate) by: Option<By>,
+    /// Print one JSON object on each line
+    #[arg(long, conflicts_with = "csv")]
+    pub(crate) json: bool,
+    /// Print CSV
+    #[arg(long)]
+    pub(crate) csv: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Period {
+    Current,
+    Previous,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum By {
+    Day,
+}
+
+/// Reads a UTC day, or a time that has an offset.
+fn parse_date(text: &str) -> Result<SystemTime, String> {
+    let text = text.trim();
+    let day = Date::strptime("%Y-%m-%d", text).ok().filter(|_| text.find('-') == Some(4));
+    let midnight = day.and_then(|day| day.to_zoned_datetime(TimeZone::UTC).ok()).map(|time| time.timestamp());
+    match midnight.or_else(|| text.parse().ok()) {
+        Some(time) if time >= Timestamp::UNIX_EPOCH => {
+            SystemTime::try_from(time).map_err(|error| error.to_string())
+        }
+        None if text.parse::<DateTime>().is_ok() && text.contains(':') => {
+            Err("a time without a zone is ambiguous; end it with Z for UTC, or with an offset such as +01:00"
+                .to_owned())
+        }
+        _ => Err("write a date since 1970 as year, month and day, such as 2026-01-31".to_owned()),
+    }
 }
 
 impl Counter {

@@ -55,7 +55,8 @@ async fn run(cli: Cli) -> Result<String, BoxError> {
         Some(Command::Explain { file, method, path, headers, ip }) => {
             commands::explain::run(&file, &method, &path, &headers, ip)
         }
-        Some(Command::Inspect(counter)) => commands::inspect::run(&counter).await,
+        Some(Command::Inspect { counter, json }) => commands::inspect::run(&counter, json).await,
+        Some(Command::Usage(usage)) => commands::usage::run(&usage).await,
         Some(Command::Reset(counter)) => commands::reset::run(&counter).await,
         Some(Command::Unblock(counter)) => commands::unblock::run(&counter).await,
         Some(Command::Top { file, limit, json }) => commands::top::run(&file, limit.as_deref(), json).await,

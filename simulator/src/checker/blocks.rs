@@ -190,7 +190,7 @@ impl Checker {
         if matches!(answer.operation, Operation::Unblock | Operation::Restart) {
             *block = KnownBlock { has_lifted: block.has_lifted, ..KnownBlock::default() };
         }
-        if answer.row.blocked == 0 || answer.operation == Operation::Spent {
+        if answer.row.blocked == 0 || answer.operation == Operation::Report {
             return;
         }
         let ends = answer.ran_at + answer.row.blocked;

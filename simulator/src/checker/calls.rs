@@ -26,6 +26,7 @@ pub struct Ask {
     pub lookup_failed: bool,
     /// Whether no earlier lookup has succeeded either, so that the plan is the rule's own.
     pub is_guess: bool,
+    pub is_extension: bool,
     /// How long the caller is willing to wait for its turn.
     pub max_wait: Option<u64>,
 }
@@ -125,7 +126,7 @@ impl Checker {
     /// Returns the call's number.
     pub fn call_started(&mut self, id: InstanceId, asks: &[Ask]) -> u64 {
         let event = self.record(id, "is asked for", &asks);
-        let clock = self.clock(id);
+        let clock = self.override_time(id);
         let now = self.now();
         if self.instances[id].may_be_idle(now) {
             self.reach(Path::Wakes);
@@ -140,10 +141,16 @@ impl Checker {
             if has_override || quota.debt_cap.is_some() {
                 self.reach(if has_override { Path::UnderOverride } else { Path::AfterOverride });
             }
+            if self.instances[id].overrides.has_two_layers(counter) {
+                self.reach(Path::TimedOnPermanent);
+            }
             let lacks_quota = ask.lookup_failed
                 && !has_override
                 && (ask.is_guess || self.policy(counter) != FailurePolicy::Local);
             let instance = &mut self.instances[id];
+            if !ask.is_extension && !lacks_quota {
+                instance.of(counter).ledger.plans.push((now, quota));
+            }
             limits.push(Asked {
                 ask: Ask { is_guess: ask.is_guess && !has_override, ..*ask },
                 quotas: vec![quota],
@@ -291,10 +298,13 @@ impl Checker {
             let quota = self.quota_in_force(call.instance, counter, asked.ask.plan);
             if (asked.ask.max_wait.is_some() || is_waking) && !asked.quotas.contains(&quota) {
                 asked.quotas.push(quota);
+                let now = self.now();
+                self.instances[call.instance].of(counter).ledger.plans.push((now, quota));
             }
             if is_waking {
-                let is_blocked =
-                    self.instances[call.instance].overrides.blocks(counter, self.clock(call.instance));
+                let is_blocked = self.instances[call.instance]
+                    .overrides
+                    .blocks(counter, self.override_time(call.instance));
                 asked.is_blocked_by_name &= is_blocked;
                 asked.may_be_blocked_by_name |= is_blocked;
             }
@@ -310,9 +320,6 @@ impl Checker {
         let instance = &mut self.instances[call.instance];
         if call.asks_for_slots() {
             instance.slots_changed_at = now;
-        }
-        for asked in &call.limits {
-            instance.of(asked.ask.charge.counter).ledger.newest_quota = asked.quotas.last().copied();
         }
     }
 

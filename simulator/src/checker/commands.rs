@@ -42,6 +42,8 @@ pub enum Received {
     },
     Marker(Marker),
     Evictions(u64),
+    /// The time by which overrides end.
+    Time(u64),
     /// Lines of the log of lifts.
     Lifts(String),
     Nothing,
@@ -108,6 +110,9 @@ impl Checker {
                 let info: redis::InfoDict = redis::from_redis_value_ref(value).expect("the reply to INFO");
                 return Received::Evictions(info.get("evicted_keys").expect("a count"));
             }
+            _ if command.runs("return redis.call('TIME')") && command.words[3].ends_with(b"overrides") => {
+                return Received::Time(self.now());
+            }
             _ if command.runs(weir_lua::SET_OVERRIDE) => self.last_override_change = self.now(),
             _ if command.runs(weir_lua::RESTORE_OVERRIDES) => self.reach(Path::OverrideRestored),
             _ if command.runs(weir_lua::MARKER) => {
@@ -153,7 +158,8 @@ impl Checker {
             Received::Marker(marker) => self.marker_delivered(id, &command.words[3], marker, is_in_time),
             Received::Evictions(evicted) => self.evictions_delivered(id, evicted, is_in_time),
             Received::Lifts(lines) => self.lifts_delivered(id, &lines, command.sent_at, is_in_time),
-            Received::Overrides(_) | Received::Resolved { .. } | Received::Nothing => {}
+            Received::Time(time) if is_in_time => self.instances[id].override_lag = Some(now - time),
+            Received::Overrides(_) | Received::Time(_) | Received::Resolved { .. } | Received::Nothing => {}
         }
         self.forget_after_lifted_blocks(id);
         self.review_open_calls(id);
@@ -313,6 +319,7 @@ impl Checker {
                     counted.push((answer.counter, window, units));
                 }
                 self.check_slot_grant(id, answer);
+                self.note_for_thresholds(id, answer);
                 self.cover(answer);
             }
             all.extend(answers);
@@ -378,6 +385,9 @@ impl Checker {
         }
         if answer.operation == Operation::Restore && answer.has_changed {
             return self.reach(Path::CountRestored);
+        }
+        if answer.quota == answer.quota.uncapped() {
+            self.reach(Path::Uncapped);
         }
         if answer.credits_taken != 0 {
             self.reach(if answer.credits_taken > 0 { Path::SpendsCredits } else { Path::RefundsCredits });

@@ -34,6 +34,8 @@ pub(super) struct Instance {
     pub replies: Vec<Reply>,
     pub counters: BTreeMap<Counter, Knowledge>,
     pub overrides: Overrides,
+    /// How long Redis's time took to reach it, when it last asked for that.
+    pub override_lag: Option<u64>,
     pub permits: Vec<Permit>,
     /// When it last took, freed or asked for a slot.
     pub slots_changed_at: u64,
@@ -151,6 +153,11 @@ impl Checker {
 
     pub fn is_troubled(&self, id: InstanceId) -> bool {
         self.instances[id].is_troubled_since(self.now())
+    }
+
+    /// The time by which an instance ends overrides and blocks by name.
+    pub(super) fn override_time(&self, id: InstanceId) -> u64 {
+        self.instances[id].override_lag.map_or(self.clock(id), |lag| self.now() - lag)
     }
 
     /// The time on an instance's own clock.

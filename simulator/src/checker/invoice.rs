@@ -1,5 +1,7 @@
 //! Rule 3: a ledger for each instance and counter, of what callers were served and what Redis has counted.
 
+use tower_weir::Report;
+
 use super::{
     Checker, InstanceId, Rule,
     calls::{Payment, Source},
@@ -32,8 +34,8 @@ pub(super) struct Ledger {
     pub is_approximate: bool,
     /// A fast clock has dated usage up to this time in the later window, and Redis has counted it in the earlier one.
     counted_early_until: Option<u64>,
-    /// The quota of the latest decision.
-    pub newest_quota: Option<Quota>,
+    /// When each request began, and its quota.
+    pub plans: Vec<(u64, Quota)>,
 }
 
 #[derive(Debug)]
@@ -169,13 +171,22 @@ impl Checker {
     }
 
     /// Compares what the application reads for its invoices with the model, which has had every operation that Redis ran.
-    pub fn check_invoice(&mut self, counter: Counter, units: [u64; 2], credits_spent: u64) {
+    pub fn check_invoice(
+        &mut self,
+        counter: Counter,
+        reports: [Report; 2],
+        credits_spent: u64,
+        is_listed: bool,
+    ) {
+        let invoice = reports.each_ref().map(|report| [report.units(), report.credits(), report.restored()]);
         let expected = self.store.invoice(counter);
-        if (units, credits_spent) != expected {
-            let text = format!(
-                "the invoice of {counter:?} has {units:?} units and {credits_spent} credits, not {expected:?}"
-            );
+        if (invoice, credits_spent) != expected {
+            let text =
+                format!("the invoice of {counter:?} is {:?}, not {expected:?}", (invoice, credits_spent));
             self.fail(Rule::Invoice, text);
+        }
+        if !is_listed && expected != Default::default() {
+            self.fail(Rule::Invoice, format!("{counter:?} is missing from the list of keys"));
         }
     }
 
@@ -193,7 +204,16 @@ impl Checker {
         if !is_catch_up || units < 0 || request.once.is_some() || counter.name == Name::Leased {
             return;
         }
-        if part.quota.credits > 0 && ledger.newest_quota.is_some_and(|newest| newest != part.quota) {
+        // The plan is chosen when the usage is queued, which can be a deadline before it is sent.
+        let newest = ledger.plans.iter().rposition(|(began_at, _)| began_at + 2 * DEADLINE < now);
+        let is_old = newest.is_some_and(|newest| {
+            let since = ledger.plans[newest].0.saturating_sub(DEADLINE);
+            ledger
+                .plans
+                .iter()
+                .all(|(began_at, plan)| *began_at < since || *plan != part.quota && plan.credits > 0)
+        });
+        if part.quota.credits > 0 && is_old {
             self.fail(
                 Rule::Invoice,
                 format!("instance {id} sends usage under a plan that it knows to be old: {part:?}"),
@@ -279,7 +299,7 @@ impl Checker {
         }
     }
 
-    /// A reset ends the leases on a counter without a refund.
+    /// Deleting a counter ends its leases without a refund.
     pub(super) fn counter_deleted(&mut self, counter: Counter) {
         self.instances.iter_mut().for_each(|instance| instance.of(counter).ledger.is_approximate = true);
     }

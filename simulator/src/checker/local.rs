@@ -201,7 +201,7 @@ impl Checker {
         let now = self.now();
         let was_blocked = self.may_be_blocked(id, answer.counter, now, 1);
         let local = &mut self.instances[id].of(answer.counter).local;
-        if answer.operation == Operation::Spent || answer.quota.algorithm == Algorithm::Slots {
+        if answer.operation == Operation::Report || answer.quota.algorithm == Algorithm::Slots {
             return;
         }
         local.asked_at = sent_at;

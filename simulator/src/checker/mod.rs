@@ -1,4 +1,4 @@
-//! Judges a run by six [rules](Rule).
+//! Judges a run by seven [rules](Rule).
 //!
 //! The checker is told everything in the order in which it happens: what each caller asks and is told, what each instance
 //! sends, what Redis runs, and which replies arrive. It works out every quota by itself.
@@ -10,7 +10,7 @@
 //! | `local` | What the local policy decides |
 //! | `invoice` | That what was served is what Redis holds |
 //! | `receipts` | The calls on billing periods whose replies are lost, and the records that have an id |
-//! | `blocks`, `slots`, `alarms`, `losses` | The last three rules |
+//! | `blocks`, `slots`, `alarms`, `losses`, `thresholds` | The last four rules |
 
 mod admissions;
 mod alarms;
@@ -25,6 +25,7 @@ mod overrides;
 mod receipts;
 mod refusals;
 mod slots;
+mod thresholds;
 
 use std::{
     cell::RefCell,
@@ -37,7 +38,7 @@ use std::{
 use siphasher::sip::SipHasher13;
 use tokio::time::Instant;
 
-use self::{alarms::Alarms, calls::Call, instance::Instance, receipts::OnceRecord};
+use self::{alarms::Alarms, calls::Call, instance::Instance, receipts::OnceRecord, thresholds::Thresholds};
 pub use self::{
     calls::{Ask, Outcome, Payment, Seen},
     commands::{Command, Received},
@@ -65,6 +66,8 @@ pub enum Rule {
     Slots,
     /// The counters of what went uncounted rise for every fault that could be detected, and for nothing else.
     Alarms,
+    /// A threshold is announced if a key has reached it, and only then. It is repeated only after a fault.
+    Thresholds,
 }
 
 #[derive(Clone, Debug)]
@@ -94,6 +97,7 @@ pub struct Checker {
     last_loss: u64,
     last_override_change: u64,
     alarms: Alarms,
+    thresholds: Thresholds,
     digest: SipHasher13,
     is_tracing: bool,
     pub trace: RefCell<Vec<String>>,
@@ -119,6 +123,7 @@ impl Checker {
             last_loss: 0,
             last_override_change: 0,
             alarms: Alarms::default(),
+            thresholds: Thresholds::default(),
             digest: SipHasher13::new(),
             is_tracing,
             trace: RefCell::default(),

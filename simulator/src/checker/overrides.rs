@@ -13,14 +13,22 @@ use crate::model::{Counter, Name, Quota};
 
 #[derive(Debug, Default)]
 pub struct Overrides {
-    /// Each one's limit, and when it ends.
-    quotas: BTreeMap<Counter, (u64, Option<u64>)>,
+    quotas: BTreeMap<Counter, Override>,
     /// When each block ends. One that was lifted ends at 0.
     blocks: BTreeMap<Counter, u64>,
     /// When each override and each block was set.
     quota_stamps: BTreeMap<Counter, u64>,
     block_stamps: BTreeMap<Counter, u64>,
     read_at: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Override {
+    /// This is `None` for `unlimited`.
+    limit: Option<u64>,
+    ends: Option<u64>,
+    /// The limit of the permanent override that it lies on top of, if there is one.
+    beneath: Option<Option<u64>>,
 }
 
 impl Overrides {
@@ -35,10 +43,16 @@ impl Overrides {
             let value: serde_json::Value = value.parse().expect("JSON");
             let ends = value["ends_ms"].as_u64();
             let stamp = value["at_ms"].as_u64().expect("a stamp");
-            if let Some(quota) = value["quota"].as_str() {
-                let limit = quota.split(['/', ' ']).next().and_then(|limit| limit.parse().ok());
+            if value["quota"].is_string() {
+                let limit = |value: &serde_json::Value| {
+                    value["quota"].as_str()?.split(['/', ' ']).next()?.parse().ok()
+                };
+                let top = value.get("timed").unwrap_or(&value);
+                let beneath = value.get("timed").map(|_| limit(&value));
                 overrides.quota_stamps.insert(counter, stamp);
-                overrides.quotas.insert(counter, (limit.expect("a limit"), ends));
+                overrides
+                    .quotas
+                    .insert(counter, Override { limit: limit(top), ends: top["ends_ms"].as_u64(), beneath });
             } else {
                 overrides.block_stamps.insert(counter, stamp);
                 overrides.blocks.insert(counter, ends.filter(|_| value["lifted"] == false).unwrap_or(0));
@@ -53,22 +67,35 @@ impl Overrides {
     }
 
     pub(super) fn is_live(&self, counter: Counter, clock: u64) -> bool {
-        self.quotas.get(&counter).is_some_and(|(_, ends)| ends.is_none_or(|ends| clock < ends))
+        self.quotas
+            .get(&counter)
+            .is_some_and(|one| one.beneath.is_some() || one.ends.is_none_or(|ends| clock < ends))
+    }
+
+    pub(super) fn has_two_layers(&self, counter: Counter) -> bool {
+        self.quotas.get(&counter).is_some_and(|one| one.beneath.is_some())
     }
 }
 
 impl Checker {
     /// The quota that is in force on an instance now, for a key that has this `plan`.
     pub fn quota_in_force(&self, id: InstanceId, counter: Counter, plan: Quota) -> Quota {
-        let Some(&(limit, ends)) = self.instances[id].overrides.quotas.get(&counter) else { return plan };
+        let Some(&Override { limit, ends, beneath }) = self.instances[id].overrides.quotas.get(&counter)
+        else {
+            return plan;
+        };
         let smallest = self.setup.limits[&counter.name].quota;
-        let overriding = smallest.times(limit / smallest.limit);
-        let Some(since_end) = ends.and_then(|ends| self.clock(id).checked_sub(ends)) else {
+        let quota = |limit: Option<u64>| {
+            limit.map_or(smallest.uncapped(), |limit| smallest.times(limit / smallest.limit))
+        };
+        let overriding = quota(limit);
+        let Some(since_end) = ends.and_then(|ends| self.override_time(id).checked_sub(ends)) else {
             return overriding;
         };
+        let plan = beneath.map_or(plan, quota);
 
         // What an override admitted is no debt after its end, for as long as any of it can count.
-        let counts_for = (overriding.burst.div_ceil(limit) + 1) * plan.period;
+        let counts_for = (overriding.burst.div_ceil(overriding.limit) + 1) * plan.period;
         let can_be_in_debt = !plan.is_billing() && counter.name != Name::Slots;
         Quota { debt_cap: (can_be_in_debt && since_end < counts_for).then_some(plan.burst), ..plan }
     }
@@ -103,7 +130,7 @@ impl Checker {
         {
             return;
         }
-        let clock = self.clock(call.instance);
+        let clock = self.override_time(call.instance);
         let is_blocked = |asked: &Asked| instance.overrides.blocks(asked.ask.charge.counter, clock);
         if instance.overrides.read_at < self.last_override_change || call.limits.iter().any(is_blocked) {
             self.fail(

@@ -70,10 +70,13 @@ struct RestoredLoss {
 
 #[derive(Clone, Debug, Default)]
 struct Window {
-    /// In the order of their first units.
-    buckets: Vec<UsageBucket>,
-    credits_spent: u64,
+    units: Buckets,
+    credits: Buckets,
 }
+
+/// In the order of their first units.
+#[derive(Clone, Debug, Default)]
+struct Buckets(Vec<UsageBucket>);
 
 /// The units of up to a minute. Their times decide whether a refund comes off units from before a reset or after it.
 #[derive(Clone, Debug)]
@@ -84,34 +87,14 @@ struct UsageBucket {
     is_reset: bool,
 }
 
-impl Billing {
-    pub fn balance(&self, window: usize) -> Balance {
-        let counted = self.windows[window].buckets.iter().filter(|bucket| !bucket.is_reset);
-        let used = counted.map(|bucket| bucket.units).sum::<u64>() + self.restored_by(window, u64::MAX);
-        Balance { used, credits_spent: self.credits_spent }
+impl Buckets {
+    fn sum(&self, counts: impl Fn(&UsageBucket) -> bool) -> u64 {
+        self.0.iter().filter(|bucket| counts(bucket)).map(|bucket| bucket.units).sum()
     }
 
-    /// The units on the invoice, which a reset does not change.
-    pub fn invoiced(&self, window: usize) -> u64 {
-        self.windows[window].buckets.iter().map(|bucket| bucket.units).sum()
-    }
-
-    pub fn credits_spent(&self) -> u64 {
-        self.credits_spent
-    }
-
-    /// Takes units that were used from the time `first` to the time `last`.
-    pub fn take(&mut self, quota: &Quota, window: usize, units: u64, [first, last]: [u64; 2]) {
-        let before = self.balance(window);
-        let after = before.charged(quota, units);
-        self.credits_spent = after.credits_spent;
-        self.credits_peak = self.credits_peak.max(after.credits_spent);
-        let Window { buckets, credits_spent } = &mut self.windows[window];
-        *credits_spent += after.credits_spent - before.credits_spent;
-
-        let units = after.used - before.used;
-        let place = buckets.partition_point(|bucket| bucket.first <= first);
-        match buckets[..place].last_mut() {
+    fn add(&mut self, units: u64, [first, last]: [u64; 2]) {
+        let place = self.0.partition_point(|bucket| bucket.first <= first);
+        match self.0[..place].last_mut() {
             _ if units == 0 => {}
             Some(earlier)
                 if !earlier.is_reset && earlier.first / MINUTE == earlier.last.max(last) / MINUTE =>
@@ -119,15 +102,81 @@ impl Billing {
                 earlier.units += units;
                 earlier.last = earlier.last.max(last);
             }
-            _ => buckets.insert(place, UsageBucket { first, last, units, is_reset: false }),
+            _ => self.0.insert(place, UsageBucket { first, last, units, is_reset: false }),
         }
     }
 
+    fn covering(&self, time: u64) -> Option<usize> {
+        self.0.iter().rposition(|bucket| (bucket.first..=bucket.last).contains(&time))
+    }
+
+    /// The places of the buckets, from the one that has this `time` backwards, and then the later ones.
+    fn around(&self, time: u64) -> Vec<usize> {
+        let started = self.0.partition_point(|bucket| bucket.first <= time);
+        let split = self.covering(time).map_or(started, |index| index + 1);
+        (0..split).rev().chain(split..self.0.len()).collect()
+    }
+
+    /// Takes up to so many `units` from the buckets at these `places`, and returns how many. They go to the `other`
+    /// buckets, if there are any.
+    fn take(
+        &mut self,
+        units: u64,
+        places: impl IntoIterator<Item = usize>,
+        mut other: Option<&mut Self>,
+    ) -> u64 {
+        let mut left = units;
+        for place in places {
+            let bucket = &mut self.0[place];
+            let taken = left.min(bucket.units);
+            bucket.units -= taken;
+            left -= taken;
+            other.iter_mut().for_each(|other| other.add(taken, [bucket.first, bucket.last]));
+        }
+        self.0.retain(|bucket| bucket.units > 0);
+        units - left
+    }
+
+    /// Moves up to so many of the latest `units` since the last reset, and returns how many.
+    fn move_to(&mut self, other: &mut Self, units: u64) -> u64 {
+        let places = Vec::from_iter((0..self.0.len()).rev().filter(|place| !self.0[*place].is_reset));
+        self.take(units, places, Some(other))
+    }
+}
+
+impl Billing {
+    pub fn balance(&self, window: usize) -> Balance {
+        let used = self.used_by(window, u64::MAX) + self.restored_by(window, u64::MAX);
+        Balance { used, credits_spent: self.credits_spent }
+    }
+
+    /// The units, the credits and the restored units on the invoice, which a reset does not change.
+    pub fn invoice(&self, window: usize) -> [u64; 3] {
+        let Window { units, credits } = &self.windows[window];
+        let losses = self.losses.iter().filter(|loss| loss.window == window);
+        [units.sum(|_| true), credits.sum(|_| true), losses.map(|loss| loss.missing.used).sum()]
+    }
+
+    pub fn credits_spent(&self) -> u64 {
+        self.credits_spent
+    }
+
+    /// Takes units that were used between these `times`.
+    pub fn take(&mut self, quota: &Quota, window: usize, units: u64, times: [u64; 2]) {
+        let before = self.balance(window);
+        let after = before.charged(quota, units);
+        self.credits_spent = after.credits_spent;
+        self.credits_peak = self.credits_peak.max(after.credits_spent);
+        self.windows[window].units.add(after.used - before.used, times);
+        self.windows[window].credits.add(after.credits_spent - before.credits_spent, times);
+    }
+
     /// Gives back units that were used at this `time`. Returns how many of them the window did not have.
-    pub fn refund(&mut self, quota: &Quota, window: usize, units: u64, time: u64) -> u64 {
-        let credits = self.balance(window).credits_refunded(quota, units, self.windows[window].credits_spent);
-        self.credits_spent -= credits;
-        let mut left = units - credits;
+    pub fn refund(&mut self, quota: &Quota, window: usize, refund: u64, time: u64) -> u64 {
+        let has_credits = quota.credits > 0;
+        let credits = &mut self.windows[window].credits;
+        let mut credits_back = credits.take(refund, credits.covering(time).filter(|_| has_credits), None);
+        let mut left = refund - credits_back;
         if self.restored_by(window, u64::MAX) > 0 && self.used_by(window, time) == 0 {
             for loss in self.losses.iter_mut().filter(|loss| loss.window == window && loss.counted_at >= time)
             {
@@ -136,19 +185,20 @@ impl Billing {
                 left -= taken;
             }
         }
-        let Window { buckets, credits_spent } = &mut self.windows[window];
-        *credits_spent -= credits;
-
-        let started = buckets.partition_point(|bucket| bucket.first <= time);
-        let holding = buckets[..started].iter().rposition(|bucket| bucket.last >= time);
-        let (earlier, later) = buckets.split_at_mut(holding.map_or(started, |index| index + 1));
-        for bucket in earlier.iter_mut().rev().chain(later) {
-            let taken = left.min(bucket.units);
-            bucket.units -= taken;
-            left -= taken;
+        let units = &mut self.windows[window].units;
+        left -= units.take(left, units.around(time), None);
+        if !has_credits {
+            return left;
         }
-        buckets.retain(|bucket| bucket.units > 0);
-        left
+        let used = self.balance(window).used;
+        let Window { units, credits } = &mut self.windows[window];
+        let more_credits = credits.take(left, credits.around(time), None);
+        credits_back += more_credits;
+        // Credits must not stay spent while the limit has room, nor come back while there is overage.
+        credits_back += credits.move_to(units, quota.limit.saturating_sub(used).min(refund - credits_back));
+        credits_back -= units.move_to(credits, used.saturating_sub(quota.limit).min(credits_back));
+        self.credits_spent = self.credits_spent.saturating_sub(credits_back);
+        left - more_credits
     }
 
     /// Takes in the `units` that a window had at the time `counted_at`. `written` is when the key last changed. Returns
@@ -192,8 +242,7 @@ impl Billing {
 
     /// The units that count against the limit, in the buckets that had started by this `time`.
     fn used_by(&self, window: usize, time: u64) -> u64 {
-        let buckets = self.windows[window].buckets.iter();
-        buckets.filter(|bucket| !bucket.is_reset && bucket.first <= time).map(|bucket| bucket.units).sum()
+        self.windows[window].units.sum(|bucket| !bucket.is_reset && bucket.first <= time)
     }
 
     fn restored_by(&self, window: usize, time: u64) -> u64 {
@@ -207,7 +256,7 @@ impl Billing {
     pub fn reset(&mut self) {
         self.losses.iter_mut().for_each(|loss| loss.is_reset = true);
         for window in &mut self.windows {
-            window.buckets.iter_mut().for_each(|bucket| bucket.is_reset = true);
+            window.units.0.iter_mut().chain(&mut window.credits.0).for_each(|bucket| bucket.is_reset = true);
         }
     }
 }

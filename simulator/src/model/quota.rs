@@ -116,7 +116,18 @@ impl Quota {
 
     /// The same quota with so many times the limit and the burst.
     pub fn times(self, factor: u64) -> Self {
-        Self { limit: self.limit * factor, burst: self.burst * factor, ..self }
+        Self {
+            limit: self.limit * factor,
+            burst: self.burst * factor,
+            credits: self.credits * factor,
+            ..self
+        }
+    }
+
+    /// A billing period under the override `unlimited`.
+    pub fn uncapped(self) -> Self {
+        let limit = 10_u64.pow(12);
+        Self { limit, burst: limit, credits: 0, overage: 10_u64.pow(15), ..self }
     }
 
     /// The quota of a key that has room for only so many units. A bucket still refills as fast.

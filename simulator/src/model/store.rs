@@ -139,7 +139,7 @@ impl Store {
         };
         let is_in_use = match (quota.algorithm, key) {
             (Algorithm::Slots, _) => self.holdings(key).iter().any(|holding| holding.expires > now),
-            (Algorithm::Billing, _) => self.invoice(counter) != ([0, 0], 0),
+            (Algorithm::Billing, _) => self.invoice(counter) != Default::default(),
             (_, StoredKey::Tenant(_, tenant)) => state.rate.used_by(quota, now, tenant) > 0.0,
             _ => state.rate.used(quota, now) > 0,
         };
@@ -161,10 +161,10 @@ impl Store {
         slots.map_or(&[], |slots| &slots.holdings)
     }
 
-    /// A billing period's units in each window, and all the credits that it has spent.
-    pub fn invoice(&self, counter: Counter) -> ([u64; 2], u64) {
-        let Some(State { billing, .. }) = self.counters.get(&counter) else { return ([0, 0], 0) };
-        ([billing.invoiced(0), billing.invoiced(1)], billing.credits_spent())
+    /// A billing period's invoice for each window, and all the credits that it has spent.
+    pub fn invoice(&self, counter: Counter) -> ([[u64; 3]; 2], u64) {
+        let Some(State { billing, .. }) = self.counters.get(&counter) else { return Default::default() };
+        ([billing.invoice(0), billing.invoice(1)], billing.credits_spent())
     }
 }
 
@@ -242,7 +242,7 @@ impl Step<'_> {
                 has_changed = self.state.written > 0;
             }
             Operation::Restate => {}
-            Operation::Peek | Operation::Spent | Operation::Unblock => has_changed = false,
+            Operation::Peek | Operation::Report | Operation::Unblock => has_changed = false,
         }
         self.describe(&mut row, operation, had_room);
         let counter = self.counter;
@@ -285,8 +285,8 @@ impl Step<'_> {
         match quota.algorithm {
             Algorithm::Billing => {
                 Balance { used: row.used, credits_spent: row.credits_spent } = self.balance();
-                if let (Operation::Spent, Some([start, _])) = (operation, self.part.dated) {
-                    row.used = self.state.billing.invoiced(self.window(start));
+                if let (Operation::Report, Some([start, _])) = (operation, self.part.dated) {
+                    row.used = self.state.billing.invoice(self.window(start))[0];
                 }
                 return;
             }

@@ -8,14 +8,13 @@ use weir_simulator::{
     model::{Algorithm, Counter, Name, Quota},
     network::Fault,
     schedule::{Action, Charge, Data, Request, Route, Step},
-    setup::{BOUNDARY, LimitSetup, Machine, Period, PlanUsage, Setup, Storage},
+    setup::{BOUNDARY, LimitSetup, Machine, Period, Setup, Storage},
 };
 
 /// Two machines with right clocks on a durable Redis, five minutes into the long windows, with one limit.
 fn setup(name: Name, quota: Quota) -> Setup {
     Setup {
         seed: 0,
-        known_fault: None,
         start: BOUNDARY + 300_000,
         machines: vec![Machine { skew: 0, max_latency: 0 }; 2],
         divisor: 1,
@@ -25,7 +24,7 @@ fn setup(name: Name, quota: Quota) -> Setup {
         period: Period::Month,
         limits: [(name, LimitSetup { quota, policy: FailurePolicy::Local, is_fair: false, max_wait: None })]
             .into(),
-        plan_usage: PlanUsage::Free,
+        notifies: false,
     }
 }
 
@@ -309,4 +308,33 @@ fn two_checks_at_once_report_each_lost_marker_once() {
         let requests = (0..4).map(|_| (asked_at, check(0, RATE, 1)));
         assert!(run(setup, restart.into_iter().chain(requests)).count(Path::LossReported) > 0);
     }
+}
+
+#[test]
+fn an_override_ends_by_the_clock_of_redis_on_a_machine_that_is_15_minutes_off() {
+    for skew in [-900_000, 900_000] {
+        let mut setup = login(0);
+        setup.machines[0].skew = skew;
+        let steps = [
+            (0, Action::Override { counter: RATE, factor: Some(3), time: Some(4000) }),
+            (3000, check(0, RATE, 1)),
+            (5000, check(0, RATE, 1)),
+        ];
+        let coverage = run(setup, steps);
+        assert_eq!([coverage.count(Path::UnderOverride), coverage.count(Path::AfterOverride)], [1, 1]);
+    }
+}
+
+#[test]
+fn a_cleared_override_stays_cleared_though_an_instance_that_missed_that_puts_it_back() {
+    let steps = [
+        (0, check(1, PLAN, 1)),
+        (2700, Action::Override { counter: PLAN, factor: None, time: None }),
+        (5000, Action::Fault { machine: Some(1), fault: Fault::Refuse, time: 2800 }),
+        (5100, Action::ClearOverride { counter: PLAN }),
+        (6100, Action::RestartRedis { data: Data::Nothing, down_for: 1000 }),
+        (9500, check(0, PLAN, 3)),
+    ];
+    let coverage = run(Setup { storage: Storage::Replaceable, ..month(30) }, steps);
+    assert_eq!(coverage.count(Path::UnderOverride), 0);
 }

@@ -1,50 +1,33 @@
-//! The usage of a billing period, with the time of each use. It can be summed for any window, so a change of plan
-//! needs no guess.
-//!
-//! A window counts the usage buckets that lie wholly inside it. The start of each window that is charged is kept as a
-//! boundary, and buckets are never merged across a boundary. So the count of a window that was in force is exact. The
-//! count of any other window can only be too low, which favours the customer.
+//! A billing period: the history of its units, that of its credits, and how a charge or a refund is split between them.
 
 use super::{
     meter::{Meter, Taken, Time},
     reading::Reading,
+    usage_history::{DAYS_KEPT, Merging, Records, UsageBucket, UsageHistory},
 };
-use crate::model::{Bounds, MAX_UNITS, Made, Quota, Window};
-
-const MINUTE: u64 = 60_000;
-const HOUR: u64 = 60 * MINUTE;
-const DAY: u64 = 24 * HOUR;
-/// Old buckets are merged when there are more than this.
-const MAX_BUCKETS: usize = 80;
+use crate::model::{Bounds, DAY_MS, Key, MAX_UNITS, Made, Quota, Window};
 
 #[derive(Debug, Default)]
 pub(crate) struct History {
-    /// In the order of their first units.
-    buckets: Vec<UsageBucket>,
+    units: UsageHistory,
+    credits: UsageHistory,
     /// The starts and ends of recently charged windows, with the most recently used first.
     boundaries: [u64; 4],
     credits_spent: u64,
     /// The high-water mark of spent credits. If the total that the application saved is above it, the store has lost data.
     credits_peak: u64,
     kept_until: u64,
-}
-
-/// Units that were used from one millisecond to another.
-#[derive(Clone, Copy, Debug)]
-struct UsageBucket {
-    first: u64,
-    last: u64,
-    units: u64,
-    /// Whether the key was reset afterwards. Such units stay on the invoice, but no longer count against the limit.
-    is_reset: bool,
+    /// The memory store knows its other counters only by a hash, but must be able to list whom it bills.
+    pub(crate) key: Option<Key>,
 }
 
 impl History {
     /// A history that had this `balance` in the window that began at `start`.
-    pub(crate) fn with(balance: Balance, start: u64) -> Self {
-        let bucket = UsageBucket { first: start, last: start, units: balance.used, is_reset: false };
-        let credits_spent = balance.credits_spent;
-        Self { buckets: vec![bucket], credits_spent, credits_peak: credits_spent, ..Self::default() }
+    pub(crate) fn with(Balance { used, credits_spent }: Balance, start: u64) -> Self {
+        let history =
+            |units| UsageHistory(vec![UsageBucket { first: start, last: start, units, is_reset: false }]);
+        let (units, credits) = (history(used), history(credits_spent));
+        Self { units, credits, credits_spent, credits_peak: credits_spent, ..Self::default() }
     }
 
     /// The balance of the window that holds `at`.
@@ -55,80 +38,92 @@ impl History {
     /// Records `units`, whether or not they fit. They are dated when they were `made`, or `at` the present if that is
     /// not given.
     pub(crate) fn record(&mut self, at: u64, quota: &Quota, units: u64, made: Option<Made>) {
-        let current = quota.window(at);
-        let Made { first, last, .. } = not_after(at, made);
+        let Made { first, last } = not_after(at, made);
         let window = quota.window(first);
         let previous = self.balance_in(window, quota);
         let after = previous.after(quota, units);
-        (self.credits_spent, self.credits_peak) =
-            (after.credits_spent, self.credits_peak.max(after.credits_spent));
-        // The history is kept for one more window, because a period's end can be moved later and its invoice is
+        self.set_credits_spent(quota, after.credits_spent);
+        // The history is kept for at least one more window, because a period's end can be moved later and its invoice is
         // written after it.
-        self.kept_until = self.kept_until.max(2 * current.end - current.start);
-        if after.used == previous.used {
+        let current = quota.window(at);
+        self.kept_until =
+            self.kept_until.max(2 * current.end - current.start).max(at - at % DAY_MS + DAYS_KEPT);
+
+        let bucket = |units| UsageBucket { first, last, units, is_reset: false };
+        self.add(
+            |history| &mut history.credits,
+            bucket(after.credits_spent - previous.credits_spent),
+            at,
+            quota,
+        );
+        self.add(|history| &mut history.units, bucket(after.used - previous.used), at, quota);
+    }
+
+    /// Refunds `units` that were used when they were `made`.
+    ///
+    /// They first come off that time, so that each day's total stays right. That can leave the window with spent credits
+    /// although its limit has room, or with overage although credits have come back. So units then move between the two.
+    pub(crate) fn give_back(&mut self, at: u64, quota: &Quota, units: u64, made: Option<Made>) {
+        let Made { first, last } = not_after(at, made);
+        let window = quota.window(first);
+        if !quota.has_credits() {
+            self.units.remove(last, units, window);
             return;
         }
-        if window != current {
+        let mut credits_back = self.credits.remove_at(last, units);
+        let units_back = self.units.remove(last, units - credits_back, window);
+        credits_back += self.credits.remove(last, units - credits_back - units_back, window);
+
+        let used = self.units.sum(window);
+        let room = quota.limit().saturating_sub(used);
+        let overage = used.saturating_sub(quota.limit());
+        for bucket in self.credits.take_latest(room.min(units - credits_back), window) {
+            credits_back += bucket.units;
+            self.add(|history| &mut history.units, bucket, at, quota);
+        }
+        for bucket in self.units.take_latest(overage.min(credits_back), window) {
+            credits_back -= bucket.units;
+            self.add(|history| &mut history.credits, bucket, at, quota);
+        }
+        self.set_credits_spent(quota, self.credits_spent(quota).saturating_sub(credits_back));
+    }
+
+    pub(crate) fn records(&self, at: u64) -> Records {
+        Records { at, units: self.units.0.clone(), credits: self.credits.0.clone(), ..Records::default() }
+    }
+
+    fn add(
+        &mut self,
+        history: fn(&mut Self) -> &mut UsageHistory,
+        bucket: UsageBucket,
+        at: u64,
+        quota: &Quota,
+    ) {
+        if bucket.units == 0 {
+            return;
+        }
+        let current = quota.window(at);
+        if bucket.first < current.start {
+            let window = quota.window(bucket.first);
             self.keep_boundary(window.end);
             self.keep_boundary(window.start);
         }
         self.keep_boundary(current.start);
-
-        let bucket = UsageBucket { first, last, units: after.used - previous.used, is_reset: false };
-        let place = self.place_after(first);
-        if let Some(earlier) = self.buckets[..place].last_mut()
-            && earlier.try_merge(bucket, MINUTE, &self.boundaries)
-        {
-            return;
-        }
-        self.buckets.insert(place, bucket);
-        if self.buckets.len() > MAX_BUCKETS {
-            self.compact(at, quota.remembers_ms());
-        }
-    }
-
-    /// Takes `units` off the bucket in which they were `made`. If that bucket has too few, the rest comes off the
-    /// window's earlier buckets, and then off its later ones.
-    pub(crate) fn give_back(&mut self, at: u64, quota: &Quota, units: u64, made: Option<Made>) {
-        let Made { first, last, credits } = not_after(at, made);
-        let spent = self.credits_spent(quota);
-        (self.credits_spent, self.credits_peak) =
-            (spent.saturating_sub(credits), self.credits_peak.max(spent));
-        let window = quota.window(first);
-        let place = self.place_after(last);
-        let mut left = units.saturating_sub(credits);
-        // A bucket of usage from an outage can cover the time although other buckets start after it, so the search
-        // goes back to it.
-        let place = self.buckets[..place]
-            .iter()
-            .rposition(|bucket| bucket.last >= last)
-            .map_or(place, |index| index + 1);
-        let (earlier, later) = self.buckets.split_at_mut(place);
-        let earlier = earlier.iter_mut().rev().take_while(|bucket| bucket.last >= window.start);
-        for bucket in earlier.chain(later.iter_mut().take_while(|bucket| bucket.first < window.end)) {
-            let taken = left.min(bucket.units);
-            (bucket.units, left) = (bucket.units - taken, left - taken);
-        }
-        self.buckets.retain(|bucket| bucket.units > 0);
+        let merging = Merging { at, boundaries: self.boundaries, keep: quota.remembers_ms() };
+        history(self).add(bucket, &merging);
     }
 
     fn balance_in(&self, window: Window, quota: &Quota) -> Balance {
-        let used = self.sum(window, |bucket| !bucket.is_reset);
-        Balance { used, credits_spent: self.credits_spent(quota) }
+        Balance { used: self.units.sum(window), credits_spent: self.credits_spent(quota) }
     }
 
     fn credits_spent(&self, quota: &Quota) -> u64 {
         if quota.credits_spent() > self.credits_peak { quota.credits_spent() } else { self.credits_spent }
     }
 
-    fn sum(&self, window: Window, counts: impl Fn(&UsageBucket) -> bool) -> u64 {
-        let since_start = self.buckets.iter().rev().take_while(|bucket| bucket.first >= window.start);
-        let inside = since_start.filter(|bucket| bucket.last < window.end && counts(bucket));
-        inside.fold(0, |sum, bucket| (sum + bucket.units).min(MAX_UNITS))
-    }
-
-    fn place_after(&self, time: u64) -> usize {
-        self.buckets.partition_point(|bucket| bucket.first <= time)
+    fn set_credits_spent(&mut self, quota: &Quota, spent: u64) {
+        self.credits_peak = self.credits_peak.max(self.credits_spent(quota)).max(spent);
+        self.credits_spent = spent;
     }
 
     fn keep_boundary(&mut self, time: u64) {
@@ -140,40 +135,10 @@ impl History {
         self.boundaries[..=place].rotate_right(1);
         self.boundaries[0] = time;
     }
-
-    /// Merges buckets by UTC hours, days and spans of 30 days as they age, and drops those that are older than
-    /// `keep`.
-    fn compact(&mut self, at: u64, keep: u64) {
-        self.buckets.retain(|bucket| at - bucket.last < keep);
-        self.buckets.dedup_by(|later, earlier| {
-            let granularity = match at - later.last.max(earlier.last) {
-                age if age < 10 * MINUTE => MINUTE,
-                age if age < 12 * HOUR => HOUR,
-                age if age < 35 * DAY => DAY,
-                _ => 30 * DAY,
-            };
-            earlier.try_merge(*later, granularity, &self.boundaries)
-        });
-    }
 }
 
 fn not_after(at: u64, made: Option<Made>) -> Made {
-    made.map_or(Made::at(at), |made| Made { first: made.first.min(at), last: made.last.min(at), ..made })
-}
-
-impl UsageBucket {
-    /// Merges a `later` bucket into this one if both lie within one `granularity` and no boundary is between them.
-    /// Returns whether it did.
-    fn try_merge(&mut self, later: Self, granularity: u64, boundaries: &[u64]) -> bool {
-        let last = self.last.max(later.last);
-        let can_merge = self.is_reset == later.is_reset
-            && self.first / granularity == last / granularity
-            && !boundaries.iter().any(|boundary| (self.first + 1..=last).contains(boundary));
-        if can_merge {
-            (self.last, self.units) = (last, (self.units + later.units).min(MAX_UNITS));
-        }
-        can_merge
-    }
+    made.map_or(Made::at(at), |made| Made { first: made.first.min(at), last: made.last.min(at) })
 }
 
 impl Meter for History {
@@ -210,16 +175,12 @@ impl Meter for History {
     }
 
     fn restart(&mut self) {
-        self.buckets.iter_mut().for_each(|bucket| bucket.is_reset = true);
-    }
-
-    /// This counts the units that were certainly spent in the window, including those from before a reset.
-    fn spent(&self, window: Window) -> u64 {
-        self.sum(window, |_| true)
+        self.units.restart();
+        self.credits.restart();
     }
 
     fn heap_size(&self) -> usize {
-        size_of::<Self>() + self.buckets.capacity() * size_of::<UsageBucket>()
+        size_of::<Self>() + self.units.heap_size() + self.credits.heap_size()
     }
 }
 
@@ -263,13 +224,6 @@ impl Balance {
         Self { used: (self.used + cost - paid).min(MAX_UNITS), credits_spent: self.credits_spent + paid }
     }
 
-    /// How many credits a refund of `units` gives back, from a charge of `cost` that got this `reading`.
-    pub(crate) fn credits_back(reading: &Reading, quota: &Quota, cost: u64, units: u64) -> u64 {
-        let overage =
-            reading.used.saturating_sub(quota.limit()).min(cost.saturating_sub(reading.credits_taken));
-        units.saturating_sub(overage).min(reading.credits_taken)
-    }
-
     /// The reading for an operation that changed the balance from the `previous` one to this one. If a `cost` is given, the
     /// reading also says how long that cost has to wait.
     pub(crate) fn reading(
@@ -294,7 +248,6 @@ impl Balance {
         Reading {
             remaining: if blocked > 0 { 0 } else { shown.remaining(quota) },
             used: shown.used,
-            taken: shown.used.saturating_sub(previous.used),
             reset: if blocked > 0 && available > 0 { blocked } else { blocked.max(window_left) },
             retry,
             blocked,

@@ -10,7 +10,7 @@ use super::{
     sliding_counter::SlidingCounter,
     slots::Slots,
 };
-use crate::model::{Algorithm, Bounds, Kind, Made, Quota, Window};
+use crate::model::{Algorithm, Bounds, Kind, Made, Quota};
 
 /// The state of one key under one limit.
 #[derive(Debug)]
@@ -62,7 +62,6 @@ impl Counter {
         let at = self.write_at(now, bounds);
         let taken = self.meter_mut().take(at, bounds.quota, cost, None);
         Reading {
-            taken: cost - taken.credits,
             credits_taken: taken.credits,
             delay: taken.delay,
             refund_tag: taken.refund_tag,
@@ -72,14 +71,11 @@ impl Counter {
 
     /// Counts usage that has already happened, whether or not it fits.
     pub(crate) fn force(&mut self, now: u64, bounds: &Bounds, cost: u64, made: Option<Made>) -> Reading {
-        let old = self.read(now, bounds, None);
-        if cost == 0 {
-            return old;
+        if cost > 0 {
+            let at = self.write_at(now, bounds);
+            self.meter_mut().take(at, bounds.quota, cost, made);
         }
-        let at = self.write_at(now, bounds);
-        let taken = self.meter_mut().take(at, bounds.quota, cost, made);
-        let new = self.read(now, bounds, None);
-        Reading { taken: new.used.saturating_sub(old.used), credits_taken: taken.credits, ..new }
+        self.read(now, bounds, None)
     }
 
     /// Blocks the key for `time`, unless it is blocked for longer.
@@ -123,9 +119,13 @@ impl Counter {
         self.meter_mut().restart();
     }
 
-    /// The units that the history holds for this `window`.
-    pub(crate) fn spent(&self, window: Window) -> u64 {
-        self.meter().spent(window)
+    /// For a billing period, its history.
+    pub(crate) fn history(&self) -> Option<&History> {
+        if let State::Billing(history) = &self.state { Some(history) } else { None }
+    }
+
+    pub(crate) fn history_mut(&mut self) -> Option<&mut History> {
+        if let State::Billing(history) = &mut self.state { Some(history) } else { None }
     }
 
     /// Whether the counter is equal to a new one, so that it can be forgotten.
@@ -198,7 +198,7 @@ impl Counter {
 impl Reading {
     /// The same reading once the admission of `cost` that it shows has been undone.
     pub(crate) fn given_back(self, quota: &Quota, cost: u64) -> Self {
-        let undone = Self { taken: 0, credits_taken: 0, ..self };
+        let undone = Self { credits_taken: 0, ..self };
         match quota.kind() {
             Kind::Rate(Algorithm::LeakyBucket) => undone,
             Kind::Rate(_) | Kind::Slots => {

@@ -1,7 +1,7 @@
 //! What each algorithm has to provide.
 
 use super::reading::Reading;
-use crate::model::{Bounds, Made, Quota, Window};
+use crate::model::{Bounds, Made, Quota};
 
 pub(super) const LATEST: u64 = Reading::LATEST;
 
@@ -49,11 +49,6 @@ pub(super) trait Meter {
 
     /// Resets the usage of a meter that keeps a history. Any other is deleted instead.
     fn restart(&mut self) {}
-
-    /// The units that the history holds for this `window`.
-    fn spent(&self, _window: Window) -> u64 {
-        0
-    }
 
     fn heap_size(&self) -> usize {
         0

@@ -15,10 +15,12 @@ mod meter;
 mod reading;
 mod sliding_counter;
 mod slots;
+mod usage_history;
 
 pub(crate) use self::{
     billing::{Balance, History, Moment},
     counter::Counter,
     fair::{Holding, Portion},
     reading::Reading,
+    usage_history::{Records, UsageBucket},
 };

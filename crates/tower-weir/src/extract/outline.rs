@@ -61,6 +61,24 @@ impl KeyBy {
         starts.iter().any(|start| key.as_str().starts_with(start))
     }
 
+    /// Stands for the form in which its keys are stored, if that is known. Under another form, every client has another key.
+    pub(crate) fn stored_form(&self) -> Option<String> {
+        let form = match &self.0 {
+            Kind::Ip => "ip",
+            Kind::Global => "global",
+            Kind::Route => "route",
+            Kind::Host | Kind::PathParameter(_) | Kind::HeaderId(_) => "id",
+            Kind::PathSecret(_) | Kind::Header(_) | Kind::Bearer | Kind::Query(_) | Kind::Cookie(_) => {
+                "secret"
+            }
+            Kind::Tuple(parts) => {
+                return Some(parts.iter().map(Self::stored_form).collect::<Option<Vec<_>>>()?.join(","));
+            }
+            Kind::Extension { .. } | Kind::Closure(_) | Kind::Lookup(_) | Kind::Extractor(_) => return None,
+        };
+        Some(form.to_owned())
+    }
+
     /// Fails for a name that no request has, and for a credential that would be stored in clear.
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
         let in_clear = |fix: String| {

@@ -12,6 +12,7 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
 use super::grpc;
+use crate::limiter::Which;
 use crate::{limiter::Allowed, rules::Counting};
 
 pin_project! {
@@ -107,7 +108,7 @@ pub(super) struct Refunds {
 impl Refunds {
     pub(super) fn apply(&self, status: StatusCode) {
         for counting in self.counting.iter().filter(|counting| !counting.counts(status)) {
-            self.allowed.settle(Some(counting.limit.name()), 0);
+            self.allowed.settle(Which::One(counting.limit.name()), 0);
         }
     }
 }

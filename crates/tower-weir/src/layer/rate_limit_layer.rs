@@ -151,14 +151,24 @@ impl RateLimitLayer {
 
     /// Swaps the rules of this layer, its clones and their services, while they serve. Requests in
     /// flight finish under the old rules, those that wait get the new quotas, and limits that keep their name, algorithm and period keep
-    /// their counts. A lone rule that has a mistake in it is logged as an error, and the old rules stay.
+    /// their counts.
+    ///
+    /// The old rules stay, and an error is logged, if a lone rule has a mistake in it. The same happens if a billing period would get
+    /// another kind of key, as that would refill every customer's quota.
     pub fn set_rules(&self, rules: impl Into<Rules>) {
         let rules = adopt(&self.shared.limiter, rules.into());
         if rules.mistake().is_some() {
             return;
         }
+        if let Err(error) = self.check_new_rules(&rules) {
+            return tracing::error!(%error, "the old rules stay");
+        }
         let old = self.shared.rules.swap(Arc::new(rules.clone()));
         rules.warn_of_fresh_starts(&old);
+    }
+
+    pub(crate) fn check_new_rules(&self, rules: &Rules) -> Result<(), crate::ConfigError> {
+        rules.check_can_replace(&self.shared.rules.load())
     }
 
     /// The same layer for a proxy that only asks. Every status counts, and no request is held for longer than `patience`.

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use super::{lease::Lease, remote::UnconfirmedCharge};
+use super::{lease_stock::Lease, remote::UnconfirmedCharge};
 use crate::model::Limit;
 
 /// Where a charge was paid, and so where its settlement goes.

@@ -29,7 +29,12 @@ pub(crate) struct Attempt<'a> {
 impl<'a> Attempt<'a> {
     #[inline(always)]
     pub(super) fn start(engine: &'a Arc<Engine>, charges: Charges) -> Self {
-        Self { engine, charges: charges.into_iter().map(|charge| resolve(engine, charge)).collect() }
+        let mut charges: ResolvedCharges =
+            charges.into_iter().map(|charge| resolve(engine, charge)).collect();
+        if charges.len() > 1 {
+            keep_counters_apart(&mut charges);
+        }
+        Self { engine, charges }
     }
 
     /// Leaves the charges under the quotas that they have, to reach a counter that an override hides.
@@ -42,7 +47,9 @@ impl<'a> Attempt<'a> {
     /// Starts and [decides](Self::decide) a lone charge, as most requests have. Moving it into a list and out again would cost 2%.
     #[inline(always)]
     pub(super) fn decide_one(engine: &Arc<Engine>, charge: Charge, related: Related) -> Begun {
-        decide::begin_one(engine, resolve(engine, charge), related)
+        let charge = resolve(engine, charge);
+        engine.note_request(&charge);
+        decide::begin_one(engine, charge, related)
     }
 
     /// Merges charges for the same counter, because a decision needs one charge for each. A set of rules never gives
@@ -64,6 +71,7 @@ impl<'a> Attempt<'a> {
     /// Starts to enforce the charges, all or none.
     #[inline(always)]
     pub(crate) fn decide(self, related: Related) -> Begun {
+        self.charges.iter().for_each(|charge| self.engine.note_request(charge));
         decide::begin(self.engine, self.charges, related)
     }
 
@@ -72,7 +80,11 @@ impl<'a> Attempt<'a> {
         Decision::begin(self.engine.clone(), self.charges, Purpose::Enforce).finish().await
     }
 
-    pub(super) async fn decide_in_shadow(self) -> Result<Receipt, Denied> {
+    pub(super) async fn decide_in_shadow(mut self) -> Result<Receipt, Denied> {
+        // A rule that is only being tried must send no customer a mail.
+        for charge in self.charges.iter_mut().filter(|charge| !charge.limit.thresholds().is_empty()) {
+            charge.replace_limit(charge.limit.clone().notify_at([]));
+        }
         Decision::begin(self.engine.clone(), self.charges, Purpose::Shadow).finish().await
     }
 
@@ -134,7 +146,7 @@ fn date(charge: &mut Charge, now: u64) -> Result<bool, StoreError> {
         );
         return Err(StoreError::new(StoreErrorKind::Invalid, problem));
     }
-    charge.made = Some(Box::new(Made { credits: made.credits, ..Made::at(at) }));
+    charge.made = Some(Box::new(Made::at(at)));
     Ok(true)
 }
 
@@ -149,6 +161,32 @@ fn resolve(engine: &Engine, charge: Charge) -> ResolvedCharge {
         resolved.replace(overridden);
     }
     resolved
+}
+
+/// An override belongs to a limit's name, and a request can have several counters of that name. The override then applies
+/// only to the one whose period is nearest to its own. `unlimited` lifts them all.
+fn keep_counters_apart(charges: &mut ResolvedCharges) {
+    for index in 0..charges.len() {
+        let charge = &charges[index];
+        let (request, quota) = (charge.request(), charge.quota());
+        if quota == request.quota() || quota.is_unlimited() || quota.is_uncapped() {
+            continue;
+        }
+        let distance = |other: &Charge| {
+            let periods = [other.quota().period_ms(), quota.period_ms()].map(|period| (period as f64).ln());
+            (periods[0] - periods[1]).abs()
+        };
+        let rank = |other: &Charge| (distance(other), other.counter != charge.counter, other.quota().tag());
+        let is_nearer = |other: &Charge| {
+            other.key == request.key
+                && other.limit.name() == request.limit.name()
+                && rank(other) < rank(request)
+                && other.counter != request.counter
+        };
+        if charges.iter().map(ResolvedCharge::request).any(is_nearer) {
+            charges[index] = ResolvedCharge::new(request.clone());
+        }
+    }
 }
 
 /// Remembers the plan that a lookup has found, or uses the remembered one if the lookup has failed.

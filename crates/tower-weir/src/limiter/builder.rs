@@ -15,6 +15,8 @@ use super::{
     seen_ids::SeenIds,
     slots::{Holdings, Slots},
     tasks::Tasks,
+    threshold_watch::ThresholdWatch,
+    thresholds::{Announcer, Hook, HookResult, Threshold},
 };
 use crate::{
     model::{Clock, ConfigError, FailurePolicy, quote},
@@ -52,6 +54,7 @@ pub struct LimiterBuilder {
     max_memory: Option<usize>,
     max_waiters: usize,
     live_overrides: bool,
+    on_threshold: Option<Hook>,
     clock: Clock,
 }
 
@@ -87,6 +90,7 @@ impl Default for LimiterBuilder {
             max_memory: None,
             max_waiters: 10_000,
             live_overrides: true,
+            on_threshold: None,
             clock: Clock::default(),
         }
     }
@@ -153,6 +157,34 @@ impl LimiterBuilder {
         self
     }
 
+    /// Calls `hook` when a key reaches a share of its limit that [`notify_at`](crate::Limit::notify_at) names. Give every
+    /// instance the same hook, as any of them may be the one to call it.
+    ///
+    /// A threshold is judged when a charge is final: after its settlement, when its [`Allowed`](crate::Allowed) is dropped, or
+    /// when usage from an outage reaches Redis. The estimates of other requests that are still open count.
+    ///
+    /// If the hook returns an error, panics or takes over a minute, it is called again after a pause. If its instance
+    /// dies, another one calls it within 20 s. The event then has the same [id](Threshold::id).
+    ///
+    /// ```
+    /// # use tower_weir::{Key, Limit, Limiter, Quota};
+    /// # #[tokio::main] async fn main() -> Result<(), tower_weir::BoxError> {
+    /// let (mails, mut inbox) = tokio::sync::mpsc::unbounded_channel();
+    /// let limiter = Limiter::builder().on_threshold(move |event| std::future::ready(mails.send(event))).in_memory();
+    /// let tokens = Limit::new("tokens", Quota::per_day(1000)).notify_at([80, 100]);
+    ///
+    /// limiter.reserve(&tokens, &Key::id("acme"), 1000).await?.settle(850);
+    /// assert_eq!(inbox.recv().await.map(|event| event.percent()), Some(80));
+    /// # Ok(()) }
+    /// ```
+    pub fn on_threshold<F>(mut self, hook: impl Fn(Threshold) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output: HookResult> + Send + 'static,
+    {
+        self.on_threshold = Some(Hook::new(hook));
+        self
+    }
+
     /// The clock to count by: [`Clock::system`], or a [`ManualClock`](crate::ManualClock).
     pub fn clock(mut self, clock: impl Into<Clock>) -> Self {
         self.clock = clock.into();
@@ -164,7 +196,8 @@ impl LimiterBuilder {
         let problems = Arc::new(Problems::new());
         let bytes = self.max_memory.unwrap_or(64 << 20);
         let memory = self.memory_store(bytes - bytes / 16, &problems);
-        self.build(memory, bytes / 16, None, problems)
+        let threshold_watch = self.threshold_watch();
+        self.build(memory, bytes / 16, None, threshold_watch, problems)
     }
 
     /// A limiter that shares its counters through Redis.
@@ -177,9 +210,11 @@ impl LimiterBuilder {
         let problems = Arc::new(Problems::new());
         let sixteenth = self.max_memory.unwrap_or(128 << 20).max(2 * MIN_MEMORY) / 16;
         let memory = self.memory_store(6 * sixteenth, &problems);
+        let threshold_watch = self.threshold_watch();
         let local_state = Arc::new(LocalState::new(
             9 * sixteenth,
             memory.clone(),
+            threshold_watch.clone(),
             self.on_failure,
             self.clock.clone(),
             problems.clone(),
@@ -192,7 +227,7 @@ impl LimiterBuilder {
             local_state.clone(),
         );
         let remote = Remote::new(RedisStore::new(&redis.into(), options)?, local_state);
-        Ok(self.build(memory, sixteenth, Some(Arc::new(remote)), problems))
+        Ok(self.build(memory, sixteenth, Some(Arc::new(remote)), threshold_watch, problems))
     }
 
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
@@ -217,11 +252,16 @@ impl LimiterBuilder {
         Arc::new(MemoryStore::new(bytes.max(MIN_MEMORY), self.clock.clone(), problems))
     }
 
+    fn threshold_watch(&self) -> Arc<ThresholdWatch> {
+        Arc::new(ThresholdWatch::new(self.on_threshold.is_some(), &self.clock))
+    }
+
     fn build(
         self,
         memory: Arc<MemoryStore>,
         bytes_for_plans: usize,
         remote: Option<Arc<Remote>>,
+        threshold_watch: Arc<ThresholdWatch>,
         problems: Arc<Problems>,
     ) -> Limiter {
         let tasks = Arc::new(Tasks::default());
@@ -236,6 +276,10 @@ impl LimiterBuilder {
             memory,
             leases: remote.clone().map(|remote| Leases::new(remote, tasks.clone())),
             seen_ids: SeenIds::new(&self.clock, &problems),
+            announcer: self
+                .on_threshold
+                .map(|hook| Announcer::start(hook, threshold_watch.clone(), remote.clone())),
+            threshold_watch,
             tasks,
             overrides,
             queues,

@@ -17,9 +17,11 @@ use super::{
     seen_ids::SeenIds,
     slots::Slots,
     tasks::Tasks,
+    threshold_watch::ThresholdWatch,
+    thresholds::Announcer,
 };
 use crate::{
-    algorithm::Reading,
+    algorithm::{Reading, Records},
     model::{Charge, Clock, FailurePolicy, Kind, Limit, MAX_UNITS, StoreError, StoreErrorKind, Window},
     observe::Problems,
     store::{Operation, memory::MemoryStore},
@@ -37,8 +39,12 @@ pub(crate) struct Engine {
     pub(super) max_waiters: usize,
     pub(super) on_failure: FailurePolicy,
     pub(super) instances: u64,
+    /// What a lookup last gave each key, for when the next one fails.
     pub(super) plans: Plans,
     pub(super) seen_ids: SeenIds,
+    pub(super) threshold_watch: Arc<ThresholdWatch>,
+    /// This is `None` if the application has no hook for thresholds.
+    pub(super) announcer: Option<Announcer>,
     pub(super) clock: Clock,
     pub(super) problems: Arc<Problems>,
     pub(super) names: Names,
@@ -84,6 +90,42 @@ impl Engine {
     pub(super) fn keep_maintaining(&self) {
         if let Some(maintenance) = &self.maintenance {
             maintenance.keep_running();
+        }
+        if let Some(announcer) = &self.announcer {
+            announcer.keep_running();
+        }
+    }
+
+    /// A request is about to be decided under this `charge`.
+    #[inline]
+    pub(super) fn note_request(&self, charge: &Charge) {
+        if let Some(remote) = self.remote_for(charge) {
+            remote.local_state.note_credits(charge);
+        }
+    }
+
+    /// A `charge` that got this `reading` is final, so its key may have reached a threshold.
+    #[inline]
+    pub(super) fn note_final(&self, charge: &Charge, reading: &Reading, account: &Account) {
+        match account {
+            _ if charge.limit.thresholds().is_empty() => {}
+            Account::Redis | Account::Lease(_) => self.threshold_watch.note_final(charge, reading),
+            Account::Unconfirmed(unconfirmed) => {
+                self.threshold_watch.note_final(charge, unconfirmed.reading().unwrap_or(reading))
+            }
+            Account::Memory if self.remote_for(charge).is_none() => {
+                self.threshold_watch.note_usage(charge, &self.memory.run_one(Operation::Peek, charge).1);
+            }
+            // Usage from an outage is judged when it reaches Redis.
+            Account::Memory | Account::InBacklog | Account::Unsent | Account::Local(_) => {}
+        }
+    }
+
+    /// A request is refused. What a failure policy says of a quota is only an estimate, and reaches no threshold.
+    #[inline]
+    pub(super) fn note_refusal(&self, charge: &Charge, reading: &Reading, is_by_redis: bool) {
+        if !charge.limit.thresholds().is_empty() && (is_by_redis || self.remote_for(charge).is_none()) {
+            self.threshold_watch.note_refusal(charge, reading);
         }
     }
 
@@ -184,7 +226,11 @@ impl Engine {
             _ if charge.cost == 0 || !can_count => Settling::Unneeded,
             Some(remote) => Settling::Sent(remote.adjust(operation, charge)),
             None if self.seen_ids.is_repeat(operation, charge)? => Settling::Unneeded,
-            None => Settling::Done(self.memory.run_one(operation, charge).1),
+            None => {
+                let reading = self.memory.run_one(operation, charge).1;
+                self.note_final(charge, &reading, &Account::Memory);
+                Settling::Done(reading)
+            }
         };
         Ok((if remote.is_some() { Account::Redis } else { Account::Memory }, settling))
     }
@@ -251,23 +297,23 @@ impl Engine {
         Ok((remote.request(Operation::Peek, charge).await?.first(), Account::Redis))
     }
 
-    /// What a billing period has spent in this `window`.
-    pub(super) async fn spent(&self, charge: &Charge, window: Window) -> Result<u64, StoreError> {
-        let Some(remote) = self.remote_for(charge) else {
-            return Ok(self.memory.run_one(Operation::Spent(window), charge).1.used);
-        };
-        Ok(remote.request(Operation::Spent(window), charge).await?.first().used)
+    /// A billing period's past, for a report on this `window`.
+    pub(super) async fn records(&self, charge: &Charge, window: Window) -> Result<Records, StoreError> {
+        let Some(remote) = self.remote_for(charge) else { return Ok(self.memory.records(charge)) };
+        Ok(*remote.request(Operation::Report(window), charge).await?.records.unwrap_or_default())
     }
 
     pub(super) async fn clear(&self, charge: &Charge, what: Clear) -> Result<(), StoreError> {
         let operation = match what {
             Clear::Block => Operation::Unblock,
             Clear::Usage if charge.quota().is_billing_period() => Operation::Restart,
+            // Requests in flight still hold their slots, so freeing those would let too many in.
+            Clear::Usage if charge.quota().is_concurrent() => Operation::Unblock,
             Clear::Usage | Clear::Everything => Operation::Reset,
         };
         match self.run_clearing(charge, operation).await {
             // A reset is also the way to get rid of a key that the script cannot read.
-            Err(error) if operation == Operation::Restart && error.kind() == StoreErrorKind::BadKey => {
+            Err(error) if what == Clear::Usage && error.kind() == StoreErrorKind::BadKey => {
                 self.run_clearing(charge, Operation::Reset).await?;
             }
             result => result?,
@@ -276,7 +322,7 @@ impl Engine {
         let Some(remote) = self.remote_for(charge).filter(|_| what != Clear::Everything) else {
             return Ok(());
         };
-        match remote.lifts.add(charge, what == Clear::Usage).await {
+        match remote.lifts.add(charge, operation != Operation::Unblock).await {
             // A reset must still work on a full Redis, as it is a way to free memory.
             Err(error) if error.kind() != StoreErrorKind::OutOfMemory => {
                 self.problems.store_error(&error);
@@ -310,10 +356,11 @@ impl Engine {
         result.map(drop)
     }
 
-    /// How many background tasks, slot holdings, adjustments and blocks have not reached Redis yet.
+    /// How many background tasks, slot holdings, adjustments, blocks and thresholds have not reached Redis yet.
     pub(super) fn pending(&self) -> usize {
         let holdings = self.slots.holdings.as_ref().map_or(0, |holdings| holdings.pending());
         self.tasks.pending()
+            + self.threshold_watch.pending()
             + holdings
             + self.remote.as_ref().map_or(0, |remote| remote.local_state.pending())
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{
     attempt::Attempt,
-    outcome::{Denied, Receipt, Reservation, Usage},
+    outcome::{Denied, Receipt, Reservation, Usage, Which},
 };
 
 impl Reservation {
@@ -39,7 +39,7 @@ impl Reservation {
                 engine.wake().await;
                 let decided = Attempt::start(&engine, charges).merged().decide_alone().await;
                 let receipt =
-                    decided.inspect_err(|_| receipts.iter().for_each(|paid| paid.settle(None, 0)))?;
+                    decided.inspect_err(|_| receipts.iter().for_each(|paid| paid.settle(Which::All, 0)))?;
                 receipts.push(receipt);
             }
             let usages = Vec::from_iter(receipts.iter().flat_map(Receipt::usages).cloned());

@@ -1,4 +1,4 @@
-use std::{fmt, ops::Range, sync::Arc, time::SystemTime};
+use std::{fmt, sync::Arc};
 
 use super::{
     attempt::Attempt,
@@ -11,12 +11,9 @@ use super::{
 };
 use crate::{
     algorithm::Reading,
-    model::{
-        Charge, Charges, Clock, FailurePolicy, Key, Limit, StoreError, StoreErrorKind, Window, quote,
-        since_epoch,
-    },
+    model::{Charge, Charges, Clock, FailurePolicy, Key, Limit, StoreError},
     observe::{Outcome, Problems, Reason, metrics},
-    store::{Operation, redis::RedisStore},
+    store::{Operation, memory::MemoryStore, redis::RedisStore},
 };
 
 /// A cheap, cloneable handle on a store of counters.
@@ -125,7 +122,7 @@ impl Limiter {
     /// # let limiter = Limiter::in_memory();
     /// let tokens = Limit::new("tokens", Quota::per_day(1000));
     /// let usages = limiter.record([Charge::new(&tokens, &Key::id("acme")).cost(1200)]).await?;
-    /// assert!(usages[0].used() == 1200 && usages[0].crossed(0.8));
+    /// assert_eq!(usages[0].used(), 1200);
     /// # Ok(()) }
     /// ```
     ///
@@ -141,7 +138,8 @@ impl Limiter {
     }
 
     /// Gives back units that were charged recently, the latest first and down to zero, and returns each counter's
-    /// usage afterwards. To give back one request's charge, use its [`Reservation`]. Only that gives back credits.
+    /// usage afterwards. To give back one request's charge, use its [`Reservation`]. A billing period gets back
+    /// overage first, then the credits that it has spent in that window, and then its limit.
     ///
     /// A leaky bucket and slots take nothing back, and a `sliding-counter` only what its current window holds.
     ///
@@ -164,36 +162,6 @@ impl Limiter {
         self.wake().await;
         let attempt = self.attempt([Charge::new(limit, key)].into());
         attempt.peek(&attempt.charges[0]).await
-    }
-
-    /// What `key` has spent under a billing period's `limit` in this `time`, whichever plan it had. Resets change nothing
-    /// here, and what credits paid is left out.
-    ///
-    /// It is exact for the last windows that were in force, and for UTC days within 35. For any other time it may be too low,
-    /// but never too high. A key that is not used is kept for one window after its last.
-    ///
-    /// # Errors
-    ///
-    /// If the limit is no billing period, the time ends before it starts, or the store fails.
-    pub async fn spent(&self, limit: &Limit, key: &Key, time: Range<SystemTime>) -> Result<u64, StoreError> {
-        let own = Charge::new(limit, key);
-        let charges = [own.clone(), self.attempt([own].into()).charges[0].clone_in_force()];
-        let invalid = |problem| {
-            StoreError::new(StoreErrorKind::Invalid, format!("limit {}: {problem}", quote(limit.name())))
-        };
-        charges[1].check_counter()?;
-        let charge_to_read = charges
-            .iter()
-            .find(|charge| charge.quota().is_billing_period() && charge.check_counter().is_ok());
-        let charge_to_read = charge_to_read.ok_or_else(|| {
-            invalid("only a billing period has a history; give the key's last plan that was one")
-        })?;
-        if time.end < time.start {
-            return Err(invalid("the time that `spent` was given ends before it starts; swap the two"));
-        }
-        self.engine
-            .spent(charge_to_read, Window { start: since_epoch(time.start), end: since_epoch(time.end) })
-            .await
     }
 
     /// Whether limits are being enforced, by what this instance has seen. It does no I/O.
@@ -282,6 +250,11 @@ impl Limiter {
 
     pub(crate) fn redis_store(&self) -> Option<&RedisStore> {
         self.engine.remote.as_ref().map(|remote| &*remote.store)
+    }
+
+    /// The memory store, if that is where `limit` is counted.
+    pub(crate) fn memory_for(&self, limit: &Limit) -> Option<&MemoryStore> {
+        (self.engine.remote.is_none() || limit.is_per_instance()).then_some(&self.engine.memory)
     }
 
     pub(crate) fn default_policy(&self) -> FailurePolicy {

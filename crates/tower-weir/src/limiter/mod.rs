@@ -14,6 +14,7 @@ mod flush;
 mod handle;
 mod health;
 mod lease;
+mod lease_stock;
 mod maintenance;
 mod names;
 mod operate;
@@ -23,19 +24,24 @@ mod pending_usage;
 mod plans;
 mod queues;
 mod remote;
+mod report;
 mod resolved;
 mod seen_ids;
 mod slots;
 mod tasks;
+mod threshold_watch;
+mod thresholds;
 mod wait;
 
 #[cfg(feature = "toml")]
 pub use self::pending_usage::USAGE_TARGET;
+#[cfg(feature = "toml")]
+pub(crate) use self::report::KEPT_MS;
 pub(crate) use self::{
     attempt::Attempt,
     decide::Begun,
     engine::Clear,
-    outcome::{Related, Shadow},
+    outcome::{Related, Shadow, Which},
     resolved::ResolvedCharges,
     wait::MaxWait,
 };
@@ -46,4 +52,6 @@ pub use self::{
     outcome::{Allowed, DecidedBy, Denied, Permit, Reservation, Usage},
     overrides::Override,
     pending_usage::{FlushError, PendingUsage},
+    report::{Day, Report},
+    thresholds::{HookResult, Threshold},
 };

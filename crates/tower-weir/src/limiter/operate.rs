@@ -10,7 +10,7 @@ use super::{
     overrides::{Entry, NamedBlock, Override, Overrides},
 };
 use crate::model::{
-    ChangeError, Charge, Charges, ConfigError, Key, Limit, Quota, StoreError, StoreErrorKind, quota,
+    ChangeError, Charge, Charges, ConfigError, Key, Limit, Quota, StoreError, StoreErrorKind, quota, quote,
 };
 
 /// Every instance reads them all after each change.
@@ -38,7 +38,7 @@ impl Limiter {
     /// Forgets what `key` has used under `limit`, and lifts its block. Other instances that have
     /// just denied the key follow within 100 ms, or for a block from `weir block` within 2 s.
     ///
-    /// A billing period keeps what it has [spent](Self::spent), and its spent credits.
+    /// A billing period keeps what it has [spent](Self::spent), and its spent credits. Slots stay taken until their requests end.
     ///
     /// # Errors
     ///
@@ -77,8 +77,8 @@ impl Limiter {
         let live = self.live()?;
         let ms = quota::whole_ms("block", time)?;
         live.refresh().await?;
+        let now = live.read_time().await?;
         let snapshot = live.snapshot.load_full();
-        let now = self.clock().wall_ms();
         let known = snapshot.block(limit.name(), key).filter(|known| known.left(now) > 0);
         if known.is_none() && self.named_blocks().len() >= MAX_OVERRIDES {
             return Err(ConfigError::new(format!("there are {MAX_OVERRIDES} blocks; reset some")).into());
@@ -114,7 +114,7 @@ impl Limiter {
     pub(crate) fn named_blocks(&self) -> Vec<(String, Key, Duration)> {
         let Some(live) = &self.engine.overrides else { return Vec::new() };
         let snapshot = live.snapshot.load();
-        let now = self.clock().wall_ms();
+        let now = live.now();
         let holding = snapshot.blocks().filter(|block| block.left(now) > 0);
         holding
             .map(|block| (block.limit.clone(), block.key.clone(), Duration::from_millis(block.left(now))))
@@ -131,7 +131,7 @@ impl Limiter {
             return Err(error);
         }
         let known = live.snapshot.load().block(charge.limit.name(), &charge.key).cloned();
-        let Some(block) = known.filter(|block| block.left(self.clock().wall_ms()) > 0) else { return Ok(()) };
+        let Some(block) = known.filter(|block| block.left(live.now()) > 0) else { return Ok(()) };
         for quota in &block.counters {
             self.engine.clear(&Charge::new(&Limit::new(&block.limit, *quota), &block.key), what).await?;
         }
@@ -152,8 +152,12 @@ impl Limiter {
     /// Gives `key` another `quota` under `limit`, for a `time` or until it is cleared. It reaches every instance
     /// within 2 s, and wins over any other quota.
     ///
-    /// The key keeps its usage if the period and the algorithm stay the same, as [`Quota::with_rate`] helps with. From one
-    /// billing period to another it also keeps its window, credits and overage, but for those that `quota` names.
+    /// An override with a `time` lies on top of a permanent one, which applies again when that time is over by Redis's clock.
+    /// A permanent override replaces both.
+    ///
+    /// The key keeps its usage if the period and the algorithm stay the same, as [`Quota::with_rate`] helps with. A billing
+    /// period keeps its window, credits and overage, but for those that `quota` names. [`Quota::unlimited`] lifts its cap, and
+    /// still counts every unit.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -169,7 +173,8 @@ impl Limiter {
     ///
     /// # Errors
     ///
-    /// If live overrides are off, there are 10,000 already, `time` is not from 1 ms to 366 days, or the store fails.
+    /// If live overrides are off, there are 10,000 already, `time` is not from 1 ms to 366 days, or the store fails. Under a
+    /// billing period, also if `quota` is of another kind, or has fewer credits than the key has spent.
     pub async fn set_override(
         &self,
         limit: &Limit,
@@ -181,57 +186,89 @@ impl Limiter {
         if limit.is_pool() {
             limit.check_pool(quota)?;
         }
-        let live = self.overrides().await?;
-        if live.iter().filter(|one| (one.limit_name(), one.key()) != (limit.name(), key)).count()
-            >= MAX_OVERRIDES
-        {
-            return Err(ConfigError::new(format!(
+        self.check_billing_override(limit, key, quota).await?;
+        let is_another = |one: &&Override| (one.limit_name(), one.key()) != (limit.name(), key);
+        if self.overrides().await?.iter().filter(is_another).count() >= MAX_OVERRIDES {
+            let problem = format!(
                 "there are {MAX_OVERRIDES} live overrides; clear some, and give plans in code or in the file"
-            ))
-            .into());
+            );
+            return Err(ConfigError::new(problem).into());
         }
-        let ends_ms = ms.map(|ms| self.clock().wall_ms() + ms);
-        Ok(self
-            .live()?
-            .write(Entry::Quota(Override {
-                limit: limit.name().to_owned(),
-                key: key.clone(),
-                quota,
-
-                ends_ms,
-            }))
-            .await?)
+        let live = self.live()?;
+        let now = live.read_time().await?;
+        let permanent = |old: &Override| if old.ends_ms.is_none() { Some(old.quota) } else { old.beneath };
+        let beneath = ms.and(live.snapshot.load().find(limit.name(), key).and_then(permanent));
+        let ends_ms = ms.map(|ms| now + ms);
+        let new = Override { limit: limit.name().to_owned(), key: key.clone(), quota, ends_ms, beneath };
+        Ok(live.write(Entry::Quota(new)).await?)
     }
 
-    /// Ends `key`'s override under `limit`, and says whether it had one. What that admitted is never debt, but it
-    /// counts in a billing period.
+    async fn check_billing_override(
+        &self,
+        limit: &Limit,
+        key: &Key,
+        quota: Quota,
+    ) -> Result<(), ChangeError> {
+        let usual = limit.quota();
+        if usual.is_billing_period() && !quota.is_billing_period() && !quota.is_unlimited() {
+            let problem = format!(
+                "limit {} is a billing period, and \"{quota}\" is none; write a rate such as \"5000/month\" or \
+                 \"5000/day in UTC\", or \"unlimited\". To slow the key down, override another limit",
+                quote(limit.name())
+            );
+            return Err(ConfigError::new(problem).into());
+        }
+        // Credits of 0 are how a key is stopped.
+        if quota.credits() == 0 {
+            return Ok(());
+        }
+        let spent = self
+            .engine
+            .peek(&Charge::of(limit.alone().with_quota(quota), key.clone()))
+            .await?
+            .0
+            .credits_spent;
+        if quota.credits() < spent {
+            let problem = format!(
+                "credits are a running total of all that a key has ever had, and {spent} are spent; to give it {} more, \
+                 write \"credits {}\"",
+                quota.credits(),
+                spent + quota.credits()
+            );
+            return Err(ConfigError::new(problem).into());
+        }
+        Ok(())
+    }
+
+    /// Ends `key`'s overrides under `limit`, timed and permanent, and says whether it had any. What they admitted is never
+    /// debt, but it counts in a billing period.
     ///
     /// # Errors
     ///
     /// If live overrides are off, or the store fails.
     pub async fn clear_override(&self, limit: &Limit, key: &Key) -> Result<bool, ChangeError> {
-        let live = self.overrides().await?;
-        let Some(old) = live.into_iter().find(|one| (one.limit_name(), one.key()) == (limit.name(), key))
-        else {
-            return Ok(false);
-        };
-        self.live()?.write(Entry::Quota(Override { ends_ms: Some(self.clock().wall_ms()), ..old })).await?;
+        let is_its = |one: &Override| (one.limit_name(), one.key()) == (limit.name(), key);
+        let Some(old) = self.overrides().await?.into_iter().find(is_its) else { return Ok(false) };
+        let live = self.live()?;
+        let ends_ms = Some(live.read_time().await?);
+        live.write(Entry::Quota(Override { ends_ms, ..old })).await?;
         Ok(true)
     }
 
-    /// Reads the overrides that have not ended, in order of limit and key. Call it before you serve, so that the
-    /// first requests already have them.
+    /// Reads the overrides that have not ended, in order of limit and key. A timed one comes before the permanent one that
+    /// it lies on top of. Call it before you serve, so that the first requests already have them.
     ///
     /// # Errors
     ///
     /// If live overrides are off, or the store fails.
     pub async fn overrides(&self) -> Result<Vec<Override>, ChangeError> {
-        self.live()?.refresh().await?;
-        let now = self.clock().wall_ms();
-        let mut live =
-            Vec::from_iter(self.live()?.snapshot.load().overrides().filter(|one| one.is_live(now)).cloned());
-        live.sort_by(|a, b| (a.limit_name(), a.key.as_str()).cmp(&(b.limit_name(), b.key.as_str())));
-        Ok(live)
+        let live = self.live()?;
+        live.refresh().await?;
+        let now = live.now();
+        let mut overrides =
+            Vec::from_iter(live.snapshot.load().overrides().flat_map(|one| one.live_layers(now)));
+        overrides.sort_by(|a, b| (a.limit_name(), a.key.as_str()).cmp(&(b.limit_name(), b.key.as_str())));
+        Ok(overrides)
     }
 
     /// Reads the live overrides now, if they are on.

@@ -1,14 +1,11 @@
 //! Usage that has not reached Redis, as `flush_for` lists it and as the log has it.
 
-use std::{
-    error::Error,
-    fmt,
-    time::{Duration, SystemTime},
-};
+use std::{error::Error, fmt, time::SystemTime};
 
-use crate::model::{Key, Limit, Made, OnceId, key};
+use crate::model::{Key, Limit, Made, OnceId, key, to_time};
 
 /// The target of the log lines that have usage in them. `weir recover` reads only these.
+#[cfg_attr(not(feature = "toml"), allow(unreachable_pub))]
 pub const USAGE_TARGET: &str = "tower_weir::usage";
 /// An error's text names no more entries than this.
 const LISTED: usize = 10;
@@ -60,7 +57,6 @@ impl PendingUsage {
             quota = self.limit.quota().to_string(),
             key = %self.key,
             units = self.units,
-            credits = self.made.credits,
             time = %humantime::format_rfc3339_millis(self.time()),
             in_doubt = self.is_in_doubt,
             logged_at = %humantime::format_rfc3339_millis(to_time(now)),
@@ -68,10 +64,6 @@ impl PendingUsage {
             "usage has not reached Redis"
         );
     }
-}
-
-fn to_time(ms: u64) -> SystemTime {
-    SystemTime::UNIX_EPOCH + Duration::from_millis(ms)
 }
 
 /// What [`flush_for`](crate::Limiter::flush_for) could not bring to Redis in time. The limiter goes on trying.

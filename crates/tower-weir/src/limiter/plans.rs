@@ -1,7 +1,7 @@
-//! The quota that a lookup last gave each key, for when the next one fails.
+//! The quota that each key was last seen to have, under a limit's name.
 
 use crate::{
-    model::{Charge, Clock, Now, Quota},
+    model::{Charge, Clock, Key, Limit, Now, Quota},
     store::table::{Expiring, Table},
 };
 
@@ -27,7 +27,11 @@ impl Plans {
     }
 
     pub(crate) fn recall(&self, charge: &Charge) -> Option<Quota> {
-        let id = charge.limit.series().id_by_name(&charge.key);
+        self.recall_for(&charge.limit, &charge.key)
+    }
+
+    pub(crate) fn recall_for(&self, limit: &Limit, key: &Key) -> Option<Quota> {
+        let id = limit.series().id_by_name(key);
         self.0.lock(id).update(id, |plan| plan.0)
     }
 }

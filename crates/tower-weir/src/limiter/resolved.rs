@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use smallvec::SmallVec;
 
-use crate::model::{Charge, Limit, LookupState};
+use crate::model::{Charge, Limit, LookupState, charge};
 
 /// The charges of one attempt, each on a counter of its own.
 pub(crate) type ResolvedCharges = SmallVec<[ResolvedCharge; 1]>;
@@ -40,7 +40,15 @@ impl ResolvedCharge {
 
     /// Adds another charge on the same counter to this one.
     pub(super) fn absorb(&mut self, other: &Self) {
-        let others_request = other.request.as_deref().unwrap_or(&other.in_force);
+        let others_request = other.request();
+        let [own, others] = [self.request().quota(), others_request.quota()];
+        if own != others && own.is_billing_period() && others.is_billing_period() {
+            let problem = format!(
+                "one request has two billing periods of this name, \"{own}\" and \"{others}\", which would share one \
+                 history and bill it twice; give each a name of its own"
+            );
+            self.in_force.lookup = charge::invalid(&self.in_force.limit, problem);
+        }
         if let Some(request) =
             self.request.as_deref_mut().filter(|own| own.shares_counter_with(others_request))
         {
@@ -49,9 +57,14 @@ impl ResolvedCharge {
         self.in_force = self.in_force.clone().merged_with(&other.in_force);
     }
 
+    /// What the caller asked for.
+    pub(super) fn request(&self) -> &Charge {
+        self.request.as_deref().unwrap_or(&self.in_force)
+    }
+
     /// The caller's request for another cost.
     pub(super) fn request_for(&self, cost: u64) -> Charge {
-        let request = self.request.as_deref().unwrap_or(&self.in_force).clone().cost(cost);
+        let request = self.request().clone().cost(cost);
         // The lookup is not made again, so its old result must not be remembered or reported a second time.
         let lookup = if request.lookup.has_failed() { request.lookup.clone() } else { LookupState::Unneeded };
         Charge { lookup, ..request }

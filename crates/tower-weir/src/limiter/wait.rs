@@ -13,7 +13,7 @@ use super::{
     decide::{Begun, Decision, Purpose, report},
     engine::Engine,
     handle::Limiter,
-    outcome::{Allowed, DecidedBy, Denied, Receipt, Related, Usage},
+    outcome::{Allowed, DecidedBy, Denied, Receipt, Related, Usage, Which},
     queues::{Line, Waiter},
     resolved::{ResolvedCharge, ResolvedCharges},
 };
@@ -316,6 +316,7 @@ impl Waiting<'_> {
         for usage in denied.usages() {
             let outcome = if usage.is_violated() { Outcome::Denied } else { Outcome::NotCharged };
             report(&usage.charge, &usage.reading, outcome, Purpose::Enforce);
+            self.engine.note_refusal(&usage.charge, &usage.reading, usage.decided_by == DecidedBy::Redis);
         }
         Err(denied)
     }
@@ -342,9 +343,10 @@ async fn try_once(
     charges: ResolvedCharges,
     purpose: Purpose,
 ) -> Result<Receipt, Denied> {
+    charges.iter().for_each(|charge| engine.note_request(charge));
     let decided = Decision::begin(engine.clone(), charges, purpose).finish();
     let give_back =
-        |decided: Result<Receipt, Denied>| decided.iter().for_each(|receipt| receipt.settle(None, 0));
+        |decided: Result<Receipt, Denied>| decided.iter().for_each(|receipt| receipt.settle(Which::All, 0));
     engine.tasks.clone().finish_if_dropped(decided, give_back).await
 }
 

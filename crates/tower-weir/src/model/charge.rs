@@ -36,13 +36,11 @@ pub struct Charge {
 pub(crate) struct Made {
     pub(crate) first: u64,
     pub(crate) last: u64,
-    /// How many units of a refund go back to the credits.
-    pub(crate) credits: u64,
 }
 
 impl Made {
     pub(crate) fn at(time: u64) -> Self {
-        Self { first: time, last: time, credits: 0 }
+        Self { first: time, last: time }
     }
 }
 
@@ -268,7 +266,7 @@ impl Charge {
     }
 }
 
-pub(super) fn invalid(limit: &Limit, problem: impl std::fmt::Display) -> LookupState {
+pub(crate) fn invalid(limit: &Limit, problem: impl std::fmt::Display) -> LookupState {
     LookupState::Invalid(StoreError::new(
         StoreErrorKind::Invalid,
         format!("limit {}: {problem}", quote(limit.name())),

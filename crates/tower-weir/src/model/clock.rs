@@ -173,3 +173,8 @@ fn to_ms(time: Duration) -> u64 {
 pub(crate) fn since_epoch(time: SystemTime) -> u64 {
     to_ms(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
 }
+
+/// The time that is so many milliseconds after the epoch.
+pub(crate) fn to_time(ms: u64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_millis(ms)
+}

@@ -116,6 +116,13 @@ impl Series {
         out.extend_from_slice(tenant.as_str().as_bytes());
     }
 
+    /// The name of a billing period's history of credits. It has no colon after its braces, so it is no counter's.
+    pub(crate) fn write_credits_key(&self, out: &mut Vec<u8>, prefix: &str, key: &Key) {
+        for part in [prefix, ":", FORMAT, ":{", key.as_str(), "}:credits=", self.stored_name()] {
+            out.extend_from_slice(part.as_bytes());
+        }
+    }
+
     /// The same name with the `tag` that a billing period had in state format 1.
     pub(crate) fn write_old_redis_key(&self, out: &mut Vec<u8>, prefix: &str, key: &Key, tag: &str) {
         self.write_redis_key(out, prefix, key);

@@ -51,6 +51,8 @@ struct Terms {
     scope: Scope,
     /// Whether its keys are pools that tenants share, which changes its default algorithm.
     is_pool: bool,
+    /// The percentages of the quota at which the application is told.
+    thresholds: Option<Arc<[u32]>>,
 }
 
 impl Limit {
@@ -70,6 +72,7 @@ impl Limit {
             slot_timeout_ms: SLOT_TIMEOUT_MS,
             scope: Scope::Shared,
             is_pool: false,
+            thresholds: None,
         };
         Self { terms: Arc::new(terms), key_quotas: None }
     }
@@ -145,6 +148,19 @@ impl Limit {
         Ok(self.with_slot_timeout_ms(ms))
     }
 
+    /// Has [`on_threshold`](crate::LimiterBuilder::on_threshold) called when a key has used these `percentages` of its
+    /// limit. One over 100 is reached in overage. 100 is also reached at the first refusal.
+    ///
+    /// Each is announced once in a billing period or a fixed window, for the whole fleet. Under any other rate, it is announced
+    /// once in each period since the epoch. Slots and a limit of 0 have no thresholds.
+    #[must_use]
+    pub fn notify_at(mut self, percentages: impl IntoIterator<Item = u32>) -> Self {
+        let in_order = std::collections::BTreeSet::from_iter(percentages);
+        Arc::make_mut(&mut self.terms).thresholds =
+            (!in_order.is_empty()).then(|| in_order.into_iter().collect());
+        self
+    }
+
     /// Counts in this instance's memory, before Redis is asked about the request's other limits.
     /// This replaces [`leased`](Self::leased).
     #[must_use]
@@ -196,7 +212,8 @@ impl Limit {
     /// The limit for `key`, whose request would otherwise have the `chosen` quota.
     #[inline]
     pub(crate) fn for_key(&self, key: &Key, chosen: Option<Quota>) -> Self {
-        match self.fixed_quota(key).or(chosen) {
+        let fixed = self.fixed_quota(key).map(|fixed| fixed.metered_as(chosen.unwrap_or(self.quota())));
+        match fixed.or(chosen) {
             Some(quota) => self.alone().set_quota(quota),
             None => self.alone(),
         }
@@ -270,7 +287,9 @@ impl Limit {
     /// Whether a store would treat the two alike.
     pub(crate) fn is_like(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.terms, &other.terms)
-            || self.bounds() == other.bounds() && self.name() == other.name()
+            || self.bounds() == other.bounds()
+                && self.name() == other.name()
+                && self.thresholds() == other.thresholds()
     }
 
     pub(crate) fn without_block(&self) -> Self {
@@ -333,6 +352,11 @@ impl Limit {
 
     pub(crate) fn failure_policy(&self) -> Option<FailurePolicy> {
         self.terms.on_failure
+    }
+
+    #[inline]
+    pub(crate) fn thresholds(&self) -> &[u32] {
+        self.terms.thresholds.as_deref().unwrap_or_default()
     }
 
     pub(crate) fn block_ms(&self) -> u64 {

@@ -29,7 +29,7 @@ pub use self::{
 };
 pub(crate) use self::{
     charge::{Charges, LookupState, Made},
-    clock::{LATEST_MS, Now, since_epoch},
+    clock::{LATEST_MS, Now, since_epoch, to_time},
     diagnostic::Place,
     error::quote,
     holding::{SlotHolding, Statement},
@@ -38,6 +38,6 @@ pub(crate) use self::{
     key::{Prefixes, embedded_ipv4},
     limit::Scope,
     once::{ONCE_KEPT_MS, OnceId},
-    quota::{Bounds, Kind, MAX_DRAIN_MS, MAX_UNITS, Window},
+    quota::{Bounds, DAY_MS, Kind, MAX_DRAIN_MS, MAX_UNITS, Window},
     words::Word,
 };

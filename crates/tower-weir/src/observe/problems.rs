@@ -62,7 +62,9 @@ impl Reason {
             Self::Store(StoreErrorKind::Invalid) => "a charge that its limit cannot take was refused",
             Self::Store(_) => "Redis did not decide some requests, so their failure policy applies",
             Self::Evicted => "counts that were still in use were evicted from memory",
-            Self::StoreLost => "Redis has lost data, so quotas have refilled early",
+            Self::StoreLost => {
+                "Redis has lost data, so invoices can be too low, and short quotas have refilled"
+            }
             Self::SettlementLost => "a settlement, or usage from an outage, may not have reached Redis",
             Self::ShadowDropped => "a shadow rule skipped some requests",
             Self::NoLimits => "requests pass, as there is no limit",
@@ -96,6 +98,7 @@ impl fmt::Display for Problem {
 /// The recent problems of one limiter.
 pub(crate) struct Problems {
     start: Instant,
+    last_loss: Mutex<Option<Instant>>,
     records: [Record; REASONS],
 }
 
@@ -111,19 +114,29 @@ struct Record {
 impl Problems {
     pub(crate) fn new() -> Self {
         metrics::start_at_zero(Reason::all().map(Reason::label));
-        Self { start: Instant::now(), records: Default::default() }
+        Self { start: Instant::now(), last_loss: Mutex::new(None), records: Default::default() }
     }
 
     /// Counts and reports a store or a lookup that failed. Whether a request passes is its policy's to say.
     pub(crate) fn store_error(&self, error: &StoreError) {
         metrics::store_error(error);
-        self.report(Reason::Store(error.kind()), error);
+        self.report(Reason::Store(error.kind()), error, false);
     }
 
     /// Counts and reports something that has gone uncounted.
     pub(crate) fn uncounted(&self, reason: Reason, detail: impl fmt::Display) {
         metrics::uncounted(reason.label());
-        self.report(reason, detail);
+        self.report(reason, detail, false);
+    }
+
+    /// Counts and reports a loss of data other than an eviction. Each is logged, as each leaves a gap in the invoices. One loss
+    /// can be noticed on many shards at once.
+    pub(crate) fn store_lost(&self, cause: &str) {
+        let reason = Reason::StoreLost;
+        let last_loss = self.last_loss.lock().replace(Instant::now());
+        let is_another = last_loss.is_some_and(|time| time.elapsed() >= Duration::from_secs(2));
+        metrics::uncounted(reason.label());
+        self.report(reason, cause, is_another);
     }
 
     /// Counts and reports units that will not reach Redis, or may not have.
@@ -132,7 +145,7 @@ impl Problems {
         self.uncounted(Reason::SettlementLost, format_args!("limit {:?}, key {key}: {cause}", limit.name()));
     }
 
-    fn report(&self, reason: Reason, detail: impl fmt::Display) {
+    fn report(&self, reason: Reason, detail: impl fmt::Display, must_log: bool) {
         let Some((_, record)) = Reason::all().zip(&self.records).find(|(known, _)| *known == reason) else {
             debug_assert!(false, "{reason:?} is missing from `Reason::all`");
             return;
@@ -144,7 +157,7 @@ impl Problems {
         }
         record.next_update.store(now_ms + 1, Relaxed);
         let detail = detail.to_string();
-        match (record.log.is_due(), reason) {
+        match (record.log.is_due() || must_log, reason) {
             (true, Reason::StoreLost) => {
                 tracing::error!(reason = reason.label(), cause = detail, "{}", reason.summary())
             }

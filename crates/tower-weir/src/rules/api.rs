@@ -161,6 +161,11 @@ impl Rules {
         review::fresh_starts(&old.0, &self.0).iter().for_each(Diagnostic::log);
     }
 
+    /// Fails if these rules must not replace the `old` ones while they serve.
+    pub(crate) fn check_can_replace(&self, old: &Self) -> Result<(), ConfigError> {
+        review::check_invoices_stay(&old.0, &self.0)
+    }
+
     /// Whether only [`select`](Self::select) can tell what a request must pay.
     pub(crate) fn has_async_steps(&self) -> bool {
         self.0.has_async_steps

@@ -48,7 +48,14 @@ fn check_rule(set: &RuleSet, routed: &Routed) -> Result<(), Problem> {
         return Err(lacks_parameter(name));
     }
     check_quotas(rule)?;
-    for (key, _) in rule.overrides() {
+    for (key, quota) in rule.overrides() {
+        if quota.is_concurrent() && rule.limit.quota().is_billing_period() {
+            let fix = r#"write a rate such as "5000/month", and give the slots a limit of their own"#;
+            return Err((
+                "overrides",
+                format!("\"{quota}\" would take a key's usage off its invoice; {fix}"),
+            ));
+        }
         check_override(set, rule, key).map_err(|problem| ("overrides", problem))?;
     }
     let networks = route.conditions.iter().flat_map(|condition| match condition {

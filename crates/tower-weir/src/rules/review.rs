@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     extract::{KNOWN_HEADERS, named::plain_header},
-    model::{Diagnostic, Level, Place, Quota, quote},
+    model::{ConfigError, Diagnostic, Level, Place, Quota, quote},
 };
 
 pub(super) fn review(set: &RuleSet) -> Vec<Diagnostic> {
@@ -160,6 +160,8 @@ pub(super) fn fresh_starts(old: &RuleSet, new: &RuleSet) -> Vec<Diagnostic> {
             format!("period or algorithm, from \"{before}\" to \"{after}\"")
         } else if old.limit.is_per_instance() != new.limit.is_per_instance() {
             "scope".to_owned()
+        } else if has_other_keys(old, new) {
+            format!("key, from {} to {}", old.key, new.key)
         } else {
             return None;
         };
@@ -168,6 +170,28 @@ pub(super) fn fresh_starts(old: &RuleSet, new: &RuleSet) -> Vec<Diagnostic> {
         Some(Diagnostic::warning(Place::Everything, text))
     };
     new.rules.iter().filter_map(fresh_start).collect()
+}
+
+/// Fails if the `new` rules would refill a billing period and its credits, and take its usage off the invoices.
+pub(super) fn check_invoices_stay(old: &RuleSet, new: &RuleSet) -> Result<(), ConfigError> {
+    for Routed { rule: old, .. } in old.rules.iter().filter(|old| old.rule.limit.quota().is_billing_period())
+    {
+        let is_changed = |new: &&Rule| new.limit.name() == old.limit.name() && has_other_keys(old, new);
+        if let Some(new) = new.rules.iter().map(|routed| &routed.rule).find(is_changed) {
+            return Err(ConfigError::new(format!(
+                "limit {} is a billing period, and changing its key from {} to {} would refill every customer's quota and \
+                 credits; put the key back, or rename the limit to start afresh",
+                quote(old.limit.name()),
+                old.key,
+                new.key
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn has_other_keys(old: &Rule, new: &Rule) -> bool {
+    old.key.stored_form().zip(new.key.stored_form()).is_some_and(|(old, new)| old != new)
 }
 
 fn review_proxies(set: &RuleSet, found: &mut Vec<Diagnostic>) {

@@ -146,6 +146,13 @@ impl Rule {
         self
     }
 
+    /// Announces when a key has used these `percentages` of its limit, as [`Limit::notify_at`] does. A rule in shadow
+    /// announces nothing.
+    pub fn notify_at(mut self, percentages: impl IntoIterator<Item = u32>) -> Self {
+        self.limit = self.limit.notify_at(percentages);
+        self
+    }
+
     /// Gives one key a quota of its own, which wins over any other.
     pub fn quota_for(mut self, key: Key, quota: Quota) -> Self {
         Arc::make_mut(&mut self.limit.key_quotas_mut().fixed).insert(key, quota);

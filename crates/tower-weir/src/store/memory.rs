@@ -13,8 +13,8 @@ use super::{
     table::{Expiring, SHARDS, Shard, Table},
 };
 use crate::{
-    algorithm::{Counter, Holding, Reading},
-    model::{Algorithm, Charge, Clock, CounterId, Now, Quota},
+    algorithm::{Counter, Holding, Reading, Records},
+    model::{Algorithm, Charge, Clock, CounterId, Key, Limit, Now, Quota},
     observe::Problems,
 };
 
@@ -108,7 +108,7 @@ impl MemoryStore {
             let (_, pool) = self.apply(shard, whole, Some(admitted), charge, now);
             self.tenants.follow(operation, admitted, charge, pool, now)
         };
-        Answer { admitted, readings: charges.map(apply).collect() }
+        Answer { admitted, readings: charges.map(apply).collect(), records: None }
     }
 
     /// Runs `operation` on one counter. Gives whether that admitted the charge, and the reading.
@@ -121,6 +121,31 @@ impl MemoryStore {
         let now =
             if follows_wall_clock(charge.quota()) { self.clock.wall_ms() } else { self.clock.steady_ms() };
         self.apply(&mut shard, operation, None, charge, now)
+    }
+
+    /// All that is kept of a billing period's past.
+    pub(crate) fn records(&self, charge: &Charge) -> Records {
+        let at = self.clock.wall_ms();
+        let shard = self.counters.lock(charge.counter);
+        let history = shard.peek(charge.counter).and_then(|stored| stored.counter.history());
+        history.map_or(Records { at, ..Records::default() }, |history| history.records(at))
+    }
+
+    /// The keys that have a history under a billing period's `limit`.
+    pub(crate) fn billed_keys(&self, limit: &Limit) -> Vec<Key> {
+        let now = self.clock.now();
+        let mut keys = Vec::new();
+        for index in 0..SHARDS {
+            for (id, stored) in
+                self.counters.lock_shard(index).iter().filter(|(_, stored)| !stored.is_stale(now))
+            {
+                let key = stored.counter.history().and_then(|history| history.key.as_ref());
+                keys.extend(
+                    key.filter(|key| limit.series().counter_id(key, limit.is_per_instance()) == id).cloned(),
+                );
+            }
+        }
+        keys
     }
 
     /// Forgets a counter that is known only by its id.
@@ -171,11 +196,8 @@ impl MemoryStore {
                 Operation::Refund { tag } => counter.refund(now, bounds, cost, tag, operation.made(charge)),
                 Operation::Unblock => counter.unblock(),
                 Operation::Restart => counter.restart(now),
-                Operation::Spent(window) => {
-                    return (false, Reading { used: counter.spent(window), ..Reading::default() });
-                }
                 Operation::Peek | Operation::Reset => {}
-                Operation::Deny | Operation::Restate | Operation::Restore => {
+                Operation::Deny | Operation::Report(_) | Operation::Restate | Operation::Restore => {
                     debug_assert!(false, "{operation:?} is only for Redis")
                 }
             }
@@ -187,6 +209,9 @@ impl MemoryStore {
         let mut counter = self.new_counter(charge);
         let (admitted, reading) = change(&mut counter);
         if (admitted || operation == Operation::Force) && cost > 0 {
+            if let Some(history) = counter.history_mut() {
+                history.key = Some(charge.key.clone());
+            }
             shard.insert(id, Stored::new(counter, quota));
         }
         (admitted, reading)
@@ -294,7 +319,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::{Key, Limit, ManualClock};
+    use crate::ManualClock;
 
     const DAY: Duration = Duration::from_secs(86_400);
 

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::{
-    algorithm::Reading,
+    algorithm::{Reading, Records},
     model::{Charge, Key, Made, Statement, Window},
 };
 
@@ -29,8 +29,8 @@ pub(crate) enum Operation {
     Reset,
     /// Reset a billing period's usage and lift its block, but keep its history and its spent credits.
     Restart,
-    /// Read what a billing period has spent in this window, as the reading's `used`.
-    Spent(Window),
+    /// Read a billing period's records, for a report on this window.
+    Report(Window),
     /// Put back what a billing period lacks of the cost, which is a count from before Redis lost data.
     Restore,
 }
@@ -75,6 +75,7 @@ pub(crate) enum Detail {
 /// What an instance knows of the loss that it restores a count after.
 #[derive(Clone, Copy)]
 pub(crate) struct Restoration {
+    pub(crate) credits_spent: u64,
     /// How long ago Redis was last seen to have all its data.
     pub(crate) whole_ms_ago: u32,
     /// Whether the count is from before then. A later one may be from after the loss.
@@ -147,6 +148,8 @@ pub(crate) struct Answer {
     pub(crate) admitted: bool,
     /// One for each charge, except after a reset.
     pub(crate) readings: SmallVec<[Reading; 1]>,
+    /// Only a report has these.
+    pub(crate) records: Option<Box<Records>>,
 }
 
 impl Answer {

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "toml")]
 pub(crate) mod examine;
+mod keys;
 pub mod replay;
 pub(crate) mod scan;
 mod top;

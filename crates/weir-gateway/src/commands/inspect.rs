@@ -1,17 +1,29 @@
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use tower_weir::{BoxError, Limiter, Usage, internal};
+use serde_json::json;
+use tower_weir::{BoxError, Limiter, Report, StoreErrorKind, Usage, internal};
 
-use super::target::{Target, heading, in_words, is_idle, out_of_reach};
+use super::{
+    target::{Target, heading, in_words, is_idle, out_of_reach},
+    usage::window_before,
+};
 use crate::cli::Counter;
 
-pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
+/// The reports on the current billing period and on the one before. One that cannot be exact has the reason in its place.
+type Periods = [Result<Report, String>; 2];
+
+pub(crate) async fn run(counter: &Counter, as_json: bool) -> Result<String, BoxError> {
     let target = Target::find(counter).await?;
     let mut report = String::new();
     for (limit, key) in &target.counters {
         let usage = target.limiter.peek(limit, key).await?;
         if internal::is_per_instance(limit) && usage.blocked_for().is_none() {
             return Err(out_of_reach(limit));
+        }
+        let periods = periods(&target.limiter, &usage).await?;
+        if as_json {
+            report += &format!("{}\n", to_json(&usage, periods)?);
+            continue;
         }
         let quota = usage.limit().quota();
         let left =
@@ -20,6 +32,9 @@ pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
             Some(block) if quota.is_unlimited() => format!("not counted, blocked for {}", in_words(block)),
             Some(block) => format!("{left}, blocked for {}", in_words(block)),
             None if quota.is_unlimited() => "not counted".to_owned(),
+            None if internal::is_uncapped(quota) => {
+                format!("counted without a cap, reset in {}", in_words(usage.reset()))
+            }
             None if internal::is_billing_period(quota) => {
                 format!("{left}, reset in {}", in_words(usage.reset()))
             }
@@ -34,36 +49,62 @@ pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
             .map(|debt| format!(", {debt} in debt"));
         let source = if quota == limit.quota() { "" } else { ", under a live override" };
         report += &format!("{}: {status}{}{source}\n", heading(&usage), debt.unwrap_or_default());
-        if internal::is_billing_period(quota) && !internal::is_per_instance(limit) {
-            report += &billing_lines(&target.limiter, &usage).await?;
-        }
+        report.extend(periods.map(|periods| billing_lines(&usage, periods)));
     }
     Ok(report)
 }
 
+async fn periods(limiter: &Limiter, usage: &Usage) -> Result<Option<Periods>, BoxError> {
+    let limit = usage.limit();
+    let has_history = internal::is_billing_period(limit.quota()) && !internal::is_per_instance(limit);
+    let Some(current) = limit.quota().window_at(SystemTime::now()).filter(|_| has_history) else {
+        return Ok(None);
+    };
+    let previous = window_before(limit, &current).unwrap_or(current.start..current.start);
+    let read = async |time| match limiter.report(limit, usage.key(), time).await {
+        Err(error) if error.kind() != StoreErrorKind::Invalid => Err(error),
+        result => Ok(result.map_err(|error| error.to_string())),
+    };
+    Ok(Some([read(current).await?, read(previous).await?]))
+}
+
+fn to_json(usage: &Usage, periods: Option<Periods>) -> Result<serde_json::Value, BoxError> {
+    let mut object = serde_json::to_value(usage)?;
+    object["key"] = usage.key().to_string().into();
+    for (name, period) in ["current", "previous"].into_iter().zip(periods.into_iter().flatten()) {
+        object["credits_spent"] = usage.credits_spent().into();
+        object[name] = period.map_or_else(|error| Ok(json!({ "error": error })), serde_json::to_value)?;
+    }
+    Ok(object)
+}
+
 /// The lines that only a billing period has.
-async fn billing_lines(limiter: &Limiter, usage: &Usage) -> Result<String, BoxError> {
+fn billing_lines(usage: &Usage, [current, previous]: Periods) -> String {
     let quota = usage.limit().quota();
     let mut lines = format!("  used: {}\n", usage.used());
-    let current = quota.window_at(SystemTime::now());
-    if let Some(current) = current.clone() {
-        // It is more than what is used after a reset.
-        lines += &format!(
-            "  spent in this period: {}\n",
-            limiter.spent(usage.limit(), usage.key(), current).await?
-        );
-    }
+    lines += &match current {
+        // It is more than what is used after a reset, and less after a loss of data.
+        Ok(report) if report.restored() > 0 => format!(
+            "  spent in this period: {}, without {} that Redis lost and that still count as used\n",
+            report.units(),
+            report.restored()
+        ),
+        Ok(report) => format!("  spent in this period: {}\n", report.units()),
+        Err(error) => format!("  spent in this period: {error}\n"),
+    };
     if quota.credits() > 0 || usage.credits_spent() > 0 {
         lines += &format!("  credits: {} left, {} spent\n", usage.credits(), usage.credits_spent());
     }
-    if quota.overage() > 0 {
+    if quota.overage() > 0 && !internal::is_uncapped(quota) {
         lines += &format!("  overage: {}\n", usage.overage());
     }
-    let previous = current.and_then(|now| quota.window_at(now.start - Duration::from_millis(1)));
-    if let Some(previous) = previous {
-        let [start, end] = [previous.start, previous.end].map(humantime::format_rfc3339_seconds);
-        let spent = limiter.spent(usage.limit(), usage.key(), previous).await?;
-        lines += &format!("  the period before, from {start} to {end}: {spent} spent\n");
-    }
-    Ok(lines)
+    lines += &match previous {
+        Ok(report) => {
+            let [start, end] =
+                [report.time().start, report.time().end].map(humantime::format_rfc3339_seconds);
+            format!("  the period before, from {start} to {end}: {} spent\n", report.units())
+        }
+        Err(error) => format!("  the period before: {error}\n"),
+    };
+    lines
 }

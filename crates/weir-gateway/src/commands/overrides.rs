@@ -42,7 +42,14 @@ pub(crate) async fn change(
         ));
     };
     let usual = limit.quota();
-    let quota = limit.quota().with_rate(rate)?;
+    let on_usual = usual.with_rate(rate)?;
+    // A timed override keeps what it does not name of the permanent one beneath it.
+    let is_beneath = |one: &&Override| {
+        (one.limit_name(), one.key(), one.ends()) == (limit.name(), key, None) && !one.quota().is_unlimited()
+    };
+    let beneath = limiter.overrides().await?.iter().find(is_beneath).map(Override::quota);
+    let is_rate = |quota: &Quota| time.is_some() && !internal::is_billing_period(*quota);
+    let quota = beneath.filter(is_rate).map_or(Ok(on_usual), |beneath| beneath.with_rate(rate))?;
     target.check_is_seen(counter)?;
     if quota.algorithm() == Algorithm::Concurrent && target.catalog.cannot_hold_slots(limit) {
         return Err("`forward_auth` and [envoy] never see a request end, so they cannot count those in flight; give a rate".into());

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use tower_weir::{BoxError, ChangeError, Key, Limit, Limiter, StoreError, StoreErrorKind, Usage, internal};
+use tower_weir::{
+    BoxError, ChangeError, Key, Limit, Limiter, Quota, StoreError, StoreErrorKind, Usage, internal,
+};
 
 use super::{catalog::Catalog, note::note};
 use crate::cli::Counter;
@@ -100,7 +102,13 @@ pub(super) fn out_of_reach(limit: &Limit) -> BoxError {
 
 /// How a line about a counter starts.
 pub(super) fn heading(usage: &Usage) -> String {
-    format!("{} ({}) {}", usage.limit().name().escape_debug(), usage.limit().quota(), usage.key())
+    let quota = Some(usage.limit().quota()).filter(|quota| !internal::is_uncapped(*quota));
+    format!(
+        "{} ({}) {}",
+        usage.limit().name().escape_debug(),
+        quota.unwrap_or(Quota::unlimited()),
+        usage.key()
+    )
 }
 
 pub(super) fn is_idle(usage: &Usage) -> bool {

@@ -1,31 +1,19 @@
-use std::{
-    io::{IsTerminal, Write, stderr},
-    path::Path,
-    time::{Duration, Instant},
-};
+use std::path::Path;
 
 use serde_json::{Value, json};
 use tower_weir::{BoxError, Top, Usage, internal};
 
-use super::{catalog::Catalog, note::note};
+use super::{catalog::Catalog, note::note, progress::Progress};
 
 pub(crate) async fn run(file: &Path, name: Option<&str>, as_json: bool) -> Result<String, BoxError> {
     let catalog = Catalog::load(file)?;
     let limits =
         name.map_or_else(|| Ok(catalog.limits()), |name| catalog.limit(name).map(|limit| vec![limit]))?;
     let limiter = catalog.limiter()?;
-    let is_terminal = stderr().is_terminal();
-    let mut next_line = Instant::now();
-    let progress = |read: u64| {
-        if is_terminal && Instant::now() >= next_line {
-            next_line = Instant::now() + Duration::from_millis(200);
-            let _ = write!(stderr(), "\r{read} counters read");
-        }
-    };
-    let tops = limiter.top(limits, |limit, key| catalog.quota_of(limit, key), progress).await;
-    if is_terminal {
-        let _ = write!(stderr(), "\r\x1b[K");
-    }
+    let mut progress = Progress::new("counters read");
+    let tops =
+        limiter.top(limits, |limit, key| catalog.quota_of(limit, key), |read| progress.show(read)).await;
+    drop(progress);
 
     let tops = tops?;
     for top in &tops {

@@ -26,6 +26,7 @@ impl Open {
             }
         }
         if self.proxy || self.forward_auth {
+            check_credits_are_kept(config)?;
             if let Some(limit) = internal::needing(config, |need| need == Need::Router).next() {
                 let fix = "add the routes as `paths`";
                 return Err(format!(
@@ -69,6 +70,22 @@ impl Open {
         }
         Ok(())
     }
+}
+
+fn check_credits_are_kept(config: &Config) -> Result<(), BoxError> {
+    for limit in internal::limits(&config.rules()).filter(|limit| internal::has_credits(limit)) {
+        let fix = match (internal::uses_redis(config), internal::is_per_instance(limit)) {
+            (false, _) => "add a [store]",
+            (true, true) => "remove its `scope`",
+            (true, false) => continue,
+        };
+        let name = limit.name();
+        return Err(format!(
+            "limit {name:?} has credits and is counted in memory, so each restart would refill them; {fix}"
+        )
+        .into());
+    }
+    Ok(())
 }
 
 /// Fails at the line of `key`, if the file has it.

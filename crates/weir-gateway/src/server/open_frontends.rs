@@ -108,6 +108,9 @@ impl Frontends {
         if self.envoy.is_some() && settings.envoy_listen.is_none() {
             return Err("[envoy] is missing, and its frontend is open; put it back, or restart".into());
         }
+        if let Some(layer) = &self.layer {
+            internal::check_new_rules(layer, &settings.config.rules())?;
+        }
         if let Some(proxy) = &self.proxy {
             proxy.update(for_proxy(settings)?)?;
         }

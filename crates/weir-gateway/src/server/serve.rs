@@ -92,7 +92,7 @@ impl Gateway {
         match internal::give_up(&self.limiter).await {
             0 => Ok(()),
             sums => Err(format!(
-                "{sums} sums of usage have not reached Redis; load them from this log with `weir recover`"
+                "some usage has not reached Redis, and is in this log (lines: {sums}); load it with `weir recover`"
             )
             .into()),
         }

@@ -29,6 +29,7 @@ mod replay;
 mod same_everywhere;
 mod slots;
 mod strictness;
+mod usage;
 
 use std::{
     fs,

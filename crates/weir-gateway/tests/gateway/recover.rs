@@ -50,7 +50,7 @@ fn line(id: &str, units: i64, is_in_doubt: bool, age_in_days: u64) -> String {
     let logged_at = humantime::format_rfc3339_millis(SystemTime::now() - ms(age_in_days * 86_400_000));
     format!(
         "{logged_at} ERROR tower_weir::usage: usage has not reached Redis id={id} limit=api quota=\"1000/month\" \
-         key=id:acme units={units} credits=0 time={now} in_doubt={is_in_doubt} logged_at={logged_at} cause=\"a test\""
+         key=id:acme units={units} time={now} in_doubt={is_in_doubt} logged_at={logged_at} cause=\"a test\""
     )
 }
 

@@ -33,10 +33,11 @@ async fn a_charge_spans_limit_credits_and_overage_and_a_refund_undoes_that_in_re
         // A top-up pays for no debt, and works at once. An upgrade absorbs the overage.
         let topped_up = plan("100/month credits 60 overage 30");
         charge(&limiter, &topped_up, 4).await.unwrap();
-        assert_eq!(balance(&limiter, &topped_up).await, [150, 6, 50]);
+        assert_eq!(balance(&limiter, &topped_up).await, [150, 6, 30]);
         assert_eq!(balance(&limiter, &plan("500/month credits 60")).await, [150, 6, 0]);
         limiter.refund([Charge::new(&topped_up, &key()).cost(60)]).await.unwrap();
-        assert_eq!(balance(&limiter, &topped_up).await, [90, 6, 0]);
+        // The refund undoes 50 units past the limit, and then 10 of the credits.
+        assert_eq!(balance(&limiter, &topped_up).await, [100, 16, 0]);
     }
 }
 

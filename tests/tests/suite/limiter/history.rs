@@ -25,8 +25,8 @@ fn step(rng: &mut Rng, most: u64) -> u64 {
     rng.u64(..=scale)
 }
 
-fn seen<'a>(usages: impl IntoIterator<Item = &'a Usage> + Clone) -> (Seen, Vec<([u64; 3], bool)>) {
-    let more = |usage: &Usage| ([usage.used(), usage.credits_spent(), usage.overage()], usage.crossed(0.5));
+fn seen<'a>(usages: impl IntoIterator<Item = &'a Usage> + Clone) -> (Seen, Vec<[u64; 3]>) {
+    let more = |usage: &Usage| [usage.used(), usage.credits_spent(), usage.overage()];
     (Seen::new(true, ms(0), usages.clone().into_iter()), usages.into_iter().map(more).collect())
 }
 
@@ -89,7 +89,10 @@ async fn lua_and_rust_agree_on_billing_periods() {
                         usages
                     }
                 };
-                let spent = store.spent(&limit, &key, time(then)..time(then + 3 * DAY)).await.unwrap();
+                let report = store.report(&limit, &key, time(then)..time(then + 3 * DAY)).await;
+                let day = then - then % DAY;
+                let days = store.report(&limit, &key, time(day)..time(day + 3 * DAY)).await;
+                let spent = [report, days].map(|report| report.map_err(|error| error.to_string()));
                 results.push((seen(&usages), seen([&store.peek(&limit, &key).await.unwrap()]), spent));
             }
             assert_eq!(
@@ -105,7 +108,7 @@ async fn lua_and_rust_agree_on_billing_periods() {
 }
 
 #[tokio::test]
-async fn a_history_is_never_over_a_plain_log_and_is_exact_for_a_window_in_force() {
+async fn a_history_agrees_with_a_plain_log_or_says_that_it_cannot_be_exact() {
     let (redis, clock) = (Redis::start(), clock());
     let mut inexact = 0;
     for seed in 0..16 {
@@ -149,16 +152,17 @@ async fn a_history_is_never_over_a_plain_log_and_is_exact_for_a_window_in_force(
             if before >= since {
                 assert_eq!(spent(before, start).await, truth(before, start), "{context}");
             }
-            let day = now - now % DAY - rng.u64(..34) * DAY;
+            let day = now - now % DAY - rng.u64(..70) * DAY;
             assert_eq!(spent(day, day + DAY).await, truth(day, day + DAY), "{context}");
             let from = now - step(rng, 300 * DAY);
             let to = from + step(rng, 100 * DAY);
-            let (found, all) = (spent(from, to).await, truth(from, to));
-            assert!(found <= all, "{context}");
-            inexact += u64::from(found < all);
+            match limiter.spent(&limit, &key, time(from)..time(to)).await {
+                Ok(found) => assert_eq!(found, truth(from, to), "{context}"),
+                Err(error) => inexact += u64::from(error.to_string().contains("one sum")),
+            }
         }
     }
     assert!(inexact > 0, "no usage buckets were merged");
     let largest = redis.keys().iter().map(|name| redis.get::<u64>(&format!("STRLEN {name}"))).max();
-    assert!(largest <= Some(61 + 80 * 15), "{largest:?}");
+    assert!(largest <= Some(61 + 129 * 15), "{largest:?}");
 }

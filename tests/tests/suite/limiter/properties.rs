@@ -84,13 +84,7 @@ async fn lua_and_rust_agree() {
                         };
                         seen.push(
                             usage
-                                .map(|usage| {
-                                    (
-                                        Seen::new(true, ms(0), usage.iter()),
-                                        usage[0].used(),
-                                        usage[0].crossed(0.5),
-                                    )
-                                })
+                                .map(|usage| (Seen::new(true, ms(0), usage.iter()), usage[0].used()))
                                 .unwrap(),
                         );
                     }

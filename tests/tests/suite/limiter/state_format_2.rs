@@ -5,7 +5,7 @@
 use tower_weir::{Charge, Key, Limit, Limiter, ManualClock, Quota};
 use weir_tests::{Redis, Released, Terms, ms, patient};
 
-use super::{DAY, START, between, charge, clock, spent, time, used};
+use super::{DAY, START, between, charge, clock, key, spent, time, used};
 
 const VERSION_2: &str = include_str!("../../../released/state-v2.txt");
 const OLD: &str = "rl:v1:{id:alice}:tokens:cm";
@@ -72,7 +72,8 @@ async fn each_old_key_is_taken_over_once_however_the_plan_changes() {
     }
     assert_eq!([used(&limiter, &cycle).await, used(&limiter, &month()).await], [324, 24]);
     // Nobody knows on which days the old count was made.
-    assert_eq!(spent(&limiter, &cycle, start, start + 100 * DAY).await, 0);
+    let error = limiter.spent(&cycle, &key(), time(start)..time(start + 100 * DAY)).await.unwrap_err();
+    assert!(error.to_string().contains("one sum"), "{error}");
 }
 
 #[tokio::test]
@@ -110,15 +111,9 @@ async fn history(limiter: &Limiter, clock: &ManualClock) {
 }
 
 #[tokio::test]
-async fn version_2_state_is_written_as_it_was_and_read_whole() {
+async fn version_2_state_is_read_whole() {
     let (redis, clock) = (Redis::start(), clock());
     let (limiter, witness) = (redis.limiter_at(&clock), patient().clock(clock.clone()).in_memory());
-    history(&limiter, &clock).await;
-    // The fixture's other lines are a count in mid-migration, which this release finishes at once.
-    let histories = VERSION_2.split_inclusive('\n').filter(|line| !line.contains("alice"));
-    assert_eq!(redis.dump(redis.keys()), String::from_iter(histories));
-
-    redis.run("FLUSHALL");
     redis.load(VERSION_2);
     history(&witness, &clock).await;
     for (limit, key) in plans() {

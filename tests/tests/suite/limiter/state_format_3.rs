@@ -5,7 +5,7 @@
 use tower_weir::{Charge, Limit, Limiter, ManualClock, Quota};
 use weir_tests::{Redis, Released, ms, until};
 
-use super::{DAY, START, charge, clock, key, spent, used};
+use super::{DAY, START, charge, clock, key, time, used};
 use crate::outages::{has_caught_up, is_marked};
 
 const VERSION_3: &str = include_str!("../../../released/state-v3.txt");
@@ -54,7 +54,8 @@ async fn version_3_state_is_read_whole() {
     let limiter = redis.limiter_at(&clock);
     let usage = limiter.record(event()).await.unwrap().remove(0);
     assert_eq!((usage.used(), usage.credits_spent()), (100, 10));
-    assert_eq!(spent(&limiter, &plan(), MONTHS[1], MONTHS[2]).await, 30);
+    let report = limiter.report(&plan(), &key(), time(MONTHS[1])..time(MONTHS[2])).await.unwrap();
+    assert_eq!((report.units(), report.credits(), report.restored()), (30, 10, 70));
 }
 
 #[tokio::test]
@@ -72,6 +73,11 @@ async fn instances_of_version_2_share_the_count_and_the_credits() {
     }
     assert_eq!(charge(&limiter, &plan(), 10).await.unwrap().remaining(), Some(0));
     assert!(!old(&redis, Released::Charge, 1, &clock).0);
+
+    let report = async |start| limiter.report(&plan(), &key(), time(start)..time(MONTHS[3])).await.unwrap();
+    let month = report(MONTHS[1]).await;
+    assert_eq!((month.units(), month.credits(), month.undated_credits()), (100, 30, 20));
+    assert_eq!(report(MONTHS[2]).await.undated_credits(), 0);
 }
 
 #[tokio::test]

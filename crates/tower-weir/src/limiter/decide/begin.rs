@@ -16,7 +16,7 @@ use crate::{
     limiter::{
         account::Account,
         engine::Engine,
-        outcome::{Allowed, Denied, Receipt, Related, Usage},
+        outcome::{Allowed, DecidedBy, Denied, Receipt, Related, Usage},
         resolved::{ResolvedCharge, ResolvedCharges},
     },
     model::{Charge, Kind, Scope},
@@ -83,11 +83,11 @@ fn begin_plain(engine: &Arc<Engine>, charge: ResolvedCharge, related: Related) -
     let Some(remote) = engine.remote_for(&charge) else {
         return Begun::Decided(match engine.memory.run_one(Operation::Charge, &charge) {
             (true, reading) => Ok(admit(engine.clone(), charge, reading, Account::Memory, related)),
-            (false, reading) => Err(deny(charge, reading, &Account::Memory)),
+            (false, reading) => Err(deny(engine, charge, reading, &Account::Memory)),
         });
     };
     if let Some(reading) = remote.local_state.repeat_lone_denial(&charge) {
-        return Begun::Decided(Err(deny(charge, reading, &Account::Redis)));
+        return Begun::Decided(Err(deny(engine, charge, reading, &Account::Redis)));
     }
 
     let tasks = charge.quota().is_billing_period().then(|| engine.tasks.clone());
@@ -100,7 +100,7 @@ fn begin_plain(engine: &Arc<Engine>, charge: ResolvedCharge, related: Related) -
             Ok(answer) if answer.admitted => {
                 Ok(admit(engine, charge, answer.first(), Account::Redis, related))
             }
-            Ok(answer) => Err(deny(charge, answer.first(), &Account::Redis)),
+            Ok(answer) => Err(deny(&engine, charge, answer.first(), &Account::Redis)),
             // The failure policy is rarely needed, so the general code applies it.
             Err(failure) => Ok(Allowed::new(Decision::after(failure, engine, charge).conclude()?, related)),
         }
@@ -129,7 +129,9 @@ fn admit(
 }
 
 #[inline(always)]
-fn deny(charge: ResolvedCharge, reading: Reading, account: &Account) -> Denied {
+fn deny(engine: &Engine, charge: ResolvedCharge, reading: Reading, account: &Account) -> Denied {
     report(&charge, &reading, Outcome::Denied, Purpose::Enforce);
-    Denied::over_quota([Usage::new(charge, reading, account)].into())
+    let usage = Usage::new(charge, reading, account);
+    engine.note_refusal(&usage.charge, &usage.reading, usage.decided_by == DecidedBy::Redis);
+    Denied::over_quota([usage].into())
 }

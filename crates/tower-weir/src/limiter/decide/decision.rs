@@ -75,8 +75,13 @@ impl Decision {
         {
             return Err(Denied::unavailable(error).in_doubt(is_in_doubt));
         }
-        Err(Denied::over_quota(self.pending.into_iter().filter_map(Pending::into_usage).collect())
-            .in_doubt(is_in_doubt))
+        let usages: SmallVec<[_; 1]> = self.pending.into_iter().filter_map(Pending::into_usage).collect();
+        if self.purpose == Purpose::Enforce {
+            usages.iter().for_each(|usage| {
+                self.engine.note_refusal(&usage.charge, &usage.reading, usage.decided_by == DecidedBy::Redis)
+            });
+        }
+        Err(Denied::over_quota(usages).in_doubt(is_in_doubt))
     }
 
     /// Each charge of an admitted request was paid, unlimited, or let through by the open policy.

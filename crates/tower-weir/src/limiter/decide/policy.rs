@@ -120,7 +120,6 @@ fn refuse_as_redis_would(local_state: &LocalState, charge: &Charge, left: u64, l
 fn paced(engine: &Engine, charge: &Charge, instances: u64, catch_up: Option<CatchUp>) -> State {
     let limit = charge.limit.with_quota(charge.quota().paced(instances, charge.cost));
     let (admitted, reading) = engine.memory.run_one(Operation::Charge, &charge.clone().under(limit.clone()));
-    let reading = Reading { taken: 0, ..reading };
     if !admitted {
         return State::Read(reading, DecidedBy::Local);
     }

@@ -3,7 +3,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 
 use super::{
-    receipt::{Receipt, Shadow, SlotList},
+    receipt::{Receipt, Shadow, SlotList, Which},
     usage::{DecidedBy, Usage},
 };
 use crate::model::StoreError;
@@ -21,6 +21,13 @@ pub struct Allowed(Arc<Admission>, Option<Arc<Held>>);
 struct Admission {
     receipt: Receipt,
     related: Related,
+}
+
+impl Drop for Admission {
+    #[inline]
+    fn drop(&mut self) {
+        self.receipt.close();
+    }
 }
 
 /// All the slots of a request. They are apart from the admission, so that a reservation can outlive them.
@@ -96,11 +103,11 @@ impl Allowed {
         self.1.is_some()
     }
 
-    /// Settles the limit of this `name`, or all, but none of an enclosing layer's.
-    pub(crate) fn settle(&self, name: Option<&str>, cost: u64) {
-        self.0.receipt.settle(name, cost);
+    /// Settles some limits, but none of an enclosing layer's.
+    pub(crate) fn settle(&self, which: Which<'_>, cost: u64) {
+        self.0.receipt.settle(which, cost);
         for shadow in &self.0.related.shadows {
-            if name.is_none_or(|name| name == shadow.limit.name()) {
+            if which.has(&shadow.limit) {
                 shadow.settle(cost);
             }
         }

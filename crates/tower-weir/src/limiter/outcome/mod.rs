@@ -8,7 +8,7 @@ mod usage;
 
 pub(crate) use self::{
     allowed::Related,
-    receipt::{Receipt, Shadow},
+    receipt::{Receipt, Shadow, Which},
 };
 pub use self::{
     allowed::{Allowed, Permit},

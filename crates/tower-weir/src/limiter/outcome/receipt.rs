@@ -19,6 +19,24 @@ use crate::{
 /// They come boxed, so that a charge without any stays small.
 pub(crate) type SlotList = Vec<Box<Slot>>;
 
+/// Which of a request's limits a call is for, by name.
+#[derive(Clone, Copy)]
+pub(crate) enum Which<'a> {
+    All,
+    One(&'a str),
+    Several(&'a [String]),
+}
+
+impl Which<'_> {
+    pub(super) fn has(self, limit: &Limit) -> bool {
+        match self {
+            Self::All => true,
+            Self::One(name) => name == limit.name(),
+            Self::Several(names) => names.iter().any(|name| name == limit.name()),
+        }
+    }
+}
+
 pub(crate) struct Receipt {
     pub(crate) engine: Arc<Engine>,
     /// Most requests make one payment. Apart from the list, the compiler can build it where it is kept.
@@ -92,16 +110,26 @@ impl Receipt {
         self.usages().map(Usage::decided_by).max_by_key(|by| *by as u8).unwrap_or(DecidedBy::Local)
     }
 
-    /// Settles the limit of this `name`, or all.
-    pub(crate) fn settle(&self, name: Option<&str>, cost: u64) {
-        for payment in self.named(name) {
+    pub(crate) fn settle(&self, which: Which<'_>, cost: u64) {
+        for payment in self.named(which) {
             payment.settle(&self.engine, cost);
+        }
+    }
+
+    /// Lets the estimates that are not settled stand. Only thresholds need to know of that.
+    #[inline]
+    pub(crate) fn close(&self) {
+        for payment in self.named(Which::All).filter(|payment| !payment.usage.limit().thresholds().is_empty())
+        {
+            payment.close(&self.engine);
         }
     }
 
     /// A request whose caller has gone before its answer was never served, so it must not be on an invoice.
     pub(crate) fn refund_unserved(&self) {
-        for payment in self.named(None).filter(|payment| payment.usage.charge.quota().is_billing_period()) {
+        for payment in
+            self.named(Which::All).filter(|payment| payment.usage.charge.quota().is_billing_period())
+        {
             payment.settle(&self.engine, 0);
         }
     }
@@ -109,7 +137,7 @@ impl Receipt {
     /// Settles at once, as [`settle`](Self::settle) does. Each future returns one counter's usage afterwards.
     pub(super) fn settle_and_watch<'a>(
         &'a self,
-        name: Option<&'a str>,
+        which: Which<'a>,
         cost: u64,
     ) -> Vec<impl Future<Output = Result<Usage, StoreError>> + use<'a>> {
         let watch = |payment: &'a Payment| {
@@ -120,18 +148,15 @@ impl Receipt {
                 Ok(Usage::new(charge, reading, &payment.account))
             }
         };
-        self.named(name).map(watch).collect()
+        self.named(which).map(watch).collect()
     }
 
     pub(super) fn into_payments(self) -> impl Iterator<Item = Payment> {
         self.first.into_iter().chain(self.others)
     }
 
-    pub(super) fn named(&self, name: Option<&str>) -> impl Iterator<Item = &Payment> {
-        self.first
-            .iter()
-            .chain(&self.others)
-            .filter(move |payment| name.is_none_or(|name| name == payment.usage.limit().name()))
+    pub(super) fn named(&self, which: Which<'_>) -> impl Iterator<Item = &Payment> {
+        self.first.iter().chain(&self.others).filter(move |payment| which.has(payment.usage.limit()))
     }
 }
 
@@ -197,7 +222,19 @@ impl Payment {
                 engine.queues.wake(&usage.charge);
             }
         }
+        // If Redis has to be told, its answer is what counts.
+        if !matches!(last, Settling::Sent(_)) {
+            let Self { usage, account, .. } = extensions.last().unwrap_or(self);
+            engine.note_final(&usage.charge, &usage.reading, account);
+        }
         last
+    }
+
+    pub(super) fn close(&self, engine: &Engine) {
+        if let Some(extensions) = self.extensions.lock().take() {
+            let Self { usage, account, .. } = extensions.last().unwrap_or(self);
+            engine.note_final(&usage.charge, &usage.reading, account);
+        }
     }
 
     /// Whether a settlement of the two would go to the same place.
@@ -239,7 +276,7 @@ impl Shadow {
         }
         let mut progress = self.progress.lock();
         match *progress {
-            Progress::SettledEarly(cost) => receipt.settle(None, cost),
+            Progress::SettledEarly(cost) => receipt.settle(Which::All, cost),
             _ => *progress = Progress::Paid(Box::new(receipt)),
         }
     }
@@ -249,7 +286,7 @@ impl Shadow {
         match &*progress {
             Progress::Undecided => *progress = Progress::SettledEarly(cost),
             Progress::SettledEarly(_) => {}
-            Progress::Paid(receipt) => receipt.settle(None, cost),
+            Progress::Paid(receipt) => receipt.settle(Which::All, cost),
         }
     }
 }

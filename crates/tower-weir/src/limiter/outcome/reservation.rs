@@ -4,7 +4,7 @@ use futures_util::future::try_join_all;
 
 use super::{
     allowed::Allowed,
-    receipt::{Payment, Receipt},
+    receipt::{Payment, Receipt, Which},
     usage::Usage,
 };
 use crate::{
@@ -30,8 +30,8 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Reservation {
     allowed: Allowed,
-    /// The one limit that this covers, or `None` for all.
-    limit: Option<Arc<str>>,
+    /// The names of the limits that this covers, or `None` for all.
+    limits: Option<Arc<[String]>>,
 }
 
 impl Allowed {
@@ -41,14 +41,21 @@ impl Allowed {
     /// If no such limit charged the request, because it was exempt, unlimited or let through by the
     /// open policy, settling does nothing. A name that no limit has gets a warning in the log.
     pub fn reservation(&self, limit: &str) -> Reservation {
-        self.check_name(limit);
-        Reservation { allowed: self.without_slots(), limit: Some(limit.into()) }
+        self.reservations([limit])
+    }
+
+    /// One reservation for several `limits` that count the same thing, such as an organisation's tokens and its user's. It
+    /// [extends](Reservation::extend) all of them or none, and settles each at the same cost.
+    pub fn reservations(&self, limits: impl IntoIterator<Item: AsRef<str>>) -> Reservation {
+        let limits: Arc<[String]> = limits.into_iter().map(|name| name.as_ref().to_owned()).collect();
+        limits.iter().for_each(|name| self.check_name(name));
+        Reservation { allowed: self.without_slots(), limits: Some(limits) }
     }
 }
 
 impl Reservation {
     pub(crate) fn of_all(allowed: Allowed) -> Self {
-        Self { allowed, limit: None }
+        Self { allowed, limits: None }
     }
 
     /// The admission. Its [`reservation`](Allowed::reservation) settles one limit of several.
@@ -59,14 +66,14 @@ impl Reservation {
     /// Replaces the estimate with the real `cost`, under each limit that this covers. For each
     /// limit, the first call wins.
     ///
-    /// What was not used goes back to the window or the credits that it was taken from, if that still counts; a
-    /// leaky bucket returns nothing. An excess is charged now, even if it leaves the key in debt.
+    /// What was not used goes back to the window that it was taken from, if that still counts. A billing period gets back
+    /// overage first, then credits, and then its limit. A leaky bucket returns nothing. An excess is charged now, even if it leaves the key in debt.
     ///
     /// This only queues the change, so it can be called from `Drop` or `poll_frame`. If Redis is unavailable, the
     /// change is kept and sent when it is back. Call [`flush`](crate::Limiter::flush) before the process exits.
     pub fn settle(&self, cost: u64) {
         for layer in self.allowed.layers() {
-            layer.settle(self.limit.as_deref(), cost);
+            layer.settle(self.which(), cost);
         }
     }
 
@@ -79,9 +86,8 @@ impl Reservation {
     /// estimate itself. Do not settle again, as the limiter keeps the change and sends it later.
     pub async fn settle_and_wait(&self, cost: u64) -> Result<Vec<Usage>, StoreError> {
         let layers = self.allowed.layers();
-        let settling = Vec::from_iter(
-            layers.flat_map(|layer| layer.receipt().settle_and_watch(self.limit.as_deref(), cost)),
-        );
+        let settling =
+            Vec::from_iter(layers.flat_map(|layer| layer.receipt().settle_and_watch(self.which(), cost)));
         // Only the shadow rules are left for this.
         self.settle(cost);
         try_join_all(settling).await
@@ -117,14 +123,16 @@ impl Reservation {
                     payment.extend(&layer.receipt().engine, paid.remove(place));
                 }
             }
+            paid.iter().for_each(|payment| payment.close(&layer.receipt().engine));
         }
     }
 
+    fn which(&self) -> Which<'_> {
+        self.limits.as_deref().map_or(Which::All, Which::Several)
+    }
+
     fn rates<'a>(&'a self, layer: &'a Allowed) -> impl Iterator<Item = &'a Payment> {
-        layer
-            .receipt()
-            .named(self.limit.as_deref())
-            .filter(|payment| !payment.usage.charge.quota().is_concurrent())
+        layer.receipt().named(self.which()).filter(|payment| !payment.usage.charge.quota().is_concurrent())
     }
 
     /// Settles at a cost of 0.

@@ -68,19 +68,7 @@ impl Usage {
     /// The units that count against the key. In debt or in overage they are more than the quota. What credits paid is
     /// left out. For a tenant of a pool, they are what it holds or has recently used.
     pub fn used(&self) -> u64 {
-        let Reading { remaining, blocked, .. } = self.reading;
-        let burst = self.charge.quota().burst();
-        // The two stores count a debt alike only up to where it saturates.
-        let used = self.reading.used.min(crate::model::MAX_UNITS);
-        if self.charge.quota().is_billing_period() || self.charge.tenant.is_some() {
-            used
-        } else if remaining > 0 {
-            burst.saturating_sub(remaining)
-        } else if blocked > 0 {
-            used
-        } else {
-            used.max(burst)
-        }
+        self.reading.used_by(&self.charge)
     }
 
     /// The [credits](crate::Quota::with_credits) that are left.
@@ -93,13 +81,11 @@ impl Usage {
         self.reading.credits_spent
     }
 
-    /// The units by which a billing period is past today's limit.
+    /// The units by which a billing period is past today's limit, up to the overage that its plan allows. An override can
+    /// leave more than that [used](Self::used).
     pub fn overage(&self) -> u64 {
         let quota = self.charge.quota();
-        match quota.kind() {
-            Kind::BillingPeriod { .. } => self.used().saturating_sub(quota.limit()),
-            Kind::Rate(_) | Kind::Slots => 0,
-        }
+        self.used().saturating_sub(quota.limit()).min(quota.overage())
     }
 
     /// What would still be admitted, overage included. Clients are told this, as they stop at zero.
@@ -109,16 +95,6 @@ impl Usage {
             return self.reading.remaining;
         }
         self.reading.remaining + quota.ceiling().saturating_sub(self.reading.used.max(quota.limit()))
-    }
-
-    /// Whether this charge, settlement or record took the key from below that `share` of its quota to it or past
-    /// it. Give 0.8 to warn a customer at 80%.
-    ///
-    /// In a fixed window or a billing period, that is true for at most one in the whole fleet, unless a refund
-    /// takes the key below the share again. It is never true for units from a lease, or for those admitted during an outage.
-    pub fn crossed(&self, share: f64) -> bool {
-        let reaches = |used: u64| used as f64 / self.charge.quota().burst() as f64 >= share;
-        reaches(self.used()) && !reaches(self.used().saturating_sub(self.reading.taken))
     }
 
     /// The shortest wait after which more units are left. Zero if none are used, and for slots, which can be freed

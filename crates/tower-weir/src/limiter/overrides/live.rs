@@ -10,8 +10,9 @@ use redis::Cmd;
 use tokio::sync::Mutex;
 
 use super::{
+    clock::RedisClock,
     lost,
-    snapshot::{Entry, Snapshot},
+    snapshot::{Entry, KEPT_MS, Snapshot},
     stored::{Stored, VersionPoll, to_snapshot},
 };
 use crate::{
@@ -20,14 +21,11 @@ use crate::{
     store::{Listener, redis::Replies},
 };
 
-/// An entry is deleted only this long after it has stopped mattering, so that every instance has seen it end.
-const KEPT_MS: u64 = 3_600_000;
-
 pub(crate) struct Overrides {
     pub(crate) snapshot: ArcSwap<Snapshot>,
     /// The lock keeps an older read from replacing a newer one. In memory there is only the snapshot.
     redis: Option<(Arc<Remote>, Mutex<Stored>)>,
-    clock: Clock,
+    clock: RedisClock,
     /// Whether the snapshot has any. Usually it has none, and then requests skip it.
     has_any: AtomicBool,
     has_blocks: AtomicBool,
@@ -42,12 +40,25 @@ impl Overrides {
         Self {
             snapshot: ArcSwap::default(),
             redis: remote.map(|remote| (remote.clone(), Mutex::new(Stored::new(&remote.store)))),
-            clock,
+            clock: RedisClock::new(clock),
             has_any: AtomicBool::new(false),
             has_blocks: AtomicBool::new(false),
             losses: AtomicU64::new(0),
             writing: parking_lot::Mutex::default(),
         }
+    }
+
+    /// The time by which overrides and blocks end.
+    pub(crate) fn now(&self) -> u64 {
+        self.clock.now()
+    }
+
+    /// The same, for a change that is about to be made.
+    pub(crate) async fn read_time(&self) -> Result<u64, StoreError> {
+        if let Some((remote, _)) = &self.redis {
+            self.clock.read(&remote.store).await?;
+        }
+        Ok(self.now())
     }
 
     /// The charge under its key's override, if that changes it.
@@ -56,7 +67,7 @@ impl Overrides {
         if !self.has_any.load(Relaxed) {
             return None;
         }
-        self.snapshot.load().apply(charge, || self.clock.wall_ms())
+        self.snapshot.load().apply(charge, || self.now())
     }
 
     /// Adds a command to a pipeline, whose reply shows whether the snapshot is current.
@@ -87,7 +98,7 @@ impl Overrides {
             return 0;
         }
         let snapshot = self.snapshot.load();
-        snapshot.block(charge.limit.name(), &charge.key).map_or(0, |block| block.left(self.clock.wall_ms()))
+        snapshot.block(charge.limit.name(), &charge.key).map_or(0, |block| block.left(self.now()))
     }
 
     /// Brings the snapshot up to date.
@@ -99,8 +110,9 @@ impl Overrides {
         if stored.version(&remote.store).await? == known_version {
             return Ok(());
         }
+        self.clock.read(&remote.store).await?;
         let (version, mut fields) = stored.read(&remote.store).await?;
-        let lost = lost::find(remote, &stored, &fields, self.losses.load(Relaxed)).await?;
+        let lost = lost::find(remote, &stored, &fields, self.losses.load(Relaxed), self.now()).await?;
         let revived = Vec::from_iter(lost.keys().filter(|field| fields.contains_key(*field)).cloned());
         fields.extend(lost.clone());
         // No stored version is empty, so the next poll reads the hash again, even if it could not be put back.
@@ -113,13 +125,14 @@ impl Overrides {
         remote.local_state.activity.note_write();
 
         if lost.is_empty() {
-            let now = self.clock.wall_ms();
-            let live = self.snapshot.load().overrides().filter(|one| one.is_live(now)).count();
-            tracing::info!(live, "the live overrides have changed");
+            let now = self.now();
+            let live = self.snapshot.load().overrides().flat_map(|one| one.live_layers(now)).count();
+            let blocks = self.snapshot.load().blocks().filter(|block| block.left(now) > 0).count();
+            tracing::info!(live, blocks, "the live overrides have changed");
             return Ok(());
         }
         let count = lost.len();
-        match lost::put_back(remote, &stored, lost, &revived).await {
+        match lost::put_back(remote, &stored, lost, &revived, self.now()).await {
             Ok(()) => tracing::warn!(count, "Redis had lost live overrides or blocks, and they are put back"),
             Err(error) if error.kind() == StoreErrorKind::Auth => {
                 tracing::warn!(count, %error, "Redis has lost live overrides or blocks; they still apply in this instance");
@@ -142,7 +155,7 @@ impl Overrides {
 
     /// Sets `new` in place of its key's entry, and drops those that are long over.
     pub(crate) async fn write(&self, new: Entry) -> Result<(), StoreError> {
-        let now = self.clock.wall_ms();
+        let now = self.now();
         let Some((remote, stored)) = &self.redis else {
             let _one_at_a_time = self.writing.lock();
             let old = self.snapshot.load();

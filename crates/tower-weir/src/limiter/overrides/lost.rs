@@ -1,7 +1,7 @@
 //! Finds the overrides and the blocks by name that Redis has lost, and puts them back. The latest fact wins.
 
 use super::{
-    snapshot::{Entry, NamedBlock},
+    snapshot::{Entry, KEPT_MS, NamedBlock},
     stored::{Fields, Stored, decode, encode_stamped, stamp},
 };
 use crate::{
@@ -20,8 +20,8 @@ pub(super) async fn find(
     stored: &Stored,
     in_redis: &Fields,
     losses: u64,
+    now: u64,
 ) -> Result<Fields, StoreError> {
-    let now = remote.clock.wall_ms();
     let mut lost = Fields::new();
     let mut missing = Fields::new();
     for (field, value) in &stored.known {
@@ -32,7 +32,8 @@ pub(super) async fn find(
             None => match decode(field, value) {
                 // A block stays stored until its end, even if it is lifted.
                 Some(Entry::Block(block)) if block.ends_ms > now => &mut lost,
-                Some(Entry::Quota(one)) if !one.is_forgotten(now) => &mut missing,
+                // A cleared override is put back too, or an instance that has missed the clearing would revive it.
+                Some(Entry::Quota(one)) if !one.is_forgotten(now.saturating_sub(KEPT_MS)) => &mut missing,
                 _ => continue,
             },
         };
@@ -55,8 +56,9 @@ pub(super) async fn put_back(
     stored: &Stored,
     mut lost: Fields,
     revived: &[String],
+    now: u64,
 ) -> Result<(), StoreError> {
-    let soon = remote.clock.wall_ms() + CLOCKS_APART_MS;
+    let soon = now + CLOCKS_APART_MS;
     lost.retain(|field, value| block(field, value).is_none_or(|block| block.ends_ms > soon));
     stored.put_back(&remote.store, &lost).await?;
 

@@ -3,6 +3,7 @@
 //! They are `stored` in Redis. Each instance polls for changes, and decides by a `snapshot` of its own, which costs
 //! a request no call and outlasts an outage. What Redis has `lost`, the instances put back.
 
+mod clock;
 mod live;
 mod lost;
 mod snapshot;

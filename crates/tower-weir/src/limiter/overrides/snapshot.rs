@@ -1,13 +1,13 @@
 //! The live overrides and the operators' blocks, as one instance last read them.
 
-use std::{
-    collections::HashMap,
-    time::{Duration, SystemTime},
-};
+use std::{collections::HashMap, time::SystemTime};
 
 use foldhash::fast::FixedState;
 
-use crate::model::{Charge, Key, Quota};
+use crate::model::{Charge, Key, Quota, to_time};
+
+/// An entry is deleted only this long after it has stopped mattering, so that every instance has seen it end.
+pub(super) const KEPT_MS: u64 = 3_600_000;
 
 /// A quota that one key has under one limit, for a time or until it is cleared. See
 /// [`Limiter::set_override`](crate::Limiter::set_override).
@@ -16,8 +16,9 @@ pub struct Override {
     pub(crate) limit: String,
     pub(crate) key: Key,
     pub(crate) quota: Quota,
-
     pub(crate) ends_ms: Option<u64>,
+    /// The permanent override that a timed one lies on top of.
+    pub(crate) beneath: Option<Quota>,
 }
 
 impl Override {
@@ -38,17 +39,28 @@ impl Override {
 
     /// When it ends, if it does.
     pub fn ends(&self) -> Option<SystemTime> {
-        self.ends_ms.map(|ms| SystemTime::UNIX_EPOCH + Duration::from_millis(ms))
+        self.ends_ms.map(to_time)
     }
 
     pub(crate) fn is_live(&self, now: u64) -> bool {
         self.ends_ms.is_none_or(|ends| now < ends)
     }
 
-    /// One that has ended is remembered until nothing that it admitted can still count.
-    pub(crate) fn is_forgotten(&self, now: u64) -> bool {
+    /// This override if it has not ended, and then the one beneath it, if there is one.
+    pub(crate) fn live_layers(&self, now: u64) -> impl Iterator<Item = Self> + use<> {
+        let permanent =
+            self.beneath.map(|quota| Self { quota, ends_ms: None, beneath: None, ..self.clone() });
+        self.is_live(now).then(|| Self { beneath: None, ..self.clone() }).into_iter().chain(permanent)
+    }
+
+    /// Whether it has ended, and nothing that it admitted can still count.
+    fn has_faded(&self, now: u64) -> bool {
         let lasts = self.quota.counts_for_ms().saturating_add(self.quota.period_ms());
         self.ends_ms.is_some_and(|ends| now >= ends.saturating_add(lasts))
+    }
+
+    pub(crate) fn is_forgotten(&self, now: u64) -> bool {
+        self.beneath.is_none() && self.has_faded(now)
     }
 }
 
@@ -119,7 +131,7 @@ impl Snapshot {
         })
     }
 
-    fn find(&self, limit: &str, key: &Key) -> Option<&Override> {
+    pub(crate) fn find(&self, limit: &str, key: &Key) -> Option<&Override> {
         self.by_key.get(key)?.iter().find_map(|entry| match entry {
             Entry::Quota(one) if one.limit == limit => Some(one),
             _ => None,
@@ -130,12 +142,19 @@ impl Snapshot {
     pub(crate) fn apply(&self, charge: &Charge, now: impl FnOnce() -> u64) -> Option<Charge> {
         let found = self.find(charge.limit.name(), &charge.key)?;
         let now = now();
+        let own = charge.quota();
+        let under = |quota: Quota, usual: Quota| {
+            charge.clone().with_known_quota(quota.in_place_of(usual).metered_as(own))
+        };
         if found.is_live(now) {
-            return Some(charge.clone().with_known_quota(found.quota.in_place_of(charge.quota())));
+            let beneath = found.beneath.filter(Quota::is_billing_period);
+            return Some(under(found.quota, beneath.map_or(own, |beneath| beneath.in_place_of(own))));
         }
+        let permanent = found.beneath.map(|quota| under(quota, own));
+        let charge = permanent.as_ref().unwrap_or(charge);
         // A billing period counts all that was used.
-        if found.is_forgotten(now) || charge.quota().is_billing_period() {
-            return None;
+        if found.has_faded(now) || charge.quota().is_billing_period() {
+            return permanent;
         }
         // Usage that an override admitted does not become debt when the override ends. But a cost of 0 is denied only in
         // debt, so it must still see that the quota has been overspent.

@@ -171,8 +171,12 @@ pub(super) fn encode_stamped(entry: &Entry, stamp: u64) -> (String, String) {
 
 fn encode(entry: &Entry) -> [String; 2] {
     let (field, value) = match entry {
-        Entry::Quota(Override { limit, key, quota, ends_ms }) => {
-            (format!("{key} {limit}"), json!({ "ends_ms": ends_ms, "quota": quota.to_string() }))
+        Entry::Quota(Override { limit, key, quota, ends_ms, beneath }) => {
+            let top = json!({ "ends_ms": ends_ms, "quota": quota.to_string() });
+            // Instances of state format 2 see only the permanent override, so they never delete it as ended.
+            let pair =
+                beneath.map(|beneath| json!({ "ends_ms": null, "quota": beneath.to_string(), "timed": top }));
+            (format!("{key} {limit}"), pair.unwrap_or(top))
         }
         Entry::Block(NamedBlock { limit, key, ends_ms, is_lifted, counters }) => {
             let counters = Vec::from_iter(counters.iter().map(Quota::to_string));
@@ -190,7 +194,8 @@ pub(super) fn decode(field: &str, value: &str) -> Option<Entry> {
     let key = Key::from_stored(key).ok()?;
     let limit = limit.to_owned();
     let value = value.parse::<Value>().ok()?;
-    let ends_ms = value.get("ends_ms")?.as_u64().map(|ms| ms.min(LATEST_MS));
+    let top = value.get("timed").unwrap_or(&value);
+    let ends_ms = top.get("ends_ms")?.as_u64().map(|ms| ms.min(LATEST_MS));
     Some(if field.starts_with(BLOCK) {
         let counters = value
             .get("counters")?
@@ -207,7 +212,8 @@ pub(super) fn decode(field: &str, value: &str) -> Option<Entry> {
         })
     } else {
         // Where state format 2 wrote `quota2`, that is the quota as the operator gave it.
-        let quota = value.get("quota2").or(value.get("quota"))?.as_str()?.parse().ok()?;
-        Entry::Quota(Override { limit, key, quota, ends_ms })
+        let quota = |value: &Value| value.get("quota2").or(value.get("quota"))?.as_str()?.parse().ok();
+        let beneath = value.get("timed").and_then(|_| quota(&value));
+        Entry::Quota(Override { limit, key, quota: quota(top)?, ends_ms, beneath })
     })
 }

@@ -4,8 +4,10 @@
 use tokio::sync::oneshot;
 
 use crate::{
-    algorithm::{Balance, Reading},
-    model::{Algorithm, Charge, Key, Limit, MAX_UNITS, Made, OnceId, Quota, StoreError, charge::Tenant},
+    algorithm::Reading,
+    model::{
+        Algorithm, Charge, DAY_MS, Key, Limit, MAX_UNITS, Made, OnceId, Quota, StoreError, charge::Tenant,
+    },
     store::Operation,
 };
 
@@ -18,7 +20,7 @@ pub(super) struct Adjustment {
     tenant: Option<Box<Tenant>>,
     /// A refund has negative units.
     pub(super) units: i64,
-    /// When the units were used, and how many of a refund's units go back to the credits.
+    /// When the units were used.
     pub(super) made: Made,
     /// Whether Redis is told those times. If it is not, it counts the units at its own present.
     is_dated: bool,
@@ -121,8 +123,9 @@ impl Adjustment {
     /// Whether Redis would count the two in the same place. A billing period's usage is also kept apart by UTC day, and
     /// by the credits that it may take. So Redis dates it and takes credits for it as it would have at once.
     pub(super) fn is_in_same_place(&self, other: &Self) -> bool {
-        const DAY_MS: u64 = 86_400_000;
-        let credit_terms = |quota: Quota| (quota.credits() > 0).then(|| (quota.credits(), quota.limit()));
+        let credit_terms = |quota: Quota| {
+            (quota.credits() > 0 || quota.is_uncapped()).then(|| (quota.credits(), quota.limit()))
+        };
         let place = |one: &Self| {
             let quota = one.limit.quota();
             let day = quota.is_billing_period().then_some(one.made.first / DAY_MS);
@@ -147,11 +150,9 @@ impl Adjustment {
 
     pub(super) fn merge(&mut self, later: &Self) {
         self.units = (self.units + later.units).clamp(-(MAX_UNITS as i64), MAX_UNITS as i64);
-        // A refund that only cancels units which are waiting here has no credits to give back.
-        let credits = (self.made.credits + later.made.credits).min(self.units.min(0).unsigned_abs());
         let first = self.made.first.min(later.made.first);
         let last = self.made.last.max(later.made.last);
-        self.made = Made { first, last, credits };
+        self.made = Made { first, last };
         self.waits_for_usage = self.units < 0 && (self.waits_for_usage || later.waits_for_usage);
         if self.units < 0 && later.refund_tag == Reading::LATEST {
             self.refund_tag = Reading::LATEST;
@@ -161,7 +162,5 @@ impl Adjustment {
 
 /// The call that gives back `units` of a charge that was `paid`, and got this `reading`.
 pub(crate) fn refund_of(paid: &Charge, reading: &Reading, units: u64) -> (Operation, Charge) {
-    let credits = Balance::credits_back(reading, &paid.quota(), paid.cost, units);
-    let made = (credits > 0).then(|| Made { credits, ..Made::at(reading.refund_tag) });
-    (Operation::Refund { tag: reading.refund_tag }, paid.clone().cost(units).made(made))
+    (Operation::Refund { tag: reading.refund_tag }, paid.clone().cost(units).made(None))
 }

@@ -24,7 +24,7 @@ impl Listener for LocalState {
             Operation::Restart | Operation::Unblock => {
                 parts.iter().for_each(|part| self.unblock(&part.charge))
             }
-            Operation::Spent(_) => return,
+            Operation::Report(_) => return,
             _ => {}
         }
         let is_denial = matches!(operation, Operation::Charge | Operation::Deny) && !answer.admitted;
@@ -69,11 +69,12 @@ impl Listener for LocalState {
 
     fn on_loss(&self, loss: &Loss<'_>, cause: &str) {
         self.losses.fetch_add(1, Relaxed);
-        self.problems.uncounted(Reason::StoreLost, cause);
         if loss.is_eviction {
+            self.problems.uncounted(Reason::StoreLost, cause);
             self.evictions.lock().whole_at.get_or_insert(loss.whole_at);
             self.look_for_evicted();
         } else {
+            self.problems.store_lost(cause);
             self.start_restoring(loss);
         }
     }
@@ -116,6 +117,8 @@ impl LocalState {
         // exactly once.
         let adjustment = self.with_backlog(|backlog| {
             note_usage();
+            // This comes before the adjustment leaves the backlog, so that a flush sees no gap between the two.
+            self.threshold_watch.note_final(charge, reading);
             self.last_known.end_repeat(charge);
             let adjustment = backlog.finish(id)?;
             if quota.is_billing_period() && adjustment.units > 0 {

@@ -106,9 +106,10 @@ impl Frozen {
             return None;
         }
         let Count { balance, redis_time, time } = self.count;
-        let made = Made { credits: balance.credits_spent, ..Made::at(redis_time) };
+        let made = Made::at(redis_time);
         let charge = Charge::of(self.limit.clone(), self.key.clone()).cost(balance.used).made(Some(made));
         let restoration = Restoration {
+            credits_spent: balance.credits_spent,
             whole_ms_ago: u32::try_from(now.saturating_sub(self.whole_at)).unwrap_or(u32::MAX),
             is_from_before: time.latest <= self.whole_at,
             is_eviction: self.is_eviction,

@@ -13,7 +13,8 @@ use crate::{
     model::{Made, OnceId, StoreError},
 };
 
-const AT_EXIT: &str = "the limiter ended first; call `Limiter::flush` before the process exits";
+const AT_EXIT: &str =
+    "the process ended before Redis had it; an application must call `Limiter::flush` first";
 pub(super) const UNKNOWN_RESULT: &str = "its call got no answer, and may have run";
 
 impl LocalState {
@@ -141,7 +142,7 @@ impl LocalState {
             let is_listed = units != 0 && limit.quota().catches_up();
             is_listed.then(|| PendingUsage {
                 id,
-                limit: limit.clone(),
+                limit: self.newest_limit(limit, key, made),
                 key: key.clone(),
                 units,
                 made,

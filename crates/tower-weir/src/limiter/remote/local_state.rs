@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     algorithm::Reading,
+    limiter::{plans::Plans, threshold_watch::ThresholdWatch},
     model::{Charge, Clock, CounterId, FailurePolicy, random},
     observe::{Problems, metrics},
     store::{AnswerTime, Listener, Operation, memory::MemoryStore, table::Horizon},
@@ -27,6 +28,9 @@ pub(crate) struct LocalState {
     pub(crate) activity: Activity,
     pub(super) blocks: Blocks,
     pub(super) frozen: FrozenCounts,
+    /// The newest plan of each key that has credits.
+    pub(super) credit_plans: Plans,
+    pub(super) threshold_watch: Arc<ThresholdWatch>,
     backlog: Mutex<Backlog>,
     /// The backlog's length, how many of its entries wait to be sent, and how many wait for a plan. Requests need not
     /// lock it while these are 0.
@@ -60,6 +64,7 @@ impl LocalState {
     pub(crate) fn new(
         bytes: usize,
         memory: Arc<MemoryStore>,
+        threshold_watch: Arc<ThresholdWatch>,
         default_policy: FailurePolicy,
         clock: Clock,
         problems: Arc<Problems>,
@@ -67,8 +72,10 @@ impl LocalState {
         Self {
             last_known: LastKnown::new(bytes * 7 / 18, &clock),
             activity: Activity::default(),
-            blocks: Blocks::new(bytes * 3 / 18, &clock, &problems),
+            blocks: Blocks::new(bytes * 2 / 18, &clock, &problems),
             frozen: FrozenCounts::default(),
+            credit_plans: Plans::new(bytes / 18, &clock),
+            threshold_watch,
             backlog: Mutex::new(Backlog::new(bytes * 8 / 18)),
             backlog_len: AtomicUsize::new(0),
             backlog_waiting: AtomicUsize::new(0),

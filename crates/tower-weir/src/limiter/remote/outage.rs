@@ -11,7 +11,7 @@ use super::{
 use crate::{
     algorithm::{Counter, History, Reading},
     limiter::account::{Account, CatchUp},
-    model::{Charge, Made, Quota},
+    model::{Charge, Key, Limit, Made, Quota},
     store::Operation,
 };
 
@@ -61,8 +61,7 @@ impl LocalState {
                 return (None, Reading { retry: reading.retry.max(min_retry), ..reading });
             }
             let recorded = self.record(backlog, charge, doubt, now);
-            // Other instances may cross the same threshold of the quota meanwhile, so `crossed` stays false.
-            (Some(recorded), here(Reading { taken: 0, ..counter.admit(now, bounds, charge.cost) }))
+            (Some(recorded), here(counter.admit(now, bounds, charge.cost)))
         });
         let unless_full = |full| {
             self.report_full(full);
@@ -113,6 +112,26 @@ impl LocalState {
             let name = charge.limit.series().id_by_name(&charge.key);
             let waiting = self.with_backlog(|backlog| backlog.take_without_plan(Some(name), |_| true));
             waiting.into_iter().for_each(|adjustment| self.add_under(adjustment, plan));
+        }
+    }
+
+    /// Remembers the plan of a request that is being decided, if it has credits.
+    #[inline]
+    pub(crate) fn note_credits(&self, charge: &Charge) {
+        if charge.quota().credits() > 0 && !charge.lookup.has_failed() {
+            self.credit_plans.remember(charge);
+        }
+    }
+
+    /// The limit under which a pending adjustment goes to Redis. After a top-up, its units must take the new credits.
+    pub(super) fn newest_limit(&self, limit: &Limit, key: &Key, made: Made) -> Limit {
+        let quota = limit.quota();
+        let newest = quota.is_billing_period().then(|| self.credit_plans.recall_for(limit, key)).flatten();
+        match newest {
+            Some(newest) => {
+                limit.with_quota(quota.for_pending_usage(newest, made.first, self.clock.wall_ms()))
+            }
+            None => limit.clone(),
         }
     }
 
@@ -182,7 +201,8 @@ impl LocalState {
         history.record(now, quota, last_known.unsent, Some(Made::at(since)));
         for Adjustment { limit, units, made, .. } in backlog.counting(charge.counter) {
             let apply = if *units > 0 { History::record } else { History::give_back };
-            apply(&mut history, now, &limit.quota(), units.unsigned_abs(), Some(*made));
+            let plan = limit.quota().for_pending_usage(*quota, made.first, now);
+            apply(&mut history, now, &plan, units.unsigned_abs(), Some(*made));
         }
         let mut counter = Counter::with(history);
         counter.block(now, bounds, self.blocked_for(charge));

@@ -165,7 +165,7 @@ struct InFlight {
 
 impl InFlight {
     async fn run(mut self, outgoing: Outgoing, deadline: Instant) -> bool {
-        let Outgoing { id, operation, charge, is_first_try, has_expired } = outgoing;
+        let Outgoing { id, operation, mut charge, is_first_try, has_expired } = outgoing;
         let Sender { store, local_state } = &self.sender;
         if has_expired {
             local_state.drop_expired(id);
@@ -173,6 +173,9 @@ impl InFlight {
             return true;
         }
 
+        if let Some(made) = charge.made.as_deref().filter(|_| !is_first_try) {
+            charge.limit = local_state.newest_limit(&charge.limit, &charge.key, *made);
+        }
         self.sender.restore_ahead_of(charge.counter, deadline);
         let part = Part { charge, detail: Detail::Adjustment { serial: id.1 } };
         let result = store

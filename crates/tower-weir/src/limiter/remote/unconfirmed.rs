@@ -103,6 +103,7 @@ impl Sender {
         let added = self.local_state.with_backlog(|backlog| {
             let Some(made) = backlog.finish(unconfirmed.id) else { return Ok(()) };
             let _ = unconfirmed.result.set(reading);
+            reading.inspect(|reading| self.local_state.threshold_watch.note_final(charge, reading));
             let reading = reading.unwrap_or(Reading { refund_tag: made.made.first, ..Reading::default() });
             let (operation, refund) = refund_of(charge, &reading, made.unserved);
             let mut refund = Adjustment::new(operation, &refund, now);

@@ -13,10 +13,10 @@ use super::{
     extras::{ENDLESS, Extras},
     kind::Kind,
     period::DAY_MS,
-    rate::{MAX_UNITS, Quota},
+    rate::{MAX_LIMIT, MAX_UNITS, Quota},
 };
 use crate::model::{
-    clock::{LATEST_MS, since_epoch},
+    clock::{LATEST_MS, since_epoch, to_time},
     error::ConfigError,
 };
 
@@ -48,9 +48,7 @@ impl Quota {
     /// For a billing period or a fixed window, the one that holds this `time`.
     pub fn window_at(&self, time: SystemTime) -> Option<Range<SystemTime>> {
         let window = (self.algorithm() == Algorithm::FixedWindow).then(|| self.window(since_epoch(time)))?;
-        let [start, end] =
-            [window.start, window.end].map(|ms| SystemTime::UNIX_EPOCH + Duration::from_millis(ms));
-        Some(start..end)
+        Some(to_time(window.start)..to_time(window.end))
     }
 
     /// This override's quota for a key that would have the `usual` one. A billing period keeps the window, the credits and
@@ -73,6 +71,43 @@ impl Quota {
         #[cfg(not(feature = "calendar"))]
         let own = self;
         own.changing_extras(self.extras().or(usual.extras()))
+    }
+
+    /// The same override in a form that still counts in the history, if the `usual` quota is a billing period. An override
+    /// must never take usage off an invoice.
+    pub(crate) fn metered_as(self, usual: Self) -> Self {
+        let extras = |overage| Extras {
+            credits: 0,
+            overage,
+            names_credits: true,
+            names_overage: true,
+            ..usual.extras()
+        };
+        match self.kind {
+            _ if !usual.is_billing_period() => self,
+            _ if self.is_unlimited() => {
+                Self { limit: MAX_LIMIT, burst: MAX_LIMIT, ..usual.changing_extras(extras(ENDLESS)) }
+            }
+            // New live overrides of these two kinds are refused, but an earlier release may have stored one.
+            Kind::Rate(_) => {
+                let windows = self.in_cycle(Cycle::From(0), self.period_ms);
+                Self { burst: self.limit, ..windows.changing_extras(extras(0)) }
+            }
+            Kind::Slots => usual,
+            Kind::BillingPeriod { .. } => self,
+        }
+    }
+
+    /// Whether this is a billing period under the override `unlimited`.
+    pub(crate) fn is_uncapped(&self) -> bool {
+        self.limit == MAX_LIMIT && self.extras().overage == ENDLESS
+    }
+
+    /// The plan that splits pending usage from this `time`, which was admitted under this quota. The `newest` plan only
+    /// does so for the window that it is in force in `now`.
+    pub(crate) fn for_pending_usage(self, newest: Self, time: u64, now: u64) -> Self {
+        let is_current = newest.credits() > 0 && self.window(time).start == newest.window(now).start;
+        if is_current && !self.is_uncapped() { newest } else { self }
     }
 
     /// For a billing period that state format 1 had, the tag of its keys there, and that tag's number in the script.
@@ -154,6 +189,11 @@ impl Quota {
     /// The total of spent credits that the application saved.
     pub(crate) const fn credits_spent(&self) -> u64 {
         self.extras().spent
+    }
+
+    /// Whether a charge or a refund under this quota can change the spent credits.
+    pub(crate) const fn has_credits(&self) -> bool {
+        self.extras().credits > 0 || self.extras().spent > 0
     }
 
     pub(crate) const fn has_extras(&self) -> bool {

@@ -21,6 +21,6 @@ pub use self::{algorithm::Algorithm, rate::Quota};
 pub(crate) use self::{
     cycle::Window,
     kind::Kind,
-    period::whole_ms,
+    period::{DAY_MS, whole_ms},
     rate::{Bounds, MAX_DRAIN_MS, MAX_UNITS},
 };

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::model::error::ConfigError;
 
-pub(super) const DAY_MS: u64 = 86_400_000;
+pub(crate) const DAY_MS: u64 = 86_400_000;
 
 /// Each unit in milliseconds, with its spellings. The first is the one that Weir writes.
 const UNITS: [(u64, &[&str]); 6] = [

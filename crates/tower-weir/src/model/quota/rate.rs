@@ -15,7 +15,7 @@ use super::{
 };
 use crate::model::error::ConfigError;
 
-const MAX_LIMIT: u64 = 1_000_000_000_000;
+pub(super) const MAX_LIMIT: u64 = 1_000_000_000_000;
 const MAX_LOG_LIMIT: u64 = 10_000;
 /// A bucket holds no more than drains in 100 years.
 pub(crate) const MAX_DRAIN_MS: u64 = 36_525 * DAY_MS;

@@ -3,6 +3,7 @@ use std::{cmp::Reverse, collections::VecDeque, fmt, time::SystemTime};
 use foldhash::HashMap;
 use http::{HeaderName, StatusCode, request::Parts};
 
+use crate::limiter::Which;
 use crate::{
     limiter::{Begun, Limiter, Related},
     model::{Charge, Diagnostic, Key, Limit, ManualClock, Place, quote},
@@ -117,7 +118,7 @@ impl Replay {
                 peak.add(self.clock.now().as_millis() as u64, charge.cost, period);
             }
             match &decision {
-                Ok(allowed) if !is_counted => allowed.settle(Some(charge.limit.name()), 0),
+                Ok(allowed) if !is_counted => allowed.settle(Which::One(charge.limit.name()), 0),
                 Ok(_) => {}
                 Err(denied) => {
                     *denials +=

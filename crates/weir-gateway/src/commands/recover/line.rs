@@ -19,7 +19,6 @@ pub(super) struct UsageLine {
     pub(super) key: Key,
     /// A refund has negative units.
     pub(super) units: i64,
-    pub(super) credits: u64,
     pub(super) time: SystemTime,
     pub(super) is_in_doubt: bool,
     pub(super) logged_at: SystemTime,
@@ -129,7 +128,6 @@ fn parse(fields: &Fields) -> Result<UsageLine, String> {
         limit: Limit::new(name, value("quota", text("quota")?)?),
         key: Key::from_stored(text("key")?).map_err(|error| invalid("key", error))?,
         units: value("units", text("units")?)?,
-        credits: value("credits", text("credits")?)?,
         time: time("time")?,
         is_in_doubt: value("in_doubt", text("in_doubt")?)?,
         logged_at: time("logged_at")?,

@@ -68,9 +68,7 @@ async fn load(limiter: &Limiter, line: &UsageLine) -> Result<(), StoreError> {
         Charge::new(&line.limit, &line.key).cost(line.units.unsigned_abs()).made_at(line.time).once(&line.id);
     let result = match line.units {
         0.. => internal::record_as_given(limiter, vec![charge]).await,
-        _ => {
-            internal::refund_as_given(limiter, vec![internal::refunding_credits(charge, line.credits)]).await
-        }
+        _ => internal::refund_as_given(limiter, vec![charge]).await,
     };
     result.map(drop)
 }
@@ -121,7 +119,11 @@ impl Found {
                 .sum()
         };
         let lines = loaded.len();
-        let mut report = format!("{lines} lines are in Redis: {} units used, {} refunded\n", sum(1), sum(-1));
+        let mut report = format!(
+            "{lines} lines are in Redis, each counted once however often it is loaded: {} units used, {} refunded\n",
+            sum(1),
+            sum(-1)
+        );
         if self.in_doubt > 0 {
             report += &format!(
                 "{} lines in doubt are skipped, as Redis may have their units already\n",

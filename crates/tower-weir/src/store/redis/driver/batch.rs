@@ -19,6 +19,9 @@ use crate::{
     },
 };
 
+/// Tells a history of credits from the keys of state format 1, which go by the numbers of their tags.
+const CREDITS: u8 = u8::MAX;
+
 pub(super) struct Batch {
     pub(crate) sharing: Sharing,
     is_reset: bool,
@@ -26,9 +29,9 @@ pub(super) struct Batch {
     /// The names of the keys, end to end.
     names: Vec<u8>,
     keys: Vec<Range<usize>>,
-    /// The keys that its billing periods had in state format 1.
-    old_keys: Vec<Range<usize>>,
-    old_places: HashMap<(CounterId, u8), usize>,
+    /// Its billing periods' histories of credits, and the keys that they had in state format 1.
+    extra_keys: Vec<Range<usize>>,
+    extra_places: HashMap<(CounterId, u8), usize>,
     quotas: Vec<QuotaRecord>,
     details: Details,
     runs: Vec<Run>,
@@ -62,8 +65,8 @@ impl Batch {
             names: Vec::with_capacity(jobs * 64),
             keys: Vec::with_capacity(jobs),
             quotas: Vec::new(),
-            old_keys: Vec::new(),
-            old_places: HashMap::new(),
+            extra_keys: Vec::new(),
+            extra_places: HashMap::new(),
             details: Details::default(),
             runs: Vec::with_capacity(jobs),
             counters: HashMap::with_capacity(jobs),
@@ -129,8 +132,8 @@ impl Batch {
             }
             (_, Some(statements)) => self.details.of_slots(&statements.own),
             _ if wanted.bounds.quota.is_billing_period() => {
-                let old_key = self.old_key(charge, prefix);
-                self.details.of_billing_period(operation, part, old_key)
+                let places = [self.old_key(charge, prefix), self.credits_key(operation, charge, prefix)];
+                self.details.of_billing_period(operation, part, places)
             }
             _ => Tag::plain(operation, charge),
         };
@@ -167,16 +170,41 @@ impl Batch {
         let Some((tag, number)) = charge.quota().old_tag().filter(|_| self.sharing == Sharing::Any) else {
             return 0;
         };
-        *self.old_places.entry((charge.counter, number)).or_insert_with(|| {
+        self.extra_key((charge.counter, number), |names| {
+            charge.limit.series().write_old_redis_key(names, prefix, &charge.key, tag)
+        })
+    }
+
+    /// Does the same for its history of credits, which a plan without credits seldom needs.
+    fn credits_key(&mut self, operation: Operation, charge: &Charge, prefix: &str) -> usize {
+        let is_needed = match operation {
+            Operation::Charge | Operation::Force | Operation::Refund { .. } => charge.quota().has_credits(),
+            Operation::Reset | Operation::Restart | Operation::Report(_) | Operation::Restore => true,
+            Operation::Deny
+            | Operation::Peek
+            | Operation::Block
+            | Operation::Unblock
+            | Operation::Restate => false,
+        };
+        if !is_needed {
+            return 0;
+        }
+        self.extra_key((charge.counter, CREDITS), |names| {
+            charge.limit.series().write_credits_key(names, prefix, &charge.key)
+        })
+    }
+
+    fn extra_key(&mut self, id: (CounterId, u8), write: impl FnOnce(&mut Vec<u8>)) -> usize {
+        *self.extra_places.entry(id).or_insert_with(|| {
             let start = self.names.len();
-            charge.limit.series().write_old_redis_key(&mut self.names, prefix, &charge.key, tag);
-            self.old_keys.push(start..self.names.len());
-            self.old_keys.len()
+            write(&mut self.names);
+            self.extra_keys.push(start..self.names.len());
+            self.extra_keys.len()
         })
     }
 
     fn key_count(&self) -> usize {
-        self.keys.len() + self.old_keys.len() + usize::from(self.receipt.is_some())
+        self.keys.len() + self.extra_keys.len() + usize::from(self.receipt.is_some())
     }
 
     /// Whether its jobs could be sent with fewer keys. A job never goes without its receipt or its id.
@@ -205,7 +233,7 @@ impl Batch {
 
     /// With the script's body, the command also caches the script on the server that it reaches.
     pub(crate) fn command(&self, clock: &Clock, with_body: bool) -> Cmd {
-        let keys = self.keys.iter().chain(&self.old_keys).map(|key| &self.names[key.clone()]);
+        let keys = self.keys.iter().chain(&self.extra_keys).map(|key| &self.names[key.clone()]);
         if self.is_reset {
             // A plain DEL also works when memory is full, and on a key that the script cannot read.
             let mut command = redis::cmd("DEL");

@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 
 use crate::model::{Key, identity, random};
 
-/// The script has the same number.
-pub(crate) const RECEIPT_LIFETIME: Duration = Duration::from_secs(3600);
+/// A receipt expires after an hour, but a call can leave an expiry as it is if that was set in the last five minutes.
+pub(crate) const RECEIPT_LIFETIME: Duration = Duration::from_secs(55 * 60);
 
 pub(crate) struct Lanes {
     instance: u64,

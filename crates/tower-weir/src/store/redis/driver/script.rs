@@ -6,7 +6,7 @@ use redis::{Cmd, Value};
 use smallvec::SmallVec;
 
 use crate::{
-    algorithm::{Balance, Moment, Portion, Reading},
+    algorithm::{Balance, Moment, Portion, Reading, Records, UsageBucket},
     model::{Algorithm, Bounds, Charge, Clock, CounterId, Kind, Made, Quota, Statement, charge::Tenant},
     store::{Answer, Detail, Operation, Part, Restoration, SlotStatements},
 };
@@ -107,7 +107,7 @@ impl Argument {
             Operation::Block => 5,
             Operation::Unblock => 6,
             Operation::Restart => 7,
-            Operation::Spent(_) => 8,
+            Operation::Report(_) => 8,
             Operation::Deny => 9,
             Operation::Restore => 10,
         };
@@ -217,20 +217,24 @@ impl Details {
         tag
     }
 
-    /// `old_key` counts the batch's keys of format 1 from 1, and is 0 for none.
-    pub(super) fn of_billing_period(&mut self, operation: Operation, part: &Part, old_key: usize) -> Tag {
+    /// The `places` are those of its key of format 1 and of its history of credits, among the batch's extra keys. They count
+    /// from 1, and are 0 for none.
+    pub(super) fn of_billing_period(&mut self, operation: Operation, part: &Part, places: [usize; 2]) -> Tag {
         let charge = &part.charge;
         let numbers = match (operation, operation.made(charge)) {
-            (Operation::Spent(window), _) => [0, 0, window.start, window.end, 0].map(|number| number as f64),
-            (_, Some(Made { first, last, credits })) => {
+            (Operation::Report(window), _) => [0, 0, window.start, window.end].map(|number| number as f64),
+            (_, Some(Made { first, last })) => {
                 let window = charge.quota().window(first);
-                [first, last, window.start, window.end, credits].map(|number| number as f64)
+                [first, last, window.start, window.end].map(|number| number as f64)
             }
-            (_, None) => [-1.0, -1.0, 0.0, 0.0, 0.0],
+            (_, None) => [-1.0, -1.0, 0.0, 0.0],
         };
-        let tag = self.add([old_key as f64]);
+        let tag = self.add(places.map(|place| place as f64));
         self.add(numbers);
-        if let Detail::Restoration(Restoration { whole_ms_ago, is_from_before, is_eviction }) = part.detail {
+        if let Detail::Restoration(Restoration { credits_spent, whole_ms_ago, is_from_before, is_eviction }) =
+            part.detail
+        {
+            self.add([credits_spent as f64]);
             self.add([whole_ms_ago, is_from_before.into(), is_eviction.into()].map(f64::from));
         }
         tag
@@ -295,6 +299,10 @@ impl<'a> Rows<'a> {
             covered.iter_mut().for_each(|answer| answer.admitted = is_admitted);
             if asked.bounds.quota.is_billing_period() {
                 asked.billing_period(row, self.take()?, covered);
+                if let Operation::Report(_) = asked.operation {
+                    let records = self.records(whole(row[2]))?;
+                    covered.iter_mut().for_each(|answer| answer.records = Some(Box::new(records.clone())));
+                }
             } else if is_admitted {
                 asked.admitted(row, covered);
             } else {
@@ -308,11 +316,34 @@ impl<'a> Rows<'a> {
         Some(Ok(()))
     }
 
+    /// Reads a report's row. `at` is Redis's time.
+    fn records(&mut self, at: u64) -> Option<Records> {
+        let [units_size, credits_size, restored, undated_credits, undated_until] = self.take()?.map(whole);
+        let padded;
+        (padded, self.numbers) =
+            self.numbers.split_at_checked((units_size + credits_size).div_ceil(8) as usize)?;
+        let (units, credits) = padded.as_flattened().split_at_checked(units_size as usize)?;
+        let [units, credits] = [units, credits.get(..credits_size as usize)?]
+            .map(|bytes| bytes.as_chunks().0.iter().map(|bytes| usage_bucket(bytes, at)).collect());
+        Some(Records { at, units, credits, restored, undated_credits, undated_until })
+    }
+
     fn take<const N: usize>(&mut self) -> Option<[f64; N]> {
         let (taken, rest) = self.numbers.split_first_chunk::<N>()?;
         self.numbers = rest;
         Some(taken.map(f64::from_le_bytes))
     }
+}
+
+/// Reads a usage bucket as `history.lua` stores it.
+fn usage_bucket(bytes: &[u8; 15], at: u64) -> UsageBucket {
+    const LONG: u64 = 3_000_000_000;
+    const RESET: u64 = 1 << 47;
+    let number = |bytes: &[u8]| bytes.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte));
+    let [first, length, units] = [&bytes[..5], &bytes[5..9], &bytes[9..]].map(number);
+    let first = at.saturating_sub(at.wrapping_sub(first) % (1 << 40));
+    let length = length.checked_sub(LONG).map_or(length, |seconds| seconds * 1000 + 999);
+    UsageBucket { first, last: first + length, units: units % RESET, is_reset: units >= RESET }
 }
 
 /// The script never gives a number near this bound. It keeps later sums from overflowing on a damaged reply.
@@ -324,8 +355,7 @@ impl Asked<'_> {
     /// The row is as the last of its requests saw the counter, and each before it saw more left.
     fn admitted(self, row: [f64; 4], answers: &mut [Answer]) {
         let [remaining, reset, delay, refund_tag] = row.map(whole);
-        let mut reading =
-            Reading { remaining, reset, delay, refund_tag, taken: self.cost, ..Reading::default() };
+        let mut reading = Reading { remaining, reset, delay, refund_tag, ..Reading::default() };
         for answer in answers.iter_mut().rev() {
             answer.readings.insert(0, reading);
             reading.remaining += self.cost;
@@ -337,11 +367,6 @@ impl Asked<'_> {
         let burst = self.bounds.quota.burst();
         let retry = if row[2] < 0.0 { Reading::NEVER } else { retry };
         let reading = Reading { reset, retry, blocked, ..Reading::default() }.with_used(used, burst);
-        let reading = match self.operation {
-            // A forced charge's row has the usage before it in place of the retry.
-            Operation::Force => Reading { retry: 0, taken: used.saturating_sub(retry), ..reading },
-            _ => reading,
-        };
         answers.iter_mut().for_each(|answer| answer.readings.insert(0, reading));
     }
 
@@ -369,10 +394,9 @@ impl Asked<'_> {
             let takes = answer.admitted || self.operation == Operation::Force;
             let after =
                 if takes && number < count { previous.after(&self.bounds.quota, self.cost) } else { last };
-            let reading = match self.operation {
-                Operation::Spent(_) => Reading { used, ..Reading::default() },
-                _ if takes => after.reading(previous, self.bounds, moment, None),
-                _ => after.reading(after, self.bounds, moment, Some(self.cost)),
+            let reading = match takes {
+                true => after.reading(previous, self.bounds, moment, None),
+                false => after.reading(after, self.bounds, moment, Some(self.cost)),
             };
             answer.readings.insert(0, reading);
             previous = after;
