@@ -1,4 +1,4 @@
-//! `weir replay` on long logs, and `weir top` on a million keys.
+//! `weir replay` on long logs, `weir top` on a million keys, and `weir usage` on 100,000.
 
 use std::{
     fs::{self, File},
@@ -109,4 +109,46 @@ pub async fn top() {
             slow.len()
         );
     }
+}
+
+pub async fn usage() {
+    const KEYS: u32 = 100_000;
+    let (folder, redis) = (tempfile::tempdir().unwrap(), Redis::start());
+    let file = format!("[store]\nurl = '{}'\n[[limit]]\nname = 'api'\nrate = '100/month'", redis.url());
+    fs::write(folder.path().join("weir.toml"), file).unwrap();
+    let (limiter, limit) = (redis.limiter(), Limit::new("api", Quota::per_month(100)));
+    for first in (0..KEYS).step_by(1000) {
+        let keys = Vec::from_iter((first..first + 1000).map(|client| Key::ip(address(client))));
+        assert!(join_all(keys.iter().map(|key| limiter.check(&limit, key))).await.iter().all(Result::is_ok));
+    }
+
+    // One caller makes a request every millisecond, for as long as the command or a pause lasts.
+    let other = Limit::new("other", Quota::per_second(1_000_000));
+    let latencies = async |is_over: &dyn Fn() -> bool| {
+        let mut times = Vec::new();
+        while !is_over() {
+            let start = Instant::now();
+            limiter.check(&other, &Key::global()).await.unwrap();
+            times.push(start.elapsed().as_secs_f64() * 1e3);
+            tokio::time::sleep(ms(1)).await;
+        }
+        [0.5, 0.99].map(|share| quantile(&mut times, share))
+    };
+    let mut rounds = Vec::new();
+    for _ in 0..ROUNDS {
+        let start = Instant::now();
+        let [alone_p50, alone_p99] = latencies(&|| start.elapsed() > ms(1000)).await;
+        let path = folder.path().to_owned();
+        let command = std::thread::spawn(move || watch(&path, &["usage", "weir.toml", "api", "--csv"]));
+        let [p50, p99] = latencies(&|| command.is_finished()).await;
+        let (seconds, peak, output) = command.join().unwrap();
+        assert_eq!(output.lines().filter(|line| line.ends_with(",1,0,0")).count(), KEYS as usize);
+        rounds.push([seconds, peak, p50, p99, alone_p50, alone_p99]);
+    }
+    table(
+        "weir usage on 100,000 keys",
+        "seconds | peak MiB | a request meanwhile, p50 ms | p99 | otherwise, p50 | p99",
+    );
+    let median = |column: usize| quantile(&mut Vec::from_iter(rounds.iter().map(|round| round[column])), 0.5);
+    println!("| {} |", Vec::from_iter((0..6).map(|column| format!("{:.2}", median(column)))).join(" | "));
 }

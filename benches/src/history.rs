@@ -48,13 +48,13 @@ pub async fn run() {
     window.charge(130, 56_250).await;
     billing.charge(1, 0).await;
     let (new, mut max_bytes) = (billing.bytes(), 0);
-    for (times, step) in [(80, 5 * DAY), (70, DAY / 2), (24, 1_800_000), (30, 60_000)] {
+    for (times, step) in [(80, 5 * DAY), (140, DAY / 2), (24, 1_800_000), (30, 60_000)] {
         for _ in 0..times {
             billing.charge(1, step).await;
             max_bytes = max_bytes.max(billing.bytes());
         }
     }
-    table("A billing period's key, by `MEMORY USAGE`", "new, bytes | the max_bytes in 435 days");
+    table("A billing period's key, by `MEMORY USAGE`", "new, bytes | the most in 470 days");
     println!("| {new} | {max_bytes} |");
 
     table("Keys with a full history", "a key is charged | sliding-window, Redis µs | billing | ratio");

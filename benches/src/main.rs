@@ -85,6 +85,8 @@ enum Benchmark {
     Replay,
     /// `weir top` on a million keys
     Top,
+    /// `weir usage` on 100,000 keys
+    Usage,
     /// Draws docs/algorithms.svg
     Plot,
 }
@@ -119,6 +121,7 @@ async fn main() {
         Benchmark::Envoy => envoy::run().await,
         Benchmark::Replay => commands::replay(),
         Benchmark::Top => commands::top().await,
+        Benchmark::Usage => commands::usage().await,
         Benchmark::Plot => plot::algorithms().await,
     }
 }
