@@ -122,10 +122,16 @@ impl Redis {
         self.calls("evalsha") + self.calls("eval")
     }
 
-    /// Every key but the markers, the receipts and the log of lifts, which hold no count.
+    /// The calls of the script that decides requests, once Redis has loaded it. Polls in the background do not count.
+    pub fn decision_calls(&self) -> u64 {
+        self.calls("evalsha")
+    }
+
+    /// Every key but the markers, the receipts, the log of lifts and the forms of keys, which hold no count.
     pub fn keys(&self) -> Vec<String> {
-        let is_bookkeeping =
-            |key: &String| ["}:epoch", "}:receipt=", "}:lifts"].iter().any(|name| key.contains(name));
+        let is_bookkeeping = |key: &String| {
+            ["}:epoch", "}:receipt=", "}:lifts", "}:keyform="].iter().any(|name| key.contains(name))
+        };
         self.get::<Vec<String>>("KEYS *").into_iter().filter(|key| !is_bookkeeping(key)).collect()
     }
 

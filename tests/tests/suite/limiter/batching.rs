@@ -46,7 +46,7 @@ async fn concurrent_requests_share_calls() {
     assert_eq!(remaining(&limiter, &limit).await, 5);
     let results = join_all(keys.iter().map(|key| limiter.check(&limit, key))).await;
     assert!(results.iter().all(|result| result.as_ref().unwrap().remaining() == Some(4)));
-    assert!((8..100).contains(&redis.script_calls()), "batches are neither tiny nor unbounded");
+    assert!((8..100).contains(&redis.decision_calls()), "batches are neither tiny nor unbounded");
 }
 
 #[tokio::test]
@@ -73,7 +73,7 @@ async fn a_quiet_instance_sends_one_command_for_a_request() {
     let (limiter, limit) =
         (redis.limiter(), Limit::new("api", weir_tests::quota(weir_tests::ALGORITHMS[0], 100, 60_000)));
     limiter.check(&limit, &Key::global()).await.unwrap();
-    let before = (redis.script_calls(), redis.calls("ping"));
+    let before = (redis.decision_calls(), redis.calls("ping"));
     let requests = tokio::spawn(async move {
         for _ in 0..20 {
             tokio::time::sleep(weir_tests::ms(8)).await;
@@ -81,5 +81,5 @@ async fn a_quiet_instance_sends_one_command_for_a_request() {
         }
     });
     requests.await.unwrap();
-    assert_eq!((redis.script_calls(), redis.calls("ping")), (before.0 + 20, before.1));
+    assert_eq!((redis.decision_calls(), redis.calls("ping")), (before.0 + 20, before.1));
 }

@@ -37,9 +37,9 @@ async fn a_request_that_is_known_to_be_denied_charges_nothing_else() {
     };
     assert!(request(1, 0).await.is_ok() && request(1, 1).await.is_err());
 
-    let calls = redis.script_calls();
+    let calls = redis.decision_calls();
     let flood = futures_util::future::join_all((2..500).map(|api_key| request(1, api_key)));
     let (flood, honest) = tokio::join!(flood, request(2, 1000));
     assert!(flood.iter().all(Result::is_err) && honest.is_ok());
-    assert_eq!(redis.script_calls(), calls + 1);
+    assert_eq!(redis.decision_calls(), calls + 1);
 }

@@ -8,12 +8,12 @@ async fn a_flood_costs_redis_almost_nothing() {
     let (redis, clock) = (Redis::start(), clock());
     let (limiter, limit) = (redis.limiter_at(&clock), Limit::new("flood", Quota::per_minute(1)));
     assert_eq!(burst(&limiter, &limit, &key(), 2).await, 1);
-    let before = redis.script_calls();
+    let before = redis.decision_calls();
     for _ in 0..1000 {
         clock.advance(ms(1));
         assert_eq!(burst(&limiter, &limit, &key(), 20).await, 0);
     }
-    assert!((10..=15).contains(&(redis.script_calls() - before)));
+    assert!((10..=15).contains(&(redis.decision_calls() - before)));
 }
 
 #[tokio::test]

@@ -32,9 +32,9 @@ async fn tenant_user_and_ip_take_one_round_trip_and_report_the_longest_wait() {
         Charge::new(&Limit::new("daily", Quota::per_day(9)), &Key::id("acme")),
     ];
     limiter.check_all(charges.clone()).await.unwrap();
-    let before = redis.script_calls();
+    let before = redis.decision_calls();
     assert_eq!(limiter.check_all(charges.clone()).await.unwrap().usages().count(), 3);
-    assert_eq!(redis.script_calls() - before, 1);
+    assert_eq!(redis.decision_calls() - before, 1);
     let denied = limiter.check_all(charges).await.unwrap_err();
     assert_eq!((denied.violated().count(), denied.retry_after()), (2, Some(ms(60_000))));
     assert!(denied.to_string().contains("sustained"));
@@ -76,12 +76,12 @@ async fn a_per_instance_limit_denies_before_redis_is_asked() {
                 [DecidedBy::Redis, DecidedBy::Local]
             );
         }
-        let before = redis.script_calls();
+        let before = redis.decision_calls();
         assert_eq!(
             one.check_all(both()).await.unwrap_err().violated().next().unwrap().limit().name(),
             "local"
         );
-        assert_eq!(redis.script_calls(), before);
+        assert_eq!(redis.decision_calls(), before);
 
         assert!(other.check_all(both()).await.is_ok());
         assert!(other.check_all(both()).await.is_err());

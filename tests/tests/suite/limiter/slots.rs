@@ -178,9 +178,9 @@ async fn a_client_is_not_refused_for_its_own_last_request_on_another_instance() 
         relay.set(Fault::Freeze);
         drop(permit);
         // The release reaches Redis only after the next request has been refused there.
-        let (calls, id) = (redis.script_calls(), key());
+        let (calls, id) = (redis.decision_calls(), key());
         let mut next = std::pin::pin!(near.acquire(&limit, &id));
-        while redis.script_calls() == calls {
+        while redis.decision_calls() == calls {
             assert!(futures_util::poll!(&mut next).is_pending());
             tokio::task::yield_now().await;
         }
@@ -201,11 +201,11 @@ async fn a_flood_that_is_over_its_slots_costs_one_call_for_each_request() {
     let [holder, other] = [(); 2].map(|()| redis.limiter_at(&clock));
     let _held = holder.acquire(&slots(1), &key()).await.unwrap();
     other.acquire(&slots(1), &key()).await.unwrap_err();
-    let calls = redis.script_calls();
+    let calls = redis.decision_calls();
     for limiter in [&holder, &other].repeat(10) {
         limiter.acquire(&slots(1), &key()).await.unwrap_err();
     }
-    assert_eq!(redis.script_calls() - calls, 20);
+    assert_eq!(redis.decision_calls() - calls, 20);
 }
 
 #[tokio::test]

@@ -144,7 +144,7 @@ async fn an_outage_during_the_wait_throttles_locally_or_fails_closed() {
                 );
             });
         }
-        until("they are waiting", async || redis.script_calls() > 2).await;
+        until("they are waiting", async || redis.decision_calls() > 2).await;
         redis.process.kill();
         clock.advance(ms(100));
         let expected =
@@ -169,9 +169,9 @@ async fn ten_thousand_waiters_cost_a_few_calls_for_each_admission() {
     }
     let count = || served.lock().len();
     until("the line has formed", async || count() >= 60).await;
-    let (calls, first) = (redis.script_calls(), count());
+    let (calls, first) = (redis.decision_calls(), count());
     until("more are served", async || count() >= first + 40).await;
-    assert!(redis.script_calls() - calls <= 4 * (count() - first) as u64);
+    assert!(redis.decision_calls() - calls <= 4 * (count() - first) as u64);
     assert!(served.lock()[first..].is_sorted());
 }
 
