@@ -91,7 +91,12 @@ local function bucket(leaky)
     return pack(BUCKET, MAGIC, at, block, drain, fraction, rate), expiry(at, drain, block)
   end
 
+  local function rewind()
+    at = now
+    return true
+  end
+
   -- The leaky bucket is stepwise, because every request has its own delay.
-  return { open = open, wait = wait, take = take, refund = refund, dump = dump, is_stepwise = leaky }
+  return { open = open, wait = wait, take = take, refund = refund, dump = dump, rewind = rewind, is_stepwise = leaky }
 end
 

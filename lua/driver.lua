@@ -54,6 +54,10 @@ local function open_counter(part)
   local raw = raws[part.index]
   if not (raw or meter.is_list or no_key_is_foreign or call('EXISTS', key) == 0) then error(FOREIGN, 0) end
   local at, blocked_until, used, exists, reserved, capacity = meter.open(raw, quota, key, part.tag)
+  if at - now > MAX_CLOCK_SKEW and meter.rewind and meter.rewind(at - now) then
+    raws[part.index], lifetimes[part.index] = meter.dump(math.max(blocked_until - at, 0))
+    return open_counter(part)
+  end
   if quota.debt_cap and used > quota.debt_cap then used = quota.debt_cap end
   part.at = at
   part.blocked_until = blocked_until
@@ -62,6 +66,7 @@ local function open_counter(part)
   part.capacity = capacity or quota.capacity
   part.available = part.capacity - used - (reserved or 0)
   part.has_changed = false
+  read_block_record(part)
 end
 
 -- How many of `wanted` equal requests the part has room for.
@@ -100,6 +105,8 @@ local function deny(part)
   if part.blocked_until <= part.at and could_fit then
     if part.quota.block > 0 and part.capacity > 0 and part.used + cost > part.capacity then
       part.blocked_until = part.at + part.quota.block
+      part.denied_cost = cost
+      write_block_record(part)
       return true
     end
     if meter.claim then
@@ -125,9 +132,18 @@ HANDLERS[FORCE] = function(part)
   return true
 end
 
+-- A settlement lifts a block if it makes room for the request that started the block. An operator's block stays.
 HANDLERS[REFUND] = function(part)
   if not part.exists then return false end
+  local may_lift = part.is_settlement and part.blocked_until > part.at and part.available < part.denied_cost
   part.used = part.meter.refund(part.cost, part.tag)
+  if not may_lift or part.denied_cost == 0 then return true end
+  store(part)
+  open_counter(part)
+  if part.available < part.denied_cost then return false end
+  part.blocked_until = part.operator_until
+  part.denied_cost = 0
+  write_block_record(part)
   return true
 end
 
@@ -137,20 +153,26 @@ HANDLERS[RESTATE] = function()
 end
 
 HANDLERS[BLOCK] = function(part)
-  part.blocked_until = math.max(part.blocked_until, part.at + part.cost)
+  -- Nothing is known of an earlier block without a record, so no refund may lift it.
+  if part.denied_cost == 0 then part.operator_until = part.blocked_until end
+  part.operator_until = math.max(part.operator_until, part.at + part.cost)
+  part.blocked_until = math.max(part.blocked_until, part.operator_until)
+  write_block_record(part)
   return true
 end
 
 HANDLERS[UNBLOCK] = function(part)
-  if part.blocked_until <= part.at then return false end
+  local was_blocked = part.blocked_until > part.at
   part.blocked_until = 0
-  return true
+  write_block_record(part)
+  return was_blocked
 end
 
 HANDLERS[RESTART] = function(part)
+  part.blocked_until = 0
+  write_block_record(part)
   if not part.exists then return false end
   part.meter.restart()
-  part.blocked_until = 0
   return true
 end
 
@@ -178,10 +200,16 @@ end
 -- Decides the part at `offset`, and the parts after it in its request. On the way down, `max_admitted` shrinks to the
 -- number of equal requests that every part has room for. On the way back, those are charged.
 -- Returns that number, and the offset of the next request. A `handler` takes the place of the operation's own.
-function decide(offset, max_admitted, handler)
+-- The last two arguments come from a part that names a block record.
+function decide(offset, max_admitted, handler, record_index, is_settlement)
   local operation, is_last, index, quota_offset, count, cost, tag, next_offset = read(PART, batch, offset)
   if operation == ONCE then return decide_once(index, cost, next_offset) end
+  if operation == WITH_BLOCK_RECORD then
+    return decide(next_offset, max_admitted, handler, counter_count + index, cost > 0)
+  end
   local part = part_for(quota_at(quota_offset))
+  part.record_index = record_index
+  part.is_settlement = is_settlement
   part.operation = operation
   part.index = index
   part.cost = cost

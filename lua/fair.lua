@@ -3,7 +3,7 @@
 -- What a tenant has recently used of a bucket. It fades evenly from the last change, in the time in which that
 -- refills.
 local function fading()
-  local at, written, had, used, refill
+  local at, written, had, used, refill, has_stepped_back
 
   local function open(raw, quota)
     written = 0
@@ -15,6 +15,8 @@ local function fading()
       if #raw == RECENT_SIZE then magic, written, _, had = read(RECENT, raw) end
       if magic ~= MAGIC or not (had >= 0 and had <= MAX_USED) then error(FOREIGN, 0) end
     end
+    has_stepped_back = written - now > MAX_CLOCK_SKEW
+    if has_stepped_back then written = now end
     at = now > written and now or written
     if at - written < refill then used = had * (1 - (at - written) / refill) end
     return at, 0, used
@@ -39,7 +41,11 @@ local function fading()
     return pack(RECENT, MAGIC, written, 0, had), expiry(at, fades_in(), 0)
   end
 
-  return { open = open, take = take, refund = refund, fades_in = fades_in, dump = dump }
+  local function is_repaired()
+    return has_stepped_back
+  end
+
+  return { open = open, take = take, refund = refund, fades_in = fades_in, dump = dump, is_repaired = is_repaired }
 end
 
 local function fair(is_slots)
@@ -47,7 +53,7 @@ local function fair(is_slots)
   local tenant = is_slots and slots() or fading()
   -- `used` is the tenant's. The other two are what waiters of other instances have claimed of it, and of the pool.
   local capacity, index, weight, used, reserved_of_tenant, reserved
-  local self = { wait = pool.wait }
+  local self = { wait = pool.wait, rewind = pool.rewind, is_repaired = tenant.is_repaired }
 
   function self.open(raw, quota, key, details)
     local has_statements, statement, _
@@ -65,6 +71,7 @@ local function fair(is_slots)
   -- Whether a request is within the share after so many units `more` have gone to the tenant.
   local function allows(cost, free, more)
     local spare = is_slots and 4 * (free - more - cost) or 2 * (free - more - capacity / 4)
+    if is_slots and free - more - cost < math.floor(math.sqrt(capacity)) then spare = 0 end
     return used + more + reserved_of_tenant <= weight * math.max(spare, 0)
   end
 

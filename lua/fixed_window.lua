@@ -42,6 +42,16 @@ local function fixed_window()
     return pack(WINDOW, MAGIC, at, block, count), expiry(at, count > 0 and ends - at or 0, block)
   end
 
-  return { open = open, wait = wait, take = take, refund = refund, has_ended = has_ended, dump = dump }
+  -- After a step of less than a period, the clock soon reaches the stored window again, and must find its count.
+  local function rewind(step)
+    local period = ends - start
+    if step <= period then return false end
+    at = now
+    start = now - now % period
+    ends = start + period
+    return true
+  end
+
+  return { open = open, wait = wait, take = take, refund = refund, has_ended = has_ended, dump = dump, rewind = rewind }
 end
 

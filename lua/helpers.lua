@@ -3,6 +3,11 @@
 -- An error while this is set is the server's, such as a full memory, and not one key's.
 local is_writing = false
 
+-- A state that was written further ahead of now than this shows that the clock has stepped back. A smaller lead can
+-- come from an instance whose clock runs ahead, and following that back and forth would refill the quota each time.
+-- A manual clock is always taken as it is.
+local MAX_CLOCK_SKEW = min_expiry > 0 and math.huge or 30000
+
 -- Keeps a state for half a second to a second after it is idle and unblocked. `at` is ahead of
 -- `now` after the clock has stepped back.
 local function expiry(at, idle, block)

@@ -19,6 +19,7 @@ pub const SCRIPT: &str = concat!(
     include_str!("sliding_log.lua"),
     include_str!("slots.lua"),
     include_str!("fair.lua"),
+    include_str!("block_records.lua"),
     include_str!("driver.lua"),
 );
 

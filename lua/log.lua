@@ -148,11 +148,28 @@ local function log(stored, rounds)
     return used
   end
 
+  -- Every entry ends that much earlier. This comes straight after `open`, so the tail is empty.
+  local function rewind(step)
+    local entries = {}
+    if used > 0 then
+      local bytes, offset = stored(first, last)
+      for i = 0, last - first do
+        local ends, total = read(ENTRY, bytes, offset + i * ENTRY_SIZE)
+        entries[i + 1] = pack(ENTRY, (ends - step) % 2 ^ 40, total)
+      end
+    end
+    kept = first - 1
+    tail = table.concat(entries)
+    newest = newest - step
+    at = now
+    return true
+  end
+
   -- The new header and expiry, which stored entries stay, and the entries that follow them.
   local function changes(block)
     return pack(LOG_HEADER, MAGIC, at, block, base), expiry(at, used > 0 and newest - at or 0, block), first, kept, tail
   end
 
-  return open, wait, take, refund, changes
+  return open, wait, take, refund, rewind, changes
 end
 

@@ -1,7 +1,8 @@
 -- Decides a batch of requests, in order, at one instant. All times are milliseconds.
 --
 -- KEYS     Every counter and `once` id that the batch touches, once each. Then its billing periods' extra keys: their
---          histories of credits, and the keys that they had in format 1. Then its receipt, if it has one.
+--          histories of credits, and the keys that they had in format 1. Block records are extra keys too. Then
+--          its receipt, if it has one.
 -- ARGV[1]  These records, end to end:
 --   HEADER     The time, or a negative number to ask Redis. The shortest expiry to set, the offset of the first PART,
 --              how many of KEYS are counters and ids, and the number of the receipt, or 0 for none.
@@ -23,6 +24,8 @@
 --              The tag is the offset of the part's details, if it has any. For a refund, it is the refund tag of the
 --              admission. For a forced charge of a fixed window, it is the end of the window to count it in, or 0.
 --              A part with the operation ONCE names an id. The part after it changes nothing if the id has been seen.
+--              A part with the operation WITH_BLOCK_RECORD names the block record of the part after it, by its place
+--              among the extra keys. Its cost is 1 if that part settles a reservation.
 --
 -- Receipt  A call that has one and changes anything stores there its number, when the receipt's expiry was set, and its
 --          rows. It does so before it writes any counter. Redis refuses a script for want of memory only at its first
@@ -58,6 +61,7 @@
 --   max_cost()                   Returns the largest cost that could ever fit, if admissions can lower that.
 --   has_ended(tag)               Returns whether a forced charge comes too late to count.
 --   is_repaired()                Returns whether `open` has changed the state, so that even a refusal must store it.
+--   rewind(step)                 Moves the state back to now, as the clock has stepped back. Returns whether it has.
 --   restart()                    Resets the usage, and keeps the history.
 --   restore(units)               Puts back what is missing of a count, and returns whether anything was.
 
@@ -88,6 +92,7 @@ local REPORT = 8
 local DENY = 9
 local RESTORE = 10
 local ONCE = 11
+local WITH_BLOCK_RECORD = 12
 
 -- The algorithms.
 local SLIDING_WINDOW = 0
@@ -158,6 +163,11 @@ local CREDITS_SIZE = 30
 -- Or: what a tenant had used of a fair bucket at that write.
 local RECENT = '<BI6I5d'
 local RECENT_SIZE = 20
+
+-- Or, for a block record: how long an operator's block had left, and the cost of the request that started the block.
+-- Then comes the name of the counter that was blocked.
+local BLOCK_RECORD = '<BI6I5I5I6'
+local BLOCK_RECORD_SIZE = 23
 
 -- The tag for a refund of whatever was charged last.
 local LATEST = 2 ^ 53

@@ -14,6 +14,15 @@ do
   while offset < #batch do
     local operation, is_last, index, quota_offset, count, cost, details, _
     operation, is_last, index, quota_offset, count, cost, details, offset = read(PART, batch, offset)
+    if operation == WITH_BLOCK_RECORD then
+      local record = raws[counter_count + index]
+      if record then
+        if #record < BLOCK_RECORD_SIZE then break end
+        local _, written, block = read(BLOCK_RECORD, record)
+        if written + block > now then break end
+      end
+      operation, is_last, index, quota_offset, count, cost, details, offset = read(PART, batch, offset)
+    end
     if quota_offset ~= quota_at then
       local terms_at
       quota_at = quota_offset
@@ -25,7 +34,7 @@ do
     local raw = raws[index]
     local units = cost * count
     if (operation ~= CHARGE or units == 0) and operation ~= RESTATE then break end
-    if debt_cap > 0 or not (raw or no_key_is_foreign) then break end
+    if not (raw or no_key_is_foreign) then break end
 
     local state, idle, row, lifetime
     if algorithm == SLIDING_WINDOW then
@@ -73,6 +82,7 @@ do
         if #raw ~= BUCKET_SIZE then break end
         local magic, written, block, drain, fraction, rate = read(BUCKET, raw)
         if magic ~= MAGIC or fraction >= rate or rate ~= limit or written + block > now then break end
+        if debt_cap > 0 and drain * limit + fraction > debt_cap * period then break end
         drain = written + drain - now
         if drain >= 0 then level = level + drain * limit + fraction end
       end
@@ -99,7 +109,8 @@ do
         end
         local before_last = recent + (units - cost)
         if before_last > 0 and before_last > weight * 2 * (left + cost - capacity / 4) then break end
-        local time = refill + 1000 - refill % 500
+        -- The subtraction is exact only in this order, and Lua 5.4 refuses to format a fraction.
+        local time = refill - refill % 500 + 1000
         local expiry = expiries and expiries[time] or format('%d', time < min_expiry and min_expiry or time)
         its_raw = pack(RECENT, MAGIC, now, 0, recent + units)
         row = row .. pack(SHARE_ROW, recent + units, refill, 0)
@@ -132,7 +143,7 @@ do
     elseif algorithm == BILLING_PERIOD then -- only with a history, no key of format 1, and no need of credits
       local ends = period_end
       local old = has_extra_keys and read('<d', batch, details) or 0
-      if not raw or #raw <= BILLING_SIZE or old > 0 and raws[counter_count + old] then break end
+      if debt_cap > 0 or not raw or #raw <= BILLING_SIZE or old > 0 and raws[counter_count + old] then break end
       local magic, written, block, checkpoints, spent, peak, kept, had, boundary, second, third, fourth =
         read(BILLING, raw)
       local size = #raw - BILLING_SIZE - checkpoints * CHECKPOINT_SIZE

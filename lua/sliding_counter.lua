@@ -57,7 +57,15 @@ local function sliding_counter()
     return pack(TWO_WINDOWS, MAGIC, at, block, current, previous), expiry(at, idle, block)
   end
 
+  -- As in a fixed window, a step of less than a period is waited out.
+  local function rewind(step)
+    if step <= period then return false end
+    at = now
+    start = now - now % period
+    return true
+  end
+
   -- Stepwise, because the reset depends on the count.
-  return { open = open, wait = wait, take = take, refund = refund, dump = dump, is_stepwise = true }
+  return { open = open, wait = wait, take = take, refund = refund, dump = dump, rewind = rewind, is_stepwise = true }
 end
 

@@ -10,7 +10,7 @@ local function sliding_log()
     return bytes, 1
   end
 
-  local open_log, wait, take, refund, changes = log(function(from, to)
+  local open_log, wait, take, refund, rewind, changes = log(function(from, to)
     return elements(from, to, (to - from + 1) * ENTRY_SIZE)
   end, false)
 
@@ -45,6 +45,6 @@ local function sliding_log()
     is_writing = false
   end
 
-  return { open = open, wait = wait, take = take, refund = refund, dump = dump, is_list = true }
+  return { open = open, wait = wait, take = take, refund = refund, dump = dump, rewind = rewind, is_list = true }
 end
 

@@ -1,7 +1,7 @@
 -- sliding-window: a log short enough for one string, the header followed by the entries.
 local function sliding_window()
   local bytes
-  local open_log, wait, take, refund, changes = log(function(from)
+  local open_log, wait, take, refund, rewind, changes = log(function(from)
     return bytes, LOG_HEADER_SIZE + (from - 1) * ENTRY_SIZE + 1
   end, true)
 
@@ -20,6 +20,6 @@ local function sliding_window()
     return header .. sub(bytes, from, to) .. tail, expires
   end
 
-  return { open = open, wait = wait, take = take, refund = refund, dump = dump }
+  return { open = open, wait = wait, take = take, refund = refund, dump = dump, rewind = rewind }
 end
 

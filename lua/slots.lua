@@ -36,8 +36,8 @@ local function slots()
       magic, written, block = read(SLOTS_HEADER, raw)
       if magic ~= MAGIC then error(FOREIGN, 0) end
     end
-    -- When Redis's clock steps back, every expiry goes back with it. The instances' own clocks only differ.
-    step_back = is_by_redis and written > now and written - now or 0
+    -- When the clock steps back, every expiry goes back with it.
+    step_back = written - now > (is_by_redis and 0 or MAX_CLOCK_SKEW) and written - now or 0
     written = written - step_back
     at = now > written and now or written
     if horizon > at then horizon = at end

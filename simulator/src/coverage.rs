@@ -58,6 +58,7 @@ pub enum Path {
     Admitted,
     Denied,
     BlockDenies,
+    RefundLiftsBlock,
     SlidingWindowDenies,
     SlidingLogDenies,
     SlidingCounterDenies,

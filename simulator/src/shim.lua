@@ -35,6 +35,16 @@ end
 
 local redis = { call = call, error_reply = server.error_reply } -- luacheck: ignore 211
 
+-- Some servers run Lua 5.4, where `%d` refuses a fraction.
+local string = { -- luacheck: ignore 211
+  sub = string.sub,
+  rep = string.rep,
+  format = function(form, first, ...)
+    if form == '%d' and first % 1 ~= 0 then error('number has no integer representation') end
+    return string.format(form, first, ...)
+  end,
+}
+
 local function script()
 -- SCRIPT
 end

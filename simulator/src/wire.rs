@@ -5,6 +5,8 @@ use crate::{
     setup::DAY,
 };
 
+const WITH_BLOCK_RECORD: u8 = 12;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Operation {
     Charge,
@@ -24,6 +26,7 @@ pub enum Operation {
 pub enum StoredKey {
     Counter(Counter),
     Tenant(Counter, u8),
+    BlockRecord(Counter),
     /// The count of the instances that make outbound calls.
     Callers,
     Other,
@@ -55,6 +58,10 @@ pub struct Part {
     /// For slots, the statement on the counter, and then the one on the tenant's.
     pub statements: Vec<Statement>,
     pub restoration: Option<Restoration>,
+    /// Whether the call names the record of the key's block.
+    pub has_block_record: bool,
+    /// Whether it settles a reservation, and so may lift a block.
+    pub is_settlement: bool,
 }
 
 /// What the script says of one part.
@@ -77,6 +84,12 @@ impl StoredKey {
         let name = String::from_utf8_lossy(name);
         let counter = || {
             let (key, series) = name.strip_prefix("rl:v1:{id:")?.split_once("}:")?;
+            if let Some(limit) = series.strip_prefix("block=") {
+                return Some(Self::BlockRecord(Counter {
+                    name: Name::parse(limit)?,
+                    key: key.parse().ok()?,
+                }));
+            }
             let (limit, tag) = series.split_once(':')?;
             let counter = Counter { name: Name::parse(limit)?, key: key.parse().ok()? };
             Some(match tag.split_once("|id:") {
@@ -149,8 +162,15 @@ pub fn requests(keys: &[Vec<u8>], argument: &[u8]) -> Vec<Request> {
     let mut requests = Vec::new();
     let mut parts = Vec::new();
     let mut once = None;
+    let mut block_record = None;
     while !reader.0.is_empty() {
         let [code, is_last] = reader.take();
+        if code == WITH_BLOCK_RECORD {
+            reader.take::<8>();
+            let [is_settlement, _] = reader.wholes();
+            block_record = Some(is_settlement == 1);
+            continue;
+        }
         let name = &keys[usize::from(u16::from_le_bytes(reader.take())) - 1];
         let operations =
             [Charge, Peek, Force, Refund, Restate, Block, Unblock, Restart, Report, Charge, Restore];
@@ -173,6 +193,8 @@ pub fn requests(keys: &[Vec<u8>], argument: &[u8]) -> Vec<Request> {
             tenant: None,
             statements: Vec::new(),
             restoration: None,
+            has_block_record: block_record.is_some(),
+            is_settlement: block_record.take() == Some(true),
         };
         if is_fair {
             read_tenant(&mut part, Reader::at(argument, tag), keys);

@@ -6,7 +6,7 @@ use http::HeaderName;
 
 use crate::{
     algorithm::Reading,
-    config::{Config, StoreReport},
+    config::{Config, Reader, StoreReport},
     extract::{ClientIp, KNOWN_HEADERS},
     layer::RateLimitLayer,
     limiter::{Clear, Limiter},
@@ -20,6 +20,16 @@ pub use crate::{
     config::rules::Need, extract::named::names_a_credential, limiter::USAGE_TARGET,
     model::quota::duration as parse_duration, observe::LogInterval,
 };
+
+/// As [`Config::load`], for a file whose limits the gateway applies if it has a frontend.
+pub fn load(path: &std::path::Path) -> Result<Config, ConfigError> {
+    Config::load_for(path, Reader::Gateway)
+}
+
+/// As [`load`], with the limits as the file states them, to be shown.
+pub fn load_to_show(path: &std::path::Path) -> Result<Config, ConfigError> {
+    Config::load_for(path, Reader::Command)
+}
 
 /// One of the gateway's keys, such as `listen` or `envoy.rules`, expanded and then read by `parse`. An error has the
 /// file and the line.
@@ -272,3 +282,44 @@ pub fn is_uncapped(quota: Quota) -> bool {
 
 /// A billing period's key that is no longer used is kept for at least this long.
 pub const HISTORY_KEPT: Duration = Duration::from_millis(crate::limiter::KEPT_MS);
+
+/// The limit as it applies to `key`, under the live overrides that the limiter has last read.
+pub fn in_force(limiter: &Limiter, limit: &Limit, key: &Key) -> Limit {
+    limiter.attempt([crate::Charge::new(limit, key)].into()).charges[0].limit.clone()
+}
+
+/// The form in which each shared billing period's keys are stored. Under another form, every customer has another key.
+pub fn billing_key_forms(rules: &Rules) -> impl Iterator<Item = (&Limit, String)> {
+    rules.billing_key_forms()
+}
+
+/// Reads the note of this `kind` that is stored beside a key's counters.
+pub async fn read_note(
+    limiter: &Limiter,
+    kind: &str,
+    limit: &Limit,
+    key: &Key,
+) -> Result<Option<String>, StoreError> {
+    limiter.read_note(kind, limit, key).await
+}
+
+/// Stores such a note for 400 days.
+pub async fn write_note(
+    limiter: &Limiter,
+    kind: &str,
+    limit: &Limit,
+    key: &Key,
+    text: &str,
+) -> Result<(), StoreError> {
+    limiter.write_note(kind, limit, key, text).await
+}
+
+/// The time that a gRPC call's `grpc-timeout` allows.
+pub fn grpc_timeout(headers: &http::HeaderMap) -> Option<Duration> {
+    crate::layer::grpc::timeout(headers)
+}
+
+/// Runs `work`, in which no decision waits for Redis beyond the `deadline`.
+pub fn with_deadline<F: Future>(deadline: tokio::time::Instant, work: F) -> impl Future<Output = F::Output> {
+    crate::limiter::CALLERS_DEADLINE.scope(deadline, work)
+}

@@ -37,7 +37,7 @@
 //! |---|---|
 //! | `axum` (default) | The peer from `ConnectInfo`, the route from `MatchedPath`, keys from extractors, `ClientAddress`, and decisions in responses. |
 //! | `tonic` | The peer from `TcpConnectInfo`, and `Denied` as a `Status`. |
-//! | `calendar` | Quotas for a month or a year, and days and weeks in a time zone. |
+//! | `calendar` (default) | Quotas for a month or a year, and days and weeks in a time zone. |
 //! | `tls` | `rediss://`, through rustls. |
 //! | `cluster` (default), `sentinel` | Those kinds of [`RedisConfig`]. |
 //! | `metrics` | Counters and histograms, through version 0.25 of the `metrics` crate. |

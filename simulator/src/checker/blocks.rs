@@ -17,6 +17,8 @@ pub(super) struct KnownBlock {
     may_hold_until: u64,
     /// Whether the instance has started it, and Redis has not confirmed it yet.
     is_pending: bool,
+    /// Whether the local policy has started it, so that a settlement lifts it while it is pending.
+    is_breach: bool,
     /// When it learned of it or started it.
     since: u64,
     lifted_at: Option<u64>,
@@ -42,12 +44,27 @@ impl Checker {
         block.may_hold_until = block.may_hold_until.max(now + time);
         *block = KnownBlock {
             is_pending: true,
+            is_breach: false,
             lifted_at: None,
             is_lift_read: false,
             revived_until: None,
             ..*block
         };
         block.since = if block.since == 0 { since } else { block.since };
+    }
+
+    /// The block that has just started is the local policy's.
+    pub(super) fn breach_started(&mut self, id: InstanceId, counter: Counter) {
+        self.instances[id].of(counter).block.is_breach = true;
+    }
+
+    /// A reservation is settled for less, which lifts a block that the local policy has started.
+    pub(super) fn settled_under_block(&mut self, id: InstanceId, counter: Counter) {
+        let block = &mut self.instances[id].of(counter).block;
+        if block.is_breach && block.is_pending {
+            block.must_hold_until = 0;
+            block.has_lifted = true;
+        }
     }
 
     /// The application has asked its own instance to lift a block.
@@ -91,6 +108,10 @@ impl Checker {
             Operation::Block if block.lifted_at.is_some() && blocked_until < answer.ran_at => {
                 block.revived_until = Some(answer.ran_at + answer.cost);
                 self.lifted_blocks.insert((counter, answer.ran_at + answer.cost));
+            }
+            Operation::Refund if answer.ran_at + answer.row.blocked < blocked_until => {
+                self.reach(Path::RefundLiftsBlock);
+                self.block_lifted(counter, blocked_until);
             }
             Operation::Unblock | Operation::Restart => {
                 let was_lifted = self

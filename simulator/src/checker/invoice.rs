@@ -96,6 +96,7 @@ impl Checker {
             let units = refund.min(payment.cost);
             if units > 0 {
                 self.reach(Path::SettleBelow);
+                self.settled_under_block(id, payment.counter);
                 self.correct(id, payment, -(units as i64));
             }
             refund -= units;

@@ -342,7 +342,13 @@ impl Checker {
         [0, self.asked_by_others(id, call, charge.counter)].map(|asked| {
             let free = limit.saturating_sub(self.held(id, charge.counter, None) + asked);
             let is_within_share = charge.tenant.is_none_or(|tenant| {
-                tenant_fits(tenant, self.held(id, charge.counter, Some(tenant.id)) + asked, free, charge.cost)
+                tenant_fits(
+                    tenant,
+                    self.held(id, charge.counter, Some(tenant.id)) + asked,
+                    free,
+                    charge.cost,
+                    limit,
+                )
             });
             charge.cost <= free && is_within_share
         })

@@ -88,6 +88,7 @@ impl Checker {
         if block > 0 && seen.blocked == block && asked.earlier.may_be_exceeded {
             self.reach(Path::BlockStartsInOutage);
             self.block_started(id, counter, block, call.started_at);
+            self.breach_started(id, counter);
         } else if seen.blocked > 0 {
             self.reach(Path::BlockHoldsInOutage);
             return self.may_be_blocked(id, counter, call.started_at, seen.blocked);

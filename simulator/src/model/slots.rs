@@ -113,6 +113,7 @@ impl Slots {
 }
 
 /// Whether a tenant that holds so many slots is within its fair share, while so many are `free`.
-pub fn tenant_fits(tenant: Tenant, held: u64, free: u64, cost: u64) -> bool {
-    held <= u64::from(tenant.weight) * 4 * free.saturating_sub(cost)
+pub fn tenant_fits(tenant: Tenant, held: u64, free: u64, cost: u64, limit: u64) -> bool {
+    let left = free.saturating_sub(cost);
+    held == 0 || left >= limit.isqrt() && held <= u64::from(tenant.weight) * 4 * left
 }

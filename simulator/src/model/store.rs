@@ -31,10 +31,20 @@ struct State {
     /// When it last changed, or 0 if it does not exist.
     written: u64,
     blocked_until: u64,
+    block_record: Option<BlockRecord>,
     rate: Rate,
     billing: Billing,
     slots: Slots,
     tenants_slots: BTreeMap<u8, Slots>,
+}
+
+/// Why a key is blocked.
+#[derive(Clone, Copy, Debug)]
+struct BlockRecord {
+    blocked_until: u64,
+    operator_until: u64,
+    /// The cost of the request that started the block, or 0 if none did.
+    denied_cost: u64,
 }
 
 /// What Redis should say to one part of one request.
@@ -127,6 +137,7 @@ impl Store {
                 state.rate.clear_tenant(tenant);
                 state.tenants_slots.remove(&tenant);
             }
+            StoredKey::BlockRecord(counter) => self.counters.entry(counter).or_default().block_record = None,
             StoredKey::Callers | StoredKey::Other => {}
         }
     }
@@ -156,7 +167,7 @@ impl Store {
             StoredKey::Tenant(counter, tenant) => {
                 self.counters.get(&counter).and_then(|state| state.tenants_slots.get(&tenant))
             }
-            StoredKey::Callers | StoredKey::Other => None,
+            StoredKey::BlockRecord(_) | StoredKey::Callers | StoredKey::Other => None,
         };
         slots.map_or(&[], |slots| &slots.holdings)
     }
@@ -203,11 +214,15 @@ impl Step<'_> {
     }
 
     fn has_room(&self) -> bool {
-        let Part { quota, cost, .. } = self.part;
+        self.has_room_for(self.part.cost)
+    }
+
+    fn has_room_for(&self, cost: u64) -> bool {
+        let quota = &self.part.quota;
         match quota.algorithm {
-            Algorithm::Slots => *cost <= self.free_slots(),
-            Algorithm::Billing => *cost <= self.balance().available(quota),
-            _ => self.state.rate.has_room(quota, self.now, *cost),
+            Algorithm::Slots => cost <= self.free_slots(),
+            Algorithm::Billing => cost <= self.balance().available(quota),
+            _ => self.state.rate.has_room(quota, self.now, cost),
         }
     }
 
@@ -230,11 +245,26 @@ impl Step<'_> {
             }
             Operation::Force => _ = self.take(),
             Operation::Refund => {
+                let record = self.block_record();
+                let may_lift =
+                    self.part.is_settlement && self.blocked() > 0 && !self.has_room_for(record.denied_cost);
                 shortfall = self.refund();
+                if may_lift && record.denied_cost > 0 && self.has_room_for(record.denied_cost) {
+                    self.record_block(BlockRecord {
+                        blocked_until: record.operator_until,
+                        denied_cost: 0,
+                        ..record
+                    });
+                }
                 has_changed = self.state.written > 0;
             }
             Operation::Restore => has_changed = self.restore(),
-            Operation::Block => self.block_until(self.state.blocked_until.max(self.now + cost)),
+            Operation::Block => {
+                let record = self.block_record();
+                let operator_until = record.operator_until.max(self.now + cost);
+                let blocked_until = record.blocked_until.max(operator_until);
+                self.record_block(BlockRecord { blocked_until, operator_until, ..record });
+            }
             Operation::Unblock if self.blocked() > 0 => self.block_until(0),
             Operation::Restart => {
                 self.state.billing.reset();
@@ -355,9 +385,26 @@ impl Step<'_> {
             quota.burst + quota.overage + quota.credits.saturating_sub(self.balance().credits_spent);
         let starts = quota.block > 0 && self.blocked() == 0 && *cost <= capacity && !self.has_room();
         if starts {
-            self.block_until(self.now + quota.block);
+            let blocked_until = self.now + quota.block;
+            self.record_block(BlockRecord { blocked_until, operator_until: 0, denied_cost: *cost });
         }
         starts
+    }
+
+    /// A block without a record of its own counts as an operator's.
+    fn block_record(&self) -> BlockRecord {
+        let blocked_until = self.state.blocked_until;
+        let is_current =
+            |record: &BlockRecord| self.part.has_block_record && record.blocked_until == blocked_until;
+        let unknown = BlockRecord { blocked_until, operator_until: blocked_until, denied_cost: 0 };
+        self.state.block_record.filter(is_current).unwrap_or(unknown)
+    }
+
+    fn record_block(&mut self, record: BlockRecord) {
+        self.block_until(record.blocked_until);
+        if self.part.has_block_record {
+            self.state.block_record = Some(record);
+        }
     }
 
     fn block_until(&mut self, time: u64) {
@@ -394,7 +441,13 @@ impl Step<'_> {
             return true;
         };
         let slots = &self.state.tenants_slots[&tenant.id];
-        tenant_fits(tenant, slots.held() + slots.reserved(statement), self.free_slots(), self.part.cost)
+        tenant_fits(
+            tenant,
+            slots.held() + slots.reserved(statement),
+            self.free_slots(),
+            self.part.cost,
+            self.part.quota.limit,
+        )
     }
 
     fn balance(&self) -> Balance {

@@ -12,6 +12,9 @@ use super::{
 };
 use crate::model::{Algorithm, Bounds, Kind, Made, Quota};
 
+/// A smaller step back of the clock is waited out. `helpers.lua` says why.
+const MAX_CLOCK_SKEW_MS: u64 = 30_000;
+
 /// The state of one key under one limit.
 #[derive(Debug)]
 pub(crate) struct Counter {
@@ -49,9 +52,13 @@ impl Counter {
     }
 
     pub(crate) fn fits(&self, now: u64, bounds: &Bounds, cost: u64) -> bool {
+        self.blocked(now) == 0 && self.has_room(now, bounds, cost)
+    }
+
+    /// Whether `cost` would fit if the key were not blocked.
+    pub(crate) fn has_room(&self, now: u64, bounds: &Bounds, cost: u64) -> bool {
         let forgiven = self.forgiven(bounds);
-        let time = self.time(now);
-        time.blocked == 0 && forgiven.as_ref().unwrap_or(self).meter().fits(time, bounds, cost)
+        forgiven.as_ref().unwrap_or(self).meter().fits(Time { blocked: 0, ..self.time(now) }, bounds, cost)
     }
 
     /// Counts a `cost` that fits.
@@ -78,9 +85,33 @@ impl Counter {
         self.read(now, bounds, None)
     }
 
-    /// Blocks the key for `time`, unless it is blocked for longer.
-    pub(crate) fn block(&mut self, now: u64, bounds: &Bounds, time: u64) {
-        self.blocked_until = self.blocked_until.max(self.write_at(now, bounds) + time);
+    /// Blocks the key for `time`, unless it is blocked for longer. Returns when that time ends.
+    pub(crate) fn block(&mut self, now: u64, bounds: &Bounds, time: u64) -> u64 {
+        let end = self.write_at(now, bounds) + time;
+        self.blocked_until = self.blocked_until.max(end);
+        end
+    }
+
+    pub(crate) fn blocked_until(&self) -> u64 {
+        self.blocked_until
+    }
+
+    pub(crate) fn shorten_block(&mut self, end: u64) {
+        self.blocked_until = self.blocked_until.min(end);
+    }
+
+    /// Moves a fixed window back to `now` after a large step back of the clock, as `fixed_window.lua` does.
+    pub(crate) fn rewind(&mut self, now: u64, quota: Quota) {
+        let step = self.written.saturating_sub(now);
+        if let State::FixedWindow(window) = &mut self.state
+            && step > quota.period_ms().max(MAX_CLOCK_SKEW_MS)
+        {
+            let count = window.used(self.written, &quota);
+            *window = FixedWindow::default();
+            window.take(now, quota, count, None);
+            self.written = now;
+            self.blocked_until = self.blocked_until.saturating_sub(step);
+        }
     }
 
     pub(crate) fn unblock(&mut self) {

@@ -3,6 +3,7 @@ use std::{fmt, path::Path};
 use super::{
     document::{Document, GATEWAY_KEYS, read_file},
     gateway::GatewayKeys,
+    limit::Reader,
     rules,
     store::Store,
 };
@@ -34,11 +35,14 @@ impl Config {
     /// With the file, the line, the cause and the likely fix. A file may have up to 16 MiB, 10,000
     /// limits, 100,000 tables and 2,000,000 words and signs.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
-        let path = path.as_ref();
+        Self::load_for(path.as_ref(), Reader::Application)
+    }
+
+    pub(crate) fn load_for(path: &Path, reader: Reader) -> Result<Self, ConfigError> {
         let name = path.display().to_string();
         let bytes = read_file(path)
             .map_err(|error| ConfigError::new(format!("{name}: cannot read the file: {error}")))?;
-        Self::from_bytes(&bytes, &name, path.parent().unwrap_or(Path::new("")))
+        Self::from_bytes(&bytes, &name, path.parent().unwrap_or(Path::new("")), reader)
     }
 
     /// Reads the text of a file, as [`load`](Self::load) does.
@@ -47,7 +51,7 @@ impl Config {
     ///
     /// As for `load`.
     pub fn parse(text: &str) -> Result<Self, ConfigError> {
-        Self::from_bytes(text.as_bytes(), "<rules>", Path::new(""))
+        Self::from_bytes(text.as_bytes(), "<rules>", Path::new(""), Reader::Application)
     }
 
     /// The rules, for [`RateLimitLayer::new`](crate::RateLimitLayer::new) or
@@ -97,14 +101,14 @@ impl Config {
         Ok(examine::examine(&self.limiter()?, &limits, self.store.uses_system_clock()).await)
     }
 
-    fn from_bytes(bytes: &[u8], name: &str, folder: &Path) -> Result<Self, ConfigError> {
+    fn from_bytes(bytes: &[u8], name: &str, folder: &Path, reader: Reader) -> Result<Self, ConfigError> {
         let document = Document::new(bytes, name)?;
         let tree = document.parse()?;
         let top = document.top(&tree, &[&GATEWAY_KEYS[..], &SECTIONS].concat())?;
         let gateway = GatewayKeys::read(&top)?;
         let mut about_store = Vec::new();
         let store = Store::read(&top, folder, &mut about_store)?;
-        let rules::Read { rules, mut diagnostics, needs } = rules::read(&top)?;
+        let rules::Read { rules, mut diagnostics, needs } = rules::read(&top, reader)?;
         // Envoy's limits are in files of their own.
         if top.get("envoy").is_some()
             && rules.is_empty()

@@ -42,7 +42,20 @@ pub(super) const KEYS: [&str; 25] = [
     "lease",
 ];
 
-pub(super) fn read(table: &Table<'_>, client_ip: &ClientIp) -> Result<(Route, Rule), ConfigError> {
+/// Who will apply the file's limits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reader {
+    Application,
+    Gateway,
+    /// A command that only shows the limits, or whose file is an application's.
+    Command,
+}
+
+pub(super) fn read(
+    table: &Table<'_>,
+    client_ip: &ClientIp,
+    reader: Reader,
+) -> Result<(Route, Rule), ConfigError> {
     let field = table.require("rate", r#""100/min""#)?;
     let mut rate: Rate = field.parsed()?;
     if let Some(table) = table.get("calendar") {
@@ -65,7 +78,7 @@ pub(super) fn read(table: &Table<'_>, client_ip: &ClientIp) -> Result<(Route, Ru
     let shape = shape(table, rate.shape)?;
     let quota =
         table.get("burst").or(table.get("algorithm")).unwrap_or(field).check(shape.apply(rate.plain))?;
-    let mut rule = Rule::from(limit(table, field.check(rate.amounts.apply(quota))?)?);
+    let mut rule = Rule::from(limit(table, field.check(rate.amounts.apply(quota))?, reader)?);
     if let Some(key) = table.read("key", key)? {
         rule = rule.key(key);
     }
@@ -150,7 +163,7 @@ fn shape(table: &Table<'_>, in_rate: Shape) -> Result<Shape, ConfigError> {
     Ok(Shape { algorithm: algorithm.or(in_rate.algorithm).or(by_default), burst: burst.or(in_rate.burst) })
 }
 
-fn limit(table: &Table<'_>, quota: Quota) -> Result<Limit, ConfigError> {
+fn limit(table: &Table<'_>, quota: Quota, reader: Reader) -> Result<Limit, ConfigError> {
     let mut limit = Limit::new(table.name("name", r#""api""#)?, quota);
     if let Some(policy) = table.read("on_failure", Field::parsed)? {
         limit = limit.on_failure(policy);
@@ -158,7 +171,11 @@ fn limit(table: &Table<'_>, quota: Quota) -> Result<Limit, ConfigError> {
     if let Some(field) = table.get("block_for") {
         limit = field.with(|text| limit.block_for(quota::duration(text)?))?;
     }
-    if let Some(units) = table.read("max_debt", Field::number)? {
+    // Where nothing is settled, a key can be in debt only because its quota was higher before, such as under an override that
+    // was removed with a restart. That is no fault of the key's.
+    let is_never_settled = reader == Reader::Gateway && table.get("settle").is_none();
+    let by_default = (is_never_settled && quota.keeps_debt()).then_some(0);
+    if let Some(units) = table.read("max_debt", Field::number)?.or(by_default) {
         limit = limit.max_debt(units);
     }
     if let Some(field) = table.get("slot_timeout") {

@@ -28,3 +28,5 @@ mod store;
 
 pub use self::file::Config;
 pub use crate::tools::StoreReport;
+
+pub(crate) use self::limit::Reader;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{
     document::{Field, Table, header_name},
-    limit,
+    limit::{self, Reader},
     size::{MAX_LIMITS, too_many_limits},
 };
 use crate::{
@@ -32,7 +32,10 @@ pub(super) struct Read {
     pub(super) needs: Vec<(Need, String)>,
 }
 
-pub(super) fn read(top: &Table<'_>) -> Result<Read, ConfigError> {
+pub(super) fn read(top: &Table<'_>, reader: Reader) -> Result<Read, ConfigError> {
+    // The gateway's commands also serve the file of an application, which has no frontend.
+    let has_frontend = top.get("upstream").or(top.get("forward_auth")).is_some();
+    let reader = if reader == Reader::Gateway && !has_frontend { Reader::Command } else { reader };
     let client_ip = top.read("client_ip", client_ip)?.unwrap_or_default();
     let mut builder = Rules::builder().client_ip(client_ip.clone());
     if let Some(field) = top.get("response") {
@@ -48,8 +51,7 @@ pub(super) fn read(top: &Table<'_>) -> Result<Read, ConfigError> {
     }
     let tables = limits.into_iter().map(|field| field.table(&limit::KEYS)).collect::<Result<Vec<_>, _>>()?;
     for table in &tables {
-        let (route, rule) = limit::read(table, &client_ip)?;
-
+        let (route, rule) = limit::read(table, &client_ip, reader)?;
         builder = table.field.check(builder.route(route, rule).checked())?;
     }
     let rules = builder.link().map_err(|Mistake { rule, setting, error }| {

@@ -27,9 +27,10 @@ const LENIENT: GeneralPurpose =
 /// The value of any header. Only the two that hold credentials change.
 pub(super) fn header_value<'a>(name: &HeaderName, value: &'a [u8]) -> Option<Cow<'a, [u8]>> {
     let has_credentials = name == AUTHORIZATION || name == PROXY_AUTHORIZATION;
-    let Some((scheme, credentials)) = has_credentials.then(|| split(value)).flatten() else {
-        return Some(value.into());
-    };
+    if !has_credentials {
+        return unpadded(value);
+    }
+    let Some((scheme, credentials)) = split(only_ascii(value)?) else { return Some(value.into()) };
     let usual = SCHEMES.split(' ').map(str::as_bytes).find(|usual| usual.eq_ignore_ascii_case(scheme));
     let credentials = match usual {
         Some(b"Basic") => basic(credentials)?,
@@ -43,7 +44,7 @@ pub(super) fn header_value<'a>(name: &HeaderName, value: &'a [u8]) -> Option<Cow
 
 /// The token in a value of the scheme `Bearer`. Under another scheme it is empty.
 pub(super) fn bearer(value: &[u8]) -> Option<Cow<'_, [u8]>> {
-    match split(value) {
+    match split(only_ascii(value)?) {
         Some((scheme, credentials)) if scheme.eq_ignore_ascii_case(b"bearer") => token(credentials),
         _ => Some(Cow::default()),
     }
@@ -51,7 +52,7 @@ pub(super) fn bearer(value: &[u8]) -> Option<Cow<'_, [u8]>> {
 
 /// A bearer token. Passport reads one up to a space, and Rails without its quotes and up to a comma or a semicolon.
 pub(super) fn token(text: &[u8]) -> Option<Cow<'_, [u8]>> {
-    if text.iter().any(|byte| byte.is_ascii_whitespace() || b"\",;".contains(byte)) {
+    if text.iter().any(|byte| !byte.is_ascii_graphic() || b"\",;".contains(byte)) {
         return None;
     }
     let is_jwt = text.starts_with(b"eyJ") && text.iter().filter(|&&byte| byte == b'.').count() == 2;
@@ -82,6 +83,24 @@ fn basic(text: &[u8]) -> Option<Cow<'_, [u8]>> {
         (Some(login), _) | (_, Some(login)) => Some(STANDARD.encode(login).into_bytes().into()),
         (None, None) => Some(text.into()),
     }
+}
+
+/// The grammar of credentials has no other bytes, and servers take some of the others for spaces.
+fn only_ascii(value: &[u8]) -> Option<&[u8]> {
+    value.is_ascii().then_some(value)
+}
+
+/// A value that has no space at either end. Applications trim the spaces of Unicode too, and those of Latin-1, which are not
+/// valid UTF-8.
+pub(super) fn unpadded(value: &[u8]) -> Option<Cow<'_, [u8]>> {
+    let is_space = |character: char| character.is_whitespace() || character == '\u{feff}';
+    let text = String::from_utf8_lossy(value);
+    let is_latin_1 = matches!(text, Cow::Owned(_));
+    let has_latin_1_space =
+        || [value.first(), value.last()].into_iter().flatten().any(|&byte| is_space(byte.into()));
+    let is_padded =
+        text.starts_with(is_space) || text.ends_with(is_space) || is_latin_1 && has_latin_1_space();
+    (!is_padded).then_some(value.into())
 }
 
 fn split(value: &[u8]) -> Option<(&[u8], &[u8])> {

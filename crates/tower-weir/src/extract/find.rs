@@ -13,7 +13,7 @@ use super::{
     key_by::{KeyBy, Kind},
     lookup::LookupResult,
     named,
-    route::{MatchedPattern, Nesting, matched_path, number_before_format, plain_parameter},
+    route::{MatchedPattern, Nesting, as_number, has_foreign_digits, matched_path, plain_parameter},
 };
 use crate::model::Key;
 
@@ -67,7 +67,7 @@ impl KeyBy {
             Kind::Route => {
                 pattern.map(MatchedPattern::text).or_else(|| matched_path(parts)).map(Key::route).into()
             }
-            Kind::HeaderId(name) => header(parts, name, |line| Some(line.into()), id),
+            Kind::HeaderId(name) => header(parts, name, authorization::unpadded, id),
             Kind::Header(name) => header(parts, name, |line| authorization::header_value(name, line), secret),
             // A line of another scheme has no token, and so conflicts with one that has.
             Kind::Bearer => {
@@ -78,9 +78,10 @@ impl KeyBy {
                 Found::only(named::query(parts, name).map(|found| owned(found.value.into_owned())), secret)
             }
             // Honest browsers do send two cookies of one name, so that is no reason to refuse them.
-            Kind::Cookie(name) => {
-                Found::each(named::cookie(parts, name).filter(|value| !value.is_empty()).map(Key::secret))
-            }
+            Kind::Cookie(name) => match named::cookie(parts, name) {
+                Some(values) => Found::each(values.iter().filter(|value| !value.is_empty()).map(Key::secret)),
+                None => Found::Conflict,
+            },
             Kind::Extension { key, .. } | Kind::Closure(key) => key(parts).into(),
             Kind::Extractor(extractor) => extractor.find(parts),
             Kind::Lookup(_) => match looked_up.next() {
@@ -128,6 +129,11 @@ fn parameter(
         .flatten()
         .map(|path| pattern.parameter(name, path))
         .find(|values| !values.is_empty());
-    let values = values.iter().flatten().flat_map(|value| [Some(&**value), number_before_format(value)]);
-    Found::each(values.flatten().map(|value| key(plain_parameter(value).as_bytes())))
+    let values = values.unwrap_or_default();
+    if values.iter().any(|value| has_foreign_digits(value)) {
+        return Found::Conflict;
+    }
+    let readings =
+        values.iter().flat_map(|value| [Some(plain_parameter(value).to_owned()), as_number(value)]);
+    Found::each(readings.flatten().map(|value| key(value.as_bytes())))
 }

@@ -89,8 +89,8 @@ pub(crate) fn query<'a>(request: &'a Parts, name: &'a str) -> impl Iterator<Item
 }
 
 /// The decoded values of a cookie. Python, and servers that take a comma for a semicolon, start another cookie after a
-/// space.
-pub(super) fn cookie<'a>(request: &'a Parts, name: &'a str) -> impl Iterator<Item = Vec<u8>> {
+/// space. It gives `None` if the cookie has a byte outside ASCII, as its grammar has none and Python trims some of them.
+pub(super) fn cookie(request: &Parts, name: &str) -> Option<Vec<Vec<u8>>> {
     let lines = request.headers.get_all(COOKIE).iter();
     let pairs = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b';')).map(<[u8]>::trim_ascii);
     let readings = pairs.flat_map(|pair| {
@@ -98,13 +98,20 @@ pub(super) fn cookie<'a>(request: &'a Parts, name: &'a str) -> impl Iterator<Ite
         let pieces = words().nth(1).map(|_| words().map(|word| word.strip_suffix(b",").unwrap_or(word)));
         [pair].into_iter().chain(pieces.into_iter().flatten())
     });
-    let values = readings.filter_map(move |pair| {
-        let (sent, value) = pair.split_at(pair.iter().position(|&byte| byte == b'=')?);
+    let mut values = Vec::new();
+    for pair in readings {
+        let Some(equals_at) = pair.iter().position(|&byte| byte == b'=') else { continue };
+        let (sent, value) = (&pair[..equals_at], pair[equals_at + 1..].trim_ascii());
+        let sent = Vec::from_iter(sent.iter().copied().filter(u8::is_ascii));
         let sent = sent.trim_ascii();
-        (sent == name.as_bytes() || is_same_name(&Cow::from(percent_decode(sent)), name))
-            .then(|| value[1..].trim_ascii())
-    });
-    values.flat_map(|value| [Some(value), before_next_word(value)]).flatten().map(cookie_value)
+        if sent == name.as_bytes() || is_same_name(&Cow::from(percent_decode(sent)), name) {
+            if !pair.is_ascii() {
+                return None;
+            }
+            values.extend([Some(value), before_next_word(value)].into_iter().flatten().map(cookie_value));
+        }
+    }
+    Some(values)
 }
 
 /// The first word of a cookie's value, if the next is another cookie or an attribute.
@@ -136,14 +143,20 @@ fn cookie_value(text: &[u8]) -> Vec<u8> {
 }
 
 /// ASP.NET ignores letter case. PHP drops spaces before a name, ends it at a NUL, and reads `.`, `[` and a space in it
-/// as `_`. Express reads `key[]` and `key[0]` as a list, which JavaScript takes for its one item.
+/// as `_`. Express reads `key[]` and `key[0]` as a list, which JavaScript takes for its one item. Express and Rack
+/// ignore brackets around the whole name.
 fn is_same_name(sent: &[u8], name: &str) -> bool {
     let fold = |byte: &u8| if b" .[".contains(byte) { b'_' } else { byte.to_ascii_lowercase() };
     let sent = sent.trim_ascii_start().split(|&byte| byte == 0).next().unwrap_or_default();
-    sent.split_at_checked(name.len()).is_some_and(|(start, rest)| {
-        let is_item = matches!(rest, [b'[', index @ .., b']'] if index.iter().all(u8::is_ascii_digit));
-        (rest.is_empty() || is_item) && start.iter().map(fold).eq(name.as_bytes().iter().map(fold))
-    })
+    let is_name = |sent: &[u8]| {
+        sent.split_at_checked(name.len()).is_some_and(|(start, rest)| {
+            let rest = &rest[rest.iter().take_while(|&&byte| byte == b']').count()..];
+            let is_item = matches!(rest, [b'[', index @ .., b']'] if index.iter().all(u8::is_ascii_digit));
+            (rest.is_empty() || is_item) && start.iter().map(fold).eq(name.as_bytes().iter().map(fold))
+        })
+    };
+    let brackets = sent.iter().take_while(|byte| b"[]".contains(byte)).count();
+    is_name(sent) || brackets > 0 && is_name(&sent[brackets..])
 }
 
 /// Whether a header, a parameter or a descriptor of this name usually holds a credential.

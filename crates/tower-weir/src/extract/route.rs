@@ -1,6 +1,7 @@
 //! What a router has made of a request's path.
 
 use http::request::Parts;
+use percent_encoding::percent_decode_str;
 
 /// The path pattern by which a rule matched a request.
 pub(crate) trait MatchedPattern {
@@ -51,8 +52,34 @@ impl<'a> Nesting<'a> {
     }
 }
 
+/// The whole number that a lenient parser makes of a parameter. Python and JavaScript read ` 7`, `0_7`, `7.0`, `70e-1` or `0x7`
+/// as 7.
+pub(super) fn as_number(value: &str) -> Option<String> {
+    let text = percent_decode_str(value).decode_utf8_lossy();
+    let text = text.trim_matches(|one: char| one.is_whitespace() || one == '\u{feff}').replace('_', "");
+    if let Some(digits) = number_before_format(&text) {
+        return Some(plain_parameter(digits).to_owned());
+    }
+    let prefixed =
+        [("0x", 16), ("0o", 8), ("0b", 2)].map(|(prefix, radix)| Some((text.strip_prefix(prefix)?, radix)));
+    let (digits, radix) = prefixed.into_iter().flatten().next().unwrap_or((&text, 10));
+    let whole = digits.split_once('.').filter(|(_, zeros)| zeros.bytes().all(|byte| byte == b'0'));
+    if let Ok(number) = i128::from_str_radix(whole.map_or(digits, |(whole, _)| whole), radix) {
+        return Some(number.to_string());
+    }
+    let number = text.parse::<f64>().ok().filter(|number| number.fract() == 0.0 && number.abs() < 1e16)?;
+    Some((number as i64).to_string())
+}
+
+/// Whether a parameter is a number with digits of another script, which Python reads and others do not.
+pub(super) fn has_foreign_digits(value: &str) -> bool {
+    let text = percent_decode_str(value).decode_utf8_lossy();
+    let is_foreign = |one: char| one.is_numeric() && !one.is_ascii();
+    text.contains(is_foreign) && text.trim().chars().all(|one| one.is_numeric() || "_+-".contains(one))
+}
+
 /// Rails reads `7.json` as 7 in a format.
-pub(super) fn number_before_format(value: &str) -> Option<&str> {
+fn number_before_format(value: &str) -> Option<&str> {
     let (number, format) = value.split_once('.')?;
     let is_number = !number.is_empty() && number.bytes().all(|byte| byte.is_ascii_digit());
     (is_number && format.starts_with(char::is_alphabetic)).then_some(number)

@@ -60,7 +60,7 @@ fn is_kind(content_type: &HeaderValue, kind: &str) -> bool {
     matches!(rest, Some([] | [b'+' | b';', ..]))
 }
 
-fn timeout(headers: &HeaderMap) -> Option<Duration> {
+pub(crate) fn timeout(headers: &HeaderMap) -> Option<Duration> {
     let text = headers.get("grpc-timeout")?.to_str().ok()?;
     let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
     let unit = match unit {

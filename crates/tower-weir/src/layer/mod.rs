@@ -8,7 +8,7 @@
 mod admit;
 mod body;
 mod future;
-mod grpc;
+pub(crate) mod grpc;
 mod headers;
 mod hooks;
 mod rate_limit_layer;

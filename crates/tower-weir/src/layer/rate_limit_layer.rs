@@ -151,7 +151,7 @@ impl RateLimitLayer {
 
     /// Swaps the rules of this layer, its clones and their services, while they serve. Requests in
     /// flight finish under the old rules, those that wait get the new quotas, and limits that keep their name, algorithm and period keep
-    /// their counts.
+    /// their counts. What a key used under a quota of its own does not become debt when that is removed or lowered.
     ///
     /// The old rules stay, and an error is logged, if a lone rule has a mistake in it. The same happens if a billing period would get
     /// another kind of key, as that would refill every customer's quota.
@@ -165,6 +165,9 @@ impl RateLimitLayer {
         }
         let old = self.shared.rules.swap(Arc::new(rules.clone()));
         rules.warn_of_fresh_starts(&old);
+        for charge in rules.lowered_overrides(&old) {
+            self.shared.limiter.forgive_debt(charge);
+        }
     }
 
     pub(crate) fn check_new_rules(&self, rules: &Rules) -> Result<(), crate::ConfigError> {

@@ -166,6 +166,9 @@ impl Engine {
         let Some(remote) = self.remote_for(paid) else { return in_memory(&correction) };
         self.keep_maintaining();
         let local_state = &remote.local_state;
+        if is_refund {
+            local_state.lift_breach(paid);
+        }
         let units = cost as i64 - paid.cost as i64;
         match account {
             Account::Memory => in_memory(&correction),
@@ -241,7 +244,7 @@ impl Engine {
             self.memory.run_one(Operation::Block, charge);
             return Ok(());
         };
-        remote.local_state.start_block(charge, charge.cost);
+        remote.local_state.start_operators_block(charge, charge.cost);
         remote.request(Operation::Block, charge).await?;
         // The next poll would do this too, but a block that is lost before then would be taken for lifted.
         if let Some(primary) = remote.store.known_primary_for(&charge.key) {

@@ -11,12 +11,15 @@ mod decide;
 mod engine;
 mod extend;
 mod flush;
+mod forgive;
 mod handle;
 mod health;
 mod lease;
 mod lease_stock;
 mod maintenance;
 mod names;
+#[cfg(feature = "toml")]
+mod notes;
 mod operate;
 mod outcome;
 mod overrides;
@@ -32,11 +35,10 @@ mod tasks;
 mod threshold_watch;
 mod thresholds;
 mod wait;
+mod weights;
 
 #[cfg(feature = "toml")]
 pub use self::pending_usage::USAGE_TARGET;
-#[cfg(feature = "toml")]
-pub(crate) use self::report::KEPT_MS;
 pub(crate) use self::{
     attempt::Attempt,
     decide::Begun,
@@ -55,3 +57,5 @@ pub use self::{
     report::{Day, Report},
     thresholds::{HookResult, Threshold},
 };
+#[cfg(feature = "toml")]
+pub(crate) use self::{remote::CALLERS_DEADLINE, report::KEPT_MS};

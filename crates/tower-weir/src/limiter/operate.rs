@@ -20,8 +20,8 @@ impl Limiter {
     /// Denies `key` under `limit` for `time`, on every instance, whether or not it has a count. Of two blocks the
     /// longer wins, and [`unblock`](Self::unblock) lifts it.
     ///
-    /// A block belongs to one counter, so it does not reach a plan that has another period or algorithm. It is set
-    /// under the key's live override too. The command `weir block` makes one that holds under every quota.
+    /// It is set under the key's live override too. If the limit has [`block_for`](Limit::block_for), it also holds under a
+    /// plan that has another period or algorithm. The command `weir block` makes one that does so under any limit.
     ///
     /// # Errors
     ///
@@ -197,7 +197,10 @@ impl Limiter {
         let live = self.live()?;
         let now = live.read_time().await?;
         let permanent = |old: &Override| if old.ends_ms.is_none() { Some(old.quota) } else { old.beneath };
-        let beneath = ms.and(live.snapshot.load().find(limit.name(), key).and_then(permanent));
+        let previous = live.snapshot.load().find(limit.name(), key).and_then(permanent);
+        let beneath = ms.and(previous);
+        // A higher allowance must not take away the credits or the billing day that an earlier override has given.
+        let quota = previous.filter(|_| ms.is_none()).map_or(quota, |previous| quota.in_place_of(previous));
         let ends_ms = ms.map(|ms| now + ms);
         let new = Override { limit: limit.name().to_owned(), key: key.clone(), quota, ends_ms, beneath };
         Ok(live.write(Entry::Quota(new)).await?)

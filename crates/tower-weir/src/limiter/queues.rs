@@ -35,6 +35,29 @@ impl Line {
     }
 }
 
+/// A tenant that has waiters for a pool of slots.
+#[derive(Clone)]
+pub(super) struct Contender {
+    pub(super) charge: Charge,
+    /// The part of its next request that counts as held already. It is random, so that on average a tenant can hold a
+    /// fraction of a slot.
+    pub(super) fraction: f64,
+}
+
+impl Contender {
+    fn of(charge: &Charge) -> Option<Self> {
+        is_for_pool_of_slots(charge).then(|| Self { charge: charge.clone(), fraction: fastrand::f64() })
+    }
+
+    fn draw_again(&mut self) {
+        self.fraction = fastrand::f64();
+    }
+}
+
+pub(super) fn is_for_pool_of_slots(charge: &Charge) -> bool {
+    charge.tenant.is_some() && charge.quota().is_concurrent()
+}
+
 #[derive(Default)]
 pub(crate) struct WaitQueues {
     queues: Mutex<BTreeMap<Line, WaitQueue>>,
@@ -51,6 +74,8 @@ struct WaitQueue {
     width: usize,
     /// When the store last said that there would be room.
     room_at: Instant,
+    /// This is set if the queue is a tenant's, for a pool of slots.
+    contender: Option<Contender>,
 }
 
 impl WaitQueue {
@@ -95,6 +120,17 @@ impl WaitQueues {
         Some(room_at + Duration::from_millis(ms.min(1 << 40) as u64))
     }
 
+    /// The tenants that wait for the same pool of slots as `charge`, its own among them. Too many to compare give none.
+    pub(super) fn contenders(&self, charge: &Charge) -> Vec<Contender> {
+        let queues = self.queues.lock();
+        let lines = queues.range(Line(charge.counter, 0, 0, CounterId::FIRST)..);
+        let lines = lines.take_while(|(line, _)| line.0 == charge.counter);
+        if lines.clone().nth(WOKEN_AT_ONCE).is_some() {
+            return Vec::new();
+        }
+        lines.filter_map(|(_, queue)| queue.contender.clone()).collect()
+    }
+
     /// Wakes the first waiter in each of the counter's queues, because this instance has just given back `charge`.
     pub(super) fn wake(&self, charge: &Charge) {
         if self.taken() == 0 {
@@ -128,7 +164,13 @@ impl Waiter<'_> {
 
     /// Takes a place, unless it has one. `room_at` is given if the store has just denied the charge.
     pub(super) fn join(&mut self, charge: &Charge, room_at: Option<Instant>) {
-        let new = || WaitQueue { waiters: BTreeMap::new(), units: 0, width: 1, room_at: Instant::now() };
+        let new = || WaitQueue {
+            waiters: BTreeMap::new(),
+            units: 0,
+            width: 1,
+            room_at: Instant::now(),
+            contender: Contender::of(charge),
+        };
         let mut queues = self.queues.queues.lock();
         let queue = queues.entry(Line::of(charge)).or_insert_with(new);
         if let Some(room_at) = room_at {
@@ -150,6 +192,7 @@ impl Waiter<'_> {
         let Some(queue) = queues.get_mut(&line) else { return };
         let was_in_front = self.is_in_front_of(queue);
         queue.waiters.remove(&self.number);
+        queue.contender.iter_mut().for_each(Contender::draw_again);
         (queue.units, queue.width) = (queue.units.wrapping_sub(cost), width.unwrap_or(queue.width));
         if queue.waiters.is_empty() {
             queues.remove(&line);

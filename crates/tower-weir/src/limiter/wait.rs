@@ -14,8 +14,9 @@ use super::{
     engine::Engine,
     handle::Limiter,
     outcome::{Allowed, DecidedBy, Denied, Receipt, Related, Usage, Which},
-    queues::{Line, Waiter},
+    queues::{Line, Waiter, is_for_pool_of_slots},
     resolved::{ResolvedCharge, ResolvedCharges},
+    weights,
 };
 use crate::{
     algorithm::Reading,
@@ -168,11 +169,16 @@ impl Waiting<'_> {
                 self.sleep(None).await?;
                 self.read_terms();
             }
+            self.yield_to_lighter_tenants().await?;
             let asked = Instant::now();
             let denied = match try_once(self.engine, self.tries(), purpose).await {
                 Ok(receipt) => {
                     for usage in receipt.usages() {
                         self.waiter.leave(Line::of(&usage.charge), Some(width_after(usage, asked.elapsed())));
+                        // Another tenant may now be the one that should ask next.
+                        if is_for_pool_of_slots(&usage.charge) {
+                            self.engine.queues.wake(&usage.charge);
+                        }
                     }
                     return Ok(receipt);
                 }
@@ -190,6 +196,18 @@ impl Waiting<'_> {
                 self.read_terms();
             }
         }
+    }
+
+    /// Lets the tenants that hold fewer slots for their weight ask first, but only for a short time.
+    async fn yield_to_lighter_tenants(&self) -> Result<(), Denied> {
+        for charge in self.charges.iter().filter(|charge| self.waiter.stands_in(charge)) {
+            let until = Instant::now() + SLOT_INTERVALS.1;
+            let until = self.deadline(charge).map_or(until, |deadline| deadline.min(until));
+            while Instant::now() < until && weights::should_yield(self.engine, charge) {
+                self.sleep(Some(until)).await?;
+            }
+        }
+        Ok(())
     }
 
     fn read_terms(&mut self) {

@@ -116,9 +116,10 @@ impl Series {
         out.extend_from_slice(tenant.as_str().as_bytes());
     }
 
-    /// The name of a billing period's history of credits. It has no colon after its braces, so it is no counter's.
-    pub(crate) fn write_credits_key(&self, out: &mut Vec<u8>, prefix: &str, key: &Key) {
-        for part in [prefix, ":", FORMAT, ":{", key.as_str(), "}:credits=", self.stored_name()] {
+    /// The name of a record of this `kind`, such as a history of credits, which belongs to the limit's name and not to one
+    /// counter. It has no colon after its braces, so it is no counter's.
+    pub(crate) fn write_record_key(&self, out: &mut Vec<u8>, prefix: &str, key: &Key, kind: &str) {
+        for part in [prefix, ":", FORMAT, ":{", key.as_str(), "}:", kind, "=", self.stored_name()] {
             out.extend_from_slice(part.as_bytes());
         }
     }

@@ -46,6 +46,8 @@ struct Terms {
     series: Series,
     on_failure: Option<FailurePolicy>,
     block_ms: u64,
+    /// Whether it has `block_for`. This stays set for a try that must not start a block itself.
+    records_blocks: bool,
     max_debt: Option<u64>,
     slot_timeout_ms: u32,
     scope: Scope,
@@ -68,6 +70,7 @@ impl Limit {
             series: Series::new(name, quota),
             on_failure: None,
             block_ms: 0,
+            records_blocks: false,
             max_debt: None,
             slot_timeout_ms: SLOT_TIMEOUT_MS,
             scope: Scope::Shared,
@@ -109,14 +112,18 @@ impl Limit {
     }
 
     /// Once this limit denies a request that could have fitted, denies the key for `time`, on every
-    /// instance. Denials never extend a block and refunds never lift it;
-    /// [`unblock`](crate::Limiter::unblock) does.
+    /// instance. Denials never extend a block, and a change of the algorithm or the period does not end it.
+    ///
+    /// [`unblock`](crate::Limiter::unblock) lifts it. So does a request that was still in flight, if it is settled for
+    /// less and that makes room for the request that was denied.
     ///
     /// # Errors
     ///
     /// If `time` is not from 1 ms to 366 days, or the limit is [leased](Self::leased).
     pub fn block_for(mut self, time: Duration) -> Result<Self, ConfigError> {
-        Arc::make_mut(&mut self.terms).block_ms = quota::whole_ms("block", time)?;
+        let terms = Arc::make_mut(&mut self.terms);
+        terms.block_ms = quota::whole_ms("block", time)?;
+        terms.records_blocks = true;
         self.checked()
     }
 
@@ -278,6 +285,7 @@ impl Limit {
         if other.block_ms() > merged.block_ms() {
             let terms = Arc::make_mut(&mut merged.terms);
             terms.block_ms = other.block_ms();
+            terms.records_blocks = true;
             // A limit that blocks cannot be leased.
             terms.scope = other.scope();
         }
@@ -361,6 +369,15 @@ impl Limit {
 
     pub(crate) fn block_ms(&self) -> u64 {
         self.terms.block_ms
+    }
+
+    pub(crate) fn records_blocks(&self) -> bool {
+        self.terms.records_blocks
+    }
+
+    /// It can be upgraded for as long as any limit that is derived from this one exists.
+    pub(crate) fn weak_name(&self) -> std::sync::Weak<Name> {
+        Arc::downgrade(&self.terms.name)
     }
 
     pub(crate) fn debt_cap(&self) -> Option<u64> {

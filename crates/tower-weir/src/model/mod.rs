@@ -8,7 +8,7 @@ mod holding;
 pub(crate) mod identity;
 mod interner;
 pub(crate) mod key;
-mod limit;
+pub(crate) mod limit;
 mod once;
 mod policy;
 pub(crate) mod quota;

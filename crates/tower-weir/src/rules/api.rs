@@ -79,7 +79,6 @@ impl Rules {
         self.0.rules.iter().map(|routed| &routed.rule.limit)
     }
 
-    #[cfg(feature = "toml")]
     pub(crate) fn rule(&self, name: &str) -> Result<&super::Rule, ConfigError> {
         Ok(&self.0.rules[self.0.index_of(name)?].rule)
     }
@@ -159,6 +158,33 @@ impl Rules {
     /// Warns of each limit whose counts will not carry over from the `old` rules.
     pub(crate) fn warn_of_fresh_starts(&self, old: &Self) {
         review::fresh_starts(&old.0, &self.0).iter().for_each(Diagnostic::log);
+    }
+
+    /// A charge for each key that the `old` rules gave more of the same counter, if debt would slow it down now.
+    pub(crate) fn lowered_overrides(&self, old: &Self) -> Vec<Charge> {
+        let mut charges = Vec::new();
+        for old in old.0.rules.iter().map(|routed| &routed.rule) {
+            let mut overrides = old.overrides().peekable();
+            let Some(new) = overrides.peek().and_then(|_| self.rule(old.limit.name()).ok()) else { continue };
+            for (key, was) in overrides {
+                let charge = Charge::new(&new.limit, key);
+                let quota = charge.quota();
+                let is_lowered = quota.tag() == was.tag() && quota.burst() < was.burst();
+                if is_lowered && quota.keeps_debt() && charge.check_counter().is_ok() {
+                    charges.push(charge);
+                }
+            }
+        }
+        charges
+    }
+
+    /// The form in which each billing period's keys are stored, by the name of its limit.
+    #[cfg(feature = "toml")]
+    pub(crate) fn billing_key_forms(&self) -> impl Iterator<Item = (&Limit, String)> {
+        let rules = self.0.rules.iter().map(|routed| &routed.rule);
+        let billed =
+            rules.filter(|rule| rule.limit.quota().is_billing_period() && !rule.limit.is_per_instance());
+        billed.filter_map(|rule| Some((&rule.limit, rule.key.stored_form()?)))
     }
 
     /// Fails if these rules must not replace the `old` ones while they serve.

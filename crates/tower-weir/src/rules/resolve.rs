@@ -78,20 +78,29 @@ pub(super) fn resolve(
     looked_up: LookedUp,
 ) -> Resolved {
     let mut keys = looked_up.keys.into_iter();
-    let mut found = rule.key.find(request, pattern, &mut keys);
-    let mut others = Vec::new();
-    if let Found::Several(_, keys) = &mut found {
-        let charge = |key| charge(rule, request, Found::Key(key), looked_up.quota.clone()).ok().flatten();
-        others.extend(keys.drain(..).filter_map(charge));
-    }
-    let had_key = !matches!(found, Found::Missing);
-    let refusal = found.refusal();
-    let resolved =
-        Resolved { had_key, refusal, charge: charge(rule, request, found, looked_up.quota), others };
+    let resolved = with_key(rule, request, rule.key.find(request, pattern, &mut keys), looked_up.quota);
     match &rule.fair.tenant {
         Some(by) => for_tenant(resolved, rule, by, request, by.find(request, pattern, &mut keys)),
         None => resolved,
     }
+}
+
+/// Makes the charges for the key that was `found`.
+#[inline]
+pub(super) fn with_key(
+    rule: &Rule,
+    request: &Incoming<'_>,
+    mut found: Found,
+    looked_up_quota: Option<LookupResult<Quota>>,
+) -> Resolved {
+    let mut others = Vec::new();
+    if let Found::Several(_, keys) = &mut found {
+        let charge = |key| charge(rule, request, Found::Key(key), looked_up_quota.clone()).ok().flatten();
+        others.extend(keys.drain(..).filter_map(charge));
+    }
+    let had_key = !matches!(found, Found::Missing);
+    let refusal = found.refusal();
+    Resolved { had_key, refusal, charge: charge(rule, request, found, looked_up_quota), others }
 }
 
 /// Makes the charges fair to the tenant that was `found`.

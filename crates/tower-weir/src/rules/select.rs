@@ -52,29 +52,36 @@ pub(crate) enum Selected {
 #[inline]
 pub(super) fn select_now(set: &Arc<RuleSet>, parts: &Parts) -> Result<Selected, KeyError> {
     let request = Incoming::new(parts, &set.client_ip);
-    if let Some(Routed { rule, key_watch, .. }) = set.plain_rule()
-        && let Found::Key(key) = rule.key.find(&request, None, &mut Vec::new().into_iter())
-    {
+    if let Some(routed @ Routed { rule, key_watch, .. }) = set.plain_rule() {
+        let found = rule.key.find(&request, None, &mut Vec::new().into_iter());
+        let Found::Key(key) = found else {
+            return select_lone(routed, parts, resolve::with_key(rule, &request, found, None));
+        };
         key_watch.record(rule, parts, true);
         return Ok(Selected::One(Charge::of(rule.limit.alone(), key).cost(rule.cost)));
     }
     let matches = matching(set, &request);
     if let [found] = &matches[..]
-        && let Routed { rule, key_watch, .. } = &set.rules[found.index]
+        && let routed @ Routed { rule, .. } = &set.rules[found.index]
         && rule.mode == Mode::Enforce
         && rule.counts_every_status()
         && rule.max_wait.is_zero()
     {
-        let Resolved { charge, others, had_key, .. } =
-            resolve(rule, &request, set.pattern(found), LookedUp::default());
-        key_watch.record(rule, parts, had_key);
-        if !others.is_empty() {
-            let charges = charge?.into_iter().chain(others).collect();
-            return Ok(Selected::Any(Box::new(Selection { charges, ..Selection::default() })));
-        }
-        return Ok(charge?.map_or_else(|| Selected::Any(Box::default()), Selected::One));
+        return select_lone(routed, parts, resolve(rule, &request, set.pattern(found), LookedUp::default()));
     }
     Ok(Selected::Any(Box::new(gather(set, &request, &matches, Lookups::default(), Occasion::Traffic)?)))
+}
+
+/// Selects for a request that only this rule sees.
+#[inline]
+fn select_lone(routed: &Routed, parts: &Parts, resolved: Resolved) -> Result<Selected, KeyError> {
+    let Resolved { charge, others, had_key, .. } = resolved;
+    routed.key_watch.record(&routed.rule, parts, had_key);
+    if !others.is_empty() {
+        let charges = charge?.into_iter().chain(others).collect();
+        return Ok(Selected::Any(Box::new(Selection { charges, ..Selection::default() })));
+    }
+    Ok(charge?.map_or_else(|| Selected::Any(Box::default()), Selected::One))
 }
 
 /// Runs the extractors, then the lookups side by side, and selects.

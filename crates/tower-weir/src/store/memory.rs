@@ -9,12 +9,14 @@ use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::{
+    block_records::{BlockRecords, Cause},
     operation::{Answer, Operation},
     table::{Expiring, SHARDS, Shard, Table},
+    tenants::Tenants,
 };
 use crate::{
-    algorithm::{Counter, Holding, Reading, Records},
-    model::{Algorithm, Charge, Clock, CounterId, Key, Limit, Now, Quota},
+    algorithm::{Counter, Reading, Records},
+    model::{Algorithm, Charge, Clock, CounterId, Key, Kind, Limit, Now, Quota},
     observe::Problems,
 };
 
@@ -23,6 +25,7 @@ pub(crate) struct MemoryStore {
     /// Each block again, as a counter that holds nothing else. A flood of new keys can push a counter out
     /// of its table, but does not reach this one.
     blocks: Table<Stored>,
+    block_records: BlockRecords,
     has_blocks: AtomicBool,
     tenants: Tenants,
     clock: Clock,
@@ -64,9 +67,10 @@ impl MemoryStore {
         let for_blocks = bytes / 8;
         let for_tenants = bytes / 8;
         let counters = table(bytes - for_blocks - for_tenants);
-        let blocks = table(for_blocks);
+        let blocks = table(for_blocks * 2 / 3);
+        let block_records = BlockRecords::new(for_blocks / 3, &clock, problems);
         let tenants = Tenants::new(for_tenants, &clock, problems);
-        Self { counters, blocks, has_blocks: AtomicBool::new(false), tenants, clock }
+        Self { counters, blocks, block_records, has_blocks: AtomicBool::new(false), tenants, clock }
     }
 
     /// Runs `operation` on all the charges, atomically.
@@ -78,6 +82,9 @@ impl MemoryStore {
         let mut locked = Locked::new(&self.counters, charges.clone());
         let now = self.clock.now();
         let time = |charge: &Charge| if follows_wall_clock(charge.quota()) { now.wall } else { now.steady };
+        charges
+            .clone()
+            .for_each(|charge| self.prepare(locked.shard(charge), operation, charge, time(charge)));
         let mut fits = |charge: &Charge| {
             let bounds = &charge.limit.bounds();
             let cost = charge.cost;
@@ -120,6 +127,7 @@ impl MemoryStore {
         let mut shard = self.counters.lock(charge.counter);
         let now =
             if follows_wall_clock(charge.quota()) { self.clock.wall_ms() } else { self.clock.steady_ms() };
+        self.prepare(&mut shard, operation, charge, now);
         self.apply(&mut shard, operation, None, charge, now)
     }
 
@@ -154,6 +162,28 @@ impl MemoryStore {
         self.blocks.lock(id).remove(id);
     }
 
+    /// Brings a counter up to date with a step back of the system's clock, and with a block on another of its limit's counters.
+    #[inline]
+    fn prepare(&self, shard: &mut Shard<Stored>, operation: Operation, charge: &Charge, now: u64) {
+        let quota = charge.quota();
+        if matches!(quota.kind(), Kind::Rate(Algorithm::FixedWindow)) && self.clock.manual_ms().is_none() {
+            shard.update(charge.counter, |stored| stored.counter.rewind(now, quota));
+        }
+        if charge.limit.records_blocks()
+            && !operation.lifts_blocks()
+            && self.has_blocks.load(Relaxed)
+            && let Some(left) = self.block_records.inherited(charge)
+        {
+            let block = |counter: &mut Counter| {
+                counter.block(now, &charge.limit.bounds(), left);
+                self.keep_block(charge, counter);
+            };
+            if shard.update(charge.counter, |stored| block(&mut stored.counter)).is_none() {
+                block(&mut self.new_counter(charge));
+            }
+        }
+    }
+
     /// `admitted` is the verdict on the whole request, or `None` if this counter has the only say.
     fn apply(
         &self,
@@ -175,8 +205,9 @@ impl MemoryStore {
                 shard.remove(id);
             }
         }
-        if matches!(operation, Operation::Reset | Operation::Restart | Operation::Unblock) {
+        if operation.lifts_blocks() && self.has_blocks.load(Relaxed) {
             self.blocks.lock(id).remove(id);
+            self.block_records.remove(charge);
         }
         let change = |counter: &mut Counter| {
             if admitted.unwrap_or_else(|| operation == Operation::Charge && counter.fits(now, bounds, cost)) {
@@ -185,15 +216,19 @@ impl MemoryStore {
             match operation {
                 Operation::Charge => {
                     if counter.start_block(now, bounds, cost) {
-                        self.keep_block(charge, counter);
+                        let blocked_until = counter.blocked_until();
+                        let cause = Cause { blocked_until, operator_until: 0, denied_cost: cost };
+                        self.record_block(charge, counter, cause, now);
                     }
                 }
                 Operation::Block => {
-                    counter.block(now, bounds, cost);
-                    self.keep_block(charge, counter);
+                    let mut cause = self.block_records.cause(charge, counter.blocked_until());
+                    cause.operator_until = cause.operator_until.max(counter.block(now, bounds, cost));
+                    cause.blocked_until = counter.blocked_until();
+                    self.record_block(charge, counter, cause, now);
                 }
                 Operation::Force => return (false, counter.force(now, bounds, cost, operation.made(charge))),
-                Operation::Refund { tag } => counter.refund(now, bounds, cost, tag, operation.made(charge)),
+                Operation::Refund { tag } => self.refund(counter, charge, tag, now),
                 Operation::Unblock => counter.unblock(),
                 Operation::Restart => counter.restart(now),
                 Operation::Peek | Operation::Reset => {}
@@ -215,6 +250,30 @@ impl MemoryStore {
             shard.insert(id, Stored::new(counter, quota));
         }
         (admitted, reading)
+    }
+
+    /// A settlement lifts a block if it makes room for the request that started the block. An operator's block stays.
+    fn refund(&self, counter: &mut Counter, charge: &Charge, tag: u64, now: u64) {
+        let bounds = &charge.limit.bounds();
+        let operation = Operation::Refund { tag };
+        let may_lift = counter.blocked_until() > now
+            && charge.limit.records_blocks()
+            && operation.is_settlement()
+            && !bounds.quota.is_concurrent();
+        let cause = may_lift.then(|| self.block_records.cause(charge, counter.blocked_until()));
+        let cause =
+            cause.filter(|cause| cause.denied_cost > 0 && !counter.has_room(now, bounds, cause.denied_cost));
+        counter.refund(now, bounds, charge.cost, tag, operation.made(charge));
+        if let Some(cause) = cause.filter(|cause| counter.has_room(now, bounds, cause.denied_cost)) {
+            counter.shorten_block(cause.operator_until);
+            let cause = Cause { blocked_until: cause.operator_until, denied_cost: 0, ..cause };
+            self.record_block(charge, counter, cause, now);
+        }
+    }
+
+    fn record_block(&self, charge: &Charge, counter: &Counter, cause: Cause, now: u64) {
+        self.keep_block(charge, counter);
+        self.block_records.set(charge, cause, now);
     }
 
     fn keep_block(&self, charge: &Charge, counter: &Counter) {
@@ -255,65 +314,6 @@ impl<'a> Locked<'a> {
     }
 }
 
-pub(super) struct Tenants(Table<StoredTenant>);
-
-struct StoredTenant {
-    holding: Holding,
-    idle_from: u64,
-}
-
-impl Expiring for StoredTenant {
-    fn is_stale(&self, now: Now) -> bool {
-        now.steady >= self.idle_from
-    }
-}
-
-impl Tenants {
-    pub(super) fn new(bytes: usize, clock: &Clock, problems: &Arc<Problems>) -> Self {
-        Self(Table::reporting_evictions(bytes, clock, Some(problems.clone())))
-    }
-
-    /// Whether a fair charge is within its tenant's share, given this reading of the `pool`.
-    pub(super) fn allows(&self, charge: &Charge, pool: &Reading, now: u64) -> bool {
-        let quota = &charge.quota();
-        let portion = self.holding(charge).portion(now, quota, charge.weight());
-        portion.allows(quota, quota.burst().saturating_sub(pool.used), charge.cost)
-    }
-
-    /// Does to the tenant what `operation` has done to the `pool`, and gives the reading as the tenant sees it.
-    pub(super) fn follow(
-        &self,
-        operation: Operation,
-        is_admitted: bool,
-        charge: &Charge,
-        pool: Reading,
-        now: u64,
-    ) -> Reading {
-        let quota = &charge.quota();
-        let mut holding = self.holding(charge);
-        let takes = is_admitted || operation == Operation::Force;
-        match operation {
-            _ if takes && charge.cost > 0 => holding.add(now, quota, charge.cost as f64),
-            Operation::Refund { .. } => holding.add(now, quota, -(charge.cost as f64)),
-            Operation::Reset if !quota.is_concurrent() => holding = Holding::default(),
-            _ => {}
-        }
-        let id = charge.asker();
-        let idle_from = holding.idle_from(quota);
-        match idle_from {
-            0 => self.0.lock(id).remove(id),
-            _ => self.0.lock(id).put(id, StoredTenant { holding, idle_from }),
-        }
-        let is_over_share = !takes && !self.allows(charge, &pool, now);
-        holding.portion(now, quota, charge.weight()).reading(pool, quota, is_over_share)
-    }
-
-    fn holding(&self, charge: &Charge) -> Holding {
-        let id = charge.asker();
-        self.0.lock(id).peek(id).map(|stored| stored.holding).unwrap_or_default()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
@@ -339,6 +339,16 @@ mod tests {
             steady.advance(Duration::from_secs(60));
             assert!(admits(), "{algorithm} is frozen");
         }
+    }
+
+    #[test]
+    fn a_fixed_window_follows_a_step_back_of_more_than_its_period() {
+        let quota = Quota::per_second(1).with_algorithm(Algorithm::FixedWindow).unwrap();
+        let bounds = &Limit::new("api", quota).bounds();
+        let mut counter = Counter::new(&quota);
+        counter.admit(7_200_000, bounds, 1);
+        counter.rewind(3_600_000, quota);
+        assert!(!counter.fits(3_600_000, bounds, 1) && counter.fits(3_601_000, bounds, 1));
     }
 
     #[test]

@@ -40,6 +40,21 @@ impl Operation {
         matches!(self, Self::Refund { .. })
     }
 
+    /// Whether this corrects a reservation, and so may lift a block that began while that was open.
+    pub(crate) fn is_settlement(self) -> bool {
+        matches!(self, Self::Refund { tag } if tag != Reading::LATEST)
+    }
+
+    pub(crate) fn lifts_blocks(self) -> bool {
+        matches!(self, Self::Unblock | Self::Reset | Self::Restart)
+    }
+
+    /// Whether this needs the record of the key's block. Whoever lifts a block may not know that its limit has `block_for`.
+    #[inline]
+    pub(crate) fn uses_block_record(self, charge: &Charge) -> bool {
+        charge.limit.records_blocks() || self.lifts_blocks()
+    }
+
     /// When the units that this does to `charge` were used, unless that is now.
     pub(crate) fn made(self, charge: &Charge) -> Option<Made> {
         match (self, &charge.made) {

@@ -9,10 +9,10 @@ use std::{
 };
 
 use crate::{
-    limiter::{Denied, Limiter},
+    limiter::{Clear, Denied, Limiter},
     model::{
-        Algorithm, ChangeError, Charge, Diagnostic, FailurePolicy, Key, Limit, Place, Quota, StoreError,
-        StoreErrorKind, quote,
+        Algorithm, ChangeError, Charge, ConfigError, Diagnostic, FailurePolicy, Key, Limit, Place, Quota,
+        StoreError, StoreErrorKind, quote,
     },
     observe::metrics::muted,
     store::redis::RedisStore,
@@ -90,7 +90,6 @@ impl Trial<'_> {
         });
         self.describe_servers(uses_system_clock, long, report).await;
 
-        // Slots use no command that the default algorithm does not.
         let mut algorithms = vec![Algorithm::default()];
         for limit in shared().filter(|limit| !limit.quota().is_concurrent()) {
             if !algorithms.contains(&limit.quota().algorithm()) {
@@ -100,7 +99,13 @@ impl Trial<'_> {
         for &algorithm in &algorithms {
             self.try_algorithm(algorithm).await.map_err(|error| format!("{algorithm}: {error}"))?;
         }
-        let names = Vec::from_iter(algorithms.iter().map(Algorithm::to_string));
+        let mut names = Vec::from_iter(algorithms.iter().map(Algorithm::to_string));
+        for (name, charge) in
+            self.special_charges(&Vec::from_iter(shared())).map_err(|error| error.to_string())?
+        {
+            self.try_charge(charge).await.map_err(|error| format!("{name}: {error}"))?;
+            names.push(name.to_owned());
+        }
         report.lines.push(format!("ACL: allows charging, settling and resetting under {}", names.join(", ")));
 
         match self.limiter.overrides().await {
@@ -203,6 +208,35 @@ impl Trial<'_> {
         let reset = self.limiter.reset(&limit, &key).await;
         settled.and(reset).map_err(|error| with_fix(&error))?;
         if is_enforced { Ok(()) } else { Err("a request over its limit was not denied".to_owned()) }
+    }
+
+    /// A charge of each kind among the `limits` that runs parts of the script which no algorithm does.
+    fn special_charges(&self, limits: &[&Limit]) -> Result<Vec<(&'static str, Charge)>, ConfigError> {
+        let now = SystemTime::now();
+        let charge = |quota: Quota| Charge::new(&probe_limit(0, quota), &self.key(0));
+        let has = |is_wanted: fn(&Limit) -> bool| limits.iter().any(|limit| is_wanted(limit));
+        // This bucket takes a fraction of a millisecond to refill, which not every Lua handles alike.
+        let fair = charge(Quota::per_second(30).token_bucket(100)?).fair_to(&self.key(1), 1);
+        let billed = charge(Quota::between(3, now, now + Duration::from_secs(3600))?);
+        let kinds = [
+            (has(Limit::is_pool), "a fair limit", fair),
+            (has(|limit| limit.quota().is_billing_period()), "a billing period", billed),
+            (has(|limit| limit.quota().is_concurrent()), "slots", charge(Quota::concurrent(3))),
+        ];
+        Ok(kinds
+            .into_iter()
+            .filter(|(is_used, ..)| *is_used)
+            .map(|(_, name, charge)| (name, charge))
+            .collect())
+    }
+
+    /// The second call finds the state that the first has stored.
+    async fn try_charge(&self, charge: Charge) -> Result<(), String> {
+        for _ in 0..2 {
+            self.limiter.check_all([charge.clone()]).await.map_err(|denied| refusal(&denied))?;
+        }
+        self.limiter.send_pending(|| false).await;
+        self.limiter.clear(charge, Clear::Everything).await.map_err(|error| with_fix(&error))
     }
 
     /// A proxy may send a whole script to the shard of its first key. Counters that were charged together

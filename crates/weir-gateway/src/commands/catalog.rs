@@ -17,7 +17,7 @@ pub(super) struct Catalog {
 
 impl Catalog {
     pub(super) fn load(file: &Path) -> Result<Self, BoxError> {
-        let config = Config::load(file)?;
+        let config = internal::load(file)?;
         Ok(Self {
             #[cfg(feature = "envoy")]
             envoy: envoy::Settings::read(&config, file, &mut Vec::new())?,

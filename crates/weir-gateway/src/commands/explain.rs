@@ -1,7 +1,7 @@
 use std::{net::IpAddr, path::Path};
 
 use http::{HeaderName, HeaderValue, Request, Uri};
-use tower_weir::{BoxError, PeerAddr, config::Config};
+use tower_weir::{BoxError, PeerAddr, internal};
 
 pub(crate) fn run(
     file: &Path,
@@ -10,7 +10,7 @@ pub(crate) fn run(
     headers: &[String],
     ip: Option<IpAddr>,
 ) -> Result<String, BoxError> {
-    let rules = Config::load(file)?.rules();
+    let rules = internal::load_to_show(file)?.rules();
     let (mut request, ()) = Request::new(()).into_parts();
     request.method = method
         .to_ascii_uppercase()

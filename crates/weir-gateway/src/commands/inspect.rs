@@ -71,6 +71,10 @@ async fn periods(limiter: &Limiter, usage: &Usage) -> Result<Option<Periods>, Bo
 fn to_json(usage: &Usage, periods: Option<Periods>) -> Result<serde_json::Value, BoxError> {
     let mut object = serde_json::to_value(usage)?;
     object["key"] = usage.key().to_string().into();
+    if internal::is_uncapped(usage.limit().quota()) {
+        object["quota"] = "unlimited".into();
+        object["remaining"] = serde_json::Value::Null;
+    }
     for (name, period) in ["current", "previous"].into_iter().zip(periods.into_iter().flatten()) {
         object["credits_spent"] = usage.credits_spent().into();
         object[name] = period.map_or_else(|error| Ok(json!({ "error": error })), serde_json::to_value)?;
@@ -92,7 +96,10 @@ fn billing_lines(usage: &Usage, [current, previous]: Periods) -> String {
         Ok(report) => format!("  spent in this period: {}\n", report.units()),
         Err(error) => format!("  spent in this period: {error}\n"),
     };
-    if quota.credits() > 0 || usage.credits_spent() > 0 {
+    if internal::is_uncapped(quota) && usage.credits_spent() > 0 {
+        lines +=
+            &format!("  credits: {} spent, and none are spent under this override\n", usage.credits_spent());
+    } else if quota.credits() > 0 || usage.credits_spent() > 0 {
         lines += &format!("  credits: {} left, {} spent\n", usage.credits(), usage.credits_spent());
     }
     if quota.overage() > 0 && !internal::is_uncapped(quota) {

@@ -56,7 +56,13 @@ pub(crate) async fn change(
     }
     // A billing period stays as it was typed, so that each instance fills it in from the key's own plan.
     let typed = rate.parse().ok().filter(|typed| internal::is_billing_period(*typed));
+    let is_timed =
+        |one: &Override| (one.limit_name(), one.key()) == (limit.name(), key) && one.ends().is_some();
+    let timed = limiter.overrides().await?.into_iter().find(is_timed);
     limiter.set_override(limit, key, typed.unwrap_or(quota), time).await?;
+    if let Some(timed) = timed {
+        note(format_args!("this has ended the timed override {}", timed.quota()));
+    }
     if !quota.is_unlimited() && !internal::share_counts(quota, usual) {
         note(format_args!(
             "the period or the algorithm differs from that of {usual}, so the key starts afresh"

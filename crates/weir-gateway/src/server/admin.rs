@@ -19,7 +19,10 @@ use metrics::{counter, describe_counter};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use tower_weir::BoxError;
 
-use super::listener::Listener;
+use super::{
+    listener::Listener,
+    recorder::{self, Recorder},
+};
 use crate::lifetime::Lifetime;
 
 const SECONDS: [f64; 10] = [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25];
@@ -29,10 +32,12 @@ const SIZES: [f64; 8] = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0];
 pub(crate) fn start(address: SocketAddr, is_ready: Arc<AtomicBool>) -> Result<SocketAddr, BoxError> {
     let listener = Listener::bind(address)?;
     let address = listener.address;
-    let metrics = PrometheusBuilder::new()
+    let exporter = PrometheusBuilder::new()
         .set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &SECONDS)?
         .set_buckets_for_metric(Matcher::Suffix("_size".into()), &SIZES)?
-        .install_recorder()?;
+        .build_recorder();
+    let metrics = exporter.handle();
+    metrics::set_global_recorder(Recorder(exporter)).map_err(|error| error.to_string())?;
     start_at_zero();
     tokio::spawn(keep_up(metrics.clone()));
     tracing::info!(%address, "serving /metrics and /healthz");
@@ -81,7 +86,7 @@ async fn keep_up(metrics: PrometheusHandle) {
 
 fn answer(request: &Request<Incoming>, metrics: &PrometheusHandle, is_ready: bool) -> Response<Full<Bytes>> {
     let (status, text) = match request.uri().path() {
-        "/metrics" => (StatusCode::OK, metrics.render()),
+        "/metrics" => (StatusCode::OK, metrics.render() + &recorder::render()),
         // Restarting the gateway does not cure Redis, so this says nothing of it.
         "/healthz" => (StatusCode::OK, "ok\n".to_owned()),
         "/readyz" if is_ready => (StatusCode::OK, "ok\n".to_owned()),

@@ -3,9 +3,11 @@
 mod admin;
 pub(crate) mod demo;
 mod fit;
+mod key_forms;
 mod listener;
 pub(crate) mod logging;
 mod open_frontends;
+mod recorder;
 mod reload;
 pub(crate) mod serve;
 mod settings;

@@ -12,9 +12,9 @@ use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     time::timeout,
 };
-use tower_weir::{BoxError, config::Config};
+use tower_weir::{BoxError, config::Config, internal};
 
-use super::{open_frontends::Frontends, settings::Settings};
+use super::{open_frontends::Frontends, recorder, settings::Settings};
 
 /// Looking at the path, rather than watching a file, also catches a rename and a swapped symlink.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -38,7 +38,7 @@ impl Reloader {
     pub(crate) fn new(path: PathBuf) -> io::Result<Self> {
         let hangup = signal(SignalKind::hangup())?;
         let applied = version(&path);
-        let others = Config::load(&path).map(|config| others(&config, &path)).unwrap_or_default();
+        let others = internal::load(&path).map(|config| others(&config, &path)).unwrap_or_default();
         Ok(Self { applied, others, path, hangup })
     }
 
@@ -66,6 +66,8 @@ impl Reloader {
                         tracing::warn!(setting, "this setting has changed, and needs a restart to apply");
                     }
                     tracing::info!(file = %self.path.display(), "reloaded");
+                    let (old, new) = (latest.names(), settings.names());
+                    recorder::forget(&old.difference(&new).map(String::as_str).collect());
                     latest = settings;
                 }
                 Err(error) => tracing::error!(%error, "cannot reload; the old rules stay"),

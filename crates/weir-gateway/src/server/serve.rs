@@ -15,7 +15,9 @@ use tokio::{
 };
 use tower_weir::{BoxError, Limiter, internal};
 
-use super::{admin, open_frontends::Frontends, reload::Reloader, settings::Settings, workers::Workers};
+use super::{
+    admin, key_forms, open_frontends::Frontends, reload::Reloader, settings::Settings, workers::Workers,
+};
 use crate::lifetime::Lifetime;
 
 pub(crate) async fn file(
@@ -53,6 +55,8 @@ impl Gateway {
         // The first requests should already have any live overrides. The limiter itself reports a Redis that is
         // unavailable.
         let _ = timeout(Duration::from_secs(2), limiter.overrides()).await;
+        let rules = settings.config.rules();
+        timeout(Duration::from_secs(2), key_forms::check(&limiter, &rules)).await.unwrap_or(Ok(()))?;
         let frontends = Arc::new(Frontends::open(settings, &limiter, admin, &workers, &lifetime).await?);
         is_ready.store(true, Relaxed);
         Ok(Self { frontends, limiter, is_ready, lifetime, stop_signals, _workers: workers })

@@ -3,6 +3,7 @@
 #[cfg(feature = "envoy")]
 use std::sync::Arc;
 use std::{
+    collections::HashSet,
     net::{Ipv4Addr, SocketAddr, ToSocketAddrs},
     path::Path,
     time::Duration,
@@ -35,7 +36,7 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub(crate) fn load(path: &Path) -> Result<Self, BoxError> {
-        Self::read(Config::load(path)?, path)
+        Self::read(internal::load(path)?, path)
     }
 
     #[cfg_attr(not(feature = "envoy"), allow(unused_variables))]
@@ -96,6 +97,15 @@ impl Settings {
         return self.envoy.domains.limits().collect();
         #[cfg(not(feature = "envoy"))]
         Vec::new()
+    }
+
+    /// The names of the limits, and of Envoy's domains.
+    pub(crate) fn names(&self) -> HashSet<String> {
+        let rules = self.config.rules();
+        let names = internal::limits(&rules).map(|limit| limit.name().to_owned());
+        #[cfg(feature = "envoy")]
+        let names = names.chain(self.envoy.domains.names());
+        names.collect()
     }
 
     pub(crate) fn client_ip(&self) -> ClientIp {

@@ -26,6 +26,7 @@ mod proxying;
 mod recover;
 mod released;
 mod replay;
+mod restarts;
 mod same_everywhere;
 mod slots;
 mod strictness;

@@ -184,7 +184,17 @@ async fn caddy() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn traefik() {
+async fn traefik_with_the_recipe_under_its_own_name() {
+    let mut stack = Stack::start().await;
+    let mut command = Command::new("traefik");
+    command.arg("--providers.file.filename=traefik.yaml");
+    let recipe = include_str!("../../../../proxies/traefik.yaml").replace("[]", &format!("[{BALANCER}]"));
+    let _traefik = stack.run("traefik.yaml", &recipe, &mut command);
+    stack.keeps_its_promises(false, 500).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn traefik_with_a_static_configuration_of_its_own() {
     let mut stack = Stack::start().await;
     let mut command = Command::new("traefik");
     command.args(["--global.checkNewVersion=false", "--providers.file.filename=routes.yaml"]);

@@ -101,9 +101,10 @@ async fn extreme_limits_and_costs() {
         let roomy = Limit::new("burst", Quota::per_second(0).token_bucket(50).unwrap());
         assert!(charge(&limiter, &roomy, 1).await.is_err());
         for algorithm in ALGORITHMS.into_iter().filter(|algorithm| *algorithm != Algorithm::SlidingLog) {
-            let (big, before) = (Limit::new("big", quota(algorithm, 1_000_000, 1000)), redis.script_calls());
+            let (big, before) =
+                (Limit::new("big", quota(algorithm, 1_000_000, 1000)), redis.decision_calls());
             assert_eq!(charge(&limiter, &big, 200_000).await.unwrap().remaining(), Some(800_000));
-            assert!(redis.script_calls() <= before + 1);
+            assert!(redis.decision_calls() <= before + 1);
         }
         let free = Limit::new("free", Quota::unlimited());
         assert_eq!(charge(&limiter, &free, u64::MAX).await.unwrap().remaining(), None);
@@ -161,7 +162,7 @@ async fn a_clock_that_steps_back_grants_nothing() {
 }
 
 #[tokio::test]
-async fn a_block_is_neither_extended_by_denials_nor_lifted_by_refunds() {
+async fn a_block_is_neither_extended_by_denials_nor_lifted_by_a_refund_that_leaves_no_room() {
     let (redis, clock) = (Redis::start(), clock());
     for limiter in redis.both_stores(&clock) {
         for algorithm in ALGORITHMS {
@@ -169,8 +170,8 @@ async fn a_block_is_neither_extended_by_denials_nor_lifted_by_refunds() {
             assert_eq!(charge(&limiter, &limit, 3).await.unwrap_err().retry_after(), None);
             let reservation =
                 limiter.reserve(&limit, &key(), 2).await.expect("what can never fit starts no block");
-            assert_eq!(charge(&limiter, &limit, 1).await.unwrap_err().retry_after(), Some(ms(60_000)));
-            reservation.refund();
+            assert_eq!(charge(&limiter, &limit, 2).await.unwrap_err().retry_after(), Some(ms(60_000)));
+            reservation.settle(1);
             clock.advance(ms(59_999));
             assert_eq!(charge(&limiter, &limit, 1).await.unwrap_err().retry_after(), Some(ms(1)));
             assert_eq!(limiter.peek(&limit, &key()).await.unwrap().blocked_for(), Some(ms(1)));

@@ -100,3 +100,96 @@ async fn an_operators_block_outlasts_an_outage_and_an_empty_redis_and_ends_at_it
     clock.advance(ms(DAY));
     assert!(!is_blocked(&server, &limit).await);
 }
+
+fn login(rate: &str) -> Limit {
+    Limit::new("login", rate.parse().unwrap()).block_for(ms(900_000)).unwrap()
+}
+
+#[tokio::test]
+async fn six_correct_logins_at_once_leave_no_block() {
+    let (redis, clock) = (Redis::start(), clock());
+    for rate in [
+        "5/15min",
+        "5/15min sliding-log",
+        "5/15min sliding-counter",
+        "5/15min fixed-window",
+        "5/15min token-bucket",
+        "5/month",
+    ] {
+        for limiter in redis.both_stores(&clock) {
+            let limit = login(rate);
+            let mut open = Vec::new();
+            for _ in 0..5 {
+                open.push(limiter.reserve(&limit, &key(), 1).await.unwrap());
+            }
+            assert!(is_blocked(&limiter, &limit).await, "{rate}");
+            for reservation in open {
+                reservation.settle_and_wait(0).await.unwrap();
+            }
+            assert_eq!(remaining(&redis.limiter_at(&clock), &limit).await, 5, "{rate}");
+            limiter.check(&limit, &key()).await.unwrap();
+            limiter.reset(&limit, &key()).await.unwrap();
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_refund_lifts_no_block_that_it_has_not_caused() {
+    let (redis, clock) = (Redis::start(), clock());
+    for limiter in redis.both_stores(&clock) {
+        let limit = login("5/15min");
+        let blocked_for = async || limiter.peek(&limit, &key()).await.unwrap().blocked_for();
+        let small = limiter.reserve(&limit, &key(), 1).await.unwrap();
+        let large = limiter.reserve(&limit, &key(), 4).await.unwrap();
+        charge(&limiter, &limit, 3).await.unwrap_err();
+        limiter.block(&limit, &key(), ms(60_000)).await.unwrap();
+        small.settle_and_wait(0).await.unwrap();
+        assert_eq!(blocked_for().await, Some(ms(900_000)), "there is still no room for three");
+        large.settle_and_wait(0).await.unwrap();
+        assert_eq!(blocked_for().await, Some(ms(60_000)), "the operator's block stays");
+
+        limiter.reset(&limit, &key()).await.unwrap();
+        charge(&limiter, &limit, 5).await.unwrap();
+        assert!(is_blocked(&limiter, &limit).await);
+        limiter.refund([tower_weir::Charge::new(&limit, &key()).cost(5)]).await.unwrap();
+        assert_eq!(blocked_for().await, Some(ms(900_000)), "that charge was not open");
+    }
+}
+
+#[tokio::test]
+async fn six_correct_logins_in_an_outage_leave_no_block() {
+    let mut redis = Redis::start();
+    let (limiter, limit) = (redis.limiter(), login("5/15min"));
+    redis.process.kill();
+    let mut open = Vec::new();
+    for _ in 0..5 {
+        open.push(limiter.reserve(&limit, &key(), 1).await.unwrap());
+    }
+    assert!(is_blocked(&limiter, &limit).await);
+    open.into_iter().for_each(|reservation| reservation.settle(0));
+    limiter.check(&limit, &key()).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_block_holds_under_another_algorithm_or_period_until_it_ends_or_is_lifted() {
+    let (redis, cluster, clock) = (Redis::start(), Cluster::start(false), clock());
+    let on_cluster = patient().clock(clock.clone()).redis(cluster.config()).unwrap();
+    for limiter in redis.both_stores(&clock).into_iter().chain([on_cluster]) {
+        let others = ["5/day token-bucket", "5/h", "5/month", "5 concurrent"].map(login);
+        for is_lifted in [true, false] {
+            assert_eq!(burst(&limiter, &login("5/day"), &key(), 6).await, 5);
+            clock.advance(ms(1000));
+            for limit in &others[..if is_lifted { 1 } else { 4 }] {
+                let denied = limiter.check(limit, &key()).await.unwrap_err();
+                assert_eq!(denied.retry_after(), Some(ms(899_000)), "{limit:?}");
+            }
+            if is_lifted {
+                limiter.unblock(&others[0], &key()).await.unwrap();
+            } else {
+                clock.advance(ms(899_000));
+            }
+            limiter.check(&others[0], &key()).await.unwrap();
+            limiter.reset(&login("5/day"), &key()).await.unwrap();
+        }
+    }
+}

@@ -246,3 +246,46 @@ async fn a_refund_reaches_a_tenant_that_has_outlasted_its_pool() {
     redis.run("DEL rl:v1:{global}:pool:tb3600000");
     assert_eq!(reservation.settle_and_wait(1).await.unwrap()[0].used(), 1);
 }
+
+#[tokio::test]
+async fn three_slow_tenants_leave_a_slot_for_a_fourth() {
+    let (redis, clock) = (Redis::start(), clock());
+    let pool = Limit::new("pool", Quota::concurrent(10));
+    for limiter in redis.both_stores(&clock) {
+        let (mut held, mut counts) = (Vec::new(), Vec::new());
+        for tenant in ["a", "b", "c", "d"] {
+            let before = held.len();
+            for _ in 0..10 {
+                held.extend(
+                    limiter
+                        .check_all([Charge::new(&pool, &Key::global()).fair_to(&Key::id(tenant), 1)])
+                        .await,
+                );
+            }
+            counts.push(held.len() - before);
+        }
+        assert_eq!(counts, [7, 1, 1, 1]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn tenants_that_wait_for_slots_get_them_by_their_weights() {
+    let (limiter, pool) = (Limiter::in_memory(), Limit::new("pool", Quota::concurrent(8)));
+    let end = tokio::time::Instant::now() + ms(60_000);
+    let worker = async |tenant: &str, weight: u32| {
+        let mut served = 0;
+        while tokio::time::Instant::now() < end {
+            let charge = Charge::new(&pool, &Key::global()).fair_to(&Key::id(tenant), weight);
+            let _slot = limiter.until_all_ready([charge]).await.unwrap();
+            tokio::time::sleep(ms(fastrand::u64(50..150))).await;
+            served += 1;
+        }
+        served
+    };
+    let flood = async |tenant, weight| {
+        futures_util::future::join_all((0..20).map(|_| worker(tenant, weight))).await.iter().sum::<u32>()
+    };
+    let (heavy, light) = tokio::join!(flood("heavy", 3), flood("light", 1));
+    assert!((2.5..3.5).contains(&(f64::from(heavy) / f64::from(light))), "{heavy} to {light}");
+    assert!(heavy + light > 3400, "slots were idle: {heavy} and {light}");
+}

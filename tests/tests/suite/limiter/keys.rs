@@ -103,8 +103,10 @@ async fn every_write_sets_an_expiry_that_outlasts_the_state() {
         reservation.settle(5);
         charge(&limiter, &limit, 1).await.unwrap_err();
         assert!((899_000_000..=900_001_000).contains(&expiry(&name)), "{algorithm}");
+        let record: i64 = redis.get(&format!("PTTL rl:v1:{{{}}}:block={name}", key()));
+        assert!((899_000_000..=900_001_000).contains(&record), "{algorithm}");
     }
     charge(&redis.limiter_at(&clock()), &Limit::new("manual", Quota::per_second(1)), 1).await.unwrap();
     assert!(expiry("manual") > 3_500_000);
-    assert_eq!(redis.keys().len(), 7);
+    assert_eq!(redis.keys().len(), 2 * ALGORITHMS.len() + 1);
 }

@@ -2,6 +2,7 @@ mod algorithms;
 mod batching;
 mod billing;
 mod blocks;
+mod clock_steps;
 mod credits;
 mod debt;
 mod fair;

@@ -71,6 +71,14 @@ async fn version_1_state_is_read_whole() {
     }
 }
 
+/// The keys in order, without the records of blocks, which version 1 neither writes nor reads.
+fn counter_names(redis: &Redis) -> Vec<String> {
+    let mut names = redis.keys();
+    names.retain(|name| !name.contains("}:block="));
+    names.sort();
+    names
+}
+
 /// What Redis holds under `name`, as a line of `state-v1.jsonl`.
 fn stored(redis: &Redis, name: &str) -> Value {
     let hex = |bytes: Vec<u8>| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
@@ -87,8 +95,7 @@ fn stored(redis: &Redis, name: &str) -> Value {
 async fn the_same_traffic_writes_the_keys_and_bytes_of_version_1() {
     let (redis, clock) = (Redis::start(), clock());
     history(&redis.limiter_at(&clock), &clock).await;
-    let mut names = redis.keys();
-    names.sort();
+    let names = counter_names(&redis);
     let written: Vec<Value> = names.iter().map(|name| stored(&redis, name)).collect();
     let released: Vec<Value> = STATES.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert_eq!(written, released);
@@ -128,7 +135,7 @@ async fn every_kind_of_write_stores_the_bytes_of_version_1() {
                 }
                 // The answer comes after the settlement has run.
                 limiter.peek(&limit, &key).await.unwrap();
-                let state = stored(&redis, &redis.keys()[0]);
+                let state = stored(&redis, &counter_names(&redis)[0]);
                 lines.push(format!("{algorithm} {at} {}", state.get("string").unwrap_or(&state["list"])));
             }
         }

@@ -7,6 +7,8 @@ mod flush;
 mod health;
 mod hidden_shards;
 mod idle;
+#[cfg(target_os = "linux")]
+mod kvrocks;
 mod local_state;
 mod lookups;
 mod loss;

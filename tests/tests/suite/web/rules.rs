@@ -127,3 +127,30 @@ async fn rules_are_swapped_under_load_without_losing_counts_or_requests() {
     let replies = join_all((0..5).map(|_| sites[0].get("/"))).await;
     assert_eq!(replies.iter().filter(|reply| reply.status == 200).count(), 2);
 }
+
+#[tokio::test]
+async fn a_key_that_is_missing_is_looked_for_once() {
+    let calls = std::sync::Arc::new(std::sync::atomic::AtomicUsize::new(0));
+    let counter = calls.clone();
+    let finder = tower_weir::KeyBy::from_fn(move |_| {
+        counter.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
+        None
+    });
+    assert_eq!(call(&super::in_memory(rule("api", 1).key(finder)), "/", &[]).await.status, 200);
+    assert_eq!(calls.load(std::sync::atomic::Ordering::SeqCst), 1);
+}
+
+#[tokio::test]
+async fn what_a_removed_override_admitted_is_no_debt() {
+    let bench = Bench::new();
+    let usual =
+        || tower_weir::Rule::new("api", "1/10min burst 5".parse().unwrap()).key(tower_weir::KeyBy::bearer());
+    let key = tower_weir::Key::secret("k");
+    for limiter in bench.redis.both_stores(&bench.clock) {
+        let raised = usual().quota_for(key.clone(), "1/10min burst 200".parse().unwrap());
+        limiter.reserve(raised.limit(), &key, 150).await.unwrap().settle(150);
+        tower_weir::RateLimitLayer::new(limiter.clone(), raised).set_rules(usual());
+        let denied = limiter.check(usual().limit(), &key).await.unwrap_err();
+        assert_eq!(denied.retry_after(), Some(weir_tests::ms(600_000)));
+    }
+}

@@ -141,8 +141,15 @@ async fn query_parameters() {
         "/a?api_key[]=k",
         "/a?api_key%00x=k",
         "/a?b=1;api_key=k",
+        "/a?[api_key]=k",
+        "/a?%5Dapi_key%5D%5D=k",
     ];
-    let refused = ["/a?api_key=junk&Api_Key=k", "/a?api_key=k;b=1", "/a?api_key=junk&api_key[0]=k"];
+    let refused = [
+        "/a?api_key=junk&Api_Key=k",
+        "/a?api_key=k;b=1",
+        "/a?api_key=junk&api_key[0]=k",
+        "/a?api_key=x&[api_key]=k",
+    ];
     let usual = "/a?api_key=k&api_key[name]=other&api_keys=other";
     holds(KeyBy::query("api_key"), usual, Key::secret("k"), &same, &refused).await;
 }
@@ -151,6 +158,8 @@ async fn query_parameters() {
 async fn path_parameters() {
     let same = ["/007", "/+7", "/%2B07/x", "/7;v=1", "/7/../junk/x", "/junk/../7", "/7.json"];
     holds(KeyBy::path_parameter("room"), "/7", Key::id(7), &same, &[]).await;
+    let same = ["/7.0", "/7.", "/0_7", "/%207", "/7%0A", "/%C2%A07", "/70e-1", "/0x7", "/0B111"];
+    holds(KeyBy::path_parameter("room"), "/7", Key::id(7), &same, &["/%D9%A7"]).await;
     let uuid = "67e55044-10b1-426f-9247-bb680e5fe0c8";
     let same = [format!("/urn:uuid:{uuid}"), format!("/%7B{}%7D", uuid.to_uppercase())];
     holds(KeyBy::path_secret("room"), &format!("/{uuid}"), Key::secret(uuid), &[&same[0], &same[1]], &[])
@@ -180,4 +189,28 @@ async fn an_ipv4_network_can_be_one_client() {
         assert_eq!(call_from(&app, peer, "/", &[]).await.status, status, "{peer}");
     }
     assert!(bench.redis.keys().contains(&"rl:v1:{ip:192.0.2.0/24}:api:sw60000".to_owned()));
+}
+
+#[tokio::test]
+async fn a_space_outside_ascii_gives_no_new_budget() {
+    let cases = [
+        (KeyBy::bearer(), "authorization", "Bearer k"),
+        (header("authorization"), "authorization", "Key k"),
+        (header("x-api-key"), "x-api-key", "k"),
+        (KeyBy::header_id(HeaderName::from_static("x-user")), "x-user", "voilà"),
+        (KeyBy::cookie("sid"), "cookie", "sid=k"),
+    ];
+    for (by, name, usual) in cases {
+        let app = in_memory(rule("api", 1).key(by).missing_key(MissingKey::Skip));
+        let status = async |value: &[u8]| {
+            let request = axum::http::Request::get("/").header(name, value).body(axum::body::Body::empty());
+            tower::ServiceExt::oneshot(app.clone(), request.unwrap()).await.unwrap().status()
+        };
+        assert_eq!([status(usual.as_bytes()).await, status(usual.as_bytes()).await], [200, 429]);
+        for space in [&b"\xa0"[..], b"\x85", b"\xc2\xa0", b"\xe2\x80\x83"] {
+            for value in [[usual.as_bytes(), space].concat(), [space, usual.as_bytes()].concat()] {
+                assert_eq!(status(&value).await, 400, "{name}: {}", value.escape_ascii());
+            }
+        }
+    }
 }

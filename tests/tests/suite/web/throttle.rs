@@ -94,7 +94,7 @@ async fn the_other_ways_to_ask_for_a_pause_are_obeyed() {
     const DATE: &str = "date: Fri, 10 Oct 2025 11:55:00 GMT";
     let (limit, pushback) =
         (Limit::new("a", Quota::per_second(9)), ["grpc-status: 8", "grpc-retry-pushback-ms: 7000"]);
-    let cases: [(u16, &[&str], u64); 14] = [
+    let cases: [(u16, &[&str], u64); 24] = [
         (200, &pushback, 7),
         (200, &["grpc-status: 8", "grpc-retry-pushback-ms: -1"], 0),
         (200, &["grpc-status: 0", "grpc-retry-pushback-ms: 7000"], 0),
@@ -109,6 +109,41 @@ async fn the_other_ways_to_ask_for_a_pause_are_obeyed() {
         (200, &["ratelimit-remaining: 0", "ratelimit-reset: 18446744073709551615s 1000000000ns"], 0),
         (429, &["x-ratelimit-remaining-tokens: 0", "x-ratelimit-reset-tokens: 1m6.5s"], 66),
         (429, &["x-ratelimit-remaining-requests: 0", "x-ratelimit-reset-requests: 6h"], 600),
+        (
+            200,
+            &[
+                "x-ratelimit-limit-requests: 60",
+                "x-ratelimit-remaining-requests: 0",
+                "x-ratelimit-reset-requests: 6m",
+            ],
+            6,
+        ),
+        (200, &[r#"ratelimit: "day";r=9;t=500, "api";r=0;t=55"#], 55),
+        (200, &[r#"ratelimit: "api";a=0;w=55"#], 55),
+        (200, &[r#"ratelimit: "api";r=1;t=55"#], 0),
+        (200, &["ratelimit: limit=9, remaining=0, reset=55"], 55),
+        (
+            200,
+            &[
+                DATE,
+                "anthropic-ratelimit-requests-remaining: 0",
+                "anthropic-ratelimit-requests-reset: 2025-10-10T11:55:30Z",
+            ],
+            30,
+        ),
+        (
+            200,
+            &[
+                DATE,
+                "anthropic-ratelimit-output-tokens-limit: 10000",
+                "anthropic-ratelimit-output-tokens-remaining: 0",
+                "anthropic-ratelimit-output-tokens-reset: 2025-10-10T11:56:00Z",
+            ],
+            6,
+        ),
+        (400, &["x-amz-retry-after: 7000"], 7),
+        (200, &["x-amz-retry-after: 7000"], 0),
+        (529, &["retry-after: 7"], 7),
     ];
     for (status, headers, seconds) in cases {
         assert_eq!(pause_after(limit.clone(), status, headers, &[]).await, seconds, "{headers:?}");

@@ -37,6 +37,8 @@ impl Listener for LocalState {
         for (part @ Part { charge, .. }, reading) in parts.iter().zip(&answer.readings) {
             if reading.blocked > 0 {
                 self.note_block(charge, reading.blocked, time);
+            } else if operation.is_settlement() {
+                self.blocks.check_soon(charge.counter);
             }
             // A slot can be freed at any moment, on any instance, so nothing else is remembered of slots.
             if charge.quota().is_concurrent() {

@@ -47,6 +47,8 @@ pub(super) struct Block {
     /// When this instance last sent it to Redis late, after an outage or a loss of data.
     sent_at: Option<u64>,
     pub(super) source: Source,
+    /// Whether the local policy alone has started it, because the key was over its limit.
+    is_breach: bool,
     /// Whether it is to be compared with Redis at once.
     needs_check: bool,
     last_check: u64,
@@ -149,11 +151,34 @@ impl Blocks {
     }
 
     /// Starts a block that Redis does not have yet, unless a longer one is known.
-    pub(super) fn start(&self, charge: &Charge, ms: u64) {
+    pub(super) fn start(&self, charge: &Charge, ms: u64, is_breach: bool) {
         let now = self.clock.steady_ms();
         let until = now + ms;
+        let is_breach = is_breach && self.get(charge.counter).is_none_or(|known| known.is_breach);
         self.set(charge, until, Source::Pending, now, |known| known.until >= until && !known.is_lifted());
+        self.table.lock(charge.counter).update(charge.counter, |block| block.is_breach = is_breach);
         self.may_have_due.store(true, Relaxed);
+    }
+
+    /// Lifts a block that the local policy has started and Redis has not confirmed, and returns whether there was one.
+    pub(super) fn lift_breach(&self, counter: CounterId, losses: u64) -> bool {
+        let lift = |block: &mut Block| {
+            let is_lifted = block.is_breach && block.source == Source::Pending;
+            if is_lifted {
+                block.needs_check = block.sent_at.is_some();
+                block.source = Source::Lifted { losses, may_have_undone: block.sent_at.is_some() };
+            }
+            is_lifted
+        };
+        !self.is_empty() && self.table.lock(counter).update(counter, lift) == Some(true)
+    }
+
+    /// Has a known block compared with Redis, which may have lifted it.
+    pub(super) fn check_soon(&self, counter: CounterId) {
+        if self.get(counter).is_some() {
+            self.table.lock(counter).update(counter, |block| block.needs_check = true);
+            self.may_have_due.store(true, Relaxed);
+        }
     }
 
     /// Notes a block that had `ms` left in Redis. It replaces the known one, unless the known one is longer. A longer block
@@ -294,6 +319,7 @@ impl Blocks {
                 }
                 known.until = until;
                 known.source = source;
+                known.is_breach = false;
             }
             // The block is checked against Redis under this limit. So it takes the newest one, as an old override's
             // limit would hide usage above its quota.
@@ -312,6 +338,7 @@ impl Blocks {
                 since: now,
                 sent_at: None,
                 source,
+                is_breach: false,
                 needs_check: false,
                 last_check: 0,
             };

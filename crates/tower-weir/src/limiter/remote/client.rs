@@ -26,6 +26,20 @@ use crate::{
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(5);
 
+#[cfg(feature = "toml")]
+tokio::task_local! {
+    /// When the caller of the gateway will stop waiting for its answer.
+    pub(crate) static CALLERS_DEADLINE: Instant;
+}
+
+#[inline]
+fn callers_deadline() -> Option<Instant> {
+    #[cfg(feature = "toml")]
+    return CALLERS_DEADLINE.try_get().ok();
+    #[cfg(not(feature = "toml"))]
+    None
+}
+
 pub(crate) struct Remote {
     pub(crate) store: Arc<RedisStore>,
     pub(crate) local_state: Arc<LocalState>,
@@ -60,13 +74,15 @@ impl Remote {
     pub(crate) fn deadline(&self) -> Instant {
         let waited =
             if self.local_state.activity.is_asleep() { self.max_wake_time() } else { Duration::ZERO };
-        self.store.deadline() - waited
+        let deadline = self.store.deadline() - waited;
+        callers_deadline().map_or(deadline, |callers| callers.min(deadline))
     }
 
     /// The part of its deadline for which a request waits for fresh overrides. It is under half, because a shorter silence
     /// is not blamed on Redis.
     pub(crate) fn max_wake_time(&self) -> Duration {
-        self.store.timeout() * 2 / 5
+        let left = callers_deadline().map_or(Duration::MAX, |callers| callers - Instant::now());
+        self.store.timeout().min(left) * 2 / 5
     }
 
     /// Runs an operation on one counter, outside any request's decision.

@@ -132,9 +132,22 @@ impl LocalState {
         self.local_counts.extend(self.clock.steady_ms().saturating_add(lasts));
     }
 
-    /// Blocks the key on this instance, and marks the block to be sent to Redis.
+    /// Blocks a key that is over its limit on this instance, and marks the block to be sent to Redis.
     pub(crate) fn start_block(&self, charge: &Charge, ms: u64) {
-        self.blocks.start(charge, ms);
+        self.blocks.start(charge, ms, true);
+    }
+
+    /// Does the same for an operator's block.
+    pub(crate) fn start_operators_block(&self, charge: &Charge, ms: u64) {
+        self.blocks.start(charge, ms, false);
+    }
+
+    /// A reservation has been settled for less. If the local policy has blocked the key meanwhile, that block is lifted. A
+    /// key that is still over its limit gets a new one with its next request.
+    pub(crate) fn lift_breach(&self, charge: &Charge) {
+        if self.blocks.lift_breach(charge.counter, self.losses()) {
+            self.memory.run_one(Operation::Unblock, charge);
+        }
     }
 
     /// Forgets all about a counter that is reset.

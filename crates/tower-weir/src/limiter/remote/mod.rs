@@ -29,6 +29,8 @@ mod restore;
 mod sender;
 mod unconfirmed;
 
+#[cfg(feature = "toml")]
+pub(crate) use self::client::CALLERS_DEADLINE;
 pub(crate) use self::{
     adjustment::refund_of, client::Remote, last_known::Need, local_state::LocalState, outage::Doubt,
     sender::FirstTry, unconfirmed::UnconfirmedCharge,

@@ -192,6 +192,11 @@ impl Quota {
         self
     }
 
+    /// Whether usage above the burst makes the key wait longer. In a log or a fixed window every unit ends at its own time.
+    pub(crate) fn keeps_debt(&self) -> bool {
+        self.algorithm().is_bucket() || self.algorithm() == Algorithm::SlidingCounter
+    }
+
     pub(crate) fn shaped(self, algorithm: Algorithm, burst: Option<u64>) -> Result<Self, ConfigError> {
         let limit = self.limit;
         let problem = match (algorithm, burst) {

@@ -16,7 +16,7 @@ mod source;
 
 use std::path::{Path, PathBuf};
 
-use tower_weir::{BoxError, config::Config, replay::Replay};
+use tower_weir::{BoxError, internal, replay::Replay};
 
 pub(super) use self::{
     collector::without_colours,
@@ -31,7 +31,7 @@ pub(crate) fn run(
     as_json: bool,
     html: Option<&Path>,
 ) -> Result<String, BoxError> {
-    let mut replay = Replay::new(Config::load(file)?.rules());
+    let mut replay = Replay::new(internal::load(file)?.rules());
     let paths = if logs.is_empty() { &[PathBuf::from("-")][..] } else { logs };
     if let Some(html) = html
         .filter(|html| paths.iter().map(PathBuf::as_path).chain([file]).any(|path| is_same_file(path, html)))

@@ -31,6 +31,8 @@ pub(crate) async fn run(usage: &Usage) -> Result<String, BoxError> {
     let limit = catalog.limit(&usage.counter.limit)?;
     check(usage, &limit)?;
     let limiter = catalog.limiter()?;
+    // A live override can have a billing day of its own. If they cannot be read, the reports say why.
+    let _ = limiter.overrides().await;
     let lists_all = usage.counter.key.is_empty();
     let keys = match lists_all {
         true => limiter.keys(&limit).boxed(),
@@ -40,7 +42,8 @@ pub(crate) async fn run(usage: &Usage) -> Result<String, BoxError> {
     let read = async |key: Key| {
         let plan = Some(catalog.quota_of(&limit, &key)).filter(|plan| internal::is_billing_period(*plan));
         let limit = limit.with_quota(plan.unwrap_or(limit.quota()));
-        Ok(report(&limiter, &limit, &key, time(usage, &limit, now)).await)
+        let time = time(usage, &internal::in_force(&limiter, &limit, &key), now);
+        Ok(report(&limiter, &limit, &key, time).await)
     };
     let mut reports = keys.map_ok(read).try_buffered(AT_ONCE);
 

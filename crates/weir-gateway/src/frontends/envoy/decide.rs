@@ -6,10 +6,11 @@ use std::{
 };
 
 use futures_util::future::join_all;
+use tokio::time::{Instant, timeout};
 use tower_weir::{Charge, DecidedBy, Limit, Limiter, Usage, internal};
 
 use super::{
-    key::DescriptorKey,
+    key::{DescriptorKey, Value},
     messages::{CurrentLimit, Descriptor, Entry, OK, OVER_LIMIT, OwnLimit, Request, Response, Status},
     metadata,
     settings::Settings,
@@ -41,7 +42,13 @@ struct Counted {
 }
 
 impl Decider {
-    pub(super) async fn decide(&self, settings: &Settings, request: &Request) -> Result<Response, Failure> {
+    /// If Redis has not answered by the `deadline`, the failure policy decides.
+    pub(super) async fn decide(
+        &self,
+        settings: &Settings,
+        request: &Request,
+        deadline: Option<Instant>,
+    ) -> Result<Response, Failure> {
         let matched = find_rules(settings, request).map_err(Failure::BadRequest)?;
         if !settings.domains.trees.contains_key(&request.domain) {
             let known = settings.domains.trees.keys().map(String::as_str);
@@ -51,9 +58,14 @@ impl Decider {
             let Some((rule, key)) = matched else { return Ok(Counted { usage: None, is_over: false }) };
             let hits = descriptor.hits_addend.unwrap_or(request.hits_addend.max(1).into());
             if let Some(takeover) = &self.takeover {
-                takeover.before(&rule.limit, key).await;
+                within_half_of(deadline, takeover.before(&rule.limit, key)).await;
             }
-            self.count(rule, Charge::new(&rule.limit, &key.key).cost(hits), descriptor.is_negative_hits).await
+            let charge = Charge::new(&rule.limit, &key.key).cost(hits);
+            let counting = self.count(rule, charge, descriptor.is_negative_hits, deadline);
+            match deadline {
+                Some(deadline) => internal::with_deadline(deadline, counting).await,
+                None => counting.await,
+            }
         };
         let counted = join_all(request.descriptors.iter().zip(&matched).map(count)).await;
 
@@ -96,12 +108,18 @@ impl Decider {
         Ok(response)
     }
 
-    async fn count(&self, rule: &Rule, charge: Charge, is_refund: bool) -> Result<Counted, Failure> {
+    async fn count(
+        &self,
+        rule: &Rule,
+        charge: Charge,
+        is_refund: bool,
+        deadline: Option<Instant>,
+    ) -> Result<Counted, Failure> {
         if is_refund {
-            let usage = match self.limiter.refund([charge.clone()]).await {
-                Ok(mut usages) => usages.pop().filter(|usage| !usage.limit().quota().is_unlimited()),
+            let usage = match within_half_of(deadline, self.limiter.refund([charge.clone()])).await {
+                Some(Ok(mut usages)) => usages.pop().filter(|usage| !usage.limit().quota().is_unlimited()),
                 // The refund is kept for Redis. Asking for nothing has the failure policy say what to answer meanwhile.
-                Err(_) => Box::pin(self.count(rule, charge.cost(0), false)).await?.usage,
+                _ => Box::pin(self.count(rule, charge.cost(0), false, deadline)).await?.usage,
             };
             return Ok(Counted { usage, is_over: false });
         }
@@ -131,7 +149,7 @@ impl Decider {
                 let recorded = self.limiter.record([charge]);
                 // In an outage the units count here only once Redis has failed to take them.
                 if usage.decided_by() == DecidedBy::Local {
-                    drop(recorded.await);
+                    drop(within_half_of(deadline, recorded).await);
                 }
             } else if usage.remaining() > 0 {
                 drop(self.limiter.check_all([charge.cost(usage.remaining())]).await);
@@ -145,6 +163,14 @@ impl Decider {
     }
 }
 
+/// Waits for `work` for at most half of the time that is left until the `deadline`. It goes on without being waited for.
+async fn within_half_of<T>(deadline: Option<Instant>, work: impl Future<Output = T>) -> Option<T> {
+    match deadline {
+        Some(deadline) => timeout((deadline - Instant::now()) / 2, work).await.ok(),
+        None => Some(work.await),
+    }
+}
+
 /// Each descriptor's rule and key, less the rules that another replaces.
 fn find_rules<'a>(settings: &'a Settings, request: &Request) -> Result<Vec<Option<Matched<'a>>>, String> {
     if request.domain.is_empty() || !(1..=MAX_DESCRIPTORS).contains(&request.descriptors.len()) {
@@ -152,9 +178,10 @@ fn find_rules<'a>(settings: &'a Settings, request: &Request) -> Result<Vec<Optio
     }
     let find = |descriptor: &Descriptor| {
         let Some(domain) = settings.domains.trees.get(&request.domain) else { return Ok(None) };
-        let entries =
-            descriptor.entries.iter().map(|entry| (&*entry.key, String::from_utf8_lossy(&entry.value)));
-        let entries = Vec::from_iter(entries);
+        let values =
+            Vec::from_iter(descriptor.entries.iter().map(|entry| String::from_utf8_lossy(&entry.value)));
+        let keys = descriptor.entries.iter().map(|entry| &*entry.key);
+        let entries = Vec::from_iter(keys.zip(values.iter().map(|value| Value::Plain(value))));
         if let Some(own) = &descriptor.limit {
             return Ok(Some((
                 Cow::Owned(own_rule(settings, &request.domain, own)?),

@@ -1,6 +1,5 @@
 //! Reads one file's domains into the trees.
 
-use foldhash::HashSet;
 use serde_json::{Map, Value};
 use tower_weir::{Algorithm, Diagnostic, Level, Limit, Quota, internal};
 use wildcard::WildcardBuilder;
@@ -56,7 +55,7 @@ struct Reader {
     /// How many of those nodes name a value.
     values: usize,
     limits: Vec<KeyPath>,
-    secret_keys: HashSet<String>,
+    secret_keys: Vec<(String, bool)>,
     warnings: Vec<Problem>,
 }
 
@@ -99,7 +98,9 @@ impl Reader {
             .entry(name.to_owned())
             .or_insert_with(|| Domain { file: file.to_owned(), ..Domain::default() });
         fields.list("descriptors")?.try_for_each(|item| self.descriptor(item, &mut domain.root))?;
-        domain.secret_keys.extend(self.secret_keys.drain());
+        for (key, is_secret) in self.secret_keys.drain(..) {
+            *domain.secret_keys.entry(key).or_default() |= is_secret;
+        }
         Ok(())
     }
 
@@ -119,9 +120,7 @@ impl Reader {
             return Err((fields.line, problem));
         }
         let is_secret = fields.flag("secret")?.or(internal::names_a_credential(key).then_some(true));
-        if is_secret == Some(true) {
-            self.secret_keys.insert(key.to_owned());
-        }
+        self.secret_keys.extend(is_secret.map(|is_secret| (key.to_owned(), is_secret)));
         let mut node = Node {
             is_secret,
             rule: fields.get("rate_limit").map(|limit| self.rule(limit, &fields)).transpose()?,

@@ -20,7 +20,10 @@ use hyper::{
     service::{Service, service_fn},
 };
 use parking_lot::Mutex;
-use tokio::{task::JoinHandle, time::timeout};
+use tokio::{
+    task::JoinHandle,
+    time::{Instant, timeout},
+};
 use tonic::{Status, body::Body, server::Grpc};
 use tonic_health::{
     ServingStatus,
@@ -29,13 +32,13 @@ use tonic_health::{
 };
 use tonic_prost::ProstCodec;
 use tower::ServiceExt;
-use tower_weir::Limiter;
+use tower_weir::{Limiter, internal};
 
 use super::{
     decide::{Decider, Failure},
     messages::{self, OK},
     settings::Settings,
-    takeover::Takeover,
+    takeover::{Takeover, Which},
 };
 
 const METHOD: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
@@ -56,7 +59,7 @@ impl Envoy {
         let takeover = uses_redis.then(|| Takeover::new(limiter.clone()));
         // In a new Redis this finds nothing at once, and so no request ever sends it a secret.
         if let Some(takeover) = &takeover {
-            let _ = timeout(Duration::from_secs(2), takeover.sweep(&settings.domains)).await;
+            let _ = timeout(Duration::from_secs(2), takeover.sweep(&settings.domains, Which::InClear)).await;
         }
         let decider = Decider { limiter, takeover };
         let health = HealthReporter::new();
@@ -106,7 +109,10 @@ impl Envoy {
         Ok(match (request.method(), request.uri().path()) {
             (&Method::POST, METHOD) => {
                 let mut grpc = Grpc::new(ProstCodec::default()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-                grpc.unary(tower::service_fn(|call| self.clone().call(call)), request).await
+                // The last quarter of the caller's time is for the network.
+                let deadline =
+                    internal::grpc_timeout(request.headers()).map(|time| Instant::now() + time / 4 * 3);
+                grpc.unary(tower::service_fn(|call| self.clone().call(call, deadline)), request).await
             }
             (&Method::POST, "/json") => Box::pin(self.call_with_json(request.into_body())).await,
             (&Method::POST, path) if path.starts_with("/grpc.health.v1.Health/") => {
@@ -132,8 +138,9 @@ impl Envoy {
     async fn call(
         self: Arc<Self>,
         call: tonic::Request<messages::Request>,
+        deadline: Option<Instant>,
     ) -> Result<tonic::Response<messages::Response>, Status> {
-        match self.decider.decide(&self.settings.load_full(), call.get_ref()).await {
+        match self.decider.decide(&self.settings.load_full(), call.get_ref(), deadline).await {
             Ok(response) => Ok(response.into()),
             Err(Failure::BadRequest(problem)) => Err(Status::invalid_argument(problem)),
             Err(Failure::Store) => Err(Status::unavailable(STORE_FAILED)),
@@ -148,7 +155,7 @@ impl Envoy {
             return refusal;
         };
         let decided = match serde_json::from_slice(&body.to_bytes()) {
-            Ok(request) => self.decider.decide(&self.settings.load_full(), &request).await,
+            Ok(request) => self.decider.decide(&self.settings.load_full(), &request, None).await,
             // The error can quote any part of the request, so it is cut short.
             Err(error) => Err(Failure::BadRequest(format!("invalid JSON: {:.300}", error.to_string()))),
         };

@@ -16,12 +16,21 @@ use tower_weir::{
 
 use super::{
     domains::Domains,
-    key::{DescriptorKey, values_in},
+    key::{DescriptorKey, StoredValues, Value},
     moving::{Move, UPGRADE},
     tree::own_limit_name,
 };
 
 const PAUSE: Duration = Duration::from_secs(1);
+
+/// The stored keys that a sweep moves.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Which {
+    InClear,
+    /// Also the hashes of values that the files now name, and so keep readable. Only the first sweep under new files does
+    /// that, or two instances with different files would keep moving a count back and forth.
+    All,
+}
 
 pub(super) struct Takeover {
     limiter: Limiter,
@@ -35,10 +44,11 @@ impl Takeover {
 
     /// Takes over a request's old counter, if it may have one. What fails here is reported by the decision after it.
     pub(super) async fn before(&self, limit: &Limit, key: &DescriptorKey) {
-        if let Some(old) = key.in_clear.as_ref().filter(|_| self.may_have_any.load(Relaxed))
-            && self.limiter.health().servers().iter().all(|server| server.state() == ServerState::Up)
-        {
-            let _ = self.move_counter(limit, old, &key.key).await;
+        let is_up = || self.limiter.health().servers().iter().all(|server| server.state() == ServerState::Up);
+        if !key.earlier.is_empty() && self.may_have_any.load(Relaxed) && is_up() {
+            for old in &key.earlier {
+                let _ = self.move_counter(limit, old, &key.key).await;
+            }
         }
     }
 
@@ -50,9 +60,10 @@ impl Takeover {
     /// Sweeps until nothing has been found for a while, or the ACL turns out to forbid it.
     pub(super) async fn keep_sweeping(&self, domains: &Domains) {
         let mut last_found = Instant::now();
+        let mut which = Which::All;
         while last_found.elapsed() < UPGRADE {
             let began = Instant::now();
-            match self.sweep(domains).await {
+            match self.sweep(domains, std::mem::replace(&mut which, Which::InClear)).await {
                 Ok(true) => last_found = Instant::now(),
                 Err(error) if error.downcast_ref().is_some_and(is_forbidden) => return,
                 Ok(false) | Err(_) => {}
@@ -62,31 +73,32 @@ impl Takeover {
     }
 
     /// Takes over all that it can, and says whether it found anything.
-    pub(super) async fn sweep(&self, domains: &Domains) -> Result<bool, BoxError> {
-        let overrides = self.move_overrides(domains).await.and(self.move_blocks(domains).await);
+    pub(super) async fn sweep(&self, domains: &Domains, which: Which) -> Result<bool, BoxError> {
+        let overrides = self.move_overrides(domains, which).await.and(self.move_blocks(domains, which).await);
         let own = domains.trees.keys().map(|domain| Limit::new(own_limit_name(domain), Quota::unlimited()));
         let limits = Vec::from_iter(domains.limits().chain(own));
         let is_in_clear = |limit: &Limit, key: &Key| {
-            hashed(domains, limit.name(), key).is_some() || own_is_in_clear(domains, limit.name(), key)
+            new_key(domains, which, limit.name(), key).is_some()
+                || own_is_in_clear(domains, limit.name(), key)
         };
         let found = internal::stored_keys(&self.limiter, &limits, is_in_clear).await?;
         self.may_have_any.store(!found.is_empty(), Relaxed);
         for (place, old) in &found {
             // The quota of a descriptor's own limit is known only to its next request.
-            if let Some((limit, new)) = hashed(domains, limits[*place].name(), old) {
+            if let Some((limit, new)) = new_key(domains, which, limits[*place].name(), old) {
                 self.move_counter(&limit, old, &new).await?;
             }
         }
         overrides.map(|()| !found.is_empty())
     }
 
-    async fn move_overrides(&self, domains: &Domains) -> Result<(), BoxError> {
+    async fn move_overrides(&self, domains: &Domains, which: Which) -> Result<(), BoxError> {
         let overrides = match self.limiter.overrides().await {
             Err(ChangeError::Invalid(_)) => return Ok(()),
             overrides => overrides?,
         };
         for old in overrides {
-            let Some((limit, new)) = hashed(domains, old.limit_name(), old.key()) else { continue };
+            let Some((limit, new)) = new_key(domains, which, old.limit_name(), old.key()) else { continue };
             let Ok(time) = old.ends().map(|ends| ends.duration_since(SystemTime::now())).transpose() else {
                 continue;
             };
@@ -97,9 +109,9 @@ impl Takeover {
         Ok(())
     }
 
-    async fn move_blocks(&self, domains: &Domains) -> Result<(), BoxError> {
+    async fn move_blocks(&self, domains: &Domains, which: Which) -> Result<(), BoxError> {
         for (name, old, _) in internal::named_blocks(&self.limiter) {
-            if let Some((limit, new)) = hashed(domains, &name, &old) {
+            if let Some((limit, new)) = new_key(domains, which, &name, &old) {
                 self.move_counter(&limit, &old, &new).await?;
             }
         }
@@ -120,17 +132,26 @@ fn is_forbidden(error: &StoreError) -> bool {
     error.kind() == StoreErrorKind::Auth
 }
 
-/// The limit and the new key of a stored `key` that has a secret in clear.
-fn hashed(domains: &Domains, limit: &str, key: &Key) -> Option<(Limit, Key)> {
-    let values: Vec<String> = values_in(key).into_iter().collect::<Option<_>>()?;
-    let (rule, found) = domains.find(limit, &values).ok()?;
-    (found.in_clear.as_ref() == Some(key)).then(|| (rule.limit.clone(), found.key))
+/// The limit and the new key of a stored `key` that has to move.
+fn new_key(domains: &Domains, which: Which, limit: &str, key: &Key) -> Option<(Limit, Key)> {
+    let (rule, found) = domains.find(limit, &StoredValues::of(key).values()).ok()?;
+    let is_stored_value =
+        |key: &Key| ["id:", "s:", "("].iter().any(|start| key.to_string().starts_with(start));
+    let has_to_move = match which {
+        Which::InClear => found.earlier.contains(key),
+        Which::All => found.key != *key && is_stored_value(key),
+    };
+    has_to_move.then(|| (rule.limit.clone(), found.key))
 }
 
 fn own_is_in_clear(domains: &Domains, limit: &str, key: &Key) -> bool {
     let name = limit.strip_suffix('/').map(|name| percent_decode_str(name).decode_utf8_lossy());
     let Some(domain) = name.and_then(|name| domains.trees.get(&*name)) else { return false };
-    let values = Vec::from_iter(values_in(key).into_iter().map(Option::unwrap_or_default));
-    let entries = Vec::from_iter(values.as_chunks().0.iter().map(|[key, value]| (key.as_str(), value)));
-    domain.own_key(&entries).in_clear.as_ref() == Some(key)
+    let stored = StoredValues::of(key);
+    let values = stored.values();
+    let entries = values.as_chunks().0.iter().filter_map(|pair| match *pair {
+        [Value::Plain(key), value] => Some((key, value)),
+        _ => None,
+    });
+    domain.own_key(&Vec::from_iter(entries)).earlier.contains(key)
 }

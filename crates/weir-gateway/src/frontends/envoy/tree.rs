@@ -1,11 +1,16 @@
 //! One domain's limits, and which of them a descriptor has.
 
+use std::sync::OnceLock;
+
 use foldhash::{HashMap, HashSet};
-use serde_json::{Map, Value};
-use tower_weir::Limit;
+use serde_json::Map;
+use tower_weir::{Key, Limit};
 use wildcard::Wildcard;
 
-use super::{key::DescriptorKey, unit::Unit};
+use super::{
+    key::{DescriptorKey, Secrecy, Value},
+    unit::Unit,
+};
 
 #[derive(Default)]
 pub(super) struct Node {
@@ -26,6 +31,8 @@ pub(super) struct Children {
     pub(super) any: Option<Node>,
     /// Whether any is secret. So then are those that do not say.
     pub(super) has_secret: bool,
+    /// The values that the file fixes, by their hashes.
+    by_hash: OnceLock<HashMap<Key, String>>,
 }
 
 pub(super) struct Pattern {
@@ -46,34 +53,54 @@ pub(super) struct Rule {
     pub(super) counts_denied: bool,
     pub(super) is_shadow: bool,
     pub(super) is_quota: bool,
-    pub(super) metadata: Map<String, Value>,
+    pub(super) metadata: Map<String, serde_json::Value>,
 }
 
 impl Node {
     /// The rule of the node that the last of the `entries` reaches, and the key of its counter.
-    pub(super) fn find(&self, entries: &[(&str, impl AsRef<str>)]) -> Option<(&Rule, DescriptorKey)> {
+    pub(super) fn find(&self, entries: &[(&str, Value<'_>)]) -> Option<(&Rule, DescriptorKey)> {
         let mut node = self;
         let mut parts = Vec::new();
-        for (key, value) in entries {
-            let children = node.children.get(*key)?;
-            let value = value.as_ref();
-            let wildcard = || {
-                let (pattern, child) = children
-                    .wildcards
-                    .iter()
-                    .find(|(pattern, _)| pattern.wildcard.is_match(value.as_bytes()))?;
-                Some((child, if pattern.is_shared { &pattern.text } else { value }))
+        for &(key, value) in entries {
+            let children = node.children.get(key)?;
+            let (child, fixed) = children.find(value)?;
+            let secrecy = match child.is_secret {
+                Some(false) => Secrecy::Readable,
+                _ if children.has_secret => Secrecy::Credential,
+                _ if fixed.is_some() => Secrecy::Readable,
+                _ => Secrecy::of_key(key),
             };
-            let (child, counted_as) = children
-                .exact
-                .get(value)
-                .map(|child| (child, value))
-                .or_else(wildcard)
-                .or(children.any.as_ref().map(|child| (child, value)))?;
-            parts.push((counted_as, child.is_secret.unwrap_or(children.has_secret)));
+            parts.push((fixed.map_or(value, Value::Plain), secrecy));
             node = child;
         }
         Some((node.rule.as_ref()?, DescriptorKey::new(&parts)))
+    }
+}
+
+impl Children {
+    /// The node that `value` leads to. If the file fixes the text that it is counted under, that comes with it.
+    fn find(&self, value: Value<'_>) -> Option<(&Node, Option<&str>)> {
+        let text = match value {
+            Value::Plain(text) => Some(text),
+            Value::Hashed(hash) => self.by_hash().get(hash).map(String::as_str),
+        };
+        let Some(text) = text else {
+            // Which node an unknown value matched cannot be told, so the most general one stands for it.
+            let unshared = self.wildcards.iter().find(|(pattern, _)| !pattern.is_shared);
+            return Some((self.any.as_ref().or(unshared.map(|(_, node)| node))?, None));
+        };
+        if let Some((text, node)) = self.exact.get_key_value(text) {
+            return Some((node, Some(text)));
+        }
+        match self.wildcards.iter().find(|(pattern, _)| pattern.wildcard.is_match(text.as_bytes())) {
+            Some((pattern, node)) => Some((node, pattern.is_shared.then_some(&pattern.text))),
+            None => Some((self.any.as_ref()?, None)),
+        }
+    }
+
+    fn by_hash(&self) -> &HashMap<Key, String> {
+        let texts = || self.exact.keys().chain(&self.patterns);
+        self.by_hash.get_or_init(|| texts().map(|text| (Key::secret(text), text.clone())).collect())
     }
 }
 

@@ -157,7 +157,7 @@ async fn two_instances_are_exact_together() {
 async fn the_commands_work_on_these_limits_and_no_value_becomes_a_label() {
     let redis = Redis::start();
     let descriptors = format!(
-        "- {{ key: user, detailed_metric: true, {} }}\n- {{ key: user, value: big, {} }}",
+        "- {{ key: user, secret: false, detailed_metric: true, {} }}\n- {{ key: user, value: big, {} }}",
         yearly(1),
         yearly(9)
     );

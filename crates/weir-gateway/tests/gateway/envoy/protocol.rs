@@ -110,3 +110,19 @@ async fn health_is_served_until_a_stop_is_announced() {
     service.logs("stopping", 1).await;
     assert_eq!(health().await, (2, 2, 503));
 }
+
+/// The store's own deadline is longer than any test waits, so only the call's can end this.
+#[tokio::test]
+async fn a_slow_redis_does_not_outlast_the_calls_own_timeout() {
+    let redis = weir_tests::Redis::start();
+    let service = service(DAILY, &format!("[store]\nurl = '{}'\ntimeout = '1h'", redis.url()));
+    call(&service, &request(b"a", &[])).await.unwrap();
+    redis.process.signal("STOP");
+    let line = "POST /envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+    let message = request(b"a", &[]);
+    let body = [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
+    let site = Site::http2(service.site.address);
+    let response = site.open(line, &["content-type: application/grpc", "grpc-timeout: 20m"], body);
+    let response = tokio::time::timeout(weir_tests::PATIENCE, response).await.unwrap();
+    assert_eq!(response.into_body().collect().await.unwrap().trailers().unwrap()["grpc-status"], "0");
+}

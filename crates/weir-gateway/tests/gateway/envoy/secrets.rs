@@ -48,7 +48,7 @@ async fn a_secret_never_reaches_redis() {
     assert_eq!(post(&service, json!({ "domain": "d", "descriptors": [own] })).await.status, 200);
 
     let commands = format!("{:?}", redis.get::<redis::Value>("SLOWLOG GET 100000"));
-    assert!(commands.contains("id:open") && commands.contains("(id:acme,s:") && !commands.contains("s3cret"));
+    assert!(commands.contains("id:open") && !commands.contains("acme") && !commands.contains("s3cret"));
     let top = service.command("top");
     assert!(top.out.matches(" s:").count() == 1 && !top.out.contains("s3cret"), "{top:?}");
     service.command("inspect d/tenant/pin acme s3cret").says(0, &["8 of 10 remaining"]);
@@ -93,4 +93,45 @@ async fn without_scan_requests_take_them_over_and_nothing_is_counted_twice() {
         let in_clear = old.peek(&limit("d/authorization"), &Key::id("s3cret")).await.unwrap();
         assert_eq!(in_clear.used(), at_the_old_instance);
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_value_is_hashed_unless_it_is_known_to_be_harmless() {
+    let (redis, limit) = (Redis::with("slowlog-log-slower-than 0\nslowlog-max-len 100000"), yearly(10));
+    let keys = ["key", "user_key", "auth_header", "PATH", "remote_address", "generic_key"];
+    let descriptors = String::from_iter(keys.map(|key| format!("- {{ key: {key}, {limit} }}\n")));
+    let service = service(&format!("{descriptors}- {{ key: PATH, value: /open, {limit} }}"), &store(&redis));
+    let secrets = keys[..4].iter().map(|key| format!("{key}=s3cret"));
+    for entries in
+        secrets.chain(["remote_address=192.0.2.1", "generic_key=slow", "PATH=/open"].map(String::from))
+    {
+        assert_eq!(remaining(&service, &entries).await, 9);
+    }
+    let commands = format!("{:?}", redis.get::<redis::Value>("SLOWLOG GET 100000"));
+    assert!(!commands.contains("s3cret"));
+    service.command("top").says(0, &["id:192.0.2.1", "id:slow", "open"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn counts_that_were_stored_partly_in_clear_are_taken_over() {
+    let redis = Redis::start();
+    for (pin, cost) in [("s3cret", 4), ("s3cret-vip", 6)] {
+        let key = Key::tuple([Key::id("acme"), Key::secret(pin)]);
+        redis.limiter().check_all([Charge::new(&limit("d/tenant/pin"), &key).cost(cost)]).await.unwrap();
+    }
+    let service = start(&store(&redis));
+    until("no key has the tenant", async || !redis.keys().concat().contains("acme")).await;
+    assert_eq!(remaining(&service, "tenant=acme,pin=s3cret").await, 5);
+    assert_eq!(remaining(&service, "tenant=acme,pin=s3cret-vip").await, 3);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_value_keeps_its_count_when_the_file_comes_to_name_it() {
+    let (redis, any) = (Redis::start(), format!("- {{ key: tenant, {} }}", yearly(10)));
+    let service = service(&any, &store(&redis));
+    assert_eq!(remaining(&service, "tenant=acme").await, 9);
+    let named = format!("{any}\n- {{ key: tenant, value: acme, {} }}", yearly(50));
+    std::fs::write(service.path("rules/d.yaml"), super::yaml(&named)).unwrap();
+    until("the count has moved", async || redis.keys().concat().contains("{id:acme}:d")).await;
+    assert_eq!(remaining(&service, "tenant=acme").await, 48);
 }

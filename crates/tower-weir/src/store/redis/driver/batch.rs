@@ -19,8 +19,9 @@ use crate::{
     },
 };
 
-/// Tells a history of credits from the keys of state format 1, which go by the numbers of their tags.
+/// The kinds of extra keys. Those of state format 1 go by the numbers of their tags.
 const CREDITS: u8 = u8::MAX;
+const BLOCK_RECORD: u8 = u8::MAX - 1;
 
 pub(super) struct Batch {
     pub(crate) sharing: Sharing,
@@ -29,7 +30,7 @@ pub(super) struct Batch {
     /// The names of the keys, end to end.
     names: Vec<u8>,
     keys: Vec<Range<usize>>,
-    /// Its billing periods' histories of credits, and the keys that they had in state format 1.
+    /// Its block records, its histories of credits, and the keys that billing periods had in state format 1.
     extra_keys: Vec<Range<usize>>,
     extra_places: HashMap<(CounterId, u8), usize>,
     quotas: Vec<QuotaRecord>,
@@ -138,7 +139,8 @@ impl Batch {
             _ => Tag::plain(operation, charge),
         };
         let tenant = tenant.map(|tenant| (tenant.counter, tenant.weight));
-        ChargeRecord { key, once_key, quota, tag, tenant, cost: charge.cost }
+        let block_record = self.block_record(operation, charge, prefix);
+        ChargeRecord { key, once_key, block_record, quota, tag, tenant, cost: charge.cost }
     }
 
     fn once_key(&mut self, id: &OnceId, charge: &Charge, operation: Operation, prefix: &str) -> usize {
@@ -190,8 +192,18 @@ impl Batch {
             return 0;
         }
         self.extra_key((charge.counter, CREDITS), |names| {
-            charge.limit.series().write_credits_key(names, prefix, &charge.key)
+            charge.limit.series().write_record_key(names, prefix, &charge.key, "credits")
         })
+    }
+
+    /// Names the record of the key's block, and gives its place among the extra keys, from 0.
+    fn block_record(&mut self, operation: Operation, charge: &Charge, prefix: &str) -> Option<usize> {
+        if !operation.uses_block_record(charge) || self.sharing != Sharing::Any {
+            return None;
+        }
+        let series = charge.limit.series();
+        let id = (series.id_by_name(&charge.key), BLOCK_RECORD);
+        Some(self.extra_key(id, |names| series.write_record_key(names, prefix, &charge.key, "block")) - 1)
     }
 
     fn extra_key(&mut self, id: (CounterId, u8), write: impl FnOnce(&mut Vec<u8>)) -> usize {

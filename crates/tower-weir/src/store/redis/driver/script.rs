@@ -13,8 +13,9 @@ use crate::{
 
 static SHA: LazyLock<String> = LazyLock::new(|| redis::Script::new(weir_lua::SCRIPT).get_hash().to_owned());
 
-/// The operation of a part that names an id.
+/// The operations of the parts that only name another key for the part after them.
 const ONCE: u8 = 11;
+const WITH_BLOCK_RECORD: u8 = 12;
 
 /// The algorithm's number, as `prelude.lua` names it.
 fn number(quota: Quota, is_fair: bool) -> u8 {
@@ -115,6 +116,10 @@ impl Argument {
             if let Some(once_key) = charge.once_key {
                 self.add_part([ONCE, 0], once_key, charge, requests);
             }
+            if let Some(place) = charge.block_record {
+                let flag = ChargeRecord { cost: operation.is_settlement().into(), ..*charge };
+                self.add_part([WITH_BLOCK_RECORD, 0], place, &flag, requests);
+            }
             self.add_part([code, (count == charges.len()).into()], charge.key, charge, requests);
         }
     }
@@ -162,6 +167,8 @@ impl QuotaRecord {
 pub(super) struct ChargeRecord {
     pub(crate) key: usize,
     pub(super) once_key: Option<usize>,
+    /// Its place among the extra keys.
+    pub(super) block_record: Option<usize>,
     pub(super) quota: usize,
     pub(super) tag: Tag,
     /// For a fair charge, its tenant's counter and weight.
