@@ -85,6 +85,13 @@ groups:
         annotations:
           summary: "Weir refuses a proxy's calls, so that proxy refuses its clients."
 
+      - alert: WeirLookupsFailing
+        expr: sum by (job) (increase(weir_lookups_total{result="failed"}[5m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Lookups of plans fail, so keys without a recent answer get 503."
+
       - alert: WeirUpstreamFailing
         expr: sum by (job, status) (rate(weir_upstream_errors_total[5m])) > 1
         for: 5m

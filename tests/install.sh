@@ -76,3 +76,16 @@ need_redis() {
   esac
   "${WEIR_REDIS_SERVER:-redis-server}" --version >&2
 }
+
+# python_with PACKAGE…: installs Python packages in an environment of their own, and prints its interpreter.
+python_with() {
+  local folder
+  folder=$tools/python-$(tr -c 'a-z0-9.\n' - <<<"$*")
+  if [ ! -e "$folder/.installed" ]; then
+    need python3 apt=python3 brew=python conda=python || return 1
+    python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv >&2 || return 1
+    python3 -m venv --clear "$folder" >&2 && "$folder/bin/pip" install -q "$@" >&2 || return 1
+    touch "$folder/.installed"
+  fi
+  echo "$folder/bin/python"
+}

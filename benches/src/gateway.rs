@@ -32,8 +32,9 @@ pub fn weir(folder: &Path, upstream: u16, rest: &str) -> (Process, u16) {
 pub fn wrk(port: u16, seconds: u32) -> [f64; 5] {
     let url = format!("http://127.0.0.1:{port}/check");
     // With this path and these headers, the request is also a forward-auth call.
-    let headers = ["-HX-Forwarded-Method: GET", "-HX-Forwarded-Uri: /"];
-    let arguments = ["-t1", "-c100", "--latency", &format!("-d{seconds}s"), headers[0], headers[1], &url];
+    let headers = ["-HX-Forwarded-Method: GET", "-HX-Forwarded-Uri: /", "-HAuthorization: Bearer key"];
+    let arguments =
+        ["-t1", "-c100", "--latency", &format!("-d{seconds}s"), headers[0], headers[1], headers[2], &url];
     let report = String::from_utf8(Command::new("wrk").args(arguments).output().unwrap().stdout).unwrap();
     assert!(!report.contains("Socket errors"), "{report}");
     let after = |label: &str| report.lines().find_map(|line| Some(line.trim().strip_prefix(label)?.trim()));

@@ -16,6 +16,7 @@ mod history;
 mod last_known;
 mod leases;
 mod load;
+mod metering;
 mod outage;
 #[cfg(feature = "peers")]
 mod peers;
@@ -77,6 +78,8 @@ enum Benchmark {
     Throttle,
     /// The gateway beside nginx
     Gateway,
+    /// The gateway's lookups and settlements: 1,000 streams, the first byte, a large response, and the rate
+    Metering,
     /// nginx asking the gateway, and the gateway answering beside proxying
     ForwardAuth,
     /// Envoy's rate limit service beside the proxy
@@ -117,6 +120,7 @@ async fn main() {
         Benchmark::Turns => turns::run().await,
         Benchmark::Throttle => throttle::run(),
         Benchmark::Gateway => gateway::run(),
+        Benchmark::Metering => metering::run().await,
         Benchmark::ForwardAuth => forward_auth::run(),
         Benchmark::Envoy => envoy::run().await,
         Benchmark::Replay => commands::replay(),

@@ -1,6 +1,12 @@
 //! What only the gateway needs. It is released together with this crate, so any of this may change in any version.
 
-use std::{collections::HashMap, fmt::Display, net::IpAddr, time::Duration};
+use std::{
+    collections::HashMap,
+    fmt::Display,
+    net::IpAddr,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use http::HeaderName;
 
@@ -9,7 +15,7 @@ use crate::{
     config::{Config, Reader, StoreReport},
     extract::{ClientIp, KNOWN_HEADERS},
     layer::RateLimitLayer,
-    limiter::{Clear, Limiter},
+    limiter::{Allowed, Clear, Limiter, Threshold},
     model::{ChangeError, ConfigError, Diagnostic, Key, Level, Limit, Place, Quota, StoreError, words},
     observe::Reason,
     rules::Rules,
@@ -17,8 +23,20 @@ use crate::{
     tools::scan::Scan,
 };
 pub use crate::{
-    config::rules::Need, extract::named::names_a_credential, limiter::USAGE_TARGET,
-    model::quota::duration as parse_duration, observe::LogInterval,
+    config::rules::Need,
+    extract::{
+        named::names_a_credential,
+        plan::{NoPlan, Plan},
+    },
+    layer::unserved::RefundIfUnsent,
+    limiter::USAGE_TARGET,
+    model::quota::duration as parse_duration,
+    observe::LogInterval,
+    rules::{
+        costs::{CostSource, Prices},
+        plan_reader::PlanReader,
+        plan_source::{Caller, PlanSource},
+    },
 };
 
 /// As [`Config::load`], for a file whose limits the gateway applies if it has a frontend.
@@ -41,13 +59,20 @@ pub fn setting<T, E: Display>(
     config.gateway.get(key, parse)
 }
 
-/// Fails if `[envoy]` has a key that is not `known`, or lacks one that is `required`. Each of those has an example.
-pub fn check_envoy_keys(
+/// The keys in one of the gateway's tables, such as `upstream_headers`.
+pub fn keys_of<'a>(config: &'a Config, table: &'a str) -> impl Iterator<Item = &'a str> {
+    config.gateway.keys_of(table)
+}
+
+/// Fails if one of the gateway's sections has a key that is not `known`, or lacks one that is `required`. Each of those has
+/// an example.
+pub fn check_section(
     config: &Config,
+    name: &str,
     known: &[&str],
     required: &[(&str, &str)],
 ) -> Result<(), ConfigError> {
-    config.gateway.check_envoy(known, required)
+    config.gateway.check_section(name, known, required)
 }
 
 /// Whether the file names a Redis.
@@ -58,7 +83,16 @@ pub fn uses_redis(config: &Config) -> bool {
 /// A limiter on the file's `[store]` for a command. The file's deadline is meant for a warm connection, and a command's
 /// first call has to connect too.
 pub fn limiter_for_command(config: &Config) -> Result<Limiter, ConfigError> {
-    config.store.limiter(Some(Duration::from_secs(5)))
+    config.store.limiter(Limiter::builder(), Some(Duration::from_secs(5)))
+}
+
+/// A limiter on the file's `[store]` that calls `hook` at each threshold. `is_in_use` says whether any limit has one.
+pub fn limiter_with_hook<F: Future<Output = Result<(), String>> + Send + 'static>(
+    config: &Config,
+    is_in_use: Arc<AtomicBool>,
+    hook: impl Fn(Threshold) -> F + Send + Sync + 'static,
+) -> Result<Limiter, ConfigError> {
+    config.store.limiter(Limiter::builder().on_threshold(hook).thresholds_in_use(is_in_use), None)
 }
 
 /// As [`Config::examine_store`], for the file's limits and these `others`.
@@ -322,4 +356,39 @@ pub fn grpc_timeout(headers: &http::HeaderMap) -> Option<Duration> {
 /// Runs `work`, in which no decision waits for Redis beyond the `deadline`.
 pub fn with_deadline<F: Future>(deadline: tokio::time::Instant, work: F) -> impl Future<Output = F::Output> {
     crate::limiter::CALLERS_DEADLINE.scope(deadline, work)
+}
+
+/// Says where the `rules` get their callers' plans.
+pub fn set_plan_source(rules: &Rules, source: Arc<dyn PlanSource>) {
+    rules.set_plan_source(source);
+}
+
+/// Whether any limit counts by an id that is looked up.
+pub fn uses_lookup(rules: &Rules) -> bool {
+    rules.outlines().any(|rule| rule.uses_lookup)
+}
+
+/// Whether every request that is not exempt needs a valid credential.
+pub fn always_needs_plan(rules: &Rules) -> bool {
+    rules.always_needs_plan()
+}
+
+/// Whether the limit has `notify_at`.
+pub fn has_thresholds(limit: &Limit) -> bool {
+    !limit.thresholds().is_empty()
+}
+
+/// Each limit that has `settle`, and where it finds the cost.
+pub fn cost_sources(rules: &Rules) -> impl Iterator<Item = (&Limit, &CostSource)> {
+    rules.outlines().filter_map(|rule| Some((rule.limit, rule.cost_source?)))
+}
+
+/// The limits that have charged a request, and those in shadow that may.
+pub fn charged_limits(allowed: &Allowed) -> impl Iterator<Item = &Limit> {
+    allowed.charged_limits()
+}
+
+/// Counts and reports a response that did not give its cost.
+pub fn cost_missing(allowed: &Allowed, detail: impl Display) {
+    allowed.problems().uncounted(Reason::CostMissing, detail);
 }

@@ -1,3 +1,6 @@
+use std::time::Duration;
+
+use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 /// The connections and tunnels that a stop waits for.
@@ -5,6 +8,8 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub(crate) struct Lifetime {
     pub(crate) tasks: TaskTracker,
     pub(crate) stopping: CancellationToken,
+    /// The time to finish requests is over.
+    pub(crate) cutting_off: CancellationToken,
 }
 
 impl Lifetime {
@@ -12,5 +17,11 @@ impl Lifetime {
         self.stopping.cancel();
         self.tasks.close();
         self.tasks.wait().await;
+    }
+
+    /// Ends the requests that are left, so that each is settled at what it has cost so far. WebSockets end with the process.
+    pub(crate) async fn cut_off(&self) {
+        self.cutting_off.cancel();
+        let _ = timeout(Duration::from_millis(250), self.tasks.wait()).await;
     }
 }

@@ -5,9 +5,12 @@ mod capacity;
 mod cli;
 mod commands;
 mod frontends;
+mod header_table;
 mod lifetime;
+mod plans;
 mod request_target;
 mod server;
+mod tls;
 
 use std::{io::Write, process::ExitCode};
 

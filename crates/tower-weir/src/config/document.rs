@@ -105,7 +105,7 @@ impl<'a> Document<'a> {
 }
 
 pub(super) fn unknown_key(location: &str, key: &str, known: &[&str]) -> ConfigError {
-    ConfigError::new(if GATEWAY_KEYS.contains(&key) {
+    ConfigError::new(if GATEWAY_KEYS.contains(&key) || key == "upstream_headers" {
         format!("{location}: `{key}` belongs at the top of the file; move it above the first [section]")
     } else {
         format!("{location}: {}", words::unknown("key", key, known.iter().copied()))

@@ -2,8 +2,8 @@ use std::{fmt, path::Path};
 
 use super::{
     document::{Document, GATEWAY_KEYS, read_file},
-    gateway::GatewayKeys,
-    limit::Reader,
+    gateway::{self, GatewayKeys},
+    reader::Reader,
     rules,
     store::Store,
 };
@@ -14,7 +14,7 @@ use crate::{
     tools::{StoreReport, examine},
 };
 
-const SECTIONS: [&str; 6] = ["envoy", "store", "client_ip", "response", "exempt", "limit"];
+const SECTIONS: [&str; 5] = ["store", "client_ip", "response", "exempt", "limit"];
 
 /// A rules file that has been read and checked.
 #[derive(Clone)]
@@ -66,7 +66,7 @@ impl Config {
     ///
     /// As for [`Limiter::redis`], though loading has checked the same things.
     pub fn limiter(&self) -> Result<Limiter, ConfigError> {
-        self.store.limiter(None)
+        self.store.limiter(Limiter::builder(), None)
     }
 
     /// Gives a running `limiter` this file's credentials and certificates, for its next connection. Call it
@@ -104,7 +104,7 @@ impl Config {
     fn from_bytes(bytes: &[u8], name: &str, folder: &Path, reader: Reader) -> Result<Self, ConfigError> {
         let document = Document::new(bytes, name)?;
         let tree = document.parse()?;
-        let top = document.top(&tree, &[&GATEWAY_KEYS[..], &SECTIONS].concat())?;
+        let top = document.top(&tree, &[&GATEWAY_KEYS[..], &gateway::SECTIONS, &SECTIONS].concat())?;
         let gateway = GatewayKeys::read(&top)?;
         let mut about_store = Vec::new();
         let store = Store::read(&top, folder, &mut about_store)?;

@@ -2,19 +2,22 @@
 
 use std::fmt::Display;
 
-use super::document::{self, GATEWAY_KEYS, Table, unknown_key};
+use super::document::{self, Field, GATEWAY_KEYS, Table, unknown_key};
 use crate::model::{ConfigError, quote};
 
-#[derive(Clone)]
+/// The tables whose keys the gateway knows.
+pub(super) const SECTIONS: [&str; 4] = ["envoy", "lookup", "notify", "upstream_headers"];
+
+#[derive(Clone, Default)]
 pub(crate) struct GatewayKeys {
     settings: Vec<Setting>,
-    /// The file and line of `[envoy]`, if there is one.
-    envoy: Option<String>,
+    /// Each section's name, with its file and line.
+    sections: Vec<(&'static str, String)>,
 }
 
 #[derive(Clone)]
 struct Setting {
-    /// Such as `listen` or `envoy.rules`.
+    /// Such as `listen`, `envoy.rules` or `lookup.headers.authorization`.
     key: String,
     /// The file and the line.
     location: String,
@@ -23,16 +26,30 @@ struct Setting {
 
 impl GatewayKeys {
     pub(super) fn read(top: &Table<'_>) -> Result<Self, ConfigError> {
-        let mut settings = Vec::new();
+        let mut keys = Self::default();
         for (key, field) in GATEWAY_KEYS.into_iter().filter_map(|key| Some((key, top.get(key)?))) {
-            let unexpanded = field.raw_text()?.to_owned();
-            settings.push(Setting { key: key.to_owned(), location: field.location(), unexpanded });
+            keys.add(key.to_owned(), field, field.raw_text()?);
         }
-        for (key, field) in top.read("envoy", |envoy| envoy.fields())?.unwrap_or_default() {
-            let unexpanded = field.raw_text_or_flag()?.to_owned();
-            settings.push(Setting { key: format!("envoy.{key}"), location: field.location(), unexpanded });
+        for (name, section) in SECTIONS.into_iter().filter_map(|name| Some((name, top.get(name)?))) {
+            keys.sections.push((name, section.location()));
+            for (key, field) in section.fields()? {
+                match (name, key) {
+                    // The rules read this one, as it can be a list.
+                    ("lookup", "key") => {}
+                    ("lookup" | "notify", "headers") => {
+                        for (header, value) in field.fields()? {
+                            keys.add(format!("{name}.headers.{header}"), value, value.raw_text()?);
+                        }
+                    }
+                    _ => keys.add(format!("{name}.{key}"), field, field.raw_text_or_flag()?),
+                }
+            }
         }
-        Ok(Self { settings, envoy: top.get("envoy").map(|envoy| envoy.location()) })
+        Ok(keys)
+    }
+
+    fn add(&mut self, key: String, field: Field<'_>, unexpanded: &str) {
+        self.settings.push(Setting { key, location: field.location(), unexpanded: unexpanded.to_owned() });
     }
 
     pub(crate) fn get<T, E: Display>(
@@ -49,17 +66,33 @@ impl GatewayKeys {
         parsed.map(Some).map_err(|error| ConfigError::new(format!("{}: {key}: {error}", setting.location)))
     }
 
-    pub(crate) fn check_envoy(&self, known: &[&str], required: &[(&str, &str)]) -> Result<(), ConfigError> {
-        let Some(section) = &self.envoy else { return Ok(()) };
-        let given = || {
-            self.settings.iter().filter_map(|setting| Some((setting.key.strip_prefix("envoy.")?, setting)))
+    /// The keys in a `table` such as `upstream_headers`, in the order of the file.
+    pub(crate) fn keys_of<'a>(&'a self, table: &'a str) -> impl Iterator<Item = &'a str> {
+        self.entries(table).map(|(key, _)| key)
+    }
+
+    fn entries<'a>(&'a self, table: &'a str) -> impl Iterator<Item = (&'a str, &'a Setting)> {
+        self.settings
+            .iter()
+            .filter_map(move |setting| Some((setting.key.strip_prefix(table)?.strip_prefix('.')?, setting)))
+    }
+
+    pub(crate) fn check_section(
+        &self,
+        name: &str,
+        known: &[&str],
+        required: &[(&str, &str)],
+    ) -> Result<(), ConfigError> {
+        let Some((_, section)) = self.sections.iter().find(|(known, _)| *known == name) else {
+            return Ok(());
         };
-        if let Some((key, setting)) = given().find(|(key, _)| !known.contains(key)) {
+        let is_known = |key: &str| known.contains(&key.split_once('.').map_or(key, |(table, _)| table));
+        if let Some((key, setting)) = self.entries(name).find(|(key, _)| !is_known(key)) {
             return Err(unknown_key(&setting.location, key, known));
         }
-        match required.iter().find(|(wanted, _)| given().all(|(key, _)| key != *wanted)) {
+        match required.iter().find(|(wanted, _)| self.keys_of(name).all(|key| key != *wanted)) {
             Some((key, example)) => Err(ConfigError::new(format!(
-                "{section}: envoy: `{key}` is missing; add {key} = {example:?}"
+                "{section}: {name}: `{key}` is missing; add {key} = {example:?}"
             ))),
             None => Ok(()),
         }

@@ -4,17 +4,21 @@ use std::{collections::HashSet, ops::RangeInclusive};
 
 use http::{Method, StatusCode};
 
-use super::document::{self, Field, Table, header_name};
+use super::{
+    billing,
+    document::{self, Field, Table, header_name},
+    reader::Reader,
+};
 use crate::{
     extract::{ClientIp, KeyBy},
     model::{
         Algorithm, ConfigError, Key, Limit, Quota, Rate, Scope, Shape, charge::NEEDS_A_POOL, quota, quote,
         words,
     },
-    rules::{Condition, Glob, Pattern, Route, Rule},
+    rules::{Condition, Glob, MissingKey, Pattern, Route, Rule},
 };
 
-pub(super) const KEYS: [&str; 25] = [
+pub(super) const KEYS: [&str; 30] = [
     "name",
     "rate",
     "algorithm",
@@ -27,6 +31,11 @@ pub(super) const KEYS: [&str; 25] = [
     "weights",
     "overrides",
     "cost",
+    "costs",
+    "settle",
+    "prices",
+    "notify_at",
+    "response",
     "paths",
     "methods",
     "hosts",
@@ -42,18 +51,10 @@ pub(super) const KEYS: [&str; 25] = [
     "lease",
 ];
 
-/// Who will apply the file's limits.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Reader {
-    Application,
-    Gateway,
-    /// A command that only shows the limits, or whose file is an application's.
-    Command,
-}
-
 pub(super) fn read(
     table: &Table<'_>,
     client_ip: &ClientIp,
+    credentials: &[KeyBy],
     reader: Reader,
 ) -> Result<(Route, Rule), ConfigError> {
     let field = table.require("rate", r#""100/min""#)?;
@@ -79,11 +80,18 @@ pub(super) fn read(
     let quota =
         table.get("burst").or(table.get("algorithm")).unwrap_or(field).check(shape.apply(rate.plain))?;
     let mut rule = Rule::from(limit(table, field.check(rate.amounts.apply(quota))?, reader)?);
-    if let Some(key) = table.read("key", key)? {
+    let checked_key = |field: Field<'_>| {
+        let key = key(field)?;
+        if key.has_plan_ids() {
+            field.check(reader.check_is_gateway("in an application, call `KeyBy::from_async_fn`"))?;
+            if credentials.is_empty() {
+                return Err(field.error("it needs a service to ask; add [lookup], with its `url`"));
+            }
+        }
+        Ok(key)
+    };
+    if let Some(key) = table.read("key", checked_key)? {
         rule = rule.key(key);
-    }
-    if let Some(missing_key) = table.read("missing_key", Field::parsed)? {
-        rule = rule.missing_key(missing_key);
     }
     if let Some(mode) = table.read("mode", Field::parsed)? {
         rule = rule.mode(mode);
@@ -98,7 +106,7 @@ pub(super) fn read(
         rule = rule.count_statuses(statuses);
     }
     let route = read_route(table)?;
-    let tenant = table.read("fair_by", key)?;
+    let tenant = table.read("fair_by", checked_key)?;
     if let Some(field) = table.get("weights") {
         let by_tenant = rule.clone().key(
             tenant
@@ -112,6 +120,12 @@ pub(super) fn read(
     if let Some(tenant) = tenant {
         rule = rule.fair_by(tenant);
     }
+    // A caller without a credential has no plan, and must not be served for nothing.
+    let by_default = rule.uses_lookup().then_some(MissingKey::Reject);
+    if let Some(missing_key) = table.read("missing_key", Field::parsed)?.or(by_default) {
+        rule = rule.missing_key(missing_key);
+    }
+    rule = billing::read(rule, table, reader)?.taking_plans(credentials);
     if let Some(field) = table.get("overrides") {
         for (key, rate) in by_key(&rule, &route, field, client_ip)? {
             let quota = rate.check(rate.parsed::<Rate>()?.overriding(rule.limit().quota(), shape))?;
@@ -193,6 +207,21 @@ fn limit(table: &Table<'_>, quota: Quota, reader: Reader) -> Result<Limit, Confi
     }
 }
 
+/// `lookup.key`: the places where a request can have its credential.
+pub(super) fn credentials(field: Field<'_>) -> Result<Vec<KeyBy>, ConfigError> {
+    const FIX: &str = r#"write where clients send their key, such as "bearer" or "header:x-api-key""#;
+    let credential = |text: &str| match key_part(text)? {
+        key if key.is_credential() => key.check().map(|()| key),
+        _ => Err(ConfigError::invalid("credential", text, FIX)),
+    };
+    let credentials = field.list(|item| item.with(credential))?;
+    if credentials.is_empty() {
+        Err(field.error(format!("the list is empty; {FIX}")))
+    } else {
+        Ok(credentials)
+    }
+}
+
 fn key(field: Field<'_>) -> Result<KeyBy, ConfigError> {
     let parts = field.list(|item| item.with(key_part))?;
     if parts.is_empty() {
@@ -204,9 +233,21 @@ fn key(field: Field<'_>) -> Result<KeyBy, ConfigError> {
 
 fn key_part(text: &str) -> Result<KeyBy, ConfigError> {
     let (kind, name) = text.split_once(':').map_or((text, ""), |(kind, name)| (kind, name.trim()));
-    let kinds =
-        ["ip", "global", "route", "bearer", "header", "query", "cookie", "host", "id", "path", "path-secret"]
-            .map(|kind| (kind, kind));
+    let kinds = [
+        "ip",
+        "global",
+        "route",
+        "bearer",
+        "header",
+        "query",
+        "cookie",
+        "host",
+        "id",
+        "path",
+        "path-secret",
+        "lookup",
+    ]
+    .map(|kind| (kind, kind));
     Ok(match (words::choose("key", kind, &kinds)?, name) {
         ("ip", "") => KeyBy::ip(),
         ("global", "") => KeyBy::global(),
@@ -218,6 +259,7 @@ fn key_part(text: &str) -> Result<KeyBy, ConfigError> {
         ("id", name) => KeyBy::header_id(header_name(name)?),
         ("path", name) => KeyBy::path_parameter(name),
         ("path-secret", name) => KeyBy::path_secret(name),
+        ("lookup", name) => KeyBy::plan_id(name),
         ("query", name) => KeyBy::query(name),
         ("cookie", name) => KeyBy::cookie(name),
         (kind, _) => return Err(ConfigError::new(format!("{kind} takes no name; write {}", quote(kind)))),

@@ -18,10 +18,12 @@
 //!
 //! `docs/file.md` in the repository lists every key.
 
+mod billing;
 mod document;
 mod file;
 mod gateway;
 mod limit;
+mod reader;
 pub(crate) mod rules;
 mod size;
 mod store;
@@ -29,4 +31,4 @@ mod store;
 pub use self::file::Config;
 pub use crate::tools::StoreReport;
 
-pub(crate) use self::limit::Reader;
+pub(crate) use self::reader::Reader;

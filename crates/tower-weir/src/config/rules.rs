@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use super::{
+    billing,
     document::{Field, Table, header_name},
-    limit::{self, Reader},
+    limit,
+    reader::Reader,
     size::{MAX_LIMITS, too_many_limits},
 };
 use crate::{
-    extract::ClientIp,
+    extract::{ClientIp, KeyBy},
     model::{ConfigError, Diagnostic, Place, quote},
     rules::{Mistake, Rules, RulesBuilder},
 };
@@ -18,6 +20,8 @@ use crate::{
 pub enum Need {
     /// It counts only some statuses.
     Status,
+    /// It is settled at the cost that the response gives.
+    Cost,
     /// It counts requests in flight.
     End,
     /// It is keyed by the route, and has no paths of its own.
@@ -37,7 +41,11 @@ pub(super) fn read(top: &Table<'_>, reader: Reader) -> Result<Read, ConfigError>
     let has_frontend = top.get("upstream").or(top.get("forward_auth")).is_some();
     let reader = if reader == Reader::Gateway && !has_frontend { Reader::Command } else { reader };
     let client_ip = top.read("client_ip", client_ip)?.unwrap_or_default();
-    let mut builder = Rules::builder().client_ip(client_ip.clone());
+    let credentials = match top.get("lookup") {
+        Some(lookup) => lookup.entry("key").map_or_else(|| Ok(vec![KeyBy::bearer()]), limit::credentials)?,
+        None => Vec::new(),
+    };
+    let mut builder = Rules::builder().client_ip(client_ip.clone()).plan_credentials(credentials.clone());
     if let Some(field) = top.get("response") {
         builder = response(builder, field)?;
     }
@@ -51,7 +59,10 @@ pub(super) fn read(top: &Table<'_>, reader: Reader) -> Result<Read, ConfigError>
     }
     let tables = limits.into_iter().map(|field| field.table(&limit::KEYS)).collect::<Result<Vec<_>, _>>()?;
     for table in &tables {
-        let (route, rule) = limit::read(table, &client_ip, reader)?;
+        let (route, rule) = limit::read(table, &client_ip, &credentials, reader)?;
+        if let Some(response) = table.read("response", billing::response)? {
+            builder = builder.denial_response(rule.limit().name(), response);
+        }
         builder = table.field.check(builder.route(route, rule).checked())?;
     }
     let rules = builder.link().map_err(|Mistake { rule, setting, error }| {
@@ -74,6 +85,7 @@ pub(super) fn read(top: &Table<'_>, reader: Reader) -> Result<Read, ConfigError>
         let time = rule.max_wait + rule.delay;
         let all = [
             (rule.counting.is_some(), Need::Status, "count_statuses"),
+            (rule.cost_source.is_some(), Need::Cost, "settle"),
             (rule.has_slots, Need::End, "rate"),
             (rule.needs_router, Need::Router, "key"),
             (!time.is_zero(), Need::Time(time), if rule.max_wait.is_zero() { "rate" } else { "max_wait" }),

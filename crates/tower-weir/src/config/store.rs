@@ -124,8 +124,11 @@ impl Store {
         self.servers.is_some()
     }
 
-    pub(crate) fn limiter(&self, least_timeout: Option<Duration>) -> Result<Limiter, ConfigError> {
-        let mut builder = Limiter::builder();
+    pub(crate) fn limiter(
+        &self,
+        mut builder: LimiterBuilder,
+        least_timeout: Option<Duration>,
+    ) -> Result<Limiter, ConfigError> {
         if let Some(prefix) = &self.prefix {
             builder = builder.prefix(prefix);
         }

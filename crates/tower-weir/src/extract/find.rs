@@ -13,6 +13,7 @@ use super::{
     key_by::{KeyBy, Kind},
     lookup::LookupResult,
     named,
+    plan::Plan,
     route::{MatchedPattern, Nesting, as_number, has_foreign_digits, matched_path, plain_parameter},
 };
 use crate::model::Key;
@@ -82,6 +83,7 @@ impl KeyBy {
                 Some(values) => Found::each(values.iter().filter(|value| !value.is_empty()).map(Key::secret)),
                 None => Found::Conflict,
             },
+            Kind::PlanId(name) => Plan::of(parts).and_then(|plan| plan.key(name)).into(),
             Kind::Extension { key, .. } | Kind::Closure(key) => key(parts).into(),
             Kind::Extractor(extractor) => extractor.find(parts),
             Kind::Lookup(_) => match looked_up.next() {

@@ -60,6 +60,9 @@ pub(super) enum Kind {
     Bearer,
     Query(String),
     Cookie(String),
+    /// An id in the plan that the gateway has looked up.
+    #[cfg_attr(not(feature = "toml"), allow(dead_code))]
+    PlanId(String),
     Tuple(Vec<KeyBy>),
     Extension {
         type_name: &'static str,
@@ -219,6 +222,7 @@ impl fmt::Display for KeyBy {
             Kind::Bearer => f.write_str("bearer"),
             Kind::Query(name) => write!(f, "query:{name}"),
             Kind::Cookie(name) => write!(f, "cookie:{name}"),
+            Kind::PlanId(name) => write!(f, "lookup:{name}"),
             Kind::Extension { .. } | Kind::Closure(_) | Kind::Lookup(_) | Kind::Extractor(_) => {
                 f.write_str("custom")
             }

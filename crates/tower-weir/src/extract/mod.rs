@@ -18,6 +18,11 @@ pub(crate) mod named;
 mod networks;
 mod outline;
 mod peer;
+#[cfg_attr(
+    not(feature = "toml"),
+    allow(dead_code, unreachable_pub, reason = "only the gateway looks plans up")
+)]
+pub(crate) mod plan;
 mod proxy_watch;
 mod route;
 #[cfg(feature = "toml")]
@@ -37,5 +42,6 @@ pub(crate) use self::{
     lookup::{Lookup, LookupResult, collect},
     networks::Networks,
     peer::NO_PEER,
+    plan::{NoPlan, Plan},
     route::{MatchedPattern, Nesting},
 };

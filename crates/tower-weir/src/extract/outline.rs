@@ -30,6 +30,15 @@ impl KeyBy {
         self.has_leaf(|kind| matches!(kind, Kind::Lookup(_)))
     }
 
+    pub(crate) fn has_plan_ids(&self) -> bool {
+        self.has_leaf(|kind| matches!(kind, Kind::PlanId(_)))
+    }
+
+    #[cfg(feature = "toml")]
+    pub(crate) fn has_only_plan_ids(&self) -> bool {
+        !self.has_leaf(|kind| !matches!(kind, Kind::PlanId(_)))
+    }
+
     pub(crate) fn has_extractors(&self) -> bool {
         self.has_leaf(|kind| matches!(kind, Kind::Extractor(_)))
     }
@@ -51,7 +60,7 @@ impl KeyBy {
             Kind::Ip => &["ip:"],
             Kind::Global => &["global"],
             Kind::Route => &["route:", "h:"],
-            Kind::Host | Kind::PathParameter(_) | Kind::HeaderId(_) => &["id:", "h:"],
+            Kind::Host | Kind::PathParameter(_) | Kind::HeaderId(_) | Kind::PlanId(_) => &["id:", "h:"],
             Kind::PathSecret(_) | Kind::Header(_) | Kind::Bearer | Kind::Query(_) | Kind::Cookie(_) => {
                 &["s:"]
             }
@@ -67,7 +76,7 @@ impl KeyBy {
             Kind::Ip => "ip",
             Kind::Global => "global",
             Kind::Route => "route",
-            Kind::Host | Kind::PathParameter(_) | Kind::HeaderId(_) => "id",
+            Kind::Host | Kind::PathParameter(_) | Kind::HeaderId(_) | Kind::PlanId(_) => "id",
             Kind::PathSecret(_) | Kind::Header(_) | Kind::Bearer | Kind::Query(_) | Kind::Cookie(_) => {
                 "secret"
             }
@@ -97,6 +106,9 @@ impl KeyBy {
             Kind::PathParameter(name) if names_a_credential(name) => in_clear(format!(
                 "write \"path-secret:{name}\" or call `KeyBy::path_secret`, or rename the parameter if it is no secret"
             )),
+            Kind::PlanId(name) if names_a_credential(name) => {
+                in_clear("have the service give an id that is no secret, such as `org`".to_owned())
+            }
             Kind::Header(name) | Kind::HeaderId(name) => check_header(name),
             Kind::Query(name) | Kind::Cookie(name) => check_name(name),
             _ => Ok(()),

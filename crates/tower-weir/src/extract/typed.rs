@@ -25,7 +25,7 @@ impl KeyBy {
             Kind::Host => Key::id(plain_host(next().filter(|host| !host.contains('/'))?)),
             Kind::PathParameter(_) => Key::id(parameter(next()?)),
             Kind::PathSecret(_) => Key::secret(parameter(next()?)),
-            Kind::HeaderId(_) => Key::id(next()?),
+            Kind::HeaderId(_) | Kind::PlanId(_) => Key::id(next()?),
             Kind::Route => Key::route(next()?),
             Kind::Header(name) => Key::secret(authorization::header_value(name, next()?.as_bytes())?),
             // A token is often pasted with its scheme.

@@ -17,6 +17,7 @@ use super::{
     body::ResponseBody,
     hooks::OwnBody,
     respond::{Finished, Responder},
+    unserved::RefundIfUnsent,
 };
 use crate::{
     extract::Refusal,
@@ -49,7 +50,7 @@ pin_project! {
         // The same, for rules whose extractors and lookups need the request's head.
         LookingUp { verdict: BoxFuture<'static, (Parts, Verdict)>, inner: Inner<S>, body: B },
         // A leaky bucket holds the request back, or it has waited its turn. `inner` is not ready, so it holds no permit meanwhile.
-        Delayed { delay: Option<Pin<Box<Sleep>>>, inner: S, request: Box<Request<B>>, pass: Pass },
+        Delayed { delay: Option<Pin<Box<Sleep>>>, inner: S, request: Box<Request<B>>, pass: Pass, unsent: RefundIfUnsent },
         Calling { #[pin] response: F, pass: Pass },
         // The limits admitted the request, and an extractor has answered it.
         Refused { refusal: Refusal, pass: Pass },
@@ -76,7 +77,14 @@ impl<S: Service<Request<B>> + Clone, B> State<S, B, S::Future> {
         } else if inner.is_ready && pass.allowed.delay().is_zero() {
             Self::calling(&mut inner.service, request, pass)
         } else {
-            Self::Delayed { delay: None, inner: inner.release().service, request: Box::new(request), pass }
+            let unsent = RefundIfUnsent::new(pass.allowed.clone());
+            Self::Delayed {
+                delay: None,
+                inner: inner.release().service,
+                request: Box::new(request),
+                pass,
+                unsent,
+            }
         }
     }
 
@@ -127,9 +135,10 @@ where
                         ready!(delay.as_mut().poll(cx));
                     }
                     ready!(inner.poll_ready(cx))?;
-                    if let Taken::Delayed { mut inner, request, pass, .. } =
+                    if let Taken::Delayed { mut inner, request, pass, unsent, .. } =
                         this.state.as_mut().project_replace(State::Done)
                     {
+                        unsent.set_sent(true);
                         this.state.set(State::calling(&mut inner, *request, pass));
                     }
                     continue;

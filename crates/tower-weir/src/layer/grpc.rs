@@ -90,8 +90,10 @@ pub(super) fn code(status: StatusCode) -> i32 {
     const RESOURCE_EXHAUSTED: i32 = 8;
     const INTERNAL: i32 = 13;
     const UNAVAILABLE: i32 = 14;
+    const UNAUTHENTICATED: i32 = 16;
     match status {
         StatusCode::BAD_REQUEST => INVALID_ARGUMENT,
+        StatusCode::UNAUTHORIZED => UNAUTHENTICATED,
         StatusCode::TOO_MANY_REQUESTS => RESOURCE_EXHAUSTED,
         StatusCode::SERVICE_UNAVAILABLE => UNAVAILABLE,
         _ => INTERNAL,

@@ -17,6 +17,8 @@ mod reported;
 mod respond;
 mod service;
 mod shared;
+#[cfg_attr(not(feature = "toml"), allow(dead_code, unreachable_pub, reason = "the gateway uses it too"))]
+pub(crate) mod unserved;
 #[cfg(feature = "axum")]
 mod with_axum;
 #[cfg(feature = "tonic")]

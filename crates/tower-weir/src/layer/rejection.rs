@@ -3,11 +3,14 @@
 use std::{error::Error, fmt};
 
 use bytes::Bytes;
-use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
+use http::{
+    HeaderValue, Response, StatusCode,
+    header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE},
+};
 
 use super::grpc::{self, Protocol};
 use crate::{
-    extract::NO_PEER,
+    extract::{NO_PEER, NoPlan},
     limiter::Denied,
     model::{ConfigError, StoreError},
     rules::KeyError,
@@ -36,6 +39,11 @@ impl Rejection {
         match &self.0 {
             Cause::Denied(denied) => denied.status(),
             Cause::Key(KeyError::Missing(_) | KeyError::Conflicting(_)) => StatusCode::BAD_REQUEST,
+            Cause::Key(KeyError::NoCredential(_) | KeyError::NoPlan(NoPlan::Invalid)) => {
+                StatusCode::UNAUTHORIZED
+            }
+            Cause::Key(KeyError::NoPlan(NoPlan::TooManyGuesses)) => StatusCode::TOO_MANY_REQUESTS,
+            Cause::Key(KeyError::NoPlan(NoPlan::Unavailable)) => StatusCode::SERVICE_UNAVAILABLE,
             Cause::Key(KeyError::Refused(refusal)) => refusal.status(),
             Cause::Key(KeyError::NoPeer) | Cause::Misuse(_) => StatusCode::INTERNAL_SERVER_ERROR,
         }
@@ -64,13 +72,21 @@ impl Rejection {
         }
         match (protocol, self.denied()) {
             (Protocol::Grpc(call), _) => grpc::response(&call.content_type, self.status(), &self.to_string()),
-            (Protocol::Http, Some(denied)) if denied.store_error().is_none() => quota_exceeded(denied),
+            (Protocol::Http, Some(denied)) if denied.store_error().is_none() => {
+                quota_exceeded(denied, denied.status())
+            }
             (Protocol::Http, _) => {
                 let status = self.status();
                 let detail = self.to_string();
                 let title = status.canonical_reason();
                 let json = serde_json::json!({ "type": "about:blank", "title": title, "status": status.as_u16(), "detail": detail });
-                problem(status, json.to_string().into_bytes())
+                let mut response = problem(status, json.to_string().into_bytes());
+                if status == StatusCode::UNAUTHORIZED {
+                    response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+                } else if matches!(self.0, Cause::Key(KeyError::NoPlan(_))) {
+                    response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+                }
+                response
             }
         }
     }
@@ -109,6 +125,14 @@ impl fmt::Display for Rejection {
                     "the request has two values for {key}, or one that can be read in two ways; send one, plainly"
                 )
             }
+            Cause::Key(KeyError::NoCredential(key)) => write!(f, "the request has no key; send {key}"),
+            Cause::Key(KeyError::NoPlan(NoPlan::Invalid)) => f.write_str("the key is not valid"),
+            Cause::Key(KeyError::NoPlan(NoPlan::TooManyGuesses)) => {
+                f.write_str("too many keys from this address were not valid; retry in a second")
+            }
+            Cause::Key(KeyError::NoPlan(NoPlan::Unavailable)) => {
+                f.write_str("the key cannot be checked at the moment")
+            }
             Cause::Key(KeyError::NoPeer) => f.write_str(NO_PEER),
             Cause::Key(KeyError::Refused(refusal)) => {
                 write!(f, "the request was rejected with {}", refusal.status())
@@ -125,10 +149,12 @@ impl Error for Rejection {
 }
 
 /// Every request of a flood ends here, so this writes the text without building a JSON tree first.
-fn quota_exceeded(denied: &Denied) -> Response<Bytes> {
+pub(super) fn quota_exceeded(denied: &Denied, status: StatusCode) -> Response<Bytes> {
     let mut json = Vec::with_capacity(224);
     json.extend(br#"{"type":"https://iana.org/assignments/http-problem-types#quota-exceeded","#);
-    json.extend(br#""title":"Quota exceeded","status":429,"violated-policies":["#);
+    json.extend(br#""title":"Quota exceeded","status":"#);
+    json.extend(status.as_str().as_bytes());
+    json.extend(br#","violated-policies":["#);
     let mut last = None;
     for name in denied.violated().map(|usage| usage.limit().name()) {
         match last.replace(name) {
@@ -147,7 +173,7 @@ fn quota_exceeded(denied: &Denied) -> Response<Bytes> {
         );
     }
     json.push(b'}');
-    problem(denied.status(), json)
+    problem(status, json)
 }
 
 fn problem(status: StatusCode, json: Vec<u8>) -> Response<Bytes> {

@@ -1,6 +1,6 @@
 //! The last step: the inner service's response with our headers, or a rejection.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::MaybeDone;
@@ -20,7 +20,7 @@ use super::{
     grpc::{self, Protocol},
     headers::{self, Report},
     hooks::{Hooks, OwnBody},
-    rejection::Rejection,
+    rejection::{Rejection, quota_exceeded},
     reported::Reported,
 };
 use crate::{
@@ -170,12 +170,21 @@ impl Presented {
         Box::new(Self { origin: origin.cloned(), presentation: presentation.clone() })
     }
 
+    /// The response that the rules have for this denial, if they have one. A limit's own comes first.
     pub(super) fn denial(&self, denied: &Denied) -> Option<Response<Bytes>> {
-        let (content_type, text) =
-            self.presentation.body.as_ref().filter(|_| denied.store_error().is_none())?;
-        let seconds = denied.retry_after()?.as_millis().div_ceil(1000).max(1);
-        let mut response = Response::new(text.replace("{retry_after}", &seconds.to_string()).into());
-        *response.status_mut() = denied.status();
+        let Presentation { by_limit, body, .. } = &*self.presentation;
+        let own = denied.violated().filter_map(|usage| Some((by_limit.get(usage.limit().name())?, usage)));
+        let own =
+            own.max_by_key(|(_, usage)| usage.retry_after().unwrap_or(Duration::MAX)).map(|(own, _)| own);
+        let status = own.map_or(denied.status(), |own| own.status);
+        let seconds = denied.retry_after().map(|wait| wait.as_millis().div_ceil(1000).max(1).to_string());
+        let common = body.as_ref().filter(|_| denied.store_error().is_none() && seconds.is_some());
+        let Some((content_type, text)) = own.and_then(|own| own.body.as_ref()).or(common) else {
+            return own.map(|_| quota_exceeded(denied, status));
+        };
+        let mut response =
+            Response::new(text.replace("{retry_after}", seconds.as_deref().unwrap_or("null")).into());
+        *response.status_mut() = status;
         response.headers_mut().insert(CONTENT_TYPE, content_type.clone());
         Some(response)
     }

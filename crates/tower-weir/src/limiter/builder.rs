@@ -185,6 +185,15 @@ impl LimiterBuilder {
         self
     }
 
+    /// Says whether any limit has thresholds, for a process whose limits can change. Call it after `on_threshold`.
+    #[cfg(feature = "toml")]
+    pub(crate) fn thresholds_in_use(mut self, is_in_use: Arc<std::sync::atomic::AtomicBool>) -> Self {
+        if let Some(hook) = &mut self.on_threshold {
+            hook.is_in_use = is_in_use;
+        }
+        self
+    }
+
     /// The clock to count by: [`Clock::system`], or a [`ManualClock`](crate::ManualClock).
     pub fn clock(mut self, clock: impl Into<Clock>) -> Self {
         self.clock = clock.into();

@@ -24,9 +24,10 @@ pub(crate) enum Reason {
     ShadowDropped,
     NoLimits,
     UnknownDomain,
+    CostMissing,
 }
 
-const REASONS: usize = StoreErrorKind::ALL.len() + 6;
+const REASONS: usize = StoreErrorKind::ALL.len() + 7;
 
 impl Reason {
     fn all() -> impl Iterator<Item = Self> {
@@ -37,6 +38,7 @@ impl Reason {
             Self::ShadowDropped,
             Self::NoLimits,
             Self::UnknownDomain,
+            Self::CostMissing,
         ];
         StoreErrorKind::ALL.into_iter().map(Self::Store).chain(others)
     }
@@ -51,6 +53,7 @@ impl Reason {
             Self::ShadowDropped => "shadow_dropped",
             Self::NoLimits => "no_limits",
             Self::UnknownDomain => "unknown_domain",
+            Self::CostMissing => "cost_missing",
         }
     }
 
@@ -69,6 +72,7 @@ impl Reason {
             Self::ShadowDropped => "a shadow rule skipped some requests",
             Self::NoLimits => "requests pass, as there is no limit",
             Self::UnknownDomain => "requests pass, as Envoy names a domain that no file has",
+            Self::CostMissing => "a response did not give its cost, so its estimate stays charged",
         }
     }
 }

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::{
     condition::Condition,
+    costs::CostSource,
     explain, method,
     modes::{Counting, MissingKey, Mode},
     resolve::{self, KeyError},
@@ -56,6 +57,8 @@ pub(crate) struct Outline<'a> {
     pub(crate) delay: Duration,
     pub(crate) requires_key: bool,
     pub(crate) has_slots: bool,
+    pub(crate) uses_lookup: bool,
+    pub(crate) cost_source: Option<&'a CostSource>,
     /// Its key has the route in it, and only a router can say what that is.
     #[cfg_attr(not(feature = "toml"), allow(dead_code))]
     pub(crate) needs_router: bool,
@@ -127,6 +130,8 @@ impl Rules {
             counting: rule.counting(),
             requires_key: rule.missing_key == MissingKey::Reject && rule.needed().can_be_missing(),
             needs_router: rule.keys().any(|key| key.has_route()) && route.paths.is_none(),
+            uses_lookup: rule.uses_lookup(),
+            cost_source: rule.cost_source.as_ref(),
             max_wait: rule.max_wait,
             delay: rule.quotas().map(|quota| quota.longest_delay(rule.cost)).max().unwrap_or_default(),
             has_slots: rule.quotas().any(|quota| quota.is_concurrent()),
@@ -137,6 +142,7 @@ impl Rules {
     pub(crate) fn headers_read(&self) -> Vec<HeaderName> {
         let client_ip = self.client_ip().trusts_any().then(|| self.client_ip().header_name().clone());
         let mut names = Vec::from_iter(self.outlines().flat_map(|rule| rule.headers).chain(client_ip));
+        names.extend(self.0.plan_lookup.credentials.iter().flat_map(|credential| credential.all_headers()));
         names.extend(method::OVERRIDES.iter().filter(|_| self.0.has_methods).cloned());
         names.extend(
             [ORIGIN, ACCESS_CONTROL_REQUEST_METHOD].into_iter().filter(|_| self.0.exemptions.preflights),
@@ -185,6 +191,27 @@ impl Rules {
         let billed =
             rules.filter(|rule| rule.limit.quota().is_billing_period() && !rule.limit.is_per_instance());
         billed.filter_map(|rule| Some((&rule.limit, rule.key.stored_form()?)))
+    }
+
+    /// Says where the rules get their callers' plans. Only the first call does anything.
+    #[cfg(feature = "toml")]
+    pub(crate) fn set_plan_source(&self, source: Arc<dyn super::plan_source::PlanSource>) {
+        self.0.plan_lookup.source.get_or_init(|| source);
+    }
+
+    /// Whether every request that is not exempt needs a valid credential.
+    #[cfg(feature = "toml")]
+    pub(crate) fn always_needs_plan(&self) -> bool {
+        let rules = &self.0.rules;
+        let is_strict = |Routed { rule, uses_lookup, .. }: &Routed| {
+            *uses_lookup && rule.mode == Mode::Enforce && rule.missing_key == MissingKey::Reject
+        };
+        rules.iter().enumerate().any(|(index, routed @ Routed { route, .. })| {
+            let is_everywhere =
+                route.paths.is_none() && route.methods.is_none() && route.conditions.is_empty();
+            let mut replacing = rules.iter().filter(|other| other.replaces.contains(&index));
+            is_strict(routed) && is_everywhere && replacing.all(is_strict)
+        })
     }
 
     /// Fails if these rules must not replace the `old` ones while they serve.

@@ -59,7 +59,8 @@ impl RulesBuilder {
             set.has_methods |= route.methods.is_some();
             set.has_max_wait |= !rule.max_wait.is_zero();
             set.has_async_steps |= rule.keys().any(|key| key.has_extractors()) || rule.mode == Mode::Enforce && resolve::has_lookups(&rule);
-            set.rules.push(Routed { rule, route, replaces: Vec::new(), key_watch: KeyWatch::default() });
+            let uses_lookup = rule.uses_lookup();
+            set.rules.push(Routed { rule, route, replaces: Vec::new(), key_watch: KeyWatch::default(), uses_lookup });
             Ok(())
         })
     }
@@ -140,13 +141,26 @@ impl RulesBuilder {
     /// layer's hooks win over this.
     pub fn denial_body(self, content_type: &str, text: impl Into<String>) -> Self {
         self.attempt(|set| {
-            let value = content_type.trim().parse().ok().filter(|_| content_type.contains('/'));
-            let value = value.ok_or_else(|| {
-                ConfigError::invalid("content type", content_type, r#"write one such as "text/html""#)
-            })?;
+            let value = style::content_type(content_type)?;
             Arc::make_mut(set.presentation.get_or_insert_default()).body = Some((value, text.into()));
             Ok(())
         })
+    }
+
+    /// Gives every denial by the limit of this `name` a response of its own.
+    #[cfg(feature = "toml")]
+    pub(crate) fn denial_response(mut self, name: &str, response: style::DenialResponse) -> Self {
+        Arc::make_mut(self.set.presentation.get_or_insert_default())
+            .by_limit
+            .insert(name.to_owned(), response);
+        self
+    }
+
+    /// Says where requests have the credential by which their plans are looked up.
+    #[cfg(feature = "toml")]
+    pub(crate) fn plan_credentials(mut self, credentials: Vec<crate::KeyBy>) -> Self {
+        self.set.plan_lookup.credentials = credentials;
+        self
     }
 
     /// Checks the rules.

@@ -100,7 +100,6 @@ fn check_fair(rule: &Rule) -> Result<(), Problem> {
 
 fn check_quotas(rule: &Rule) -> Result<(), Problem> {
     let limit = &rule.limit;
-    let cost = rule.cost;
     let has_a_rate = rule.can_have(|quota| !quota.is_concurrent());
     if !has_a_rate && !rule.counts_every_status() {
         return Err(("count_statuses", "a slot is held whatever the status; remove `count_statuses`".into()));
@@ -114,10 +113,13 @@ fn check_quotas(rule: &Rule) -> Result<(), Problem> {
     }
     // A limit of 0 is meant to deny everything.
     let burst = limit.quota().burst();
-    if rule.cost_fn.is_none() && burst > 0 && !rule.can_have(|quota| quota.could_fit(cost)) {
+    let by_path = rule.path_costs.iter().flat_map(|costs| costs.all()).map(|cost| ("costs", cost));
+    let mut costs =
+        [("cost", rule.cost)].into_iter().chain(by_path).filter(|_| rule.cost_fn.is_none() && burst > 0);
+    if let Some((setting, cost)) = costs.find(|(_, cost)| !rule.can_have(|quota| quota.could_fit(*cost))) {
         let fix = "lower it, raise the rate or the burst, or write a rate of 0 to deny everything";
         return Err((
-            "cost",
+            setting,
             format!("a cost of {cost} can never fit, as at most {burst} are available at once; {fix}"),
         ));
     }

@@ -7,7 +7,7 @@ use super::{
     exempt::Exemption,
     modes::{MissingKey, Mode},
     review::not_a_prefix,
-    rule::Rule,
+    rule::{QuotaSource, Rule},
     select::{Omission, walk},
     set::{Match, Occasion, Routed, RuleSet},
 };
@@ -31,7 +31,7 @@ pub(super) fn explain(set: &RuleSet, parts: &Parts) -> String {
                 Some(key) => format!(
                     "answers 400: the request has two values for {key}, or one that can be read in two ways"
                 ),
-                None => matched(set, found, &matches),
+                None => matched(set, found, &matches, parts),
             },
             None => format!("does not apply: {}", omitted(routed, omissions[index], &request)),
         };
@@ -89,7 +89,7 @@ fn omitted(
     }
 }
 
-fn matched(set: &RuleSet, found: &Match, matches: &[Match]) -> String {
+fn matched(set: &RuleSet, found: &Match, matches: &[Match], request: &Parts) -> String {
     let rule = set.rule(found);
     let skippable = |rule: &Rule| rule.missing_key == MissingKey::Skip && rule.needed().can_be_missing();
     let replacers = matches
@@ -118,10 +118,10 @@ fn matched(set: &RuleSet, found: &Match, matches: &[Match]) -> String {
         .iter()
         .map(|condition| format!(", with {condition}"))
         .collect();
-    format!("{applies}: {why}{conditions} ({})", summary(rule))
+    format!("{applies}: {why}{conditions} ({})", summary(set, rule, request))
 }
 
-fn summary(rule: &Rule) -> String {
+fn summary(set: &RuleSet, rule: &Rule, request: &Parts) -> String {
     let quota = rule.limit.quota();
     let mut facts = vec![format!("{} per {}", quota.bare_rate(), rule.key)];
     if !quota.has_own_algorithm() {
@@ -131,8 +131,26 @@ fn summary(rule: &Rule) -> String {
         facts.push(format!("burst {}", quota.burst()));
     }
     facts.extend(rule.fair.tenant.as_ref().map(|tenant| format!("fair by {tenant}")));
-    if rule.cost != 1 {
-        facts.push(format!("cost {}", rule.cost));
+    if matches!(rule.quota_source, QuotaSource::Plan) {
+        facts.push("unless the caller's plan has a rate".to_owned());
+    }
+    if rule.uses_lookup() {
+        facts.push(format!("looked up by {}", set.plan_lookup));
+    }
+    let cost = rule.path_costs.as_ref().map_or(rule.cost, |costs| costs.of(request, rule.cost));
+    match &rule.cost_source {
+        Some(source) => facts.push(format!("reserves {cost}, settled by {source}")),
+        None if cost != 1 => facts.push(format!("cost {cost}")),
+        None => {}
+    }
+    if let thresholds @ [_, ..] = rule.limit.thresholds() {
+        let percentages = Vec::from_iter(thresholds.iter().map(|percent| format!("{percent}%")));
+        facts.push(format!("notifies at {}", percentages.join(" and ")));
+    }
+    if let Some(own) =
+        set.presentation.as_ref().and_then(|presentation| presentation.by_limit.get(rule.limit.name()))
+    {
+        facts.push(format!("refuses with {}", own.status.as_u16()));
     }
     if !rule.max_wait.is_zero() {
         facts.push(format!("waits up to {:?}", rule.max_wait));

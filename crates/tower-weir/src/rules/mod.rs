@@ -7,6 +7,11 @@ mod api;
 mod builder;
 mod check;
 mod condition;
+#[cfg_attr(
+    not(feature = "toml"),
+    allow(dead_code, unreachable_pub, reason = "only the rules file has these")
+)]
+pub(crate) mod costs;
 mod coverage;
 mod exempt;
 mod explain;
@@ -14,6 +19,13 @@ mod key_watch;
 mod method;
 mod modes;
 mod path;
+#[cfg(feature = "toml")]
+pub(crate) mod plan_reader;
+#[cfg_attr(
+    not(feature = "toml"),
+    allow(dead_code, unreachable_pub, reason = "only the rules file has these")
+)]
+pub(crate) mod plan_source;
 mod resolve;
 mod review;
 mod route;
@@ -44,5 +56,7 @@ pub use self::{
 pub(crate) use self::{
     check::Mistake,
     condition::{Condition, Glob},
+    costs::{CostSource, PathCosts, Prices},
     path::Pattern,
+    style::{DenialResponse, content_type},
 };

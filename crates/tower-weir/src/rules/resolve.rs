@@ -8,7 +8,7 @@ use super::{
     rule::{QuotaSource, Rule},
 };
 use crate::{
-    extract::{Found, Incoming, KeyBy, LookupResult, MatchedPattern, Refusal},
+    extract::{Found, Incoming, KeyBy, LookupResult, MatchedPattern, NoPlan, Refusal},
     model::{Charge, Key, LookupState, Quota},
     observe::metrics,
 };
@@ -19,6 +19,9 @@ pub(crate) enum KeyError {
     Missing(String),
     Conflicting(String),
     NoPeer,
+    /// The request has nothing to look its plan up by.
+    NoCredential(String),
+    NoPlan(NoPlan),
     /// An extractor has rejected it. Only a question about the request ends so.
     Refused(Refusal),
 }
@@ -31,7 +34,9 @@ pub(crate) struct LookedUp {
 }
 
 pub(super) fn has_lookups(rule: &Rule) -> bool {
-    rule.keys().any(KeyBy::has_lookups) || matches!(rule.quota_source, QuotaSource::Lookup(_))
+    rule.keys().any(KeyBy::has_lookups)
+        || rule.uses_lookup()
+        || matches!(rule.quota_source, QuotaSource::Lookup(_))
 }
 
 pub(super) async fn run_extractors(rule: &Rule, request: &mut Parts) {
@@ -46,7 +51,7 @@ pub(super) fn start_lookups(rule: &Rule, request: &Parts) -> impl Future<Output 
     let keys = join_all(rule.keys().flat_map(|key| key.start_lookups(request, rule.lookup_timeout)));
     let quota = OptionFuture::from(match &rule.quota_source {
         QuotaSource::Lookup(lookup) => Some(lookup.start(request, rule.lookup_timeout)),
-        QuotaSource::Own | QuotaSource::Closure(_) => None,
+        QuotaSource::Own | QuotaSource::Closure(_) | QuotaSource::Plan => None,
     });
     async {
         let (keys, quota) = tokio::join!(keys, quota);
@@ -173,6 +178,7 @@ fn charge(
     let Some(key) = identify(rule, &rule.key, request, found, &mut lookup)? else { return Ok(None) };
     let chosen = match (&rule.quota_source, looked_up_quota) {
         (QuotaSource::Closure(quota), _) => quota(request.parts),
+        (QuotaSource::Plan, _) => rule.planned_quota(request.parts),
         (_, Some(Ok(quota))) => {
             if lookup.error().is_none() {
                 lookup = LookupState::FoundQuota;
@@ -192,7 +198,7 @@ fn charge(
         }
         _ => None,
     };
-    let cost = rule.cost_fn.as_ref().map_or(rule.cost, |cost| cost(request.parts));
+    let cost = rule.cost_of(request.parts);
     let charge = Charge::of(rule.limit.for_key(&key, chosen), key).cost(cost);
     Ok(Some(Charge { lookup, ..charge }))
 }
@@ -203,6 +209,7 @@ pub(super) fn requote(rule: &Rule, charge: &Charge, request: &Parts) -> Charge {
         QuotaSource::Own => None,
         QuotaSource::Closure(quota) => quota(request),
         QuotaSource::Lookup(_) => Some(charge.quota()),
+        QuotaSource::Plan => rule.planned_quota(request),
     };
     let tenant = charge.tenant.as_ref().filter(|_| rule.fair.tenant.is_some());
     let plain = Charge { tenant: None, ..charge.clone() }.under(rule.limit.for_key(&charge.key, chosen));

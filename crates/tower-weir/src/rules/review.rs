@@ -111,7 +111,7 @@ fn review_rule(set: &RuleSet, index: usize, routed: &Routed, found: &mut Vec<Dia
             "it counts no status, so every response is refunded".to_owned(),
         );
     }
-    if rule.cost == 0 && rule.cost_fn.is_none() {
+    if rule.cost == 0 && rule.cost_fn.is_none() && rule.path_costs.is_none() && rule.cost_source.is_none() {
         add(Level::Note, "cost", "with a cost of 0, it counts only what a handler settles".to_owned());
     }
 }

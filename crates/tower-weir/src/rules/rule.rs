@@ -5,11 +5,12 @@ use std::{sync::Arc, time::Duration};
 use http::{StatusCode, request::Parts};
 
 use super::{
+    costs::{CostSource, PathCosts},
     exempt::Predicate,
     modes::{Counting, MissingKey, Mode},
 };
 use crate::{
-    extract::{BoxError, KeyBy, Lookup},
+    extract::{BoxError, KeyBy, Lookup, Plan},
     model::{FailurePolicy, Key, Limit, Quota},
 };
 
@@ -22,6 +23,9 @@ pub(super) enum QuotaSource {
     Own,
     Closure(Arc<QuotaFn>),
     Lookup(Lookup<Quota>),
+    /// The plan that the gateway has looked up, if that has a rate for this limit.
+    #[cfg_attr(not(feature = "toml"), allow(dead_code))]
+    Plan,
 }
 
 /// A [`Limit`] applied to HTTP requests: how to find the key, the cost and the quota.
@@ -48,6 +52,9 @@ pub struct Rule {
     pub(super) mode: Mode,
     pub(super) cost: u64,
     pub(super) cost_fn: Option<Arc<CostFn>>,
+    pub(super) path_costs: Option<Arc<PathCosts>>,
+    /// Where the gateway finds the true cost, if the cost is only an estimate.
+    pub(super) cost_source: Option<CostSource>,
     pub(super) quota_source: QuotaSource,
     pub(super) falls_back_on_own_quota: bool,
     pub(super) lookup_timeout: Duration,
@@ -203,8 +210,29 @@ impl Rule {
             && self.counts_every_status()
             && self.limit.key_quotas().is_none()
             && self.cost_fn.is_none()
+            && self.path_costs.is_none()
+            && matches!(self.quota_source, QuotaSource::Own)
             && self.skip_if.is_none()
             && self.fair.tenant.is_none()
+    }
+
+    #[inline]
+    pub(super) fn cost_of(&self, request: &Parts) -> u64 {
+        match (&self.cost_fn, &self.path_costs) {
+            (Some(cost), _) => cost(request),
+            (None, Some(costs)) => costs.of(request, self.cost),
+            (None, None) => self.cost,
+        }
+    }
+
+    /// Whether the rule counts by an id that the gateway has to look up.
+    pub(crate) fn uses_lookup(&self) -> bool {
+        self.keys().any(KeyBy::has_plan_ids)
+    }
+
+    /// The quota that the caller's plan has for this limit.
+    pub(super) fn planned_quota(&self, request: &Parts) -> Option<Quota> {
+        Plan::of(request)?.quotas.get(self.limit.name()).copied()
     }
 
     pub(super) fn skips(&self, request: &Parts) -> bool {
@@ -232,7 +260,13 @@ impl Rule {
 
     /// Whether a request can get a quota that `is_wanted`.
     pub(super) fn can_have(&self, is_wanted: impl FnMut(Quota) -> bool) -> bool {
-        !matches!(self.quota_source, QuotaSource::Own) || self.quotas().any(is_wanted)
+        let can_have_any = match self.quota_source {
+            QuotaSource::Own => false,
+            // A plan cannot turn slots into a rate.
+            QuotaSource::Plan => !self.limit.quota().is_concurrent(),
+            QuotaSource::Closure(_) | QuotaSource::Lookup(_) => true,
+        };
+        can_have_any || self.quotas().any(is_wanted)
     }
 
     /// Whether a request that lacks the key is counted by its address.
@@ -251,6 +285,30 @@ impl Rule {
     }
 }
 
+/// What only the rules file can say.
+#[cfg(feature = "toml")]
+impl Rule {
+    pub(crate) fn path_costs(mut self, costs: PathCosts) -> Self {
+        self.path_costs = Some(Arc::new(costs));
+        self
+    }
+
+    pub(crate) fn settled_by(mut self, source: CostSource) -> Self {
+        self.cost_source = Some(source);
+        self
+    }
+
+    /// Lets a plan give the rule a rate, if each of its keys is one customer's. `credentials` are what plans are looked up by.
+    pub(crate) fn taking_plans(mut self, credentials: &[KeyBy]) -> Self {
+        let is_credential =
+            credentials.iter().any(|credential| credential.to_string() == self.key.to_string());
+        if self.key.has_plan_ids() || is_credential {
+            self.quota_source = QuotaSource::Plan;
+        }
+        self
+    }
+}
+
 impl From<Limit> for Rule {
     fn from(limit: Limit) -> Self {
         Self {
@@ -263,6 +321,8 @@ impl From<Limit> for Rule {
             mode: Mode::Enforce,
             cost: 1,
             cost_fn: None,
+            path_costs: None,
+            cost_source: None,
             quota_source: QuotaSource::Own,
             falls_back_on_own_quota: false,
             lookup_timeout: Duration::from_secs(2),
@@ -333,6 +393,7 @@ impl Rule {
         self.limit
             .fixed_weight(tenant)
             .or_else(|| self.fair.weight_fn.as_ref().map(|weight| weight(request)))
+            .or_else(|| Plan::of(request).filter(|_| self.uses_lookup())?.weight)
             .unwrap_or(1)
     }
 

@@ -10,12 +10,13 @@ use super::{
     coverage::Coverage,
     exempt::Exemption,
     method,
-    modes::{Counting, Mode},
+    modes::{Counting, MissingKey, Mode},
+    plan_source::Finding,
     resolve::{self, KeyError, LookedUp, Resolved, resolve},
     set::{Match, Matches, Occasion, Routed, RuleSet},
 };
 use crate::{
-    extract::{Found, Incoming, Refusal},
+    extract::{Found, Incoming, Plan, Refusal},
     model::{Charge, Charges, FailurePolicy, Limit, LookupState},
 };
 
@@ -97,6 +98,9 @@ pub(super) async fn select(
         }
     }
     let matches = matching(set, &Incoming::new(parts, &set.client_ip));
+    if let Some(finding) = start_plan_lookup(set, parts, &matches, occasion)? {
+        finding.add_to(parts).await?;
+    }
     let start = |found: &Match| {
         let rule = set.rule(found);
         OptionFuture::from((rule.mode == Mode::Enforce).then(|| resolve::start_lookups(rule, parts)))
@@ -105,6 +109,32 @@ pub(super) async fn select(
     let results = lookups.await.into_iter().map(Option::unwrap_or_default).collect();
     let looked_up = Lookups { results, default_policy: Some(default_policy) };
     gather(set, &Incoming::new(parts, &set.client_ip), &matches, looked_up, occasion)
+}
+
+/// Starts to find the caller's plan, if an enforced rule that is not replaced counts by it.
+fn start_plan_lookup(
+    set: &RuleSet,
+    parts: &Parts,
+    matches: &Matches,
+    occasion: Occasion,
+) -> Result<Option<Finding>, KeyError> {
+    let needs_plan =
+        |found: &Match| set.rules[found.index].uses_lookup && set.rule(found).mode == Mode::Enforce;
+    let mut needing = Matches::from_iter(matches.iter().copied().filter(needs_plan));
+    let request = Incoming::new(parts, &set.client_ip);
+    if !needing.is_empty() && matches.iter().any(|found| !set.rules[found.index].replaces.is_empty()) {
+        let remaining = resolve_all(set, &request, matches, Lookups::default(), occasion);
+        needing = remaining.into_iter().map(|(found, _)| found).filter(needs_plan).collect();
+    }
+    if needing.is_empty() {
+        return Ok(None);
+    }
+    match set.plan_lookup.start(&request)? {
+        None if needing.iter().any(|found| set.rule(found).missing_key == MissingKey::Reject) => {
+            Err(set.plan_lookup.missing_credential())
+        }
+        finding => Ok(finding),
+    }
 }
 
 /// What the request would pay under one rule, whether or not that applies to it.
@@ -129,7 +159,10 @@ pub(super) async fn charge_under(
 /// for its key is left out.
 pub(super) fn rehearse(set: &RuleSet, parts: &Parts) -> SmallVec<[(usize, Charge); 2]> {
     let request = Incoming::new(parts, &set.client_ip);
-    let resolved = resolve_all(set, &request, &matching(set, &request), Lookups::default(), Occasion::Replay);
+    let mut matches = matching(set, &request);
+    // A log does not say whose a credential was.
+    matches.retain(|found| !set.rules[found.index].uses_lookup);
+    let resolved = resolve_all(set, &request, &matches, Lookups::default(), Occasion::Replay);
     resolved
         .into_iter()
         .filter_map(|(found, resolved)| {
@@ -220,8 +253,18 @@ fn gather(
     Ok(selection)
 }
 
-async fn shadow_after_lookups(set: Arc<RuleSet>, parts: Parts, found: Match) -> Charges {
+async fn shadow_after_lookups(set: Arc<RuleSet>, mut parts: Parts, found: Match) -> Charges {
     let rule = set.rule(&found);
+    if rule.uses_lookup() && Plan::of(&parts).is_none() {
+        let Ok(finding) = set.plan_lookup.start(&Incoming::new(&parts, &set.client_ip)) else {
+            return Charges::new();
+        };
+        if let Some(finding) = finding
+            && finding.add_to(&mut parts).await.is_err()
+        {
+            return Charges::new();
+        }
+    }
     let looked_up = resolve::start_lookups(rule, &parts).await;
     let resolved = resolve(rule, &Incoming::new(&parts, &set.client_ip), set.pattern(&found), looked_up);
     set.rules[found.index].key_watch.record(rule, &parts, resolved.had_key);

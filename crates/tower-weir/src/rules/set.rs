@@ -11,6 +11,7 @@ use super::{
     key_watch::KeyWatch,
     modes::Mode,
     path::{Paths, PatternId},
+    plan_source::PlanLookup,
     route::Route,
     rule::Rule,
     style::{Presentation, Styles},
@@ -28,6 +29,7 @@ pub(super) struct RuleSet {
     pub(super) paths: Paths,
     pub(super) exemptions: Exemptions,
     pub(super) client_ip: ClientIp,
+    pub(super) plan_lookup: PlanLookup,
     pub(super) styles: Styles,
     pub(super) presentation: Option<Arc<Presentation>>,
     /// Whether any rule is only for some methods.
@@ -49,6 +51,8 @@ pub(super) struct Routed {
     /// The indices of the rules that this one replaces.
     pub(super) replaces: Vec<usize>,
     pub(super) key_watch: KeyWatch,
+    /// [`Rule::uses_lookup`], which every request asks.
+    pub(super) uses_lookup: bool,
 }
 
 /// A rule whose route matches a request.

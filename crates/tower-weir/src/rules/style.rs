@@ -1,8 +1,8 @@
 //! How the rules want their headers and rejections to look.
 
-use std::str::FromStr;
+use std::{collections::HashMap, str::FromStr};
 
-use http::{HeaderValue, Uri};
+use http::{HeaderValue, StatusCode, Uri};
 
 use crate::model::{ConfigError, Word};
 
@@ -78,6 +78,21 @@ pub(crate) struct Presentation {
     pub(crate) origins: Vec<HeaderValue>,
     /// The content type and the text of a denial.
     pub(crate) body: Option<(HeaderValue, String)>,
+    /// The limits that have a response of their own, by name.
+    pub(crate) by_limit: HashMap<String, DenialResponse>,
+}
+
+#[derive(Clone, Debug)]
+#[cfg_attr(not(feature = "toml"), allow(dead_code))]
+pub(crate) struct DenialResponse {
+    pub(crate) status: StatusCode,
+    /// The content type and the text.
+    pub(crate) body: Option<(HeaderValue, String)>,
+}
+
+pub(crate) fn content_type(text: &str) -> Result<HeaderValue, ConfigError> {
+    let value = text.trim().parse().ok().filter(|_| text.contains('/'));
+    value.ok_or_else(|| ConfigError::invalid("content type", text, r#"write one such as "text/html""#))
 }
 
 /// An origin as a browser sends it.

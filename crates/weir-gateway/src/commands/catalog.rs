@@ -2,15 +2,21 @@
 
 use std::path::Path;
 
-use tower_weir::{BoxError, Key, Limit, Limiter, Quota, Rules, config::Config, internal};
+use tower_weir::{
+    BoxError, Key, Limit, Limiter, Quota, Rules, StoreError,
+    config::Config,
+    internal::{self, PlanReader},
+};
 
 #[cfg(feature = "envoy")]
 use crate::frontends::envoy;
+use crate::plans::stored_rate;
 
 pub(super) struct Catalog {
     config: Config,
     /// The file's own.
     rules: Rules,
+    plans: PlanReader,
     #[cfg(feature = "envoy")]
     envoy: envoy::Settings,
 }
@@ -22,6 +28,7 @@ impl Catalog {
             #[cfg(feature = "envoy")]
             envoy: envoy::Settings::read(&config, file, &mut Vec::new())?,
             rules: config.rules(),
+            plans: PlanReader::new(&config.rules()),
             config,
         })
     }
@@ -48,6 +55,28 @@ impl Catalog {
             return self.envoy.domains.quota_of(limit.name(), key).unwrap_or(limit.quota());
         }
         internal::quota_for(&self.rules, limit.name(), key).unwrap_or(limit.quota())
+    }
+
+    /// The `limit` with the quota that `key` has from the files, or from the plan that a gateway last looked up for it.
+    pub(super) async fn with_plan(
+        &self,
+        limiter: &Limiter,
+        limit: &Limit,
+        key: &Key,
+    ) -> Result<Limit, StoreError> {
+        let rate = if self.has_stored_plans(limit) { stored_rate(limiter, limit, key).await? } else { None };
+        let planned = rate.and_then(|rate| self.plans.quota_of(limit.name(), key, &rate).ok());
+        Ok(limit.with_quota(planned.unwrap_or_else(|| self.quota_of(limit, key))))
+    }
+
+    /// Whether gateways store the rates that plans give the `limit`'s keys.
+    pub(super) fn has_stored_plans(&self, limit: &Limit) -> bool {
+        self.plans.is_keyed_by_id(limit.name())
+    }
+
+    /// Whether plans can give the `limit`'s keys rates that are not stored.
+    pub(super) fn has_unknown_plans(&self, limit: &Limit) -> bool {
+        self.plans.takes_rates(limit.name()) && !self.has_stored_plans(limit)
     }
 
     /// The counters that plain `values` can stand for.

@@ -3,7 +3,7 @@ use std::{io::Write, path::Path};
 use tower_weir::{BoxError, internal};
 
 use super::note::line;
-use crate::server::Settings;
+use crate::{plans, server::Settings};
 
 pub(crate) async fn run(file: &Path, connect: bool) -> Result<String, BoxError> {
     let settings = Settings::load(file)?;
@@ -17,6 +17,14 @@ pub(crate) async fn run(file: &Path, connect: bool) -> Result<String, BoxError> 
         if let Some(error) = examined.error() {
             let _ = std::io::stdout().write_all(report.as_bytes());
             return Err(format!("limits would not be enforced: {error}").into());
+        }
+        match plans::try_service(&settings.plans).await {
+            Some(Ok(finding)) => report += &format!("lookup: {finding}\n"),
+            Some(Err(cause)) => {
+                let _ = std::io::stdout().write_all(report.as_bytes());
+                return Err(format!("the lookup failed, so callers would get 503: {cause}").into());
+            }
+            None => {}
         }
     }
     let store = if internal::uses_redis(config) { "in Redis" } else { "in memory" };

@@ -28,7 +28,7 @@ impl Target {
         let catalog = Catalog::load(&counter.file)?;
         let limit = catalog.limit(&counter.limit)?;
         let values = counter.values();
-        let counters = match values[..] {
+        let mut counters = match values[..] {
             [stored] if counter.stored => {
                 let key = Key::from_stored(stored.trim())?;
                 vec![(limit.with_quota(catalog.quota_of(&limit, &key)), key)]
@@ -51,6 +51,12 @@ impl Target {
             }
             Err(ChangeError::Store(error)) => return Err(error.into()),
             _ => {}
+        }
+        if catalog.has_unknown_plans(&limit) {
+            note("a rate that the lookup gives this key is not known here, so the file's rate is used");
+        }
+        for (limit, key) in counters.iter_mut().filter(|(limit, _)| catalog.has_stored_plans(limit)) {
+            *limit = catalog.with_plan(&limiter, limit, key).await?;
         }
         Ok(Self { catalog, limiter, counters, unread })
     }

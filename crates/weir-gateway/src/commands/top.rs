@@ -1,7 +1,8 @@
-use std::path::Path;
+use std::{collections::HashMap, path::Path};
 
+use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
-use tower_weir::{BoxError, Top, Usage, internal};
+use tower_weir::{BoxError, Key, Limit, Limiter, Quota, StoreError, Top, Usage, internal};
 
 use super::{catalog::Catalog, note::note, progress::Progress};
 
@@ -11,8 +12,12 @@ pub(crate) async fn run(file: &Path, name: Option<&str>, as_json: bool) -> Resul
         name.map_or_else(|| Ok(catalog.limits()), |name| catalog.limit(name).map(|limit| vec![limit]))?;
     let limiter = catalog.limiter()?;
     let mut progress = Progress::new("counters read");
-    let tops =
-        limiter.top(limits, |limit, key| catalog.quota_of(limit, key), |read| progress.show(read)).await;
+    let plans = stored_plans(&catalog, &limiter, &limits).await?;
+    let quota_of = |limit: &Limit, key: &Key| {
+        let planned = plans.get(limit.name()).and_then(|quotas| quotas.get(key)).copied();
+        planned.unwrap_or_else(|| catalog.quota_of(limit, key))
+    };
+    let tops = limiter.top(limits, quota_of, |read| progress.show(read)).await;
     drop(progress);
 
     let tops = tops?;
@@ -32,8 +37,29 @@ pub(crate) async fn run(file: &Path, name: Option<&str>, as_json: bool) -> Resul
     if as_json {
         return Ok(format!("{}\n", Value::from_iter(tops.iter().map(to_json))));
     }
-    let caveat = "Quotas are the file's and those of live overrides. What an application's `quota_fn` gives a key is not known here.\n";
+    let caveat = "Quotas are those of the file, of stored plans and of live overrides. What an application's `quota_fn` gives a key is not known here.\n";
     Ok(tops.iter().map(to_text).collect::<String>() + caveat)
+}
+
+/// The quota of each key that has a count, by the name of each limit whose plans are stored.
+async fn stored_plans(
+    catalog: &Catalog,
+    limiter: &Limiter,
+    limits: &[Limit],
+) -> Result<HashMap<String, HashMap<Key, Quota>>, StoreError> {
+    let limits = Vec::from_iter(limits.iter().filter(|limit| catalog.has_stored_plans(limit)).cloned());
+    let mut plans = HashMap::<String, HashMap<Key, Quota>>::new();
+    if limits.is_empty() {
+        return Ok(plans);
+    }
+    let read =
+        async |(index, key): (usize, Key)| Ok((catalog.with_plan(limiter, &limits[index], &key).await?, key));
+    let keys = internal::stored_keys(limiter, &limits, |_, _| true).await?;
+    let mut planned = stream::iter(keys).map(read).buffer_unordered(128);
+    while let Some((limit, key)) = planned.try_next().await? {
+        plans.entry(limit.name().to_owned()).or_default().insert(key, limit.quota());
+    }
+    Ok(plans)
 }
 
 fn to_json(top: &Top) -> Value {

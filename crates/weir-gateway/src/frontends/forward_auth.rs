@@ -151,6 +151,7 @@ fn without_grpc(mut answer: Answer) -> Answer {
         answer.headers_mut().remove(CONTENT_TYPE);
         *answer.status_mut() = match code.as_bytes() {
             b"8" => StatusCode::TOO_MANY_REQUESTS,
+            b"16" => StatusCode::UNAUTHORIZED,
             b"14" => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::BAD_REQUEST,
         };

@@ -68,6 +68,11 @@ fn start_at_zero() {
     }
     describe_counter!("weir_envoy_shadow_total", "Descriptors that were over a limit in shadow mode.");
     describe_counter!("weir_envoy_unmatched_total", "Descriptors that matched no limit of their domain.");
+    describe_counter!("weir_lookups_total", "Lookups of callers' plans.");
+    describe_counter!("weir_estimated_costs_total", "Generations that ended without their final usage.");
+    for result in ["ok", "invalid", "failed"] {
+        counter!("weir_lookups_total", "result" => result).increment(0);
+    }
     for result in ["ok", "error"] {
         counter!("weir_reloads_total", "result" => result).increment(0);
     }

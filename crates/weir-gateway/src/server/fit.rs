@@ -6,7 +6,10 @@ use tower_weir::{
     internal::{self, Need},
 };
 
-use crate::frontends::ForwardAuth;
+use crate::{
+    frontends::{ForwardAuth, proxy::OwnHeaders},
+    plans,
+};
 
 /// The frontends that a file names. One that names none is an application's.
 #[derive(Clone, Copy)]
@@ -44,6 +47,50 @@ impl Open {
         Ok(warnings.into_iter().map(|text| internal::diagnostic(Level::Warning, None, text)).collect())
     }
 
+    /// Does the same for the keys with which a seller sells plans.
+    pub(super) fn check_plans(
+        self,
+        config: &Config,
+        plans: &plans::Settings,
+        headers: &OwnHeaders,
+    ) -> Result<Vec<Diagnostic>, BoxError> {
+        let rules = config.rules();
+        if !internal::uses_lookup(&rules) {
+            refuse(
+                config,
+                "lookup.url",
+                r#"no limit uses it; give one a key such as "lookup:org", or remove [lookup]"#,
+            )?;
+        }
+        if !self.proxy {
+            if let Some(name) = internal::keys_of(config, "upstream_headers").next() {
+                let problem = "it is for the proxy alone; add `upstream`, or remove it";
+                refuse(config, &format!("upstream_headers.{name}"), problem)?;
+            }
+            if let Some(limit) =
+                internal::needing(config, |need| need == Need::Cost).next().filter(|_| !self.forward_auth)
+            {
+                return Err(
+                    format!("{limit} has `settle`, which only the proxy can do; add `upstream`").into()
+                );
+            }
+        }
+
+        let mut warnings = Vec::new();
+        if plans.has_unused_notify() {
+            warnings.push("[notify] gets no event, as no limit has `notify_at`".to_owned());
+        }
+        let credential = headers.names().find(|name| internal::names_a_credential(name.as_str()));
+        if let Some(name) = credential.filter(|_| plans.has_lookup() && !internal::always_needs_plan(&rules))
+        {
+            warnings.push(format!(
+                "some requests need no key, and `upstream_headers` gives them your `{name}` too; to have every request \
+                 checked, add a limit that has a key such as \"lookup:org\" and no `paths`"
+            ));
+        }
+        Ok(warnings.into_iter().map(|text| internal::diagnostic(Level::Warning, None, text)).collect())
+    }
+
     fn check_forward_auth(self, config: &Config, warnings: &mut Vec<String>) -> Result<(), BoxError> {
         const BLIND: &str = "which `forward_auth` cannot do, as it never sees the response";
         if !internal::trusts_any(internal::client_ip(&config.rules())) {
@@ -53,6 +100,10 @@ impl Open {
         if let Some(limit) = internal::needing(config, |need| need == Need::End).next() {
             let fix = "remove it, or serve it from a file that has only `upstream`";
             return Err(format!("{limit} counts requests in flight, {BLIND}; {fix}").into());
+        }
+        if let Some(limit) = internal::needing(config, |need| need == Need::Cost).next() {
+            let fix = "remove `settle`, or serve it from a file that has only `upstream`";
+            return Err(format!("{limit} is settled at its true cost, {BLIND}; {fix}").into());
         }
         for limit in internal::needing(config, |need| need == Need::Status) {
             let problem = format!("{limit} counts only some statuses, {BLIND}");
@@ -89,6 +140,6 @@ fn check_credits_are_kept(config: &Config) -> Result<(), BoxError> {
 }
 
 /// Fails at the line of `key`, if the file has it.
-fn refuse(config: &Config, key: &str, problem: &str) -> Result<(), BoxError> {
+pub(super) fn refuse(config: &Config, key: &str, problem: &str) -> Result<(), BoxError> {
     Ok(internal::setting(config, key, |_| Err::<(), _>(problem)).map(drop)?)
 }

@@ -15,6 +15,7 @@ use crate::{
     capacity::Capacity,
     frontends::{ForwardAuth, Proxy, proxy},
     lifetime::Lifetime,
+    plans::{Lookups, Notifier},
 };
 
 pub(crate) struct Frontends {
@@ -22,6 +23,8 @@ pub(crate) struct Frontends {
     pub(crate) addresses: Vec<SocketAddr>,
     admin: Option<SocketAddr>,
     limiter: Limiter,
+    lookups: Lookups,
+    notifier: Arc<Notifier>,
     /// Envoy's frontend has no use for one.
     layer: Option<RateLimitLayer>,
     proxy: Option<Arc<Proxy>>,
@@ -34,6 +37,7 @@ impl Frontends {
     pub(crate) async fn open(
         settings: &Settings,
         limiter: &Limiter,
+        notifier: Arc<Notifier>,
         admin: Option<SocketAddr>,
         workers: &Workers,
         lifetime: &Lifetime,
@@ -42,12 +46,16 @@ impl Frontends {
         let bind = |address| Listener::bind(address).map(|listener| listener.spread_over(workers, &capacity));
         // All are bound before any serves, so that a port that is taken stops the start.
         let listeners = settings.listeners().map(bind).collect::<Result<Vec<_>, _>>()?;
+        let lookups = Lookups::new(limiter.clone());
+        lookups.attach(&settings.plans, &settings.config.rules());
         let has_http = settings.upstream.is_some() || settings.forward_auth.is_some();
         let layer = has_http.then(|| RateLimitLayer::new(limiter.clone(), settings.config.rules()));
         let frontends = Self {
             addresses: listeners.iter().map(|listener| listener.address).collect(),
             admin,
             limiter: limiter.clone(),
+            lookups,
+            notifier,
             layer: layer.clone(),
             proxy: settings
                 .upstream
@@ -97,9 +105,9 @@ impl Frontends {
     /// Applies all of the new settings, or none.
     pub(crate) fn update(&self, settings: &Settings) -> Result<(), BoxError> {
         // The file may name other listeners than those that run.
-        let mut own = self.addresses.iter().chain(&self.admin);
-        if settings.upstream.as_ref().is_some_and(|upstream| own.any(|own| reaches(upstream, *own))) {
-            return Err("`upstream` leads to one of the running listeners".into());
+        let own = Vec::from_iter(self.addresses.iter().chain(&self.admin));
+        if let Some((key, _)) = settings.urls().find(|(_, url)| own.iter().any(|own| reaches(url, **own))) {
+            return Err(format!("`{key}` leads to one of the running listeners").into());
         }
         if self.forward_auth.is_some() && settings.forward_auth.is_none() {
             return Err("`forward_auth` is missing, and its frontend is open; put it back, or restart".into());
@@ -115,6 +123,8 @@ impl Frontends {
             proxy.update(for_proxy(settings)?)?;
         }
         self.forward_auth.iter().for_each(|frontend| frontend.update(settings.client_ip()));
+        self.notifier.update(&settings.plans);
+        self.lookups.attach(&settings.plans, &settings.config.rules());
         self.layer.iter().for_each(|layer| layer.set_rules(settings.config.rules()));
         #[cfg(feature = "envoy")]
         self.envoy.iter().for_each(|frontend| frontend.update(settings.envoy.clone()));
@@ -135,7 +145,12 @@ impl Frontends {
 fn for_proxy(settings: &Settings) -> Result<proxy::Settings, BoxError> {
     let uri =
         settings.upstream.clone().ok_or("`upstream` is missing; add upstream = \"http://127.0.0.1:3000\"")?;
-    Ok(proxy::Settings { uri, timeout: settings.upstream_timeout, rules: settings.config.rules() })
+    Ok(proxy::Settings {
+        uri,
+        timeout: settings.upstream_timeout,
+        headers: settings.upstream_headers.clone(),
+        rules: settings.config.rules(),
+    })
 }
 
 fn log_warnings(settings: &Settings) {

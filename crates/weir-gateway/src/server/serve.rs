@@ -18,7 +18,7 @@ use tower_weir::{BoxError, Limiter, internal};
 use super::{
     admin, key_forms, open_frontends::Frontends, reload::Reloader, settings::Settings, workers::Workers,
 };
-use crate::lifetime::Lifetime;
+use crate::{lifetime::Lifetime, plans::Notifier};
 
 pub(crate) async fn file(
     path: PathBuf,
@@ -51,13 +51,16 @@ impl Gateway {
         let workers = Workers::start()?;
         let is_ready = Arc::new(AtomicBool::new(false));
         let admin = settings.admin.map(|address| admin::start(address, is_ready.clone())).transpose()?;
-        let limiter = settings.config.limiter()?;
+        let notifier = Arc::new(Notifier::default());
+        notifier.update(&settings.plans);
+        let limiter = notifier.limiter(&settings.config)?;
         // The first requests should already have any live overrides. The limiter itself reports a Redis that is
         // unavailable.
         let _ = timeout(Duration::from_secs(2), limiter.overrides()).await;
         let rules = settings.config.rules();
         timeout(Duration::from_secs(2), key_forms::check(&limiter, &rules)).await.unwrap_or(Ok(()))?;
-        let frontends = Arc::new(Frontends::open(settings, &limiter, admin, &workers, &lifetime).await?);
+        let frontends =
+            Arc::new(Frontends::open(settings, &limiter, notifier, admin, &workers, &lifetime).await?);
         is_ready.store(true, Relaxed);
         Ok(Self { frontends, limiter, is_ready, lifetime, stop_signals, _workers: workers })
     }
@@ -80,6 +83,7 @@ impl Gateway {
             let start = Instant::now();
             let is_drained = timeout(drain_timeout, self.lifetime.drain()).await.is_ok();
             if !is_drained {
+                self.lifetime.cut_off().await;
                 internal::abandon_slots(&self.limiter).await;
             }
             // Redis gets the rest of the time to come back, so that pending usage need not be recovered from the log.

@@ -12,9 +12,10 @@ use std::{
 use http::Uri;
 use tower_weir::{BoxError, ClientIp, Diagnostic, Limit, config::Config, internal, internal::parse_duration};
 
-use super::fit::Open;
+use super::fit::{Open, refuse};
 #[cfg(feature = "envoy")]
 use crate::frontends::envoy;
+use crate::{frontends::proxy::OwnHeaders, plans};
 
 pub(crate) const DEFAULT_LISTEN: &str = "127.0.0.1:8080";
 
@@ -25,6 +26,8 @@ pub(crate) struct Settings {
     /// A file without a frontend is still good for an application, and for every command but `serve`.
     pub(crate) upstream: Option<Uri>,
     pub(crate) upstream_timeout: Duration,
+    pub(crate) upstream_headers: OwnHeaders,
+    pub(crate) plans: plans::Settings,
     pub(crate) forward_auth: Option<SocketAddr>,
     pub(crate) envoy_listen: Option<SocketAddr>,
     #[cfg(feature = "envoy")]
@@ -66,10 +69,16 @@ impl Settings {
         let upstream_timeout = internal::setting(&config, "upstream_timeout", parse_duration)?
             .unwrap_or(Duration::from_secs(60));
 
+        let upstream_headers = OwnHeaders::read(&config)?;
+        let plans = plans::Settings::read(&config, upstream_headers.ids())?;
+        if let Some((key, _)) = plans.urls().find(|(_, url)| own.iter().any(|(_, own)| reaches(url, *own))) {
+            refuse(&config, key, "it leads back to this gateway's own listener; name the service itself")?;
+        }
+
         let open =
             Open { proxy: has_upstream, forward_auth: forward_auth.is_some(), envoy: envoy_listen.is_some() };
-        #[cfg_attr(not(feature = "envoy"), allow(unused_mut))]
         let mut diagnostics = open.check(&config)?;
+        diagnostics.extend(open.check_plans(&config, &plans, &upstream_headers)?);
         #[cfg(not(feature = "envoy"))]
         internal::setting(&config, "envoy.listen", |_| {
             Err::<(), _>(
@@ -83,6 +92,8 @@ impl Settings {
             listen,
             upstream,
             upstream_timeout,
+            upstream_headers,
+            plans,
             forward_auth,
             envoy_listen,
             #[cfg(feature = "envoy")]
@@ -110,6 +121,11 @@ impl Settings {
 
     pub(crate) fn client_ip(&self) -> ClientIp {
         internal::client_ip(&self.config.rules()).clone()
+    }
+
+    /// Each URL that the gateway connects to, with its key in the file.
+    pub(crate) fn urls(&self) -> impl Iterator<Item = (&'static str, &Uri)> {
+        self.upstream.iter().map(|upstream| ("upstream", upstream)).chain(self.plans.urls())
     }
 
     /// The address of each frontend.

@@ -28,6 +28,7 @@ mod released;
 mod replay;
 mod restarts;
 mod same_everywhere;
+mod selling;
 mod slots;
 mod strictness;
 mod usage;

@@ -16,7 +16,9 @@ fn accepted(prefix: &str) -> BTreeSet<String> {
 fn the_manual_lists_exactly_the_keys_that_the_parser_takes() {
     let rows = include_str!("../../../../docs/file.md").lines().filter(|line| line.starts_with("| `"));
     let keys = rows.flat_map(|row| row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2));
-    // The gateway knows the keys of `[envoy]`, and its tests compare those.
-    let keys = keys.map(|key| if key.starts_with("envoy.") { "envoy" } else { key });
+    // The gateway knows the keys of these sections, and its tests compare those.
+    let section =
+        |key: &str| ["envoy", "lookup", "notify", "console"].into_iter().find(|name| key.starts_with(name));
+    let keys = keys.map(|key| section(key).unwrap_or(key));
     assert_eq!(BTreeSet::from_iter(keys), BTreeSet::from_iter(accepted("").iter().map(String::as_str)));
 }

@@ -43,6 +43,10 @@ async fn provoke(reason: &str) -> Limiter {
             tower_weir::internal::unknown_domain(&limiter, "edge");
             return limiter;
         }
+        "cost_missing" => {
+            tower_weir::internal::cost_missing(&limiter.check(&short(), &key()).await.unwrap(), "no header");
+            return limiter;
+        }
         "timeout" => {
             relay.set(Fault::Silence);
             limiter = hasty(relay.url());

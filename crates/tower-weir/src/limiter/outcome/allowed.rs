@@ -113,6 +113,27 @@ impl Allowed {
         }
     }
 
+    /// The limits that have charged the request, and those in shadow that may.
+    #[cfg(feature = "toml")]
+    pub(crate) fn charged_limits(&self) -> impl Iterator<Item = &crate::Limit> {
+        self.usages().map(Usage::limit).chain(self.0.related.shadows.iter().map(|shadow| &shadow.limit))
+    }
+
+    #[cfg(feature = "toml")]
+    pub(crate) fn problems(&self) -> &crate::observe::Problems {
+        &self.0.receipt.engine.problems
+    }
+
+    /// Takes a request that never reached the service off every billing period, in shadow or not.
+    pub(crate) fn refund_unserved(&self) {
+        self.0.receipt.refund_unserved();
+        for shadow in &self.0.related.shadows {
+            if shadow.limit.quota().is_billing_period() {
+                shadow.settle(0);
+            }
+        }
+    }
+
     /// Warns unless some limit has this `name`, whether or not it charged this request.
     pub(super) fn check_name(&self, name: &str) {
         let limits = || self.layers().flat_map(|layer| layer.receipt().limits());

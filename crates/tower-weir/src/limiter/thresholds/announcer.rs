@@ -158,6 +158,9 @@ impl Jobs {
     async fn read_outbox(&self) -> Vec<Threshold> {
         let Some((_, claims)) = &self.redis else { return std::future::pending().await };
         sleep(POLL_INTERVAL).await;
+        if !self.hook.is_in_use.load(Relaxed) {
+            return Vec::new();
+        }
         // An outage has log lines of its own.
         claims.outbox().await.unwrap_or_default()
     }

@@ -1,6 +1,11 @@
 //! The application's function for thresholds.
 
-use std::{fmt, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    panic::AssertUnwindSafe,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use futures_util::{FutureExt, future::BoxFuture};
 
@@ -27,21 +32,24 @@ impl<T, E: fmt::Display> HookResult for Result<T, E> {
 }
 
 #[derive(Clone)]
-pub(in crate::limiter) struct Hook(
-    Arc<dyn Fn(Threshold) -> BoxFuture<'static, Option<String>> + Send + Sync>,
-);
+pub(in crate::limiter) struct Hook {
+    function: Arc<dyn Fn(Threshold) -> BoxFuture<'static, Option<String>> + Send + Sync>,
+    /// While this is false, no limit has thresholds, and Redis is not asked for the events that other instances have left.
+    pub(in crate::limiter) is_in_use: Arc<AtomicBool>,
+}
 
 impl Hook {
     pub(in crate::limiter) fn new<F>(hook: impl Fn(Threshold) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output: HookResult> + Send + 'static,
     {
-        Self(Arc::new(move |event| hook(event).map(HookResult::failure).boxed()))
+        let function = Arc::new(move |event| hook(event).map(HookResult::failure).boxed());
+        Self { function, is_in_use: Arc::new(AtomicBool::new(true)) }
     }
 
     /// Returns why it failed, if it did.
     pub(super) async fn call(&self, event: Threshold) -> Option<String> {
-        let call = AssertUnwindSafe(async { (self.0)(event).await }).catch_unwind();
+        let call = AssertUnwindSafe(async { (self.function)(event).await }).catch_unwind();
         match tokio::time::timeout(TIMEOUT, call).await {
             Ok(Ok(failure)) => failure,
             Ok(Err(_)) => Some("it panicked".to_owned()),

@@ -30,6 +30,21 @@ pub(super) enum Segment {
 }
 
 impl Pattern {
+    /// Orders patterns that match one path, with the most specific last. From the left, plain text beats a parameter, and that
+    /// beats a catch-all.
+    pub(crate) fn specificity(&self) -> Vec<(u8, usize)> {
+        let rank = |segment: &Segment| match segment {
+            Segment::Literal(_) => (2, 0),
+            Segment::One(prefix, suffix) => (1, prefix.len() + suffix.len()),
+            Segment::Rest(prefix) => (0, prefix.len()),
+        };
+        self.normal.iter().map(rank).collect()
+    }
+
+    pub(crate) fn has_same_paths(&self, other: &Self) -> bool {
+        self.as_sent == other.as_sent
+    }
+
     pub(crate) fn parse(text: &str) -> Result<Self, ConfigError> {
         let read = || {
             let (marked, names) = mark(text)?;

@@ -160,6 +160,11 @@ fn whose(charge: &Charge) -> Key {
 }
 
 fn notes(rule: &Outline<'_>, unseen: &[HeaderName], rules: &Rules) -> Vec<Diagnostic> {
+    let name = quote(rule.limit.name());
+    let about_limit = |note: &str| Diagnostic::note(Place::Everything, format!("limit {name}: {note}"));
+    if rule.uses_lookup {
+        return vec![about_limit("it needs a lookup, whose answers no log has, so it was left out")];
+    }
     let lacking = rule.headers.iter().filter(|name| unseen.contains(name));
     let mut notes = Vec::from_iter(lacking.map(|name| {
         format!("it needs the header {name}, which no request has, so it was judged as if no client sent one")
@@ -183,8 +188,10 @@ fn notes(rule: &Outline<'_>, unseen: &[HeaderName], rules: &Rules) -> Vec<Diagno
     if !rule.max_wait.is_zero() {
         notes.push("no request waited for its turn, so it would deny fewer".to_owned());
     }
-    let name = quote(rule.limit.name());
-    notes.iter().map(|note| Diagnostic::note(Place::Everything, format!("limit {name}: {note}"))).collect()
+    if rule.cost_source.is_some() {
+        notes.push("no log has a response's true cost, so each request was charged its estimate".to_owned());
+    }
+    notes.iter().map(|note| about_limit(note)).collect()
 }
 
 impl fmt::Debug for Replay {

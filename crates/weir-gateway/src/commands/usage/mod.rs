@@ -10,7 +10,7 @@ use std::{
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::sleep;
-use tower_weir::{BoxError, Key, Limit, Limiter, Report, StoreError, StoreErrorKind, internal};
+use tower_weir::{BoxError, Key, Limit, Report, StoreError, StoreErrorKind, internal};
 
 use self::output::Output;
 use super::{
@@ -40,10 +40,12 @@ pub(crate) async fn run(usage: &Usage) -> Result<String, BoxError> {
     };
     let now = SystemTime::now();
     let read = async |key: Key| {
-        let plan = Some(catalog.quota_of(&limit, &key)).filter(|plan| internal::is_billing_period(*plan));
-        let limit = limit.with_quota(plan.unwrap_or(limit.quota()));
-        let time = time(usage, &internal::in_force(&limiter, &limit, &key), now);
-        Ok(report(&limiter, &limit, &key, time).await)
+        let report = async || {
+            let plan = catalog.with_plan(&limiter, &limit, &key).await?;
+            let limit = if internal::is_billing_period(plan.quota()) { &plan } else { &limit };
+            limiter.report(limit, &key, time(usage, &internal::in_force(&limiter, limit, &key), now)).await
+        };
+        Ok(with_retries(report).await)
     };
     let mut reports = keys.map_ok(read).try_buffered(AT_ONCE);
 
@@ -123,19 +125,14 @@ pub(super) fn window_before(limit: &Limit, window: &Range<SystemTime>) -> Option
 }
 
 /// A long list must not end at one slow reply.
-async fn report(
-    limiter: &Limiter,
-    limit: &Limit,
-    key: &Key,
-    time: Range<SystemTime>,
-) -> Result<Report, StoreError> {
+async fn with_retries(report: impl AsyncFn() -> Result<Report, StoreError>) -> Result<Report, StoreError> {
     for _ in 1..TRIES {
-        match limiter.report(limit, key, time.clone()).await {
+        match report().await {
             Err(error) if !is_about_one_key(&error) => sleep(Duration::from_millis(250)).await,
             result => return result,
         }
     }
-    limiter.report(limit, key, time).await
+    report().await
 }
 
 fn is_about_one_key(error: &StoreError) -> bool {

@@ -53,7 +53,12 @@ impl Settings {
 
 pub(crate) fn check_keys(config: &Config) -> Result<(), ConfigError> {
     let required = [("listen", "127.0.0.1:8081"), ("rules", "ratelimit")];
-    internal::check_envoy_keys(config, &[&required.map(|(key, _)| key)[..], &SWITCHES].concat(), &required)
+    internal::check_section(
+        config,
+        "envoy",
+        &[&required.map(|(key, _)| key)[..], &SWITCHES].concat(),
+        &required,
+    )
 }
 
 /// The YAML files that the rules `file` names, as they are now. None of them is read.

@@ -34,16 +34,16 @@ const BELIEVED: &[&str] = &[
 pub(super) struct Claims {
     /// The headers that only a trusted proxy may send.
     of_proxies: HashSet<String>,
-    /// The headers that the rules read, as they are named there and with hyphens.
+    /// The headers that the rules read or the gateway replaces, as they are named there and with hyphens.
     read: HashSet<HeaderName>,
     read_with_hyphens: HashSet<String>,
 }
 
 impl Claims {
-    pub(super) fn new(rules: &Rules) -> Self {
+    pub(super) fn new<'a>(rules: &Rules, replaced: impl Iterator<Item = &'a HeaderName>) -> Self {
         let own = internal::client_ip_header(rules);
         let of_proxies = BELIEVED.iter().copied().chain(internal::FORWARDING_HEADERS).map(str::to_owned);
-        let read = HashSet::from_iter(internal::headers_read(rules));
+        let read = HashSet::from_iter(internal::headers_read(rules).into_iter().chain(replaced.cloned()));
         Self {
             of_proxies: of_proxies.chain([own.to_string(), with_hyphens(own)]).collect(),
             read_with_hyphens: read.iter().map(with_hyphens).collect(),

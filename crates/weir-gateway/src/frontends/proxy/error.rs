@@ -14,6 +14,10 @@ pub(super) enum ProxyError {
     Body,
     StalledBody,
     CodedRequest,
+    /// The body is longer than the gateway reads to make sure of its usage.
+    TooLarge,
+    /// The upstream might answer the request without its usage. The text says what to change.
+    Unbillable(&'static str),
     CodedResponse,
     Unreachable(BoxError),
     UnaskedUpgrade,
@@ -29,6 +33,7 @@ impl ProxyError {
 
     /// A gRPC call, which has this content type, gets a gRPC status.
     pub(super) fn into_response(self, grpc: Option<HeaderValue>) -> Response<Bytes> {
+        const INVALID_ARGUMENT: u16 = 3;
         const DEADLINE_EXCEEDED: u16 = 4;
         const UNIMPLEMENTED: u16 = 12;
         const INTERNAL: u16 = 13;
@@ -37,6 +42,10 @@ impl ProxyError {
             Self::Target => (StatusCode::BAD_REQUEST, INTERNAL, "the request's target must be a path"),
             Self::Host => (StatusCode::BAD_REQUEST, INTERNAL, "the request must have one valid Host header"),
             Self::Body => (StatusCode::BAD_REQUEST, INTERNAL, "the request's body could not be read"),
+            Self::TooLarge => {
+                (StatusCode::PAYLOAD_TOO_LARGE, INVALID_ARGUMENT, "the request's body is over 32 MiB")
+            }
+            Self::Unbillable(detail) => (StatusCode::BAD_REQUEST, INVALID_ARGUMENT, *detail),
             Self::StalledBody => {
                 (StatusCode::REQUEST_TIMEOUT, DEADLINE_EXCEEDED, "the request's body did not come in time")
             }

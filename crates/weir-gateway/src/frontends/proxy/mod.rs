@@ -4,6 +4,8 @@ mod claims;
 mod download;
 mod error;
 mod headers;
+mod metering;
+mod own_headers;
 mod pool;
 mod read_after_close;
 mod tunnel;
@@ -17,21 +19,34 @@ use bytes::Bytes;
 use http::{
     HeaderValue, Method, Request, Response, StatusCode, Version,
     header::{CONNECTION, EXPECT},
+    request::Parts,
 };
 use http_body_util::{Either, Full};
 use hyper::{
     body::Incoming,
     service::{Service, service_fn},
+    upgrade::OnUpgrade,
 };
 use tower::Layer;
-use tower_weir::{Allowed, BoxError, ClientIp, PeerAddr, RateLimitLayer, ResponseBody, Rules, internal};
+use tower_weir::{
+    Allowed, BoxError, ClientIp, PeerAddr, RateLimitLayer, ResponseBody, Rules,
+    internal::{self, RefundIfUnsent},
+};
 
+pub(crate) use self::own_headers::OwnHeaders;
 use self::{
-    claims::Claims, download::Download, error::ProxyError, headers::Peer, upload::Upload, upstream::Upstream,
+    claims::Claims,
+    download::Download,
+    error::ProxyError,
+    headers::Peer,
+    metering::{Exchange, Metered, Meters},
+    upload::Upload,
+    upstream::Upstream,
 };
 use crate::{capacity::Capacity, lifetime::Lifetime};
 
-type Body = Either<Download, Full<Bytes>>;
+type Forwarded = Either<Download, Metered>;
+type Body = Either<Forwarded, Full<Bytes>>;
 
 pub(crate) struct Proxy {
     destination: ArcSwap<Destination>,
@@ -46,12 +61,15 @@ struct Destination {
     timeout: Duration,
     client_ip: ClientIp,
     claims: Arc<Claims>,
+    own_headers: OwnHeaders,
+    meters: Meters,
 }
 
 /// What the rules file says about the proxy.
 pub(crate) struct Settings {
     pub(crate) uri: http::Uri,
     pub(crate) timeout: Duration,
+    pub(crate) headers: OwnHeaders,
     pub(crate) rules: Rules,
 }
 
@@ -62,7 +80,7 @@ impl Destination {
         current: Option<&Arc<Upstream>>,
         capacity: &Capacity,
     ) -> Result<Self, BoxError> {
-        let Settings { uri, timeout, rules } = settings;
+        let Settings { uri, timeout, headers, rules } = settings;
         let upstream = match current {
             Some(upstream) if upstream.uri == uri => upstream.clone(),
             _ => Arc::new(Upstream::new(uri, capacity.clone())?),
@@ -71,7 +89,9 @@ impl Destination {
             upstream,
             timeout,
             client_ip: internal::client_ip(&rules).clone(),
-            claims: Claims::new(&rules).into(),
+            claims: Claims::new(&rules, headers.names()).into(),
+            own_headers: headers,
+            meters: Meters::new(&rules),
         })
     }
 }
@@ -157,30 +177,67 @@ impl Client {
         })
     }
 
-    async fn try_forward(&self, mut request: Request<Upload>) -> Result<Response<Download>, ProxyError> {
-        if request.method() == Method::CONNECT {
-            return Err(ProxyError::Target);
-        }
+    async fn try_forward(&self, mut request: Request<Upload>) -> Result<Response<Forwarded>, ProxyError> {
+        // The layer gives every request that it lets through an admission.
+        let allowed: Allowed = request.extensions_mut().remove().ok_or(ProxyError::Target)?;
         let destination = self.proxy.destination.load_full();
+        let meters = destination.meters.of(&allowed);
+        let charge = RefundIfUnsent::new(allowed);
         let downstream = headers::asks_for_websocket(&request).then(|| hyper::upgrade::on(&mut request));
-        // A tunnel outlives its response, so it takes the request's slots along.
-        let permit = downstream.as_ref().and_then(|_| request.extensions().get().map(Allowed::permit));
         let (mut head, upload) = request.into_parts();
         if !internal::trusts(&destination.client_ip, self.peer.address) {
             destination.claims.remove_forged(&mut head.headers);
         }
         headers::prepare_request(&mut head, &self.peer, downstream.is_some());
+        destination.own_headers.apply(&mut head);
 
-        let response = destination.upstream.send(head, &upload);
-        let mut response = upload.unless_stalled(destination.timeout, response).await??;
+        let lifetime = &self.proxy.lifetime;
+        let mut call = Call { head, upload, downstream };
+        if meters.is_empty() {
+            return Ok(destination.send(call, &charge, lifetime).await?.map(Either::Left));
+        }
+        // The box keeps the future of every other request small.
+        let metered = Box::pin(async move {
+            let charge = Arc::new(charge);
+            let mut exchange = Exchange::new(charge.clone(), meters);
+            exchange.prepare(&mut call.head, &call.upload, destination.timeout).await?;
+            let own_lifetime = lifetime.clone();
+            exchange.run(async move { destination.send(call, &charge, &own_lifetime).await }, lifetime).await
+        });
+        Ok(metered.await?.map(Either::Right))
+    }
+}
+
+/// A request that is ready for the upstream.
+struct Call {
+    head: Parts,
+    upload: Upload,
+    /// The client's connection, if the request asks for a WebSocket.
+    downstream: Option<OnUpgrade>,
+}
+
+impl Destination {
+    async fn send(
+        &self,
+        call: Call,
+        charge: &RefundIfUnsent,
+        lifetime: &Lifetime,
+    ) -> Result<Response<Download>, ProxyError> {
+        let Call { head, upload, downstream } = call;
+        if head.method == Method::CONNECT {
+            return Err(ProxyError::Target);
+        }
+        let response = self.upstream.send(head, &upload, charge);
+        let mut response = upload.unless_stalled(self.timeout, response).await??;
         if headers::is_coded(response.headers()) {
             return Err(ProxyError::CodedResponse);
         }
         let switching = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         if switching {
             let downstream = downstream.ok_or(ProxyError::UnaskedUpgrade)?;
-            let held = (permit, response.body().room());
-            self.proxy.lifetime.tasks.spawn(tunnel::run(downstream, hyper::upgrade::on(&mut response), held));
+            // A tunnel outlives its response, so it takes the request's slots along.
+            let held = (charge.allowed().permit(), response.body().room());
+            lifetime.tasks.spawn(tunnel::run(downstream, hyper::upgrade::on(&mut response), held));
         }
         headers::prepare_response(&mut response, switching);
         Ok(response)

@@ -13,6 +13,7 @@ use std::{
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, timeout_at};
@@ -39,7 +40,11 @@ struct Source {
     attempts: u32,
     last_progress: Instant,
     waits_for_client: bool,
+    /// Is shown all of the body's data, once.
+    watcher: Option<Box<Watcher>>,
 }
+
+type Watcher = dyn FnMut(&Bytes) + Send;
 
 #[derive(Clone)]
 enum Piece {
@@ -64,6 +69,9 @@ impl Source {
             };
             frame.into_data().map_or_else(trailers, Piece::Data)
         });
+        if let (Some(Piece::Data(data)), Some(watcher)) = (&piece, &mut self.watcher) {
+            watcher(data);
+        }
         if let Some(piece) = &piece {
             if keeps {
                 // Even an empty piece takes room.
@@ -97,6 +105,7 @@ impl Upload {
                 attempts: 0,
                 last_progress: Instant::now(),
                 waits_for_client: false,
+                watcher: None,
             }))
         }))
     }
@@ -125,6 +134,47 @@ impl Upload {
             }
         }
         Poll::Pending
+    }
+
+    /// Shows the body's data to `watcher` as it is read. Call this before the first attempt.
+    pub(super) fn watch(&self, mut watcher: impl FnMut(&Bytes) + Send + 'static) {
+        let Some(mut source) = self.source() else { return };
+        for piece in &source.kept {
+            if let Piece::Data(data) = piece {
+                watcher(data);
+            }
+        }
+        source.watcher = Some(Box::new(watcher));
+    }
+
+    /// Reads the body to its end. It must then be [replaced](Self::replace) before it can be sent.
+    pub(super) async fn read_whole(&self, max_bytes: usize, patience: Duration) -> Result<Bytes, ProxyError> {
+        let mut attempt = self.attempt().ok_or(ProxyError::Body)?;
+        if attempt.size_hint().lower() > max_bytes as u64 {
+            return Err(ProxyError::TooLarge);
+        }
+        let read = async {
+            // The pieces are copied, as a client could send each byte as a piece of its own.
+            let mut body = Vec::new();
+            while let Some(frame) = attempt.frame().await {
+                let data = frame.map_err(|_| ProxyError::Body)?.into_data().unwrap_or_default();
+                if body.len() + data.len() > max_bytes {
+                    return Err(ProxyError::TooLarge);
+                }
+                body.extend_from_slice(&data);
+            }
+            Ok(body.into())
+        };
+        self.unless_stalled(patience, read).await?
+    }
+
+    /// Has every later attempt send `data`, in place of a body that has been read to its end.
+    pub(super) fn replace(&self, data: Bytes) {
+        if let Some(mut source) = self.source() {
+            source.length = Some(data.len() as u64);
+            source.kept = vec![Piece::Data(data)];
+            source.is_whole = true;
+        }
     }
 
     /// The body from its start, unless that is no longer kept.

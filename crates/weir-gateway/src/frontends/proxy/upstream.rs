@@ -9,14 +9,14 @@ use http::{
     request::Parts,
     uri::Authority,
 };
-use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::{Client, connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
 };
-use rustls::{ClientConfig, RootCertStore};
+use rustls::ClientConfig;
 use thread_local::ThreadLocal;
-use tower_weir::BoxError;
+use tower_weir::{BoxError, internal::RefundIfUnsent};
 
 use super::{
     download::Download,
@@ -26,7 +26,7 @@ use super::{
     read_after_close,
     upload::{Attempt, Upload},
 };
-use crate::capacity::Capacity;
+use crate::{capacity::Capacity, tls};
 
 pub(super) struct Upstream {
     pub(super) uri: Uri,
@@ -67,15 +67,17 @@ impl Pools {
 
 impl Upstream {
     pub(super) fn new(uri: Uri, capacity: Capacity) -> Result<Self, BoxError> {
-        let tls = tls_config(uri.scheme_str() == Some("https"))?;
+        let tls = tls::config_for(&uri)?;
         let host = uri.authority().map_or("", Authority::as_str).parse()?;
         Ok(Self { uri, host, tls, capacity, pools: ThreadLocal::new() })
     }
 
+    /// `charge` is told whether the upstream may have received the request.
     pub(super) async fn send(
         &self,
         mut head: Parts,
         upload: &Upload,
+        charge: &RefundIfUnsent,
     ) -> Result<Response<Download>, ProxyError> {
         // Only the path and query come from the request, so it can never choose the server.
         let target =
@@ -91,7 +93,7 @@ impl Upstream {
             head.uri = Uri::from_parts(uri).map_err(|_| ProxyError::Target)?;
             // HTTP/2 forbids a Host that differs from the authority.
             head.headers.remove(HOST);
-            return Box::pin(send_grpc(&pools.http2, head, upload)).await;
+            return Box::pin(send_grpc(&pools.http2, head, upload, charge)).await;
         }
 
         (head.uri, head.version) = (target.into(), Version::HTTP_11);
@@ -103,7 +105,7 @@ impl Upstream {
         if !upload.is_empty() && !head.headers.contains_key(CONTENT_LENGTH) {
             head.headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
-        self.send_http1(&pools.http1, head, upload).await
+        self.send_http1(&pools.http1, head, upload, charge).await
     }
 
     /// The upstream can close an idle connection just as a request arrives. That request goes again on a new one, if
@@ -113,6 +115,7 @@ impl Upstream {
         pool: &Arc<Pool>,
         head: Parts,
         upload: &Upload,
+        charge: &RefundIfUnsent,
     ) -> Result<Response<Download>, ProxyError> {
         let mut request = Request::from_parts(head, upload.attempt().ok_or(ProxyError::Body)?);
         let mut reused = pool.reuse();
@@ -125,11 +128,15 @@ impl Upstream {
             let Some(sender) = loan.sender() else { continue };
             let (head, body) = request.into_parts();
             let copy = (is_reused && head.method.is_idempotent()).then(|| head.clone());
+            let was_sent = charge.is_sent();
+            charge.set_sent(true);
             let mut failure = match sender.try_send_request(Request::from_parts(head, body)).await {
                 Ok(response) => return Ok(response.map(|body| Download::new(body, Some(loan)))),
                 Err(failure) => failure,
             };
-            let unsent = failure.take_message().filter(|_| is_reused);
+            let unsent = failure.take_message();
+            charge.set_sent(was_sent || unsent.is_none());
+            let unsent = unsent.filter(|_| is_reused);
             let error = failure.into_error();
             let again = || {
                 Some(Request::from_parts(
@@ -147,6 +154,7 @@ async fn send_grpc(
     client: &Client<HttpsConnector<read_after_close::Connector>, Attempt>,
     head: Parts,
     upload: &Upload,
+    charge: &RefundIfUnsent,
 ) -> Result<Response<Download>, ProxyError> {
     const MAX_ATTEMPTS: u32 = 16;
     let never_ran = |cause: &(dyn Error + 'static)| match (
@@ -163,26 +171,14 @@ async fn send_grpc(
     let mut body = upload.attempt().ok_or(ProxyError::Body)?;
     let mut attempts = 1;
     loop {
+        charge.set_sent(true);
         let error = match client.request(Request::from_parts(head.clone(), body)).await {
             Ok(response) => return Ok(response.map(|body| Download::new(body, None))),
             Err(error) => error,
         };
-        let again =
-            (attempts < MAX_ATTEMPTS && causes(&error).any(never_ran)).then(|| upload.attempt()).flatten();
+        let has_not_run = causes(&error).any(never_ran);
+        charge.set_sent(!has_not_run && !error.is_connect());
+        let again = (attempts < MAX_ATTEMPTS && has_not_run).then(|| upload.attempt()).flatten();
         (body, attempts) = (again.ok_or_else(|| ProxyError::sending(error.into()))?, attempts + 1);
     }
-}
-
-/// A plain upstream must not need the machine to have root certificates.
-fn tls_config(https: bool) -> Result<ClientConfig, BoxError> {
-    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-    let builder = if https {
-        builder
-            .with_native_roots()
-            .map_err(|error| format!("{error}; install root certificates, or set SSL_CERT_FILE"))?
-    } else {
-        builder.with_root_certificates(RootCertStore::empty())
-    };
-    Ok(builder.with_no_client_auth())
 }

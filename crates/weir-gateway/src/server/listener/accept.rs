@@ -66,7 +66,7 @@ impl Listener {
             + 'static,
         B: Body<Data: Send, Error: Into<BoxError>> + Default + Send + 'static,
     {
-        let Lifetime { tasks, stopping } = lifetime.clone();
+        let Lifetime { tasks, stopping, cutting_off } = lifetime.clone();
         lifetime.tasks.spawn(async move {
             let mut after_the_stop = 0..BACKLOG;
             for worker in self.workers.iter().cycle() {
@@ -81,7 +81,7 @@ impl Listener {
                 };
                 match accepted {
                     Ok((stream, peer)) => {
-                        let serving = connection::serve(stream, room, service_for(peer), stopping.child_token(), self.capacity.clone());
+                        let serving = connection::serve(stream, room, service_for(peer), stopping.child_token(), cutting_off.clone(), self.capacity.clone());
                         tasks.spawn_on(serving, worker);
                     }
                     Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}

@@ -51,6 +51,7 @@ pub(super) async fn serve<S, B>(
     room: Room,
     service: S,
     stopping: CancellationToken,
+    cutting_off: CancellationToken,
     capacity: Capacity,
 ) where
     S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible, Future: Send + 'static>,
@@ -101,7 +102,7 @@ pub(super) async fn serve<S, B>(
         () = silent => return,
         () = stopped => {
             connection.as_mut().graceful_shutdown();
-            connection.await
+            cutting_off.run_until_cancelled(connection).await.unwrap_or(Ok(()))
         }
     };
     if let Err(error) = result {
