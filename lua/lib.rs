@@ -40,3 +40,6 @@ pub const RESTORE_OVERRIDES: &str = include_str!("side/restore_overrides.lua");
 
 /// Claims the announcement of a threshold, or marks it as done.
 pub const THRESHOLD: &str = include_str!("side/threshold.lua");
+
+/// Adds an instance's decisions to the activity that `weir top` and the console show.
+pub const ACTIVITY: &str = include_str!("side/activity.lua");

@@ -1,5 +1,6 @@
 //! Load benchmarks. Each starts its own servers on loopback, and prints Markdown.
 
+mod activity;
 mod cluster;
 mod commands;
 mod compare;
@@ -88,6 +89,8 @@ enum Benchmark {
     Replay,
     /// `weir top` on a million keys
     Top,
+    /// Finding the most refused keys, the overview, and what activity costs
+    Activity,
     /// `weir usage` on 100,000 keys
     Usage,
     /// Draws docs/algorithms.svg
@@ -125,6 +128,7 @@ async fn main() {
         Benchmark::Envoy => envoy::run().await,
         Benchmark::Replay => commands::replay(),
         Benchmark::Top => commands::top().await,
+        Benchmark::Activity => activity::run().await,
         Benchmark::Usage => commands::usage().await,
         Benchmark::Plot => plot::algorithms().await,
     }

@@ -79,6 +79,7 @@ pub enum Path {
     Uncapped,
     ThresholdAnnounced,
     HookFails,
+    RefusalsPublished,
     FailsOpen,
     FailsClosed,
     TooLargeForLocalQuota,

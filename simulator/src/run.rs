@@ -15,6 +15,7 @@ use tokio::{
     task::{LocalSet, unconstrained},
     time::sleep,
 };
+use tower_weir::internal;
 use tracing_subscriber::{filter::LevelFilter, layer::SubscriberExt};
 
 use crate::{
@@ -119,7 +120,18 @@ impl Simulation<'_> {
         self.fleet.stop_all();
         self.run_while(|fleet| has_tasks(&mut fleet.background)).await?;
         self.world.checker.borrow_mut().check_alarms(self.uncounted);
+        self.read_activity().await?;
         self.read_invoices().await
+    }
+
+    async fn read_activity(&mut self) -> Option<()> {
+        let (world, decisions) = (self.world.clone(), self.uncounted.1.clone());
+        self.fleet.on(None, async move |app| {
+            let activity = internal::activity(&app.limiter, Duration::from_secs(900), &[]).await;
+            let activity = activity.expect("activity is on").expect("the activity");
+            world.checker.borrow_mut().check_activity(&activity, &decisions);
+        });
+        self.run_while(|fleet| has_tasks(&mut fleet.background)).await
     }
 
     /// Reads the credits that each key has spent. The model knows no later window, so this comes before the time leaps.

@@ -22,9 +22,32 @@ use crate::model::{Counter, Name};
 /// The reasons for which a failure policy decides.
 const FAILURES: [&str; 6] = ["connection", "timeout", "out_of_memory", "server", "overloaded", "lookup"];
 
-/// The metric `weir_uncounted_total`, by its reason.
+/// The metric `weir_uncounted_total`, by its reason. As the thread's recorder, it also keeps the decisions.
 #[derive(Debug, Default)]
-pub struct Uncounted(Mutex<BTreeMap<String, Arc<AtomicU64>>>);
+pub struct Uncounted(Mutex<BTreeMap<String, Arc<AtomicU64>>>, pub Arc<Decisions>);
+
+/// The metric `weir_decisions_total`, by its limit, its mode and its outcome.
+#[derive(Debug, Default)]
+pub struct Decisions(Mutex<BTreeMap<Vec<String>, Arc<AtomicU64>>>);
+
+impl Decisions {
+    pub fn allowed(&self, limit: &str) -> u64 {
+        self.sum(limit, |_, outcome| outcome.starts_with("allowed") || outcome == "failed_open")
+    }
+
+    pub fn refused(&self, limit: &str) -> u64 {
+        self.sum(limit, |mode, outcome| {
+            mode == "enforce" && (outcome.starts_with("denied") || outcome == "failed_closed")
+        })
+    }
+
+    fn sum(&self, limit: &str, is_wanted: impl Fn(&str, &str) -> bool) -> u64 {
+        let series = self.0.lock();
+        let wanted =
+            series.iter().filter(|(labels, _)| labels[0] == limit && is_wanted(&labels[1], &labels[2]));
+        wanted.map(|(_, count)| count.load(Relaxed)).sum()
+    }
+}
 
 impl Uncounted {
     pub fn by_policy(&self) -> u64 {
@@ -56,6 +79,10 @@ impl Uncounted {
 
 impl Recorder for Uncounted {
     fn register_counter(&self, key: &Key, _: &Metadata<'_>) -> metrics::Counter {
+        if key.name() == "weir_decisions_total" {
+            let labels = key.labels().map(|label| label.value().to_owned()).collect();
+            return self.1.0.lock().entry(labels).or_default().clone().into();
+        }
         match key.labels().next().filter(|_| key.name() == "weir_uncounted_total") {
             Some(reason) => self.0.lock().entry(reason.value().to_owned()).or_default().clone().into(),
             None => metrics::Counter::noop(),

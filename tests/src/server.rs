@@ -127,10 +127,12 @@ impl Redis {
         self.calls("evalsha")
     }
 
-    /// Every key but the markers, the receipts, the log of lifts and the forms of keys, which hold no count.
+    /// Every key but the markers, the receipts, the log of lifts, the forms of keys and the activity, which hold no count.
     pub fn keys(&self) -> Vec<String> {
         let is_bookkeeping = |key: &String| {
-            ["}:epoch", "}:receipt=", "}:lifts", "}:keyform="].iter().any(|name| key.contains(name))
+            ["}:epoch", "}:receipt=", "}:lifts", "}:keyform=", "}:activity="]
+                .iter()
+                .any(|name| key.contains(name))
         };
         self.get::<Vec<String>>("KEYS *").into_iter().filter(|key| !is_bookkeeping(key)).collect()
     }

@@ -29,7 +29,7 @@ pub use crate::{
         plan::{NoPlan, Plan},
     },
     layer::unserved::RefundIfUnsent,
-    limiter::USAGE_TARGET,
+    limiter::{ACTIVITY_KEPT, Activity, Instance, PUBLISH_INTERVAL, Refusals, Totals, USAGE_TARGET},
     model::quota::duration as parse_duration,
     observe::LogInterval,
     rules::{
@@ -92,7 +92,9 @@ pub fn limiter_with_hook<F: Future<Output = Result<(), String>> + Send + 'static
     is_in_use: Arc<AtomicBool>,
     hook: impl Fn(Threshold) -> F + Send + Sync + 'static,
 ) -> Result<Limiter, ConfigError> {
-    config.store.limiter(Limiter::builder().on_threshold(hook).thresholds_in_use(is_in_use), None)
+    let builder = Limiter::builder().on_threshold(hook).thresholds_in_use(is_in_use);
+    let has_console = keys_of(config, "console").next().is_some();
+    config.store.limiter(if has_console { builder.with_activity() } else { builder }, None)
 }
 
 /// As [`Config::examine_store`], for the file's limits and these `others`.
@@ -227,7 +229,7 @@ pub async fn abandon_slots(limiter: &crate::Limiter) {
 /// As [`Limiter::flush`], but it waits for Redis for this `time`, and logs no usage.
 pub async fn send_pending(limiter: &Limiter, time: Duration) {
     let start = tokio::time::Instant::now();
-    limiter.send_pending(|| false).await;
+    tokio::join!(limiter.send_pending(|| false), limiter.publish_activity());
     if let pending @ 1.. = limiter.health().owed() {
         tracing::warn!(pending, "some pending work has not reached Redis; waiting for it");
         limiter.send_pending(|| start.elapsed() < time).await;
@@ -391,4 +393,30 @@ pub fn charged_limits(allowed: &Allowed) -> impl Iterator<Item = &Limit> {
 /// Counts and reports a response that did not give its cost.
 pub fn cost_missing(allowed: &Allowed, detail: impl Display) {
     allowed.problems().uncounted(Reason::CostMissing, detail);
+}
+
+/// What all instances have decided in the last `since`, under these `limits` and any others. It is `None` if the limiter keeps
+/// no activity.
+pub async fn activity(
+    limiter: &Limiter,
+    since: Duration,
+    limits: &[Limit],
+) -> Option<Result<Activity, StoreError>> {
+    limiter.activity(since, limits).await
+}
+
+/// Publishes the limiter's latest activity. One on Redis does that by itself.
+pub async fn publish_activity(limiter: &Limiter) {
+    limiter.publish_activity().await;
+}
+
+/// Whether Redis remembers a record with this `id`, or a refund with it.
+pub async fn knows_id(
+    limiter: &Limiter,
+    limit: &Limit,
+    key: &Key,
+    id: &str,
+    is_refund: bool,
+) -> Result<bool, StoreError> {
+    limiter.knows_id(limit, key, id, is_refund).await
 }

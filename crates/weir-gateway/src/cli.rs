@@ -2,24 +2,27 @@
 
 use std::{
     ffi::OsString,
+    net::SocketAddr,
     path::PathBuf,
     time::{Duration, SystemTime},
 };
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
-use jiff::{
-    Timestamp,
-    civil::{Date, DateTime},
-    tz::TimeZone,
-};
 use tower_weir::internal::parse_duration;
 
-use crate::server::{DEFAULT_LISTEN, Format};
+use crate::{
+    operator::{
+        Named,
+        refusals::{DEFAULT_SINCE, parse_since},
+        reports::{Period, parse_date},
+    },
+    server::{DEFAULT_LISTEN, Format, address},
+};
 
 /// A rate-limiting reverse proxy whose instances share their limits through Redis.
 ///
 /// With no command, runs a demo: 10 requests a minute, counted in memory, in front of a built-in
-/// upstream.
+/// upstream, with the console.
 #[derive(Parser)]
 #[command(name = "weir", version, args_conflicts_with_subcommands = true)]
 pub(crate) struct Cli {
@@ -83,15 +86,18 @@ pub(crate) enum Command {
     Reset(Counter),
     /// Lift a key's block under a limit, and leave its usage
     Unblock(Counter),
-    /// Show who uses the most of each limit, and who is at it, across all instances
-    Top {
+    /// Show who is refused most, and then who uses the most of each limit, across all instances
+    Top(Top),
+    /// Serve a page that shows who is being refused, with a JSON API, and print its URL
+    Console {
         /// The rules file
         file: PathBuf,
-        /// Only the limit of this name
-        limit: Option<String>,
-        /// Print JSON
+        /// Where to listen; the default is a free port on loopback
+        #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:0", hide_default_value = true, value_parser = address)]
+        listen: SocketAddr,
+        /// Allow no changes
         #[arg(long)]
-        json: bool,
+        read_only: bool,
     },
     /// Deny a key under a limit for a time, whatever quota it gets; `unblock` lifts that
     Block {
@@ -147,14 +153,25 @@ pub(crate) enum Command {
 pub(crate) struct Counter {
     /// The rules file
     pub(crate) file: PathBuf,
-    /// The limit's name
-    pub(crate) limit: String,
-    /// The plain value, such as an IP address or an API key: one for each part of a list of keys, and
-    /// none for `global`
-    pub(crate) key: Vec<String>,
-    /// Take KEY as `top` and the log show it, such as id:acme
+    #[command(flatten)]
+    pub(crate) named: Named,
+}
+
+#[derive(Args)]
+pub(crate) struct Top {
+    /// The rules file
+    pub(crate) file: PathBuf,
+    /// Only the limit of this name
+    pub(crate) limit: Option<String>,
+    /// Show only the keys that are refused most, which needs no scan
     #[arg(long)]
-    pub(crate) stored: bool,
+    pub(crate) refused: bool,
+    /// How far back to count refusals, up to 24h
+    #[arg(long, value_name = "TIME", default_value = DEFAULT_SINCE, value_parser = parse_since)]
+    pub(crate) since: Duration,
+    /// Print the usage as JSON, or with --refused the refusals
+    #[arg(long)]
+    pub(crate) json: bool,
 }
 
 #[derive(Args)]
@@ -181,38 +198,9 @@ pub(crate) struct Usage {
     pub(crate) csv: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Period {
-    Current,
-    Previous,
-}
-
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum By {
     Day,
-}
-
-/// Reads a UTC day, or a time that has an offset.
-fn parse_date(text: &str) -> Result<SystemTime, String> {
-    let text = text.trim();
-    let day = Date::strptime("%Y-%m-%d", text).ok().filter(|_| text.find('-') == Some(4));
-    let midnight = day.and_then(|day| day.to_zoned_datetime(TimeZone::UTC).ok()).map(|time| time.timestamp());
-    match midnight.or_else(|| text.parse().ok()) {
-        Some(time) if time >= Timestamp::UNIX_EPOCH => {
-            SystemTime::try_from(time).map_err(|error| error.to_string())
-        }
-        None if text.parse::<DateTime>().is_ok() && text.contains(':') => {
-            Err("a time without a zone is ambiguous; end it with Z for UTC, or with an offset such as +01:00"
-                .to_owned())
-        }
-        _ => Err("write a date since 1970 as year, month and day, such as 2026-01-31".to_owned()),
-    }
-}
-
-impl Counter {
-    pub(crate) fn values(&self) -> Vec<&str> {
-        self.key.iter().map(String::as_str).collect()
-    }
 }
 
 impl Cli {

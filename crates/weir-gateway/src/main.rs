@@ -4,9 +4,11 @@
 mod capacity;
 mod cli;
 mod commands;
+mod console;
 mod frontends;
 mod header_table;
 mod lifetime;
+mod operator;
 mod plans;
 mod request_target;
 mod server;
@@ -18,7 +20,7 @@ use tower_weir::BoxError;
 
 use self::{
     cli::{Cli, Command},
-    server::{demo, logging, serve},
+    server::{demo, logging, serve, standalone_console},
 };
 
 fn main() -> ExitCode {
@@ -60,14 +62,26 @@ async fn run(cli: Cli) -> Result<String, BoxError> {
         }
         Some(Command::Inspect { counter, json }) => commands::inspect::run(&counter, json).await,
         Some(Command::Usage(usage)) => commands::usage::run(&usage).await,
-        Some(Command::Reset(counter)) => commands::reset::run(&counter).await,
-        Some(Command::Unblock(counter)) => commands::unblock::run(&counter).await,
-        Some(Command::Top { file, limit, json }) => commands::top::run(&file, limit.as_deref(), json).await,
-        Some(Command::Block { counter, time }) => commands::block::run(&counter, time).await,
-        Some(Command::Override { counter, rate, time, .. }) => {
-            commands::overrides::change(&counter, rate.as_deref(), time).await
+        Some(Command::Reset(counter)) => commands::change::run(&counter, operator::reset::apply).await,
+        Some(Command::Unblock(counter)) => commands::change::unblock(&counter).await,
+        Some(Command::Top(top)) => commands::top::run(&top).await,
+        Some(Command::Console { file, listen, read_only }) => {
+            let _log = logging::start(logging::Format::Text);
+            standalone_console::run(file, listen, read_only).await.map(|()| String::new())
         }
-        Some(Command::Overrides { file }) => commands::overrides::list(&file).await,
+        Some(Command::Block { counter, time }) => {
+            commands::change::run(&counter, async |target| operator::block::apply(target, time).await).await
+        }
+        Some(Command::Override { counter, rate: Some(rate), time, .. }) => {
+            commands::change::run(&counter, async |target| {
+                operator::overrides::set(target, &rate, time).await
+            })
+            .await
+        }
+        Some(Command::Override { counter, rate: None, .. }) => {
+            commands::change::clear_override(&counter).await
+        }
+        Some(Command::Overrides { file }) => commands::change::list(&file).await,
         Some(Command::Recover { file, logs }) => commands::recover::run(&file, &logs).await,
         Some(Command::Replay { file, logs, json, html }) => {
             commands::replay::run(&file, &logs, json, html.as_deref())

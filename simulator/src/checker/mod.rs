@@ -1,4 +1,4 @@
-//! Judges a run by seven [rules](Rule).
+//! Judges a run by eight [rules](Rule).
 //!
 //! The checker is told everything in the order in which it happens: what each caller asks and is told, what each instance
 //! sends, what Redis runs, and which replies arrive. It works out every quota by itself.
@@ -10,8 +10,9 @@
 //! | `local` | What the local policy decides |
 //! | `invoice` | That what was served is what Redis holds |
 //! | `receipts` | The calls on billing periods whose replies are lost, and the records that have an id |
-//! | `blocks`, `slots`, `alarms`, `losses`, `thresholds` | The last four rules |
+//! | `blocks`, `slots`, `alarms`, `losses`, `thresholds`, `activity` | The last five rules |
 
+mod activity;
 mod admissions;
 mod alarms;
 mod blocks;
@@ -68,6 +69,8 @@ pub enum Rule {
     Alarms,
     /// A threshold is announced if a key has reached it, and only then. It is repeated only after a fault.
     Thresholds,
+    /// The published activity never has more decisions than the instances made.
+    Activity,
 }
 
 #[derive(Clone, Debug)]

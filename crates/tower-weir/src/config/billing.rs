@@ -24,9 +24,9 @@ pub(super) fn read(mut rule: Rule, table: &Table<'_>, reader: Reader) -> Result<
         field.check(check_can_settle(quota))?;
         field.with(cost_source)
     })?;
-    match (&mut source, table.get("prices")) {
-        (Some(CostSource::Llm(prices)), Some(field)) => *prices = read_prices(field)?,
-        (_, Some(field)) => {
+    match (&mut source, table.read("prices", read_prices)?.zip(table.get("prices"))) {
+        (Some(CostSource::Llm(prices)), Some((given, _))) => *prices = given,
+        (_, Some((_, field))) => {
             return Err(field.error(r#"prices are for tokens; add settle = "llm", or remove them"#));
         }
         (_, None) => {}

@@ -6,7 +6,7 @@ use super::document::{self, Field, GATEWAY_KEYS, Table, unknown_key};
 use crate::model::{ConfigError, quote};
 
 /// The tables whose keys the gateway knows.
-pub(super) const SECTIONS: [&str; 4] = ["envoy", "lookup", "notify", "upstream_headers"];
+pub(super) const SECTIONS: [&str; 5] = ["console", "envoy", "lookup", "notify", "upstream_headers"];
 
 #[derive(Clone, Default)]
 pub(crate) struct GatewayKeys {

@@ -14,7 +14,7 @@ use crate::{
     store::redis::RedisConfig,
 };
 
-const KEYS: [&str; 17] = [
+const KEYS: [&str; 18] = [
     "url",
     "cluster",
     "sentinel",
@@ -32,6 +32,7 @@ const KEYS: [&str; 17] = [
     "max_memory",
     "clock",
     "overrides",
+    "activity",
 ];
 
 /// Plain values, so that two files can be compared.
@@ -51,6 +52,7 @@ pub(crate) struct Store {
     max_memory: Option<usize>,
     system_clock: bool,
     without_overrides: bool,
+    without_activity: bool,
 }
 
 #[derive(Clone, PartialEq)]
@@ -103,6 +105,7 @@ impl Store {
                 .read("instances", |field| checked(field, field.number()?, LimiterBuilder::instances))?,
             max_memory: table.read("max_memory", |field| field.with(memory))?,
             without_overrides: table.read("overrides", Field::flag)? == Some(false),
+            without_activity: table.read("activity", Field::flag)? == Some(false),
             system_clock: table.read("clock", clock)?.unwrap_or(false),
         };
         // Counting in memory by accident would multiply every quota by the number of instances.
@@ -147,6 +150,9 @@ impl Store {
         if self.without_overrides {
             builder = builder.without_live_overrides();
         }
+        if self.without_activity {
+            builder = builder.without_activity();
+        }
         if self.system_clock {
             builder = builder.clock(Clock::system());
         }
@@ -173,6 +179,7 @@ impl Store {
                 store.max_memory,
                 store.system_clock,
                 store.without_overrides,
+                store.without_activity,
             )
         };
         let same_servers = match (self.redis(), other.redis()) {

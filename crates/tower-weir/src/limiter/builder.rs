@@ -3,6 +3,7 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 
 use super::{
+    activity::Publisher,
     engine::Engine,
     handle::Limiter,
     lease::Leases,
@@ -54,6 +55,8 @@ pub struct LimiterBuilder {
     max_memory: Option<usize>,
     max_waiters: usize,
     live_overrides: bool,
+    /// Whether to keep the activity. By default it is kept with Redis, as nobody could read it from memory.
+    activity: Option<bool>,
     on_threshold: Option<Hook>,
     clock: Clock,
 }
@@ -90,6 +93,7 @@ impl Default for LimiterBuilder {
             max_memory: None,
             max_waiters: 10_000,
             live_overrides: true,
+            activity: None,
             on_threshold: None,
             clock: Clock::default(),
         }
@@ -154,6 +158,22 @@ impl LimiterBuilder {
     /// and to set one `+hset +hdel`.
     pub fn without_live_overrides(mut self) -> Self {
         self.live_overrides = false;
+        self
+    }
+
+    /// Keeps this instance's decisions out of what `weir top` and the console show.
+    ///
+    /// By default a limiter on Redis publishes its totals, and the keys that it refuses most. That takes one call every 5 s
+    /// while it has traffic, and under 10 MB in Redis for all instances together.
+    pub fn without_activity(mut self) -> Self {
+        self.activity = Some(false);
+        self
+    }
+
+    /// Keeps the activity even in memory, for a console in the same process.
+    #[cfg(feature = "toml")]
+    pub(crate) fn with_activity(mut self) -> Self {
+        self.activity = Some(true);
         self
     }
 
@@ -278,7 +298,11 @@ impl LimiterBuilder {
         let holdings = remote.clone().map(|remote| Arc::new(Holdings::new(remote, tasks.clone())));
         let overrides =
             self.live_overrides.then(|| Arc::new(Overrides::new(remote.clone(), self.clock.clone())));
-        let start = |(remote, holdings)| Maintenance::start(remote, holdings, overrides.clone());
+        let keeps_activity = self.activity.unwrap_or(remote.is_some());
+        let activity = keeps_activity
+            .then(|| Arc::new(Publisher::new(remote.clone(), self.clock.clone(), problems.clone())));
+        let start =
+            |(remote, holdings)| Maintenance::start(remote, holdings, overrides.clone(), activity.clone());
         let engine = Engine {
             maintenance: remote.clone().zip(holdings.clone()).map(start),
             slots: Arc::new(Slots { memory: memory.clone(), holdings, queues: queues.clone() }),
@@ -289,6 +313,7 @@ impl LimiterBuilder {
                 .on_threshold
                 .map(|hook| Announcer::start(hook, threshold_watch.clone(), remote.clone())),
             threshold_watch,
+            activity,
             tasks,
             overrides,
             queues,

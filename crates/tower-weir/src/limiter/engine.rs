@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::{
     account::{Account, CatchUp},
+    activity::Publisher,
     lease::Leases,
     maintenance::Maintenance,
     names::Names,
@@ -45,6 +46,8 @@ pub(crate) struct Engine {
     pub(super) threshold_watch: Arc<ThresholdWatch>,
     /// This is `None` if the application has no hook for thresholds.
     pub(super) announcer: Option<Announcer>,
+    /// This is `None` if nobody can see the activity.
+    pub(super) activity: Option<Arc<Publisher>>,
     pub(super) clock: Clock,
     pub(super) problems: Arc<Problems>,
     pub(super) names: Names,
@@ -132,7 +135,7 @@ impl Engine {
     /// Whether the instance has been idle, so that its overrides can be several seconds old.
     #[inline]
     pub(crate) fn is_asleep(&self) -> bool {
-        self.remote.as_ref().is_some_and(|remote| remote.local_state.activity.is_asleep())
+        self.remote.as_ref().is_some_and(|remote| remote.local_state.traffic.is_asleep())
     }
 
     /// Waits for fresh overrides if the instance has been idle.
@@ -140,7 +143,7 @@ impl Engine {
     pub(crate) async fn wake(&self) {
         if let Some(remote) = self.remote.as_ref().filter(|_| self.is_asleep()) {
             self.keep_maintaining();
-            Box::pin(remote.local_state.activity.wake(remote.max_wake_time())).await;
+            Box::pin(remote.local_state.traffic.wake(remote.max_wake_time())).await;
         }
     }
 
@@ -201,7 +204,7 @@ impl Engine {
     /// Queues `units` that the local policy has counted in memory. A refund has negative units.
     pub(super) fn catch_up_later(&self, charge: &Charge, catch_up: &CatchUp, units: i64) {
         let Some(remote) = self.remote.as_ref().filter(|_| units != 0) else { return };
-        remote.local_state.activity.start_writing();
+        remote.local_state.traffic.start_writing();
         remote.local_state.catch_up_later(charge, catch_up, units);
         // Another request's lookup may have found the plan since this request's failed.
         if let Some(plan) = catch_up.awaits_plan.then(|| self.plans.recall(charge)).flatten() {
@@ -304,6 +307,18 @@ impl Engine {
     pub(super) async fn records(&self, charge: &Charge, window: Window) -> Result<Records, StoreError> {
         let Some(remote) = self.remote_for(charge) else { return Ok(self.memory.records(charge)) };
         Ok(*remote.request(Operation::Report(window), charge).await?.records.unwrap_or_default())
+    }
+
+    /// The same charge on the counter that was blocked, if the limit has had another algorithm or period since.
+    pub(super) async fn earlier_blocked_counter(&self, charge: &Charge) -> Option<Charge> {
+        let quota = match self.remote_for(charge) {
+            _ if !charge.limit.records_blocks() => None,
+            // If Redis is unavailable, the caller's next call fails too.
+            Some(remote) => remote.blocked_quota(charge).await.ok()?,
+            None => self.memory.blocked_quota(charge),
+        };
+        let earlier = charge.clone().under(charge.limit.with_quota(quota?));
+        (earlier.counter != charge.counter).then_some(earlier)
     }
 
     pub(super) async fn clear(&self, charge: &Charge, what: Clear) -> Result<(), StoreError> {

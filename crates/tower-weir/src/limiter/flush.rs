@@ -12,6 +12,7 @@ use super::{
 
 /// Kubernetes kills a process 30 s after it has asked it to stop.
 const BILLING_WAIT: Duration = Duration::from_secs(20);
+const ACTIVITY_WAIT: Duration = Duration::from_millis(250);
 const CHECK_INTERVAL: Duration = Duration::from_millis(2);
 const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -27,7 +28,9 @@ impl Limiter {
     pub async fn flush(&self) {
         let Some(remote) = &self.engine.remote else { return };
         let start = Instant::now();
-        self.send_pending(|| start.elapsed() < BILLING_WAIT && remote.local_state.has_billing_usage()).await;
+        let send =
+            self.send_pending(|| start.elapsed() < BILLING_WAIT && remote.local_state.has_billing_usage());
+        tokio::join!(biased; send, self.publish_activity());
         if let pending @ 1.. = self.engine.pending() {
             tracing::warn!(pending, "some pending work has not reached Redis");
             self.finish_tasks(remote).await;
@@ -47,6 +50,14 @@ impl Limiter {
                 Err(FlushError { pending, usage: remote.local_state.pending_usage() })
             }
             _ => Ok(()),
+        }
+    }
+
+    /// Publishes the latest activity now. Nothing depends on that, so it waits only briefly.
+    pub(crate) async fn publish_activity(&self) {
+        if let Some(activity) = &self.engine.activity {
+            let time = self.redis_store().map_or(ACTIVITY_WAIT, |store| store.timeout().min(ACTIVITY_WAIT));
+            let _ = timeout(time, activity.publish()).await;
         }
     }
 

@@ -1,5 +1,5 @@
 //! The limiter's periodic jobs, in one task: it polls each primary, resolves lost calls, catches up after an outage,
-//! and renews slots. The store has tasks of its own, which send the calls and follow a Cluster or a Sentinel.
+//! renews slots, and publishes activity. The store has tasks of its own, which send the calls and follow a Cluster or a Sentinel.
 
 use std::{
     collections::BTreeMap,
@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
+use futures_util::{StreamExt, future::OptionFuture, stream::FuturesUnordered};
 use tokio::{
     runtime::Handle,
     sync::Notify,
@@ -18,6 +18,7 @@ use tokio::{
 };
 
 use super::{
+    activity::Publisher,
     overrides::Overrides,
     remote::Remote,
     slots::{BEAT_INTERVAL, Holdings},
@@ -51,6 +52,7 @@ struct Jobs {
     remote: Arc<Remote>,
     holdings: Arc<Holdings>,
     overrides: Option<Arc<Overrides>>,
+    activity: Option<Arc<Publisher>>,
     /// A poll has not been able to confirm that the known overrides are current.
     overrides_may_have_changed: Notify,
     is_idle: AtomicBool,
@@ -104,11 +106,13 @@ impl Maintenance {
         remote: Arc<Remote>,
         holdings: Arc<Holdings>,
         overrides: Option<Arc<Overrides>>,
+        activity: Option<Arc<Publisher>>,
     ) -> Self {
         let jobs = Arc::new(Jobs {
             remote,
             holdings,
             overrides,
+            activity,
             overrides_may_have_changed: Notify::new(),
             is_idle: AtomicBool::new(false),
         });
@@ -122,7 +126,7 @@ impl Maintenance {
     /// task runs, at the cost of three loads. The task follows the drivers when they move to another runtime.
     #[inline]
     pub(super) fn keep_running(&self) {
-        self.jobs.remote.local_state.activity.note_request();
+        self.jobs.remote.local_state.traffic.note_request();
         if self.driver_starts.load(Relaxed) != self.jobs.remote.store.driver_starts() {
             self.restart();
         }
@@ -178,17 +182,18 @@ impl Jobs {
             self.check_blocks(),
             self.count_callers(),
             self.holdings.keep_renewing(),
+            OptionFuture::from(self.activity.as_deref().map(Publisher::keep_publishing)),
         );
     }
 
     async fn poll_primaries(&self) {
-        let activity = &self.remote.local_state.activity;
+        let traffic = &self.remote.local_state.traffic;
         let mut schedules = BTreeMap::<String, Schedule>::new();
         let mut polls = FuturesUnordered::new();
         let mut last_request = Instant::now();
         loop {
             let now = Instant::now();
-            if activity.take_new_requests() || self.holdings.holds_any() {
+            if traffic.take_new_requests() || self.holdings.holds_any() {
                 last_request = now;
             }
             if self.set_idle(now >= last_request + IDLE_AFTER) {
@@ -218,7 +223,7 @@ impl Jobs {
                         schedule.must_raise |= must_raise;
                     });
                 }
-                _ = timeout_at(wake_at, activity.changed.notified()) => {}
+                _ = timeout_at(wake_at, traffic.changed.notified()) => {}
             }
         }
     }
@@ -231,16 +236,16 @@ impl Jobs {
         now: Instant,
         wake_at: &mut Instant,
     ) -> Option<Errand> {
-        let activity = &self.remote.local_state.activity;
+        let traffic = &self.remote.local_state.traffic;
         let schedule = schedules.get(name).filter(|schedule| !schedule.is_running)?;
-        let poll_at = schedule.next_poll(activity.has_new_writes());
+        let poll_at = schedule.next_poll(traffic.has_new_writes());
         let due_at =
             if self.holdings.heartbeats.is_needed() { poll_at.min(schedule.beat_at) } else { poll_at };
         if now < due_at {
             *wake_at = due_at.min(*wake_at);
             return None;
         }
-        if activity.take_new_writes() {
+        if traffic.take_new_writes() {
             schedules.values_mut().for_each(|schedule| schedule.must_raise = true);
         }
         let interval = if self.is_idle.load(Relaxed) { IDLE_POLL_INTERVAL } else { POLL_INTERVAL };
@@ -253,10 +258,10 @@ impl Jobs {
         if is_idle && !was_idle {
             self.holdings.heartbeats.stop();
             if self.overrides.is_some() {
-                self.remote.local_state.activity.fall_asleep();
+                self.remote.local_state.traffic.fall_asleep();
             }
         }
-        if !is_idle && self.remote.local_state.activity.is_asleep() {
+        if !is_idle && self.remote.local_state.traffic.is_asleep() {
             self.overrides_may_have_changed.notify_one();
         }
         was_idle && !is_idle
@@ -270,7 +275,7 @@ impl Jobs {
         let holds_global =
             store.known_primary_for(&Key::global()).is_none_or(|one| one.name() == primary.name());
         let overrides = self.overrides.as_ref().filter(|_| holds_global && errand != Errand::Beat);
-        let checks_loss = local_state.activity.has_written() && errand != Errand::Beat;
+        let checks_loss = local_state.traffic.has_written() && errand != Errand::Beat;
         let raises = checks_loss && errand == Errand::PollAndRaise;
         let reads_time = heartbeats.is_needed();
 
@@ -310,14 +315,14 @@ impl Jobs {
 
     async fn read_overrides(&self) {
         let Some(overrides) = &self.overrides else { return };
-        let activity = &self.remote.local_state.activity;
+        let traffic = &self.remote.local_state.traffic;
         let warning = LogInterval::new();
         loop {
             self.overrides_may_have_changed.notified().await;
-            let is_waking = activity.is_asleep() && !self.is_idle.load(Relaxed);
+            let is_waking = traffic.is_asleep() && !self.is_idle.load(Relaxed);
             let result = overrides.refresh().await;
             if is_waking {
-                activity.finish_waking();
+                traffic.finish_waking();
             }
             // While there are none, a failure costs nothing, and an outage has log lines of its own.
             if let Err(error) = result
@@ -340,7 +345,7 @@ impl Jobs {
     async fn check_blocks(&self) {
         loop {
             sleep(POLL_INTERVAL).await;
-            if self.remote.local_state.activity.has_written() && !self.is_idle.load(Relaxed) {
+            if self.remote.local_state.traffic.has_written() && !self.is_idle.load(Relaxed) {
                 self.remote.block_checks.check_known(BLOCKS_PER_CHECK).await;
             }
         }

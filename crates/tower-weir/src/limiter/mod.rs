@@ -2,9 +2,10 @@
 //!
 //! The `handle` starts an `attempt`, which makes each charge a `resolved` one. `decide` turns those into an `outcome`, at
 //! once or after a `wait`. They work on the `engine`, which holds the memory store, Redis as `remote`, and a part for each
-//! feature: `slots`, `lease`, `overrides` and `plans`. `maintenance` runs the periodic jobs.
+//! feature: `slots`, `lease`, `overrides`, `plans` and `activity`. `maintenance` runs the periodic jobs.
 
 mod account;
+mod activity;
 mod attempt;
 mod builder;
 mod decide;
@@ -38,7 +39,10 @@ mod wait;
 mod weights;
 
 #[cfg(feature = "toml")]
-pub use self::pending_usage::USAGE_TARGET;
+pub use self::{
+    activity::{ACTIVITY_KEPT, Activity, Instance, PUBLISH_INTERVAL, Refusals, Totals},
+    pending_usage::USAGE_TARGET,
+};
 pub(crate) use self::{
     attempt::Attempt,
     decide::Begun,

@@ -3,7 +3,7 @@
 use redis::cmd;
 
 use super::handle::Limiter;
-use crate::model::{DAY_MS, Key, Limit, StoreError, identity};
+use crate::model::{DAY_MS, Key, Limit, OnceId, StoreError, identity};
 
 /// A note lasts as long as a billing period's history.
 const LIFETIME_MS: u64 = 400 * DAY_MS;
@@ -19,6 +19,19 @@ impl Limiter {
         let [note]: [Option<String>; 1] =
             store.query(key, cmd("MGET").arg(name(store.prefix(), kind, limit, key))).await?;
         Ok(note)
+    }
+
+    /// Whether Redis remembers a record with this `id`, or a refund with it.
+    pub(crate) async fn knows_id(
+        &self,
+        limit: &Limit,
+        key: &Key,
+        id: &str,
+        is_refund: bool,
+    ) -> Result<bool, StoreError> {
+        let Some(store) = self.redis_store() else { return Ok(false) };
+        let name = identity::redis_key_beside(store.prefix(), key, &OnceId::new(id).name(limit, is_refund));
+        store.query(key, cmd("EXISTS").arg(name)).await
     }
 
     pub(crate) async fn write_note(

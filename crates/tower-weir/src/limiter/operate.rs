@@ -58,6 +58,12 @@ impl Limiter {
 
     pub(crate) async fn clear(&self, charge: Charge, what: Clear) -> Result<(), StoreError> {
         let counters = self.both_counters(charge.clone())?;
+        let earlier = self.engine.earlier_blocked_counter(&charge).await;
+        if let Some(earlier) =
+            earlier.filter(|earlier| counters.iter().all(|one| one.counter != earlier.counter))
+        {
+            self.engine.clear(&earlier, Clear::Block).await?;
+        }
         for counter in &counters {
             self.engine.clear(counter, what).await?;
         }
@@ -272,6 +278,16 @@ impl Limiter {
             Vec::from_iter(live.snapshot.load().overrides().flat_map(|one| one.live_layers(now)));
         overrides.sort_by(|a, b| (a.limit_name(), a.key.as_str()).cmp(&(b.limit_name(), b.key.as_str())));
         Ok(overrides)
+    }
+
+    /// What all instances have decided in the last `since`. It is `None` if this limiter keeps no activity.
+    #[cfg(feature = "toml")]
+    pub(crate) async fn activity(
+        &self,
+        since: Duration,
+        limits: &[Limit],
+    ) -> Option<Result<super::Activity, StoreError>> {
+        Some(self.engine.activity.as_ref()?.read(since, limits).await)
     }
 
     /// Reads the live overrides now, if they are on.

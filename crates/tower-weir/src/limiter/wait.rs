@@ -252,7 +252,7 @@ impl Waiting<'_> {
         let turns = may_wait.filter_map(|charge| Some((self.engine.queues.earliest_turn(charge)?, charge)));
         let Some((turn, charge)) = turns.max_by_key(|(turn, _)| *turn) else { return Ok(()) };
         if !self.can_wait(charge, turn) {
-            return Err(refuse(charge, turn));
+            return Err(refuse(self.engine, charge, turn));
         }
         self.waiter.join(charge, None);
         Ok(())
@@ -283,7 +283,7 @@ impl Waiting<'_> {
             }
             let turn = self.engine.queues.earliest_turn(charge).filter(|_| !self.waiter.stands_in(charge));
             if let Some(turn) = turn.filter(|turn| !self.can_wait(charge, *turn)) {
-                return Err(refuse(charge, turn));
+                return Err(refuse(self.engine, charge, turn));
             }
             self.waiter.join(charge, Some(asked + min_wait));
             self.imposed[index] = self.imposed[index].max(wait);
@@ -315,7 +315,7 @@ impl Waiting<'_> {
         match (timeout_at(until, self.waiter.woken()).await, deadline) {
             // The first in the queue has one last try.
             (Err(_), Some((_, charge))) if time.is_none() => {
-                Err(refuse(charge, self.engine.queues.earliest_turn(charge).unwrap_or(until)))
+                Err(refuse(self.engine, charge, self.engine.queues.earliest_turn(charge).unwrap_or(until)))
             }
             _ => Ok(()),
         }
@@ -333,7 +333,7 @@ impl Waiting<'_> {
         }
         for usage in denied.usages() {
             let outcome = if usage.is_violated() { Outcome::Denied } else { Outcome::NotCharged };
-            report(&usage.charge, &usage.reading, outcome, Purpose::Enforce);
+            report(self.engine, &usage.charge, &usage.reading, outcome, Purpose::Enforce);
             self.engine.note_refusal(&usage.charge, &usage.reading, usage.decided_by == DecidedBy::Redis);
         }
         Err(denied)
@@ -385,11 +385,11 @@ fn jitter(wait: Duration, losses: u32) -> Duration {
 }
 
 /// The denial for a request whose `turn` would come too late, which no store has been asked for.
-fn refuse(charge: &ResolvedCharge, turn: Instant) -> Denied {
+fn refuse(engine: &Engine, charge: &ResolvedCharge, turn: Instant) -> Denied {
     let retry = (turn.saturating_duration_since(Instant::now()).as_millis() as u64).max(1);
     let used = charge.quota().ceiling();
     let credits_spent = charge.quota().credits();
     let reading = Reading { retry, reset: retry, used, credits_spent, ..Reading::default() };
-    report(charge, &reading, Outcome::Denied, Purpose::Enforce);
+    report(engine, charge, &reading, Outcome::Denied, Purpose::Enforce);
     Denied::over_quota([Usage { charge: charge.clone(), reading, decided_by: DecidedBy::Local }].into())
 }

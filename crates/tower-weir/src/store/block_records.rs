@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::table::{Expiring, Table};
 use crate::{
-    model::{Charge, Clock, CounterId, Now},
+    model::{Charge, Clock, CounterId, Now, Quota},
     observe::Problems,
 };
 
@@ -26,6 +26,7 @@ pub(super) struct Cause {
 
 struct Record {
     counter: CounterId,
+    quota: Quota,
     cause: Cause,
     /// By the steady clock.
     until: u64,
@@ -49,6 +50,12 @@ impl BlockRecords {
         Some(until.saturating_sub(self.clock.steady_ms())).filter(|left| *left > 0)
     }
 
+    /// The quota under which the key was blocked, if it has a record.
+    pub(super) fn quota(&self, charge: &Charge) -> Option<Quota> {
+        let id = id_of(charge);
+        self.table.lock(id).peek(id).map(|record| record.quota)
+    }
+
     /// The cause of the block on the charge's counter. Without a record, no refund may lift it.
     pub(super) fn cause(&self, charge: &Charge, blocked_until: u64) -> Cause {
         let id = id_of(charge);
@@ -65,7 +72,9 @@ impl BlockRecords {
         if charge.limit.records_blocks() {
             let id = id_of(charge);
             let until = self.clock.steady_ms() + cause.blocked_until.saturating_sub(now);
-            self.table.lock(id).put(id, Record { counter: charge.counter, cause, until });
+            self.table
+                .lock(id)
+                .put(id, Record { counter: charge.counter, quota: charge.quota(), cause, until });
         }
     }
 

@@ -271,6 +271,11 @@ impl MemoryStore {
         }
     }
 
+    /// The quota under which the key was blocked, if its limit records blocks.
+    pub(crate) fn blocked_quota(&self, charge: &Charge) -> Option<crate::model::Quota> {
+        self.block_records.quota(charge)
+    }
+
     fn record_block(&self, charge: &Charge, counter: &Counter, cause: Cause, now: u64) {
         self.keep_block(charge, counter);
         self.block_records.set(charge, cause, now);

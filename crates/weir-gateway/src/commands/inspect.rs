@@ -3,17 +3,23 @@ use std::time::SystemTime;
 use serde_json::json;
 use tower_weir::{BoxError, Limiter, Report, StoreErrorKind, Usage, internal};
 
-use super::{
-    target::{Target, heading, in_words, is_idle, out_of_reach},
-    usage::window_before,
+use super::note::note;
+use crate::{
+    cli::Counter,
+    operator::{
+        Catalog, Target,
+        reports::window_before,
+        target::{heading, in_words, is_idle, out_of_reach},
+    },
 };
-use crate::cli::Counter;
 
 /// The reports on the current billing period and on the one before. One that cannot be exact has the reason in its place.
 type Periods = [Result<Report, String>; 2];
 
 pub(crate) async fn run(counter: &Counter, as_json: bool) -> Result<String, BoxError> {
-    let target = Target::find(counter).await?;
+    let catalog = Catalog::load(&counter.file)?;
+    let target = Target::find(&catalog, &counter.named).await?;
+    target.notes.iter().for_each(note);
     let mut report = String::new();
     for (limit, key) in &target.counters {
         let usage = target.limiter.peek(limit, key).await?;

@@ -1,15 +1,25 @@
-use std::{collections::HashMap, path::Path};
+use std::{collections::HashMap, io::Write};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 use tower_weir::{BoxError, Key, Limit, Limiter, Quota, StoreError, Top, Usage, internal};
 
-use super::{catalog::Catalog, note::note, progress::Progress};
+use super::{note::note, progress::Progress, refused};
+use crate::{cli, operator::Catalog};
 
-pub(crate) async fn run(file: &Path, name: Option<&str>, as_json: bool) -> Result<String, BoxError> {
-    let catalog = Catalog::load(file)?;
+pub(crate) async fn run(command: &cli::Top) -> Result<String, BoxError> {
+    let catalog = Catalog::load(&command.file)?;
+    let name = command.limit.as_deref();
+    let as_json = command.json;
+    if command.refused {
+        return refused::report(&catalog, name, command.since, as_json).await;
+    }
     let limits =
         name.map_or_else(|| Ok(catalog.limits()), |name| catalog.limit(name).map(|limit| vec![limit]))?;
+    // If Redis is the reason that the refusals cannot be read, the scan says so.
+    if !as_json && let Ok(refusals) = refused::report(&catalog, name, command.since, false).await {
+        let _ = writeln!(std::io::stdout(), "{refusals}");
+    }
     let limiter = catalog.limiter()?;
     let mut progress = Progress::new("counters read");
     let plans = stored_plans(&catalog, &limiter, &limits).await?;

@@ -12,14 +12,13 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// A rate that does not fit is stored with the customer's next lookup.
 const MAX_PENDING: usize = 100_000;
 
-/// The rate of the `key`'s plan, as the service last gave it. It is `None` if the file's rate applies.
+/// The rate of the `key`'s plan, if the key has been looked up. It is empty if the file's rate applies.
 pub(crate) async fn stored_rate(
     limiter: &Limiter,
     limit: &Limit,
     key: &Key,
 ) -> Result<Option<String>, StoreError> {
-    let note = internal::read_note(limiter, NOTE, limit, key).await?;
-    Ok(note.filter(|rate| !rate.is_empty()))
+    internal::read_note(limiter, NOTE, limit, key).await
 }
 
 /// Writes rates in the background, so that no request waits for it. It keeps them through an outage.
@@ -38,7 +37,7 @@ struct Queue {
 struct Rate {
     limit: Limit,
     key: Key,
-    text: Option<String>,
+    text: String,
 }
 
 impl PlanWriter {
@@ -50,7 +49,9 @@ impl PlanWriter {
         let mut queue = self.queue.lock();
         if queue.pending.len() < MAX_PENDING {
             let name = (limit.name().to_owned(), key.to_string());
-            queue.pending.insert(name, Rate { limit: limit.clone(), key, text: rate.cloned() });
+            queue
+                .pending
+                .insert(name, Rate { limit: limit.clone(), key, text: rate.cloned().unwrap_or_default() });
         }
         if !std::mem::replace(&mut queue.is_being_written, true) {
             tokio::spawn(self.clone().write_all());
@@ -79,9 +80,9 @@ impl PlanWriter {
     }
 
     async fn write(&self, Rate { limit, key, text }: &Rate) -> Result<(), StoreError> {
-        if stored_rate(&self.limiter, limit, key).await? == *text {
+        if stored_rate(&self.limiter, limit, key).await?.as_ref() == Some(text) {
             return Ok(());
         }
-        internal::write_note(&self.limiter, NOTE, limit, key, text.as_deref().unwrap_or_default()).await
+        internal::write_note(&self.limiter, NOTE, limit, key, text).await
     }
 }

@@ -12,13 +12,15 @@ use super::{
     serve::Gateway,
     settings::{self, Settings},
 };
-use crate::lifetime::Lifetime;
+use crate::{console::fresh_token, lifetime::Lifetime};
 
 pub(crate) async fn run(listen: &str) -> Result<(), BoxError> {
     let listen = settings::address(listen)?;
     let upstream = Listener::bind(([127, 0, 0, 1], 0).into())?;
+    let token = fresh_token()?;
     let config = Config::parse(&format!(
-        "listen = '{listen}'\nupstream = 'http://{}'\n[[limit]]\nname = 'demo'\nrate = '10/min'\n",
+        "listen = '{listen}'\nupstream = 'http://{}'\n[[limit]]\nname = 'demo'\nrate = '10/min'\n\
+         [console]\nlisten = '127.0.0.1:0'\ntoken = '{token}'\n",
         upstream.address
     ))?;
     let hello =
@@ -31,5 +33,11 @@ pub(crate) async fn run(listen: &str) -> Result<(), BoxError> {
         "Each client gets 10 requests a minute. Run this 11 times:\n\n    curl -i http://{}/\n",
         gateway.frontends.addresses[0]
     );
+    if let Some((_, address)) = &gateway.frontends.console {
+        let _ = writeln!(
+            std::io::stdout(),
+            "See who is being refused in the console:\n\n    http://{address}/#token={token}\n"
+        );
+    }
     gateway.run_until_stopped(Duration::ZERO, Duration::from_secs(1)).await
 }

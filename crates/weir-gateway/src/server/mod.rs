@@ -11,9 +11,10 @@ mod recorder;
 mod reload;
 pub(crate) mod serve;
 mod settings;
+pub(crate) mod standalone_console;
 mod workers;
 
 pub(crate) use self::{
     logging::Format,
-    settings::{DEFAULT_LISTEN, Settings},
+    settings::{DEFAULT_LISTEN, Settings, address},
 };

@@ -13,6 +13,7 @@ use super::{
 use crate::frontends::Envoy;
 use crate::{
     capacity::Capacity,
+    console::Console,
     frontends::{ForwardAuth, Proxy, proxy},
     lifetime::Lifetime,
     plans::{Lookups, Notifier},
@@ -22,6 +23,8 @@ pub(crate) struct Frontends {
     /// Where each listens, the proxy first.
     pub(crate) addresses: Vec<SocketAddr>,
     admin: Option<SocketAddr>,
+    /// The console, and where it listens.
+    pub(crate) console: Option<(Console, SocketAddr)>,
     limiter: Limiter,
     lookups: Lookups,
     notifier: Arc<Notifier>,
@@ -53,6 +56,7 @@ impl Frontends {
         let frontends = Self {
             addresses: listeners.iter().map(|listener| listener.address).collect(),
             admin,
+            console: open_console(settings, limiter, lifetime)?,
             limiter: limiter.clone(),
             lookups,
             notifier,
@@ -105,7 +109,9 @@ impl Frontends {
     /// Applies all of the new settings, or none.
     pub(crate) fn update(&self, settings: &Settings) -> Result<(), BoxError> {
         // The file may name other listeners than those that run.
-        let own = Vec::from_iter(self.addresses.iter().chain(&self.admin));
+        let own = Vec::from_iter(
+            self.addresses.iter().chain(&self.admin).chain(self.console.iter().map(|(_, address)| address)),
+        );
         if let Some((key, _)) = settings.urls().find(|(_, url)| own.iter().any(|own| reaches(url, **own))) {
             return Err(format!("`{key}` leads to one of the running listeners").into());
         }
@@ -115,6 +121,9 @@ impl Frontends {
         #[cfg(feature = "envoy")]
         if self.envoy.is_some() && settings.envoy_listen.is_none() {
             return Err("[envoy] is missing, and its frontend is open; put it back, or restart".into());
+        }
+        if self.console.is_some() && settings.console.is_none() {
+            return Err("[console] is missing, and the console is open; put it back, or restart".into());
         }
         if let Some(layer) = &self.layer {
             internal::check_new_rules(layer, &settings.config.rules())?;
@@ -128,6 +137,9 @@ impl Frontends {
         self.layer.iter().for_each(|layer| layer.set_rules(settings.config.rules()));
         #[cfg(feature = "envoy")]
         self.envoy.iter().for_each(|frontend| frontend.update(settings.envoy.clone()));
+        if let Some(((console, _), new)) = self.console.as_ref().zip(settings.console.as_ref()) {
+            console.update(settings.catalog(&self.limiter), new.access.clone());
+        }
         settings.config.renew_credentials(&self.limiter);
         log_warnings(settings);
         Ok(())
@@ -139,6 +151,33 @@ impl Frontends {
         if let Some(envoy) = &self.envoy {
             envoy.announce_stop().await;
         }
+    }
+}
+
+fn open_console(
+    settings: &Settings,
+    limiter: &Limiter,
+    lifetime: &Lifetime,
+) -> Result<Option<(Console, SocketAddr)>, BoxError> {
+    let Some(own) = &settings.console else { return Ok(None) };
+    let listener = Listener::bind(own.listen)?;
+    let address = listener.address;
+    let console = Console::new(settings.catalog(limiter), own.access.clone());
+    let served = console.clone();
+    listener.serve(lifetime, move |peer| served.service(peer));
+    tracing::info!(%address, "serving the console");
+    if !internal::uses_redis(&settings.config) {
+        tokio::spawn(keep_activity_in_memory(limiter.clone()));
+    }
+    Ok(Some((console, address)))
+}
+
+/// A limiter in memory has no task of its own that would put each decision down to its time.
+async fn keep_activity_in_memory(limiter: Limiter) {
+    let mut ticks = tokio::time::interval(internal::PUBLISH_INTERVAL);
+    loop {
+        ticks.tick().await;
+        internal::publish_activity(&limiter).await;
     }
 }
 

@@ -4,7 +4,6 @@ use std::{
     io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 
@@ -14,7 +13,7 @@ use tokio::{
 };
 use tower_weir::{BoxError, config::Config, internal};
 
-use super::{open_frontends::Frontends, recorder, settings::Settings};
+use super::{recorder, settings::Settings};
 
 /// Looking at the path, rather than watching a file, also catches a rename and a swapped symlink.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -42,7 +41,8 @@ impl Reloader {
         Ok(Self { applied, others, path, hangup })
     }
 
-    pub(crate) async fn run(mut self, running: Settings, frontends: Arc<Frontends>) {
+    /// `apply` must take all of the new settings, or none.
+    pub(crate) async fn run(mut self, running: Settings, apply: impl Fn(&Settings) -> Result<(), BoxError>) {
         let mut latest = running.clone();
         let mut last_error = None;
         loop {
@@ -50,7 +50,7 @@ impl Reloader {
             (self.applied, self.others) = (version(&self.path), others(&latest.config, &self.path));
             let result = tokio::task::block_in_place(|| {
                 let settings = Settings::load(&self.path)?;
-                frontends.update(&settings)?;
+                apply(&settings)?;
                 Ok::<_, BoxError>(settings)
             });
             let error = result.as_ref().err().map(ToString::to_string);

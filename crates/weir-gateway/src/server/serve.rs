@@ -28,7 +28,8 @@ pub(crate) async fn file(
     let reloader = Reloader::new(path.clone())?;
     let settings = Settings::load(&path)?;
     let gateway = Gateway::start(&settings).await?;
-    tokio::spawn(reloader.run(settings, gateway.frontends.clone()));
+    let frontends = gateway.frontends.clone();
+    tokio::spawn(reloader.run(settings, move |settings| frontends.update(settings)));
     gateway.run_until_stopped(drain_delay, drain_timeout).await
 }
 

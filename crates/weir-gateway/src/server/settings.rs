@@ -10,12 +10,14 @@ use std::{
 };
 
 use http::Uri;
-use tower_weir::{BoxError, ClientIp, Diagnostic, Limit, config::Config, internal, internal::parse_duration};
+use tower_weir::{
+    BoxError, ClientIp, Diagnostic, Limit, Limiter, config::Config, internal, internal::parse_duration,
+};
 
 use super::fit::{Open, refuse};
 #[cfg(feature = "envoy")]
 use crate::frontends::envoy;
-use crate::{frontends::proxy::OwnHeaders, plans};
+use crate::{console, frontends::proxy::OwnHeaders, operator::Catalog, plans};
 
 pub(crate) const DEFAULT_LISTEN: &str = "127.0.0.1:8080";
 
@@ -33,6 +35,7 @@ pub(crate) struct Settings {
     #[cfg(feature = "envoy")]
     pub(crate) envoy: Arc<envoy::Settings>,
     pub(crate) admin: Option<SocketAddr>,
+    pub(crate) console: Option<console::Settings>,
     /// The likely mistakes in the gateway's own settings.
     pub(crate) diagnostics: Vec<Diagnostic>,
 }
@@ -63,6 +66,7 @@ impl Settings {
             })
         };
         let admin = listener("admin")?;
+        let console = console::Settings::read(&config, listener("console.listen")?)?;
         let forward_auth = listener("forward_auth")?;
         let envoy_listen = listener("envoy.listen")?;
         let upstream = internal::setting(&config, "upstream", |text| upstream(text, &own))?;
@@ -99,8 +103,23 @@ impl Settings {
             #[cfg(feature = "envoy")]
             envoy,
             admin,
+            console,
             diagnostics,
         })
+    }
+
+    /// The limits, for a console that works on this `limiter`.
+    pub(crate) fn catalog(&self, limiter: &Limiter) -> Catalog {
+        Catalog::new(
+            self.config.clone(),
+            #[cfg(feature = "envoy")]
+            self.envoy.clone(),
+            Some(limiter.clone()),
+        )
+    }
+
+    fn console_listen(&self) -> Option<SocketAddr> {
+        self.console.as_ref().map(|console| console.listen)
     }
 
     pub(crate) fn envoy_limits(&self) -> Vec<Limit> {
@@ -143,6 +162,7 @@ impl Settings {
             ("forward_auth", self.forward_auth != running.forward_auth),
             ("envoy.listen", self.envoy_listen != running.envoy_listen),
             ("admin", self.admin != running.admin),
+            ("console.listen", self.console_listen() != running.console_listen()),
             ("[store]", internal::needs_new_limiter(&self.config, &running.config)),
         ];
         settings.into_iter().filter(|(_, has_changed)| *has_changed).map(|(name, _)| name)

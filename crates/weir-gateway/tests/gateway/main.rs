@@ -6,6 +6,7 @@ mod blocking;
 mod check;
 mod collected;
 mod commands;
+mod console;
 #[cfg(feature = "envoy")]
 mod envoy;
 mod forward_auth;

@@ -185,6 +185,8 @@ async fn a_block_holds_under_another_algorithm_or_period_until_it_ends_or_is_lif
             }
             if is_lifted {
                 limiter.unblock(&others[0], &key()).await.unwrap();
+                // An instance that still has the old rules must not go on refusing the key.
+                assert_eq!(limiter.peek(&login("5/day"), &key()).await.unwrap().blocked_for(), None);
             } else {
                 clock.advance(ms(899_000));
             }

@@ -1,3 +1,4 @@
+mod activity;
 mod algorithms;
 mod batching;
 mod billing;

@@ -121,7 +121,7 @@ fn admit(
     account: Account,
     related: Related,
 ) -> Allowed {
-    report(&charge, &reading, Outcome::Allowed, Purpose::Enforce);
+    report(&engine, &charge, &reading, Outcome::Allowed, Purpose::Enforce);
     if related.shadows.is_empty() && related.outer.is_none() {
         return Allowed::plain(Receipt::of_one(engine, charge, reading, account), related);
     }
@@ -130,7 +130,7 @@ fn admit(
 
 #[inline(always)]
 fn deny(engine: &Engine, charge: ResolvedCharge, reading: Reading, account: &Account) -> Denied {
-    report(&charge, &reading, Outcome::Denied, Purpose::Enforce);
+    report(engine, &charge, &reading, Outcome::Denied, Purpose::Enforce);
     let usage = Usage::new(charge, reading, account);
     engine.note_refusal(&usage.charge, &usage.reading, usage.decided_by == DecidedBy::Redis);
     Denied::over_quota([usage].into())

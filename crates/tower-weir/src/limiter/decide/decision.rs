@@ -1,4 +1,4 @@
-//! Decides one request's charges, all or none, and reports the result to the metrics and the log. The steps that wait for
+//! Decides one request's charges, all or none, and reports the result to the metrics, the activity and the log. The steps that wait for
 //! Redis are in `redis_step`.
 
 use std::sync::Arc;
@@ -57,7 +57,7 @@ impl Decision {
             .iter()
             .any(|pending| pending.denies() && !matches!(pending.state, State::FailedClosed));
         for pending in self.counted().filter(|_| !(is_over && self.purpose.is_a_try())) {
-            report(&pending.charge, &pending.reading(), pending.outcome(), self.purpose);
+            report(&self.engine, &pending.charge, &pending.reading(), pending.outcome(), self.purpose);
             if let (Some(error), false, Purpose::Enforce | Purpose::Try | Purpose::TryOutbound) =
                 (&pending.error, is_denied, self.purpose)
             {
@@ -224,10 +224,19 @@ fn first_state(engine: &Engine, mut charge: ResolvedCharge, purpose: Purpose) ->
     Pending::new(charge, state)
 }
 
-pub(crate) fn report(charge: &Charge, reading: &Reading, outcome: Outcome, purpose: Purpose) {
+pub(crate) fn report(
+    engine: &Engine,
+    charge: &Charge,
+    reading: &Reading,
+    outcome: Outcome,
+    purpose: Purpose,
+) {
     let is_shadow = purpose == Purpose::Shadow;
     let denies = outcome.denies();
     metrics::decision(&charge.limit, is_shadow, outcome);
+    if let Some(activity) = &engine.activity {
+        activity.count(charge, outcome, is_shadow);
+    }
     let limit = &charge.limit;
     let key = &charge.key;
     let outcome = outcome.label();

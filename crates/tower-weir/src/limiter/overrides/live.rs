@@ -121,8 +121,8 @@ impl Overrides {
         stored.has_unsaved = !lost.is_empty();
         self.losses.fetch_max(losses, Relaxed);
         // The loss of a change can only be noticed if the marker is raised after it.
-        remote.local_state.activity.start_writing();
-        remote.local_state.activity.note_write();
+        remote.local_state.traffic.start_writing();
+        remote.local_state.traffic.note_write();
 
         if lost.is_empty() {
             let now = self.now();

@@ -30,7 +30,7 @@ impl Listener for LocalState {
         let is_denial = matches!(operation, Operation::Charge | Operation::Deny) && !answer.admitted;
         // A denial can start a block, or be the last of equal requests of which some were admitted.
         if operation != Operation::Peek {
-            self.activity.note_write();
+            self.traffic.note_write();
         }
         let lowers = operation.is_refund() || operation == Operation::Restart;
         let source = if lowers { CountSource::OwnRefund } else { CountSource::Other };
@@ -57,7 +57,7 @@ impl Listener for LocalState {
     }
 
     fn on_resolved(&self, _: Operation, parts: &[Part], answer: &Answer, time: AnswerTime) {
-        self.activity.note_write();
+        self.traffic.note_write();
         for (part @ Part { charge, .. }, reading) in parts.iter().zip(&answer.readings) {
             // The other limits of the call have been told that it failed, and have acted on that.
             if charge.quota().is_billing_period() {

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     algorithm::Reading,
-    model::{Charge, Clock, StoreError, StoreErrorKind},
+    model::{Charge, Clock, Quota, StoreError, StoreErrorKind},
     store::{
         Answer, Operation, Part, Parts,
         redis::{Caller, Failure, RedisStore},
@@ -72,8 +72,7 @@ impl Remote {
     /// The deadline of a decision that starts now. If the instance is still asleep, its request has waited for that in vain.
     #[inline]
     pub(crate) fn deadline(&self) -> Instant {
-        let waited =
-            if self.local_state.activity.is_asleep() { self.max_wake_time() } else { Duration::ZERO };
+        let waited = if self.local_state.traffic.is_asleep() { self.max_wake_time() } else { Duration::ZERO };
         let deadline = self.store.deadline() - waited;
         callers_deadline().map_or(deadline, |callers| callers.min(deadline))
     }
@@ -112,7 +111,7 @@ impl Remote {
         caller: Caller,
     ) -> Result<Answer, Failure> {
         if operation != Operation::Peek {
-            self.local_state.activity.start_writing();
+            self.local_state.traffic.start_writing();
         }
         loop {
             charges.clone().for_each(|charge| self.sender.send_ahead_of(charge, deadline));
@@ -134,9 +133,20 @@ impl Remote {
         }
     }
 
+    /// A quota of the counter that the key's block record names, if it has a record.
+    pub(crate) async fn blocked_quota(&self, charge: &Charge) -> Result<Option<Quota>, StoreError> {
+        let mut name = Vec::new();
+        charge.limit.series().write_record_key(&mut name, self.store.prefix(), &charge.key, "block");
+        let [record]: [Option<Vec<u8>>; 1] =
+            self.store.query(&charge.key, redis::cmd("MGET").arg(name)).await?;
+        // The record ends with the counter's name, and that with its tag.
+        let record = record.unwrap_or_default();
+        Ok(String::from_utf8_lossy(&record).rsplit(':').next().and_then(Quota::with_tag))
+    }
+
     /// Forces or refunds a charge, without waiting for it.
     pub(crate) fn adjust(&self, operation: Operation, charge: &Charge) -> FirstTry {
-        self.local_state.activity.start_writing();
+        self.local_state.traffic.start_writing();
         self.sender.submit(operation, charge)
     }
 

@@ -9,11 +9,11 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::{
-    activity::Activity,
     backlog::Backlog,
     blocks::Blocks,
     frozen::FrozenCounts,
     last_known::{LastKnown, Need},
+    traffic::Traffic,
 };
 use crate::{
     algorithm::Reading,
@@ -25,7 +25,7 @@ use crate::{
 
 pub(crate) struct LocalState {
     pub(crate) last_known: LastKnown,
-    pub(crate) activity: Activity,
+    pub(crate) traffic: Traffic,
     pub(super) blocks: Blocks,
     pub(super) frozen: FrozenCounts,
     /// The newest plan of each key that has credits.
@@ -71,7 +71,7 @@ impl LocalState {
     ) -> Self {
         Self {
             last_known: LastKnown::new(bytes * 7 / 18, &clock),
-            activity: Activity::default(),
+            traffic: Traffic::default(),
             blocks: Blocks::new(bytes * 2 / 18, &clock, &problems),
             frozen: FrozenCounts::default(),
             credit_plans: Plans::new(bytes / 18, &clock),

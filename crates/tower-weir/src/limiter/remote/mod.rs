@@ -7,10 +7,9 @@
 //! | `outage`, `backlog`, `adjustment`, `sender` | The usage that Redis does not have yet, and how it gets there |
 //! | `unconfirmed`, `give_up` | A charge whose call had no answer, and usage that will not be sent |
 //! | `counts`, `frozen`, `restore`, `block_checks`, `lifts` | What an instance puts back after Redis has lost data |
-//! | `activity` | Whether the instance is idle |
+//! | `traffic` | Whether the instance is idle |
 //! | `callers` | How many instances make outbound calls under one limit |
 
-mod activity;
 mod adjustment;
 mod answers;
 mod backlog;
@@ -27,6 +26,7 @@ mod local_state;
 mod outage;
 mod restore;
 mod sender;
+mod traffic;
 mod unconfirmed;
 
 #[cfg(feature = "toml")]

@@ -312,6 +312,18 @@ impl Quota {
         tag
     }
 
+    /// Some rate or number of slots that has this [`tag`](Self::tag), and so the same counters.
+    pub(crate) fn with_tag(tag: &str) -> Option<Self> {
+        let (code, period_ms) = tag.split_at_checked(2)?;
+        let (_, algorithm) =
+            <Algorithm as crate::model::Word>::WORDS.iter().find(|(_, algorithm)| algorithm.tag() == code)?;
+        if *algorithm == Algorithm::Concurrent {
+            return Some(Self::concurrent(1));
+        }
+        let rate = Self::new(1, Duration::from_millis(period_ms.parse().ok()?)).ok()?;
+        rate.shaped(*algorithm, algorithm.is_bucket().then_some(1)).ok()
+    }
+
     /// The longest that an admitted request of this cost is held back. Only a leaky bucket does that.
     pub(crate) fn longest_delay(&self, cost: u64) -> Duration {
         let ahead =

@@ -13,7 +13,8 @@ use futures_util::future::join_all;
 use tower_weir::{BoxError, Charge, Limiter, StoreError, StoreErrorKind, internal};
 
 use self::line::UsageLine;
-use super::{catalog::Catalog, replay};
+use super::replay;
+use crate::operator::Catalog;
 
 /// Redis remembers an id for 7 days from when it was first loaded, which is after it was logged.
 const MAX_AGE: Duration = Duration::from_secs(7 * 86_400);

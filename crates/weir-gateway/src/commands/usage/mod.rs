@@ -4,50 +4,31 @@ mod output;
 
 use std::{
     io::{self, IsTerminal},
-    ops::Range,
-    time::{Duration, SystemTime},
+    pin::pin,
 };
 
-use futures_util::{StreamExt, TryStreamExt, stream};
-use tokio::time::sleep;
-use tower_weir::{BoxError, Key, Limit, Report, StoreError, StoreErrorKind, internal};
+use futures_util::TryStreamExt;
+use tower_weir::BoxError;
 
 use self::output::Output;
-use super::{
-    catalog::Catalog,
-    note::note,
-    progress::Progress,
-    target::{Target, out_of_reach},
+use super::{note::note, progress::Progress};
+use crate::{
+    cli::Usage,
+    operator::{
+        Catalog,
+        reports::{Reports, Span, is_about_one_key},
+    },
 };
-use crate::cli::{Period, Usage};
 
-/// So many reports take Redis a few milliseconds, which is all that a request can have to wait for them.
-const AT_ONCE: usize = 128;
-const TRIES: u32 = 4;
 const MAX_LISTED: u64 = 10;
 
 pub(crate) async fn run(usage: &Usage) -> Result<String, BoxError> {
     let catalog = Catalog::load(&usage.counter.file)?;
-    let limit = catalog.limit(&usage.counter.limit)?;
-    check(usage, &limit)?;
-    let limiter = catalog.limiter()?;
-    // A live override can have a billing day of its own. If they cannot be read, the reports say why.
-    let _ = limiter.overrides().await;
-    let lists_all = usage.counter.key.is_empty();
-    let keys = match lists_all {
-        true => limiter.keys(&limit).boxed(),
-        false => stream::iter(Target::find(&usage.counter).await?.counters).map(|(_, key)| Ok(key)).boxed(),
-    };
-    let now = SystemTime::now();
-    let read = async |key: Key| {
-        let report = async || {
-            let plan = catalog.with_plan(&limiter, &limit, &key).await?;
-            let limit = if internal::is_billing_period(plan.quota()) { &plan } else { &limit };
-            limiter.report(limit, &key, time(usage, &internal::in_force(&limiter, limit, &key), now)).await
-        };
-        Ok(with_retries(report).await)
-    };
-    let mut reports = keys.map_ok(read).try_buffered(AT_ONCE);
+    let named = &usage.counter.named;
+    let span = Span { period: usage.period.unwrap_or_default(), from: usage.from, to: usage.to };
+    let reports = Reports::open(&catalog, named, span).await?;
+    let mut reports = pin!(reports.stream());
+    let lists_all = named.key.is_empty();
 
     let mut output = Output::new(usage);
     // Rows that go to the terminal show the progress by themselves.
@@ -83,58 +64,4 @@ pub(crate) async fn run(usage: &Usage) -> Result<String, BoxError> {
         )
         .into()),
     }
-}
-
-fn check(usage: &Usage, limit: &Limit) -> Result<(), BoxError> {
-    if !internal::is_billing_period(limit.quota()) {
-        let (name, quota) = (limit.name(), limit.quota());
-        let fix = r#"only a rate such as "1000/month" or "1000/day in UTC" keeps a history"#;
-        return Err(format!("limit {name:?} is \"{quota}\", which is no billing period; {fix}").into());
-    }
-    if internal::is_per_instance(limit) {
-        return Err(out_of_reach(limit));
-    }
-    let Some((from, to)) = usage.from.zip(usage.to) else { return Ok(()) };
-    if to <= from {
-        return Err("--to must be later than --from; it is the day after the last one that you want".into());
-    }
-    let now = SystemTime::now();
-    let previous_period = limit.quota().window_at(now).and_then(|current| window_before(limit, &current));
-    let kept_since = previous_period.map_or(now, |period| period.start).min(now - internal::HISTORY_KEPT);
-    if usage.counter.key.is_empty() && from < kept_since {
-        let start = humantime::format_rfc3339_seconds(kept_since + Duration::from_secs(1));
-        return Err(format!(
-            "a key that was last used before {start} may have expired; start then or later, or name a KEY"
-        )
-        .into());
-    }
-    Ok(())
-}
-
-fn time(usage: &Usage, limit: &Limit, now: SystemTime) -> Range<SystemTime> {
-    let current = limit.quota().window_at(now).unwrap_or(now..now);
-    match (usage.from.zip(usage.to), usage.period) {
-        (Some((from, to)), _) => from..to,
-        (None, Some(Period::Previous)) => window_before(limit, &current).unwrap_or(now..now),
-        (None, Some(Period::Current) | None) => current,
-    }
-}
-
-pub(super) fn window_before(limit: &Limit, window: &Range<SystemTime>) -> Option<Range<SystemTime>> {
-    limit.quota().window_at(window.start.checked_sub(Duration::from_millis(1))?)
-}
-
-/// A long list must not end at one slow reply.
-async fn with_retries(report: impl AsyncFn() -> Result<Report, StoreError>) -> Result<Report, StoreError> {
-    for _ in 1..TRIES {
-        match report().await {
-            Err(error) if !is_about_one_key(&error) => sleep(Duration::from_millis(250)).await,
-            result => return result,
-        }
-    }
-    report().await
-}
-
-fn is_about_one_key(error: &StoreError) -> bool {
-    matches!(error.kind(), StoreErrorKind::Invalid | StoreErrorKind::BadKey)
 }

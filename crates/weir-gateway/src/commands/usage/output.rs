@@ -8,7 +8,7 @@ use std::{
 
 use tower_weir::{Day, Report};
 
-use crate::{cli::Usage, commands::note::note};
+use crate::{cli::Usage, commands::note::note, operator::reports};
 
 pub(super) struct Output {
     format: Format,
@@ -61,13 +61,7 @@ impl Output {
                     writeln!(out, "{:>12} {:>12}    {}", day.units(), day.credits(), dates(day))?;
                 }
             }
-            Format::Json(out) => {
-                let mut object = serde_json::to_value(report)?;
-                if let Some(object) = object.as_object_mut().filter(|_| !self.by_day) {
-                    object.remove("days");
-                }
-                writeln!(out, "{object}")?;
-            }
+            Format::Json(out) => writeln!(out, "{}", reports::to_json(report, self.by_day)?)?,
             Format::Csv(out) if self.by_day => {
                 for day in days {
                     out.serialize((&key, dates(day), day.units(), day.credits())).map_err(io_error)?;

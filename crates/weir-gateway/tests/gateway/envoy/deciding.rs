@@ -239,3 +239,26 @@ async fn by_default_a_budget_holds_through_an_outage_and_its_hits_and_refunds_ar
     })
     .await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_console_shows_and_resets_a_descriptor() {
+    let redis = Redis::start();
+    let rest = format!("{}[console]\nlisten = '127.0.0.1:0'\ntoken = 't'", store(&redis));
+    let mut service = service(&format!("- {{ key: user, {} }}", yearly(1)), &rest);
+    let console = Site::new(service.process.address_after("serving the console"));
+    let call = async |line: &str, body: serde_json::Value| {
+        console.send(line, &["authorization: Bearer t"], body.to_string()).await.json()
+    };
+    for status in [200, 429, 429] {
+        assert_eq!(ask(&service, &["user=sk-hidden"]).await.status, status);
+    }
+    let key = call("POST /api/find", json!({ "value": "sk-hidden" })).await[0].as_str().unwrap().to_owned();
+    let expected = json!([{ "limit": "d/user", "key": key, "refused": 2 }]);
+    weir_tests::until("the refusals are published", async || {
+        call("/api/refused", json!(null)).await == expected
+    })
+    .await;
+    assert_eq!(call(&format!("/api/key?key={key}"), json!(null)).await["limits"][0]["remaining"], 0);
+    call("POST /api/reset", json!({ "limit": "d/user", "key": key, "stored": true })).await;
+    assert_eq!(ask(&service, &["user=sk-hidden"]).await.status, 200);
+}

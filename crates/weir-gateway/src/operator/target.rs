@@ -1,4 +1,4 @@
-//! The counters that a command's LIMIT and KEY name.
+//! The counters that a limit's name and a key stand for.
 
 use std::time::Duration;
 
@@ -6,63 +6,105 @@ use tower_weir::{
     BoxError, ChangeError, Key, Limit, Limiter, Quota, StoreError, StoreErrorKind, Usage, internal,
 };
 
-use super::{catalog::Catalog, note::note};
-use crate::cli::Counter;
+use super::catalog::Catalog;
 
 /// Instances ask for the live overrides twice a second. A command waits for that, so that what it reports is in force.
-pub(super) const OVERRIDES_ARRIVE: Duration = Duration::from_secs(1);
+pub(crate) const OVERRIDES_ARRIVE: Duration = Duration::from_secs(1);
 /// An instance repeats Redis's denial for this long.
-pub(super) const DENIALS_END: Duration = Duration::from_millis(100);
+pub(crate) const DENIALS_END: Duration = Duration::from_millis(100);
 
-pub(super) struct Target {
-    pub(super) catalog: Catalog,
-    pub(super) limiter: Limiter,
-    /// An address gives two if it could be either the key, or a client that sent none.
-    pub(super) counters: Vec<(Limit, Key)>,
-    /// Why the live overrides could not be read, though there are some.
-    pub(super) unread: Option<StoreError>,
+/// A limit and a key, as a person names them.
+#[derive(clap::Args)]
+pub(crate) struct Named {
+    /// The limit's name
+    pub(crate) limit: String,
+    /// The plain value, such as an IP address or an API key: one for each part of a list of keys, and
+    /// none for `global`
+    pub(crate) key: Vec<String>,
+    /// Take KEY as `top` and the log show it, such as id:acme
+    #[arg(long)]
+    pub(crate) stored: bool,
 }
 
-impl Target {
-    pub(super) async fn find(counter: &Counter) -> Result<Self, BoxError> {
-        let catalog = Catalog::load(&counter.file)?;
-        let limit = catalog.limit(&counter.limit)?;
-        let values = counter.values();
+impl Named {
+    pub(crate) fn values(&self) -> Vec<&str> {
+        self.key.iter().map(String::as_str).collect()
+    }
+
+    /// The key, and a limit that has only the name, if the key is given as it is stored. A block or an override can outlive its
+    /// limit, whose name the file then no longer knows.
+    pub(crate) fn by_name_alone(&self) -> Result<Option<(Limit, Key)>, BoxError> {
+        let ([stored], true) = (&self.key[..], self.stored) else { return Ok(None) };
+        Ok(Some((Limit::new(&self.limit, Quota::unlimited()), Key::from_stored(stored.trim())?)))
+    }
+}
+
+/// A change that has been made.
+#[derive(Default)]
+pub(crate) struct Change {
+    /// A line for each counter.
+    pub(crate) report: String,
+    /// What the operator should know besides.
+    pub(crate) notes: Vec<String>,
+    /// How long it can take until every instance follows it.
+    pub(crate) in_force_after: Duration,
+}
+
+pub(crate) struct Target<'a> {
+    pub(crate) catalog: &'a Catalog,
+    pub(crate) named: &'a Named,
+    pub(crate) limiter: Limiter,
+    /// What could not be found out about the key.
+    pub(crate) notes: Vec<String>,
+    /// An address gives two if it could be either the key, or a client that sent none.
+    pub(crate) counters: Vec<(Limit, Key)>,
+    /// Why the live overrides could not be read, though there are some.
+    pub(crate) unread: Option<StoreError>,
+}
+
+impl<'a> Target<'a> {
+    pub(crate) async fn find(catalog: &'a Catalog, named: &'a Named) -> Result<Self, BoxError> {
+        let limit = catalog.limit(&named.limit)?;
+        let values = named.values();
         let mut counters = match values[..] {
-            [stored] if counter.stored => {
+            [stored] if named.stored => {
                 let key = Key::from_stored(stored.trim())?;
                 vec![(limit.with_quota(catalog.quota_of(&limit, &key)), key)]
             }
-            _ if counter.stored => {
+            _ if named.stored => {
                 return Err(
                     "--stored takes one KEY, such as id:acme; put a list's parentheses in quotes".into()
                 );
             }
-            _ => plain(&catalog, &counter.limit, &values)?,
+            _ => plain(catalog, &named.limit, &values)?,
         };
         let limiter = catalog.limiter()?;
         let mut unread = None;
+        let mut notes = Vec::new();
         match limiter.overrides().await {
             Err(ChangeError::Store(error))
                 if error.kind() == StoreErrorKind::Auth && limiter.ping().await.is_ok() =>
             {
-                note(format_args!("any live override or block of the key is left out: {error}"));
+                notes.push(format!("any live override or block of the key is left out: {error}"));
                 unread = Some(error);
             }
             Err(ChangeError::Store(error)) => return Err(error.into()),
             _ => {}
         }
         if catalog.has_unknown_plans(&limit) {
-            note("a rate that the lookup gives this key is not known here, so the file's rate is used");
+            notes.push(
+                "a rate that the lookup gives this key is not known here, so the file's rate is used"
+                    .to_owned(),
+            );
         }
         for (limit, key) in counters.iter_mut().filter(|(limit, _)| catalog.has_stored_plans(limit)) {
             *limit = catalog.with_plan(&limiter, limit, key).await?;
         }
-        Ok(Self { catalog, limiter, counters, unread })
+        Ok(Self { catalog, named, limiter, notes, counters, unread })
     }
 
     /// The time left of the block that an operator has put on `key`.
-    pub(super) fn named_block(&self, limit: &Limit, key: &Key) -> Option<Duration> {
+    pub(crate) fn named_block(&self, limit: &Limit, key: &Key) -> Option<Duration> {
         let blocks = internal::named_blocks(&self.limiter);
         blocks
             .into_iter()
@@ -71,15 +113,15 @@ impl Target {
     }
 
     /// Fails if the limit sees no request of the key, so that a change would have no effect.
-    pub(super) fn check_is_seen(&self, counter: &Counter) -> Result<(), String> {
+    pub(crate) fn check_is_seen(&self) -> Result<(), String> {
         match self
             .counters
             .iter()
-            .find_map(|(limit, key)| self.catalog.blind_to(limit, key, &counter.values()))
+            .find_map(|(limit, key)| self.catalog.blind_to(limit, key, &self.named.values()))
         {
             Some(reason) => Err(format!(
                 "limit {:?} sees no request of this key, as {reason}; check the key, or change the file first",
-                counter.limit
+                self.named.limit
             )),
             None => Ok(()),
         }
@@ -100,14 +142,14 @@ fn plain(catalog: &Catalog, name: &str, values: &[&str]) -> Result<Vec<(Limit, K
 }
 
 /// The error for the counts of a limit that is not in Redis.
-pub(super) fn out_of_reach(limit: &Limit) -> BoxError {
+pub(crate) fn out_of_reach(limit: &Limit) -> BoxError {
     let name = limit.name();
     format!("limit {name:?} is counted in each gateway's memory, which this command cannot reach; it needs a shared scope")
         .into()
 }
 
 /// How a line about a counter starts.
-pub(super) fn heading(usage: &Usage) -> String {
+pub(crate) fn heading(usage: &Usage) -> String {
     let quota = Some(usage.limit().quota()).filter(|quota| !internal::is_uncapped(*quota));
     format!(
         "{} ({}) {}",
@@ -117,11 +159,11 @@ pub(super) fn heading(usage: &Usage) -> String {
     )
 }
 
-pub(super) fn is_idle(usage: &Usage) -> bool {
+pub(crate) fn is_idle(usage: &Usage) -> bool {
     usage.used() == 0 && usage.credits_spent() == 0 && usage.blocked_for().is_none()
 }
 
 /// A time, rounded up to seconds.
-pub(super) fn in_words(time: Duration) -> String {
+pub(crate) fn in_words(time: Duration) -> String {
     humantime::format_duration(Duration::from_secs_f64(time.as_secs_f64().ceil())).to_string()
 }

@@ -8,7 +8,7 @@ use std::{
 use tokio::{sync::Notify, time::timeout};
 
 #[derive(Default)]
-pub(crate) struct Activity {
+pub(crate) struct Traffic {
     has_written: AtomicBool,
     has_new_writes: AtomicBool,
     has_new_requests: AtomicBool,
@@ -19,7 +19,7 @@ pub(crate) struct Activity {
     woken: Notify,
 }
 
-impl Activity {
+impl Traffic {
     /// Whether the limiter has done more than read. A command that only reads must leave no marker behind.
     pub(crate) fn has_written(&self) -> bool {
         self.has_written.load(SeqCst)

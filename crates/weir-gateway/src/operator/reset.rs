@@ -1,10 +1,8 @@
 use tower_weir::{BoxError, internal};
 
-use super::target::{DENIALS_END, OVERRIDES_ARRIVE, Target, is_idle, out_of_reach};
-use crate::cli::Counter;
+use super::target::{Change, DENIALS_END, OVERRIDES_ARRIVE, Target, is_idle, out_of_reach};
 
-pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
-    let target = Target::find(counter).await?;
+pub(crate) async fn apply(target: &Target<'_>) -> Result<Change, BoxError> {
     let mut report = String::new();
     let was_blocked = target.counters.iter().any(|(limit, key)| target.named_block(limit, key).is_some());
     for (limit, key) in &target.counters {
@@ -22,12 +20,15 @@ pub(crate) async fn run(counter: &Counter) -> Result<String, BoxError> {
         target.limiter.reset(limit, key).await?;
         report += &format!("{} ({}) {key}: {result}\n", limit.name().escape_debug(), limit.quota());
     }
-    if let Some(error) = target.unread {
+    if let Some(error) = &target.unread {
         return Err(format!(
             "the usual counter is reset, but a block or an override of the key would stay: {error}"
         )
         .into());
     }
-    tokio::time::sleep(if was_blocked { OVERRIDES_ARRIVE } else { DENIALS_END }).await;
-    Ok(report)
+    Ok(Change {
+        report,
+        notes: Vec::new(),
+        in_force_after: if was_blocked { OVERRIDES_ARRIVE } else { DENIALS_END },
+    })
 }

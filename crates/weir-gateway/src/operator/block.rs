@@ -2,16 +2,12 @@ use std::{net::IpAddr, time::Duration};
 
 use tower_weir::{BoxError, ChangeError, internal};
 
-use super::{
-    note::note,
-    target::{OVERRIDES_ARRIVE, Target, heading, in_words},
-};
-use crate::cli::Counter;
+use super::target::{Change, OVERRIDES_ARRIVE, Target, heading, in_words};
 
-pub(crate) async fn run(counter: &Counter, time: Duration) -> Result<String, BoxError> {
-    let target = Target::find(counter).await?;
+pub(crate) async fn apply(target: &Target<'_>, time: Duration) -> Result<Change, BoxError> {
+    let mut notes = Vec::new();
     let mut report = String::new();
-    target.check_is_seen(counter)?;
+    target.check_is_seen()?;
     for (limit, key) in &target.counters {
         if target.catalog.is_in_shadow(limit, key) {
             let name = limit.name();
@@ -30,7 +26,7 @@ pub(crate) async fn run(counter: &Counter, time: Duration) -> Result<String, Box
         };
         match (internal::block_by_name(&target.limiter, limit, key, time).await, on_counter) {
             (Ok(()), _) => {}
-            (Err(error), true) => note(format_args!(
+            (Err(error), true) => notes.push(format!(
                 "only the key's present counter is blocked, so another period, algorithm or zone would end the block: {error}"
             )),
             (Err(error), false) => {
@@ -38,7 +34,7 @@ pub(crate) async fn run(counter: &Counter, time: Duration) -> Result<String, Box
             }
         }
         if internal::is_pool(limit) {
-            note("this blocks the whole pool, and so every tenant");
+            notes.push("this blocks the whole pool, and so every tenant".to_owned());
         }
         let usage = target.limiter.peek(limit, key).await?;
         report += &format!(
@@ -47,17 +43,14 @@ pub(crate) async fn run(counter: &Counter, time: Duration) -> Result<String, Box
             in_words(usage.blocked_for().unwrap_or_default())
         );
     }
-    let is_address = matches!(&counter.key[..], [value] if value.parse::<IpAddr>().is_ok());
+    let is_address = matches!(&target.named.key[..], [value] if value.parse::<IpAddr>().is_ok());
     if is_address
         && target
             .counters
             .iter()
             .any(|(limit, key)| target.catalog.is_own(limit) && !key.to_string().starts_with("ip:"))
     {
-        note(
-            "the limit is not keyed by address, so a request from there that has a key of its own still passes",
-        );
+        notes.push("the limit is not keyed by address, so a request from there that has a key of its own still passes".to_owned());
     }
-    tokio::time::sleep(OVERRIDES_ARRIVE).await;
-    Ok(report)
+    Ok(Change { report, notes, in_force_after: OVERRIDES_ARRIVE })
 }
