@@ -88,10 +88,11 @@ impl PlanReader {
         self.rules.get(name).is_some_and(|rule| !rule.limit.is_per_instance() && rule.key.has_only_plan_ids())
     }
 
-    /// The quota that `key` has under the limit of this `name`, if its plan has this `rate`.
+    /// The quota that `key` has under the limit of this `name`, if its plan has this `rate`. An empty rate stands for none.
     pub fn quota_of(&self, name: &str, key: &Key, rate: &str) -> Result<Quota, ConfigError> {
         let rule = self.taking_rates(name)?;
-        Ok(rule.limit.for_key(key, Some(quota(rule, rate)?)).quota())
+        let quota = (!rate.is_empty()).then(|| quota(rule, rate)).transpose()?;
+        Ok(rule.limit.for_key(key, quota).quota())
     }
 
     fn taking_rates(&self, name: &str) -> Result<&Rule, ConfigError> {
@@ -110,6 +111,12 @@ fn quota(rule: &Rule, rate: &str) -> Result<Quota, ConfigError> {
     if !quota.is_unlimited() && quota.is_concurrent() != usual.is_concurrent() {
         let fix = "both must count requests in flight, or neither";
         return Err(ConfigError::new(format!("\"{quota}\" cannot take the place of \"{usual}\"; {fix}")));
+    }
+    if usual.is_billing_period() && !quota.is_billing_period() && !quota.is_unlimited() {
+        let fix = r#"write a rate such as "5000/month" or "5000/day in UTC", or "unlimited""#;
+        return Err(ConfigError::new(format!(
+            "\"{usual}\" is a billing period, and \"{quota}\" is none; {fix}"
+        )));
     }
     let quota = quota.metered_as(usual);
     if rule.limit.is_pool() {

@@ -1,14 +1,13 @@
 use std::time::SystemTime;
 
 use serde_json::json;
-use tower_weir::{BoxError, Limiter, Report, StoreErrorKind, Usage, internal};
+use tower_weir::{BoxError, Report, StoreErrorKind, Usage, internal};
 
 use super::note::note;
 use crate::{
     cli::Counter,
     operator::{
         Catalog, Target,
-        reports::window_before,
         target::{heading, in_words, is_idle, out_of_reach},
     },
 };
@@ -26,7 +25,7 @@ pub(crate) async fn run(counter: &Counter, as_json: bool) -> Result<String, BoxE
         if internal::is_per_instance(limit) && usage.blocked_for().is_none() {
             return Err(out_of_reach(limit));
         }
-        let periods = periods(&target.limiter, &usage).await?;
+        let periods = periods(&target, &usage).await?;
         if as_json {
             report += &format!("{}\n", to_json(&usage, periods)?);
             continue;
@@ -60,13 +59,14 @@ pub(crate) async fn run(counter: &Counter, as_json: bool) -> Result<String, BoxE
     Ok(report)
 }
 
-async fn periods(limiter: &Limiter, usage: &Usage) -> Result<Option<Periods>, BoxError> {
-    let limit = usage.limit();
-    let has_history = internal::is_billing_period(limit.quota()) && !internal::is_per_instance(limit);
-    let Some(current) = limit.quota().window_at(SystemTime::now()).filter(|_| has_history) else {
+async fn periods(target: &Target<'_>, usage: &Usage) -> Result<Option<Periods>, BoxError> {
+    let (limiter, limit) = (&target.limiter, usage.limit());
+    if !internal::is_billing_period(limit.quota()) || internal::is_per_instance(limit) {
         return Ok(None);
-    };
-    let previous = window_before(limit, &current).unwrap_or(current.start..current.start);
+    }
+    let (_, periods) = target.catalog.billing_of(limiter, limit, usage.key()).await?;
+    let Some(current) = periods.at(SystemTime::now()) else { return Ok(None) };
+    let previous = periods.before(current.start).unwrap_or(current.start..current.start);
     let read = async |time| match limiter.report(limit, usage.key(), time).await {
         Err(error) if error.kind() != StoreErrorKind::Invalid => Err(error),
         result => Ok(result.map_err(|error| error.to_string())),

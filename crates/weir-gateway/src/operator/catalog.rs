@@ -1,8 +1,8 @@
 //! Every limit that a rules file stands for: its own, and those of Envoy's files.
 
-use std::path::Path;
 #[cfg(feature = "envoy")]
 use std::sync::Arc;
+use std::{collections::BTreeMap, path::Path, time::SystemTime};
 
 use tower_weir::{
     BoxError, Key, Limit, Limiter, Quota, Rules, StoreError,
@@ -12,7 +12,7 @@ use tower_weir::{
 
 #[cfg(feature = "envoy")]
 use crate::frontends::envoy;
-use crate::plans::stored_rate;
+use crate::plans::{self, Periods, StoredPlan};
 
 pub(crate) struct Catalog {
     config: Config,
@@ -103,10 +103,40 @@ impl Catalog {
                 (!is_applications && !self.has_unknown_plans(limit)).then(|| self.quota_of(limit, key))
             );
         }
-        Ok(stored_rate(limiter, limit, key).await?.and_then(|rate| match rate.as_str() {
-            "" => Some(self.quota_of(limit, key)),
-            rate => self.plans.quota_of(limit.name(), key, rate).ok(),
-        }))
+        let plan = StoredPlan::read(limiter, limit, key).await?;
+        Ok(plan.and_then(|plan| self.plans.quota_of(limit.name(), key, &plan.rate).ok()))
+    }
+
+    /// The `limit` with the quota of the `key`'s plan, and the periods of the key's invoices.
+    pub(crate) async fn billing_of(
+        &self,
+        limiter: &Limiter,
+        limit: &Limit,
+        key: &Key,
+    ) -> Result<(Limit, Periods), StoreError> {
+        let mut stored = None;
+        if self.has_stored_plans(limit) {
+            stored = StoredPlan::read(limiter, limit, key).await?;
+        }
+        let planned =
+            stored.as_ref().and_then(|plan| self.plans.quota_of(limit.name(), key, &plan.rate).ok());
+        let quota = planned.unwrap_or_else(|| self.quota_of(limit, key));
+        let limit = if internal::is_billing_period(quota) { limit.with_quota(quota) } else { limit.clone() };
+
+        // A live override can have a billing day of its own.
+        let in_force = internal::in_force(limiter, &limit, key).quota();
+        let periods =
+            stored.map(|plan| plan.periods).filter(|periods| periods.follows(in_force, SystemTime::now()));
+        Ok((limit, periods.unwrap_or_else(|| Periods::of(in_force))))
+    }
+
+    /// If the seller's service knows `value` as a credential, the customer's key under each limit that counts by id.
+    pub(crate) async fn customer_keys(&self, value: &str) -> Vec<(Limit, Key)> {
+        let Ok(settings) = plans::Settings::read(&self.config, Vec::new()) else { return Vec::new() };
+        let ids = plans::ids_of_credential(&settings, value).await;
+        let plan = ids.and_then(|ids| self.plans.read(&ids, &BTreeMap::new(), None).ok());
+        let keys = plan.iter().flat_map(|plan| self.plans.keys_by_id(plan));
+        keys.map(|(limit, key)| (limit.clone(), key)).collect()
     }
 
     /// The limits under which a request can have this `key`.

@@ -20,6 +20,7 @@ use super::{
     catalog::Catalog,
     target::{Named, Target, out_of_reach},
 };
+use crate::plans::Periods;
 
 /// So many reports take Redis a few milliseconds, which is all that a request can have to wait for them.
 const AT_ONCE: usize = 128;
@@ -91,10 +92,8 @@ impl<'a> Reports<'a> {
     }
 
     async fn read(&self, key: &Key) -> Result<Report, StoreError> {
-        let plan = self.catalog.with_plan(&self.limiter, &self.limit, key).await?;
-        let limit = if internal::is_billing_period(plan.quota()) { &plan } else { &self.limit };
-        let time = self.span.time(&internal::in_force(&self.limiter, limit, key), self.now);
-        self.limiter.report(limit, key, time).await
+        let (limit, periods) = self.catalog.billing_of(&self.limiter, &self.limit, key).await?;
+        self.limiter.report(&limit, key, self.span.time(&periods, self.now)).await
     }
 }
 
@@ -112,10 +111,11 @@ impl Span {
         let now = SystemTime::now();
         if self.to.is_some_and(|to| to <= from) {
             return Err(
-                "--to must be later than --from; it is the day after the last one that you want".into()
+                "`to` must be later than `from`; it is the day after the last one that you want".into()
             );
         }
-        let previous_period = limit.quota().window_at(now).and_then(|current| window_before(limit, &current));
+        let periods = Periods::of(limit.quota());
+        let previous_period = periods.at(now).and_then(|current| periods.before(current.start));
         let kept_since = previous_period.map_or(now, |period| period.start).min(now - internal::HISTORY_KEPT);
         if lists_all && from < kept_since {
             let start = humantime::format_rfc3339_seconds(kept_since + Duration::from_secs(1));
@@ -127,20 +127,16 @@ impl Span {
         Ok(())
     }
 
-    fn time(self, limit: &Limit, now: SystemTime) -> Range<SystemTime> {
-        let current = limit.quota().window_at(now).unwrap_or(now..now);
+    fn time(self, periods: &Periods, now: SystemTime) -> Range<SystemTime> {
+        let current = periods.at(now).unwrap_or(now..now);
         match (self.from, self.to, self.period) {
             (Some(from), Some(to), _) => from..to,
             (Some(from), None, _) => from..current.end.max(from),
-            (None, Some(to), _) => window_before(limit, &(to..to)).map_or(to, |window| window.start)..to,
-            (None, None, Period::Previous) => window_before(limit, &current).unwrap_or(now..now),
+            (None, Some(to), _) => periods.before(to).map_or(to, |period| period.start)..to,
+            (None, None, Period::Previous) => periods.before(current.start).unwrap_or(now..now),
             (None, None, Period::Current) => current,
         }
     }
-}
-
-pub(crate) fn window_before(limit: &Limit, window: &Range<SystemTime>) -> Option<Range<SystemTime>> {
-    limit.quota().window_at(window.start.checked_sub(Duration::from_millis(1))?)
 }
 
 pub(crate) fn is_about_one_key(error: &StoreError) -> bool {

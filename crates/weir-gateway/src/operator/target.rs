@@ -7,6 +7,7 @@ use tower_weir::{
 };
 
 use super::catalog::Catalog;
+use crate::plans::StoredPlan;
 
 /// Instances ask for the live overrides twice a second. A command waits for that, so that what it reports is in force.
 pub(crate) const OVERRIDES_ARRIVE: Duration = Duration::from_secs(1);
@@ -98,6 +99,15 @@ impl<'a> Target<'a> {
             );
         }
         for (limit, key) in counters.iter_mut().filter(|(limit, _)| catalog.has_stored_plans(limit)) {
+            // On call one often has a customer's API key at hand. Taken as an id, it would match nobody and be stored in clear.
+            if let ([value], false) = (&values[..], named.stored)
+                && StoredPlan::read(&limiter, limit, key).await?.is_none()
+            {
+                let mut keys = catalog.customer_keys(value).await.into_iter();
+                if let Some((_, customer)) = keys.find(|(other, _)| other.name() == limit.name()) {
+                    *key = customer;
+                }
+            }
             *limit = catalog.with_plan(&limiter, limit, key).await?;
         }
         Ok(Self { catalog, named, limiter, notes, counters, unread })
@@ -135,7 +145,7 @@ fn plain(catalog: &Catalog, name: &str, values: &[&str]) -> Result<Vec<(Limit, K
     let own_text = counters.ok().and_then(|counters| counters.into_iter().next());
     let own_text = own_text.map(|(_, key)| format!(". If that is the key's own text, give --stored '{key}'"));
     Err(format!(
-        "KEY looks like {looks}; give one key's plain value, or add --stored to a key from `top` or the log{}",
+        "KEY looks like {looks}; give one key's plain value, or add --stored (in the API, `stored`) to a key from `top` or the log{}",
         own_text.unwrap_or_default()
     )
     .into())

@@ -1,7 +1,7 @@
 //! Finds each caller's plan, in the cache or at the seller's service.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     hash::{BuildHasher, RandomState},
     sync::{Arc, Weak},
     time::Duration,
@@ -177,9 +177,7 @@ impl Lookup {
             Ok(Some((plan, answer))) => {
                 count("ok");
                 self.warn_of_unused_rates(&answer);
-                for (limit, key) in self.reader.keys_by_id(&plan) {
-                    self.writer.store(limit, key, answer.rates.get(limit.name()));
-                }
+                self.store_rates(&answer, &plan);
                 let answered_at = Instant::now();
                 let known =
                     Known { answer, plan: plan.clone(), version: self.version, answered_at, failed_at: None };
@@ -205,6 +203,15 @@ impl Lookup {
         }
         let plan = self.reader.read(&answer.ids, &answer.rates, answer.weight);
         plan.map(Arc::new).map_err(|error| error.to_string())
+    }
+
+    fn store_rates(&self, answer: &Answer, plan: &Plan) {
+        for (limit, key) in self.reader.keys_by_id(plan) {
+            let rate = answer.rates.get(limit.name()).map_or("", String::as_str);
+            if let Ok(quota) = self.reader.quota_of(limit.name(), &key, rate) {
+                self.writer.store(limit, key, rate, quota);
+            }
+        }
     }
 
     fn warn_of_unused_rates(&self, answer: &Answer) {
@@ -256,10 +263,22 @@ fn report_failure(cause: &str, caller: &Caller) {
 /// Asks the service about a made-up credential, and says what came of it. It returns `None` if the file has no `[lookup]`.
 pub(crate) async fn try_service(settings: &Settings) -> Option<Result<&'static str, String>> {
     let endpoint = &settings.lookup.as_ref()?.endpoint;
-    let credential = format!("weir-check-{:016x}", RandomState::new().hash_one(0));
-    let answer = within_timeout(fetch(endpoint, &credential)).await;
+    let answer = within_timeout(fetch(endpoint, &made_up_credential())).await;
     Some(answer.map(|answer| match answer {
         None => "the service refuses a made-up key",
         Some(_) => "the service answers, and gives even a made-up key a plan",
     }))
+}
+
+/// The ids of the customer whose credential this `value` is. It returns `None` unless the service takes the value and refuses a
+/// made-up one, as only then is the value known to be a credential.
+pub(crate) async fn ids_of_credential(settings: &Settings, value: &str) -> Option<BTreeMap<String, String>> {
+    let endpoint = &settings.lookup.as_ref()?.endpoint;
+    let answer = within_timeout(fetch(endpoint, value)).await.ok()??;
+    let for_made_up = within_timeout(fetch(endpoint, &made_up_credential())).await.ok()?;
+    for_made_up.is_none().then_some(answer.ids)
+}
+
+fn made_up_credential() -> String {
+    format!("weir-check-{:016x}", RandomState::new().hash_one(0))
 }

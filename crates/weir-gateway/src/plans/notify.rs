@@ -1,4 +1,4 @@
-//! Logs each threshold that a key reaches, and posts it to the seller's service.
+//! Posts each threshold that a key reaches to the seller's service. The limiter has logged it already.
 
 use std::{
     sync::{
@@ -42,14 +42,6 @@ impl Notifier {
 
     /// If this fails, the limiter calls it again.
     async fn announce(self: Arc<Self>, event: Threshold) -> Result<(), String> {
-        tracing::info!(
-            id = event.id(),
-            limit = event.limit().name(),
-            key = %event.key(),
-            percent = event.percent(),
-            used = event.used(),
-            "a key has reached a threshold"
-        );
         let Some(endpoint) = self.endpoint.load_full() else { return Ok(()) };
         let mut headers = HeaderMap::new();
         if let Ok(id) = HeaderValue::from_str(event.id()) {

@@ -1,10 +1,16 @@
 //! Keeps the rates of each customer's plan in Redis. The commands have no credential to ask the seller's service with.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tower_weir::{Key, Limit, Limiter, StoreError, internal};
+use tower_weir::{Key, Limit, Limiter, Quota, StoreError, internal};
+
+use super::periods::Periods;
 
 const NOTE: &str = "plan";
 const BATCH_SIZE: usize = 64;
@@ -12,13 +18,44 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// A rate that does not fit is stored with the customer's next lookup.
 const MAX_PENDING: usize = 100_000;
 
-/// The rate of the `key`'s plan, if the key has been looked up. It is empty if the file's rate applies.
-pub(crate) async fn stored_rate(
-    limiter: &Limiter,
-    limit: &Limit,
-    key: &Key,
-) -> Result<Option<String>, StoreError> {
-    internal::read_note(limiter, NOTE, limit, key).await
+/// What Redis has of a customer's plan under one limit. The first line of its text is the rate, and the others are the periods.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct StoredPlan {
+    /// It is empty if the file's rate applies.
+    pub(crate) rate: String,
+    pub(crate) periods: Periods,
+}
+
+impl StoredPlan {
+    /// Returns `None` if the key has not been looked up.
+    pub(crate) async fn read(
+        limiter: &Limiter,
+        limit: &Limit,
+        key: &Key,
+    ) -> Result<Option<Self>, StoreError> {
+        let Some(text) = internal::read_note(limiter, NOTE, limit, key).await? else { return Ok(None) };
+        let mut lines = text.lines();
+        let rate = lines.next().unwrap_or_default().to_owned();
+        Ok(Some(Self { rate, periods: Periods::from_lines(lines) }))
+    }
+
+    /// Stores the `limit`'s own quota as the plan of a key that has none.
+    pub(crate) async fn write_if_missing(
+        limiter: &Limiter,
+        limit: &Limit,
+        key: &Key,
+    ) -> Result<(), StoreError> {
+        if Self::read(limiter, limit, key).await?.is_some() {
+            return Ok(());
+        }
+        let plan = Self { rate: limit.quota().to_string(), periods: Periods::of(limit.quota()) };
+        plan.write(limiter, limit, key).await
+    }
+
+    async fn write(&self, limiter: &Limiter, limit: &Limit, key: &Key) -> Result<(), StoreError> {
+        let lines = Vec::from_iter(std::iter::once(self.rate.clone()).chain(self.periods.to_lines()));
+        internal::write_note(limiter, NOTE, limit, key, &lines.join("\n")).await
+    }
 }
 
 /// Writes rates in the background, so that no request waits for it. It keeps them through an outage.
@@ -38,6 +75,9 @@ struct Rate {
     limit: Limit,
     key: Key,
     text: String,
+    /// What the text means under the limit.
+    quota: Quota,
+    answered_at: SystemTime,
 }
 
 impl PlanWriter {
@@ -45,13 +85,13 @@ impl PlanWriter {
         Self { limiter, queue: Mutex::default() }
     }
 
-    pub(super) fn store(self: &Arc<Self>, limit: &Limit, key: Key, rate: Option<&String>) {
+    pub(super) fn store(self: &Arc<Self>, limit: &Limit, key: Key, text: &str, quota: Quota) {
         let mut queue = self.queue.lock();
         if queue.pending.len() < MAX_PENDING {
             let name = (limit.name().to_owned(), key.to_string());
-            queue
-                .pending
-                .insert(name, Rate { limit: limit.clone(), key, text: rate.cloned().unwrap_or_default() });
+            let text = Vec::from_iter(text.split_whitespace()).join(" ");
+            let rate = Rate { limit: limit.clone(), key, text, quota, answered_at: SystemTime::now() };
+            queue.pending.insert(name, rate);
         }
         if !std::mem::replace(&mut queue.is_being_written, true) {
             tokio::spawn(self.clone().write_all());
@@ -79,10 +119,19 @@ impl PlanWriter {
         queue.is_being_written.then_some(batch)
     }
 
-    async fn write(&self, Rate { limit, key, text }: &Rate) -> Result<(), StoreError> {
-        if stored_rate(&self.limiter, limit, key).await?.as_ref() == Some(text) {
+    async fn write(&self, rate: &Rate) -> Result<(), StoreError> {
+        let Rate { limit, key, .. } = rate;
+        let stored = StoredPlan::read(&self.limiter, limit, key).await?;
+        let mut plan = stored.clone().unwrap_or_default();
+        plan.rate.clone_from(&rate.text);
+        if internal::is_billing_period(limit.quota()) {
+            // A plan without a cap has the boundaries of the file's rate.
+            let quota = if internal::is_uncapped(rate.quota) { limit.quota() } else { rate.quota };
+            plan.periods.change_to(quota, rate.answered_at);
+        }
+        if stored.as_ref() == Some(&plan) {
             return Ok(());
         }
-        internal::write_note(&self.limiter, NOTE, limit, key, text).await
+        plan.write(&self.limiter, limit, key).await
     }
 }

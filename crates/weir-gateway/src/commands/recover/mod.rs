@@ -14,7 +14,7 @@ use tower_weir::{BoxError, Charge, Limiter, StoreError, StoreErrorKind, internal
 
 use self::line::UsageLine;
 use super::replay;
-use crate::operator::Catalog;
+use crate::{operator::Catalog, plans::StoredPlan};
 
 /// Redis remembers an id for 7 days from when it was first loaded, which is after it was logged.
 const MAX_AGE: Duration = Duration::from_secs(7 * 86_400);
@@ -34,7 +34,8 @@ struct Found {
 }
 
 pub(crate) async fn run(file: &Path, logs: &[PathBuf]) -> Result<String, BoxError> {
-    let limiter = Catalog::load(file)?.limiter()?;
+    let catalog = Catalog::load(file)?;
+    let limiter = catalog.limiter()?;
     let mut found = Found::default();
     logs.iter().try_for_each(|log| found.read(log))?;
     // One line can be in two of the logs.
@@ -48,7 +49,7 @@ pub(crate) async fn run(file: &Path, logs: &[PathBuf]) -> Result<String, BoxErro
     let (charges, refunds): (Vec<_>, Vec<_>) = found.usage.iter().partition(|(_, line)| line.units > 0);
     let mut loaded = Vec::new();
     for page in charges.chunks(PAGE).chain(refunds.chunks(PAGE)) {
-        let results = join_all(page.iter().map(|(_, line)| load(&limiter, line))).await;
+        let results = join_all(page.iter().map(|(_, line)| load(&catalog, &limiter, line))).await;
         for ((place, line), result) in page.iter().zip(results) {
             match result {
                 Ok(()) => loaded.push(line.units),
@@ -64,7 +65,11 @@ pub(crate) async fn run(file: &Path, logs: &[PathBuf]) -> Result<String, BoxErro
     found.report(&loaded)
 }
 
-async fn load(limiter: &Limiter, line: &UsageLine) -> Result<(), StoreError> {
+async fn load(catalog: &Catalog, limiter: &Limiter, line: &UsageLine) -> Result<(), StoreError> {
+    // A customer who was first seen during the outage has no stored plan, and the invoice needs their billing day.
+    if catalog.has_stored_plans(&line.limit) {
+        StoredPlan::write_if_missing(limiter, &line.limit, &line.key).await?;
+    }
     let charge =
         Charge::new(&line.limit, &line.key).cost(line.units.unsigned_abs()).made_at(line.time).once(&line.id);
     let result = match line.units {

@@ -103,6 +103,14 @@ pub(super) async fn find(
             in_use.push(key.clone());
         }
     }
+    if in_use.is_empty() {
+        let of_customer = catalog.customer_keys(search.value.trim()).await.into_iter().map(|(_, key)| key);
+        for key in of_customer {
+            if !in_use.contains(&key) {
+                in_use.push(key);
+            }
+        }
+    }
     let keys = if in_use.is_empty() { candidates } else { in_use };
     Ok(Json(keys.iter().map(Key::to_string).collect()))
 }

@@ -1,6 +1,6 @@
 //! The two calls of a billing job: read usage, and record it.
 
-use std::pin::pin;
+use std::{pin::pin, time::SystemTime};
 
 use axum::{
     Extension, Json,
@@ -13,7 +13,7 @@ use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
-use tower_weir::{BoxError, Charge, Limit, StoreErrorKind, internal};
+use tower_weir::{BoxError, Charge, Key, Limit, Limiter, StoreErrorKind, internal};
 
 use super::input::{JsonBody, Values};
 use crate::{
@@ -135,13 +135,15 @@ pub(super) struct Event {
     /// A refund has negative units.
     units: i64,
     id: String,
+    /// When the units were used, if that was earlier.
+    made_at: Option<String>,
 }
 
 pub(super) async fn record(
     Extension(current): Extension<Current>,
     Extension(Peer(peer)): Extension<Peer>,
     Path(name): Path<String>,
-    JsonBody(Event { key, stored, units, id }): JsonBody<Event>,
+    JsonBody(Event { key, stored, units, id, made_at }): JsonBody<Event>,
 ) -> Result<Json<Value>, ApiError> {
     current.check_may_change()?;
     current.limit(&name)?;
@@ -149,6 +151,12 @@ pub(super) async fn record(
         return Err(ApiError::bad_request(format!(
             "give an `id`, and `units` other than 0 and under {MAX_UNITS}"
         )));
+    }
+    let made_at = made_at.as_deref().map(parse_date).transpose().map_err(ApiError::bad_request)?;
+    if made_at.is_some_and(|time| time > SystemTime::now()) {
+        return Err(ApiError::bad_request(
+            "`made_at` is in the future; leave it out for usage that is made now",
+        ));
     }
     let named = key.under(name, stored);
     let Target { limiter, counters, .. } = Target::find(&current.catalog, &named).await?;
@@ -171,7 +179,19 @@ pub(super) async fn record(
     if internal::knows_id(&limiter, limit, key, &id, !is_refund).await? {
         return Err(conflict());
     }
-    let charge = [Charge::new(limit, key).cost(units.unsigned_abs()).once(&id)];
+    let is_billed = internal::is_billing_period(limit.quota());
+    if made_at.is_some() && !is_billed {
+        return Err(ApiError::bad_request("only a billing period has a history, so leave out `made_at`"));
+    }
+    if is_refund && is_billed && !internal::knows_id(&limiter, limit, key, &id, true).await? {
+        check_refund(&limiter, limit, key, units.unsigned_abs(), made_at.unwrap_or_else(SystemTime::now))
+            .await?;
+    }
+    let charge = Charge::new(limit, key).cost(units.unsigned_abs()).once(&id);
+    let charge = [match made_at {
+        Some(time) => charge.made_at(time),
+        None => charge,
+    }];
     let usages = match if is_refund { limiter.refund(charge).await } else { limiter.record(charge).await } {
         Err(error) if error.kind() == StoreErrorKind::Invalid => return Err(conflict()),
         result => result?,
@@ -180,4 +200,24 @@ pub(super) async fn record(
     Ok(Json(
         json!({ "limit": limit.name(), "key": key.to_string(), "used": usages.first().map(tower_weir::Usage::used) }),
     ))
+}
+
+/// Redis stops a refund at zero. A billing job must hear of that, and not take the whole refund as made.
+async fn check_refund(
+    limiter: &Limiter,
+    limit: &Limit,
+    key: &Key,
+    units: u64,
+    time: SystemTime,
+) -> Result<(), ApiError> {
+    let Some(window) = internal::in_force(limiter, limit, key).quota().window_at(time) else { return Ok(()) };
+    let report = limiter.report(limit, key, window).await?;
+    let used = report.units() + report.credits() + report.restored();
+    if units > used {
+        let problem = format!(
+            "only {used} units were used in that billing period; refund no more, or give an earlier period's time as `made_at`"
+        );
+        return Err(ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, problem));
+    }
+    Ok(())
 }

@@ -83,7 +83,7 @@ fn dialog() -> Markup {
                 h2 #dialog-title {}
                 p #dialog-key .key {}
                 p #dialog-text .quiet {}
-                label #dialog-rate { "Rate" input name="rate" autocomplete="off" spellcheck="false" placeholder="5000/min"; }
+                label #dialog-rate { "Rate" input name="rate" autocomplete="off" spellcheck="false" placeholder="such as 5000/min or 90000/month"; }
                 label #dialog-time { "For how long" input name="for" autocomplete="off" spellcheck="false"; }
                 p .problem role="alert" {}
                 .actions {

@@ -79,3 +79,23 @@ async fn a_secret_goes_in_a_header_and_reaches_no_log() {
     gateway.logs("the console has made a change", 1).await;
     assert!(!gateway.process.output().contains("hidden"));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_refund_reaches_an_earlier_period_and_one_that_is_too_large_is_refused() {
+    let redis = Redis::start();
+    let (_gateway, api) = gateway(&redis, LIMITS).await;
+    let previous = format!("{USAGE}?key=acme&period=previous");
+    let then = api.get(&previous).await.json()["from"].clone();
+    let earlier = |units: i64, id: &str| json!({ "key": "acme", "units": units, "id": id, "made_at": then });
+    assert_eq!(api.post(USAGE, earlier(407, "used")).await.status, 200);
+
+    let refused = api.post(USAGE, event(-100, "late")).await;
+    assert!(refused.status == 422 && refused.body.contains("made_at"), "{}", refused.body);
+    assert_eq!(api.post(USAGE, earlier(-408, "late")).await.status, 422);
+    for _ in 0..2 {
+        assert_eq!(api.post(USAGE, earlier(-400, "late")).await.status, 200);
+    }
+    assert_eq!(api.get(&previous).await.json()["units"], 7);
+    let future = json!({ "key": "acme", "units": 1, "id": "a", "made_at": "2999-01-01" });
+    assert_eq!(api.post(USAGE, future).await.status, 400);
+}

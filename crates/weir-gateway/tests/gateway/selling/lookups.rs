@@ -200,3 +200,56 @@ async fn forward_auth_looks_plans_up_too() {
     }
     shop.bills("a", RESERVED).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_new_billing_day_does_not_move_an_invoice() {
+    let shop = Shop::open("", "cache = '0s'", &tokens("")).await;
+    let report =
+        |period: &str| shop.gateway.command(&format!("usage tokens --json --period {period}")).json();
+    let change_to = async |rate: &str| {
+        shop.service.answers(json!({ "ids": { "org": "acme" }, "rates": { "tokens": rate } }));
+        assert_eq!(shop.get("a").await.status, 200);
+        until("the plan is stored", async || shop.gateway.command("inspect tokens acme").out.contains(rate))
+            .await;
+    };
+    change_to("5000/month starts 15").await;
+    let (previous, current) = (report("previous"), report("current"));
+    change_to("9000/month starts 3").await;
+    assert_eq!(report("previous"), previous);
+    let changed = report("current");
+    assert_eq!((&changed["from"], &changed["units"]), (&current["from"], &json!(2000)));
+    assert!(changed["to"].as_str().unwrap().contains("-03T"), "{changed}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_rate_that_is_no_billing_period_fails_the_lookup_of_a_billing_period() {
+    let shop = Shop::selling("").await;
+    shop.service.answers(json!({ "ids": { "org": "acme" }, "rates": { "tokens": "5000/h" } }));
+    assert_eq!(shop.get("a").await.status, 503);
+    shop.gateway.logs("5000/day in UTC", 1).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_command_takes_a_customers_api_key_for_the_customer() {
+    let shop = Shop::selling("").await;
+    assert_eq!(shop.get("acme").await.status, 200);
+    for (value, id) in [("key-acme", "acme"), ("unseen", "unseen")] {
+        shop.gateway.command(&format!("block tokens {value} --for 1h")).says(0, &[&format!("id:{id}:")]);
+        assert_eq!(shop.get(id).await.status, 429);
+    }
+    assert!(!shop.gateway.command("overrides").out.contains("key-acme"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn recover_stores_the_plan_of_a_customer_who_was_first_seen_in_an_outage() {
+    let shop = Shop::selling("").await;
+    let now = humantime::format_rfc3339_millis(std::time::SystemTime::now());
+    let line = format!(
+        "{now} ERROR tower_weir::usage: usage has not reached Redis id=a limit=tokens \
+         quota=\"9000/month starts 7\" key=id:new units=94 time={now} in_doubt=false logged_at={now}"
+    );
+    std::fs::write(shop.gateway.path("log"), line).unwrap();
+    shop.gateway.command("recover log").says(0, &["94 units"]);
+    let report = shop.gateway.command("usage tokens --json").json();
+    assert!(report["units"] == 94 && report["from"].as_str().unwrap().contains("-07T"), "{report}");
+}
