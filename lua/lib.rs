@@ -5,6 +5,7 @@
 /// The script that decides requests. `prelude.lua` opens with its contract.
 pub const SCRIPT: &str = concat!(
     include_str!("prelude.lua"),
+    include_str!("uniform.lua"),
     include_str!("shortcut.lua"),
     include_str!("helpers.lua"),
     include_str!("fixed_window.lua"),

@@ -5,7 +5,8 @@
 --          its receipt, if it has one.
 -- ARGV[1]  These records, end to end:
 --   HEADER     The time, or a negative number to ask Redis. The shortest expiry to set, the offset of the first PART,
---              how many of KEYS are counters and ids, and the number of the receipt, or 0 for none.
+--              how many of KEYS are counters and ids, and the number of the receipt, or 0 for none. Then 1 if
+--              the batch is of the kind that `uniform.lua` describes.
 --   QUOTA      The algorithm, its position in its request, limit, period, capacity, block time, and the debt cap, or 0
 --              for none. For slots, the period is their timeout. A billing period's capacity includes its overage.
 --   TERMS      Follows a billing period's QUOTA: the edges of three windows, its credits, the total of spent credits
@@ -65,7 +66,7 @@
 --   restart()                    Resets the usage, and keeps the history.
 --   restore(units)               Puts back what is missing of a count, and returns whether anything was.
 
-local HEADER = '<ddI4Hd'
+local HEADER = '<ddI4HdB'
 local QUOTA = '<BBddddd'
 local PART = '<BBHI4Hdd'
 local ROW = '<ddddd'
@@ -123,6 +124,8 @@ local ENTRY_SIZE = 11
 -- A log's header and when its first entry ends; its header, any entries, and its last entry.
 local LOG_HEAD = '<BI6I5I6I5'
 local WHOLE_LOG = '<BI6I5I6c0I5I6'
+-- A log's header and its whole first entry.
+local LOG_START = '<BI6I5I6I5I6'
 
 -- Or: a holding of slots for each instance: its id, its latest sequence number, all that it has released, what it
 -- holds, and when that expires.
@@ -194,7 +197,7 @@ local sub = string.sub
 local KEYS = KEYS
 local batch = ARGV[1]
 -- `cursor` is where the request at hand starts.
-local now, min_expiry, cursor, counter_count, receipt_number = read(HEADER, batch)
+local now, min_expiry, cursor, counter_count, receipt_number, is_uniform = read(HEADER, batch)
 local is_by_redis = now < 0
 if is_by_redis then
   local time = call('TIME')

@@ -222,7 +222,7 @@ end
 if cursor > #batch then
   local answer = table.concat(rows)
   if write_receipt then write_receipt(answer) end
-  for index = 1, counter_count do
+  for index = written_count + 1, counter_count do
     local key = KEYS[index]
     local raw = raws[index]
     local lifetime = lifetimes[index]

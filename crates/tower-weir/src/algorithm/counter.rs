@@ -34,6 +34,20 @@ enum State {
     Billing(Box<History>),
 }
 
+/// Runs the `body` with the state's meter. Unlike a trait object, this lets the compiler inline each algorithm.
+macro_rules! with_meter {
+    ($state:expr, |$meter:ident| $body:expr) => {
+        match $state {
+            State::Log($meter) => $body,
+            State::SlidingCounter($meter) => $body,
+            State::FixedWindow($meter) => $body,
+            State::Bucket($meter) => $body,
+            State::Slots($meter) => $body,
+            State::Billing($meter) => $body,
+        }
+    };
+}
+
 impl Counter {
     pub(crate) fn new(quota: &Quota) -> Self {
         let state = match quota.kind() {
@@ -58,7 +72,8 @@ impl Counter {
     /// Whether `cost` would fit if the key were not blocked.
     pub(crate) fn has_room(&self, now: u64, bounds: &Bounds, cost: u64) -> bool {
         let forgiven = self.forgiven(bounds);
-        forgiven.as_ref().unwrap_or(self).meter().fits(Time { blocked: 0, ..self.time(now) }, bounds, cost)
+        let time = Time { blocked: 0, ..self.time(now) };
+        with_meter!(&forgiven.as_ref().unwrap_or(self).state, |meter| meter.fits(time, bounds, cost))
     }
 
     /// Counts a `cost` that fits.
@@ -67,7 +82,7 @@ impl Counter {
             return self.read(now, bounds, None);
         }
         let at = self.write_at(now, bounds);
-        let taken = self.meter_mut().take(at, bounds.quota, cost, None);
+        let taken = with_meter!(&mut self.state, |meter| meter.take(at, bounds.quota, cost, None));
         Reading {
             credits_taken: taken.credits,
             delay: taken.delay,
@@ -80,7 +95,7 @@ impl Counter {
     pub(crate) fn force(&mut self, now: u64, bounds: &Bounds, cost: u64, made: Option<Made>) -> Reading {
         if cost > 0 {
             let at = self.write_at(now, bounds);
-            self.meter_mut().take(at, bounds.quota, cost, made);
+            with_meter!(&mut self.state, |meter| meter.take(at, bounds.quota, cost, made));
         }
         self.read(now, bounds, None)
     }
@@ -140,14 +155,14 @@ impl Counter {
 
     pub(crate) fn refund(&mut self, now: u64, bounds: &Bounds, units: u64, tag: u64, made: Option<Made>) {
         let at = self.write_at(now, bounds);
-        self.meter_mut().refund(at, bounds.quota, units, tag, made);
+        with_meter!(&mut self.state, |meter| meter.refund(at, bounds.quota, units, tag, made));
     }
 
     /// Resets the usage and lifts the block, but keeps the history.
     pub(crate) fn restart(&mut self, now: u64) {
         self.written = self.written.max(now);
         self.blocked_until = 0;
-        self.meter_mut().restart();
+        with_meter!(&mut self.state, |meter| meter.restart());
     }
 
     /// For a billing period, its history.
@@ -161,16 +176,18 @@ impl Counter {
 
     /// Whether the counter is equal to a new one, so that it can be forgotten.
     pub(crate) fn is_idle(&self, now: u64, period: u64) -> bool {
-        now >= self.written.max(self.blocked_until) && self.meter().is_idle(now, period)
+        now >= self.written.max(self.blocked_until)
+            && with_meter!(&self.state, |meter| meter.is_idle(now, period))
     }
 
     pub(crate) fn heap_size(&self) -> usize {
-        self.meter().heap_size()
+        with_meter!(&self.state, |meter| meter.heap_size())
     }
 
     fn read(&self, now: u64, bounds: &Bounds, cost: Option<u64>) -> Reading {
         let forgiven = self.forgiven(bounds);
-        forgiven.as_ref().unwrap_or(self).meter().read(self.time(now), bounds, cost)
+        let time = self.time(now);
+        with_meter!(&forgiven.as_ref().unwrap_or(self).state, |meter| meter.read(time, bounds, cost))
     }
 
     fn time(&self, now: u64) -> Time {
@@ -201,28 +218,6 @@ impl Counter {
         }
         self.written = self.written.max(now);
         self.written
-    }
-
-    fn meter(&self) -> &dyn Meter {
-        match &self.state {
-            State::Billing(meter) => &**meter,
-            State::Log(meter) => meter,
-            State::SlidingCounter(meter) => meter,
-            State::FixedWindow(meter) => meter,
-            State::Bucket(meter) => meter,
-            State::Slots(meter) => meter,
-        }
-    }
-
-    fn meter_mut(&mut self) -> &mut dyn Meter {
-        match &mut self.state {
-            State::Billing(meter) => &mut **meter,
-            State::Log(meter) => meter,
-            State::SlidingCounter(meter) => meter,
-            State::FixedWindow(meter) => meter,
-            State::Bucket(meter) => meter,
-            State::Slots(meter) => meter,
-        }
     }
 }
 

@@ -137,6 +137,31 @@ async fn the_short_ways_agree_with_the_general_one() {
     }
 }
 
+/// Requests that differ only in their keys have a loop of their own in the script, which stops at the first that is denied.
+#[tokio::test]
+async fn a_batch_of_equal_requests_agrees_with_memory() {
+    let (redis, clock) = (Redis::start(), clock());
+    for seed in 0..40 {
+        let (rng, stores) = (&mut Rng::with_seed(seed), redis.both_stores(&clock));
+        let (period, scale) = (pick(rng, &[7, 1000, DAY]), pick(rng, &[3, 130, 1_000_000]));
+        let limit = Limit::new("api", any_quota(rng, Algorithm::SlidingWindow, period, scale));
+        let mut keys = Vec::from_iter((0..12).map(|key| Key::id(format!("{seed}-{key}"))));
+        for turn in 0..100 {
+            step(rng, &clock, period);
+            rng.shuffle(&mut keys);
+            let (cost, count) = (any_cost(rng, limit.quota()), rng.usize(2..=keys.len()));
+            let mut seen = Vec::new();
+            for limiter in &stores {
+                let check = |key| limiter.check_all([Charge::new(&limit, key).cost(cost)]);
+                seen.push(Vec::from_iter(
+                    join_all(keys[..count].iter().map(check)).await.iter().map(Seen::of),
+                ));
+            }
+            assert_eq!(seen[0], seen[1], "seed {seed}, turn {turn}, {limit:?}, cost {cost}");
+        }
+    }
+}
+
 /// The script has a shortcut for slots of which no other instance has a share, even an empty one.
 #[tokio::test]
 async fn the_short_way_for_slots_agrees_with_the_general_one() {

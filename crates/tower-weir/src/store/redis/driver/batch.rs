@@ -9,10 +9,10 @@ use smallvec::{SmallVec, smallvec};
 use super::{
     job::{Job, Queued, Sharing},
     receipt::Receipt,
-    script::{self, Argument, Asked, ChargeRecord, Details, QuotaRecord, Refusal, Rows, Tag},
+    script::{self, Argument, Asked, ChargeRecord, Details, Header, QuotaRecord, Refusal, Rows, Tag},
 };
 use crate::{
-    model::{Charge, Clock, CounterId, OnceId, StoreError, charge::Tenant, identity},
+    model::{Algorithm, Charge, Clock, CounterId, OnceId, StoreError, charge::Tenant, identity},
     store::{
         Answer, AnswerTime, Detail, Operation, Part,
         redis::failure::{Failure, bad_key},
@@ -243,6 +243,20 @@ impl Batch {
         own
     }
 
+    /// Whether it has several requests that differ only in their keys, under one sliding window. `uniform.lua` decides those.
+    fn is_uniform(&self) -> bool {
+        let ([quota], [first, _, ..]) = (&self.quotas[..], &self.runs[..]) else { return false };
+        let cost = first.charges.first().map_or(0, |charge| charge.cost);
+        let is_plain = |(index, run): (usize, &Run)| {
+            let is_own_key = matches!(&run.charges[..], [only] if only.key == index && only.cost == cost);
+            is_own_key && run.operation == Operation::Charge && run.jobs.len() == 1
+        };
+        quota.bounds.quota.algorithm() == Algorithm::SlidingWindow
+            && cost > 0
+            && self.key_count() == self.runs.len()
+            && self.runs.iter().enumerate().all(is_plain)
+    }
+
     /// With the script's body, the command also caches the script on the server that it reaches.
     pub(crate) fn command(&self, clock: &Clock, with_body: bool) -> Cmd {
         let keys = self.keys.iter().chain(&self.extra_keys).map(|key| &self.names[key.clone()]);
@@ -252,15 +266,14 @@ impl Batch {
             command.arg(Vec::from_iter(keys));
             return command;
         }
-        let mut argument = Argument::new(
-            clock,
-            self.manual_time,
-            &self.quotas,
-            &self.details,
-            self.keys.len(),
-            self.runs.len(),
-            self.receipt.as_ref().map_or(0, |receipt| receipt.number),
-        );
+        let header = Header {
+            manual_time: self.manual_time,
+            counters: self.keys.len(),
+            charges: self.runs.len(),
+            receipt_number: self.receipt.as_ref().map_or(0, |receipt| receipt.number),
+            is_uniform: self.is_uniform(),
+        };
+        let mut argument = Argument::new(clock, header, &self.quotas, &self.details);
         for run in &self.runs {
             argument.add_request(run.operation, &run.charges, run.jobs.len());
         }

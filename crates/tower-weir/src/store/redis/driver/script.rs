@@ -49,17 +49,21 @@ pub(super) struct Argument {
     first_detail: u32,
 }
 
+/// What the script needs to know of a batch as a whole.
+#[derive(Clone, Copy)]
+pub(super) struct Header {
+    pub(super) manual_time: Option<u64>,
+    pub(super) counters: usize,
+    pub(super) charges: usize,
+    /// It is 0 for none.
+    pub(super) receipt_number: u64,
+    pub(super) is_uniform: bool,
+}
+
 impl Argument {
     /// All but the charges, for which it leaves room.
-    pub(crate) fn new(
-        clock: &Clock,
-        manual_time: Option<u64>,
-        quotas: &[QuotaRecord],
-        details: &Details,
-        counters: usize,
-        charges: usize,
-        receipt_number: u64,
-    ) -> Self {
+    pub(crate) fn new(clock: &Clock, header: Header, quotas: &[QuotaRecord], details: &Details) -> Self {
+        let Header { manual_time, counters, charges, receipt_number, is_uniform } = header;
         let now = manual_time.or_else(|| clock.supplied_ms());
         // A manual clock says nothing about how long a test really takes.
         let min_expiry = if manual_time.is_some() { 3_600_000.0 } else { 0.0 };
@@ -70,6 +74,7 @@ impl Argument {
         argument.bytes.extend([0; 4]);
         argument.bytes.extend((counters as u16).to_le_bytes());
         argument.add_numbers([receipt_number as f64]);
+        argument.bytes.push(is_uniform.into());
 
         for quota in quotas {
             argument.add_quota(quota, || now.unwrap_or_else(|| clock.wall_ms()));
