@@ -2,13 +2,15 @@
 
 use std::time::{Duration, Instant};
 
+use axum::Router;
 use futures_util::future::join_all;
-use tower_weir::{Key, Limit, Limiter, ManualClock, Quota};
+use tower_weir::{Key, Limit, ManualClock, Quota, Rule};
 use weir_tests::{Process, Redis, ms, patient, peak_memory, web::Site};
 
 use crate::{
+    contenders::weir,
     gateway::program,
-    load::{grouped, quantile, table},
+    load::{Subject, grouped, quantile, table},
 };
 
 const KEYS: u64 = 1_000_000;
@@ -133,35 +135,36 @@ async fn full_day() {
     }
 }
 
-/// Two limiters take turns of 50 ms, with 256 callers each.
+/// Two applications take turns of 50 ms, with 256 callers each.
 async fn cost() {
     let redis = Redis::start();
     let limiters = [patient().without_activity().redis(redis.url()).unwrap(), redis.limiter()];
-    let turn = async |limiter: &Limiter, limit: &Limit, keys: u64| {
+    let turn = async |app: &Router, keys: u32| {
         let start = Instant::now();
-        let caller = async |caller: u64| {
+        let caller = async |_| {
+            let mut app = app.clone();
             let mut decisions = 0;
             while start.elapsed() < ms(50) {
-                let _ = limiter.check(limit, &Key::id((caller * 391 + decisions * 7919) % keys)).await;
+                app.admits(fastrand::u32(..keys)).await;
                 decisions += 1;
             }
             decisions
         };
         join_all((0..256).map(caller)).await.into_iter().sum::<u64>() as f64 / start.elapsed().as_secs_f64()
     };
-    table("`Limiter::check` with activity, as a share of the rate without", "work | share");
+    table("Requests a second with activity, as a share of those without", "work | share");
     let plenty = Quota::per_minute(1_000_000_000);
     for (work, quota, keys) in [
         ("100,000 keys", plenty, 100_000),
         ("one key, admitted", plenty, 1),
         ("one key, denied", Quota::per_day(1), 1),
     ] {
-        let limit = Limit::new(work, quota);
+        let apps = limiters.clone().map(|limiter| weir(limiter, Rule::new(work, quota)));
         let mut ratios = Vec::new();
         for round in 0..200 {
             let mut rates = [0.0; 2];
             for index in [round % 2, 1 - round % 2] {
-                rates[index] = turn(&limiters[index], &limit, keys).await;
+                rates[index] = turn(&apps[index], keys).await;
             }
             ratios.push(rates[1] / rates[0]);
         }

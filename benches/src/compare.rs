@@ -3,20 +3,16 @@
 use std::time::Instant;
 
 use axum::Router;
-use tower_weir::{Algorithm, HeaderStyle, Limiter, Quota, Rule, Rules};
+use tower_weir::{Algorithm, Quota};
 use weir_tests::{Fault, Redis, Relay, ms};
 
 use crate::{
-    contenders::{baseline, weir, weir_at},
-    load::{Figures, Keys, MANY_KEYS, Subject, Work, quantile, rounds, table},
-    plot,
+    contenders::{baseline, weir_at},
+    load::{Figures, MANY_KEYS, Subject, Work, quantile, rounds, table},
 };
 
 pub const DEFAULT: &str = "Weir, default";
 pub const PEER: &str = "tower-rate-limit-redis";
-const GOVERNOR: &str = "tower_governor";
-/// More than anything here can send.
-const PLENTY: u32 = 1_000_000_000;
 
 type Contenders = Vec<(&'static str, Router)>;
 
@@ -36,33 +32,8 @@ async fn on_redis(url: &str, per_minute: u32, work: Work) -> Contenders {
     all
 }
 
-#[cfg_attr(not(feature = "peers"), allow(unused_mut))]
-fn in_memory() -> Contenders {
-    let memory = |algorithm, style| {
-        let rule = Rule::new("api", Quota::per_minute(10_000).with_algorithm(algorithm).unwrap());
-        weir(Limiter::in_memory(), Rules::builder().headers([style]).rule(rule).build().unwrap())
-    };
-    let mut all = vec![
-        (DEFAULT, memory(Algorithm::SlidingWindow, HeaderStyle::Draft6)),
-        ("Weir, token-bucket", memory(Algorithm::TokenBucket, HeaderStyle::Draft6)),
-        ("Weir, token-bucket, no headers", memory(Algorithm::TokenBucket, HeaderStyle::None)),
-    ];
-    #[cfg(feature = "peers")]
-    all.extend(
-        [(GOVERNOR, true), ("tower_governor, no headers", false)]
-            .map(|(name, headers)| (name, crate::peers::governor(10_000, headers))),
-    );
-    all
-}
-
 /// Prints a table with each one's throughput as a multiple of that of the `references`.
-pub async fn contest(
-    title: &str,
-    all: Contenders,
-    work: Work,
-    redis: &[Redis],
-    references: &[&str],
-) -> Vec<(&'static str, Figures)> {
+pub async fn contest(title: &str, all: Contenders, work: Work, redis: &[Redis], references: &[&str]) {
     let (names, apps): (Vec<_>, Vec<_>) = all.into_iter().unzip();
     let results: Vec<_> = names.into_iter().zip(rounds(&apps, work, redis).await).collect();
     let references: Vec<_> = results.iter().filter(|(name, _)| references.contains(name)).collect();
@@ -79,41 +50,12 @@ pub async fn contest(
             references.iter().map(ratio).collect::<String>()
         );
     }
-    results.iter().map(|(name, rounds)| (*name, Figures::median(rounds))).collect()
 }
 
-pub fn near() {
-    for threads in [1, 2] {
-        let runtime =
-            tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
-        runtime.unwrap().block_on(near_on(threads));
-    }
-}
-
-async fn near_on(threads: usize) {
+pub async fn near() {
     let redis = [Redis::start()];
-    let works = [
-        ("100,000 keys at 100/min", 100, MANY_KEYS),
-        ("One key, admitted", PLENTY, Work { keys: Keys::Busy, ..MANY_KEYS }),
-        ("One key, denied at 100/min", 100, Work { keys: Keys::Random(1), ..MANY_KEYS }),
-        ("100,000 keys, 64 callers", 100, Work { callers: 64, ..MANY_KEYS }),
-        ("One caller", 100, Work { callers: 1, ..MANY_KEYS }),
-    ];
-    let mut chart = Vec::new();
-    for (title, per_minute, work) in works {
-        let mut all = on_redis(&redis[0].url(), per_minute, work).await;
-        all.retain(|(name, _)| threads == 2 && work.callers == 256 || [DEFAULT, PEER].contains(name));
-        chart.push((
-            title,
-            contest(&format!("{title}; threads: {threads}"), all, work, &redis, &[PEER]).await,
-        ));
-    }
-    let mut all = in_memory();
-    all.retain(|(name, _)| threads == 2 || [DEFAULT, GOVERNOR].contains(name));
-    contest(&format!("In memory, 100,000 keys; threads: {threads}"), all, MANY_KEYS, &[], &[GOVERNOR]).await;
-    if threads == 2 {
-        plot::throughput(&chart[..3]);
-    }
+    let all = on_redis(&redis[0].url(), 100, MANY_KEYS).await;
+    contest("100,000 keys at 100/min", all, MANY_KEYS, &redis, &[PEER]).await;
 }
 
 /// An open loop, in which every request finds the instance, its connection and Redis idle.

@@ -6,7 +6,7 @@ use weir_tests::{Nginx, Redis, free_port, web::Site};
 
 use crate::{
     gateway::weir,
-    load::{Figures, Keys, Subject, Work, in_turn, table},
+    load::{Figures, Subject, Work, in_turn, table},
 };
 
 #[derive(Clone)]
@@ -57,7 +57,7 @@ pub async fn run() {
         Frontend::Envoy([frontend; 2].map(address).map(Site::http2).into()),
     ];
 
-    let figures = in_turn(&frontends, Work { callers: 100, keys: Keys::Random(100_000) }, &redis).await;
+    let figures = in_turn(&frontends, Work { callers: 100, keys: 100_000 }, &redis).await;
     table("100 callers, 100,000 keys", &format!("frontend | {}", Figures::HEADER));
     for (name, figures) in ["proxy", "Envoy's service"].iter().zip(figures) {
         println!("| {name} | {figures} |");

@@ -12,7 +12,7 @@ use weir_tests::{Redis, ms};
 
 use crate::{
     contenders::limiter,
-    load::{Keys, MANY_KEYS, Subject, Work, quantile, rounds, table},
+    load::{MANY_KEYS, Subject, Work, quantile, rounds, table},
     plot,
 };
 
@@ -187,7 +187,7 @@ async fn cost(limiter: &Limiter, redis: &[Redis]) {
 
     redis[0].run("FLUSHALL");
     let brief = Check { limit: Limit::new("pool", Quota::per_second(1_000_000)), ..subjects[2].clone() };
-    crate::load::measure(brief, Work { keys: Keys::Random(100_000), ..MANY_KEYS }, redis).await;
+    crate::load::measure(brief, Work { keys: 100_000, ..MANY_KEYS }, redis).await;
     let busy = redis[0].keys().len();
     sleep(ms(3000)).await;
     table("Tenants of a bucket that refills in a second", "keys under load | 3 s later");

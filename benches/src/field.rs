@@ -21,7 +21,7 @@ use weir_tests::Redis;
 use crate::{
     compare::{DEFAULT, PEER, contest},
     contenders::{finish, route, weir_at},
-    load::{Keys, MANY_KEYS, ROUNDS, Work, measure, quantile, table},
+    load::{MANY_KEYS, ROUNDS, Work, measure, quantile, table},
     peers::tower_rate_limit_redis,
 };
 
@@ -99,7 +99,7 @@ pub async fn run() {
             let redis = Redis::start();
             let url = redis.url();
             let instances = join_all((0..4).map(|_| instance(name, &url, 1000))).await;
-            let flood = |app| measure(app, Work { callers: 64, keys: Keys::Random(1) }, &[]);
+            let flood = |app| measure(app, Work { callers: 64, keys: 1 }, &[]);
             admitted.push(
                 join_all(instances.into_iter().map(flood)).await.iter().map(|figures| figures.admitted).sum(),
             );

@@ -9,13 +9,22 @@ use crate::load::{grouped, quantile, table};
 /// Many and short, as the machine's speed drifts within seconds.
 pub const ROUNDS: usize = 31;
 
-/// The gateway as `cargo install` builds it.
 pub fn program() -> Command {
-    Command::new(std::env::current_exe().unwrap().with_file_name("../release/weir"))
+    beside("weir")
+}
+
+/// A program that `benches/run` has built beside this one.
+pub fn beside(name: &str) -> Command {
+    Command::new(std::env::current_exe().unwrap().with_file_name(name))
 }
 
 /// Starts the gateway, and gives the proxy's port.
 pub fn weir(folder: &Path, upstream: u16, rest: &str) -> (Process, u16) {
+    start(program(), folder, upstream, rest)
+}
+
+/// Does the same with any `program` that takes the gateway's rules file.
+pub fn start(mut program: Command, folder: &Path, upstream: u16, rest: &str) -> (Process, u16) {
     let port = free_port();
     let file = folder.join(format!("{port}.toml"));
     fs::write(
@@ -23,7 +32,7 @@ pub fn weir(folder: &Path, upstream: u16, rest: &str) -> (Process, u16) {
         format!("listen = '127.0.0.1:{port}'\nupstream = 'http://127.0.0.1:{upstream}'\n{rest}"),
     )
     .unwrap();
-    let mut process = Process::spawn(program().arg("serve").arg(file));
+    let mut process = Process::spawn(program.arg("serve").arg(file));
     process.address_after("listening");
     (process, port)
 }
@@ -56,10 +65,9 @@ pub fn wrk(port: u16, seconds: u32) -> [f64; 5] {
     ]
 }
 
-pub fn run() {
-    let (folder, redis) = (tempfile::tempdir().unwrap(), Redis::start());
-    let upstream = Nginx::start("1", "", "return 200 'hello';");
-    let nginx = Nginx::start(
+/// An nginx that proxies with `limit_req`, and sets the headers that the gateway does.
+pub fn nginx_with_limit(upstream: &Nginx) -> Nginx {
+    Nginx::start(
         "auto",
         &format!(
             "limit_req_zone $binary_remote_addr zone=api:1m rate=1000000r/s;\n\
@@ -69,7 +77,13 @@ pub fn run() {
         "limit_req zone=api burst=1000000 nodelay; proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection '';\n\
          proxy_set_header X-Forwarded-For $remote_addr; proxy_set_header X-Forwarded-Proto $scheme;\n\
          proxy_set_header X-Forwarded-Host $host;",
-    );
+    )
+}
+
+pub fn run() {
+    let (folder, redis) = (tempfile::tempdir().unwrap(), Redis::start());
+    let upstream = Nginx::start("1", "", "return 200 'hello';");
+    let nginx = nginx_with_limit(&upstream);
     let store = format!("[store]\nurl = '{}'\non_failure = 'closed'\n", redis.url());
     let limit = |rate: &str| format!("[[limit]]\nname = '{rate}'\nrate = '{rate}'\n");
     let start = |rest: String| weir(folder.path(), upstream.port, &rest);

@@ -15,20 +15,13 @@ const WARM_UP: Duration = ms(400);
 const MEASURED: Duration = ms(1600);
 
 #[derive(Clone, Copy)]
-pub enum Keys {
-    /// Each request is from one of this many clients, at random.
-    Random(u32),
-    /// One client at a time, and the next every 250 ms: one peer cannot admit over 65,535 at once.
-    Busy,
-}
-
-#[derive(Clone, Copy)]
 pub struct Work {
     pub callers: usize,
-    pub keys: Keys,
+    /// Each request is from one of this many clients, at random.
+    pub keys: u32,
 }
 
-pub const MANY_KEYS: Work = Work { callers: 256, keys: Keys::Random(100_000) };
+pub const MANY_KEYS: Work = Work { callers: 256, keys: 100_000 };
 
 pub fn address(client: u32) -> Ipv4Addr {
     Ipv4Addr::from(0x0A00_0000 + client)
@@ -149,14 +142,11 @@ pub async fn measure(subject: impl Subject, work: Work, servers: &[Redis]) -> Fi
 }
 
 /// The measured latencies in nanoseconds, and how many requests were admitted and sent.
-async fn call(mut subject: impl Subject, keys: Keys, start: Instant) -> (Vec<u32>, u32, u32) {
+async fn call(mut subject: impl Subject, keys: u32, start: Instant) -> (Vec<u32>, u32, u32) {
     let (mut latencies, mut admitted, mut sent, mut rng) = (Vec::new(), 0, 0, fastrand::Rng::new());
     let mut sent_at = Instant::now();
     while sent_at < start + WARM_UP + MEASURED {
-        let client = match keys {
-            Keys::Random(count) => rng.u32(..count),
-            Keys::Busy => (sent_at - start).as_millis() as u32 / 250,
-        };
+        let client = rng.u32(..keys);
         admitted += u32::from(subject.admits(client).await);
         sent += 1;
         let answered_at = Instant::now();
@@ -175,7 +165,7 @@ async fn call(mut subject: impl Subject, keys: Keys, start: Instant) -> (Vec<u32
 
 /// Creates the keys, so that a round measures a steady state and not the growth of tables.
 async fn visit_every_key(subject: &impl Subject, work: Work) {
-    let Keys::Random(count @ 2..) = work.keys else { return };
+    let count @ 2.. = work.keys else { return };
     let caller = |first| {
         let mut subject = subject.clone();
         tokio::spawn(async move {

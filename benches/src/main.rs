@@ -22,6 +22,7 @@ mod outage;
 #[cfg(feature = "peers")]
 mod peers;
 mod plot;
+mod race;
 mod release_race;
 mod scale;
 mod slots;
@@ -34,7 +35,9 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "benches/run")]
 enum Benchmark {
-    /// Weir beside a baseline and its peers; also draws docs/throughput.svg
+    /// Weir beside the last release and the fastest peers, in short turns; also draws docs/throughput.svg
+    Race,
+    /// Weir beside a baseline and the slower peers
     Compare,
     /// Weir beside trypema and INCREX, on Redis 8
     #[cfg(feature = "peers")]
@@ -100,7 +103,8 @@ enum Benchmark {
 #[tokio::main]
 async fn main() {
     match Benchmark::parse() {
-        Benchmark::Compare => tokio::task::block_in_place(compare::near),
+        Benchmark::Race => race::run(),
+        Benchmark::Compare => compare::near().await,
         #[cfg(feature = "peers")]
         Benchmark::Field => field::run().await,
         Benchmark::Quiet => compare::quiet().await,

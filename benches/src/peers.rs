@@ -10,7 +10,6 @@ use axum::{
 };
 use barnacle_rs::{BarnacleConfig, BarnacleLayer, RedisBarnacleStore};
 use peer_redis::{Client, IntoConnectionInfo, io::tcp::TcpSettings};
-use tower_governor::{GovernorLayer, governor::GovernorConfigBuilder};
 use tower_rate_limit_redis::{KeyResolver, RateLimitLayer};
 
 use crate::contenders::{finish, route};
@@ -51,13 +50,4 @@ pub fn barnacle(url: &str, per_minute: u32, callers: usize) -> Router {
         .build()
         .unwrap();
     finish(route().layer(layer))
-}
-
-pub fn governor(per_minute: u32, headers: bool) -> Router {
-    let mut config = GovernorConfigBuilder::default();
-    config.period(MINUTE / per_minute).burst_size(per_minute);
-    finish(match headers {
-        true => route().layer(GovernorLayer::new(config.use_headers().finish().unwrap())),
-        false => route().layer(GovernorLayer::new(config.finish().unwrap())),
-    })
 }

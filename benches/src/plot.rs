@@ -4,29 +4,27 @@ use tower_weir::{Key, Limit, Limiter, ManualClock};
 use weir_tests::{ALGORITHMS, ms, quota};
 
 use crate::{
-    load::{Figures, grouped},
+    load::grouped,
     svg::{BLUE, GREY, ORANGE, Svg},
 };
 
 const BOLD: &str = r#"font-weight="bold""#;
 const RIGHT: &str = r#"text-anchor="end""#;
 
-pub fn throughput(contests: &[(&str, Vec<(&str, Figures)>)]) {
-    let most = contests
-        .iter()
-        .flat_map(|(_, results)| results)
-        .map(|(_, figures)| figures.per_second)
-        .fold(0.0, f64::max);
+/// Each contest has its title, and the name and the decisions a second of each contender.
+pub fn throughput(contests: &[(&str, [(&str, f64); 2])]) {
+    let rates = contests.iter().flat_map(|(_, results)| results).map(|(_, rate)| *rate);
+    let most = rates.fold(0.0, f64::max);
     let (mut svg, mut y) = (Svg::default(), 0.0);
     for (title, results) in contests {
         y += 30.0;
         svg.text(10.0, y, BOLD, &format!("{title}: decisions a second, 256 callers"));
-        for (name, figures) in results {
+        for (name, rate) in results {
             y += 21.0;
-            let width = 460.0 * figures.per_second / most;
+            let width = 460.0 * rate / most;
             svg.text(170.0, y, RIGHT, name);
             svg.bar([180.0, y - 12.0, width, 16.0], if name.starts_with("Weir") { BLUE } else { GREY });
-            svg.text(186.0 + width, y, "", &grouped(figures.per_second));
+            svg.text(186.0 + width, y, "", &grouped(*rate));
         }
     }
     svg.save("throughput.svg", 730.0, y + 16.0);

@@ -3,12 +3,15 @@
 
 use std::{
     io::{BufRead, BufReader, Write},
-    process::{Child, Command, Stdio},
+    process::{Child, Stdio},
 };
 
 use weir_tests::{Cluster, Fault, Redis, Relay};
 
-use crate::load::{grouped, quantile, table};
+use crate::{
+    gateway::beside,
+    load::{grouped, quantile, table},
+};
 
 const KEYS: u32 = 100_000;
 const TURN_MS: u32 = 50;
@@ -22,7 +25,7 @@ struct Contender(Child);
 
 impl Contender {
     fn start(program: &str, quota: &str, urls: impl IntoIterator<Item = String>) -> Self {
-        let mut command = Command::new(std::env::current_exe().unwrap().with_file_name(program));
+        let mut command = beside(program);
         Self(command.arg(quota).args(urls).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
     }
 
@@ -41,7 +44,7 @@ impl Drop for Contender {
     }
 }
 
-fn cpu_us(servers: &[Redis]) -> f64 {
+pub fn cpu_us(servers: &[Redis]) -> f64 {
     servers.iter().map(|redis| redis.number("used_cpu_sys") + redis.number("used_cpu_user")).sum::<f64>()
         * 1e6
 }

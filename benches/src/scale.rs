@@ -6,7 +6,7 @@ use weir_tests::{ALGORITHMS, Redis, ms, quota};
 
 use crate::{
     contenders::{limiter, weir, weir_at},
-    load::{Figures, Keys, MANY_KEYS, ROUNDS, Subject, Work, address, in_turn, measure, table},
+    load::{Figures, MANY_KEYS, ROUNDS, Subject, Work, address, in_turn, measure, table},
 };
 
 const DAY: u64 = 86_400_000;
@@ -64,16 +64,13 @@ pub async fn speed() {
 
     table("`Limiter::check` alone", &format!("work | {}", Figures::HEADER));
     let bare = |quota| Bare(limiter(&url), Limit::new("api", quota), None);
-    let one_key = Work { keys: Keys::Random(1), ..MANY_KEYS };
+    let one_key = Work { keys: 1, ..MANY_KEYS };
     println!("| one key, admitted | {} |", rounds(bare(Quota::per_minute(u32::MAX)), one_key, &redis).await);
     for (name, keys) in [("100,000", 100_000), ("1,000,000", 1_000_000)] {
         let subject = bare(Quota::per_day(10_000));
         redis[0].run("FLUSHALL");
         fill(&subject.0, &subject.1, keys).await;
-        println!(
-            "| {name} stored keys | {} |",
-            rounds(subject, Work { keys: Keys::Random(keys), ..MANY_KEYS }, &redis).await
-        );
+        println!("| {name} stored keys | {} |", rounds(subject, Work { keys, ..MANY_KEYS }, &redis).await);
     }
     println!("| 100,000 keys, a script that only reads and writes them | {} |", floor(&redis).await);
     // One entry joins the log and one leaves it with each request, so it stays full.
@@ -133,7 +130,7 @@ async fn rules() {
         crate::contenders::finish(crate::contenders::route().layer((to_a_rule, layer)))
     };
     table("Path rules, in memory, one caller", &format!("rules | {}", Figures::HEADER));
-    let results = in_turn(&[app(10), app(1000)], Work { callers: 1, keys: Keys::Random(1) }, &[]).await;
+    let results = in_turn(&[app(10), app(1000)], Work { callers: 1, keys: 1 }, &[]).await;
     println!("| 10 | {} |\n| 1,000 | {} |", results[0], results[1]);
 }
 
