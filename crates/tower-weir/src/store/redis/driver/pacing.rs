@@ -12,7 +12,7 @@ use std::time::Duration;
 const NEAR: Duration = Duration::from_millis(1);
 const PARTS: usize = 3;
 /// A call costs Redis as much as about five jobs, so smaller parts do not pay.
-const LEAST_PART: usize = 16;
+const LEAST_PART: usize = 24;
 
 #[derive(Default)]
 pub(super) struct Pacing {
