@@ -338,3 +338,14 @@ fn a_cleared_override_stays_cleared_though_an_instance_that_missed_that_puts_it_
     let coverage = run(Setup { storage: Storage::Replaceable, ..month(30) }, steps);
     assert_eq!(coverage.count(Path::UnderOverride), 0);
 }
+
+#[test]
+fn an_unblock_takes_effect_on_its_own_instance_before_redis_answers() {
+    let unblock = Action::Unblock { by: Some(0), counter: RATE };
+    let block = Action::Block { by: Some(0), counter: RATE, time: 10_000 };
+    let reached = run(
+        login(5000),
+        [(0, block), (900, fault(Fault::Partition, 1000)), (1000, check(0, RATE, 1)), (1200, unblock)],
+    );
+    assert_eq!((reached.count(Path::Unblock), reached.count(Path::BlockHoldsInOutage)), (1, 0));
+}

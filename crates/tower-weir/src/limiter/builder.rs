@@ -20,7 +20,7 @@ use super::{
     thresholds::{Announcer, Hook, HookResult, Threshold},
 };
 use crate::{
-    model::{Clock, ConfigError, FailurePolicy, quote},
+    model::{Clock, ConfigError, FailurePolicy, Padding, quote},
     observe::Problems,
     store::{
         memory::MemoryStore,
@@ -304,6 +304,7 @@ impl LimiterBuilder {
         let start =
             |(remote, holdings)| Maintenance::start(remote, holdings, overrides.clone(), activity.clone());
         let engine = Engine {
+            padding: Padding::default(),
             maintenance: remote.clone().zip(holdings.clone()).map(start),
             slots: Arc::new(Slots { memory: memory.clone(), holdings, queues: queues.clone() }),
             memory,

@@ -23,12 +23,16 @@ use super::{
 };
 use crate::{
     algorithm::{Reading, Records},
-    model::{Charge, Clock, FailurePolicy, Kind, Limit, MAX_UNITS, StoreError, StoreErrorKind, Window},
+    model::{
+        Charge, Clock, FailurePolicy, Kind, Limit, MAX_UNITS, Padding, StoreError, StoreErrorKind, Window,
+    },
     observe::Problems,
     store::{Operation, memory::MemoryStore},
 };
 
+#[repr(C)]
 pub(crate) struct Engine {
+    pub(super) padding: Padding,
     pub(super) memory: Arc<MemoryStore>,
     pub(super) remote: Option<Arc<Remote>>,
     pub(super) maintenance: Option<Maintenance>,
@@ -71,6 +75,18 @@ pub(crate) enum Clear {
     Usage,
     #[cfg_attr(not(feature = "toml"), allow(dead_code))]
     Everything,
+}
+
+impl Clear {
+    fn operation(self, charge: &Charge) -> Operation {
+        match self {
+            Self::Block => Operation::Unblock,
+            Self::Usage if charge.quota().is_billing_period() => Operation::Restart,
+            // Requests in flight still hold their slots, so freeing those would let too many in.
+            Self::Usage if charge.quota().is_concurrent() => Operation::Unblock,
+            Self::Usage | Self::Everything => Operation::Reset,
+        }
+    }
 }
 
 impl Engine {
@@ -321,14 +337,15 @@ impl Engine {
         (earlier.counter != charge.counter).then_some(earlier)
     }
 
+    /// Has the local policy start afresh with a counter that is about to be cleared in Redis.
+    pub(super) fn clear_local_state(&self, charge: &Charge, what: Clear) {
+        if let Some(remote) = self.remote_for(charge) {
+            remote.local_state.clear(charge, what.operation(charge));
+        }
+    }
+
     pub(super) async fn clear(&self, charge: &Charge, what: Clear) -> Result<(), StoreError> {
-        let operation = match what {
-            Clear::Block => Operation::Unblock,
-            Clear::Usage if charge.quota().is_billing_period() => Operation::Restart,
-            // Requests in flight still hold their slots, so freeing those would let too many in.
-            Clear::Usage if charge.quota().is_concurrent() => Operation::Unblock,
-            Clear::Usage | Clear::Everything => Operation::Reset,
-        };
+        let operation = what.operation(charge);
         match self.run_clearing(charge, operation).await {
             // A reset is also the way to get rid of a key that the script cannot read.
             Err(error) if what == Clear::Usage && error.kind() == StoreErrorKind::BadKey => {
@@ -358,14 +375,7 @@ impl Engine {
             self.memory.run_one(operation, charge);
             return Ok(());
         };
-        // The local policy starts afresh too, even if Redis is unavailable.
-        match operation {
-            Operation::Reset => remote.local_state.forget(charge),
-            // A billing period's pending usage is not dropped. It is sent ahead of the reset, because the invoice
-            // needs it.
-            Operation::Restart => remote.local_state.restart(charge),
-            _ => remote.local_state.unblock(charge),
-        }
+        remote.local_state.clear(charge, operation);
         let cancel = || (operation != Operation::Unblock).then(|| leases.cancel(charge));
         cancel();
         let result = remote.request(operation, charge).await;

@@ -58,6 +58,8 @@ impl Limiter {
 
     pub(crate) async fn clear(&self, charge: Charge, what: Clear) -> Result<(), StoreError> {
         let counters = self.both_counters(charge.clone())?;
+        // The search for an earlier counter can wait for a whole deadline, and requests must not be refused meanwhile.
+        counters.iter().for_each(|counter| self.engine.clear_local_state(counter, what));
         let earlier = self.engine.earlier_blocked_counter(&charge).await;
         if let Some(earlier) =
             earlier.filter(|earlier| counters.iter().all(|one| one.counter != earlier.counter))

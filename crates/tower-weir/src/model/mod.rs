@@ -10,6 +10,7 @@ mod interner;
 pub(crate) mod key;
 pub(crate) mod limit;
 mod once;
+mod padding;
 mod policy;
 pub(crate) mod quota;
 pub(crate) mod random;
@@ -38,6 +39,7 @@ pub(crate) use self::{
     key::{Prefixes, embedded_ipv4},
     limit::Scope,
     once::{ONCE_KEPT_MS, OnceId},
+    padding::Padding,
     quota::{Bounds, DAY_MS, Kind, MAX_DRAIN_MS, MAX_UNITS, Window},
     words::Word,
 };

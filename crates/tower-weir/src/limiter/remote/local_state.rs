@@ -150,6 +150,17 @@ impl LocalState {
         }
     }
 
+    /// Takes in a reset or an unblock, so that the local policy starts afresh even if Redis is unavailable.
+    pub(crate) fn clear(&self, charge: &Charge, operation: Operation) {
+        match operation {
+            Operation::Reset => self.forget(charge),
+            // A billing period's pending usage is not dropped. It is sent ahead of the reset, because the invoice
+            // needs it.
+            Operation::Restart => self.restart(charge),
+            _ => self.unblock(charge),
+        }
+    }
+
     /// Forgets all about a counter that is reset.
     pub(crate) fn forget(&self, charge: &Charge) {
         self.blocks.lift(charge.counter, self.losses());
@@ -160,7 +171,7 @@ impl LocalState {
     }
 
     /// Forgets a billing period's block and usage, but not its spent credits.
-    pub(crate) fn restart(&self, charge: &Charge) {
+    fn restart(&self, charge: &Charge) {
         self.unblock(charge);
         self.with_backlog(|backlog| backlog.restart(charge.counter));
         self.last_known.clear_usage(charge.counter, u64::MAX);
