@@ -180,6 +180,11 @@ impl Counter {
             && with_meter!(&self.state, |meter| meter.is_idle(now, period))
     }
 
+    /// Whether its windows end at a time of day, as those of a fixed window and of a billing period do.
+    pub(crate) fn has_fixed_windows(&self) -> bool {
+        matches!(self.state, State::FixedWindow(_) | State::Billing(_))
+    }
+
     pub(crate) fn heap_size(&self) -> usize {
         with_meter!(&self.state, |meter| meter.heap_size())
     }

@@ -177,7 +177,15 @@ impl CounterId {
     }
 
     /// Which of `shards` tables holds this counter.
+    #[inline]
     pub(crate) fn shard(self, shards: usize) -> usize {
-        self.0 as usize % shards
+        // This scales the hash to the range, which takes far less time than a division.
+        ((u128::from(self.0) * shards as u128) >> u64::BITS) as usize
+    }
+
+    /// Its hash within its shard, which is independent of the choice of the shard.
+    #[inline]
+    pub(crate) fn table_hash(self) -> u64 {
+        self.1
     }
 }

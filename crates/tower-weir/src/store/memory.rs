@@ -5,13 +5,12 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::{
     block_records::{BlockRecords, Cause},
     operation::{Answer, Operation},
-    table::{Expiring, SHARDS, Shard, Table},
+    table::{Expiring, Shard, ShardGuard, Table},
     tenants::Tenants,
 };
 use crate::{
@@ -34,7 +33,6 @@ pub(crate) struct MemoryStore {
 struct Stored {
     counter: Counter,
     period: u64,
-    by_wall_clock: bool,
 }
 
 /// A fixed window ends at a time of day. The other algorithms only measure how much time has passed, so
@@ -45,13 +43,13 @@ fn follows_wall_clock(quota: Quota) -> bool {
 
 impl Stored {
     fn new(counter: Counter, quota: Quota) -> Self {
-        Self { counter, period: quota.period_ms(), by_wall_clock: follows_wall_clock(quota) }
+        Self { counter, period: quota.period_ms() }
     }
 }
 
 impl Expiring for Stored {
     fn is_stale(&self, now: Now) -> bool {
-        let now = if self.by_wall_clock { now.wall } else { now.steady };
+        let now = if self.counter.has_fixed_windows() { now.wall } else { now.steady };
         // The spare second covers a small step back of the clock, as the expiry does in Redis.
         self.counter.is_idle(now.saturating_sub(1000), self.period)
     }
@@ -143,7 +141,7 @@ impl MemoryStore {
     pub(crate) fn billed_keys(&self, limit: &Limit) -> Vec<Key> {
         let now = self.clock.now();
         let mut keys = Vec::new();
-        for index in 0..SHARDS {
+        for index in 0..self.counters.shard_count() {
             for (id, stored) in
                 self.counters.lock_shard(index).iter().filter(|(_, stored)| !stored.is_stale(now))
             {
@@ -301,20 +299,21 @@ impl MemoryStore {
 
 /// The shards that one request touches, locked in order so that requests cannot deadlock.
 struct Locked<'a> {
+    table: &'a Table<Stored>,
     /// One bit for each shard.
     wanted: u32,
-    guards: SmallVec<[MutexGuard<'a, Shard<Stored>>; 4]>,
+    guards: SmallVec<[ShardGuard<'a, Stored>; 4]>,
 }
 
 impl<'a> Locked<'a> {
     fn new<'c>(table: &'a Table<Stored>, charges: impl Iterator<Item = &'c Charge>) -> Self {
-        let wanted = charges.fold(0, |bits, charge| bits | 1 << charge.counter.shard(SHARDS));
-        let indices = (0..SHARDS).filter(|index| wanted & 1 << index != 0);
-        Self { wanted, guards: indices.map(|index| table.lock_shard(index)).collect() }
+        let wanted = charges.fold(0, |bits, charge| bits | 1 << table.shard_of(charge.counter));
+        let indices = (0..table.shard_count()).filter(|index| wanted & 1 << index != 0);
+        Self { table, wanted, guards: indices.map(|index| table.lock_shard(index)).collect() }
     }
 
     fn shard(&mut self, charge: &Charge) -> &mut Shard<Stored> {
-        let lower_shards = self.wanted & ((1 << charge.counter.shard(SHARDS)) - 1);
+        let lower_shards = self.wanted & ((1 << self.table.shard_of(charge.counter)) - 1);
         &mut self.guards[lower_shards.count_ones() as usize]
     }
 }

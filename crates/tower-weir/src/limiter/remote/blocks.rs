@@ -12,7 +12,7 @@ use crate::{
     observe::Problems,
     store::{
         AnswerTime,
-        table::{Expiring, Horizon, SHARDS, Table},
+        table::{Expiring, Horizon, Table},
     },
 };
 
@@ -350,7 +350,7 @@ impl Blocks {
     fn find(&self, is_wanted: impl Fn(&Block) -> bool) -> Vec<(u64, CounterId)> {
         let mut found = Vec::new();
         let Some(now) = self.horizon.time_if_ahead(&self.clock) else { return found };
-        for index in 0..SHARDS {
+        for index in 0..self.table.shard_count() {
             let shard = self.table.lock_shard(index);
             let wanted = shard.iter().filter(|(_, block)| block.until > now && is_wanted(block));
             found.extend(wanted.map(|(counter, block)| (block.last_check, counter)));

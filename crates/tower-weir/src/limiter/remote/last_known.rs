@@ -9,7 +9,7 @@ use crate::{
     model::{Bounds, Charge, Clock, CounterId, Interner, Now, Window},
     store::{
         AnswerTime,
-        table::{Expiring, Horizon, SHARDS, Table},
+        table::{Expiring, Horizon, Table},
     },
 };
 
@@ -202,7 +202,7 @@ impl LastKnown {
 
     /// Calls `visit` for every billing period that is known.
     pub(super) fn for_each_billing_period(&self, mut visit: impl FnMut(CounterId, &Answers)) {
-        for index in 0..SHARDS {
+        for index in 0..self.table.shard_count() {
             for (counter, entry) in self.table.lock_shard(index).iter() {
                 entry.answers.as_deref().inspect(|answers| visit(counter, answers));
             }
