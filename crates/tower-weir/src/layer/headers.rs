@@ -3,9 +3,17 @@
 //! They merge with those that an inner layer or an upstream has set. Lists name each limit once. Single
 //! values describe the limit that denied, or else the one that is closest to its end.
 
-use std::{cell::RefCell, cmp::Reverse, fmt::Write, sync::LazyLock, time::Duration};
+use std::{
+    cmp::Reverse,
+    fmt::Write,
+    sync::{LazyLock, OnceLock},
+    time::Duration,
+};
 
-use http::{HeaderMap, HeaderName, HeaderValue, header::RETRY_AFTER};
+use http::{
+    HeaderMap, HeaderName, HeaderValue,
+    header::{CONTENT_TYPE, RETRY_AFTER},
+};
 use sfv::{FieldType, Item, List, ListEntry, Parser};
 
 use crate::{
@@ -47,6 +55,30 @@ fn write_draft_6<'a>(report: &Report<'a, impl Usages<'a>>, headers: &mut HeaderM
     }
     let is_ours = write_single(report, headers, [limit, remaining, reset], |usage| seconds(wait(usage)));
     write_quotas(report, headers, is_ours);
+}
+
+/// All the headers of the usual denial, which is by one rate, in draft 6 and with the default body. Every request of a
+/// flood gets these, and filling in a copy of a finished map spares hashing their names.
+pub(super) fn of_usual_denial(denied: &Denied, clock: &Clock) -> Option<HeaderMap> {
+    static TEMPLATE: LazyLock<HeaderMap> = LazyLock::new(|| {
+        // The spare room is for the headers that the server adds.
+        let mut headers = HeaderMap::with_capacity(8);
+        for name in [CONTENT_TYPE, RETRY_AFTER].into_iter().chain(DRAFT_6) {
+            headers.insert(name, PROBLEM_JSON);
+        }
+        headers
+    });
+    let report = Report { usages: denied.usages(), denied: Some(denied), clock };
+    let usage = report.only().filter(|usage| !usage.limit().quota().is_concurrent())?;
+    let wait = seconds(wait(usage));
+    let [limit, policy] = limit_and_policy(usage.limit().quota());
+    let values = [PROBLEM_JSON, number(wait.max(1)), limit, number(usage.available()), number(wait), policy];
+    let mut headers = TEMPLATE.clone();
+    // A map from which nothing was removed keeps its order. A test compares the result with the general code's.
+    for (place, value) in headers.values_mut().zip(values) {
+        *place = value;
+    }
+    Some(headers)
 }
 
 pub(super) fn retry_after(headers: &mut HeaderMap, denied: &Denied) {
@@ -283,6 +315,7 @@ fn write_single<'a>(
     true
 }
 
+pub(super) const PROBLEM_JSON: HeaderValue = HeaderValue::from_static("application/problem+json");
 pub(super) const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
 pub(super) const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 pub(super) const DRAFT_6: [HeaderName; 4] = [
@@ -306,38 +339,32 @@ pub(super) fn seconds(time: Duration) -> u64 {
     time.as_secs() + u64::from(time.subsec_nanos() > 0)
 }
 
-/// Most values are small, and those are slices of one static text, which need no allocation.
+/// Most values are small. Those are made once, as static text, so a clone needs no allocation and no reference count.
 pub(super) fn number(value: u64) -> HeaderValue {
-    static SMALL: LazyLock<String> = LazyLock::new(|| (0..10_000).map(|n| format!("{n:04}")).collect());
-    if value >= 10_000 {
-        return HeaderValue::from_str(itoa::Buffer::new().format(value)).unwrap_or_else(|_| value.into());
+    static TEXT: LazyLock<String> = LazyLock::new(|| (0..10_000).map(|n| format!("{n} ")).collect());
+    static SMALL: LazyLock<Vec<HeaderValue>> =
+        LazyLock::new(|| TEXT.split_whitespace().map(HeaderValue::from_static).collect());
+    match usize::try_from(value).ok().and_then(|index| SMALL.get(index)) {
+        Some(small) => small.clone(),
+        None => HeaderValue::from_str(itoa::Buffer::new().format(value)).unwrap_or_else(|_| value.into()),
     }
-    let end = 4 * (value as usize + 1);
-    let digits = value.max(1).ilog10() as usize + 1;
-    HeaderValue::from_static(&SMALL[end - digits..end])
 }
 
 /// Draft 6's limit and policy for one quota.
 pub(super) fn limit_and_policy(quota: Quota) -> [HeaderValue; 2] {
     type Known = ((u64, u64), [HeaderValue; 2]);
-    thread_local! {
-        /// Most requests have one of a few quotas, and a clone costs far less than writing the text again.
-        static LATEST: [RefCell<Option<Known>>; 7] = const { [const { RefCell::new(None) }; 7] };
-    }
+    /// Most requests have one of a few quotas. The first quota that comes to a place here gets static text for good.
+    static KNOWN: [OnceLock<Known>; 251] = [const { OnceLock::new() }; 251];
     let limit = quota.limit();
     let window = quota.period_ms().div_ceil(1000);
-    let write = || {
-        [
-            number(limit),
-            HeaderValue::try_from(format!("{limit};w={window}")).unwrap_or_else(|_| number(limit)),
-        ]
-    };
-    let recall = |latest: &[RefCell<Option<Known>>; 7]| {
-        let mut known = latest[(limit.wrapping_add(window) % 7) as usize].borrow_mut();
-        known.take_if(|(numbers, _)| *numbers != (limit, window));
-        known.get_or_insert_with(|| ((limit, window), write())).1.clone()
-    };
-    LATEST.try_with(recall).unwrap_or_else(|_| write())
+    let texts = || [limit.to_string(), format!("{limit};w={window}")];
+    let place = &KNOWN[(limit.wrapping_mul(31).wrapping_add(window) % 251) as usize];
+    let (numbers, values) =
+        place.get_or_init(|| ((limit, window), texts().map(|text| HeaderValue::from_static(text.leak()))));
+    if *numbers == (limit, window) {
+        return values.clone();
+    }
+    texts().map(|text| HeaderValue::try_from(text).unwrap_or_else(|_| number(limit)))
 }
 
 /// Appends a number and what stands before it, such as `;w=`.

@@ -47,7 +47,8 @@ impl RateLimitLayer {
         rules: impl Into<Rules>, // Give `Rule::new(..)`, `Rule::from(limit)`, or `Rules::builder()...build()?`.
     ) -> Self {
         let rules = Arc::new(ArcSwap::from_pointee(adopt(&limiter, rules.into())));
-        Self { shared: Arc::new(Shared { limiter, rules, hooks: None, patience: None }) }
+        let shared = Shared { padding: Default::default(), limiter, rules, hooks: None, patience: None };
+        Self { shared: Arc::new(shared) }
     }
 
     /// Replaces every response that the layer makes, and that to a bare [`Denied`] from a handler.

@@ -8,7 +8,10 @@ use http::{
     header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE},
 };
 
-use super::grpc::{self, Protocol};
+use super::{
+    grpc::{self, Protocol},
+    headers::PROBLEM_JSON,
+};
 use crate::{
     extract::{NO_PEER, NoPlan},
     limiter::Denied,
@@ -148,8 +151,12 @@ impl Error for Rejection {
     }
 }
 
-/// Every request of a flood ends here, so this writes the text without building a JSON tree first.
 pub(super) fn quota_exceeded(denied: &Denied, status: StatusCode) -> Response<Bytes> {
+    problem(status, quota_exceeded_json(denied, status))
+}
+
+/// Every request of a flood ends here, so this writes the text without building a JSON tree first.
+pub(super) fn quota_exceeded_json(denied: &Denied, status: StatusCode) -> Vec<u8> {
     let mut json = Vec::with_capacity(224);
     json.extend(br#"{"type":"https://iana.org/assignments/http-problem-types#quota-exceeded","#);
     json.extend(br#""title":"Quota exceeded","status":"#);
@@ -173,7 +180,7 @@ pub(super) fn quota_exceeded(denied: &Denied, status: StatusCode) -> Response<By
         );
     }
     json.push(b'}');
-    problem(status, json)
+    json
 }
 
 fn problem(status: StatusCode, json: Vec<u8>) -> Response<Bytes> {
@@ -181,6 +188,6 @@ fn problem(status: StatusCode, json: Vec<u8>) -> Response<Bytes> {
     *response.status_mut() = status;
     // The quota headers follow, and growing the map for them would hash every name again.
     response.headers_mut().reserve(8);
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
+    response.headers_mut().insert(CONTENT_TYPE, PROBLEM_JSON);
     response
 }

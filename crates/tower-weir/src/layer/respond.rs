@@ -20,7 +20,7 @@ use super::{
     grpc::{self, Protocol},
     headers::{self, Report},
     hooks::{Hooks, OwnBody},
-    rejection::{Rejection, quota_exceeded},
+    rejection::{Rejection, quota_exceeded, quota_exceeded_json},
     reported::Reported,
 };
 use crate::{
@@ -87,11 +87,32 @@ impl Responder {
     }
 
     pub(super) fn reject(&self, rejection: &Rejection, request: &Parts) -> Response<OwnBody> {
+        if let Some(response) = rejection.denied().and_then(|denied| self.usual_denial(denied)) {
+            return response;
+        }
         let mut response = self.render(rejection, Some(request));
         if let Some(denied) = rejection.denied() {
             self.report(&mut response, denied.usages(), Some(denied));
         }
         response
+    }
+
+    /// The whole response to a denial, if the settings are the defaults and one rate has denied the request.
+    fn usual_denial(&self, denied: &Denied) -> Option<Response<OwnBody>> {
+        let has_defaults = self.hooks.is_none()
+            && self.presented.is_none()
+            && matches!(self.protocol, Protocol::Http)
+            && matches!(self.styles, Styles { draft: Some(HeaderStyle::Draft6), x_ratelimit: false });
+        if !has_defaults {
+            return None;
+        }
+        let headers = headers::of_usual_denial(denied, &self.clock)?;
+        let mut response =
+            Response::new(MaybeDone::Done(quota_exceeded_json(denied, denied.status()).into()));
+        *response.status_mut() = denied.status();
+        *response.headers_mut() = headers;
+        response.extensions_mut().insert(denied.clone());
+        Some(response)
     }
 
     /// The response to a rejection, without quota headers.

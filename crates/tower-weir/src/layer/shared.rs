@@ -5,10 +5,12 @@ use std::{sync::Arc, time::Duration};
 use arc_swap::ArcSwap;
 
 use super::hooks::Hooks;
-use crate::{limiter::Limiter, rules::Rules};
+use crate::{limiter::Limiter, model::Padding, rules::Rules};
 
 #[derive(Clone)]
+#[repr(C)]
 pub(super) struct Shared {
+    pub(super) padding: Padding,
     pub(super) limiter: Limiter,
     pub(super) rules: Arc<ArcSwap<Rules>>,
     pub(super) hooks: Option<Arc<Hooks>>,

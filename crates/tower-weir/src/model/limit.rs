@@ -6,6 +6,7 @@ use super::{
     error::{ConfigError, quote},
     identity::Series,
     key::Key,
+    padding::Padding,
     policy::FailurePolicy,
     quota::{self, Algorithm, Bounds, MAX_UNITS, Quota},
 };
@@ -40,7 +41,9 @@ pub struct Limit {
 }
 
 #[derive(Clone)]
+#[repr(C)]
 struct Terms {
+    padding: Padding,
     name: Arc<Name>,
     quota: Quota,
     series: Series,
@@ -65,6 +68,7 @@ impl Limit {
     pub fn new(name: impl AsRef<str>, quota: Quota) -> Self {
         let name = name.as_ref();
         let terms = Terms {
+            padding: Padding::default(),
             name: Arc::new(Name::new(name)),
             quota,
             series: Series::new(name, quota),

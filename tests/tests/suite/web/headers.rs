@@ -210,3 +210,26 @@ async fn the_short_ways_for_one_rule_agree_with_the_general_ones() {
         }
     }
 }
+
+/// The default style has a fast path for denials, and a second style turns that off.
+#[tokio::test]
+async fn a_denial_is_the_same_with_and_without_a_second_style() {
+    let rates = ["2/min", "2/100ms", "2/h burst 1", "1/month overage 1", "0/min", "20000/400h burst 1"];
+    for rate in rates {
+        let mut denials = Vec::new();
+        for styles in [&[HeaderStyle::Draft6][..], &[HeaderStyle::Draft6, HeaderStyle::XRateLimit]] {
+            let limiter = tower_weir::Limiter::builder().clock(crate::limiter::clock()).in_memory();
+            let rules = styled(styles, [Rule::new("api", rate.parse().unwrap())]);
+            let app = echo().layer(RateLimitLayer::new(limiter, rules));
+            call(&app, "/", &[]).await;
+            call(&app, "/", &[]).await;
+            let mut denial = call(&app, "/", &[]).await;
+            assert_eq!(denial.status, 429, "{rate}");
+            for name in ["x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset"] {
+                denial.headers.remove(name);
+            }
+            denials.push((denial.headers, denial.body));
+        }
+        assert_eq!(denials[0], denials[1], "{rate}");
+    }
+}
