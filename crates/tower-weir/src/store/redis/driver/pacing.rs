@@ -12,7 +12,7 @@ use std::time::Duration;
 const NEAR: Duration = Duration::from_millis(1);
 const PARTS: usize = 3;
 /// A call costs Redis as much as about five jobs, so smaller parts do not pay.
-const LEAST_PART: usize = 24;
+const LEAST_PART: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Pacing {
@@ -26,6 +26,11 @@ impl Pacing {
     pub(super) fn record(&mut self, round_trip: Duration, jobs: usize) {
         self.is_near |= round_trip < NEAR;
         self.jobs = jobs.max(self.jobs - self.jobs.div_ceil(8));
+    }
+
+    /// So many `jobs` are under way now. A sudden burst then goes in large parts before any of it is answered.
+    pub(super) fn note_jobs(&mut self, jobs: usize) {
+        self.jobs = self.jobs.max(jobs);
     }
 
     /// How many queued jobs are enough, when so many are `in_flight`. A distant Redis is mostly idle.

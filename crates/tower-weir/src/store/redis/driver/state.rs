@@ -265,6 +265,7 @@ impl State {
                 return Some(Action::CheckConnection);
             }
             self.is_checked = false;
+            self.pacing.note_jobs(self.jobs_in_flight + queue.len());
             let max_count = self.pacing.max_batch(queue.len());
             let mut jobs = queue.take_batch(max_count);
             drop(queue);
