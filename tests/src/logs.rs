@@ -8,8 +8,13 @@ pub struct Logs(());
 impl Logs {
     pub fn capture() -> Self {
         static INSTALL: Once = Once::new();
-        INSTALL.call_once(|| tracing_subscriber::fmt().with_ansi(false).with_writer(|| Self(())).init());
+        INSTALL.call_once(|| tracing_subscriber::fmt().with_ansi(false).with_writer(Self::writer).init());
         LINES.take();
+        Self(())
+    }
+
+    /// Lets a test's own subscriber write to the same place.
+    pub fn writer() -> Self {
         Self(())
     }
 

@@ -24,6 +24,7 @@ mod runtimes;
 mod settings;
 mod several_limits;
 mod slots;
+mod spans;
 mod state_format;
 mod state_format_2;
 mod state_format_3;

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::try_join_all;
 use smallvec::SmallVec;
 use tokio::time::{Instant, sleep};
+use tracing::{Level, Span};
 
 use super::{
     block_checks::BlockChecks,
@@ -38,6 +39,18 @@ fn callers_deadline() -> Option<Instant> {
     return CALLERS_DEADLINE.try_get().ok();
     #[cfg(not(feature = "toml"))]
     None
+}
+
+/// The span around a request's wait for Redis, if a subscriber wants it.
+#[inline]
+fn wait_span<'a>(caller: Caller, charges: impl Iterator<Item = &'a Charge>) -> Option<Span> {
+    const TARGET: &str = "tower_weir::redis";
+    // With tracing's feature `log`, which axum turns on, even a span that is off would compute its fields.
+    if caller != Caller::Request || !tracing::span_enabled!(target: TARGET, Level::DEBUG) {
+        return None;
+    }
+    let limits = Vec::from_iter(charges.map(|charge| charge.limit.name())).join(",");
+    Some(tracing::debug_span!(target: TARGET, "rate_limit", limits, otel.kind = "client"))
 }
 
 pub(crate) struct Remote {
@@ -113,6 +126,8 @@ impl Remote {
         if operation != Operation::Peek {
             self.local_state.traffic.start_writing();
         }
+        // The span only measures the wait, so it is never entered. It ends when it is dropped.
+        let _wait = wait_span(caller, charges.clone());
         loop {
             charges.clone().for_each(|charge| self.sender.send_ahead_of(charge, deadline));
             let mut operation = operation;
