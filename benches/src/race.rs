@@ -101,7 +101,7 @@ impl Work {
         racers.extend(self.peer.map(|peer| ("weir-racer", peer)));
         let servers = Vec::from_iter(racers.iter().map(|_| Redis::start()));
         let cpu_before = Vec::from_iter(servers.chunks(1).map(cpu_us));
-        let ms = 1000 * SECONDS * racers.len();
+        let ms = 1000 * load_seconds(racers.len());
         let loads = racers.iter().zip(&servers).map(|((program, limiter), redis)| {
             let Self { per_minute, keys, callers, .. } = self;
             let arguments =
@@ -152,7 +152,7 @@ fn under_wrk(ports: [u16; 3]) -> Vec<Score> {
         wrk.args([
             "-t1",
             "-c100",
-            &format!("-d{}s", SECONDS * ports.len()),
+            &format!("-d{}s", load_seconds(ports.len())),
             &format!("http://127.0.0.1:{port}/"),
         ]);
         wrk
@@ -165,11 +165,14 @@ fn under_wrk(ports: [u16; 3]) -> Vec<Score> {
     take_turns(loads.into()).into_iter().map(score).collect()
 }
 
-/// Runs one of the `loads` at a time until their time is over, and returns what each has printed.
+/// How long each of so many loads is told to last. That leaves time to spare after the last turn.
+fn load_seconds(loads: usize) -> usize {
+    SECONDS * loads + 1
+}
+
+/// Gives each of the `loads` the same number of turns, and returns what each has printed.
 fn take_turns(mut loads: Vec<Command>) -> Vec<String> {
     let signal = |child: &Child, signal| kill_process(Pid::from_child(child), signal).unwrap();
-    let end = Instant::now() + Duration::from_secs((SECONDS * loads.len()) as u64);
-    // A load starts at its first turn, so each ends one turn after the one before, and all get equal shares.
     let mut children = Vec::new();
     for load in &mut loads {
         let child = load.stdout(Stdio::piped()).spawn().unwrap();
@@ -177,13 +180,16 @@ fn take_turns(mut loads: Vec<Command>) -> Vec<String> {
         signal(&child, Signal::STOP);
         children.push(child);
     }
-    while Instant::now() + TURN < end {
+    let end = Instant::now() + Duration::from_secs(load_seconds(loads.len()) as u64);
+    for _ in 1..1000 * SECONDS / TURN.as_millis() as usize {
         for child in &children {
             signal(child, Signal::CONT);
             sleep(TURN);
             signal(child, Signal::STOP);
         }
     }
+    // Every load's time runs out while it is stopped, so none gets a part of a turn more than another.
+    sleep(end.saturating_duration_since(Instant::now()));
     let finish = |child: Child| {
         signal(&child, Signal::CONT);
         String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap()
