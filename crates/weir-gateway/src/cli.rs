@@ -8,7 +8,8 @@ use std::{
 };
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
-use tower_weir::internal::parse_duration;
+use clap_complete::Shell;
+use tower_weir::{BoxError, internal::parse_duration};
 
 use crate::{
     operator::{
@@ -147,6 +148,18 @@ pub(crate) enum Command {
         #[arg(long, value_name = "OUT")]
         html: Option<PathBuf>,
     },
+    /// Print the script that makes SHELL complete this program's commands and options
+    Completions {
+        /// The shell
+        #[arg(ignore_case = true)]
+        shell: Shell,
+    },
+}
+
+pub(crate) fn completions(shell: Shell) -> Result<String, BoxError> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "weir", &mut script);
+    Ok(String::from_utf8(script)?)
 }
 
 #[derive(Args)]

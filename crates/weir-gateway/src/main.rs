@@ -83,6 +83,7 @@ async fn run(cli: Cli) -> Result<String, BoxError> {
         }
         Some(Command::Overrides { file }) => commands::change::list(&file).await,
         Some(Command::Recover { file, logs }) => commands::recover::run(&file, &logs).await,
+        Some(Command::Completions { shell }) => cli::completions(shell),
         Some(Command::Replay { file, logs, json, html }) => {
             commands::replay::run(&file, &logs, json, html.as_deref())
         }

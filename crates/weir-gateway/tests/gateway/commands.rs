@@ -116,3 +116,11 @@ async fn inspect_and_reset_reach_a_running_gateways_counters() {
     prints(&["reset", file, "api", "hunter2"], 0, &["reset"]);
     until("the block is lifted", async || gateway.site.get("/?key=hunter2").await.status == 200).await;
 }
+
+#[test]
+fn completions_know_the_commands_and_their_options() {
+    for shell in ["bash", "zsh", "Fish"] {
+        prints(&["completions", shell], 0, &["override", "drain-timeout"]);
+    }
+    prints(&["completions", "cmd"], 2, &["possible values", "bash"]);
+}
