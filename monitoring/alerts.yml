@@ -1,4 +1,4 @@
-# Prometheus alert rules for Weir. docs/on-call.md says what to do about each.
+# Prometheus alert rules for Weir. docs/guides/on-call.md says what to do about each.
 groups:
   - name: weir
     rules:

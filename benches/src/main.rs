@@ -35,7 +35,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "benches/run")]
 enum Benchmark {
-    /// Weir beside the last release and the fastest peers, in short turns; also draws docs/throughput.svg
+    /// Weir beside the last release and the fastest peers, in short turns; also draws docs/images/throughput.svg
     Race,
     /// Weir beside a baseline and the slower peers
     Compare,
@@ -72,7 +72,7 @@ enum Benchmark {
     Leases,
     /// What a billing period's history costs Redis
     History,
-    /// Tenants that share one limit; also draws docs/fair.svg
+    /// Tenants that share one limit; also draws docs/images/fair.svg
     Fair,
     /// What taking, freeing and renewing slots costs Redis
     Slots,
@@ -96,7 +96,7 @@ enum Benchmark {
     Activity,
     /// `weir usage` on 100,000 keys
     Usage,
-    /// Draws docs/algorithms.svg
+    /// Draws docs/images/algorithms.svg
     Plot,
 }
 

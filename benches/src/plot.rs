@@ -1,4 +1,4 @@
-//! The charts in docs/.
+//! The charts in docs/images.
 
 use tower_weir::{Key, Limit, Limiter, ManualClock};
 use weir_tests::{ALGORITHMS, ms, quota};

@@ -29,6 +29,7 @@ impl Svg {
              font-size=\"13\" fill=\"#1f2328\">\n<rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n{}</svg>\n",
             self.0
         );
-        std::fs::write(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs").join(name), document).unwrap();
+        std::fs::write(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/images").join(name), document)
+            .unwrap();
     }
 }

@@ -17,7 +17,21 @@
 //! # Ok(()) }
 //! ```
 //!
-//! # The words
+//! # Why Weir
+//!
+//! - **Exact.** While Redis is up, all instances together never admit more than the limit allows.
+//! - **Fast.** Concurrent requests share one call to Redis, and a flood on one key costs Redis almost nothing.
+//! - **Calm in an outage.** A request waits 250 ms at most. Each instance then goes on limiting from Redis's last
+//!   answers, and catches up afterwards. See [`FailurePolicy`].
+//! - **Fit for invoices.** Monthly quotas, credits and overage are counted to the unit, through network faults. See
+//!   [`Limiter::report`].
+//! - **Fair.** Tenants can share one limit, so that a flood starves nobody. See [`Rule::fair_by`].
+//! - **Never off in silence.** Whatever goes uncounted shows in the log, in a metric and in [`Limiter::health`].
+//!
+//! The crate `weir-gateway` adds a console that shows who is being refused, and a proxy for services in other languages.
+//! The manual is the folder `docs` in Weir's repository.
+//!
+//! # The main types
 //!
 //! | Type | Meaning |
 //! |---|---|

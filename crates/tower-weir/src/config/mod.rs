@@ -16,7 +16,7 @@
 //! # Ok::<(), tower_weir::ConfigError>(())
 //! ```
 //!
-//! `docs/file.md` in the repository lists every key.
+//! `docs/reference/file.md` in the repository lists every key.
 
 mod billing;
 mod document;

@@ -64,9 +64,8 @@ fn run_page(page: &str, upstream: u16) -> usize {
 #[tokio::test(flavor = "multi_thread")]
 async fn every_rules_file_in_the_manual_is_valid_and_every_command_prints_what_it_shows() {
     let upstream = serve(Router::new().fallback(async || "hello")).await.port();
-    let paths = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs"))
-        .unwrap()
-        .map(|entry| entry.unwrap().path());
-    let pages = paths.filter(|path| path.extension().is_some_and(|extension| extension == "md"));
-    assert!(pages.map(|path| run_page(&fs::read_to_string(path).unwrap(), upstream)).sum::<usize>() > 20);
+    let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs");
+    let pages = ["guides", "reference"].into_iter().flat_map(|part| fs::read_dir(docs.join(part)).unwrap());
+    let texts = pages.map(|page| fs::read_to_string(page.unwrap().path()).unwrap());
+    assert!(texts.map(|text| run_page(&text, upstream)).sum::<usize>() > 20);
 }

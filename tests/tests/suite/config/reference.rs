@@ -14,7 +14,9 @@ fn accepted(prefix: &str) -> BTreeSet<String> {
 
 #[test]
 fn the_manual_lists_exactly_the_keys_that_the_parser_takes() {
-    let rows = include_str!("../../../../docs/file.md").lines().filter(|line| line.starts_with("| `"));
+    let (_, settings) =
+        include_str!("../../../../docs/reference/file.md").split_once("## Each `[[limit]]`").unwrap();
+    let rows = settings.lines().filter(|line| line.starts_with("| `"));
     let keys = rows.flat_map(|row| row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2));
     // The gateway knows the keys of these sections, and its tests compare those.
     let section =

@@ -147,7 +147,7 @@ async fn the_manuals_acl_is_enough_and_its_lack_gets_the_fix() {
         Vec::from_iter(page.lines().filter_map(|line| line.strip_prefix("ACL SETUSER weir "))).join(" ")
     };
     let redis = Redis::start();
-    redis.run(&format!("ACL SETUSER weir {}", acl(include_str!("../../../../docs/operations.md"))));
+    redis.run(&format!("ACL SETUSER weir {}", acl(include_str!("../../../../docs/reference/redis.md"))));
     let config = RedisConfig::url(redis.url()).username("weir").password("PASSWORD");
     let (plain, limiter) = (patient().redis(config.clone()).unwrap(), instance(config));
     let top = async || plain.top([api()], |limit, _| limit.quota(), |_| {}).await;
@@ -157,7 +157,7 @@ async fn the_manuals_acl_is_enough_and_its_lack_gets_the_fix() {
     assert!(limiter.overrides().await.unwrap_err().to_string().contains("+hgetall"));
     assert_eq!(burst(&limiter, &api(), &key(), 10).await, 3);
 
-    redis.run(&format!("ACL SETUSER weir {}", acl(include_str!("../../../../docs/on-call.md"))));
+    redis.run(&format!("ACL SETUSER weir {}", acl(include_str!("../../../../docs/reference/commands.md"))));
     limiter.set_override(&api(), &key(), Quota::per_day(8), None).await.unwrap();
     assert_eq!(top().await.unwrap()[0].keys, 1);
 }

@@ -22,7 +22,7 @@ fn tls_url(port: u16) -> String {
 
 /// The ACL as the manual prints it, as a line of `redis.conf`.
 pub fn minimal_acl(topology: &str) -> String {
-    let manual = include_str!("../../../../docs/operations.md");
+    let manual = include_str!("../../../../docs/reference/redis.md");
     let rules = manual.lines().filter_map(|line| line.strip_prefix("ACL SETUSER weir "));
     let rules: Vec<&str> = rules.filter(|rule| topology == "Cluster" || !rule.contains("+asking")).collect();
     format!("user weir {}", rules.join(" "))

@@ -14,7 +14,8 @@ use crate::{
 
 /// The first column of the manual's table.
 fn documented() -> BTreeSet<&'static str> {
-    let (_, section) = include_str!("../../../../docs/operations.md").split_once("\n| `reason` |").unwrap();
+    let (_, section) =
+        include_str!("../../../../docs/reference/monitoring.md").split_once("\n| `reason` |").unwrap();
     let rows = section.lines().skip(2).take_while(|line| line.starts_with('|'));
     rows.map(|row| row.split('`').nth(1).unwrap()).collect()
 }

@@ -113,8 +113,9 @@ fn the_manual_lists_exactly_the_keys_of_the_section() {
     };
     let unknown = error(&format!("{SECTION}zzzzzzzz = true"));
     let (_, list) = unknown.trim().split_once("weir.toml:4: unknown key \"zzzzzzzz\"; use one of ").unwrap();
-    let rows =
-        include_str!("../../../../../docs/file.md").lines().filter_map(|line| line.strip_prefix("| `envoy."));
+    let rows = include_str!("../../../../../docs/reference/file.md")
+        .lines()
+        .filter_map(|line| line.strip_prefix("| `envoy."));
     assert_eq!(
         Vec::from_iter(rows.map(|row| format!("{:?}", row.split('`').next().unwrap()))).join(", "),
         list
