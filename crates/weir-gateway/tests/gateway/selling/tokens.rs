@@ -198,6 +198,20 @@ async fn what_generates_nothing_is_refunded() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_success_that_is_not_counted_in_tokens_costs_its_reservation() {
+    let shop = Shop::selling(&format!("{PRICES}\ncosts = {{ '/v1/images/{{*rest}}' = 5000 }}")).await;
+    shop.service.responds(200, &[], r#"{"created": 1, "data": [{"b64_json": "AA"}]}"#);
+    shop.send("a", "POST /v1/images/generations", &[], r#"{"prompt":"x"}"#).await;
+    shop.send("a", "POST /predict", &[], "{}").await;
+    shop.service.responds(200, &[("content-type", "audio/mpeg")], "ID3 sound");
+    shop.send("a", "POST /v1/audio/speech", &[], r#"{"input":"x"}"#).await;
+    shop.service.responds(500, &[], "{}");
+    shop.send("a", "POST /v1/images/generations", &[], "{}").await;
+    shop.bills("a", 5000 + 2 * RESERVED).await;
+    shop.reports_missing(0).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_malformed_response_passes_unchanged_and_keeps_its_reservation() {
     let shop = Shop::selling(PRICES).await;
     let usage = r#""usage":{"prompt_tokens":1,"completion_tokens":1}"#;

@@ -20,10 +20,12 @@ pub(super) struct Endpoint {
     pub(super) is_completions: bool,
     /// OpenAI's responses, which have no usage if they run in the background.
     pub(super) is_responses: bool,
-    /// It generates, so a success without usage is not free.
+    /// It generates text or embeddings, so the tokens of a success without usage can be estimated.
     pub(super) generates: bool,
     /// It names a stored completion, whose usage was billed when it was made.
     pub(super) is_stored: bool,
+    /// It only counts a prompt's tokens, so a success without usage is free.
+    pub(super) counts_tokens: bool,
 }
 
 impl Endpoint {
@@ -33,13 +35,15 @@ impl Endpoint {
         let generating =
             ["completions", "responses", "messages", "embeddings", "generatecontent", "embedcontent"];
         let is_id = last.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+        let is_stored =
+            is_id && last.starts_with("chatcmpl") && path.ends_with(&format!("/completions/{last}"));
+        let counting = ["/messages/count_tokens", "/responses/input_tokens", ":counttokens"];
         Self {
             is_completions: path.contains("completions"),
             is_responses: path.contains("responses"),
             generates: generating.iter().any(|name| last.contains(name)),
-            is_stored: is_id
-                && last.starts_with("chatcmpl")
-                && path.ends_with(&format!("/completions/{last}")),
+            is_stored,
+            counts_tokens: counting.iter().any(|end| path.ends_with(end)),
         }
     }
 }

@@ -79,6 +79,8 @@ enum Response {
 enum Cost {
     Exact(u64),
     Estimated(u64),
+    /// The request is not one for tokens, as when it makes an image, so its reservation is its price.
+    Reserved,
     /// The reservation stays, for this reason.
     Missing(&'static str),
 }
@@ -165,9 +167,12 @@ impl Settlement {
         if let Some(exact) = tokens.exact(self.has_ended_well) {
             return Cost::Exact(exact.cost(prices));
         }
+        let has_tokens = tokens.has_generation() || generation.endpoint.generates;
         let has_documents = documents.visitor.whole_documents > 0;
         let is_unreadable = match self.response {
             Response::Error => return Cost::Exact(0),
+            _ if !has_tokens && generation.endpoint.counts_tokens => return Cost::Exact(0),
+            _ if !has_tokens => return Cost::Reserved,
             Response::Success { is_event_stream: false } if documents.is_events() => !has_documents,
             _ => {
                 documents.has_malformed()
@@ -176,10 +181,8 @@ impl Settlement {
         };
         if is_unreadable {
             Cost::Missing("the response is malformed, compressed, or no JSON")
-        } else if tokens.has_generation() || generation.endpoint.generates || !self.has_ended_well {
-            Cost::Estimated(tokens.estimate(generation.prompt.lock().visitor.text_bytes).cost(prices))
         } else {
-            Cost::Exact(0)
+            Cost::Estimated(tokens.estimate(generation.prompt.lock().visitor.text_bytes).cost(prices))
         }
     }
 }
@@ -195,6 +198,7 @@ impl Drop for Settlement {
                     count_estimates(limit, 1);
                     allowed.reservation(limit).settle(cost);
                 }
+                Cost::Reserved => {}
                 Cost::Missing(cause) => {
                     internal::cost_missing(
                         allowed,
