@@ -375,6 +375,21 @@ pub fn always_needs_plan(rules: &Rules) -> bool {
     rules.always_needs_plan()
 }
 
+/// The headers in which the lookup finds a caller's credential.
+pub fn credential_headers(rules: &Rules) -> Vec<HeaderName> {
+    rules.credentials().iter().flat_map(|credential| credential.all_headers()).collect()
+}
+
+/// The query parameters in which it does.
+pub fn credential_parameters(rules: &Rules) -> Vec<String> {
+    rules
+        .credentials()
+        .iter()
+        .filter_map(|credential| credential.query_parameter())
+        .map(str::to_owned)
+        .collect()
+}
+
 /// Whether the limit has `notify_at`.
 pub fn has_thresholds(limit: &Limit) -> bool {
     !limit.thresholds().is_empty()

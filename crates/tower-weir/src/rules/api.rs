@@ -199,6 +199,12 @@ impl Rules {
         self.0.plan_lookup.source.get_or_init(|| source);
     }
 
+    /// Where the gateway's lookup finds a caller's credential.
+    #[cfg(feature = "toml")]
+    pub(crate) fn credentials(&self) -> &[crate::KeyBy] {
+        &self.0.plan_lookup.credentials
+    }
+
     /// Whether every request that is not exempt needs a valid credential.
     #[cfg(feature = "toml")]
     pub(crate) fn always_needs_plan(&self) -> bool {

@@ -1,6 +1,7 @@
 //! The headers of `upstream_headers`, which replace the client's.
 
-use http::{HeaderName, HeaderValue, request::Parts};
+use http::{HeaderName, HeaderValue, Uri, request::Parts};
+use percent_encoding::percent_decode_str;
 use tower_weir::{
     ConfigError,
     config::Config,
@@ -10,7 +11,11 @@ use tower_weir::{
 use crate::header_table;
 
 #[derive(Clone)]
-pub(crate) struct OwnHeaders(Vec<(HeaderName, Template)>);
+pub(crate) struct OwnHeaders {
+    headers: Vec<(HeaderName, Template)>,
+    /// The query parameters that hold a customer's credential, if the upstream must not see that.
+    hidden_parameters: Vec<String>,
+}
 
 #[derive(Clone)]
 enum Template {
@@ -29,16 +34,27 @@ impl OwnHeaders {
             }
             template => Ok(template),
         };
-        header_table::read(config, "upstream_headers", read).map(Self)
+        let mut headers = header_table::read(config, "upstream_headers", read)?;
+
+        // An upstream that gets the seller's own credential is somebody else's, so it must never get a customer's.
+        if !headers.iter().any(|(name, _)| internal::names_a_credential(name.as_str())) {
+            return Ok(Self { headers, hidden_parameters: Vec::new() });
+        }
+        for name in internal::credential_headers(&config.rules()) {
+            if headers.iter().all(|(own, _)| *own != name) {
+                headers.push((name, Template::Fixed(HeaderValue::from_static(""))));
+            }
+        }
+        Ok(Self { headers, hidden_parameters: internal::credential_parameters(&config.rules()) })
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &HeaderName> {
-        self.0.iter().map(|(name, _)| name)
+        self.headers.iter().map(|(name, _)| name)
     }
 
     /// The names of the ids that the headers take from the caller's plan.
     pub(crate) fn ids(&self) -> Vec<String> {
-        let pairs = self.0.iter().flat_map(|(_, template)| match template {
+        let pairs = self.headers.iter().flat_map(|(_, template)| match template {
             Template::Fixed(_) => &[][..],
             Template::WithIds(_, pairs) => pairs,
         });
@@ -47,12 +63,29 @@ impl OwnHeaders {
 
     /// A header that is empty, or needs a plan that was not looked up, is only removed.
     pub(super) fn apply(&self, request: &mut Parts) {
-        for (name, template) in &self.0 {
+        for (name, template) in &self.headers {
             match template.fill(Plan::of(request)).filter(|value| !value.is_empty()) {
                 Some(value) => request.headers.insert(name, value),
                 None => request.headers.remove(name),
             };
         }
+        if !self.hidden_parameters.is_empty()
+            && let Some(uri) = self.without_hidden_parameters(&request.uri)
+        {
+            request.uri = uri;
+        }
+    }
+
+    fn without_hidden_parameters(&self, uri: &Uri) -> Option<Uri> {
+        let is_kept = |pair: &&str| {
+            let name = percent_decode_str(pair.split('=').next().unwrap_or_default()).decode_utf8_lossy();
+            !self.hidden_parameters.iter().any(|hidden| hidden.eq_ignore_ascii_case(&name))
+        };
+        let query = Vec::from_iter(uri.query()?.split('&').filter(is_kept)).join("&");
+        let separator = if query.is_empty() { "" } else { "?" };
+        let mut parts = uri.clone().into_parts();
+        parts.path_and_query = Some(format!("{}{separator}{query}", uri.path()).parse().ok()?);
+        Uri::from_parts(parts).ok()
     }
 }
 

@@ -157,6 +157,24 @@ async fn upstream_headers_replace_the_clients_in_every_spelling() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn an_upstream_that_gets_the_sellers_credential_never_gets_a_customers() {
+    let keys = "key = ['bearer', 'header:x-api-key', 'query:key']";
+    let shop = Shop::open("upstream_headers.authorization = 'Bearer provider'", keys, &tokens("")).await;
+    assert_eq!(
+        shop.gateway.site.send("/a?key=key-acme&alt=sse", &["x-api-key: key-acme"], ()).await.status,
+        200
+    );
+    let (headers, _) = shop.service.last_request();
+    assert!(headers["authorization"] == "Bearer provider" && !headers.contains_key("x-api-key"));
+    assert_eq!(shop.service.script().last_uri, "/a?alt=sse");
+
+    let shop = Shop::open("upstream_headers.x-org = '{lookup:org}'", keys, &tokens("")).await;
+    shop.gateway.site.send("/a?key=key-acme", &["x-api-key: key-acme"], ()).await;
+    assert_eq!(shop.service.last_request().0["x-api-key"], "key-acme");
+    assert_eq!(shop.service.script().last_uri, "/a?key=key-acme");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_limit_in_shadow_or_with_a_missing_key_policy_refuses_no_anonymous_request() {
     let shop = Shop::selling("mode = 'shadow'").await;
     assert_eq!(shop.gateway.site.get("/").await.status, 200);

@@ -38,6 +38,7 @@ pub(super) struct Script {
     /// The response to every request, in place of a provider's.
     pub(super) response: Option<Response<String>>,
     pub(super) requests: Vec<(HeaderMap, String)>,
+    pub(super) last_uri: http::Uri,
     /// How many responses that hang are still open.
     pub(super) hanging: Arc<AtomicUsize>,
 }
@@ -108,6 +109,7 @@ async fn model(State(script): Shared, head: Parts, request: String) -> Response 
     let way = head.headers.get("x-mock").map_or("", |way| way.to_str().unwrap()).to_owned();
     let (response, hanging) = {
         let mut script = script.lock().unwrap();
+        script.last_uri = head.uri.clone();
         script.requests.push((head.headers.clone(), request.clone()));
         (
             script.response.clone().unwrap_or_else(|| providers::respond(&head.uri, &request)),
