@@ -175,7 +175,8 @@ impl Trial<'_> {
                     .await;
                 report.warn(match saves.ok().and_then(|mut found| found.remove("save")).as_deref() {
                     Some("") => format!("{server} has no persistence, so a restart would lose all usage of limit {name}; set appendonly to yes"),
-                    _ => format!(
+                    None => format!("{server} has no append-only file, so a crash would lose some or all usage of limit {name}; set appendonly to yes"),
+                    Some(_) => format!(
                         "{server} keeps only snapshots, so a crash would lose the usage of limit {name} since the last one, \
                          which can be an hour old or more; set appendonly to yes"
                     ),
@@ -306,6 +307,7 @@ fn with_fix(error: &StoreError) -> String {
         StoreErrorKind::Timeout | StoreErrorKind::Overloaded => {
             "; check the address, or raise `timeout` in [store]"
         }
+        StoreErrorKind::Auth if error.to_string().contains("WRONGPASS") => "",
         StoreErrorKind::Server | StoreErrorKind::Auth => {
             "; if the host refuses TIME in scripts, set clock = \"system\" in [store]"
         }

@@ -14,7 +14,7 @@ use crate::{
 };
 
 const AT_EXIT: &str =
-    "the process ended before Redis had it; an application must call `Limiter::flush` first";
+    "the process ended before Redis had it, as Redis was away or `Limiter::flush` was not called";
 pub(super) const UNKNOWN_RESULT: &str = "its call got no answer, and may have run";
 
 impl LocalState {

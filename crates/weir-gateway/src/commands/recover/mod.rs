@@ -3,7 +3,7 @@
 mod line;
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeMap, HashSet},
     io::{BufRead, Read, Write},
     path::{Path, PathBuf},
     time::Duration,
@@ -52,7 +52,7 @@ pub(crate) async fn run(file: &Path, logs: &[PathBuf]) -> Result<String, BoxErro
         let results = join_all(page.iter().map(|(_, line)| load(&catalog, &limiter, line))).await;
         for ((place, line), result) in page.iter().zip(results) {
             match result {
-                Ok(()) => loaded.push(line.units),
+                Ok(()) => loaded.push(line),
                 Err(error) if matches!(error.kind(), StoreErrorKind::Invalid | StoreErrorKind::BadKey) => {
                     found.refusals.push(format!("{place}: {error}"));
                 }
@@ -116,20 +116,20 @@ impl Found {
         Ok(())
     }
 
-    fn report(&self, loaded: &[i64]) -> Result<String, BoxError> {
-        let sum = |sign: i64| -> u128 {
-            loaded
-                .iter()
-                .filter(|units| units.signum() == sign)
-                .map(|units| u128::from(units.unsigned_abs()))
-                .sum()
-        };
-        let lines = loaded.len();
+    fn report(&self, loaded: &[&UsageLine]) -> Result<String, BoxError> {
+        let mut by_limit: BTreeMap<&str, (u128, u128)> = BTreeMap::new();
+        for line in loaded {
+            let (used, refunded) = by_limit.entry(line.limit.name()).or_default();
+            let sum = if line.units > 0 { used } else { refunded };
+            *sum += u128::from(line.units.unsigned_abs());
+        }
         let mut report = format!(
-            "{lines} lines are in Redis, each counted once however often it is loaded: {} units used, {} refunded\n",
-            sum(1),
-            sum(-1)
+            "{} lines are in Redis; any that were loaded before have not been counted again\n",
+            loaded.len()
         );
+        for (limit, (used, refunded)) in by_limit {
+            report += &format!("  limit {limit:?}: {used} units used, {refunded} refunded\n");
+        }
         if self.in_doubt > 0 {
             report += &format!(
                 "{} lines in doubt are skipped, as Redis may have their units already\n",
@@ -138,7 +138,7 @@ impl Found {
         }
         if let [first, ..] = &self.mentions[..] {
             report += &format!(
-                "{} lines are skipped that name {} and are not its own, the first at {first}; if they are, take off what stands before their time\n",
+                "{} lines are skipped that name {} but were not written by Weir, the first at {first}; if they were, take off what stands before their time\n",
                 self.mentions.len(),
                 internal::USAGE_TARGET,
             );
