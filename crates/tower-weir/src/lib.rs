@@ -21,8 +21,8 @@
 //!
 //! - **Exact.** While Redis is up, all instances together never admit more than the limit allows.
 //! - **Fast.** Concurrent requests share one call to Redis, and a flood on one key costs Redis almost nothing.
-//! - **Calm in an outage.** A request waits 250 ms at most. Each instance then goes on limiting from Redis's last
-//!   answers, and catches up afterwards. See [`FailurePolicy`].
+//! - **Calm in an outage.** A request waits 250 ms at most. Each instance then goes on limiting by itself, and
+//!   Redis gets the billed usage afterwards. See [`FailurePolicy`].
 //! - **Fit for invoices.** Monthly quotas, credits and overage are counted to the unit, through network faults. See
 //!   [`Limiter::report`].
 //! - **Fair.** Tenants can share one limit, so that a flood starves nobody. See [`Rule::fair_by`].

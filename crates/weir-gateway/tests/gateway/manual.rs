@@ -36,7 +36,7 @@ fn run_page(page: &str, upstream: u16) -> usize {
         let mut command = Command::new("sh");
         command.current_dir(&folder).args(["-c", &format!("exec {line}")]).env_remove("RUST_LOG");
         command.env("PATH", format!("{programs}:{}", env::var("PATH").unwrap()));
-        command.env("REDIS_URL", redis.url()).env("no_proxy", "*");
+        command.env("REDIS_URL", redis.url()).env("PLAN_TOKEN", "secret").env("no_proxy", "*");
         command
     };
 
