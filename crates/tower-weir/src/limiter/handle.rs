@@ -218,8 +218,10 @@ impl Limiter {
     ) -> Shadow {
         let Some(ticket) = self.engine.tasks.admit(Priority::Optional) else {
             metrics::decision(&limit, true, Outcome::Dropped);
-            let detail = format_args!("limit {:?}: too much background work waits for Redis", limit.name());
-            self.engine.problems.uncounted(Reason::ShadowDropped, detail);
+            self.engine.problems.uncounted(
+                Reason::ShadowDropped,
+                format_args!("limit {:?}: too much background work waits for Redis", limit.name()),
+            );
             return Shadow::undecided(limit);
         };
         let shadow = Shadow::undecided(limit);
