@@ -70,9 +70,9 @@ local function fair(is_slots)
 
   -- Whether a request is within the share after so many units `more` have gone to the tenant.
   local function allows(cost, free, more)
-    local spare = is_slots and 4 * (free - more - cost) or 2 * (free - more - capacity / 4)
-    if is_slots and free - more - cost < math.floor(math.sqrt(capacity)) then spare = 0 end
-    return used + more + reserved_of_tenant <= weight * math.max(spare, 0)
+    local kept = is_slots and math.floor(math.sqrt(capacity)) + cost - 1 or capacity / 4
+    local factor = is_slots and 6 or 2
+    return used + more + reserved_of_tenant <= weight * factor * math.max(free - more - kept, 0)
   end
 
   function self.admits(cost, count, free)

@@ -114,6 +114,6 @@ impl Slots {
 
 /// Whether a tenant that holds so many slots is within its fair share, while so many are `free`.
 pub fn tenant_fits(tenant: Tenant, held: u64, free: u64, cost: u64, limit: u64) -> bool {
-    let left = free.saturating_sub(cost);
-    held == 0 || left >= limit.isqrt() && held <= u64::from(tenant.weight) * 4 * left
+    let spare = (free + 1).saturating_sub(cost + limit.isqrt());
+    held <= u64::from(tenant.weight) * 6 * spare
 }

@@ -7,7 +7,8 @@
 //! So the busier the pool, the less any one tenant may use, and there is no list of tenants.
 //!
 //! A slot is not given back until its request ends. So the last slots of a pool, the square root of their number, go only to
-//! tenants that hold none.
+//! tenants that hold none. They are not spare either. If they were, every share would still be large when only they were
+//! left, and weights would have no effect.
 
 use super::{reading::Reading, slots::RETRY_MS};
 use crate::model::{MAX_UNITS, Quota};
@@ -69,8 +70,6 @@ impl Portion {
         let room = self.threshold(quota, pool.remaining, 1) - self.used;
         let step = 1.0 + factor(quota) * f64::from(self.weight);
         let remaining = if room < 0.0 { 0 } else { pool.remaining.min(1 + (room / step) as u64) };
-        let first = u64::from(self.used == 0.0);
-        let remaining = remaining.min(pool.remaining.saturating_sub(for_newcomers(quota)).max(first));
         let wait = if is_over_share || room < 0.0 { self.wait(quota, &pool) } else { 0 };
         Reading {
             remaining,
@@ -84,10 +83,11 @@ impl Portion {
 
     /// A quarter of a bucket is never spare, so that a quiet tenant's large request finds room.
     fn threshold(self, quota: &Quota, free: u64, cost: u64) -> f64 {
-        if quota.is_concurrent() && free.saturating_sub(cost) < for_newcomers(quota) {
-            return 0.0;
-        }
-        let kept = if quota.is_concurrent() { cost as f64 } else { quota.burst() as f64 / 4.0 };
+        let kept = match quota.is_concurrent() {
+            // The last slot that the request takes still counts as spare, so that it can take the last that is not reserved.
+            true => (quota.burst().isqrt() + cost) as f64 - 1.0,
+            false => quota.burst() as f64 / 4.0,
+        };
         f64::from(self.weight) * factor(quota) * (free as f64 - kept).max(0.0)
     }
 
@@ -118,10 +118,5 @@ impl Portion {
 }
 
 fn factor(quota: &Quota) -> f64 {
-    if quota.is_concurrent() { 4.0 } else { 2.0 }
-}
-
-/// How many slots are kept for tenants that hold none.
-fn for_newcomers(quota: &Quota) -> u64 {
-    if quota.is_concurrent() { quota.burst().isqrt() } else { 0 }
+    if quota.is_concurrent() { 6.0 } else { 2.0 }
 }

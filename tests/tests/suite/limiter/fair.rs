@@ -145,13 +145,13 @@ async fn a_denial_says_what_was_short_and_a_refund_returns_whole() {
 async fn instances_share_a_tenants_slots_and_bucket_on_a_cluster() {
     let cluster = Cluster::start(false);
     let limiters = [(); 3].map(|()| patient().clock(clock()).redis(cluster.config()).unwrap());
-    for (limit, alone) in [(pool("20 concurrent"), 16), (pool("100/h"), 51)] {
+    for (limit, alone) in [(pool("20 concurrent"), 14), (pool("100/h"), 51)] {
         let taken = join_all(limiters.iter().map(|limiter| take_all(limiter, &limit, 0))).await;
         assert_eq!(taken.iter().map(|(taken, _)| taken.len()).sum::<usize>(), alone);
         assert!(limiters[1].check_all(fair(&limit, 1, 1, 3)).await.is_ok());
     }
     join_all(limiters.iter().map(Limiter::flush)).await;
-    assert_eq!(take_all(&limiters[2], &pool("20 concurrent"), 0).await.0.len(), 16);
+    assert_eq!(take_all(&limiters[2], &pool("20 concurrent"), 0).await.0.len(), 14);
 }
 
 #[tokio::test]
@@ -160,7 +160,7 @@ async fn the_local_policy_is_fair_too_and_redis_learns_whose_the_slots_are() {
     let relay = Relay::start(redis.port, Fault::Down);
     let (limiter, mut held) = (patient().clock(clock.clone()).redis(relay.url()).unwrap(), Vec::new());
     knows_of_outage(&limiter).await;
-    for (limit, alone) in [(pool("20 concurrent"), 16), (pool("100/h"), 51)] {
+    for (limit, alone) in [(pool("20 concurrent"), 14), (pool("100/h"), 51)] {
         let (taken, refused) = take_all(&limiter, &limit, 0).await;
         assert_eq!(
             (taken.len(), refused.decided_by(), refused.is_over_share()),
@@ -172,7 +172,7 @@ async fn the_local_policy_is_fair_too_and_redis_learns_whose_the_slots_are() {
     relay.set(Fault::None);
     crate::outages::has_caught_up(&limiter).await;
     let (taken, refused) = take_all(&redis.limiter_at(&clock), &pool("20 concurrent"), 0).await;
-    assert_eq!((taken.len(), refused.used()), (0, 16));
+    assert_eq!((taken.len(), refused.used()), (0, 14));
 }
 
 #[tokio::test]
@@ -288,4 +288,27 @@ async fn tenants_that_wait_for_slots_get_them_by_their_weights() {
     let (heavy, light) = tokio::join!(flood("heavy", 3), flood("light", 1));
     assert!((2.5..3.5).contains(&(f64::from(heavy) / f64::from(light))), "{heavy} to {light}");
     assert!(heavy + light > 3400, "slots were idle: {heavy} and {light}");
+}
+
+#[tokio::test]
+async fn floods_hold_slots_by_their_weights_and_leave_the_reserved_ones() {
+    let (redis, limit) = (Redis::start(), pool("200 concurrent"));
+    for limiter in redis.both_stores(&clock()) {
+        let mut held = [Vec::new(), Vec::new(), Vec::new()];
+        // At first each tenant takes all that it can. Later a request ends in each round, and they compete for its slot.
+        for round in 0..600 {
+            if round >= 100 {
+                held[round % 3].pop();
+            }
+            for (tenant, slots) in (0..).zip(&mut held) {
+                slots.extend(limiter.check_all(fair(&limit, tenant, tenant + 1, 1)).await);
+            }
+        }
+        let counts = held.each_ref().map(Vec::len);
+        assert!(
+            counts.iter().zip([31, 61, 92]).all(|(count, share)| count.abs_diff(share) <= 6),
+            "{counts:?}"
+        );
+        assert!(counts.iter().sum::<usize>() <= 186, "{counts:?}");
+    }
 }
