@@ -237,11 +237,12 @@ impl LimiterBuilder {
     pub fn redis(self, redis: impl Into<RedisConfig>) -> Result<Limiter, ConfigError> {
         self.check()?;
         let problems = Arc::new(Problems::new());
-        let sixteenth = self.max_memory.unwrap_or(128 << 20).max(2 * MIN_MEMORY) / 16;
-        let memory = self.memory_store(6 * sixteenth, &problems);
+        // The memory is divided in 32 parts: for the memory store, for what an outage needs, and for looked-up plans.
+        let part = self.max_memory.unwrap_or(128 << 20).max(2 * MIN_MEMORY) / 32;
+        let memory = self.memory_store(11 * part, &problems);
         let threshold_watch = self.threshold_watch();
         let local_state = Arc::new(LocalState::new(
-            9 * sixteenth,
+            19 * part,
             memory.clone(),
             threshold_watch.clone(),
             self.on_failure,
@@ -256,7 +257,7 @@ impl LimiterBuilder {
             local_state.clone(),
         );
         let remote = Remote::new(RedisStore::new(&redis.into(), options)?, local_state);
-        Ok(self.build(memory, sixteenth, Some(Arc::new(remote)), threshold_watch, problems))
+        Ok(self.build(memory, 2 * part, Some(Arc::new(remote)), threshold_watch, problems))
     }
 
     pub(crate) fn check(&self) -> Result<(), ConfigError> {

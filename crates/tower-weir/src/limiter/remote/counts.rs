@@ -39,7 +39,8 @@ pub(super) struct Answers {
     latest: Count,
     /// The count before it last fell, and when that was. Redis can lose data while its connections stay open, and then
     /// answers for a moment before the loss is noticed.
-    before_fall: Option<(Count, u64)>,
+    /// It is boxed because few keys have one, and the size of this type decides how many keys an instance can remember.
+    before_fall: Option<Box<(Count, u64)>>,
 }
 
 impl Answers {
@@ -49,7 +50,7 @@ impl Answers {
     }
 
     pub(super) fn heap_size(&self) -> usize {
-        size_of::<Self>() + self.limit_size
+        size_of::<Self>() + self.limit_size + self.before_fall.as_deref().map_or(0, size_of_val)
     }
 
     pub(super) fn charge(&self) -> Charge {
@@ -72,9 +73,14 @@ impl Answers {
             previous.redis_time >= window.start && count.balance.used < previous.balance.used;
         let has_fallen = has_fewer_units || count.balance.credits_spent < previous.balance.credits_spent;
         if has_fallen && source != CountSource::OwnRefund {
-            let recent = self.before_fall.filter(|(_, fell_at)| count.time.latest < fell_at + ONE_LOSS_MS);
+            let recent = self
+                .before_fall
+                .as_deref()
+                .copied()
+                .filter(|(_, fell_at)| count.time.latest < fell_at + ONE_LOSS_MS);
             let higher = recent.filter(|(earlier, _)| earlier.balance.used > previous.balance.used);
-            self.before_fall = Some((higher.map_or(previous, |(earlier, _)| earlier), count.time.latest));
+            self.before_fall =
+                Some(Box::new((higher.map_or(previous, |(earlier, _)| earlier), count.time.latest)));
         }
         true
     }
@@ -91,6 +97,7 @@ impl Answers {
 
     /// The count to restore, if Redis was last seen to have all its data at this time.
     pub(super) fn before_loss(&self, whole_at: u64) -> Count {
-        self.before_fall.filter(|(_, fell_at)| *fell_at >= whole_at).map_or(self.latest, |(count, _)| count)
+        let before_fall = self.before_fall.as_deref().copied();
+        before_fall.filter(|(_, fell_at)| *fell_at >= whole_at).map_or(self.latest, |(count, _)| count)
     }
 }

@@ -70,13 +70,13 @@ impl LocalState {
         problems: Arc<Problems>,
     ) -> Self {
         Self {
-            last_known: LastKnown::new(bytes * 7 / 18, &clock),
+            last_known: LastKnown::new(bytes * 8 / 19, &clock),
             traffic: Traffic::default(),
-            blocks: Blocks::new(bytes * 2 / 18, &clock, &problems),
+            blocks: Blocks::new(bytes * 2 / 19, &clock, &problems),
             frozen: FrozenCounts::default(),
-            credit_plans: Plans::new(bytes / 18, &clock),
+            credit_plans: Plans::new(bytes / 19, &clock),
             threshold_watch,
-            backlog: Mutex::new(Backlog::new(bytes * 8 / 18)),
+            backlog: Mutex::new(Backlog::new(bytes * 8 / 19)),
             backlog_len: AtomicUsize::new(0),
             backlog_waiting: AtomicUsize::new(0),
             backlog_without_plan: AtomicUsize::new(0),
