@@ -112,7 +112,10 @@ pub async fn run() {
     for (reason, count) in join_all(admins.map(uncounted)).await.concat() {
         *reasons.entry(reason).or_default() += count;
     }
-    let (limit, uncounted) = (KEYS * LIMIT, reasons.values().sum::<u64>());
+    let limit = KEYS * LIMIT;
+    // `store_lost` counts each loss of data that an instance has noticed, and not requests.
+    let requests = reasons.iter().filter(|(reason, _)| *reason != "store_lost");
+    let uncounted: u64 = requests.map(|(_, count)| count).sum();
     let unexplained = admitted.saturating_sub(counted(&redis) + lost + uncounted);
     table(
         &format!(
