@@ -134,6 +134,7 @@ async fn an_outage_during_the_wait_throttles_locally_or_fails_closed() {
         let (mut redis, clock) = (Redis::start(), clock());
         let (limiter, limit) = (redis.limiter_at(&clock), limit("a", "1/100ms").on_failure(policy));
         limiter.check(&limit, &key()).await.unwrap();
+        let calls_before = redis.decision_calls();
         let results = Arc::new(Mutex::new(Vec::new()));
         for _ in 0..3 {
             let (limiter, limit, results) = (limiter.clone(), limit.clone(), results.clone());
@@ -144,7 +145,7 @@ async fn an_outage_during_the_wait_throttles_locally_or_fails_closed() {
                 );
             });
         }
-        until("they are waiting", async || redis.decision_calls() > 2).await;
+        until("they are waiting", async || redis.decision_calls() > calls_before).await;
         redis.process.kill();
         clock.advance(ms(100));
         let expected =
