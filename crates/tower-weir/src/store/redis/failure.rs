@@ -1,6 +1,8 @@
 //! What Redis's errors mean for a job. A new kind of error is told apart in [`store_error`], and may be sent
 //! again only if it is in [`BEFORE_ANY_WRITE`].
 
+use std::sync::{Arc, OnceLock};
+
 use futures_util::future::{BoxFuture, FutureExt, Shared};
 use redis::{ErrorKind, RedisError};
 use tokio::sync::oneshot;
@@ -43,7 +45,9 @@ pub(crate) enum Failure {
     NotRun(StoreError),
     /// Redis may have run the job, so it must never be sent again.
     MayHaveRun(StoreError),
-    /// The same, but the job has a receipt, so it will be known later whether it ran.
+    /// The job was sent, and had no answer by its deadline. The answer can still come before the caller looks.
+    Overdue(StoreError, Arc<OnceLock<Answer>>),
+    /// Redis may have run the job, but it has a receipt, so it will be known later whether it ran.
     Unconfirmed(StoreError, Confirmation),
     /// The driver's runtime did not run until after the deadline. The job may have run.
     DriverStalled(Option<Confirmation>),
@@ -100,7 +104,10 @@ impl Failure {
     }
 
     pub(crate) fn may_have_run(&self) -> bool {
-        matches!(self, Self::MayHaveRun(_) | Self::Unconfirmed(..) | Self::DriverStalled(_))
+        matches!(
+            self,
+            Self::MayHaveRun(_) | Self::Overdue(..) | Self::Unconfirmed(..) | Self::DriverStalled(_)
+        )
     }
 
     /// Gives a way to find out whether the job ran, if it has a receipt.
@@ -116,7 +123,10 @@ impl Failure {
     /// The error to report, once no redirection is followed any further.
     pub(crate) fn into_error(self) -> StoreError {
         match self {
-            Self::NotRun(error) | Self::MayHaveRun(error) | Self::Unconfirmed(error, _) => error,
+            Self::NotRun(error)
+            | Self::MayHaveRun(error)
+            | Self::Overdue(error, _)
+            | Self::Unconfirmed(error, _) => error,
             // This says nothing about Redis, so it must not fail open.
             Self::DriverStalled(_) => StoreError::new(
                 StoreErrorKind::Overloaded,

@@ -1,5 +1,7 @@
 //! An operation on its way to Redis.
 
+use std::sync::{Arc, OnceLock};
+
 use tokio::{sync::oneshot, time::Instant};
 
 use crate::{
@@ -99,6 +101,8 @@ pub(crate) struct Queued {
     pub(crate) job: Job,
     /// `None` once the caller has its result.
     sender: Option<oneshot::Sender<Result<Answer, Failure>>>,
+    /// Where an answer goes that comes after the caller was told that the job is overdue.
+    late_answer: Option<Arc<OnceLock<Answer>>>,
     /// Whether the caller has stopped waiting, so that the result goes to its confirmation.
     pub(super) is_unconfirmed: bool,
     postponed: bool,
@@ -109,21 +113,38 @@ pub(crate) struct Queued {
 impl Queued {
     pub(crate) fn new(job: Job) -> (Self, Reply) {
         let (sender, reply) = oneshot::channel();
-        (Self { job, sender: Some(sender), is_unconfirmed: false, postponed: false, serial: 0 }, reply)
+        (
+            Self {
+                job,
+                sender: Some(sender),
+                late_answer: None,
+                is_unconfirmed: false,
+                postponed: false,
+                serial: 0,
+            },
+            reply,
+        )
     }
 
     /// Gives the caller its result, unless it already has one.
     pub(crate) fn reply(&mut self, result: Result<Answer, Failure>) {
         if let Some(sender) = self.sender.take() {
             let _ = sender.send(result);
+        } else if let (Some(late_answer), Ok(answer)) = (self.late_answer.take(), result) {
+            let _ = late_answer.set(answer);
         }
     }
 
     /// Tells the caller that the job was sent and has no answer. A job with a receipt still gets its result later.
     pub(super) fn stop_waiting(&mut self, error: &StoreError) {
+        if self.is_answered() {
+            return;
+        }
         if !self.job.needs_receipt {
-            self.reply(Err(Failure::MayHaveRun(error.clone())));
-        } else if !self.is_answered() && !self.is_unconfirmed {
+            let late_answer = Arc::new(OnceLock::new());
+            self.reply(Err(Failure::Overdue(error.clone(), late_answer.clone())));
+            self.late_answer = Some(late_answer);
+        } else if !self.is_unconfirmed {
             let (sender, result) = oneshot::channel();
             self.reply(Err(Failure::Unconfirmed(error.clone(), confirmation(result))));
             self.sender = Some(sender);
@@ -133,7 +154,12 @@ impl Queued {
 
     /// Moves the way back to the caller into a copy of the job.
     pub(super) fn take(&mut self) -> Self {
-        Self { job: self.job.clone(), sender: self.sender.take(), ..*self }
+        Self {
+            job: self.job.clone(),
+            sender: self.sender.take(),
+            late_answer: self.late_answer.take(),
+            ..*self
+        }
     }
 
     pub(super) fn is_answered(&self) -> bool {

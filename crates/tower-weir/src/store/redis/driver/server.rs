@@ -106,8 +106,16 @@ impl Server {
     }
 }
 
-async fn received(reply: &mut Reply) -> Result<Answer, Failure> {
-    reply.await.unwrap_or_else(|_| Err(Failure::MayHaveRun(driver_ended())))
+pub(super) async fn received(reply: &mut Reply) -> Result<Answer, Failure> {
+    match reply.await {
+        // The last known state already includes a late answer. So the failure policy would count this request twice, and
+        // could refuse it for the unit that Redis has just granted it.
+        Ok(Err(Failure::Overdue(error, late_answer))) => {
+            late_answer.get().cloned().ok_or(Failure::MayHaveRun(error))
+        }
+        Ok(result) => result,
+        Err(_) => Err(Failure::MayHaveRun(driver_ended())),
+    }
 }
 
 impl Drop for Server {

@@ -113,7 +113,7 @@ pub(super) fn seen(reply: &mut Reply) -> Seen {
         Err(_) => Seen::Waiting,
         Ok(Ok(Answer { admitted: true, .. })) => Seen::Admitted,
         Ok(Err(Failure::NotRun(error))) => Seen::NotRun(error.kind()),
-        Ok(Err(Failure::MayHaveRun(error))) => Seen::MayHaveRun(error.kind()),
+        Ok(Err(Failure::MayHaveRun(error) | Failure::Overdue(error, _))) => Seen::MayHaveRun(error.kind()),
         Ok(other) => panic!("{other:?}"),
     }
 }

@@ -1,11 +1,13 @@
 use std::time::Duration;
 
+use futures_util::FutureExt;
+
 use super::bench::{Bench, Seen, TIMEOUT, admissions, broken, ms, refusals, seen};
 use crate::{
     StoreErrorKind::*,
     store::{
         Operation,
-        redis::driver::{job::Reply, state::Action},
+        redis::driver::{job::Reply, server::received, state::Action},
     },
 };
 
@@ -72,6 +74,16 @@ fn a_silent_redis_fails_a_request_exactly_at_its_deadline() {
     assert_eq!(seen(&mut request), Seen::Waiting);
     bench.run_for(ms(1));
     assert_eq!(seen(&mut request), Seen::MayHaveRun(Timeout));
+}
+
+#[test]
+fn a_caller_that_looks_only_after_a_late_answer_gets_that_answer() {
+    let mut bench = Bench::connected(ms(0));
+    let mut request = bench.charge();
+    assert_eq!(bench.turn(), ["send"]);
+    bench.run_for(TIMEOUT);
+    bench.admit();
+    assert!(received(&mut request).now_or_never().unwrap().unwrap().admitted);
 }
 
 #[test]
