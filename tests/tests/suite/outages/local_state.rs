@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
+use futures_util::future::join_all;
 use tower_weir::{Algorithm, Charge, DecidedBy, Key, Limit, Limiter, Quota, RedisConfig};
 use weir_tests::{Cluster, Fault, Logs, Redis, Relay, Sentinels, ms, patient, quota, until};
 
@@ -365,20 +365,24 @@ async fn admitted_in_turn(limiter: &Limiter) -> usize {
     admitted
 }
 
+async fn count_admitted(limiter: &Limiter, limit: &Limit, keys: &[Key]) -> usize {
+    let mut admitted = 0;
+    for page in keys.chunks(500) {
+        admitted += join_all(page.iter().map(|key| limiter.check(limit, key))).await.iter().flatten().count();
+    }
+    admitted
+}
+
 #[tokio::test]
 async fn the_default_memory_remembers_100_000_spent_months_through_an_outage() {
     let redis = Redis::start();
     let relay = Relay::start(redis.port, Fault::None);
     let limiter = patient().clock(clock()).redis(relay.url()).unwrap();
     let limit = Limit::new("plan", Quota::per_month(1));
-    let count_admitted = async || {
-        let check = async |key: u32| limiter.check(&limit, &Key::id(key)).await.is_ok();
-        let results = stream::iter(0..100_000).map(check).buffer_unordered(512);
-        results.filter(|is_admitted| std::future::ready(*is_admitted)).count().await
-    };
-    assert_eq!(count_admitted().await, 100_000);
+    let keys = Vec::from_iter((0..100_000).map(Key::id));
+    assert_eq!(count_admitted(&limiter, &limit, &keys).await, 100_000);
 
     relay.set(Fault::Down);
     knows_of_outage(&limiter).await;
-    assert_eq!(count_admitted().await, 0);
+    assert_eq!(count_admitted(&limiter, &limit, &keys).await, 0);
 }
