@@ -375,19 +375,11 @@ pub fn always_needs_plan(rules: &Rules) -> bool {
     rules.always_needs_plan()
 }
 
-/// The headers in which the lookup finds a caller's credential.
-pub fn credential_headers(rules: &Rules) -> Vec<HeaderName> {
-    rules.credentials().iter().flat_map(|credential| credential.all_headers()).collect()
-}
-
-/// The query parameters in which it does.
-pub fn credential_parameters(rules: &Rules) -> Vec<String> {
-    rules
-        .credentials()
-        .iter()
-        .filter_map(|credential| credential.query_parameter())
-        .map(str::to_owned)
-        .collect()
+/// Takes a caller's credential out of every place in which the lookup would find it.
+pub fn remove_credentials(rules: &Rules, request: &mut http::request::Parts) {
+    for credential in rules.credentials() {
+        credential.remove_credential(request);
+    }
 }
 
 /// Whether the limit has `notify_at`.

@@ -75,16 +75,18 @@ pub(crate) fn is_encoded(text: &str) -> bool {
     percent_decode(text.as_bytes()).ne(text.bytes())
 }
 
-/// The decoded values of a query parameter. Older Go, Python and Rack also end one at a semicolon.
+/// The decoded values of a query parameter.
 pub(crate) fn query<'a>(request: &'a Parts, name: &'a str) -> impl Iterator<Item = Sighting<Cow<'a, str>>> {
-    request.uri.query().unwrap_or_default().split('&').flat_map(move |pair| {
-        let pieces = pair.contains(';').then(|| pair.split(';')).into_iter().flatten();
-        let pairs = [(pair, true)].into_iter().chain(pieces.map(|piece| (piece, false)));
-        pairs.filter_map(move |(pair, is_whole)| {
-            let (sent, value) = form_urlencoded::parse(pair.as_bytes()).next()?;
-            is_same_name(sent.as_bytes(), name)
-                .then(|| Sighting { value, is_plain: is_whole && sent == name })
-        })
+    request.uri.query().unwrap_or_default().split('&').flat_map(move |pair| in_pair(pair, name))
+}
+
+/// Its values between two ampersands. Older Go, Python and Rack also end a parameter at a semicolon.
+pub(super) fn in_pair<'a>(pair: &'a str, name: &'a str) -> impl Iterator<Item = Sighting<Cow<'a, str>>> {
+    let pieces = pair.contains(';').then(|| pair.split(';')).into_iter().flatten();
+    let pairs = [(pair, true)].into_iter().chain(pieces.map(|piece| (piece, false)));
+    pairs.filter_map(move |(pair, is_whole)| {
+        let (sent, value) = form_urlencoded::parse(pair.as_bytes()).next()?;
+        is_same_name(sent.as_bytes(), name).then(|| Sighting { value, is_plain: is_whole && sent == name })
     })
 }
 

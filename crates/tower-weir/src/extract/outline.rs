@@ -124,12 +124,6 @@ impl KeyBy {
         }
     }
 
-    /// The query parameter that it reads, if it is one.
-    #[cfg(feature = "toml")]
-    pub(crate) fn query_parameter(&self) -> Option<&str> {
-        if let Kind::Query(name) = &self.0 { Some(name) } else { None }
-    }
-
     /// The headers that it reads, with the standard headers that a part stands for.
     pub(crate) fn all_headers(&self) -> Vec<HeaderName> {
         let standard = self.leaves().into_iter().filter_map(|kind| match kind {

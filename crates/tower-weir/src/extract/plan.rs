@@ -97,4 +97,30 @@ impl KeyBy {
         };
         Some(String::from_utf8_lossy(&bytes).into_owned())
     }
+
+    /// Takes the credential out of the request, in every spelling in which it could have been found.
+    #[cfg(feature = "toml")]
+    pub(crate) fn remove_credential(&self, request: &mut Parts) {
+        for name in self.all_headers() {
+            let spellings = request.headers.keys().filter(|sent| named::is_same_header(sent, &name));
+            for spelling in Vec::from_iter(spellings.cloned()) {
+                request.headers.remove(spelling);
+            }
+        }
+        if let Kind::Query(name) = &self.0
+            && let Some(uri) = without_parameter(&request.uri, name)
+        {
+            request.uri = uri;
+        }
+    }
+}
+
+#[cfg(feature = "toml")]
+fn without_parameter(uri: &http::Uri, name: &str) -> Option<http::Uri> {
+    let others = uri.query()?.split('&').filter(|pair| named::in_pair(pair, name).next().is_none());
+    let query = Vec::from_iter(others).join("&");
+    let separator = if query.is_empty() { "" } else { "?" };
+    let mut parts = uri.clone().into_parts();
+    parts.path_and_query = Some(format!("{}{separator}{query}", uri.path()).parse().ok()?);
+    http::Uri::from_parts(parts).ok()
 }

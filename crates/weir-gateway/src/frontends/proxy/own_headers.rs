@@ -1,9 +1,8 @@
 //! The headers of `upstream_headers`, which replace the client's.
 
-use http::{HeaderName, HeaderValue, Uri, request::Parts};
-use percent_encoding::percent_decode_str;
+use http::{HeaderName, HeaderValue, request::Parts};
 use tower_weir::{
-    ConfigError,
+    ConfigError, Rules,
     config::Config,
     internal::{self, Plan},
 };
@@ -13,8 +12,8 @@ use crate::header_table;
 #[derive(Clone)]
 pub(crate) struct OwnHeaders {
     headers: Vec<(HeaderName, Template)>,
-    /// The query parameters that hold a customer's credential, if the upstream must not see that.
-    hidden_parameters: Vec<String>,
+    /// The rules that say where a customer's credential is, if the upstream must not see that.
+    hides_credentials_of: Option<Rules>,
 }
 
 #[derive(Clone)]
@@ -34,18 +33,11 @@ impl OwnHeaders {
             }
             template => Ok(template),
         };
-        let mut headers = header_table::read(config, "upstream_headers", read)?;
+        let headers = header_table::read(config, "upstream_headers", read)?;
 
         // An upstream that gets the seller's own credential is somebody else's, so it must never get a customer's.
-        if !headers.iter().any(|(name, _)| internal::names_a_credential(name.as_str())) {
-            return Ok(Self { headers, hidden_parameters: Vec::new() });
-        }
-        for name in internal::credential_headers(&config.rules()) {
-            if headers.iter().all(|(own, _)| *own != name) {
-                headers.push((name, Template::Fixed(HeaderValue::from_static(""))));
-            }
-        }
-        Ok(Self { headers, hidden_parameters: internal::credential_parameters(&config.rules()) })
+        let has_credential = headers.iter().any(|(name, _)| internal::names_a_credential(name.as_str()));
+        Ok(Self { headers, hides_credentials_of: has_credential.then(|| config.rules()) })
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &HeaderName> {
@@ -63,29 +55,15 @@ impl OwnHeaders {
 
     /// A header that is empty, or needs a plan that was not looked up, is only removed.
     pub(super) fn apply(&self, request: &mut Parts) {
+        if let Some(rules) = &self.hides_credentials_of {
+            internal::remove_credentials(rules, request);
+        }
         for (name, template) in &self.headers {
             match template.fill(Plan::of(request)).filter(|value| !value.is_empty()) {
                 Some(value) => request.headers.insert(name, value),
                 None => request.headers.remove(name),
             };
         }
-        if !self.hidden_parameters.is_empty()
-            && let Some(uri) = self.without_hidden_parameters(&request.uri)
-        {
-            request.uri = uri;
-        }
-    }
-
-    fn without_hidden_parameters(&self, uri: &Uri) -> Option<Uri> {
-        let is_kept = |pair: &&str| {
-            let name = percent_decode_str(pair.split('=').next().unwrap_or_default()).decode_utf8_lossy();
-            !self.hidden_parameters.iter().any(|hidden| hidden.eq_ignore_ascii_case(&name))
-        };
-        let query = Vec::from_iter(uri.query()?.split('&').filter(is_kept)).join("&");
-        let separator = if query.is_empty() { "" } else { "?" };
-        let mut parts = uri.clone().into_parts();
-        parts.path_and_query = Some(format!("{}{separator}{query}", uri.path()).parse().ok()?);
-        Uri::from_parts(parts).ok()
     }
 }
 

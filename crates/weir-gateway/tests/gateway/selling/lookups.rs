@@ -167,6 +167,14 @@ async fn an_upstream_that_gets_the_sellers_credential_never_gets_a_customers() {
     let (headers, _) = shop.service.last_request();
     assert!(headers["authorization"] == "Bearer provider" && !headers.contains_key("x-api-key"));
     assert_eq!(shop.service.script().last_uri, "/a?alt=sse");
+    for query in ["key[]=key-acme", "%5Bkey%5D=key-acme", "KEY=key-acme", "+key=key-acme", "a=1;key=key-acme"]
+    {
+        assert_eq!(shop.gateway.site.get(&format!("/a?{query}&alt=sse")).await.status, 200, "{query}");
+        assert_eq!(shop.service.script().last_uri, "/a?alt=sse");
+    }
+    let twice = ["x-api-key: key-acme", "x_api_key: key-acme", "x.api.key: key-acme"];
+    assert_eq!(shop.gateway.site.send("/a", &twice, ()).await.status, 200);
+    assert!(shop.service.last_request().0.values().all(|value| value != "key-acme"));
 
     let shop = Shop::open("upstream_headers.x-org = '{lookup:org}'", keys, &tokens("")).await;
     shop.gateway.site.send("/a?key=key-acme", &["x-api-key: key-acme"], ()).await;
