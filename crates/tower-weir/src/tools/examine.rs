@@ -307,8 +307,8 @@ fn with_fix(error: &StoreError) -> String {
         StoreErrorKind::Timeout | StoreErrorKind::Overloaded => {
             "; check the address, or raise `timeout` in [store]"
         }
-        StoreErrorKind::Auth if error.to_string().contains("WRONGPASS") => "",
-        StoreErrorKind::Server | StoreErrorKind::Auth => {
+        // Redis does not always say which of a script's commands it has refused.
+        StoreErrorKind::Server | StoreErrorKind::Auth if error.to_string().contains("script") => {
             "; if the host refuses TIME in scripts, set clock = \"system\" in [store]"
         }
         _ => "",
