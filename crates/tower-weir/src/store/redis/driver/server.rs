@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use redis::{Cmd, FromRedisValue, Pipeline, Value};
 use tokio::time::{Instant, timeout_at};
 
@@ -15,7 +16,7 @@ use crate::store::{
     redis::{
         background::{Background, Host},
         connect::Connector,
-        failure::{Failure, confirmation, driver_ended},
+        failure::{Failure, Resolution, confirmation, driver_ended},
         options::Options,
     },
 };
@@ -113,6 +114,10 @@ pub(super) async fn received(reply: &mut Reply) -> Result<Answer, Failure> {
         Ok(Err(Failure::Overdue(error, late_answer))) => {
             late_answer.get().cloned().ok_or(Failure::MayHaveRun(error))
         }
+        Ok(Err(Failure::Unconfirmed(error, confirmation))) => match confirmation.clone().now_or_never() {
+            Some(Resolution::Ran(late_answer)) => Ok(late_answer),
+            _ => Err(Failure::Unconfirmed(error, confirmation)),
+        },
         Ok(result) => result,
         Err(_) => Err(Failure::MayHaveRun(driver_ended())),
     }

@@ -4,6 +4,7 @@ use futures_util::FutureExt;
 
 use super::bench::{Bench, Seen, TIMEOUT, admissions, broken, ms, refusals, seen};
 use crate::{
+    Charge, Key, Limit, Quota,
     StoreErrorKind::*,
     store::{
         Operation,
@@ -83,6 +84,18 @@ fn a_caller_that_looks_only_after_a_late_answer_gets_that_answer() {
     assert_eq!(bench.turn(), ["send"]);
     bench.run_for(TIMEOUT);
     bench.admit();
+    assert!(received(&mut request).now_or_never().unwrap().unwrap().admitted);
+}
+
+#[test]
+fn a_caller_gets_the_late_answer_of_a_call_with_a_receipt_too() {
+    let mut bench = Bench::connected(ms(0));
+    let month = Charge::new(&Limit::new("month", Quota::per_month(1)), &Key::global());
+    let mut request = bench.submit_part(month.into(), Operation::Charge).unwrap();
+    assert_eq!(bench.turn(), ["send"]);
+    bench.run_for(TIMEOUT);
+    let row = [1.0, 1.0, 1000.0, 0.0, 0.0, 0.0, 0.0, 0.0].map(f64::to_le_bytes).concat();
+    bench.state.replied(Ok(vec![redis::Value::BulkString(row)]), bench.now);
     assert!(received(&mut request).now_or_never().unwrap().unwrap().admitted);
 }
 
