@@ -6,6 +6,7 @@
 pub const SCRIPT: &str = concat!(
     include_str!("prelude.lua"),
     include_str!("uniform.lua"),
+    include_str!("setup.lua"),
     include_str!("shortcut.lua"),
     include_str!("helpers.lua"),
     include_str!("fixed_window.lua"),

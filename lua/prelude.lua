@@ -208,42 +208,7 @@ end
 -- Each key's string.
 local raws = call('MGET', unpack(KEYS))
 
--- Setting an expiry is slow, so a receipt keeps one that was set in the last five minutes.
-local receipt_head, receipt_keeps_expiry
-if receipt_number > 0 then
-  local receipt = raws[#KEYS]
-  local expiry_set_at = now
-  if receipt and #receipt >= 8 then
-    if read('<d', receipt) >= receipt_number then
-      return redis.error_reply('ERR this call has run already, or is void')
-    end
-    local set_at = is_by_redis and #receipt >= 16 and read('<d', receipt, 9)
-    receipt_keeps_expiry = set_at and set_at <= now and now - set_at < 300000
-    if receipt_keeps_expiry then expiry_set_at = set_at end
-  end
-  raws[#KEYS] = false
-  receipt_head = pack('<dd', receipt_number, expiry_set_at)
-end
-local write_receipt = receipt_head and function(its_rows)
-  if receipt_keeps_expiry then return call('SET', KEYS[#KEYS], receipt_head .. its_rows, KEEP_EXPIRY) end
-  call('SET', KEYS[#KEYS], receipt_head .. its_rows, 'PX', '3600000')
-end
-
--- MGET reports a key of another type as missing. One EXISTS usually clears the whole batch.
-local strings = 0
-for index = 1, counter_count do
-  if raws[index] then strings = strings + 1 end
-end
-local no_key_is_foreign = strings == counter_count or call('EXISTS', unpack(KEYS, 1, counter_count)) == strings
-
--- The rows so far, each changed key's expiry, and expiries as text: formatting is slow, so they are
--- rounded until most keys of a batch share one. A lone part usually needs none of these tables.
-local rows, lifetimes, expiries
+-- The rows so far.
+local rows = {}
 local row_count = 0
-local is_lone = #batch - cursor < PART_SIZE
-if not is_lone then
-  rows = {}
-  lifetimes = {}
-  expiries = {}
-end
 

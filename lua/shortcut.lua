@@ -1,5 +1,5 @@
--- The usual admission under the usual algorithms. It gives exactly what their meters would, and
--- stops at the first request that is anything else, which leaves the rest to the driver.
+-- The usual admission under the usual algorithms, and the usual settlement of a billing period. It gives exactly what
+-- their meters would, and stops at the first request that is anything else, which leaves the rest to the driver.
 --
 -- It is one loop with no functions, because Redis runs this whole text for every call, and making
 -- the meters would double the cost of a lone request.
@@ -9,8 +9,6 @@ do
   local start, period_end, credits, min_spent
   -- The request's earlier parts, which count only if its last is admitted too.
   local staged
-  local has_extra_keys = false
-  for index = counter_count + 1, #KEYS do has_extra_keys = has_extra_keys or raws[index] end
   while offset < #batch do
     local operation, is_last, index, quota_offset, count, cost, details, _
     operation, is_last, index, quota_offset, count, cost, details, offset = read(PART, batch, offset)
@@ -33,7 +31,8 @@ do
     end
     local raw = raws[index]
     local units = cost * count
-    if (operation ~= CHARGE or units == 0) and operation ~= RESTATE then break end
+    local is_usual = operation == CHARGE or algorithm == BILLING_PERIOD and (operation == FORCE or operation == REFUND)
+    if not (is_usual and units > 0 or operation == RESTATE) then break end
     if not (raw or no_key_is_foreign) then break end
 
     local state, idle, row, lifetime
@@ -140,15 +139,16 @@ do
       state = pack(ONE_HOLDING, MAGIC, now, 0, id, sequence, released, held, now + period)
       idle = period
       if held > 0 then idle = idle + SLOTS_KEPT end
-    elseif algorithm == BILLING_PERIOD then -- only with a history, no key of format 1, and no need of credits
-      local ends = period_end
-      local old = has_extra_keys and read('<d', batch, details) or 0
-      if debt_cap > 0 or not raw or #raw <= BILLING_SIZE or old > 0 and raws[counter_count + old] then break end
+    elseif algorithm == BILLING_PERIOD then -- only with no key of format 1, and no need of credits
+      local old_place, credits_place, made_first, made_last = read(MADE, batch, details)
+      if debt_cap > 0 or old_place > 0 and raws[counter_count + old_place] then break end
+      raw = raw or pack(BILLING, MAGIC, now, 0, 0, 0, 0, 0, 0, start, 0, 0, 0)
+      if #raw < BILLING_SIZE then break end
       local magic, written, block, checkpoints, spent, peak, kept, had, boundary, second, third, fourth =
         read(BILLING, raw)
       local size = #raw - BILLING_SIZE - checkpoints * CHECKPOINT_SIZE
-      if magic ~= MAGIC or size <= 0 or size % USAGE_SIZE ~= 0 or written + block > now
-        or boundary ~= start or now < start or now >= ends then
+      if magic ~= MAGIC or size < 0 or size % USAGE_SIZE ~= 0 or written + block > now or peak < min_spent
+        or boundary ~= start or now < start or now >= period_end then
         break
       end
       local restored = 0
@@ -156,32 +156,47 @@ do
         local tag, counted_at, missing = read(CHECKPOINT, raw, checkpoint_at)
         if tag == RESTORED and counted_at >= start then restored = restored + missing end
       end
-      local used = had + restored + units
+
+      -- The last usage bucket, and where the bytes before it end. Without one, `first` is before every window.
       local to = #raw - USAGE_SIZE
-      if used > (spent < credits and limit or capacity) or used > MAX_USED or peak < min_spent then break end
-      local first, _, sum = read(USAGE, raw, to + 1)
-      first = written - (written - first) % 2 ^ 40
-      if first < now - now % 60000 or first < start then
-        if size >= MAX_BUCKETS * USAGE_SIZE then break end
-        first = now
-        sum = 0
-        to = #raw
-      elseif sum >= RESET or second > first or third > first or fourth > first then
-        break
+      local first, length, sum = -1, 0, 0
+      if size > 0 then
+        first, length, sum = read(USAGE, raw, to + 1)
+        first = written - (written - first) % 2 ^ 40
       end
       lifetime = KEEP_EXPIRY
-      local min_kept = now - now % DAY + DAYS_KEPT
-      if min_kept < ends + ends - start then min_kept = ends + ends - start end
-      if kept < min_kept then
-        kept = min_kept
-        lifetime = nil
+      if operation == REFUND then -- only if all the units come off that bucket, and leave some in it
+        if first < start or made_first < first or made_last > first + length or length >= 60000 then break end
+        if sum <= units or sum >= RESET or restored > 0 or had >= MAX_USED then break end
+        if credits_place > 0 and raws[counter_count + credits_place] then break end
+        units = -units
+      else
+        local used = had + restored + units
+        if made_first >= 0 or used > (spent < credits and limit or capacity) or used > MAX_USED then break end
+        if first < now - now % 60000 or first < start then
+          if size >= MAX_BUCKETS * USAGE_SIZE then break end
+          first = now
+          sum = 0
+          to = #raw
+        elseif sum >= RESET or second > first or third > first or fourth > first then
+          break
+        end
+        length = now - first
+        local min_kept = now - now % DAY + DAYS_KEPT
+        if min_kept < period_end + period_end - start then min_kept = period_end + period_end - start end
+        if kept < min_kept then
+          kept = min_kept
+          -- A key that has spent credits never expires.
+          if peak == 0 then lifetime = nil end
+        end
       end
       idle = kept - now
-      lifetime = peak > 0 and KEEP_EXPIRY or lifetime
       -- `pack` would copy the buckets byte by byte.
       state = pack(BILLING, MAGIC, now, 0, checkpoints, spent, peak, kept, had + units, boundary, second, third, fourth)
-        .. sub(raw, BILLING_SIZE + 1, to) .. pack(USAGE, first, now - first, sum + units)
-      row = pack(BILLING_ROW, count, used, ends - now, now, 0, spent, had + restored, spent)
+        .. sub(raw, BILLING_SIZE + 1, to) .. pack(USAGE, first, length, sum + units)
+      local admitted = operation == CHARGE and count or 0
+      local used_before = had + restored
+      row = pack(BILLING_ROW, admitted, used_before + units, period_end - now, now, 0, spent, used_before, spent)
     else
       break
     end
@@ -231,7 +246,6 @@ if cursor > #batch then
   return answer
 end
 if is_lone then
-  rows = {}
   lifetimes = {}
   expiries = {}
 end

@@ -4,7 +4,7 @@
 
 -- The keys up to this index have been written already.
 local written_count = 0
-if is_uniform == 1 and no_key_is_foreign then
+if is_uniform == 1 then
   local _, _, _, quota_offset, _, cost = read(PART, batch, cursor)
   local _, _, limit, period = read(QUOTA, batch, quota_offset)
   local ends = now + period
@@ -49,7 +49,8 @@ if is_uniform == 1 and no_key_is_foreign then
       end
       rows[index] = pack(ROW, 1, limit - used, oldest - now, 0, newest)
     else
-      call('SET', KEYS[index], new_log, 'PX', lifetime)
+      -- MGET reports a key of another type as missing, and NX leaves such a key alone.
+      if not call('SET', KEYS[index], new_log, 'PX', lifetime, 'NX') then break end
       rows[index] = new_row
     end
     written_count = index

@@ -22,7 +22,8 @@ local function call(command, key, ...)
   elseif command ~= 'SET' then
     return server.call(command, key, ...)
   end
-  local value, option, lifetime = ...
+  local value, option, lifetime, condition = ...
+  if condition == 'NX' and server.call('EXISTS', key) == 1 then return false end
   local reply = server.call('SET', key, value)
   if option == 'PX' then
     note_lifetime(key, lifetime)

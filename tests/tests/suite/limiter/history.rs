@@ -107,6 +107,49 @@ async fn lua_and_rust_agree_on_billing_periods() {
     }
 }
 
+/// A cap on debt that is never reached takes a charge past the script's shortcut.
+#[tokio::test]
+async fn the_shortcut_stores_the_same_bytes_as_the_general_code() {
+    let (redis, clock) = (Redis::start(), clock());
+    let limiter = redis.limiter_at(&clock);
+    for seed in 0..24 {
+        let (rng, mut now) = (&mut Rng::with_seed(seed), START);
+        let quota = any_window(rng, now).with_limit(rng.u64(100..5000)).unwrap();
+        let short = Limit::new("bill", quota.with_credits(rng.u64(..2) * 300).unwrap());
+        let limits = [short.clone(), short.max_debt(u64::MAX)];
+        let keys = ["short", "general"].map(|way| Key::id(format!("{way}{seed}")));
+        let mut open = Vec::new();
+        for turn in 0..300 {
+            // The pause outlasts any denial that is remembered.
+            now += 100 + if rng.u8(..8) == 0 { step(rng, 5 * DAY) } else { rng.u64(..5000) };
+            clock.set(ms(now));
+            let cost = rng.u64(..40);
+            let mut usages = Vec::new();
+            if rng.bool() && !open.is_empty() {
+                let reservations: Vec<Reservation> = open.swap_remove(rng.usize(..open.len()));
+                for reservation in reservations {
+                    usages.push(seen(&reservation.settle_and_wait(cost).await.unwrap()));
+                }
+            } else {
+                let mut reservations = Vec::new();
+                for (limit, key) in limits.iter().zip(&keys) {
+                    let result = limiter.reserve(limit, key, cost).await;
+                    usages.push(match &result {
+                        Ok(reservation) => seen(reservation.allowed().usages()),
+                        Err(denied) => seen(denied.usages()),
+                    });
+                    reservations.extend(result);
+                }
+                open.extend((!reservations.is_empty()).then_some(reservations));
+            }
+            assert_eq!(usages[0], usages[1], "seed {seed}, turn {turn}");
+            let stored = |key| redis.get::<Option<Vec<u8>>>(&format!("GET rl:v1:{{{key}}}:bill:bill"));
+            assert_eq!(stored(&keys[0]), stored(&keys[1]), "seed {seed}, turn {turn}");
+        }
+        assert!(redis.get::<bool>(&format!("EXISTS rl:v1:{{{}}}:bill:bill", keys[0])));
+    }
+}
+
 #[tokio::test]
 async fn a_history_agrees_with_a_plain_log_or_says_that_it_cannot_be_exact() {
     let (redis, clock) = (Redis::start(), clock());

@@ -243,9 +243,9 @@ impl Batch {
         own
     }
 
-    /// Whether it has several requests that differ only in their keys, under one sliding window. `uniform.lua` decides those.
+    /// Whether its requests differ only in their keys, under one sliding window. `uniform.lua` decides those.
     fn is_uniform(&self) -> bool {
-        let ([quota], [first, _, ..]) = (&self.quotas[..], &self.runs[..]) else { return false };
+        let ([quota], [first, ..]) = (&self.quotas[..], &self.runs[..]) else { return false };
         let cost = first.charges.first().map_or(0, |charge| charge.cost);
         let is_plain = |(index, run): (usize, &Run)| {
             let is_own_key = matches!(&run.charges[..], [only] if only.key == index && only.cost == cost);
