@@ -12,7 +12,7 @@ use std::{
 
 use http::{
     HeaderMap, HeaderName, HeaderValue,
-    header::{CONTENT_TYPE, RETRY_AFTER},
+    header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER},
 };
 use sfv::{FieldType, Item, List, ListEntry, Parser};
 
@@ -61,12 +61,8 @@ fn write_draft_6<'a>(report: &Report<'a, impl Usages<'a>>, headers: &mut HeaderM
 /// flood gets these, and filling in a copy of a finished map spares hashing their names.
 pub(super) fn of_usual_denial(denied: &Denied, clock: &Clock) -> Option<HeaderMap> {
     static TEMPLATE: LazyLock<HeaderMap> = LazyLock::new(|| {
-        // The spare room is for the headers that the server adds.
-        let mut headers = HeaderMap::with_capacity(8);
-        for name in [CONTENT_TYPE, RETRY_AFTER].into_iter().chain(DRAFT_6) {
-            headers.insert(name, PROBLEM_JSON);
-        }
-        headers
+        let names = [CONTENT_TYPE, RETRY_AFTER].into_iter().chain(DRAFT_6).chain([CONTENT_LENGTH]);
+        names.map(|name| (name, PROBLEM_JSON)).collect()
     });
     let report = Report { usages: denied.usages(), denied: Some(denied), clock };
     let usage = report.only().filter(|usage| !usage.limit().quota().is_concurrent())?;
@@ -78,6 +74,8 @@ pub(super) fn of_usual_denial(denied: &Denied, clock: &Clock) -> Option<HeaderMa
     for (place, value) in headers.values_mut().zip(values) {
         *place = value;
     }
+    // A copy has no spare room, so this entry has only kept some for the header that the server adds.
+    headers.remove(CONTENT_LENGTH);
     Some(headers)
 }
 
