@@ -1,7 +1,5 @@
 //! Finds the quota that is in force for each charge. Every operation on a counter starts here.
 
-use std::sync::Arc;
-
 use futures_util::future::try_join_all;
 
 use super::{
@@ -13,7 +11,8 @@ use super::{
 use crate::{
     algorithm::Reading,
     model::{
-        Algorithm, Charge, Charges, FailurePolicy, LookupState, Made, StoreError, StoreErrorKind, quote,
+        Algorithm, Charge, Charges, FailurePolicy, LocalArc, LookupState, Made, StoreError, StoreErrorKind,
+        quote,
     },
     observe::metrics,
     store::Operation,
@@ -22,15 +21,15 @@ use crate::{
 /// Charges under the quotas that are in force now. Remembered plans and live overrides are applied here and nowhere else, so nothing
 /// that reaches a store can miss one, or get one twice.
 pub(crate) struct Attempt<'a> {
-    pub(super) engine: &'a Arc<Engine>,
+    pub(super) engine: &'a LocalArc<Engine>,
     pub(crate) charges: ResolvedCharges,
 }
 
 impl<'a> Attempt<'a> {
     #[inline(always)]
-    pub(super) fn start(engine: &'a Arc<Engine>, charges: Charges) -> Self {
-        let mut charges: ResolvedCharges =
-            charges.into_iter().map(|charge| resolve(engine, charge)).collect();
+    pub(super) fn start(engine: &'a LocalArc<Engine>, charges: Charges) -> Self {
+        let mut charges: ResolvedCharges = charges.into_iter().map(ResolvedCharge::new).collect();
+        charges.iter_mut().for_each(|charge| resolve(engine, charge));
         if charges.len() > 1 {
             keep_counters_apart(&mut charges);
         }
@@ -39,15 +38,16 @@ impl<'a> Attempt<'a> {
 
     /// Leaves the charges under the quotas that they have, to reach a counter that an override hides.
     #[cfg(feature = "toml")]
-    pub(super) fn as_given(engine: &'a Arc<Engine>, charges: Charges) -> Self {
+    pub(super) fn as_given(engine: &'a LocalArc<Engine>, charges: Charges) -> Self {
         engine.keep_maintaining();
         Self { engine, charges: charges.into_iter().map(ResolvedCharge::new).collect() }
     }
 
     /// Starts and [decides](Self::decide) a lone charge, as most requests have. Moving it into a list and out again would cost 2%.
     #[inline(always)]
-    pub(super) fn decide_one(engine: &Arc<Engine>, charge: Charge, related: Related) -> Begun {
-        let charge = resolve(engine, charge);
+    pub(super) fn decide_one(engine: &LocalArc<Engine>, charge: Charge, related: Related) -> Begun {
+        let mut charge = ResolvedCharge::new(charge);
+        resolve(engine, &mut charge);
         engine.note_request(&charge);
         decide::begin_one(engine, charge, related)
     }
@@ -150,17 +150,15 @@ fn date(charge: &mut Charge, now: u64) -> Result<bool, StoreError> {
     Ok(true)
 }
 
-#[inline(always)]
-fn resolve(engine: &Engine, charge: Charge) -> ResolvedCharge {
+#[inline]
+fn resolve(engine: &Engine, charge: &mut ResolvedCharge) {
     engine.keep_maintaining();
-    let mut resolved = ResolvedCharge::new(match charge.lookup {
-        LookupState::Unneeded => charge,
-        _ => after_lookup(engine, charge),
-    });
-    if let Some(overridden) = engine.overrides.as_ref().and_then(|overrides| overrides.apply(&resolved)) {
-        resolved.replace(overridden);
+    if !matches!(charge.lookup, LookupState::Unneeded) {
+        *charge = ResolvedCharge::new(after_lookup(engine, charge.clone_in_force()));
     }
-    resolved
+    if let Some(overridden) = engine.overrides.as_ref().and_then(|overrides| overrides.apply(charge)) {
+        charge.replace(overridden);
+    }
 }
 
 /// An override belongs to a limit's name, and a request can have several counters of that name. The override then applies

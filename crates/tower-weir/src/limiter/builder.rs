@@ -20,7 +20,7 @@ use super::{
     thresholds::{Announcer, Hook, HookResult, Threshold},
 };
 use crate::{
-    model::{Clock, ConfigError, FailurePolicy, Padding, quote},
+    model::{Clock, ConfigError, FailurePolicy, LocalArc, quote},
     observe::Problems,
     store::{
         memory::MemoryStore,
@@ -305,7 +305,6 @@ impl LimiterBuilder {
         let start =
             |(remote, holdings)| Maintenance::start(remote, holdings, overrides.clone(), activity.clone());
         let engine = Engine {
-            padding: Padding::default(),
             maintenance: remote.clone().zip(holdings.clone()).map(start),
             slots: Arc::new(Slots { memory: memory.clone(), holdings, queues: queues.clone() }),
             memory,
@@ -329,6 +328,6 @@ impl LimiterBuilder {
             plans: Plans::new(bytes_for_plans.max(MIN_MEMORY / 16), &self.clock),
             clock: self.clock,
         };
-        Limiter { engine: Arc::new(engine) }
+        Limiter { engines: Arc::new(LocalArc::for_each_thread(engine)) }
     }
 }

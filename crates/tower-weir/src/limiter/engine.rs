@@ -23,16 +23,12 @@ use super::{
 };
 use crate::{
     algorithm::{Reading, Records},
-    model::{
-        Charge, Clock, FailurePolicy, Kind, Limit, MAX_UNITS, Padding, StoreError, StoreErrorKind, Window,
-    },
+    model::{Charge, Clock, FailurePolicy, Kind, Limit, MAX_UNITS, StoreError, StoreErrorKind, Window},
     observe::Problems,
     store::{Operation, memory::MemoryStore},
 };
 
-#[repr(C)]
 pub(crate) struct Engine {
-    pub(super) padding: Padding,
     pub(super) memory: Arc<MemoryStore>,
     pub(super) remote: Option<Arc<Remote>>,
     pub(super) maintenance: Option<Maintenance>,

@@ -26,12 +26,12 @@ impl Limiter {
     /// If Redis is unavailable, it waits up to 20 s while a billing period has pending usage, and otherwise for one
     /// timeout. It then writes the usage that is left to the log, for `weir recover`.
     pub async fn flush(&self) {
-        let Some(remote) = &self.engine.remote else { return };
+        let Some(remote) = &self.engine().remote else { return };
         let start = Instant::now();
         let send =
             self.send_pending(|| start.elapsed() < BILLING_WAIT && remote.local_state.has_billing_usage());
         tokio::join!(biased; send, self.publish_activity());
-        if let pending @ 1.. = self.engine.pending() {
+        if let pending @ 1.. = self.engine().pending() {
             tracing::warn!(pending, "some pending work has not reached Redis");
             self.finish_tasks(remote).await;
             remote.while_paused(LocalState::log_pending_usage).await;
@@ -45,7 +45,7 @@ impl Limiter {
     /// If something is left. The limiter goes on trying to send it, and logs the usage when its last clone is dropped.
     pub async fn flush_for(&self, time: Duration) -> Result<(), FlushError> {
         let _ = timeout(time, self.send_pending(|| true)).await;
-        match (self.engine.pending(), &self.engine.remote) {
+        match (self.engine().pending(), &self.engine().remote) {
             (pending @ 1.., Some(remote)) => {
                 Err(FlushError { pending, usage: remote.local_state.pending_usage() })
             }
@@ -55,7 +55,7 @@ impl Limiter {
 
     /// Publishes the latest activity now. Nothing depends on that, so it waits only briefly.
     pub(crate) async fn publish_activity(&self) {
-        if let Some(activity) = &self.engine.activity {
+        if let Some(activity) = &self.engine().activity {
             let time = self.redis_store().map_or(ACTIVITY_WAIT, |store| store.timeout().min(ACTIVITY_WAIT));
             let _ = timeout(time, activity.publish()).await;
         }
@@ -64,23 +64,23 @@ impl Limiter {
     /// Empties the backlog into the log, and returns how many sums of usage it had.
     #[cfg(feature = "toml")]
     pub(crate) async fn give_up(&self) -> usize {
-        let Some(remote) = &self.engine.remote else { return 0 };
+        let Some(remote) = &self.engine().remote else { return 0 };
         self.finish_tasks(remote).await;
         remote.while_paused(LocalState::give_up).await
     }
 
     /// Lets leases end and calls time out, so that the backlog has what they leave. A lease takes two calls at most.
     async fn finish_tasks(&self, remote: &Remote) {
-        let _flushing = self.engine.tasks.start_flush();
+        let _flushing = self.engine().tasks.start_flush();
         let deadline = remote.store.deadline() + remote.store.timeout();
-        while self.engine.tasks.pending() > 0 && Instant::now() <= deadline {
+        while self.engine().tasks.pending() > 0 && Instant::now() <= deadline {
             sleep(CHECK_INTERVAL).await;
         }
     }
 
     /// Sends all that is pending. Once nothing has arrived for one timeout, it only goes on while it `keeps_waiting`.
     pub(crate) async fn send_pending(&self, keeps_waiting: impl Fn() -> bool) {
-        let engine = &self.engine;
+        let engine = self.engine();
         let (Some(remote), Some(holdings)) = (&engine.remote, &engine.slots.holdings) else { return };
         engine.keep_maintaining();
         let _flushing = engine.tasks.start_flush();

@@ -18,11 +18,11 @@ impl Limiter {
         let limit = in_force.limit.clone().max_debt(0);
         // Any write under a cap stores the capped level, and a refund of nothing changes nothing else.
         let (operation, charge) = (Operation::Refund { tag: Reading::LATEST }, in_force.under(limit).cost(0));
-        let Some(remote) = self.engine.remote_for(&charge).cloned() else {
-            self.engine.memory.run_one(operation, &charge);
+        let Some(remote) = self.engine().remote_for(&charge).cloned() else {
+            self.engine().memory.run_one(operation, &charge);
             return;
         };
-        let Some(ticket) = self.engine.tasks.admit(Priority::Required) else { return };
+        let Some(ticket) = self.engine().tasks.admit(Priority::Required) else { return };
         let store = remote.store.clone();
         let work = async move {
             if let Err(failure) = remote.run(operation, charge.into(), Caller::Background).await {

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     algorithm::Reading,
-    model::{Charge, Charges, Clock, FailurePolicy, Key, Limit, StoreError},
+    model::{Charge, Charges, Clock, FailurePolicy, Key, Limit, LocalArc, PerThread, StoreError},
     observe::{Outcome, Problems, Reason, metrics},
     store::{Operation, memory::MemoryStore, redis::RedisStore},
 };
@@ -33,10 +33,16 @@ use crate::{
 /// ```
 #[derive(Clone)]
 pub struct Limiter {
-    pub(super) engine: Arc<Engine>,
+    pub(super) engines: Arc<PerThread<LocalArc<Engine>>>,
 }
 
 impl Limiter {
+    /// This thread's handle on the engine. Every admission keeps a clone of it.
+    #[inline]
+    pub(super) fn engine(&self) -> &LocalArc<Engine> {
+        self.engines.local()
+    }
+
     /// Charges `key` one unit under `limit`.
     ///
     /// Under a leaky bucket, wait for [`Allowed::delay`] before doing the work.
@@ -166,7 +172,7 @@ impl Limiter {
 
     /// Whether limits are being enforced, by what this instance has seen. It does no I/O.
     pub fn health(&self) -> Health {
-        Health::of(&self.engine)
+        Health::of(self.engine())
     }
 
     /// Makes a write on every Redis primary, as a readiness probe needs. A [`peek`](Self::peek) would
@@ -176,16 +182,16 @@ impl Limiter {
     ///
     /// If a primary did not take the write within the deadline.
     pub async fn ping(&self) -> Result<(), StoreError> {
-        let Some(remote) = &self.engine.remote else { return Ok(()) };
+        let Some(remote) = &self.engine().remote else { return Ok(()) };
         remote.store.ping().await.map_err(|failure| remote.report(failure))?;
-        *self.engine.last_ping.lock() = Some(tokio::time::Instant::now());
+        *self.engine().last_ping.lock() = Some(tokio::time::Instant::now());
         Ok(())
     }
 
     /// Frees the slots of requests that are about to be cut off.
     #[cfg(feature = "toml")]
     pub(crate) async fn abandon_slots(&self) {
-        if let Some(holdings) = &self.engine.slots.holdings {
+        if let Some(holdings) = &self.engine().slots.holdings {
             holdings.abandon().await;
         }
     }
@@ -193,21 +199,21 @@ impl Limiter {
     /// Whether a request must call [`wake`](Self::wake) before it is decided.
     #[inline]
     pub(crate) fn is_asleep(&self) -> bool {
-        self.engine.is_asleep()
+        self.engine().is_asleep()
     }
 
     pub(crate) async fn wake(&self) {
-        self.engine.wake().await;
+        self.engine().wake().await;
     }
 
     #[inline(always)]
     pub(crate) fn attempt(&self, charges: Charges) -> Attempt<'_> {
-        Attempt::start(&self.engine, charges)
+        Attempt::start(self.engine(), charges)
     }
 
     #[inline(always)]
     pub(crate) fn decide_one(&self, charge: Charge, related: Related) -> Begun {
-        Attempt::decide_one(&self.engine, charge, related)
+        Attempt::decide_one(self.engine(), charge, related)
     }
 
     /// Has a shadow rule's `charges` decided on the side once they are known, unless there is too much background work.
@@ -216,9 +222,9 @@ impl Limiter {
         limit: Limit,
         charges: impl Future<Output = Charges> + Send + 'static,
     ) -> Shadow {
-        let Some(ticket) = self.engine.tasks.admit(Priority::Optional) else {
+        let Some(ticket) = self.engine().tasks.admit(Priority::Optional) else {
             metrics::decision(&limit, true, Outcome::Dropped);
-            self.engine.problems.uncounted(
+            self.engine().problems.uncounted(
                 Reason::ShadowDropped,
                 format_args!("limit {:?}: too much background work waits for Redis", limit.name()),
             );
@@ -243,34 +249,34 @@ impl Limiter {
     }
 
     pub(crate) fn names(&self) -> &Names {
-        &self.engine.names
+        &self.engine().names
     }
 
     pub(crate) fn problems(&self) -> &Problems {
-        &self.engine.problems
+        &self.engine().problems
     }
 
     pub(crate) fn redis_store(&self) -> Option<&RedisStore> {
-        self.engine.remote.as_ref().map(|remote| &*remote.store)
+        self.engine().remote.as_ref().map(|remote| &*remote.store)
     }
 
     /// The memory store, if that is where `limit` is counted.
     pub(crate) fn memory_for(&self, limit: &Limit) -> Option<&MemoryStore> {
-        (self.engine.remote.is_none() || limit.is_per_instance()).then_some(&self.engine.memory)
+        (self.engine().remote.is_none() || limit.is_per_instance()).then_some(&self.engine().memory)
     }
 
     pub(crate) fn default_policy(&self) -> FailurePolicy {
-        self.engine.on_failure
+        self.engine().on_failure
     }
 
     pub(crate) fn clock(&self) -> &Clock {
-        &self.engine.clock
+        &self.engine().clock
     }
 }
 
 impl fmt::Debug for Limiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let store = if self.engine.remote.is_some() { "redis" } else { "memory" };
+        let store = if self.engine().remote.is_some() { "redis" } else { "memory" };
         f.debug_struct("Limiter").field("store", &store).finish_non_exhaustive()
     }
 }

@@ -31,7 +31,7 @@ impl Limiter {
         let charge = Charge::new(limit, key).cost(quota::whole_ms("block", time)?);
         let counters = self.both_counters(charge).map_err(|error| ConfigError::new(error.to_string()))?;
         counters.iter().try_for_each(|charge| charge.limit.check_can_block())?;
-        try_join_all(counters.iter().map(|charge| self.engine.block(charge))).await?;
+        try_join_all(counters.iter().map(|charge| self.engine().block(charge))).await?;
         Ok(())
     }
 
@@ -59,18 +59,18 @@ impl Limiter {
     pub(crate) async fn clear(&self, charge: Charge, what: Clear) -> Result<(), StoreError> {
         let counters = self.both_counters(charge.clone())?;
         // The search for an earlier counter can wait for a whole deadline, and requests must not be refused meanwhile.
-        counters.iter().for_each(|counter| self.engine.clear_local_state(counter, what));
-        let earlier = self.engine.earlier_blocked_counter(&charge).await;
+        counters.iter().for_each(|counter| self.engine().clear_local_state(counter, what));
+        let earlier = self.engine().earlier_blocked_counter(&charge).await;
         if let Some(earlier) =
             earlier.filter(|earlier| counters.iter().all(|one| one.counter != earlier.counter))
         {
-            self.engine.clear(&earlier, Clear::Block).await?;
+            self.engine().clear(&earlier, Clear::Block).await?;
         }
         for counter in &counters {
-            self.engine.clear(counter, what).await?;
+            self.engine().clear(counter, what).await?;
         }
         self.lift_named_block(&charge, what).await?;
-        counters.iter().for_each(|counter| self.engine.queues.wake(counter));
+        counters.iter().for_each(|counter| self.engine().queues.wake(counter));
         Ok(())
     }
 
@@ -115,12 +115,14 @@ impl Limiter {
         operation: crate::store::Operation,
         charges: Vec<Charge>,
     ) -> Result<Vec<super::Usage>, StoreError> {
-        super::attempt::Attempt::as_given(&self.engine, charges.into_iter().collect()).adjust(operation).await
+        super::attempt::Attempt::as_given(self.engine(), charges.into_iter().collect())
+            .adjust(operation)
+            .await
     }
 
     /// The operators' blocks that hold, as each one's limit, key and time left.
     pub(crate) fn named_blocks(&self) -> Vec<(String, Key, Duration)> {
-        let Some(live) = &self.engine.overrides else { return Vec::new() };
+        let Some(live) = &self.engine().overrides else { return Vec::new() };
         let snapshot = live.snapshot.load();
         let now = live.now();
         let holding = snapshot.blocks().filter(|block| block.left(now) > 0);
@@ -130,7 +132,7 @@ impl Limiter {
     }
 
     async fn lift_named_block(&self, charge: &Charge, what: Clear) -> Result<(), StoreError> {
-        let Some(live) = &self.engine.overrides else { return Ok(()) };
+        let Some(live) = &self.engine().overrides else { return Ok(()) };
         // An instance that may not read them goes by those that it knows, and a limit in memory needs no Redis.
         if let Err(error) = live.refresh_if_changed().await
             && error.kind() != StoreErrorKind::Auth
@@ -141,7 +143,7 @@ impl Limiter {
         let known = live.snapshot.load().block(charge.limit.name(), &charge.key).cloned();
         let Some(block) = known.filter(|block| block.left(live.now()) > 0) else { return Ok(()) };
         for quota in &block.counters {
-            self.engine.clear(&Charge::new(&Limit::new(&block.limit, *quota), &block.key), what).await?;
+            self.engine().clear(&Charge::new(&Limit::new(&block.limit, *quota), &block.key), what).await?;
         }
         live.write(Entry::Block(NamedBlock { is_lifted: true, ..block })).await
     }
@@ -234,7 +236,7 @@ impl Limiter {
             return Ok(());
         }
         let spent = self
-            .engine
+            .engine()
             .peek(&Charge::of(limit.alone().with_quota(quota), key.clone()))
             .await?
             .0
@@ -289,17 +291,17 @@ impl Limiter {
         since: Duration,
         limits: &[Limit],
     ) -> Option<Result<super::Activity, StoreError>> {
-        Some(self.engine.activity.as_ref()?.read(since, limits).await)
+        Some(self.engine().activity.as_ref()?.read(since, limits).await)
     }
 
     /// Reads the live overrides now, if they are on.
     pub(crate) async fn refresh_overrides(&self) -> Result<(), StoreError> {
-        let Some(overrides) = &self.engine.overrides else { return Ok(()) };
+        let Some(overrides) = &self.engine().overrides else { return Ok(()) };
         overrides.refresh().await
     }
 
     fn live(&self) -> Result<&Overrides, ConfigError> {
-        self.engine.overrides.as_deref().ok_or_else(|| {
+        self.engine().overrides.as_deref().ok_or_else(|| {
             ConfigError::new(
                 "live overrides are off; remove `overrides = false` from [store], or the call to \
                  `LimiterBuilder::without_live_overrides`, for every instance",

@@ -81,7 +81,7 @@ impl Limiter {
             return Err(invalid("the time ends before it starts; swap the two"));
         }
         let window = Window { start: since_epoch(time.start), end: since_epoch(time.end) };
-        let records = self.engine.records(&charge, window).await?;
+        let records = self.engine().records(&charge, window).await?;
         check_exact(&records, window, &charge.quota()).map_err(|problem| invalid(&problem))?;
         Ok(Report::new(key, window, &records))
     }

@@ -3,7 +3,7 @@
 //! Nothing is charged ahead of time. A waiter that is denied stands in that counter's queue, and only the first in a
 //! queue asks again. So a waiter that gives up costs nothing, and a block that starts meanwhile holds them all.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use smallvec::{SmallVec, smallvec};
 use tokio::time::{Instant, timeout_at};
@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     algorithm::Reading,
-    model::{Algorithm, Charge, Charges, FailurePolicy, Key, Limit},
+    model::{Algorithm, Charge, Charges, FailurePolicy, Key, Limit, LocalArc},
     observe::Outcome,
 };
 
@@ -68,7 +68,7 @@ impl Limiter {
         };
         async move {
             self.wake().await;
-            let receipt = wait(&self.engine, terms(), &terms, MaxWait::Endless).await?;
+            let receipt = wait(self.engine(), terms(), &terms, MaxWait::Endless).await?;
             let allowed = Allowed::new(receipt, Related::default());
             if !allowed.delay().is_zero() {
                 tokio::time::sleep(allowed.delay()).await;
@@ -79,7 +79,7 @@ impl Limiter {
 
     /// An outbound limit belongs to another service, so it never fails open.
     fn outbound(&self, charge: Charge) -> Charge {
-        match self.engine.policy_of(&charge.limit) {
+        match self.engine().policy_of(&charge.limit) {
             FailurePolicy::Open => Charge { limit: charge.limit.on_failure(FailurePolicy::Local), ..charge },
             _ => charge,
         }
@@ -136,7 +136,7 @@ pub(crate) enum MaxWait {
 pub(crate) type Terms<'a> = &'a (dyn Fn() -> ResolvedCharges + Send + Sync);
 
 struct Waiting<'a> {
-    engine: &'a Arc<Engine>,
+    engine: &'a LocalArc<Engine>,
     terms: Terms<'a>,
     charges: ResolvedCharges,
     max_wait: MaxWait,
@@ -147,7 +147,7 @@ struct Waiting<'a> {
 }
 
 pub(crate) async fn wait(
-    engine: &Arc<Engine>,
+    engine: &LocalArc<Engine>,
     charges: ResolvedCharges,
     terms: Terms<'_>,
     max_wait: MaxWait,
@@ -357,7 +357,7 @@ impl Waiting<'_> {
 
 /// Asks the store. If the caller is dropped meanwhile, whatever that charged is given back.
 async fn try_once(
-    engine: &Arc<Engine>,
+    engine: &LocalArc<Engine>,
     charges: ResolvedCharges,
     purpose: Purpose,
 ) -> Result<Receipt, Denied> {

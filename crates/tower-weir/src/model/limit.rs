@@ -98,6 +98,11 @@ impl Limit {
         Self { terms: self.terms.clone(), key_quotas: None }
     }
 
+    /// Like [`alone`](Self::alone), but with a reference count of its own.
+    pub(crate) fn deep_copy(&self) -> Self {
+        Self { terms: Arc::new(Terms::clone(&self.terms)), key_quotas: None }
+    }
+
     fn set_quota(mut self, quota: Quota) -> Self {
         let quota = if self.terms.is_pool { quota.as_pool() } else { quota };
         if quota != self.quota() {

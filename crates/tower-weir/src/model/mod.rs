@@ -11,6 +11,7 @@ pub(crate) mod key;
 pub(crate) mod limit;
 mod once;
 mod padding;
+mod per_thread;
 mod policy;
 pub(crate) mod quota;
 pub(crate) mod random;
@@ -40,6 +41,7 @@ pub(crate) use self::{
     limit::Scope,
     once::{ONCE_KEPT_MS, OnceId},
     padding::Padding,
+    per_thread::{LocalArc, PerThread},
     quota::{Bounds, DAY_MS, Kind, MAX_DRAIN_MS, MAX_UNITS, Window},
     words::Word,
 };

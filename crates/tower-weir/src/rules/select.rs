@@ -53,13 +53,13 @@ pub(crate) enum Selected {
 #[inline]
 pub(super) fn select_now(set: &Arc<RuleSet>, parts: &Parts) -> Result<Selected, KeyError> {
     let request = Incoming::new(parts, &set.client_ip);
-    if let Some(routed @ Routed { rule, key_watch, .. }) = set.plain_rule() {
+    if let Some((routed @ Routed { rule, key_watch, .. }, limit)) = set.plain_rule() {
         let found = rule.key.find(&request, None, &mut Vec::new().into_iter());
         let Found::Key(key) = found else {
             return select_lone(routed, parts, resolve::with_key(rule, &request, found, None));
         };
         key_watch.record(rule, parts, true);
-        return Ok(Selected::One(Charge::of(rule.limit.alone(), key).cost(rule.cost)));
+        return Ok(Selected::One(Charge::of(limit.alone(), key).cost(rule.cost)));
     }
     let matches = matching(set, &request);
     if let [found] = &matches[..]

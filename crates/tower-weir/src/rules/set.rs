@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     extract::{ClientIp, MatchedPattern},
-    model::{ConfigError, words},
+    model::{ConfigError, Limit, PerThread, words},
 };
 
 #[derive(Debug, Default)]
@@ -40,7 +40,9 @@ pub(super) struct RuleSet {
     pub(super) has_max_wait: bool,
     /// The mistake in a lone rule, which had no `build` to report it. The set is then empty.
     pub(super) mistake: Option<ConfigError>,
-    pub(super) is_plain: OnceLock<bool>,
+    /// The limit of the [plain rule](Self::plain_rule), if the set has one. Each thread makes its own copy, so that the
+    /// copies do not lie side by side in memory.
+    pub(super) plain_limit: PerThread<OnceLock<Option<Limit>>>,
     pub(super) announced: OnceLock<()>,
 }
 
@@ -76,18 +78,20 @@ pub(crate) enum Occasion {
 }
 
 impl RuleSet {
-    /// The one rule that charges every request alike, if that is all there is to the set.
+    /// The one rule that charges every request alike, if that is all there is to the set. It comes with this thread's
+    /// copy of its limit, as every request clones that.
     #[inline]
-    pub(super) fn plain_rule(&self) -> Option<&Routed> {
-        let is_plain = || {
-            let [Routed { rule, route, .. }] = &self.rules[..] else { return false };
-            rule.is_plain()
+    pub(super) fn plain_rule(&self) -> Option<(&Routed, &Limit)> {
+        let [routed @ Routed { rule, route, .. }] = &self.rules[..] else { return None };
+        let limit = self.plain_limit.local().get_or_init(|| {
+            let is_plain = rule.is_plain()
                 && route.paths.is_none()
                 && route.methods.is_none()
                 && route.conditions.is_empty()
-                && self.exemptions.is_empty()
-        };
-        self.rules.first().filter(|_| *self.is_plain.get_or_init(is_plain))
+                && self.exemptions.is_empty();
+            is_plain.then(|| rule.limit.deep_copy())
+        });
+        Some((routed, limit.as_ref()?))
     }
 
     /// The rules that cover the request's path, in the order that they were added.

@@ -1,9 +1,6 @@
 //! This instance's decisions since they were last published.
 
-use std::{
-    cmp::Reverse,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
-};
+use std::cmp::Reverse;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -12,15 +9,16 @@ use super::{
     heavy_keys::HeavyKeys,
     summary::{MAX_LINES, Summary, Totals},
 };
-use crate::{model::Charge, observe::Outcome};
+use crate::{
+    model::{Charge, PerThread},
+    observe::Outcome,
+};
 
-/// Each thread counts in one shard, so that threads seldom wait for each other.
-const SHARDS: usize = 8;
 /// An application could make up a name for each request.
 const MAX_LIMITS: usize = 10_000;
 
 #[derive(Default)]
-pub(super) struct Tally([Shard; SHARDS]);
+pub(super) struct Tally(PerThread<Shard>);
 
 /// The alignment keeps two shards' locks out of one cache line.
 #[derive(Default)]
@@ -43,7 +41,7 @@ impl Tally {
             _ if is_shadow => Totals { shadow: 1, ..Totals::default() },
             _ => Totals { refused: 1, ..Totals::default() },
         };
-        let mut counts = self.0[shard_of_this_thread()].0.lock();
+        let mut counts = self.0.local().0.lock();
         let name = charge.limit.series().stored_name();
         if let Some(totals) = counts.limits.get_mut(name) {
             *totals += change;
@@ -59,7 +57,7 @@ impl Tally {
     /// Takes all that has been counted, with the keys that were refused most.
     pub(super) fn take(&self) -> Summary {
         let mut summary = Summary::default();
-        for shard in &self.0 {
+        for shard in self.0.iter() {
             let Counts { limits, keys } = std::mem::take(&mut *shard.0.lock());
             for (name, totals) in limits {
                 *summary.limits.entry(name).or_default() += totals;
@@ -81,13 +79,4 @@ impl Tally {
         summary.keep_most_refused();
         summary
     }
-}
-
-#[inline]
-fn shard_of_this_thread() -> usize {
-    static THREADS: AtomicUsize = AtomicUsize::new(0);
-    thread_local! {
-        static SHARD: usize = THREADS.fetch_add(1, Relaxed) % SHARDS;
-    }
-    SHARD.with(|shard| *shard)
 }

@@ -3,7 +3,7 @@
 //! Most requests have one plain charge. It needs no order of steps and has nothing to give back, so it takes a fast path that
 //! skips the bookkeeping of a [`Decision`]. The property tests check that both paths give equal results.
 
-use std::{iter::once, sync::Arc};
+use std::iter::once;
 
 use futures_util::future::BoxFuture;
 
@@ -16,17 +16,17 @@ use crate::{
     limiter::{
         account::Account,
         engine::Engine,
-        outcome::{Allowed, DecidedBy, Denied, Receipt, Related, Usage},
+        outcome::{Allowed, Denied, Related},
         resolved::{ResolvedCharge, ResolvedCharges},
     },
-    model::{Charge, Kind, Scope},
+    model::{Charge, Kind, LocalArc, Scope},
     observe::Outcome,
     store::{Operation, redis::Caller},
 };
 
 /// Starts to enforce charges that each have a counter of their own.
 #[inline(always)]
-pub(crate) fn begin(engine: &Arc<Engine>, charges: ResolvedCharges, related: Related) -> Begun {
+pub(crate) fn begin(engine: &LocalArc<Engine>, charges: ResolvedCharges, related: Related) -> Begun {
     match charges.into_inner() {
         Ok([only]) => begin_one(engine, only, related),
         Err(several) => begin_any(engine, several, related),
@@ -34,15 +34,28 @@ pub(crate) fn begin(engine: &Arc<Engine>, charges: ResolvedCharges, related: Rel
 }
 
 #[inline(always)]
-pub(crate) fn begin_one(engine: &Arc<Engine>, charge: ResolvedCharge, related: Related) -> Begun {
-    if is_plain(&charge) && engine.named_block(&charge) == 0 {
-        begin_plain(engine, charge, related)
-    } else {
-        begin_any(engine, [charge].into(), related)
+pub(crate) fn begin_one(engine: &LocalArc<Engine>, charge: ResolvedCharge, related: Related) -> Begun {
+    if !is_plain(&charge) || engine.named_block(&charge) > 0 {
+        return begin_any(engine, [charge].into(), related);
     }
+    let (is_admitted, reading, account) = match engine.remote_for(&charge) {
+        None => {
+            let (is_admitted, reading) = engine.memory.run_one(Operation::Charge, &charge);
+            (is_admitted, reading, Account::Memory)
+        }
+        Some(remote) => match remote.local_state.repeat_lone_denial(&charge) {
+            Some(reading) => (false, reading, Account::Redis),
+            None => return Begun::Waiting(ask_redis(engine.clone(), charge, related)),
+        },
+    };
+    note_outcome(engine, &charge, is_admitted, &reading, &account);
+    Begun::Decided(match is_admitted {
+        true => Ok(Allowed::of_one(engine.clone(), charge, reading, account, related)),
+        false => Err(Denied::by_one(charge, reading, &account)),
+    })
 }
 
-fn begin_any(engine: &Arc<Engine>, charges: ResolvedCharges, related: Related) -> Begun {
+fn begin_any(engine: &LocalArc<Engine>, charges: ResolvedCharges, related: Related) -> Begun {
     let decision = Decision::begin(engine.clone(), charges, Purpose::Enforce);
     if decision.needs_redis() {
         let finished = decision.finish();
@@ -54,8 +67,10 @@ fn begin_any(engine: &Arc<Engine>, charges: ResolvedCharges, related: Related) -
 /// A decision that has gone as far as it can without waiting, so that one in memory needs no future.
 pub(crate) enum Begun {
     Decided(Result<Allowed, Denied>),
-    Waiting(BoxFuture<'static, Result<Allowed, Denied>>),
+    Waiting(Deciding),
 }
+
+type Deciding = BoxFuture<'static, Result<Allowed, Denied>>;
 
 impl Begun {
     pub(crate) async fn finish(self) -> Result<Allowed, Denied> {
@@ -79,59 +94,43 @@ fn is_plain(charge: &Charge) -> bool {
 }
 
 #[inline(always)]
-fn begin_plain(engine: &Arc<Engine>, charge: ResolvedCharge, related: Related) -> Begun {
-    let Some(remote) = engine.remote_for(&charge) else {
-        return Begun::Decided(match engine.memory.run_one(Operation::Charge, &charge) {
-            (true, reading) => Ok(admit(engine.clone(), charge, reading, Account::Memory, related)),
-            (false, reading) => Err(deny(engine, charge, reading, &Account::Memory)),
-        });
-    };
-    if let Some(reading) = remote.local_state.repeat_lone_denial(&charge) {
-        return Begun::Decided(Err(deny(engine, charge, reading, &Account::Redis)));
-    }
-
+fn ask_redis(engine: LocalArc<Engine>, charge: ResolvedCharge, related: Related) -> Deciding {
     let tasks = charge.quota().is_billing_period().then(|| engine.tasks.clone());
-    let engine = engine.clone();
-    let remote = remote.clone();
     let decided = async move {
+        // A clone of the caller's handle on Redis would use a reference count that all threads share, so it is borrowed anew.
+        let Some(remote) = &engine.remote else {
+            return begin_any(&engine, [charge].into(), related).finish().await;
+        };
         let parts = || [charge.clone_in_force().into()].into();
-        match remote.send(Operation::Charge, once(&*charge), parts, remote.deadline(), Caller::Request).await
-        {
-            Ok(answer) if answer.admitted => {
-                Ok(admit(engine, charge, answer.first(), Account::Redis, related))
-            }
-            Ok(answer) => Err(deny(&engine, charge, answer.first(), &Account::Redis)),
+        let result =
+            remote.send(Operation::Charge, once(&*charge), parts, remote.deadline(), Caller::Request).await;
+        let (is_admitted, reading) = match result {
+            Ok(answer) => (answer.admitted, answer.first()),
             // The failure policy is rarely needed, so the general code applies it.
-            Err(failure) => Ok(Allowed::new(Decision::after(failure, engine, charge).conclude()?, related)),
+            Err(failure) => {
+                return Ok(Allowed::new(Decision::after(failure, engine, charge).conclude()?, related));
+            }
+        };
+        note_outcome(&engine, &charge, is_admitted, &reading, &Account::Redis);
+        match is_admitted {
+            true => Ok(Allowed::of_one(engine, charge, reading, Account::Redis, related)),
+            false => Err(Denied::by_one(charge, reading, &Account::Redis)),
         }
     };
-    Begun::Waiting(match tasks {
+    match tasks {
         Some(tasks) => Box::pin(tasks.finish_if_dropped(decided, |decided| {
             decided.iter().for_each(|allowed| allowed.receipt().refund_unserved());
         })),
         None => Box::pin(decided),
-    })
-}
-
-#[inline(always)]
-fn admit(
-    engine: Arc<Engine>,
-    charge: ResolvedCharge,
-    reading: Reading,
-    account: Account,
-    related: Related,
-) -> Allowed {
-    report(&engine, &charge, &reading, Outcome::Allowed, Purpose::Enforce);
-    if related.shadows.is_empty() && related.outer.is_none() {
-        return Allowed::plain(Receipt::of_one(engine, charge, reading, account), related);
     }
-    Allowed::new(Receipt::of_one(engine, charge, reading, account), related)
 }
 
-#[inline(always)]
-fn deny(engine: &Engine, charge: ResolvedCharge, reading: Reading, account: &Account) -> Denied {
-    report(engine, &charge, &reading, Outcome::Denied, Purpose::Enforce);
-    let usage = Usage::new(charge, reading, account);
-    engine.note_refusal(&usage.charge, &usage.reading, usage.decided_by == DecidedBy::Redis);
-    Denied::over_quota([usage].into())
+#[inline]
+fn note_outcome(engine: &Engine, charge: &Charge, is_admitted: bool, reading: &Reading, account: &Account) {
+    if is_admitted {
+        report(engine, charge, reading, Outcome::Allowed, Purpose::Enforce);
+    } else {
+        report(engine, charge, reading, Outcome::Denied, Purpose::Enforce);
+        engine.note_refusal(charge, reading, matches!(account, Account::Redis));
+    }
 }

@@ -1,8 +1,6 @@
 //! Decides one request's charges, all or none, and reports the result to the metrics, the activity and the log. The steps that wait for
 //! Redis are in `redis_step`.
 
-use std::sync::Arc;
-
 use smallvec::SmallVec;
 
 use super::{
@@ -19,13 +17,15 @@ use crate::{
         resolved::{ResolvedCharge, ResolvedCharges},
         slots::Slot,
     },
-    model::{Algorithm, Charge, FailurePolicy, LookupState, Quota, Scope, StoreError, StoreErrorKind},
+    model::{
+        Algorithm, Charge, FailurePolicy, LocalArc, LookupState, Quota, Scope, StoreError, StoreErrorKind,
+    },
     observe::{Outcome, metrics},
     store::{Answer, Operation},
 };
 
 pub(crate) struct Decision {
-    pub(super) engine: Arc<Engine>,
+    pub(super) engine: LocalArc<Engine>,
     pub(super) pending: SmallVec<[Pending; 1]>,
     pub(super) purpose: Purpose,
     /// The groups that go to Redis next. It is empty once the request is decided.
@@ -34,7 +34,7 @@ pub(crate) struct Decision {
 
 impl Decision {
     /// Starts on charges that each have a counter of their own, and goes as far as it can without waiting.
-    pub(crate) fn begin(engine: Arc<Engine>, charges: ResolvedCharges, purpose: Purpose) -> Self {
+    pub(crate) fn begin(engine: LocalArc<Engine>, charges: ResolvedCharges, purpose: Purpose) -> Self {
         let pending = charges.into_iter().map(|charge| first_state(&engine, charge, purpose)).collect();
         let mut decision = Self { engine, pending, purpose, for_redis: Groups::new() };
         decision.repeat_denials();

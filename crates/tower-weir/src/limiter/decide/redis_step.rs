@@ -1,6 +1,6 @@
 //! The steps of a [`Decision`] that wait for Redis.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use futures_util::future::{Either, join_all};
 use smallvec::{SmallVec, smallvec};
@@ -21,6 +21,7 @@ use crate::{
         resolved::ResolvedCharge,
         slots::{Reply, Slot},
     },
+    model::LocalArc,
     store::{
         Answer, Detail, Operation, Part, Parts,
         redis::{Caller, Failure},
@@ -33,7 +34,7 @@ type Retryable = SmallVec<[usize; 1]>;
 
 impl Decision {
     /// Decides one charge by its failure policy, after Redis has failed to decide it.
-    pub(crate) fn after(failure: Failure, engine: Arc<Engine>, charge: ResolvedCharge) -> Self {
+    pub(crate) fn after(failure: Failure, engine: LocalArc<Engine>, charge: ResolvedCharge) -> Self {
         let pending = smallvec![Pending::new(charge, State::Waiting(Turn::Redis))];
         let mut decision = Self { engine, pending, purpose: Purpose::Enforce, for_redis: Groups::new() };
         decision.record_redis(&smallvec![0], Err(failure));

@@ -6,7 +6,11 @@ use super::{
     receipt::{Receipt, Shadow, SlotList, Which},
     usage::{DecidedBy, Usage},
 };
-use crate::model::StoreError;
+use crate::{
+    algorithm::Reading,
+    limiter::{account::Account, engine::Engine, resolved::ResolvedCharge},
+    model::{LocalArc, StoreError},
+};
 
 /// An admission. Cheap to clone. It holds any [slots](crate::Quota::concurrent) until the last clone is dropped.
 ///
@@ -38,6 +42,20 @@ struct Held {
     outer: Option<Arc<Held>>,
 }
 
+impl Held {
+    /// Joins a request's `own` slots and those that it takes out of the `related` charges.
+    #[inline]
+    fn of(own: SlotList, related: &mut Related) -> Option<Arc<Self>> {
+        let outer = related.outer.as_mut().and_then(|outer| outer.1.take());
+        // A shadow rule's plan is not known yet, so it may come to hold slots.
+        if own.is_empty() && related.shadows.is_empty() {
+            return outer;
+        }
+        let shadows = related.shadows.iter_mut().filter_map(|shadow| shadow.slots.take()).collect();
+        Some(Arc::new(Self { own, shadows, outer }))
+    }
+}
+
 /// The charges beside a request's own that its handler can settle too.
 #[derive(Default)]
 pub(crate) struct Related {
@@ -47,19 +65,25 @@ pub(crate) struct Related {
 }
 
 impl Allowed {
-    /// For a request that has no slots, no shadows and no enclosing layer. It is built in place, which spares three copies.
+    /// For a request that has paid one charge, and holds no slot for it. The admission is built in place, as each move
+    /// would copy several hundred bytes.
     #[inline(always)]
-    pub(crate) fn plain(receipt: Receipt, related: Related) -> Self {
-        Self(Arc::new(Admission { receipt, related }), None)
+    pub(crate) fn of_one(
+        engine: LocalArc<Engine>,
+        charge: ResolvedCharge,
+        reading: Reading,
+        account: Account,
+        mut related: Related,
+    ) -> Self {
+        let held = Held::of(Vec::new(), &mut related);
+        Self(
+            Arc::new(Admission { receipt: Receipt::of_one(engine, charge, reading, account), related }),
+            held,
+        )
     }
 
     pub(crate) fn new(mut receipt: Receipt, mut related: Related) -> Self {
-        let mut held = related.outer.as_mut().and_then(|outer| outer.1.take());
-        // A shadow rule's plan is not known yet, so it may come to hold slots.
-        if !receipt.slots.is_empty() || !related.shadows.is_empty() {
-            let shadows = related.shadows.iter_mut().filter_map(|shadow| shadow.slots.take()).collect();
-            held = Some(Arc::new(Held { own: std::mem::take(&mut receipt.slots), shadows, outer: held }));
-        }
+        let held = Held::of(std::mem::take(&mut receipt.slots), &mut related);
         Self(Arc::new(Admission { receipt, related }), held)
     }
 

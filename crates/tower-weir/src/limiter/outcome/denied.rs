@@ -3,7 +3,11 @@ use std::{error::Error, fmt, sync::Arc, time::Duration};
 use smallvec::SmallVec;
 
 use super::usage::Usage;
-use crate::model::StoreError;
+use crate::{
+    algorithm::Reading,
+    limiter::{account::Account, resolved::ResolvedCharge},
+    model::StoreError,
+};
 
 /// A refusal: the request is over a quota, or the store failed and the policy is closed.
 ///
@@ -24,8 +28,15 @@ enum Reason {
 }
 
 impl Denied {
+    #[inline(always)]
     pub(crate) fn over_quota(usages: SmallVec<[Usage; 1]>) -> Self {
         Self { reason: Arc::new(Reason::OverQuota(usages)), is_in_doubt: false }
+    }
+
+    /// For a request that has one charge. It is built in place, as an admission is.
+    #[inline(always)]
+    pub(crate) fn by_one(charge: ResolvedCharge, reading: Reading, account: &Account) -> Self {
+        Self::over_quota([Usage::new(charge, reading, account)].into())
     }
 
     pub(crate) fn unavailable(error: StoreError) -> Self {

@@ -13,7 +13,7 @@ use crate::{
         resolved::ResolvedCharge,
         slots::Slot,
     },
-    model::{Algorithm, Limit, StoreError},
+    model::{Algorithm, Limit, LocalArc, StoreError},
 };
 
 /// They come boxed, so that a charge without any stays small.
@@ -38,7 +38,7 @@ impl Which<'_> {
 }
 
 pub(crate) struct Receipt {
-    pub(crate) engine: Arc<Engine>,
+    pub(crate) engine: LocalArc<Engine>,
     /// Most requests make one payment. Apart from the list, the compiler can build it where it is kept.
     first: Option<Payment>,
     others: Vec<Payment>,
@@ -53,13 +53,13 @@ pub(crate) struct Receipt {
 }
 
 impl Receipt {
-    pub(crate) fn new(engine: Arc<Engine>) -> Self {
+    pub(crate) fn new(engine: LocalArc<Engine>) -> Self {
         Self::starting_with(engine, None)
     }
 
     #[inline(always)]
     pub(crate) fn of_one(
-        engine: Arc<Engine>,
+        engine: LocalArc<Engine>,
         charge: ResolvedCharge,
         reading: Reading,
         account: Account,
@@ -68,7 +68,7 @@ impl Receipt {
     }
 
     #[inline(always)]
-    fn starting_with(engine: Arc<Engine>, first: Option<Payment>) -> Self {
+    fn starting_with(engine: LocalArc<Engine>, first: Option<Payment>) -> Self {
         Self {
             engine,
             first,

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     limiter::engine::Engine,
-    model::{Charges, StoreError},
+    model::{Charges, LocalArc, StoreError},
 };
 
 /// A charge whose real cost is not known yet. Cheap to clone.
@@ -94,7 +94,7 @@ impl Reservation {
     }
 
     /// For each layer, the charges that would reserve so many more `units`. Slots are not reserved.
-    pub(in crate::limiter) fn extension_charges(&self, units: u64) -> Vec<(Arc<Engine>, Charges)> {
+    pub(in crate::limiter) fn extension_charges(&self, units: u64) -> Vec<(LocalArc<Engine>, Charges)> {
         let again = |payment: &Payment| payment.usage.charge.request_for(units);
         let charges = |layer| self.rates(layer).map(again).collect();
         self.allowed.layers().map(|layer| (layer.receipt().engine.clone(), charges(layer))).collect()
