@@ -1,7 +1,6 @@
 -- A billing period's usage buckets, in the order of their first units. `usage_history.rs` has the rules. They stay
 -- one string, so that the usual change reads only the last of them.
 local function history()
-  local MINUTE = 60000
   local HOUR = 3600000
   -- A longer bucket, which only a count of format 1 makes, is stored as this and its length in seconds.
   local LONG = 3e9

@@ -22,6 +22,7 @@
 --              the pool and the tenant follow.
 --   PART       One for each limit of a request: the operation, 1 for the request's last part, the index in KEYS, the
 --              offset of the QUOTA, how many equal requests it stands for, the cost, and a tag.
+--              Forced charges and refunds of any units are never merged, so such a part stands for one.
 --              The tag is the offset of the part's details, if it has any. For a refund, it is the refund tag of the
 --              admission. For a forced charge of a fixed window, it is the end of the window to count it in, or 0.
 --              A part with the operation ONCE names an id. The part after it changes nothing if the id has been seen.
@@ -154,6 +155,7 @@ local USAGE_SIZE = 15
 local RESET = 2 ^ 47
 -- Old buckets are merged when there are more than this.
 local MAX_BUCKETS = 128
+local MINUTE = 60000
 local DAY = 86400000
 -- A billing period's key, and its buckets' UTC days, are kept for this long after the start of the day of their use.
 local DAYS_KEPT = 71 * DAY

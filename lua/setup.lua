@@ -1,4 +1,5 @@
--- What the rest of the script needs, and a uniform batch does not.
+-- What the rest of the script needs. A uniform batch that was admitted whole has returned by now. Such a batch never
+-- has a receipt, so it may write before the check below.
 
 -- Setting an expiry is slow, so a receipt keeps one that was set in the last five minutes.
 local receipt_head, receipt_keeps_expiry

@@ -142,6 +142,7 @@ do
     elseif algorithm == BILLING_PERIOD then -- only with no key of format 1, and no need of credits
       local old_place, credits_place, made_first, made_last = read(MADE, batch, details)
       if debt_cap > 0 or old_place > 0 and raws[counter_count + old_place] then break end
+      -- A new key is kept until the time 0, so the code below gives it an expiry.
       raw = raw or pack(BILLING, MAGIC, now, 0, 0, 0, 0, 0, 0, start, 0, 0, 0)
       if #raw < BILLING_SIZE then break end
       local magic, written, block, checkpoints, spent, peak, kept, had, boundary, second, third, fourth =
@@ -150,6 +151,13 @@ do
       if magic ~= MAGIC or size < 0 or size % USAGE_SIZE ~= 0 or written + block > now or peak < min_spent
         or boundary ~= start or now < start or now >= period_end then
         break
+      end
+      -- Credits that are missing from their history must be noted there while this key still says when they were spent.
+      local credits_raw = credits_place > 0 and raws[counter_count + credits_place]
+      if credits_place > 0 and peak > 0 then
+        if not credits_raw or #credits_raw < CREDITS_SIZE then break end
+        local _, _, _, in_history = read(CREDITS, credits_raw)
+        if in_history ~= spent then break end
       end
       local restored = 0
       for checkpoint_at = BILLING_SIZE + 1, #raw - size, CHECKPOINT_SIZE do
@@ -165,15 +173,18 @@ do
         first = written - (written - first) % 2 ^ 40
       end
       lifetime = KEEP_EXPIRY
-      if operation == REFUND then -- only if all the units come off that bucket, and leave some in it
-        if first < start or made_first < first or made_last > first + length or length >= 60000 then break end
-        if sum <= units or sum >= RESET or restored > 0 or had >= MAX_USED then break end
-        if credits_place > 0 and raws[counter_count + credits_place] then break end
+      if operation == REFUND then
+        -- The units must have been used in that bucket, which must be a usual one of this window.
+        if first < start or made_first < first or made_last > first + length or length >= MINUTE then break end
+        -- Some must be left in it, and no reset, restoration or credit may have a part in the count.
+        if sum <= units or sum >= RESET or restored > 0 or had >= MAX_USED or credits_raw then break end
+        -- From here on, a refund is a charge of less than nothing.
         units = -units
       else
         local used = had + restored + units
+        -- Units that have a time of their own may belong in an earlier bucket.
         if made_first >= 0 or used > (spent < credits and limit or capacity) or used > MAX_USED then break end
-        if first < now - now % 60000 or first < start then
+        if first < now - now % MINUTE or first < start then
           if size >= MAX_BUCKETS * USAGE_SIZE then break end
           first = now
           sum = 0

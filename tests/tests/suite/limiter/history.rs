@@ -107,12 +107,22 @@ async fn lua_and_rust_agree_on_billing_periods() {
     }
 }
 
+fn credits_key(key: &Key) -> String {
+    format!("rl:v1:{{{key}}}:credits=bill")
+}
+
+/// A billing period's key, and its history of credits without the time of the last write, which nothing reads.
+fn stored(redis: &Redis, key: &Key) -> (Option<Vec<u8>>, Vec<u8>) {
+    let period = redis.get(&format!("GET rl:v1:{{{key}}}:bill:bill"));
+    (period, redis.get(&format!("GETRANGE {} 7 -1", credits_key(key))))
+}
+
 /// A cap on debt that is never reached takes a charge past the script's shortcut.
 #[tokio::test]
 async fn the_shortcut_stores_the_same_bytes_as_the_general_code() {
     let (redis, clock) = (Redis::start(), clock());
     let limiter = redis.limiter_at(&clock);
-    for seed in 0..24 {
+    for seed in 0..36 {
         let (rng, mut now) = (&mut Rng::with_seed(seed), START);
         let quota = any_window(rng, now).with_limit(rng.u64(100..5000)).unwrap();
         let short = Limit::new("bill", quota.with_credits(rng.u64(..2) * 300).unwrap());
@@ -124,6 +134,10 @@ async fn the_shortcut_stores_the_same_bytes_as_the_general_code() {
             now += 100 + if rng.u8(..8) == 0 { step(rng, 5 * DAY) } else { rng.u64(..5000) };
             clock.set(ms(now));
             let cost = rng.u64(..40);
+            // Without its history, a key looks as if an instance of state format 2 had spent its credits.
+            if rng.u8(..50) == 0 {
+                redis.get::<u8>(&format!("DEL {} {}", credits_key(&keys[0]), credits_key(&keys[1])));
+            }
             let mut usages = Vec::new();
             if rng.bool() && !open.is_empty() {
                 let reservations: Vec<Reservation> = open.swap_remove(rng.usize(..open.len()));
@@ -143,10 +157,33 @@ async fn the_shortcut_stores_the_same_bytes_as_the_general_code() {
                 open.extend((!reservations.is_empty()).then_some(reservations));
             }
             assert_eq!(usages[0], usages[1], "seed {seed}, turn {turn}");
-            let stored = |key| redis.get::<Option<Vec<u8>>>(&format!("GET rl:v1:{{{key}}}:bill:bill"));
-            assert_eq!(stored(&keys[0]), stored(&keys[1]), "seed {seed}, turn {turn}");
+            assert_eq!(stored(&redis, &keys[0]), stored(&redis, &keys[1]), "seed {seed}, turn {turn}");
         }
         assert!(redis.get::<bool>(&format!("EXISTS rl:v1:{{{}}}:bill:bill", keys[0])));
+    }
+}
+
+/// A whole refund leaves the last usage in the window before, although the key has already moved on to the new one.
+#[tokio::test]
+async fn usage_stays_in_its_own_window_when_the_next_one_starts_within_a_minute() {
+    let (redis, clock) = (Redis::start(), clock());
+    let edge = START - START % 60_000 + 90_000;
+    let earlier = Limit::new("bill", between(100, edge - DAY, edge));
+    let later = Limit::new("bill", between(100, edge, edge + DAY));
+    let key = Key::id("acme");
+    for limiter in redis.both_stores(&clock) {
+        clock.set(ms(edge - 10_000));
+        limiter.reserve(&earlier, &key, 10).await.unwrap();
+        clock.set(ms(edge + 10_000));
+        limiter.reserve(&later, &key, 7).await.unwrap().settle_and_wait(0).await.unwrap();
+
+        limiter.refund([Charge::new(&later, &key).cost(4).made_at(time(edge - 10_000))]).await.unwrap();
+        assert_eq!(limiter.peek(&later, &key).await.unwrap().used(), 0);
+        limiter.reserve(&later, &key, 3).await.unwrap();
+
+        let before = limiter.report(&later, &key, time(edge - DAY)..time(edge)).await.unwrap();
+        let after = limiter.report(&later, &key, time(edge)..time(edge + DAY)).await.unwrap();
+        assert_eq!([before.units(), after.units()], [6, 3]);
     }
 }
 
