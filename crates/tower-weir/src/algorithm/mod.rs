@@ -1,8 +1,8 @@
 //! The algorithms as pure arithmetic, with the time as an argument.
 //!
 //! Each is a `meter` that mirrors one in `weir-lua`, and the tests hold the two to equal results. Lua splits the `log`
-//! by how it is stored, and its `shortcut.lua` repeats the usual admission of some meters, which a new one can leave
-//! alone. A `counter` adds what they all share. A new algorithm needs a meter here and in Lua, a case in
+//! by how it is stored, and its `shortcut.lua` repeats the usual admission or settlement of some meters, which a new one
+//! can leave alone. A `counter` adds what they all share. A new algorithm needs a meter here and in Lua, a case in
 //! [`Algorithm`](crate::Algorithm) and in the counter, and a number in `store/redis/driver/script.rs` and `driver.lua`.
 
 mod billing;

@@ -74,7 +74,7 @@ pub(super) fn of_usual_denial(denied: &Denied, clock: &Clock) -> Option<HeaderMa
     for (place, value) in headers.values_mut().zip(values) {
         *place = value;
     }
-    // A copy has no spare room, so this entry has only kept some for the header that the server adds.
+    // A cloned map has no spare capacity. Removing this placeholder leaves room for the length that the server adds.
     headers.remove(CONTENT_LENGTH);
     Some(headers)
 }

@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-/// Any more threads than this share values.
+/// Threads are given the values in turn, as each first asks for one. Two threads that get the same one lose only speed.
 const VALUES: usize = 16;
 
 #[derive(Debug, Default)]
@@ -38,7 +38,7 @@ fn index_of_this_thread() -> usize {
     INDEX.with(|index| index % VALUES)
 }
 
-/// Shares a value as an `Arc` does, but has its reference count in common only with the handles of its own thread.
+/// Shares a value as an `Arc` does, but with one reference count for each thread. A clone uses the count of its original.
 pub(crate) struct LocalArc<T>(Arc<Aligned<T>>);
 
 /// The alignment keeps the counts of two threads out of one cache line.

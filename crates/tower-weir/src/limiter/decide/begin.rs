@@ -97,7 +97,8 @@ fn is_plain(charge: &Charge) -> bool {
 fn ask_redis(engine: LocalArc<Engine>, charge: ResolvedCharge, related: Related) -> Deciding {
     let tasks = charge.quota().is_billing_period().then(|| engine.tasks.clone());
     let decided = async move {
-        // A clone of the caller's handle on Redis would use a reference count that all threads share, so it is borrowed anew.
+        // The caller has already seen that the engine has Redis. Looking again is cheaper than being given a clone of the
+        // handle, whose reference count all threads share.
         let Some(remote) = &engine.remote else {
             return begin_any(&engine, [charge].into(), related).finish().await;
         };

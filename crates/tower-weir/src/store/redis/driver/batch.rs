@@ -251,6 +251,7 @@ impl Batch {
             let is_own_key = matches!(&run.charges[..], [only] if only.key == index && only.cost == cost);
             is_own_key && run.operation == Operation::Charge && run.jobs.len() == 1
         };
+        // With one key for each run there is no receipt, which the script would have to check before it writes.
         quota.bounds.quota.algorithm() == Algorithm::SlidingWindow
             && cost > 0
             && self.key_count() == self.runs.len()
