@@ -5,6 +5,7 @@ pub(crate) mod check;
 pub(crate) mod explain;
 pub(crate) mod inspect;
 mod note;
+mod plural;
 mod progress;
 pub(crate) mod recover;
 mod refused;

@@ -4,7 +4,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 use tower_weir::{BoxError, Key, Limit, Limiter, Quota, StoreError, Top, Usage, internal};
 
-use super::{note::note, progress::Progress, refused};
+use super::{note::note, plural::counted, progress::Progress, refused};
 use crate::{cli, operator::Catalog};
 
 pub(crate) async fn run(command: &cli::Top) -> Result<String, BoxError> {
@@ -94,11 +94,9 @@ fn to_json(top: &Top) -> Value {
 
 fn to_text(top: &Top) -> String {
     let Top { limit, keys, at_limit, usages, .. } = top;
-    let mut text = format!(
-        "{} ({}): {keys} keys, {at_limit} at the limit\n",
-        limit.name().escape_debug(),
-        limit.quota()
-    );
+    let keys = counted(*keys, "key", "keys");
+    let mut text =
+        format!("{} ({}): {keys}, {at_limit} at the limit\n", limit.name().escape_debug(), limit.quota());
     if !usages.is_empty() || top.tenants > 0 {
         text += "        used    remaining  key\n";
     }

@@ -78,7 +78,7 @@ fn a_request_counts_as_often_as_it_was_made() {
     );
     replay(&limit("1/min"), &log, "").says(0, &["5 requests", "0 lines skipped"]);
     let log = ["http.log.error.log0", "http.log.access.log0"].map(|logger| caddy(logger, "203.0.113.1", 0));
-    replay(&limit("1/min"), &log.concat(), "").says(0, &["1 requests"]);
+    replay(&limit("1/min"), &log.concat(), "").says(0, &["1 request from"]);
 }
 
 #[test]

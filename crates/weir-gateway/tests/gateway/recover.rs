@@ -64,7 +64,7 @@ async fn refunds_follow_the_usage_and_lines_in_doubt_are_counted() {
     let lines =
         [line("a", -3, false, 0), format!("web-1  | {}", line("b", 10, false, 6)), line("c", 99, true, 0)];
     run_in(&with_log(&redis, &lines), "recover log")
-        .says(0, &["10 units used, 3 refunded", "1 lines in doubt"]);
+        .says(0, &["10 units used, 3 refunded", "1 line in doubt is"]);
     assert_eq!(used(&redis, "acme").await, 7);
 }
 

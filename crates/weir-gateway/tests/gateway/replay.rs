@@ -66,7 +66,7 @@ r#"{"time_local":"2025-10-10T11:55:36+00:00","client_ip":"10.6.6.6","remote_addr
     let rules = limit("0/min") + "paths = '/a'\nmethods = 'POST'";
     for line in lines {
         replay(&rules, &line, "")
-            .says(0, &["1 requests from 2025-10-10 11:55:36 UTC", "1 would have", "ip:192.0.2.1"]);
+            .says(0, &["1 request from 2025-10-10 11:55:36 UTC", "1 would have", "ip:192.0.2.1"]);
     }
 }
 
@@ -124,7 +124,7 @@ fn a_file_in_another_format_is_refused_by_name() {
     }
     replay(&limit("1/s"), &at(&["00:00", "00:01"]).replace('\n', "\r"), "").says(1, &["CR alone"]);
     replay(&limit("1/s"), "", "").says(0, &["the log has no requests"]);
-    replay(&limit("1/s"), &at(&["00:00"]).replace("GET / HTTP/1.1", "-"), "").says(0, &["1 lines skipped"]);
+    replay(&limit("1/s"), &at(&["00:00"]).replace("GET / HTTP/1.1", "-"), "").says(0, &["1 line skipped"]);
 }
 
 #[test]

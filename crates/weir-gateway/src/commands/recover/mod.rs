@@ -13,7 +13,7 @@ use futures_util::future::join_all;
 use tower_weir::{BoxError, Charge, Limiter, StoreError, StoreErrorKind, internal};
 
 use self::line::UsageLine;
-use super::replay;
+use super::{plural::counted, replay};
 use crate::{operator::Catalog, plans::StoredPlan};
 
 /// Redis remembers an id for 7 days from when it was first loaded, which is after it was logged.
@@ -124,22 +124,23 @@ impl Found {
             *sum += u128::from(line.units.unsigned_abs());
         }
         let mut report = format!(
-            "{} lines are in Redis; any that were loaded before have not been counted again\n",
-            loaded.len()
+            "{} in Redis; any that were loaded before have not been counted again\n",
+            counted(loaded.len(), "line is", "lines are")
         );
         for (limit, (used, refunded)) in by_limit {
-            report += &format!("  limit {limit:?}: {used} units used, {refunded} refunded\n");
+            let used = counted(used, "unit", "units");
+            report += &format!("  limit {limit:?}: {used} used, {refunded} refunded\n");
         }
         if self.in_doubt > 0 {
             report += &format!(
-                "{} lines in doubt are skipped, as Redis may have their units already\n",
-                self.in_doubt
+                "{} skipped, as Redis may have those units already\n",
+                counted(self.in_doubt, "line in doubt is", "lines in doubt are")
             );
         }
         if let [first, ..] = &self.mentions[..] {
             report += &format!(
-                "{} lines are skipped that name {} but were not written by Weir, the first at {first}; if they were, take off what stands before their time\n",
-                self.mentions.len(),
+                "{} skipped for naming {} without the form of Weir's log, the first at {first}; if Weir wrote such a line, take off what stands before its time\n",
+                counted(self.mentions.len(), "line is", "lines are"),
                 internal::USAGE_TARGET,
             );
         }
@@ -148,6 +149,7 @@ impl Found {
         }
         let _ = std::io::stdout().write_all(report.as_bytes());
         let listed = &self.refusals[..self.refusals.len().min(MAX_LISTED)];
-        Err(format!("{} lines are refused:\n{}", self.refusals.len(), listed.join("\n")).into())
+        let lines = counted(self.refusals.len(), "line is", "lines are");
+        Err(format!("{lines} refused:\n{}", listed.join("\n")).into())
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use tower_weir::replay::LimitReport;
 
 use super::outcome::{Outcome, Summary, summary, time};
+use crate::commands::plural::counted;
 
 const LISTED: usize = 50;
 const LEFT: f64 = 60.0;
@@ -21,8 +22,10 @@ struct Bar {
 
 pub(super) fn page(outcome: &Outcome) -> String {
     let Outcome { requests, denied, skipped, .. } = outcome;
+    let requests = counted(*requests, "request", "requests");
+    let skipped = counted(*skipped, "line was", "lines were");
     let mut page = format!(
-        "{}<p>Of {requests} requests, {denied} would have been denied. {skipped} lines were skipped.</p>\n",
+        "{}<p>Of {requests}, {denied} would have been denied. {skipped} skipped.</p>\n",
         include_str!("head.html")
     );
     page.extend(
@@ -69,7 +72,11 @@ fn timeline(outcome: &Outcome) -> String {
     let bar = |(index, &(all, denied)): (u64, &(u64, u64))| Bar {
         all,
         denied,
-        tooltip: format!("{}: {all} requests, {denied} denied", time(first + index * outcome.span_ms())),
+        tooltip: format!(
+            "{}: {}, {denied} denied",
+            time(first + index * outcome.span_ms()),
+            counted(all, "request", "requests")
+        ),
     };
     let labels = label(0.0, "start", &time(first)) + &label(1.0, "end", &time(last));
     let span = humantime::format_duration(Duration::from_millis(outcome.span_ms()));

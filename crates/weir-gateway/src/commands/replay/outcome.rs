@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use tower_weir::{Algorithm, Diagnostic, Key, replay::LimitReport};
 
 use super::merge::{Merge, WINDOW, WINDOW_BYTES};
-use crate::commands::note::new_note;
+use crate::commands::{note::new_note, plural::counted};
 
 const MAX_SPANS: u64 = 160;
 
@@ -77,8 +77,10 @@ impl Outcome {
             );
         }
         if self.late > 0 {
+            let lines = counted(self.late, "line was", "lines were");
             self.note(format!(
-                "{} lines were over {WINDOW} places or {} MiB out of order, and were counted late; sort the log", self.late, WINDOW_BYTES >> 20
+                "{lines} over {WINDOW} places or {} MiB out of order, and so counted late; sort the log",
+                WINDOW_BYTES >> 20
             ));
         }
         let has_requests = self.requests > 0;

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tower_weir::replay::LimitReport;
 
 use super::outcome::{Outcome, Summary, summary, time};
-use crate::commands::note::line;
+use crate::commands::{note::line, plural::counted};
 
 pub(super) fn text(outcome: &Outcome) -> String {
     let Outcome { requests, denied, skipped, .. } = outcome;
@@ -12,17 +12,18 @@ pub(super) fn text(outcome: &Outcome) -> String {
         .times
         .map(|(first, last)| format!(" from {} to {}", time(first), time(last)))
         .unwrap_or_default();
-    let mut text =
-        format!("{requests} requests{times}: {denied} would have been denied, {skipped} lines skipped\n");
+    let requests = counted(*requests, "request", "requests");
+    let skipped = counted(*skipped, "line", "lines");
+    let mut text = format!("{requests}{times}: {denied} would have been denied, {skipped} skipped\n");
     for report in &outcome.limits {
         let limit = &report.limit;
         let Summary { denied_keys, peaks: [p50, p99, max] } = summary(report);
         text += &format!(
-            "\n{} ({}): {} denied, from {denied_keys} of {} keys\n",
+            "\n{} ({}): {} denied, from {denied_keys} of {}\n",
             limit.name().escape_debug(),
             limit.quota(),
             report.denied,
-            report.keys.len()
+            counted(report.keys.len(), "key", "keys")
         );
         text += &format!("  the keys' peaks in one period: p50 {p50}, p99 {p99}, max {max}\n");
         if denied_keys > 0 {

@@ -8,7 +8,11 @@ use std::{
 
 use tower_weir::{Day, Report};
 
-use crate::{cli::Usage, commands::note::note, operator::reports};
+use crate::{
+    cli::Usage,
+    commands::{note::note, plural::counted},
+    operator::reports,
+};
 
 pub(super) struct Output {
     format: Format,
@@ -85,13 +89,15 @@ impl Output {
             Format::Csv(out) => out.flush()?,
         }
         if let keys @ 1.. = self.with_restored {
+            let keys = counted(keys, "key", "keys");
             note(format_args!(
-                "Redis lost usage of {keys} keys, which is left out of their units; --json has it as `restored`"
+                "Redis lost usage of {keys}, which is left out of the units; --json has it as `restored`"
             ));
         }
         if let keys @ 1.. = self.with_undated {
+            let keys = counted(keys, "key", "keys");
             note(format_args!(
-                "an earlier release spent credits of {keys} keys on unknown days; --json has them as `undated_credits`"
+                "an earlier release spent credits of {keys} on unknown days; --json has them as `undated_credits`"
             ));
         }
         Ok(())
