@@ -143,6 +143,10 @@ impl Remote {
                 Err(Failure::Rerouted) => {}
                 // The block has gone since it was checked, so it must be checked again.
                 Ok(answer) if operation == Operation::Deny && answer.readings.iter().all(Reading::fits) => {}
+                // A denial charges nothing even if it has run, so a request that is then served must still be counted.
+                Err(failure) if operation == Operation::Deny && failure.may_have_run() => {
+                    return Err(Failure::NotRun(failure.into_error()));
+                }
                 result => return result,
             }
         }
