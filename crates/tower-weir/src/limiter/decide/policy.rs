@@ -19,12 +19,15 @@ use crate::{
 pub(super) fn apply(engine: &Engine, pending: &mut Pending, error: StoreError, purpose: Purpose) {
     let quota = pending.charge.quota();
     let cost = pending.charge.cost;
+    // After a failed lookup, the caller's real quota can be larger than the one at hand.
+    let is_guess = matches!(pending.charge.lookup, LookupState::KeyFailed(_) | LookupState::QuotaFailed(_));
+    let could_fit = is_guess || quota.could_fit(cost);
     pending.state = match engine.policy_of(&pending.charge.limit) {
         FailurePolicy::Closed => State::FailedClosed,
         _ if quota.is_unlimited() => State::FailedOpen,
         // Overload does not fail open, or a flood could turn the limit off. A cost that can never fit is denied
         // without a store.
-        FailurePolicy::Open if error.kind() != StoreErrorKind::Overloaded && quota.could_fit(cost) => {
+        FailurePolicy::Open if error.kind() != StoreErrorKind::Overloaded && could_fit => {
             if pending.takes_slots() && reports_slots(engine, &pending.charge) {
                 pending.slot = Slot::give(&engine.slots, &pending.charge, |_| true);
             }
