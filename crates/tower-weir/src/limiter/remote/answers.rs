@@ -155,7 +155,7 @@ impl LocalState {
                 if is_admitted { quota.burst().saturating_sub(reading.remaining) } else { reading.used };
             self.last_known.set_window_usage(charge, reading, used);
         } else if reading.blocked == 0 {
-            self.last_known.set_rate_usage(charge, reading, time);
+            self.last_known.set_rate_usage(charge, reading, time, self.local_counts.is_ahead(&self.clock));
         }
     }
 

@@ -46,12 +46,23 @@ enum State {
     Unknown,
     /// A long window's usage. The time is by the wall clock, and the others' are by the steady clock.
     Usage { usage: Usage, until: u64 },
-    /// Any other remembered rate's usage, until the reset time that came with it.
-    Rate { used: u64, until: u64 },
-    /// Any rate's denial, except for a long window's. The quota's limit and burst show whether the plan has changed since.
-    Denial { cost: u64, remaining: u64, until: u64, limit: u64, burst: u64, is_over_share: bool },
+    /// Any other remembered rate's usage, until the reset time that came with it. An earlier denial can outlast that.
+    Rate { used: u64, until: u64, denial: Option<Box<Denial>> },
+    /// Any rate's denial, except for a long window's.
+    Denial(Denial),
     /// Slots that were still refused at their last retry.
     SlotsRefused { until: u64 },
+}
+
+#[derive(Clone, Copy)]
+struct Denial {
+    cost: u64,
+    remaining: u64,
+    until: u64,
+    /// The quota's limit and burst show whether the plan has changed since.
+    limit: u64,
+    burst: u64,
+    is_over_share: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -89,15 +100,24 @@ impl Expiring for Entry {
         let is_state_stale = match self.state {
             State::Unknown => true,
             State::Usage { usage, until } => now.wall >= until && usage.in_redis.credits_spent == 0,
-            State::Rate { until, .. } | State::Denial { until, .. } | State::SlotsRefused { until } => {
-                now.steady >= until
-            }
+            State::Rate { until, .. }
+            | State::Denial(Denial { until, .. })
+            | State::SlotsRefused { until } => now.steady >= until,
         };
-        is_state_stale && !self.repeat.as_ref().is_some_and(|repeat| repeat.holds_at(now.steady))
+        let is_denied = self.state.denial().is_some_and(|denial| now.steady < denial.until);
+        is_state_stale
+            && !is_denied
+            && !self.repeat.as_ref().is_some_and(|repeat| repeat.holds_at(now.steady))
     }
 
     fn heap_size(&self) -> usize {
-        self.repeat.as_deref().map_or(0, size_of_val) + self.answers.as_deref().map_or(0, Answers::heap_size)
+        let denial = match &self.state {
+            State::Rate { denial, .. } => denial.as_deref().map_or(0, size_of_val),
+            _ => 0,
+        };
+        denial
+            + self.repeat.as_deref().map_or(0, size_of_val)
+            + self.answers.as_deref().map_or(0, Answers::heap_size)
     }
 }
 
@@ -105,6 +125,14 @@ impl State {
     fn usage(in_redis: Balance, window: Window) -> Self {
         let usage = Usage { in_redis, since: window.start, unsent: 0, is_from_redis: true };
         Self::Usage { usage, until: window.end }
+    }
+
+    fn denial(&self) -> Option<Denial> {
+        match self {
+            Self::Denial(denial) => Some(*denial),
+            Self::Rate { denial, .. } => denial.as_deref().copied(),
+            Self::Unknown | Self::Usage { .. } | Self::SlotsRefused { .. } => None,
+        }
     }
 }
 
@@ -213,24 +241,36 @@ impl LastKnown {
     pub(super) fn knows(&self, charge: &Charge) -> bool {
         self.table.lock(charge.asker()).peek(charge.asker()).is_some_and(|entry| match entry.state {
             State::Usage { usage, .. } => usage.is_from_redis,
-            State::Rate { .. } | State::Denial { .. } => true,
+            State::Rate { .. } | State::Denial(_) => true,
             State::Unknown | State::SlotsRefused { .. } => false,
         })
     }
 
-    /// Takes in an answer for a rate that is remembered, and is no long window.
-    pub(super) fn set_rate_usage(&self, charge: &Charge, reading: &Reading, time: AnswerTime) {
+    /// Takes in an answer for a rate that is remembered, and is no long window. Unless some key `may_be_denied`, there is
+    /// no denial to keep, and the table need not be searched.
+    pub(super) fn set_rate_usage(
+        &self,
+        charge: &Charge,
+        reading: &Reading,
+        time: AnswerTime,
+        may_be_denied: bool,
+    ) {
         let used = charge.quota().burst().saturating_sub(reading.remaining);
-        let state = State::Rate { used, until: time.latest + reading.reset };
-        self.table.put_soon(charge.asker(), Entry { state, ..Entry::default() });
+        let until = time.latest + reading.reset;
+        let entry_with = |denial| Entry { state: State::Rate { used, until, denial }, ..Entry::default() };
+        if may_be_denied {
+            self.change(charge.asker(), |entry| *entry = entry_with(entry.state.denial().map(Box::new)));
+        } else {
+            self.table.put_soon(charge.asker(), entry_with(None));
+        }
     }
 
     /// The units that such a rate had left, and for how many milliseconds more that holds.
     pub(crate) fn rate_room(&self, charge: &Charge) -> Option<(u64, u64)> {
         let (used, until) =
             self.table.lock(charge.asker()).update(charge.asker(), |entry| match entry.state {
-                State::Rate { used, until } => Some((used, until)),
-                State::Denial { remaining, burst, until, .. } => {
+                State::Rate { used, until, .. } => Some((used, until)),
+                State::Denial(Denial { remaining, burst, until, .. }) => {
                     Some((burst.saturating_sub(remaining), until))
                 }
                 State::Unknown | State::Usage { .. } | State::SlotsRefused { .. } => None,
@@ -269,7 +309,7 @@ impl LastKnown {
     pub(super) fn set_denial(&self, charge: &Charge, reading: &Reading, time: AnswerTime) -> u64 {
         let quota = charge.quota();
         let until = time.latest + reading.retry;
-        let denial = State::Denial {
+        let denial = Denial {
             cost: charge.cost,
             remaining: reading.remaining,
             until,
@@ -277,7 +317,7 @@ impl LastKnown {
             burst: quota.burst(),
             is_over_share: reading.is_over_share,
         };
-        self.change(charge.asker(), |entry| entry.state = denial);
+        self.change(charge.asker(), |entry| entry.state = State::Denial(denial));
         until
     }
 
@@ -285,28 +325,30 @@ impl LastKnown {
     pub(super) fn denial(&self, charge: &Charge) -> Option<Reading> {
         let now = self.clock.steady_ms();
         let quota = charge.quota();
-        self.table.lock(charge.asker()).update(charge.asker(), |entry| match entry.state {
-            State::Denial { cost, remaining, until, limit, burst, is_over_share }
-                if now < until && charge.cost >= cost && quota.limit() <= limit && quota.burst() <= burst =>
-            {
-                Some(Reading {
-                    remaining: remaining.min(quota.burst()),
-                    retry: until - now,
-                    reset: until - now,
-                    is_over_share,
-                    ..Reading::default()
-                })
-            }
-            _ => None,
-        })?
+        let Denial { cost, remaining, until, limit, burst, is_over_share } =
+            self.table.lock(charge.asker()).update(charge.asker(), |entry| entry.state.denial())??;
+        let holds = now < until && charge.cost >= cost && quota.limit() <= limit && quota.burst() <= burst;
+        holds.then(|| Reading {
+            remaining: remaining.min(quota.burst()),
+            retry: until - now,
+            reset: until - now,
+            is_over_share,
+            ..Reading::default()
+        })
     }
 
     /// Ends a denial whose cost fits in what is `remaining` now.
     pub(super) fn end_denial(&self, charge: &Charge, remaining: u64) {
         let mut shard = self.table.lock(charge.asker());
-        let has_ended =
-            |entry: &Entry| matches!(entry.state, State::Denial { cost, .. } if cost <= remaining);
-        if shard.peek(charge.asker()).is_some_and(has_ended) {
+        let denial = shard.peek(charge.asker()).and_then(|entry| entry.state.denial());
+        if denial.is_none_or(|denial| denial.cost > remaining) {
+            return;
+        }
+        let has_newer_usage = shard.update(charge.asker(), |entry| match &mut entry.state {
+            State::Rate { denial, .. } => denial.take().is_some(),
+            _ => false,
+        });
+        if has_newer_usage != Some(true) {
             shard.remove(charge.asker());
         }
     }
