@@ -97,8 +97,12 @@ impl BlockChecks {
         let LocalState { blocks, clock, .. } = &*self.local_state;
         let Some(block) = blocks.get(charge.counter) else { return Ok(false) };
         blocks.mark_sent(charge.counter);
-        let answer = self.ask(Operation::Block, charge.clone().cost(block.left(clock)), deadline).await?;
-        Ok(answer.first().blocked > 0)
+        let parts = [charge.clone().cost(block.left(clock)).into()].into();
+        let result = self.store.run(Operation::Block, parts, deadline, Caller::Background).await;
+        if result.as_ref().is_err_and(|failure| !failure.may_have_run()) {
+            blocks.mark_not_run(charge.counter);
+        }
+        Ok(result.map_err(Failure::into_error)?.first().blocked > 0)
     }
 
     /// Returns whether any check has succeeded.

@@ -46,6 +46,8 @@ pub(super) struct Block {
     since: u64,
     /// When this instance last sent it to Redis late, after an outage or a loss of data.
     sent_at: Option<u64>,
+    /// How many of those calls may have run.
+    sends: u32,
     pub(super) source: Source,
     /// Whether the local policy alone has started it, because the key was over its limit.
     is_breach: bool,
@@ -206,8 +208,19 @@ impl Blocks {
         self.table.lock(counter).update(counter, |block| {
             block.source = Source::Pending;
             block.sent_at = Some(self.clock.steady_ms());
+            block.sends = block.sends.saturating_add(1);
         });
         self.may_have_due.store(true, Relaxed);
+    }
+
+    /// Notes that such a call has certainly not run, and so cannot have undone a lift.
+    pub(super) fn mark_not_run(&self, counter: CounterId) {
+        self.table.lock(counter).update(counter, |block| {
+            block.sends = block.sends.saturating_sub(1);
+            if block.sends == 0 {
+                block.sent_at = None;
+            }
+        });
     }
 
     /// Notes that the block is lifted. `losses` is how often Redis has lost data so far.
@@ -316,6 +329,7 @@ impl Blocks {
                 if known.is_lifted() || source == Source::Pending || !known.ends_about(until, 0) {
                     known.since = now;
                     known.sent_at = None;
+                    known.sends = 0;
                 }
                 known.until = until;
                 known.source = source;
@@ -337,6 +351,7 @@ impl Blocks {
                 until,
                 since: now,
                 sent_at: None,
+                sends: 0,
                 source,
                 is_breach: false,
                 needs_check: false,
