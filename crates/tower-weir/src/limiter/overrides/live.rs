@@ -112,7 +112,8 @@ impl Overrides {
         }
         self.clock.read(&remote.store).await?;
         let (version, mut fields) = stored.read(&remote.store).await?;
-        let lost = lost::find(remote, &stored, &fields, self.losses.load(Relaxed), self.now()).await?;
+        let known_losses = self.losses.load(Relaxed);
+        let lost = lost::find(remote, &stored, &fields, version.is_some(), known_losses, self.now()).await?;
         let revived = Vec::from_iter(lost.keys().filter(|field| fields.contains_key(*field)).cloned());
         fields.extend(lost.clone());
         // No stored version is empty, so the next poll reads the hash again, even if it could not be put back.

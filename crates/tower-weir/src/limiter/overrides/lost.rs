@@ -13,12 +13,13 @@ use crate::{
 /// A block with no more than this left may have been removed as over, by a clock that is a little ahead.
 const CLOCKS_APART_MS: u64 = 1000;
 
-/// The fields that this instance knows, and that those `in_redis` lack or have in an older form. `losses` is how often
-/// Redis had lost data when the known fields were last current.
+/// The fields that this instance knows, and that those `in_redis` lack or have in an older form. `has_hash` is whether
+/// Redis has the hash at all. `losses` is how often Redis had lost data when the known fields were last current.
 pub(super) async fn find(
     remote: &Remote,
     stored: &Stored,
     in_redis: &Fields,
+    has_hash: bool,
     losses: u64,
     now: u64,
 ) -> Result<Fields, StoreError> {
@@ -40,7 +41,8 @@ pub(super) async fn find(
         list.insert(field.clone(), value.clone());
     }
     // Unless Redis has lost data, a missing override was cleared and then deleted while this instance was cut off.
-    let has_lost_data = || stored.has_unsaved || remote.local_state.losses() > losses;
+    // Nothing deletes the whole hash, so its absence shows a loss even where no marker could be written.
+    let has_lost_data = || !has_hash || stored.has_unsaved || remote.local_state.losses() > losses;
     if !missing.is_empty() && !has_lost_data() {
         remote.store.primary_for(&Key::global()).await?.check_for_loss().await?;
     }
