@@ -109,6 +109,11 @@ impl Checker {
                 block.revived_until = Some(answer.ran_at + answer.cost);
                 self.lifted_blocks.insert((counter, answer.ran_at + answer.cost));
             }
+            // A request has started a new block, which is none of the lifted ones however close their ends are.
+            Operation::Charge if blocked_until <= answer.ran_at && answer.row.blocked > 0 => {
+                let ends = answer.ran_at + answer.row.blocked;
+                self.lifted_blocks.retain(|(one, until)| *one != counter || until.abs_diff(ends) >= SAME_END);
+            }
             Operation::Refund if answer.ran_at + answer.row.blocked < blocked_until => {
                 self.reach(Path::RefundLiftsBlock);
                 self.block_lifted(counter, blocked_until);

@@ -30,9 +30,9 @@ pub struct Command {
 
 /// What an instance learns from a reply.
 pub enum Received {
-    /// The event in which the script ran, the answers for each of the command's requests, and any count of callers.
+    /// For each of the command's requests, the event in which it ran and its answers. Then any count of callers.
     Answers {
-        event: u64,
+        events: Vec<u64>,
         answers: Vec<Vec<Answer>>,
         callers: Option<u64>,
     },
@@ -144,9 +144,9 @@ impl Checker {
         }
         let is_in_time = now < command.sent_at + COMMAND_TIMEOUT;
         match received {
-            Received::Answers { event, answers, callers } => {
+            Received::Answers { events, answers, callers } => {
                 self.instances[id].replies.retain(|reply| reply.delivered_at + REPLIES_KEPT > now);
-                for (request, answers) in command.requests.iter().zip(answers) {
+                for ((request, answers), event) in command.requests.iter().zip(answers).zip(events) {
                     self.answers_delivered(id, command, request, event, &answers);
                 }
                 if let Some(callers) = callers {
@@ -261,6 +261,7 @@ impl Checker {
     fn script_ran(&mut self, id: InstanceId, command: &Command, reply: &[u8]) -> Received {
         let mut rows = Rows::new(reply);
         let mut answers = Vec::new();
+        let mut events = Vec::new();
         let mut callers = None;
         let mut counted = Vec::new();
         for request in &command.requests {
@@ -278,11 +279,12 @@ impl Checker {
                     answers.push(Vec::new());
                 }
             }
+            events.push(self.events);
         }
         if let Some(number) = command.receipt {
             self.receipt_ran(id, number, &answers, counted);
         }
-        Received::Answers { event: self.events, answers, callers }
+        Received::Answers { events, answers, callers }
     }
 
     /// Runs the equal requests one by one on the model, and returns the answers to all their parts. It adds

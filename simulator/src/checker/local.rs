@@ -397,8 +397,12 @@ impl Checker {
             let balance = if current == 0 {
                 shifted(in_redis, quota, earlier + later + more)
             } else {
-                // The window that has ended matters only for the credits that it has spent.
-                let ended = Balance { used: if known_window == 0 { known.used } else { 0 }, ..known };
+                // The window that has ended matters only for the credits that it has spent. An answer from the new window
+                // does not say how many those are, so only Redis can tell whether a refund gives any back.
+                let (ended, earlier) = match known_window {
+                    0 => (known, earlier),
+                    _ => (Balance { used: 0, ..known }, earlier.max(0)),
+                };
                 let credits_spent = shifted(ended, quota, earlier).credits_spent;
                 shifted(Balance { credits_spent, ..in_redis }, quota, later + more)
             };

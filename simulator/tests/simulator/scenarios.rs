@@ -349,3 +349,123 @@ fn an_unblock_takes_effect_on_its_own_instance_before_redis_answers() {
     );
     assert_eq!((reached.count(Path::Unblock), reached.count(Path::BlockHoldsInOutage)), (1, 0));
 }
+
+#[test]
+fn a_request_whose_refusal_is_lost_and_which_is_then_served_is_billed() {
+    let mut admitted_locally = 0;
+    // Among these moments is the time between the script's refusal of the blocked key and the arrival of that reply.
+    for restart_at in (3000..3060).step_by(3) {
+        let mut setup = month(100);
+        setup.limits.extend(login(0).limits);
+        setup.limits.get_mut(&Name::Rate).unwrap().policy = FailurePolicy::Open;
+        setup.machines[0].max_latency = 15;
+        let mut both = request(0, PLAN, 3);
+        both.charges.extend(request(0, RATE, 1).charges);
+        let steps = [
+            (0, Action::Block { by: Some(0), counter: RATE, time: 6000 }),
+            (3000, Action::Request(both)),
+            (restart_at, Action::RestartRedis { data: Data::All, down_for: 500 }),
+        ];
+        admitted_locally += run(setup, steps).count(Path::AdmitsLocally);
+    }
+    assert!(admitted_locally > 0);
+}
+
+#[test]
+fn a_peek_does_not_end_the_denial_that_holds_in_an_outage() {
+    let slow = Counter { name: Name::Slow, key: 0 };
+    let steps = [
+        (0, check(0, slow, 16)),
+        (100, check(0, slow, 2)),
+        // The first of the two units is back at 7500, and the usage in this answer holds only until then.
+        (7400, Action::Peek { machine: 0, counter: slow }),
+        (7600, fault(Fault::Refuse, 2000)),
+        (7800, check(0, slow, 2)),
+    ];
+    let reached = run(setup(Name::Slow, Quota::new(Algorithm::TokenBucket, 16, 120_000)), steps);
+    assert_eq!(reached.count(Path::RefusesLocally), 1);
+}
+
+#[test]
+fn the_open_policy_does_not_hold_a_cost_to_a_quota_that_is_only_a_guess() {
+    let mut setup = month(32);
+    setup.limits.get_mut(&Name::Plan).unwrap().policy = FailurePolicy::Open;
+    let through_layer = |cost, lookup_fails| {
+        let route = Route::Layer { handler_fails: false, lookup_fails };
+        Action::Request(Request { route, ..request(0, PLAN, cost) })
+    };
+    let steps = [
+        (0, Action::ChangePlan { counter: PLAN, factor: 2 }),
+        (100, through_layer(1, false)),
+        (200, through_layer(58, true)),
+    ];
+    assert_eq!(run(setup, steps).count(Path::FailsOpen), 1);
+}
+
+#[test]
+fn an_override_outlasts_the_loss_of_a_redis_that_was_too_full_for_a_marker() {
+    let steps = [
+        (100, Action::Override { counter: PLAN, factor: Some(3), time: None }),
+        (200, Action::FillRedis { time: 2000 }),
+        (1800, Action::RestartRedis { data: Data::Nothing, down_for: 500 }),
+        (5000, check(0, PLAN, 50)),
+    ];
+    let reached = run(Setup { storage: Storage::Replaceable, ..month(30) }, steps);
+    assert_eq!([reached.count(Path::UnderOverride), reached.count(Path::Admitted)], [1, 1]);
+}
+
+#[test]
+fn a_new_block_is_not_taken_for_a_lifted_one_that_never_reached_redis() {
+    let steps = [
+        (3874, check(0, RATE, 2)),
+        (4250, Action::FillRedis { time: 1580 }),
+        (5454, Action::Block { by: Some(0), counter: RATE, time: 3443 }),
+        (5869, Action::Unblock { by: None, counter: RATE }),
+        // The block that this request starts ends within 20 ms of the lifted one.
+        (6472, check(0, RATE, 1)),
+        (7500, check(1, RATE, 1)),
+    ];
+    assert_eq!(run(login(2443), steps).count(Path::BlockDenies), 2);
+}
+
+#[test]
+fn a_block_that_begins_just_after_a_reset_is_put_back_when_redis_loses_it() {
+    let steps = [
+        (0, check(0, RATE, 2)),
+        (600, check(0, RATE, 1)),
+        (700, Action::Reset { by: None, counter: RATE }),
+        (750, check(0, RATE, 2)),
+        (760, check(0, RATE, 1)),
+        (1200, Action::RestartRedis { data: Data::Nothing, down_for: 100 }),
+        (4000, check(1, RATE, 1)),
+    ];
+    let reached = run(Setup { storage: Storage::Replaceable, ..login(5000) }, steps);
+    assert_eq!([reached.count(Path::BlockRestored), reached.count(Path::BlockDenies)], [1, 3]);
+}
+
+#[test]
+fn the_second_of_two_settlements_in_one_call_lifts_the_block_that_the_first_has_seen() {
+    let steps = [
+        (0, reserve(RATE, 1, 1000, 0)),
+        (0, reserve(RATE, 1, 1000, 0)),
+        (500, check(1, RATE, 2)),
+        (2000, check(0, RATE, 1)),
+    ];
+    let reached = run(login(5000), steps);
+    assert_eq!([reached.count(Path::RefundLiftsBlock), reached.count(Path::Admitted)], [1, 3]);
+}
+
+#[test]
+fn a_refund_for_the_last_window_frees_no_credits_until_redis_has_had_it() {
+    let quota = Quota { credits: 4, ..Quota::new(Algorithm::Billing, 4, 0) };
+    let steps = [
+        (0, reserve(PLAN, 2, 3000, 0)),
+        (100, check(0, PLAN, 4)),
+        (1500, check(0, PLAN, 1)),
+        (2000, fault(Fault::Refuse, 4000)),
+        (3500, check(0, PLAN, 5)),
+        (3600, check(0, PLAN, 1)),
+    ];
+    let reached = run(Setup { start: BOUNDARY - 1000, ..setup(Name::Plan, quota) }, steps);
+    assert_eq!([reached.count(Path::AdmitsLocally), reached.count(Path::RefusesLocally)], [1, 1]);
+}
