@@ -138,6 +138,10 @@ impl Rate {
         self.bucket = Bucket::default();
     }
 
+    pub fn has_tenant(&self, tenant: u8) -> bool {
+        self.tenants.contains_key(&tenant)
+    }
+
     pub fn clear_tenant(&mut self, tenant: u8) {
         self.tenants.remove(&tenant);
     }

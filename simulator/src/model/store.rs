@@ -248,6 +248,8 @@ impl Step<'_> {
                 let record = self.block_record();
                 let may_lift =
                     self.part.is_settlement && self.blocked() > 0 && !self.has_room_for(record.denied_cost);
+                // A tenant's usage is in a key of its own, which outlasts a reset of the pool.
+                let has_tenant = tenant.is_some_and(|tenant| self.state.rate.has_tenant(tenant.id));
                 shortfall = self.refund();
                 if may_lift && record.denied_cost > 0 && self.has_room_for(record.denied_cost) {
                     self.record_block(BlockRecord {
@@ -256,7 +258,7 @@ impl Step<'_> {
                         ..record
                     });
                 }
-                has_changed = self.state.written > 0;
+                has_changed = self.state.written > 0 || has_tenant;
             }
             Operation::Restore => has_changed = self.restore(),
             Operation::Block => {

@@ -5,7 +5,7 @@ use tower_weir::FailurePolicy;
 use weir_simulator::{
     Case, Redis,
     coverage::{Coverage, Path},
-    model::{Algorithm, Counter, Name, Quota},
+    model::{Algorithm, Counter, Name, Quota, Tenant},
     network::Fault,
     schedule::{Action, Charge, Data, Request, Route, Step},
     setup::{BOUNDARY, LimitSetup, Machine, Period, Setup, Storage},
@@ -468,4 +468,22 @@ fn a_refund_for_the_last_window_frees_no_credits_until_redis_has_had_it() {
     ];
     let reached = run(Setup { start: BOUNDARY - 1000, ..setup(Name::Plan, quota) }, steps);
     assert_eq!([reached.count(Path::AdmitsLocally), reached.count(Path::RefusesLocally)], [1, 1]);
+}
+
+#[test]
+fn a_tenant_gets_its_refund_after_its_pool_was_reset() {
+    let pool = Counter { name: Name::Pool, key: 0 };
+    let mut setup = setup(Name::Pool, Quota::new(Algorithm::TokenBucket, 28, 10_000));
+    setup.limits.get_mut(&Name::Pool).unwrap().is_fair = true;
+    let by_tenant = |id, cost| {
+        let charges = vec![Charge { counter: pool, cost, tenant: Some(Tenant { id, weight: 1 }) }];
+        Request { charges, ..request(0, pool, cost) }
+    };
+    let steps = [
+        (0, Action::Request(Request { duration: 200, true_cost: Some(1), ..by_tenant(0, 20) })),
+        (100, Action::Reset { by: None, counter: pool }),
+        (300, Action::Request(by_tenant(1, 14))),
+        (400, Action::Request(by_tenant(0, 1))),
+    ];
+    assert_eq!(run(setup, steps).count(Path::Admitted), 3);
 }
