@@ -340,6 +340,8 @@ impl Engine {
         }
     }
 
+    /// Clears a counter in its store. The caller has had the local policy start afresh already, and doing that again here
+    /// would erase whatever has begun since.
     pub(super) async fn clear(&self, charge: &Charge, what: Clear) -> Result<(), StoreError> {
         let operation = what.operation(charge);
         match self.run_clearing(charge, operation).await {
@@ -371,7 +373,6 @@ impl Engine {
             self.memory.run_one(operation, charge);
             return Ok(());
         };
-        remote.local_state.clear(charge, operation);
         let cancel = || (operation != Operation::Unblock).then(|| leases.cancel(charge));
         cancel();
         let result = remote.request(operation, charge).await;

@@ -64,6 +64,7 @@ impl Limiter {
         if let Some(earlier) =
             earlier.filter(|earlier| counters.iter().all(|one| one.counter != earlier.counter))
         {
+            self.engine().clear_local_state(&earlier, Clear::Block);
             self.engine().clear(&earlier, Clear::Block).await?;
         }
         for counter in &counters {
@@ -143,7 +144,9 @@ impl Limiter {
         let known = live.snapshot.load().block(charge.limit.name(), &charge.key).cloned();
         let Some(block) = known.filter(|block| block.left(live.now()) > 0) else { return Ok(()) };
         for quota in &block.counters {
-            self.engine().clear(&Charge::new(&Limit::new(&block.limit, *quota), &block.key), what).await?;
+            let counter = Charge::new(&Limit::new(&block.limit, *quota), &block.key);
+            self.engine().clear_local_state(&counter, what);
+            self.engine().clear(&counter, what).await?;
         }
         live.write(Entry::Block(NamedBlock { is_lifted: true, ..block })).await
     }
