@@ -301,7 +301,9 @@ impl LastKnown {
                 };
             }
             usage.unsent = usage.unsent.saturating_add_signed(units);
-            entry.state = State::Usage { usage, until: window.end };
+            // Under a slow clock, the count can be of a window that has yet to begin here.
+            let until = charge.quota().window(usage.since.max(now)).end;
+            entry.state = State::Usage { usage, until };
         });
     }
 
