@@ -122,7 +122,9 @@ impl BlockChecks {
     async fn has_lost_data(&self, charge: &Charge, known_losses: u64) -> Result<bool, StoreError> {
         if self.local_state.losses() == known_losses {
             match self.store.primary_for(&charge.key).await?.check_for_loss().await {
-                Err(error) if error.kind().is_temporary() => return Err(error),
+                Err(error) if error.kind().is_temporary() || error.kind() == StoreErrorKind::OutOfMemory => {
+                    return Err(error);
+                }
                 _ => {}
             }
         }

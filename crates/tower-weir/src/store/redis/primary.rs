@@ -9,10 +9,10 @@ use super::connect::facts::Facts;
 use super::{
     connect::facts::Info,
     driver::{LossCheck, Server},
-    failure::Failure,
+    failure::{Failure, store_error},
     replies::Replies,
 };
-use crate::model::{Clock, Key, StoreError, identity};
+use crate::model::{Clock, Key, StoreError, StoreErrorKind, identity};
 
 pub(crate) struct Primary(pub(super) Arc<Server>);
 
@@ -59,18 +59,25 @@ impl Primary {
     }
 
     /// Reports whatever the server has lost since the last check.
+    ///
+    /// A marker that is gone must be replaced before the loss shows. A full Redis refuses that write, so this then fails,
+    /// and the caller cannot take the silence to mean that nothing was lost.
     pub(crate) async fn check_for_loss(&self) -> Result<(), StoreError> {
-        self.check(false).await
-    }
-
-    /// Does the same, and makes sure that the loss of all that has been written so far would be noticed.
-    pub(crate) async fn raise_marker(&self) -> Result<(), StoreError> {
-        self.check(true).await
-    }
-
-    async fn check(&self, raise: bool) -> Result<(), StoreError> {
         let mut commands = Vec::new();
-        let check = self.start_loss_check(raise, &mut commands);
+        let check = self.start_loss_check(false, &mut commands);
+        let mut replies = self.query_all(commands).await?;
+        let out_of_memory = replies
+            .refusals()
+            .map(|refusal| store_error(self.name(), &refusal))
+            .find(|error| error.kind() == StoreErrorKind::OutOfMemory);
+        check.finish(&mut replies);
+        out_of_memory.map_or(Ok(()), Err)
+    }
+
+    /// Makes sure that the loss of all that has been written so far would be noticed, and reports any earlier loss.
+    pub(crate) async fn raise_marker(&self) -> Result<(), StoreError> {
+        let mut commands = Vec::new();
+        let check = self.start_loss_check(true, &mut commands);
         check.finish(&mut self.query_all(commands).await?);
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! The replies to commands other than the script.
 
-use redis::{FromRedisValue, Value};
+use redis::{FromRedisValue, RedisError, Value};
 
 use crate::model::Clock;
 
@@ -15,6 +15,14 @@ impl Replies {
     /// The next reply, unless its command was refused.
     pub(crate) fn take<T: FromRedisValue>(&mut self) -> Option<T> {
         redis::from_redis_value(self.0.next()?.extract_error().ok()?).ok()
+    }
+
+    /// The errors among the replies that have not been taken yet.
+    pub(super) fn refusals(&self) -> impl Iterator<Item = RedisError> {
+        self.0.as_slice().iter().filter_map(|reply| match reply {
+            Value::ServerError(error) => Some(error.clone().into()),
+            _ => None,
+        })
     }
 
     /// The time that the script would count by.
