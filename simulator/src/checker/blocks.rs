@@ -181,6 +181,10 @@ impl Checker {
             if block.since <= time + (now - sent_at) + 2 {
                 block.must_hold_until = 0;
             }
+            // The lift was of a block that only this instance had. If it has sent that since, it must now undo it.
+            if block.since < time && block.may_hold_until > now {
+                self.lifted_blocks.insert((counter, block.may_hold_until));
+            }
             block.is_lift_read |= is_in_time
                 && block.lifted_at.is_some_and(|lifted_at| lifted_at <= time && block.since < lifted_at);
             if is_reset {

@@ -24,6 +24,8 @@ pub(super) struct LossWatch {
     /// When it last sent a check, and since when it has had a write confirmed for which it has not raised the markers.
     checked_at: u64,
     pub written_at: Option<u64>,
+    /// Redis has lost data before the instance had seen any marker, and the instance has not read the overrides since.
+    pub has_missed_loss: bool,
     may_report: u64,
     must_report: bool,
 }
@@ -136,6 +138,8 @@ impl Checker {
             };
             let will_notice =
                 if is_eviction { watch.watches_evictions() } else { watch.markers.iter().any(is_gone) };
+            let has_no_marker = watch.late_markers.is_empty();
+            instance.loss_watch.has_missed_loss = has_no_marker && !will_notice;
             if !will_notice {
                 // It may not be able to tell a block that was lost from one that was lifted.
                 instance.counters.values_mut().for_each(|knowledge| knowledge.block.must_hold_until = 0);

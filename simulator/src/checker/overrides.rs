@@ -19,6 +19,7 @@ pub struct Overrides {
     /// When each override and each block was set.
     quota_stamps: BTreeMap<Counter, u64>,
     block_stamps: BTreeMap<Counter, u64>,
+    has_hash: bool,
     read_at: u64,
 }
 
@@ -35,7 +36,7 @@ impl Overrides {
     /// Reads the reply to `HGETALL`. The architecture page has the format.
     pub(super) fn parse(reply: &Value, now: u64) -> Self {
         let fields: BTreeMap<String, String> = redis::from_redis_value_ref(reply).expect("a hash");
-        let mut overrides = Self { read_at: now, ..Self::default() };
+        let mut overrides = Self { has_hash: !fields.is_empty(), read_at: now, ..Self::default() };
         for (field, value) in &fields {
             let Some((key, name)) = field.trim_start_matches("block ").split_once(' ') else { continue };
             let key = key.trim_start_matches("id:").parse().expect("a key of the simulator's");
@@ -101,7 +102,10 @@ impl Checker {
     }
 
     pub(super) fn overrides_delivered(&mut self, id: InstanceId, mut new: Overrides) {
-        // What is missing or has an earlier stamp was lost. It goes on holding.
+        // Without a marker, an override that is missing from the hash looks like one that was cleared long ago.
+        let has_missed_loss = std::mem::take(&mut self.instances[id].loss_watch.has_missed_loss);
+        let keeps_missing = !(has_missed_loss && new.has_hash);
+        // Otherwise, what is missing or has an earlier stamp was lost. It goes on holding.
         let known = &self.instances[id].overrides;
         for (&counter, &stamp) in &known.block_stamps {
             if new.block_stamps.get(&counter).is_none_or(|theirs| *theirs < stamp) {
@@ -110,7 +114,7 @@ impl Checker {
             }
         }
         for (&counter, &stamp) in &known.quota_stamps {
-            if new.quota_stamps.get(&counter).is_none_or(|theirs| *theirs < stamp) {
+            if new.quota_stamps.get(&counter).map_or(keeps_missing, |theirs| *theirs < stamp) {
                 new.quota_stamps.insert(counter, stamp);
                 new.quotas.insert(counter, known.quotas[&counter]);
             }

@@ -153,7 +153,9 @@ impl Checker {
             *receipts.evicted_units.entry(*counter).or_default() += units.unsigned_abs();
         }
         self.reach(Path::ResolvedAsVoid);
-        if !counted.is_empty() && self.last_loss < command.sent_at {
+        // A call that has changed nothing, such as a refund of a key that Redis has lost, leaves no receipt.
+        let has_changed = ran.iter().flatten().flatten().any(|answer| answer.has_changed);
+        if !counted.is_empty() && has_changed && self.last_loss < command.sent_at {
             self.fail(Rule::Invoice, format!("call {number} of instance {id} ran, and left no receipt"));
         }
         self.uncount(id, number, &counted);

@@ -487,3 +487,60 @@ fn a_tenant_gets_its_refund_after_its_pool_was_reset() {
     ];
     assert_eq!(run(setup, steps).count(Path::Admitted), 3);
 }
+
+#[test]
+fn an_unblock_that_waits_for_redis_does_not_lift_a_later_block() {
+    let steps = [
+        (0, fault(Fault::Freeze, 2000)),
+        (500, check(0, Counter { key: 1, ..RATE }, 1)),
+        (1000, Action::Unblock { by: Some(0), counter: RATE }),
+        (1100, Action::Block { by: Some(0), counter: RATE, time: 9000 }),
+        (5000, check(0, RATE, 1)),
+    ];
+    assert_eq!(run(login(5000), steps).count(Path::BlockDenies), 1);
+}
+
+#[test]
+fn a_block_outlasts_the_loss_of_a_redis_that_comes_back_full() {
+    let steps = [
+        (0, Action::Block { by: Some(0), counter: RATE, time: 9000 }),
+        (2100, Action::RestartRedis { data: Data::Nothing, down_for: 100 }),
+        (2110, Action::FillRedis { time: 1500 }),
+        (6000, check(0, RATE, 1)),
+    ];
+    let reached = run(Setup { storage: Storage::Replaceable, ..login(0) }, steps);
+    assert_eq!([reached.count(Path::BlockRestored), reached.count(Path::BlockDenies)], [1, 1]);
+}
+
+#[test]
+fn a_slow_clock_keeps_the_new_hours_count_through_a_charge_in_doubt() {
+    let quota = Quota::new(Algorithm::FixedWindow, 10, 3_600_000);
+    let mut setup = Setup { start: BOUNDARY, ..setup(Name::Hour, quota) };
+    setup.machines[0].skew = -2000;
+    let steps = [
+        (100, check(0, HOUR, 8)),
+        (200, fault(Fault::Partition, 5000)),
+        (300, reserve(HOUR, 1, 0, 0)),
+        (3000, check(0, HOUR, 3)),
+    ];
+    assert_eq!(run(setup, steps).count(Path::RefusesLocally), 1);
+}
+
+#[test]
+fn an_instance_that_could_write_no_marker_gets_a_lost_override_back_from_another() {
+    let other_key = Counter { key: 1, ..PLAN };
+    let steps = [
+        (100, Action::Override { counter: other_key, factor: Some(2), time: None }),
+        (200, Action::Snapshot),
+        (300, Action::Override { counter: PLAN, factor: Some(3), time: None }),
+        (2000, Action::FillRedis { time: 400 }),
+        (2100, Action::Stop { machine: 0, patience: Some(0) }),
+        (2200, fault(Fault::Refuse, 300)),
+        (2200, Action::Fault { machine: Some(1), fault: Fault::Refuse, time: 2000 }),
+        (2300, Action::RestartRedis { data: Data::Snapshot, down_for: 100 }),
+        (3800, check(0, PLAN, 50)),
+        (7000, check(0, PLAN, 50)),
+    ];
+    let reached = run(Setup { storage: Storage::Snapshots, ..month(30) }, steps);
+    assert_eq!([reached.count(Path::Denied), reached.count(Path::Admitted)], [1, 1]);
+}
