@@ -67,11 +67,25 @@ impl Markers {
     pub(super) fn note_evictions(&self, server: &str, value: u64, at: u64) -> Option<(u64, u64)> {
         let mut evictions = self.evictions.lock();
         let known = evictions.entry(server.to_owned()).or_insert(Seen { value, at });
-        // The count starts from zero when the server restarts, so only the time shows that a reply is out of date.
-        if at < known.at {
+        // The count starts from zero when the server restarts, so only the time shows that a lower one is out of date. A
+        // higher one is news even from a check that began earlier, as that may have waited for a connection.
+        if at < known.at && value <= known.value {
             return None;
         }
-        let previous = std::mem::replace(known, Seen { value, at });
+        let previous = std::mem::replace(known, Seen { value, at: at.max(known.at) });
         (value > previous.value).then(|| (value - previous.value, previous.at))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_check_that_began_earlier_can_show_an_eviction_but_not_a_restart() {
+        let markers = Markers::default();
+        assert_eq!(markers.note_evictions("redis", 5, 100), None);
+        assert_eq!(markers.note_evictions("redis", 4, 90), None);
+        assert_eq!(markers.note_evictions("redis", 6, 95), Some((1, 100)));
     }
 }
