@@ -317,7 +317,6 @@ impl Application {
         self.world.reach(Path::Extend);
         let ask = Ask {
             charge: Charge { cost: units, ..first.charge },
-            lookup_failed: false,
             is_extension: true,
             max_wait: None,
             ..first

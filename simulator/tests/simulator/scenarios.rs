@@ -544,3 +544,20 @@ fn an_instance_that_could_write_no_marker_gets_a_lost_override_back_from_another
     let reached = run(Setup { storage: Storage::Snapshots, ..month(30) }, steps);
     assert_eq!([reached.count(Path::Denied), reached.count(Path::Admitted)], [1, 1]);
 }
+
+#[test]
+fn an_extension_fails_open_when_the_override_that_stood_in_for_a_failed_lookup_has_ended() {
+    let mut setup = month(42);
+    setup.limits.get_mut(&Name::Plan).unwrap().policy = FailurePolicy::Open;
+    let through_layer = |lookup_fails| Request {
+        route: Route::Layer { handler_fails: false, lookup_fails },
+        ..request(0, PLAN, 2)
+    };
+    let steps = [
+        (0, Action::Override { counter: PLAN, factor: Some(3), time: Some(3000) }),
+        (2100, Action::Request(through_layer(false))),
+        (2200, Action::Request(Request { duration: 4000, extension: Some(2), ..through_layer(true) })),
+    ];
+    let reached = run(setup, steps);
+    assert_eq!([reached.count(Path::Extend), reached.count(Path::FailsOpen)], [1, 1]);
+}
