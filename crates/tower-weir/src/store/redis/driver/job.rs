@@ -46,6 +46,7 @@ pub(crate) enum Sharing {
 }
 
 impl Job {
+    #[inline(always)]
     pub(crate) fn new(
         operation: Operation,
         parts: Parts,
@@ -111,6 +112,7 @@ pub(crate) struct Queued {
 }
 
 impl Queued {
+    #[inline(always)]
     pub(crate) fn new(job: Job) -> (Self, Reply) {
         let (sender, reply) = oneshot::channel();
         (

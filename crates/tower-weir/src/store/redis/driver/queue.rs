@@ -47,6 +47,7 @@ impl Queue {
     }
 
     /// Adds a job. Gives the driver's waker if it now has a batch to send or an earlier deadline to keep.
+    #[inline(always)]
     pub(super) fn push(&mut self, mut queued: Queued, now: impl FnOnce() -> Instant) -> Option<Waker> {
         self.pushed += 1;
         queued.serial = self.pushed;
@@ -71,11 +72,16 @@ impl Queue {
         }
     }
 
+    #[inline(always)]
     fn insert(&mut self, index: usize, queued: Queued, now: impl FnOnce() -> Instant) {
         self.waiting_since.get_or_insert_with(now);
         self.weight += weight(&queued.job);
         self.requests += usize::from(queued.job.caller == Caller::Request);
-        self.jobs.insert(index, queued);
+        if index == self.jobs.len() {
+            self.jobs.push_back(queued);
+        } else {
+            self.jobs.insert(index, queued);
+        }
     }
 
     pub(super) fn len(&self) -> usize {

@@ -11,13 +11,16 @@ use super::{
     shared::Shared,
     side, task,
 };
-use crate::store::{
-    Answer,
-    redis::{
-        background::{Background, Host},
-        connect::Connector,
-        failure::{Failure, Resolution, confirmation, driver_ended},
-        options::Options,
+use crate::{
+    model::StoreError,
+    store::{
+        Answer,
+        redis::{
+            background::{Background, Host},
+            connect::Connector,
+            failure::{Failure, Resolution, confirmation, driver_ended},
+            options::Options,
+        },
     },
 };
 
@@ -37,14 +40,12 @@ impl Server {
     }
 
     /// Queues the job at once, so that the future does not have to hold it.
+    #[inline(always)]
     pub(crate) fn run(&self, job: Job) -> impl Future<Output = Result<Answer, Failure>> {
         let deadline = job.deadline;
         let caller = job.caller;
         let needs_receipt = job.needs_receipt;
-        let submitted = self.driver.ensure(|| self.new_driver()).and_then(|host| {
-            let (queued, reply) = Queued::new(job);
-            self.shared.submit(queued, host, Instant::now).map(|()| (host, reply))
-        });
+        let submitted = self.submit(job);
         async move {
             match submitted.map_err(Failure::NotRun)? {
                 (Host::OtherRuntime, reply) => {
@@ -54,6 +55,15 @@ impl Server {
                 (Host::CallersRuntime | Host::Unknown, mut reply) => received(&mut reply).await,
             }
         }
+    }
+
+    /// Every function between here and the queue is inlined, because each call would copy the job's 230 bytes.
+    #[inline(always)]
+    fn submit(&self, job: Job) -> Result<(Host, Reply), StoreError> {
+        let host = self.driver.ensure(|| self.new_driver())?;
+        let (queued, reply) = Queued::new(job);
+        self.shared.submit(queued, host, Instant::now)?;
+        Ok((host, reply))
     }
 
     /// Sends a command other than the script, which must be safe to send twice.

@@ -44,6 +44,7 @@ impl Shared {
     }
 
     /// Queues a job, unless the server is down or the queue is full.
+    #[inline(always)]
     pub(crate) fn submit(
         &self,
         queued: Queued,
