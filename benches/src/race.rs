@@ -15,11 +15,13 @@ use weir_tests::{Nginx, Process, Redis, free_port};
 
 use crate::{
     gateway::{self, beside, nginx_with_limit},
-    load::{ROUNDS, grouped, quantile, table},
+    load::{grouped, quantile, table},
     plot,
     release_race::cpu_us,
 };
 
+/// The differences from the last release are a few percent, so they need more rounds than other figures do.
+const ROUNDS: usize = 9;
 const TURN: Duration = Duration::from_millis(50);
 /// Each contender runs for this long in a round.
 const SECONDS: usize = 1;
@@ -181,8 +183,11 @@ fn take_turns(mut loads: Vec<Command>) -> Vec<String> {
         children.push(child);
     }
     let end = Instant::now() + Duration::from_secs(load_seconds(loads.len()) as u64);
+    let mut order = Vec::from_iter(&children);
     for _ in 1..1000 * SECONDS / TURN.as_millis() as usize {
-        for child in &children {
+        // A load's speed can depend on which one ran before it, so a fixed order would favour one of them.
+        fastrand::shuffle(&mut order);
+        for child in &order {
             signal(child, Signal::CONT);
             sleep(TURN);
             signal(child, Signal::STOP);
@@ -192,7 +197,9 @@ fn take_turns(mut loads: Vec<Command>) -> Vec<String> {
     sleep(end.saturating_duration_since(Instant::now()));
     let finish = |child: Child| {
         signal(&child, Signal::CONT);
-        String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap()
+        let output = child.wait_with_output().unwrap();
+        assert!(output.status.success(), "a load ended with {}", output.status);
+        String::from_utf8(output.stdout).unwrap()
     };
     children.into_iter().map(finish).collect()
 }
