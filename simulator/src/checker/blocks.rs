@@ -1,6 +1,9 @@
 //! Rule 4: the blocks on counters that an instance has learned of.
 
-use super::{Checker, InstanceId, Rule};
+use super::{
+    Checker, InstanceId, Rule,
+    calls::{Call, Seen},
+};
 use crate::{
     coverage::Path,
     model::{Answer, Counter, Name},
@@ -64,6 +67,22 @@ impl Checker {
         if block.is_breach && block.is_pending {
             block.must_hold_until = 0;
             block.has_lifted = true;
+        }
+    }
+
+    /// A refused request gives back what its other limits have charged, which is a refund like any other. It cannot have
+    /// paid a limit that refused it, or one whose key was blocked before it came.
+    pub(super) fn charges_given_back(&mut self, call: &Call, violated: &[Seen]) {
+        if call.limits.len() < 2 {
+            return;
+        }
+        for asked in &call.limits {
+            let counter = asked.ask.charge.counter;
+            let has_refused = violated.iter().any(|seen| seen.name == counter.name);
+            let was_blocked = asked.blocked_until > call.started_at;
+            if !has_refused && !was_blocked {
+                self.settled_under_block(call.instance, counter);
+            }
         }
     }
 

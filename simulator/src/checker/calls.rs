@@ -194,8 +194,12 @@ impl Checker {
                 for seen in violated {
                     self.check_denial(&call, seen);
                 }
+                self.charges_given_back(&call, violated);
             }
-            Outcome::Unavailable => self.check_unavailable(&call),
+            Outcome::Unavailable => {
+                self.check_unavailable(&call);
+                self.charges_given_back(&call, &[]);
+            }
         }
         // A request that is refused after a timeout may have been charged all the same.
         if !matches!(outcome, Outcome::Allowed { .. }) && self.is_faulty(&call) {

@@ -561,3 +561,21 @@ fn an_extension_fails_open_when_the_override_that_stood_in_for_a_failed_lookup_h
     let reached = run(setup, steps);
     assert_eq!([reached.count(Path::Extend), reached.count(Path::FailsOpen)], [1, 1]);
 }
+
+#[test]
+fn a_request_that_another_limit_refuses_lifts_the_block_that_its_units_have_caused() {
+    let plan = Quota { block: 5000, ..Quota::new(Algorithm::Billing, 6, 0) };
+    let mut setup = Setup { is_sharded: true, ..setup(Name::Plan, plan) };
+    let bucket = Quota::new(Algorithm::TokenBucket, 100, 6000);
+    let rate = LimitSetup { quota: bucket, policy: FailurePolicy::Closed, is_fair: false, max_wait: None };
+    setup.limits.insert(Name::Rate, rate);
+    // The keys differ, so the plan is charged before the bucket is asked.
+    let mut both = request(0, Counter { key: 1, ..RATE }, 1);
+    both.charges.extend(request(0, PLAN, 3).charges);
+
+    let mut steps = vec![(100, fault(Fault::LoseReplies, 4000))];
+    steps.extend(vec![(1000, Action::Request(both)); 3]);
+    steps.push((1100, check(0, PLAN, 1)));
+    let reached = run(setup, steps);
+    assert_eq!([reached.count(Path::BlockStartsInOutage), reached.count(Path::Admitted)], [1, 1]);
+}
